@@ -1,0 +1,52 @@
+"""Small pieces that every kernel shares."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2E = tl.constexpr(1.4426950408889634)
+# A softmax's peak before it has met a key. Finite, because -inf - -inf is NaN.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """Programmatic dependent launch: wait for our inputs, then let the next kernel start up.
+
+    At least one CTA must pass through this, even with no work: the next kernel waits for this
+    one alone, and relies on it to have waited for all before it.
+    """
+    if not INTERPRETED:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0",
+            "=r", [], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def reciprocal_or_zero(total: tl.tensor) -> tl.tensor:
+    """Normalises a softmax. A row without keys has no mass, and gives zeros."""
+    return tl.where(total > 0, 1 / tl.maximum(total, 1e-30), 0.0)
+
+
+@triton.jit
+def sink_mass(sink: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """What a natural-log sink adds to a base-2 softmax's total. Capped short of overflow."""
+    return tl.exp2(tl.minimum(sink.to(tl.float32) * LOG2E - peak, 120.0))
+
+
+@triton.jit
+def log_sum_exp(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """In base 2. A split without keys gives NO_PEAK, and its values are zeros."""
+    return peak + tl.log2(tl.maximum(total, 1e-30))
+
+
+@triton.jit
+def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to nearest even. The interpreter would truncate to bf16."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(dtype)

@@ -1,0 +1,24 @@
+"""Arguments on which the sparse kernels are never specialised.
+
+Triton would otherwise compile anew whenever a count became 1 or a multiple of 16. This way the
+binary that the start-up check ran is the one that serves every batch, layer and page size.
+"""
+
+_PER_CACHE = (
+    "{}_slots",
+    "{}_page_size",
+    "{}_multiplier",
+    "{}_shift",
+    "{}_indices",
+    "stride_{}_indices",
+    "{}_width",
+    "{}_lengths",
+)
+
+UNSPECIALISED = [
+    *(name.format(cache) for cache in ("window", "extra") for name in _PER_CACHE),
+    "sinks",
+    "heads",
+    "nsplit",
+    "tiles_per_split",
+]

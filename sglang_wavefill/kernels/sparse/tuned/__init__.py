@@ -1,0 +1,1 @@
+"""The tuned kernel, in Gluon. It uses only `mma.sync` and `cp.async`, as sm120 must."""
