@@ -1,0 +1,9 @@
+"""The two ways in which wavefill declines."""
+
+
+class BadInput(ValueError):
+    """A user's mistake. The message names the setting, option or file, and is all they need see."""
+
+
+class Unsupported(RuntimeError):
+    """Something that our kernels cannot serve here. The message says why."""

@@ -1,0 +1,19 @@
+"""The package's log. Its lines go to whatever handlers the engine has set up."""
+
+import logging
+from functools import cache
+
+logger = logging.getLogger("sglang_wavefill")
+# `sglang.Engine` logs only errors by default, and must still say whether wavefill is on.
+logger.setLevel(logging.INFO)
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning("wavefill: %s", message)
+
+
+def one_line(error: BaseException) -> str:
+    """Triton's compile errors quote source at length, and give the cause last."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__

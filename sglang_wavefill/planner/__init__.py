@@ -1,0 +1,1 @@
+"""Plain arithmetic, with no torch: devices, residency, waves, cost, routing and plans."""

@@ -1,0 +1,44 @@
+"""Whether a layer kind and batch goes to our kernels or stays on the stock ones."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .devices import SM90, Gpu
+from .layers import Layer
+
+UNMEASURED_STOCK_HEADS = 32
+# Against FlashMLA on an H100; docs/performance.md has the figures. For up to so many heads, the
+# largest batch of each layer kind up to which our kernels win. A kind not named always wins.
+_SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
+    32: {},
+    64: {"swa": 32, "c4": 32, "c128": 32},
+    128: {"swa": 8, "c4": 8, "c128": 8},
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    ours: bool
+    reason: str
+
+    @property
+    def name(self) -> Literal["ours", "stock"]:
+        return "ours" if self.ours else "stock"
+
+
+def is_measured(gpu: Gpu) -> bool:
+    return gpu.architecture == SM90 and gpu.sms == 132
+
+
+def choose_route(gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False) -> Route:
+    if force_ours:
+        return Route(True, "SGLANG_WAVEFILL_ROUTE=ours")
+    if not is_measured(gpu):
+        if layer.heads >= UNMEASURED_STOCK_HEADS:
+            return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")
+        return Route(True, f"unmeasured GPU, and under {UNMEASURED_STOCK_HEADS} heads")
+    measured_heads = min(heads for heads in _SM90_WINS_UP_TO if heads >= layer.heads)
+    limit = _SM90_WINS_UP_TO[measured_heads].get(layer.kind, batch)
+    if batch > limit:
+        return Route(False, f"FlashMLA is as fast or faster past batch {limit}")
+    return Route(True, "measured faster than FlashMLA")

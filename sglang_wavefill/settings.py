@@ -1,0 +1,92 @@
+"""The operator's settings, read from the environment."""
+
+import difflib
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, DirectoryPath, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from .errors import BadInput
+from .planner.plan import MAX_NSPLIT, Pins
+from .planner.variants import BLOCK_HS
+
+PREFIX = "SGLANG_WAVEFILL_"
+MAX_COUNT = 65_536
+
+
+def _bare(value: Any) -> Any:
+    """Env files leave quotes, spaces and carriage returns on their values."""
+    return value.strip().strip("\"'").strip() if isinstance(value, str) else value
+
+
+def _word(default: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: _bare(str(value)).lower() or default)
+
+
+def _unless_auto(value: Any) -> Any:
+    return None if value is None or _bare(str(value)).lower() in ("", "auto") else _bare(value)
+
+
+def _names(name: str, *second_names: str) -> Any:
+    return Field(validation_alias=AliasChoices(PREFIX + name, *second_names))
+
+
+def _block_h(value: Any) -> int | None:
+    if (value := _unless_auto(value)) is not None and str(value) not in map(str, BLOCK_HS):
+        raise ValueError(f"should be auto or one of {', '.join(map(str, BLOCK_HS))}")
+    return value and int(value)
+
+
+Auto = BeforeValidator(_unless_auto)
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+Splits = Annotated[int, Field(ge=1, le=MAX_NSPLIT)]
+
+
+class Settings(BaseSettings):
+    """`None` is `auto`. The second names come from older sm120 serve scripts; ours win."""
+
+    model_config = SettingsConfigDict(frozen=True, extra="ignore")
+
+    target_ctas: Annotated[
+        Count | None, Auto, _names("TARGET_CTAS", "SGLANG_SM120_MMA_TARGET_CTAS")
+    ] = None
+    nsplit: Annotated[Splits | None, Auto, _names("NSPLIT")] = None
+    block_h: Annotated[
+        int | None, BeforeValidator(_block_h), _names("BLOCK_H", "SGLANG_SM120_MMA_BLOCK_H")
+    ] = None
+    route: Annotated[Literal["auto", "ours"], _word("auto"), _names("ROUTE")] = "auto"
+    sm_count: Annotated[Count | None, Auto, _names("SM_COUNT")] = None
+    tuned_dir: Annotated[DirectoryPath | None, Auto, _names("TUNED_DIR")] = None
+    strict: Annotated[bool, _word(False), _names("STRICT")] = False
+
+    @property
+    def pins(self) -> Pins:
+        return Pins(self.nsplit, self.target_ctas, self.block_h, force_ours=self.route == "ours")
+
+
+def load_settings() -> Settings:
+    """Raises `BadInput` naming every misspelt variable or bad value."""
+    environment = {name.upper(): value for name, value in os.environ.items()}
+    problems = [problem for name in environment if (problem := _misspelling(name))]
+    try:
+        settings = Settings()
+    except ValidationError as error:
+        for failure in error.errors():
+            name, advice = str(failure["loc"][0]), failure["msg"].removeprefix("Value error, ")
+            problems.append(f"{name}={environment.get(name)!r}: {advice}")
+    if problems:
+        raise BadInput("; ".join(problems))
+    return settings
+
+
+def _misspelling(name: str) -> str | None:
+    known = [PREFIX + field.upper() for field in Settings.model_fields]
+    if name in known:
+        return None
+    # The close match also catches a slip in the prefix, such as SGLANG_WAVEFIL_STRICT.
+    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.9):
+        return f"{name} is not a setting; did you mean {close[0]}?"
+    if name.startswith(PREFIX):
+        return f"{name} is not a setting; the settings are {', '.join(known)}"
+    return None
