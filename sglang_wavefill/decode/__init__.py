@@ -1,0 +1,1 @@
+"""Binds plans to kernels: variant choice, scratch, the start-up check and the public functions."""

@@ -1,0 +1,99 @@
+"""The start-up check: runs compiled variants on the actual card, against the float64 reference."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import Unsupported
+from ..kernels.sparse.launch import Launch, launch_sparse
+from ..log import one_line
+from ..planner.cost import PIECE_BYTES
+from ..planner.occupancy import Footprint
+from ..planner.variants import Variant
+from .compile_cache import discard_damaged_entries
+from .synthetic import SM_SCALE, ListShape, Problem, random_problem
+
+TOLERANCE = 6.7e-3
+# A full row, an empty one, one key, ragged tiles, and a padded row, whose one index is -1.
+_WINDOW_LENGTHS = (128, 0, 1, 37, 1)
+_EXTRA_LENGTHS = (200, 0, 0, 5, 1)
+# Unsplit, and each size of merge.
+_NSPLITS = (1, 3, 6, 11)
+
+
+class DoesNotRun(Unsupported):
+    """A kernel that fails to compile or to launch, as opposed to one that is wrong."""
+
+
+def relative_error(result: Tensor, reference: Tensor) -> float:
+    """The worst request's. A NaN, or a row that should be zeros and is not, gives infinity."""
+    misses = (result.double() - reference).flatten(1).norm(dim=1)
+    errors = torch.where(misses == 0, 0.0, misses / reference.flatten(1).norm(dim=1))
+    return errors.nan_to_num(nan=math.inf, posinf=math.inf).max().item()
+
+
+def check_variants(
+    variants: Sequence[Variant],
+    *,
+    tuned: bool,
+    heads: int,
+    page_sizes: Sequence[int],
+    device: torch.device,
+) -> tuple[tuple[Variant, ...], float]:
+    """Returns the variants with their compiled footprints, and the worst error seen.
+
+    `page_sizes` are the window's and then each extra cache's. This compiles every binary that
+    serving can launch. Its few megabytes of buffers are freed on return.
+    """
+    discard_damaged_entries()
+    window_page, *extra_pages = page_sizes
+    # Built and solved on the CPU, so that the card under test does not mark its own work.
+    problems = [_awkward_problem(heads, window_page, page) for page in extra_pages or [window_page]]
+    cases = [(problem.to(device), problem.reference()) for problem in problems]
+
+    checked, worst = [], 0.0
+    for variant in variants:
+        for turn, nsplit in enumerate(_NSPLITS):
+            problem, reference = cases[turn % len(cases)]
+            launch = Launch(tuned, variant.block_h, nsplit)
+            result, footprint = _run(problem, launch)
+            error = relative_error(result, reference)
+            if error > TOLERANCE:
+                raise Unsupported(
+                    f"{launch} failed the start-up check: "
+                    f"relative error {error:.2g}, limit {TOLERANCE}"
+                )
+            worst = max(worst, error)
+        checked.append(replace(variant, footprint=footprint or variant.footprint))
+    return tuple(checked), worst
+
+
+def _awkward_problem(heads: int, window_page: int, extra_page: int) -> Problem:
+    lists = ListShape(window_page, 128, _WINDOW_LENGTHS), ListShape(extra_page, 256, _EXTRA_LENGTHS)
+    problem = random_problem(heads, lists, "cpu")
+    for cache in problem.caches:
+        cache.indices[0, 3::7] = -1
+        cache.indices[3, int(cache.lengths[3]) :] = 0  # Slot 0 is poison, and past the length.
+        cache.indices[4] = -1
+    return problem
+
+
+def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
+    """The interpreter compiles nothing, and so has no footprint."""
+    batch, heads, _ = problem.q.shape
+    out = torch.full_like(problem.q, math.nan)
+    floats = batch * heads * launch.nsplit * PIECE_BYTES // 4
+    scratch = torch.full((floats,), math.nan, dtype=torch.float32, device=out.device)
+    try:
+        kernel, *_ = launch_sparse(
+            problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch
+        )
+    except Exception as error:  # Triton's failures share no narrower base.
+        raise DoesNotRun(f"{launch} does not compile or launch: {one_line(error)}") from error
+    footprint = kernel and Footprint(
+        kernel.metadata.num_warps, kernel.n_regs, kernel.metadata.shared
+    )
+    return out.cpu(), footprint

@@ -1,0 +1,41 @@
+"""Mends our kernels' entries in Triton's compile cache.
+
+A full disk or a copied image can leave one cut short. Triton would then fail at every start
+without naming the file, or hand the driver half a binary.
+"""
+
+import json
+import struct
+from functools import cache
+from pathlib import Path
+
+import triton
+
+from ..kernels.sparse.launch import KERNEL_NAMES
+from ..log import warn_once
+
+
+@cache
+def discard_damaged_entries() -> None:
+    for name in KERNEL_NAMES:
+        for index in Path(triton.knobs.cache.dir).glob(f"*/__grp__{name}.json"):
+            for path in (index, index.with_name(f"{name}.json"), index.with_name(f"{name}.cubin")):
+                if not _is_whole(path):
+                    warn_once(f"{path} is damaged, so its kernel is compiled again")
+                    index.unlink(missing_ok=True)  # Without its index, Triton rewrites the entry.
+                    break
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+        if path.suffix == ".json":
+            return isinstance(json.loads(content), dict)
+        # A cubin is an ELF file, which ends with its two tables.
+        programs, sections, program_size, program_count, section_size, section_count = (
+            struct.unpack_from("<32xQQ6xHHHH", content)
+        )
+    except (OSError, ValueError, struct.error):
+        return False
+    end = max(programs + program_size * program_count, sections + section_size * section_count)
+    return content.startswith(b"\x7fELF") and end <= len(content)

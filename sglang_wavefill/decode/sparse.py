@@ -1,0 +1,99 @@
+"""`sparse_decode`, the public function."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from ..errors import Unsupported
+from ..kernels.primitives import INTERPRETED
+from ..kernels.sparse.cache import SparseCache
+from ..kernels.sparse.launch import Launch, launch_sparse, suits_tuned_kernel
+from ..log import one_line, warn_once
+from ..planner.layers import Layer
+from ..planner.plan import Pins, plan_sparse
+from .arguments import validate_sparse
+from .compile_cache import discard_damaged_entries
+from .device import describe_gpu
+from .synthetic import SM_SCALE, ListShape, random_problem
+
+# A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
+# be sized by the context limit, as a C128 list is.
+WIDEST_TOP_K = 2_048
+
+
+def sparse_decode(
+    q: Tensor,
+    caches: Sequence[SparseCache],
+    *,
+    sm_scale: float,
+    sinks: Tensor | None = None,
+    nsplit: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Attend each request's heads to its listed slots of one or two caches, under one softmax.
+
+    Args:
+        q: `[batch, heads, 512]`, with 1 to 128 heads. bf16 gets the tuned kernel.
+        caches: One or two caches. A row with no keys in either gives zeros.
+        sm_scale: The factor on `q · k`.
+        sinks: One natural-log logit per head, added once to the denominator.
+        nsplit: The most pieces to cut a request into. `None` lets the planner choose.
+        out: Where to put the result, which has the shape and dtype of `q`.
+
+    Raises:
+        ValueError: An argument has the wrong shape, dtype or device. The message names it.
+    """
+    validate_sparse(q, caches, sinks, out)
+    if not isinstance(sm_scale, Real) or not math.isfinite(sm_scale):
+        raise ValueError(f"sm_scale must be a finite number, not {sm_scale!r}")
+    if nsplit is not None and not (isinstance(nsplit, Integral) and nsplit >= 1):
+        raise ValueError(f"nsplit must be None or a whole number from 1, not {nsplit!r}")
+    try:
+        gpu = describe_gpu(q.device)
+    except Unsupported as error:
+        raise ValueError(f"q is on an unsupported device: {error}") from None
+    if out is None:
+        out = q.new_empty(q.shape)
+    if len(q) == 0:
+        return out
+
+    plan = plan_sparse(gpu, _layer_of(q, caches), len(q), Pins(nsplit=nsplit and int(nsplit)))
+    # From the caller's stream or graph pool, so that concurrent calls share nothing.
+    scratch = q.new_empty(max(plan.scratch_bytes // 4, 1), dtype=torch.float32)
+    with torch.cuda.device(q.device if q.is_cuda else -1):
+        tuned = not INTERPRETED and _can_use_tuned(q, caches, out, plan.block_h)
+        launch = Launch(tuned, plan.block_h, plan.nsplit, plan.tiles_per_split)
+        launch_sparse(q, caches, sinks, out, scratch, float(sm_scale), launch)
+    return out
+
+
+def _can_use_tuned(q: Tensor, caches: Sequence[SparseCache], out: Tensor, block_h: int) -> bool:
+    if not suits_tuned_kernel(q, caches, out):
+        obstacle: str | None = "takes only bf16 that is aligned to 16 bytes"
+    else:
+        obstacle = _compile_failure(q.device, block_h)
+    if obstacle:
+        warn_once(f"using the slower plain kernel, because the tuned one {obstacle}")
+    return not obstacle
+
+
+@cache
+def _compile_failure(device: torch.device, block_h: int) -> str | None:
+    """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
+    discard_damaged_entries()
+    small = random_problem(block_h, [ListShape(1, 1, [1])], "cpu")
+    tensors = (small.q, small.caches, small.sinks, small.q, small.sinks)
+    try:
+        launch_sparse(*tensors, SM_SCALE, Launch(True, block_h, nsplit=1), compile_only=True)
+    except Exception as error:  # Triton's failures share no narrower base.
+        return f"does not compile for {device}: {one_line(error)}"
+    return None
+
+
+def _layer_of(q: Tensor, caches: Sequence[SparseCache]) -> Layer:
+    *narrower, widest = sorted(cache.width for cache in caches)
+    return Layer(q.shape[1], sum(narrower), widest, ratio=4 if widest <= WIDEST_TOP_K else 128)
