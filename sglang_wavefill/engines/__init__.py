@@ -1,0 +1,1 @@
+"""Thin adapters from serving engines to `decode`."""

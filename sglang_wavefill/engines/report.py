@@ -1,0 +1,52 @@
+"""The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+
+from .. import __version__
+from ..decode.decoder import SparseDecoder
+from ..log import logger, warn_once
+from ..planner.layers import Layer
+from ..planner.plan import Plan, cost_of_pins
+from ..planner.routing import is_measured
+from ..settings import Settings
+
+SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
+
+
+def report_start(
+    engine: str, decoder: SparseDecoder, layers: Sequence[Layer], settings: Settings, seconds: float
+) -> None:
+    logger.info(
+        f"wavefill active: version {__version__}, {engine}, torch {torch.__version__}, "
+        f"Triton {triton.__version__}, on {decoder.gpu}; "
+        f"{'tuned' if decoder.tuned else 'plain'} kernel for {layers[0].heads} heads, "
+        f"checked to {decoder.checked_error:.1e} in {seconds:.1f} s; "
+        f"scratch {decoder.scratch.nbytes >> 20} MiB"
+    )
+    if not is_measured(decoder.gpu):
+        warn_once(
+            f"{decoder.gpu} is unmeasured, so plans are estimates. Compare with stock by "
+            "`wavefill bench`; `wavefill tune` is not in this release"
+        )
+    if str(decoder.pins):
+        ratios = {
+            (layer.kind, batch): cost_of_pins(decoder.gpu, layer, batch, decoder.pins)
+            for layer in layers
+            for batch in SAMPLE_BATCHES
+        }
+        mean = math.prod(ratios.values()) ** (1 / len(ratios))
+        (kind, batch), worst = max(ratios.items(), key=lambda item: item[1])
+        warn_once(
+            f"pinned {decoder.pins} overrides the planner; predicted attention time is "
+            f"{mean - 1:+.0%} on average, and {worst - 1:+.0%} at worst ({kind}, batch {batch})"
+        )
+    if settings.tuned_dir:
+        warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read by this release")
+
+
+def report_batch(plans: Sequence[Plan]) -> None:
+    logger.info(f"wavefill plan, batch {plans[0].batch}: {'; '.join(p.summary() for p in plans)}")

@@ -1,0 +1,1 @@
+"""The SGLang plugin. `plugin.register` is its entry point."""

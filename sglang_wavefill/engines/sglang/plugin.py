@@ -1,0 +1,80 @@
+"""Makes `--attention-backend wavefill` an alias for "the stock choice, with our decode".
+
+SGLang replaces a backend name that it does not know on V4, and skips its per-model defaults on
+other models. So the name is taken off the arguments before they are resolved, and a mark is left
+in its place. The mark travels to the scheduler processes, where the backend factories read it.
+
+Every SGLang process loads this module, flag or no flag, so it imports the rest late.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ...errors import BadInput, Unsupported
+from ...log import one_line, warn_once
+
+NAME = "wavefill"
+MARK = "_wavefill"
+
+
+def register() -> None:
+    from sglang.srt.server_args import add_attention_backend_choices
+
+    add_attention_backend_choices([NAME])
+    try:
+        _install_hooks()
+    except (ImportError, AttributeError) as error:
+        _report_missing_hook(f"this SGLang lacks a hook that wavefill needs ({one_line(error)})")
+
+
+def _install_hooks() -> None:
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.server_args import ServerArgs
+
+    # 0.5.17 resolves its arguments as they are constructed; later releases, on request.
+    resolver = "resolve_once" if hasattr(ServerArgs, "resolve_once") else "__post_init__"
+    getattr(ServerArgs, resolver)  # The registry would swallow a missing target.
+    HookRegistry.register(
+        f"sglang.srt.server_args.ServerArgs.{resolver}", _take_flag, HookType.BEFORE
+    )
+    # All of them, so that a model which we do not serve is reported too.
+    for name, factory in ATTENTION_BACKENDS.items():
+        ATTENTION_BACKENDS[name] = partial(_build_backend, name, factory)
+
+
+def _take_flag(args: Any, *_: Any, **__: Any) -> None:
+    if args.prefill_attention_backend == NAME:
+        raise BadInput("wavefill does not serve prefill: use --attention-backend wavefill")
+    for field in ("attention_backend", "decode_attention_backend"):
+        if getattr(args, field) == NAME:
+            from ...settings import load_settings
+
+            load_settings()  # A bad one stops start-up here, before any weights load.
+            setattr(args, field, None)
+            setattr(args, MARK, True)
+
+
+def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
+    stock = stock_factory(runner)
+    if not getattr(runner.server_args, MARK, False):
+        return stock
+    from .selection import choose_backend
+
+    return choose_backend(name, stock, runner)
+
+
+def _report_missing_hook(reason: str) -> None:
+    """Without hooks only the command line shows whether wavefill was asked for."""
+    from ...settings import load_settings
+    from ..fallback import fall_back
+
+    if not any(word.rpartition("=")[2] == NAME for word in sys.argv[1:]):
+        warn_once(f"unavailable: {reason}")
+        return
+    try:
+        fall_back(reason, load_settings())
+    except (BadInput, Unsupported) as error:
+        raise SystemExit(str(error)) from None  # SGLang swallows any Exception from a plugin.
