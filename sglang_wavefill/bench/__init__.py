@@ -1,0 +1,1 @@
+"""The kernel benchmark: timing, stock rivals, results and charts."""

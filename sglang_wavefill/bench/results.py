@@ -1,0 +1,73 @@
+"""A benchmark's results, as they are stored."""
+
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, PositiveFloat
+
+from ..errors import BadInput
+from ..json_files import read_record
+
+OURS = "wavefill"
+READ_FLOOR = "read_floor"
+
+
+class Trial(BaseModel):
+    """One launch of an exhaustive sweep."""
+
+    block_h: int
+    nsplit: int
+    tiles_per_split: int
+    us: PositiveFloat
+
+
+class Row(BaseModel):
+    layer: str
+    heads: int
+    batch: int
+    window: int
+    capacity: int
+    context: int
+    longest_context: int
+    block_h: int
+    nsplit: int
+    route: Literal["ours", "stock"]
+    """What a server would run. Our kernel is timed either way."""
+    us: dict[str, PositiveFloat]
+    relative_error: dict[str, float]
+    fixed_target_us: dict[int, PositiveFloat] = {}
+    sweep: list[Trial] = []
+
+    @property
+    def speed_up(self) -> float | None:
+        """Over the fastest stock kernel."""
+        stock = [us for name, us in self.us.items() if name not in (OURS, READ_FLOOR)]
+        return min(stock) / self.us[OURS] if stock else None
+
+
+class Results(BaseModel):
+    format_version: Literal[1] = 1
+    command: str
+    gpu: str
+    versions: dict[str, str]
+    skipped: dict[str, str]
+    """Stock kernels that could not be timed, and why."""
+    rows: list[Row]
+
+
+def load_results(path: Path) -> Results:
+    results = read_record(path, Results, "a benchmark result")
+    if not results.rows or any(OURS not in row.us for row in results.rows):
+        raise BadInput(f"{path} lacks timings of {OURS}")
+    return results
+
+
+def summarise(ratios: Iterable[float]) -> str:
+    """
+    >>> summarise([1.0, 4.0])
+    '2.000x (1.00 to 4.00)'
+    """
+    values = list(ratios)
+    return f"{statistics.geometric_mean(values):.3f}x ({min(values):.2f} to {max(values):.2f})"

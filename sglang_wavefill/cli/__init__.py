@@ -1,0 +1,1 @@
+"""The `wavefill` command: one module for each subcommand."""

@@ -1,0 +1,37 @@
+"""Exit status: 0 on success, 1 for a failed check, 2 for bad input."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import BadInput, Unsupported
+from . import bench, demo, plan
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("wavefill", description="Wave-aware decode attention.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in (("plan", plan), ("bench", bench), ("demo", demo)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser().parse_args(words, argparse.Namespace(words=words))
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (BadInput, OSError, Unsupported) as error:
+        print(f"wavefill: {error}", file=sys.stderr)
+        return 1 if isinstance(error, Unsupported) else 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

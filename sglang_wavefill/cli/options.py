@@ -1,0 +1,63 @@
+"""Options that several commands share, and the types that parse them."""
+
+import argparse
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from ..planner.models import MAX_CONTEXT, MODELS
+from ..settings import MAX_COUNT
+
+MAX_LIST_ITEMS = 1_024
+Item = TypeVar("Item")
+
+
+def count(most: int = MAX_COUNT) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return parse
+
+
+def or_auto(parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    return lambda text: None if text.strip().lower() == "auto" else parse(text)
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    """Letter case does not matter, and spaces, hyphens and underscores are alike."""
+
+    def spelling(text: str) -> str:
+        return "-".join(text.lower().replace("_", " ").split())
+
+    def parse(text: str) -> str:
+        for name in names:
+            if spelling(name) == spelling(text):
+                return name
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+
+    return parse
+
+
+def list_of(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    def parse_list(text: str) -> list[Item]:
+        words = text.replace(",", " ").split()
+        if not 1 <= len(words) <= MAX_LIST_ITEMS:
+            raise argparse.ArgumentTypeError(f"give 1 to {MAX_LIST_ITEMS} values, between commas")
+        return list(dict.fromkeys(map(parse, words)))
+
+    return parse_list
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="deepseek-v4-flash",
+        help=f"a model folder, or one of {', '.join(MODELS)} (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--context-limit",
+        type=count(MAX_CONTEXT),
+        help="the server's --context-length, which sizes C128 lists (default: the model's)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
