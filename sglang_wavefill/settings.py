@@ -4,7 +4,14 @@ import difflib
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, DirectoryPath, Field, ValidationError
+from pydantic import (
+    AliasChoices,
+    AliasGenerator,
+    BeforeValidator,
+    DirectoryPath,
+    Field,
+    ValidationError,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from .errors import BadInput
@@ -12,6 +19,11 @@ from .planner.plan import MAX_NSPLIT, Pins
 from .planner.variants import BLOCK_HS
 
 PREFIX = "SGLANG_WAVEFILL_"
+# From the serve scripts of an older sm120 kernel. Ours win where both are set.
+SECOND_NAMES = {
+    "SGLANG_WAVEFILL_TARGET_CTAS": "SGLANG_SM120_MMA_TARGET_CTAS",
+    "SGLANG_WAVEFILL_BLOCK_H": "SGLANG_SM120_MMA_BLOCK_H",
+}
 MAX_COUNT = 65_536
 
 
@@ -28,8 +40,9 @@ def _unless_auto(value: Any) -> Any:
     return None if value is None or _bare(str(value)).lower() in ("", "auto") else _bare(value)
 
 
-def _names(name: str, *second_names: str) -> Any:
-    return Field(validation_alias=AliasChoices(PREFIX + name, *second_names))
+def _names(field: str) -> AliasChoices:
+    name = PREFIX + field.upper()
+    return AliasChoices(name, SECOND_NAMES.get(name, name))
 
 
 def _block_h(value: Any) -> int | None:
@@ -44,21 +57,19 @@ Splits = Annotated[int, Field(ge=1, le=MAX_NSPLIT)]
 
 
 class Settings(BaseSettings):
-    """`None` is `auto`. The second names come from older sm120 serve scripts; ours win."""
+    """`None` is `auto`."""
 
-    model_config = SettingsConfigDict(frozen=True, extra="ignore")
+    model_config = SettingsConfigDict(
+        frozen=True, alias_generator=AliasGenerator(validation_alias=_names)
+    )
 
-    target_ctas: Annotated[
-        Count | None, Auto, _names("TARGET_CTAS", "SGLANG_SM120_MMA_TARGET_CTAS")
-    ] = None
-    nsplit: Annotated[Splits | None, Auto, _names("NSPLIT")] = None
-    block_h: Annotated[
-        int | None, BeforeValidator(_block_h), _names("BLOCK_H", "SGLANG_SM120_MMA_BLOCK_H")
-    ] = None
-    route: Annotated[Literal["auto", "ours"], _word("auto"), _names("ROUTE")] = "auto"
-    sm_count: Annotated[Count | None, Auto, _names("SM_COUNT")] = None
-    tuned_dir: Annotated[DirectoryPath | None, Auto, _names("TUNED_DIR")] = None
-    strict: Annotated[bool, _word(False), _names("STRICT")] = False
+    target_ctas: Annotated[Count | None, Auto] = None
+    nsplit: Annotated[Splits | None, Auto] = None
+    block_h: Annotated[int | None, BeforeValidator(_block_h)] = None
+    route: Annotated[Literal["auto", "ours"], _word("auto")] = "auto"
+    sm_count: Annotated[Count | None, Auto] = None
+    tuned_dir: Annotated[DirectoryPath | None, Auto] = None
+    strict: Annotated[bool, _word(False)] = False
 
     @property
     def pins(self) -> Pins:
@@ -74,7 +85,8 @@ def load_settings() -> Settings:
     except ValidationError as error:
         for failure in error.errors():
             name, advice = str(failure["loc"][0]), failure["msg"].removeprefix("Value error, ")
-            problems.append(f"{name}={environment.get(name)!r}: {advice}")
+            name = name if name in environment else SECOND_NAMES[name]
+            problems.append(f"{name}={environment[name]!r}: {advice}")
     if problems:
         raise BadInput("; ".join(problems))
     return settings

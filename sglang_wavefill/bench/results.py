@@ -57,11 +57,21 @@ class Results(BaseModel):
     rows: list[Row]
 
 
-def load_results(path: Path) -> Results:
-    results = read_record(path, Results, "a benchmark result")
-    if not results.rows or any(OURS not in row.us for row in results.rows):
-        raise BadInput(f"{path} lacks timings of {OURS}")
-    return results
+def load_results(*paths: Path) -> Results:
+    """Several files from one GPU and one set of versions are joined."""
+    parts = [read_record(path, Results, "a benchmark result") for path in paths]
+    for path, part in zip(paths, parts, strict=True):
+        if not part.rows or any(OURS not in row.us for row in part.rows):
+            raise BadInput(f"{path} lacks timings of {OURS}")
+        if (part.gpu, part.versions) != (parts[0].gpu, parts[0].versions):
+            raise BadInput(f"{path} is from another GPU or other versions than {paths[0]}")
+    return Results(
+        command="; ".join(part.command for part in parts),
+        gpu=parts[0].gpu,
+        versions=parts[0].versions,
+        skipped={name: why for part in parts for name, why in part.skipped.items()},
+        rows=[row for part in parts for row in part.rows],
+    )
 
 
 def summarise(ratios: Iterable[float]) -> str:

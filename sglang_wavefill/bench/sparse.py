@@ -17,6 +17,7 @@ from ..kernels.sparse.v4_layout import TOKEN_BYTES
 from ..log import one_line
 from ..planner.cost import PIECE_BYTES
 from ..planner.layers import Layer
+from ..planner.occupancy import ceil_div
 from ..planner.plan import NSPLITS, PINNED_SCRATCH_BYTES, Pins, Plan, plan_sparse
 from ..settings import Settings
 from .read_floor import read_all
@@ -27,6 +28,7 @@ from .timing import LAYERS, Timer
 # SGLang's page sizes, by compress ratio.
 PAGE_SIZES = {0: 256, 4: 64, 128: 2}
 FIXED_TARGETS = (256, 512)
+RESERVES = (2, 4, 8, 16)
 CHECKED_REQUESTS = 4
 # Looser than ours, because FlashInfer rounds q to FP8. It catches a rival that is called wrongly.
 RIVAL_TOLERANCE = 0.1
@@ -138,14 +140,20 @@ class SparseBench:
         return plan_sparse(self.gpu, filled, case.batch, Pins(target_ctas=target), variants)
 
     def _sweep(self, case: Case, plan: Plan) -> Iterator[Plan]:
-        """Every variant, at every split that the keys and the scratch allow, and the plan again."""
+        """The plan again, then every variant at every split that the keys and the scratch allow."""
         yield plan
-        fits = PINNED_SCRATCH_BYTES // (case.batch * plan.heads * PIECE_BYTES)
-        most = max(min(case.layer.tiles_at(case.longest_context), fits), 1)
+        layer = case.layer
+        fits = max(PINNED_SCRATCH_BYTES // (case.batch * plan.heads * PIECE_BYTES), 1)
+        tiles, longest = layer.tiles_at(case.context), layer.tiles_at(case.longest_context)
+        schedules = {(nsplit, 1) for nsplit in NSPLITS if nsplit <= longest}
+        if layer.most_tiles > tiles:  # Splits held in reserve, which most requests drop.
+            schedules |= {(n, ceil_div(tiles, used)) for n in RESERVES for used in (1, 2, 3)}
         for variant in self._decoder(plan.heads).variants:
-            for nsplit in (n for n in NSPLITS if n <= most):
-                yield replace(plan, block_h=variant.block_h, nsplit=nsplit, tiles_per_split=1)
+            for nsplit, per_split in sorted(s for s in schedules if s[0] <= fits):
+                yield replace(
+                    plan, block_h=variant.block_h, nsplit=nsplit, tiles_per_split=per_split
+                )
 
     def _read_floor(self, size: int) -> float:
-        words = torch.zeros(LAYERS, -(-size // 64) * 16, dtype=torch.int32, device=self.device)
+        words = torch.zeros(LAYERS, ceil_div(size, 64) * 16, dtype=torch.int32, device=self.device)
         return round(self._timer.microseconds([partial(read_all, row) for row in words]), 2)

@@ -36,12 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sweep", action="store_true", help="also time every split, and targets 256 and 512")
     add("--save", type=Path, metavar="FILE", help="write the results as JSON")
     add("--chart", type=Path, metavar="FILE", help=f"draw a chart: {', '.join(CHART_FORMATS)}")
-    add("--load", type=Path, metavar="FILE", help="show saved results, and measure nothing")
+    add(
+        "--load",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="show saved results, and measure nothing",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
-    results = load_results(args.load) if args.load else _measure(args)
+    results = load_results(*args.load) if args.load else _measure(args)
     if args.save:
         args.save.write_text(results.model_dump_json() + "\n", encoding="utf-8")
     print(results.model_dump_json(indent=2) if args.json else _report(results))

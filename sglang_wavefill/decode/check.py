@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Unsupported
-from ..kernels.sparse.launch import Launch, launch_sparse
+from ..kernels.sparse.launch import MERGE_CHUNKS, Launch, launch_sparse
 from ..log import one_line
 from ..planner.cost import PIECE_BYTES
 from ..planner.occupancy import Footprint
@@ -20,8 +20,8 @@ TOLERANCE = 6.7e-3
 # A full row, an empty one, one key, ragged tiles, and a padded row, whose one index is -1.
 _WINDOW_LENGTHS = (128, 0, 1, 37, 1)
 _EXTRA_LENGTHS = (200, 0, 0, 5, 1)
-# Unsplit, and each size of merge.
-_NSPLITS = (1, 3, 6, 11)
+# Unsplit, then each size of merge: the first two over more than one chunk.
+_SCHEDULES = ((1, None), *zip((6, 11, 7), MERGE_CHUNKS, strict=True))
 
 
 class DoesNotRun(Unsupported):
@@ -56,9 +56,9 @@ def check_variants(
 
     checked, worst = [], 0.0
     for variant in variants:
-        for turn, nsplit in enumerate(_NSPLITS):
+        for turn, (nsplit, merge_chunk) in enumerate(_SCHEDULES):
             problem, reference = cases[turn % len(cases)]
-            launch = Launch(tuned, variant.block_h, nsplit)
+            launch = Launch(tuned, variant.block_h, nsplit, merge_chunk=merge_chunk)
             result, footprint = _run(problem, launch)
             error = relative_error(result, reference)
             if error > TOLERANCE:

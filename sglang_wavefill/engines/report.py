@@ -24,8 +24,8 @@ def report_start(
         f"wavefill active: version {__version__}, {engine}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, on {decoder.gpu}; "
         f"{'tuned' if decoder.tuned else 'plain'} kernel for {layers[0].heads} heads, "
-        f"checked to {decoder.checked_error:.1e} in {seconds:.1f} s; "
-        f"scratch {decoder.scratch.nbytes >> 20} MiB"
+        f"checked to {decoder.checked_error:.1e}; "
+        f"scratch {decoder.scratch.nbytes >> 20} MiB; ready in {seconds:.1f} s"
     )
     if not is_measured(decoder.gpu):
         warn_once(

@@ -19,16 +19,15 @@ PIECE_BYTES = 513 * 4  # One head of one split in scratch: a float32 row and its
 
 @dataclass(frozen=True)
 class Rates:
-    launch_us: float = 0.5
-    idle_cta_us: float = 0.5
+    launch_us: float = 0.559
+    idle_cta_us: float = 0.865
     """A CTA whose split is dropped holds its slot until it has read the lengths."""
-    achieved_bandwidth: float = 0.85
-    overlap: float = 4.0
+    achieved_bandwidth: float = 0.95
+    overlap: float = 1.9
     """The norm that joins SM time and memory time: 1 would add them, infinity take the larger."""
-    merge_launch_us: float = 0.7
-    merge_start_us: float = 0.7
-    merge_split_us: float = 0.03
-    merge_piece_us: float = 0.03
+    merge_start_us: float = 0.827
+    merge_split_us: float = 0.0558
+    merge_piece_us: float = 0.0704
 
 
 RATES = Rates()
@@ -72,22 +71,26 @@ def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
     splits, most_splits = grid.splits_in_use(lengths.tiles), grid.splits_in_use(lengths.longest)
     working = grid.ctas_per_split * splits
     idle = grid.ctas_per_split * (grid.nsplit - splits)
+    slots = gpu.sms * grid.ctas_per_sm
 
     # The busiest SM sets the pace: whole waves, then a last one that may be less crowded.
-    earlier_waves, last_crowd = divmod(ceil_div(working, gpu.sms) - 1, grid.ctas_per_sm)
+    on_busiest = ceil_div(working, gpu.sms)
+    if working + idle >= slots and 2 * working > gpu.sms:
+        # A grid that fills every slot is not spread evenly, so CTAs with work end up in pairs.
+        on_busiest = max(on_busiest, min(grid.ctas_per_sm, 2))
+    earlier_waves, last_crowd = divmod(on_busiest - 1, grid.ctas_per_sm)
     tiles = ceil_div(lengths.tiles, splits)
     before_last = earlier_waves * _cta_us(grid.variant, tiles, grid.ctas_per_sm)
     last = _cta_us(grid.variant, tiles, last_crowd + 1)
     straggler = _cta_us(grid.variant, ceil_div(lengths.longest, most_splits), 1)
-    idle_us = rates.idle_cta_us * idle / (gpu.sms * grid.ctas_per_sm)
-    waves_us = before_last + max(last, straggler) + idle_us
+    waves_us = before_last + max(last, straggler) + rates.idle_cta_us * idle / slots
 
     pieces = grid.batch * grid.heads * splits if splits > 1 else 0
     keys = ((grid.batch - 1) * lengths.tiles + lengths.longest) * TILE_KEYS
-    traffic = keys * TOKEN_BYTES + 2 * grid.batch * grid.heads * HEAD_BYTES
+    traffic = keys * TOKEN_BYTES + 2 * grid.batch * grid.heads * HEAD_BYTES + pieces * PIECE_BYTES
     memory_us = traffic / (gpu.gigabytes_per_second * 1e3 * rates.achieved_bandwidth)
 
-    merge_us = rates.merge_launch_us if grid.nsplit > 1 else 0.0
+    merge_us = 0.0  # A merge with nothing to do hides behind the attention kernel.
     if most_splits > 1:
         merge_us += rates.merge_start_us + rates.merge_split_us * most_splits
         merge_us += rates.merge_piece_us * pieces / gpu.sms

@@ -20,9 +20,10 @@ class Variant:
 
 
 VARIANTS = (
-    Variant(8, Footprint(4, 218, 46_624), start_us=2.5, tile_us=0.8, crowding=0.5),
-    Variant(16, Footprint(4, 254, 51_264), start_us=3.0, tile_us=1.0, crowding=0.6),
-    Variant(32, Footprint(8, 250, 60_544), start_us=4.0, tile_us=1.6, crowding=1.0),
+    Variant(8, Footprint(4, 218, 46_624), start_us=1.94, tile_us=0.954, crowding=0.29),
+    Variant(16, Footprint(4, 254, 51_264), start_us=2.44, tile_us=1.04, crowding=0.339),
+    # Its registers keep it alone on an SM, so its crowding cannot be measured.
+    Variant(32, Footprint(8, 250, 60_544), start_us=3.76, tile_us=1.41, crowding=1.0),
 )
 BLOCK_HS = tuple(variant.block_h for variant in VARIANTS)
 

@@ -8,6 +8,7 @@ Every SGLang process loads this module, flag or no flag, so it imports the rest 
 """
 
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -61,9 +62,10 @@ def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) 
     stock = stock_factory(runner)
     if not getattr(runner.server_args, MARK, False):
         return stock
+    started = time.monotonic()
     from .selection import choose_backend
 
-    return choose_backend(name, stock, runner)
+    return choose_backend(name, stock, runner, started)
 
 
 def _report_missing_hook(reason: str) -> None:

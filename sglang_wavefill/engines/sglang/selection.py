@@ -17,8 +17,8 @@ from ..fallback import fall_back
 from ..report import report_start
 
 
-def choose_backend(name: str, stock: Any, runner: Any) -> Any:
-    """`stock` is what SGLang's factory `name` has built for this runner."""
+def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
+    """`stock` is what SGLang's factory `name` has built for this runner, just before `started`."""
     if runner.is_draft_worker:
         return stock  # The target's own line says why a speculative server is stock.
     if runner.server_args.disaggregation_mode == "prefill":
@@ -27,7 +27,7 @@ def choose_backend(name: str, stock: Any, runner: Any) -> Any:
     settings = load_settings()
     try:
         _require_supported_server(name, runner)
-        return _build_v4(stock, runner, settings)
+        return _build_v4(stock, runner, settings, started)
     except Unsupported as error:
         fall_back(str(error), settings)
     except (ImportError, AttributeError) as error:
@@ -48,8 +48,7 @@ def _require_supported_server(name: str, runner: Any) -> None:
         raise Unsupported(f"the model runs in {runner.dtype}, not bfloat16")
 
 
-def _build_v4(stock: Any, runner: Any, settings: Settings) -> Any:
-    started = time.monotonic()
+def _build_v4(stock: Any, runner: Any, settings: Settings, started: float) -> Any:
     from . import releases
     from .backend import WavefillV4Backend
 

@@ -29,6 +29,8 @@ class Launch:
     block_h: int
     nsplit: int
     tiles_per_split: int = 1
+    merge_chunk: int | None = None
+    """Any of `MERGE_CHUNKS` is right. `None` takes the fastest."""
 
     def __str__(self) -> str:
         kernel = "tuned" if self.tuned else "plain"
@@ -86,7 +88,7 @@ def launch_sparse(
         )
     ]  # fmt: skip
     if launch.nsplit > 1:
-        chunk = next((size for size in MERGE_CHUNKS if size >= launch.nsplit), MERGE_CHUNKS[-1])
+        chunk = launch.merge_chunk or _fastest_chunk(launch.nsplit, batch * heads)
         kernels.append(
             merge_sparse.run(
                 window.width, window.lengths, extra_width, extra.lengths, *results, *schedule,
@@ -94,6 +96,14 @@ def launch_sparse(
             )
         )  # fmt: skip
     return kernels
+
+
+def _fastest_chunk(nsplit: int, ctas: int) -> int:
+    small, medium, large = MERGE_CHUNKS
+    if nsplit <= small:
+        return small
+    # The large one's registers allow two CTAs to an SM, so it pays only within about one wave.
+    return large if nsplit > medium and ctas <= 256 else medium
 
 
 def _cache_arguments(cache: SparseCache, width: int) -> tuple[Tensor | int, ...]:
