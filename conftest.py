@@ -1,0 +1,43 @@
+"""Kernel tests run on the GPU if there is one, and in Triton's interpreter if not."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+NO_GPU = "needs a GPU"
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def clean_settings_and_log(monkeypatch):
+    from sglang_wavefill.log import warn_once
+
+    for name in [*os.environ]:
+        if name.upper().startswith(("SGLANG_WAVEFILL_", "SGLANG_SM120_MMA_")):
+            monkeypatch.delenv(name)
+    warn_once.cache_clear()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip(NO_GPU)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_other_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_other_skips((yield))
+
+
+def _fail_other_skips(report):
+    if report.skipped and NO_GPU not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"only want of a GPU may skip a test: {report.longrepr}"
+    return report

@@ -1,0 +1,78 @@
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from sglang_wavefill import SparseCache
+from sglang_wavefill.decode.check import TOLERANCE, relative_error
+from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
+from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.kernels.sparse.launch import Launch, launch_sparse
+from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cpu" if INTERPRETED else "cuda"
+# Whether the kernel is the tuned one. Gluon has no interpreter.
+KERNELS = [False] if INTERPRETED else [False, True]
+
+
+def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), seed=0):
+    lists = [ListShape(*s) for s in zip(pages, widths, (window, extra), strict=True) if s[2]]
+    return random_problem(heads, lists, DEVICE, seed)
+
+
+def cache_of(values, indices, lengths, page_size=4):
+    """A poisoned pool in which each slot of `values` holds 512 copies of its number."""
+    size = (max(values) // page_size + 1, page_bytes(page_size))
+    pages = torch.full(size, POISON, dtype=torch.uint8, device=DEVICE)
+    rows = torch.tensor([*values.values()], device=DEVICE).float()[:, None].expand(-1, 512)
+    write_tokens(pages, page_size, ints([*values]), rows)
+    return SparseCache(pages, page_size, ints(indices), ints(lengths))
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def zero_q(batch=1, heads=2):
+    return torch.zeros(batch, heads, 512, dtype=torch.bfloat16, device=DEVICE)
+
+
+def launch(q, caches, sinks=None, *, tuned, nsplit=1, block_h=16, tiles_per_split=1):
+    """One exact launch, with NaN in the output and the scratch, and a guard after the scratch."""
+    floats = q.shape[0] * q.shape[1] * nsplit * 513
+    out = torch.full_like(q, math.nan)
+    scratch = torch.full((floats + 1024,), math.nan, device=q.device)
+    how = Launch(tuned, block_h, nsplit, tiles_per_split)
+    launch_sparse(q, caches, sinks, out, scratch[:floats], SM_SCALE, how)
+    assert scratch[floats:].isnan().all()
+    return out
+
+
+def solve(problem, **how):
+    return launch(problem.q, problem.caches, problem.sinks, **how)
+
+
+def assert_matches(result, reference):
+    assert result.shape == reference.shape
+    assert relative_error(result, reference) <= TOLERANCE
+
+
+def overlay(name):
+    """A folder of packages that `scripts/test` installs, to put before the environment's own."""
+    folder = Path(sys.prefix, "overlays", name)
+    assert folder.is_dir(), f"{folder} is missing: run scripts/test"
+    return folder
+
+
+def run_python(*arguments, path=(), **variables):
+    """A variable given as None is removed."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (*path, ROOT)))} | variables
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={name: str(value) for name, value in environment.items() if value is not None},
+        cwd=ROOT, capture_output=True, text=True, timeout=900, check=False,
+    )  # fmt: skip

@@ -1,0 +1,41 @@
+"""Every variant compiles for sm90 and sm120, on the oldest Triton supported and the newest."""
+
+import json
+
+import pytest
+
+from sglang_wavefill.planner.devices import ARCHITECTURES
+from sglang_wavefill.planner.occupancy import Footprint
+from sglang_wavefill.planner.variants import BLOCK_HS, variants_for
+from tests.helpers import overlay, run_python
+
+MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
+
+
+@pytest.mark.parametrize("capability", [90, 120])
+@pytest.mark.parametrize("triton", ["triton-3.6", "triton-newest"])
+def test_every_variant_compiles_and_fits(triton, capability):
+    script = ("-m", "tests.kernels.compile_variants", capability)
+    done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stderr
+    report, sm = json.loads(done.stdout), ARCHITECTURES[f"sm{capability}"]
+    assert report["triton"].startswith("3.6.") == (triton == "triton-3.6")
+    assert report["one_binary"], "a shape caused a compile that the start-up check would not see"
+
+    tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_tuned"]
+    assert tuple(kernel["block_h"] for kernel in tuned) == BLOCK_HS
+    for kernel in report["kernels"]:
+        assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
+        assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] == 0, kernel
+        # The merge may read lengths early: it starts only after the attention kernel's wait.
+        assert kernel["name"] == "merge_sparse" or not kernel["reads_before_wait"], kernel
+    for kernel in tuned:
+        compiled = Footprint(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
+        (planned,) = variants_for(1, kernel["block_h"])
+        assert compiled.ctas_per_sm(sm) == planned.footprint.ctas_per_sm(sm), kernel
+
+
+def test_the_oldest_interpreter_agrees_with_the_reference():
+    done = run_python("-m", "sglang_wavefill", "demo", "--cpu", path=[overlay("triton-3.6")])
+    assert done.returncode == 0, done.stderr
+    assert "NSPLIT=4: relative error" in done.stdout

@@ -1,0 +1,144 @@
+"""Our backend on the engine's own pool, which the engine's own quantiser fills."""
+
+import math
+from functools import wraps
+
+import pytest
+import sglang
+import torch
+from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+
+from sglang_wavefill import SparseCache
+from sglang_wavefill.decode import decoder
+from sglang_wavefill.decode.check import relative_error
+from sglang_wavefill.decode.synthetic import Problem
+from sglang_wavefill.engines.sglang.releases import LIST_FIELDS, SEAM
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.planner.routing import Route
+from tests.helpers import assert_matches, ints
+
+from . import engine
+
+# By compress ratio: the list's width, the slots that the kit's pools hold, and three lengths.
+SHAPES = {0: (128, 600, [128, 20, 1]), 4: (512, 200, [150, 5, 1]), 128: (64, 40, [9, 1, 1])}
+HEADS = 4
+
+
+class Step:
+    """One decode step of three requests, the last of them padding."""
+
+    def __init__(self, backend):
+        torch.manual_seed(0)
+        self.backend, self.pool = backend, backend.token_to_kv_pool
+        self.q = torch.full((3, 64, 512), math.nan, dtype=torch.bfloat16)
+        self.q[:, :HEADS] = torch.randn(3, HEADS, 512)
+        self.sinks = torch.randn(64)
+        self.lists, fields = {}, {}
+        for ratio, (width, slots, lengths) in SHAPES.items():
+            indices = torch.full((3, width), -1, dtype=torch.int32)
+            for row, length in enumerate(lengths[:2]):
+                indices[row, :length] = torch.randperm(slots)[:length]
+            self.lists[ratio] = indices, ints(lengths)
+            fields |= zip(LIST_FIELDS[ratio], self.lists[ratio], strict=True)
+        engine.set_metadata(backend, **fields)
+
+    def fill(self, layer_id, ratio):
+        """Returns the keys as they were before quantising, and the cache that holds them."""
+        pool, slots = self.pool, SHAPES[ratio][1]
+        store = pool.layer_mapping[layer_id].compress_kv_pool if ratio else pool.swa_kv_pool
+        index = 0 if ratio else layer_id
+        keys = torch.randn(slots, 512).bfloat16()
+        store.set_key_buffer(
+            index, torch.arange(slots), engine.kit.quant_to_nope_fp8_rope_bf16_pack_triton(keys)
+        )
+        return keys, SparseCache(store.kv_buffer[index], store.page_size, *self.lists[ratio])
+
+    def forward(self, ratio, mode="DECODE", q=None, **options):
+        q = self.q if q is None else q
+        layer = engine.attention_layer(engine.RATIOS.index(ratio), HEADS)
+        options = {"attn_sink": self.sinks, "save_kv_cache": False} | options
+        return self.backend.forward(
+            q=q, k=q, v=q, layer=layer, forward_batch=engine.forward_batch(mode),
+            compress_ratio=ratio, **options,
+        )  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def step(flagged):
+    return Step(engine.build(engine.make_runner(flagged, HEADS)))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    seen, real = [], decoder.launch_sparse
+    monkeypatch.setattr(decoder, "launch_sparse", lambda *a: (seen.append(a[-1]), real(*a)))
+    stock = getattr(DeepseekV4AttnBackend, SEAM)
+    monkeypatch.setattr(DeepseekV4AttnBackend, SEAM, wraps(stock)(lambda *_, **__: "stock"))
+    return seen
+
+
+@pytest.mark.parametrize("ratio", engine.RATIOS)
+def test_decode_matches_the_reference(step, ratio, launches):
+    filled = [step.fill(engine.RATIOS.index(ratio), kind) for kind in dict.fromkeys((0, ratio))]
+    q, sinks = step.q[:, :HEADS], step.sinks[:HEADS]
+    result = step.forward(ratio)
+    assert len(launches) == 1
+    assert_matches(result, Problem(q, tuple(cache for _, cache in filled), sinks).reference())
+
+    # Apart from FP8 rounding it also matches keys that our own layout code never touched.
+    keys = torch.cat([k[c.indices[0, : c.lengths[0]].long()] for k, c in filled]).double()
+    logits = torch.cat([q[0].double() @ keys.T * 512**-0.5, sinks[:, None]], dim=1)
+    assert relative_error(result[:1], (logits.softmax(1)[:, :-1] @ keys)[None]) < 0.15
+
+
+def test_q_may_have_more_or_fewer_rows_than_the_metadata(step, launches):
+    step.fill(1, 0), step.fill(1, 4)
+    usual = step.forward(4).double()
+    assert_matches(step.forward(4, q=step.q[:2]), usual[:2])
+    assert_matches(step.forward(4, q=step.q.repeat(2, 1, 1)), torch.cat([usual, usual * 0]))
+
+
+def test_the_new_token_is_stored_before_it_is_read(step, launches, monkeypatch):
+    monkeypatch.setattr(step.backend, "store_cache", lambda layer, *_: launches.append(layer))
+    step.forward(128, save_kv_cache=True)
+    assert launches[0] == 2 and len(launches) == 2
+
+
+@pytest.mark.parametrize("mode", ["EXTEND", "MIXED", "IDLE", "TARGET_VERIFY"])
+def test_other_modes_are_stock(step, launches, mode, wavefill_log):
+    assert step.forward(4, mode) == "stock"
+    assert not launches and not wavefill_log()
+
+
+def test_an_unknown_option_goes_to_stock_with_one_warning(
+    step, launches, wavefill_log, monkeypatch
+):
+    assert [step.forward(4, inv_rope=True) for _ in range(2)] == ["stock"] * 2
+    (warning,) = wavefill_log()
+    assert "inv_rope" in warning and not launches
+    monkeypatch.setattr(
+        step.backend, "settings", step.backend.settings.model_copy(update={"strict": True})
+    )
+    with pytest.raises(Unsupported, match="inv_rope"):
+        step.forward(4, inv_rope=True)
+
+
+def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
+    flagged, launches, wavefill_log, monkeypatch
+):
+    from sglang_wavefill.planner import plan
+
+    monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "131")  # So that no cached plan is reused.
+    monkeypatch.setenv("SGLANG_SM120_MMA_TARGET_CTAS", "6")
+    monkeypatch.setattr(plan, "choose_route", lambda _, layer, *__: Route(layer.ratio != 4, "slow"))
+    fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
+    results = [fresh.forward(ratio) for ratio in engine.RATIOS * 2]
+    assert [isinstance(result, str) for result in results] == [False, True, False] * 2
+    assert [launch.nsplit for launch in launches] == [2] * 4
+    active, unmeasured, pinned, planned = wavefill_log()
+    assert active.startswith("wavefill active")
+    assert f"SGLang {sglang.__version__}" in active and "131 SMs" in active
+    assert "unmeasured" in unmeasured
+    assert "TARGET_CTAS=6 overrides the planner; predicted" in pinned
+    assert planned.startswith("wavefill plan, batch 3: swa NSPLIT=2 TARGET_CTAS=6")
+    assert "c4 stock (slow)" in planned

@@ -1,0 +1,127 @@
+"""What we cannot serve keeps stock with one warning that says why, or stops under STRICT."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import sglang
+import torch
+from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from sglang_wavefill.decode import check, device
+from sglang_wavefill.engines.sglang import plugin, releases
+from sglang_wavefill.errors import Unsupported
+
+from . import engine
+
+
+def with_arguments(runner, **changes):
+    real = runner.server_args
+
+    class Changed(SimpleNamespace):
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+    runner.server_args = Changed(**changes)
+
+
+def an_a100(runner, patch):
+    card = SimpleNamespace(name="A100", major=8, minor=0)
+    patch.setattr(device, "INTERPRETED", False)
+    patch.setattr(device, "_ask", lambda _: device.gpu_of(card, gigabytes_per_second=2000))
+
+
+def many_heads_on_an_unmeasured_card(runner, patch):
+    patch.setenv("SGLANG_WAVEFILL_SM_COUNT", "188")
+    runner.model_config.num_attention_heads = 32
+
+
+def another_ratio(runner, patch):
+    layers = runner.token_to_kv_pool.layer_mapping
+    layers[1] = layers[1]._replace(compress_ratio=2)
+
+
+CAUSES = {
+    "A100 is sm80": an_a100,
+    "unmeasured GPU, and 32 heads": many_heads_on_an_unmeasured_card,
+    r"compress ratio \[2\]": another_ratio,
+    "layout is uniform FP8": lambda r, p: p.setattr(
+        r.token_to_kv_pool, "uniform_fp8", True, raising=False
+    ),
+    "torch.float16": lambda r, p: p.setattr(r, "dtype", torch.float16),
+    "256 heads": lambda r, p: p.setattr(r.model_config, "num_attention_heads", 256),
+    "speculative": lambda r, p: p.setattr(r, "spec_algorithm", SpeculativeAlgorithm.EAGLE),
+    "deterministic": lambda r, p: with_arguments(r, enable_deterministic_inference=True),
+    "lacks store_cache": lambda r, p: p.delattr(DeepseekV4AttnBackend, "store_cache"),
+    "other arguments": lambda r, p: p.setattr(
+        DeepseekV4AttnBackend, releases.SEAM, lambda self, x: x
+    ),
+    "lacks a hook.*get_extra_key_page_size": lambda r, p: p.delattr(
+        type(r.token_to_kv_pool), "get_extra_key_page_size"
+    ),
+    "failed the start-up check": lambda r, p: p.setattr(check, "launch_sparse", lambda *_: [None]),
+}
+
+
+@pytest.fixture(autouse=True)
+def forget_the_card():
+    device.describe_gpu.cache_clear()
+    yield
+    device.describe_gpu.cache_clear()
+
+
+@pytest.mark.parametrize("reason", CAUSES)
+def test_stock_is_kept_loudly(reason, flagged, monkeypatch, wavefill_log):
+    runner = engine.make_runner(flagged)
+    CAUSES[reason](runner, monkeypatch)
+    # Two-batch overlap builds three backends.
+    assert {type(engine.build(runner)) for _ in range(3)} == {DeepseekV4AttnBackend}
+    (warning,) = wavefill_log()
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(Unsupported, match=reason) as stop:
+        engine.build(runner)
+    assert str(stop.value).endswith(warning.removeprefix("wavefill: keeping stock attention:"))
+
+
+def test_another_model_keeps_its_default_backend(tmp_path, wavefill_log):
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    args = engine.server_args(tmp_path, "--attention-backend", "wavefill", config=config)
+    name = engine.resolved_field(args, "attention_backend")
+    assert name == engine.resolved_field(
+        engine.server_args(tmp_path, config=config), "attention_backend"
+    )
+    assert engine.ATTENTION_BACKENDS[name].func is plugin._build_backend
+
+    runner = engine.make_runner(args)
+    runner.model_config.hf_config.architectures = config["architectures"]
+    assert (
+        type(engine.ATTENTION_BACKENDS["torch_native"](runner)).__name__ == "TorchNativeAttnBackend"
+    )
+    (warning,) = wavefill_log()
+    assert "LlamaForCausalLM is not DeepSeek-V4" in warning
+
+
+def test_a_prefill_server_is_idle_even_under_strict(flagged, monkeypatch, wavefill_log):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    runner = engine.make_runner(flagged)
+    with_arguments(runner, disaggregation_mode="prefill")
+    assert type(engine.build(runner)) is DeepseekV4AttnBackend
+    assert wavefill_log() == ["wavefill idle: a prefill server does not decode"]
+
+
+def test_an_untested_release_is_served_with_a_warning(flagged, monkeypatch, wavefill_log):
+    monkeypatch.setattr(sglang, "__version__", "9.9")
+    assert engine.backend_name_in_this_process(flagged) == "WavefillV4Backend"
+    assert "SGLang 9.9 is untested" in wavefill_log()[0]
+
+
+def test_a_missing_registry_is_reported_while_the_plugin_loads(monkeypatch, wavefill_log):
+    monkeypatch.setitem(sys.modules, "sglang.srt.layers.attention.attention_registry", None)
+    monkeypatch.setattr(sys, "argv", ["launch_server", "--attention-backend=wavefill"])
+    plugin.register()
+    (warning,) = wavefill_log()
+    assert "keeping stock" in warning and "attention_registry" in warning
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(SystemExit, match="STRICT"):
+        plugin.register()

@@ -1,0 +1,132 @@
+"""The start-up check, and the decoder that an engine holds."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_wavefill.decode import check, decoder
+from sglang_wavefill.decode.decoder import SparseDecoder
+from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.plan import Pins
+from tests.helpers import DEVICE, assert_matches, problem_of, run_python
+
+C4 = Layer(heads=2, window=128, capacity=512, ratio=4)
+
+
+def build(**pins):
+    return SparseDecoder(GPUS["h100"], torch.device(DEVICE), 2, (256, 64, 2), Pins(**pins))
+
+
+def test_plans_for_a_wrong_sm_count_give_right_values():
+    problem, serving = problem_of((128, 40, 0), (512, 9, 0), heads=2), build()
+    assert 0 < serving.checked_error <= check.TOLERANCE
+    splits = set()
+    for sms in (1, 7, 48, 188, 1000):
+        serving.gpu = replace(serving.gpu, sms=sms)
+        plan = serving.plan(C4, 3)
+        splits.add(plan.nsplit)
+        result = serving.decode(plan, problem.q, problem.caches, problem.sinks, SM_SCALE)
+        assert_matches(result, problem.reference())
+    assert len(splits) > 1
+
+
+def test_scratch_belongs_to_an_instance_and_is_bounded():
+    first, second = build(), build(nsplit=256)
+    assert first.scratch.data_ptr() != second.scratch.data_ptr()
+    assert first.scratch.nbytes <= second.scratch.nbytes <= 64 << 20
+
+
+def test_tensors_that_the_check_did_not_cover_are_declined():
+    problem, serving = problem_of((5,), (5,), heads=2), build()
+    for q, sinks in ((problem.q.half(), problem.sinks), (problem.q, problem.sinks[:1])):
+        with pytest.raises(Unsupported):
+            serving.decode(serving.plan(C4, 1), q, problem.caches, sinks, SM_SCALE)
+
+
+def ignoring_sinks(real, q, caches, sinks, *rest):
+    return real(q, caches, None, *rest)
+
+
+def clamping_missing_keys(real, q, caches, *rest):
+    return real(q, [replace(c, indices=c.indices.clamp_min(0)) for c in caches], *rest)
+
+
+def ignoring_lengths(real, q, caches, *rest):
+    return real(q, [replace(c, lengths=c.lengths + 1000) for c in caches], *rest)
+
+
+def dirtying_an_empty_row(real, q, caches, sinks, out, *rest):
+    kernels = real(q, caches, sinks, out, *rest)
+    out[1, 0, 0] = 1e-20
+    return kernels
+
+
+def skipping_the_widest_merge(real, q, caches, sinks, out, scratch, scale, launch):
+    return real(
+        q, caches, sinks, out.clone() if launch.merge_chunk == 32 else out, scratch, scale, launch
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter meets the poison.
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ignoring_sinks,
+        clamping_missing_keys,
+        ignoring_lengths,
+        dirtying_an_empty_row,
+        skipping_the_widest_merge,
+    ],
+)
+def test_the_check_catches(fault, monkeypatch):
+    real = check.launch_sparse
+    monkeypatch.setattr(check, "launch_sparse", lambda *arguments: fault(real, *arguments))
+    with pytest.raises(Unsupported, match="failed the start-up check: relative error"):
+        build(force_ours=True)
+
+
+def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplog):
+    real = check.launch_sparse
+
+    def without_gluon(*arguments):
+        if arguments[-1].tuned:
+            raise ImportError("no module named gluon")
+        return real(*arguments)
+
+    monkeypatch.setattr(check, "launch_sparse", without_gluon)
+    monkeypatch.setattr(decoder, "INTERPRETED", False)
+    with pytest.raises(Unsupported, match="does not compile or launch: ImportError: no module"):
+        build()
+    assert not build(force_ours=True).tuned
+    (warning,) = caplog.messages
+    assert "plain kernel" in warning and "no module named gluon" in warning
+
+
+@pytest.mark.parametrize(
+    "name", ["attend_tuned.cubin", "attend_tuned.json", "__grp__attend_tuned.json"]
+)
+def test_a_truncated_compile_cache_entry_is_named_and_rebuilt(name, tmp_path):
+    code = (
+        "from tests.kernels.compile_variants import *\n"
+        "from sglang_wavefill.decode.compile_cache import discard_damaged_entries\n"
+        "triton.runtime.driver.set_active(AbsentGpu(90))\n"
+        "discard_damaged_entries()\n"
+        "print(len(compile_only(Launch(True, 8, 1))[0].asm['cubin']))\n"
+        "discard_damaged_entries.__wrapped__()"
+    )
+
+    def start():
+        return run_python("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
+
+    first = start()
+    assert first.returncode == 0 and "damaged" not in first.stderr, first.stderr
+    (path,) = tmp_path.glob(f"*/{name}")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-40])
+    second = start()
+    assert f"{path} is damaged" in second.stderr
+    assert second.stdout == first.stdout and len(path.read_bytes()) == len(whole)

@@ -1,0 +1,109 @@
+import pytest
+
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.planner.plan import Pins
+from sglang_wavefill.settings import PREFIX, Settings, load_settings
+from tests.helpers import ROOT
+
+
+@pytest.fixture
+def load(monkeypatch):
+    def with_variables(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name if "SGLANG" in name.upper() else PREFIX + name, value)
+        return load_settings()
+
+    return with_variables
+
+
+def test_defaults(load):
+    settings = load()
+    assert settings.pins == Pins() and settings.sm_count is None and not settings.strict
+
+
+def test_every_setting(load, tmp_path):
+    settings = load(
+        TARGET_CTAS="512", NSPLIT="3", BLOCK_H="32", ROUTE="ours", SM_COUNT="94", STRICT="1",
+        TUNED_DIR=str(tmp_path),
+    )  # fmt: skip
+    assert settings.pins == Pins(nsplit=3, target_ctas=512, block_h=32, force_ours=True)
+    assert (settings.sm_count, settings.tuned_dir, settings.strict) == (94, tmp_path, True)
+
+
+@pytest.mark.parametrize("form", ["{}", " {} ", '"{}"', "'{}'", "{}\r", '"{}"\r'])
+@pytest.mark.parametrize("case", [str.lower, str.upper, str.title])
+def test_values_as_people_type_them(load, form, case):
+    values = {
+        "TARGET_CTAS": "256",
+        "NSPLIT": "auto",
+        "BLOCK_H": "16",
+        "ROUTE": "ours",
+        "STRICT": "true",
+    }
+    settings = load(**{name: form.format(case(value)) for name, value in values.items()})
+    assert settings.pins == Pins(target_ctas=256, block_h=16, force_ours=True) and settings.strict
+
+
+def test_an_empty_value_is_the_default(load):
+    assert (
+        load(**{name.upper(): "" for name in Settings.model_fields}) == Settings.model_construct()
+    )
+
+
+def test_second_names_are_accepted_and_ours_win(load):
+    older = {"SGLANG_SM120_MMA_TARGET_CTAS": "256", "SGLANG_SM120_MMA_BLOCK_H": "32"}
+    assert load(**older).pins == Pins(target_ctas=256, block_h=32)
+    assert load(TARGET_CTAS="auto", BLOCK_H="8").pins == Pins(block_h=8)
+
+
+def test_a_name_in_lower_case_counts(load):
+    assert load(sglang_wavefill_nsplit="4").nsplit == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TARGET_CTAS", "0"),
+        ("TARGET_CTAS", "256 # fastest"),
+        ("TARGET_CTAS", "9" * 5000),
+        ("NSPLIT", "-2"),
+        ("NSPLIT", "2.5"),
+        ("NSPLIT", "257"),
+        ("BLOCK_H", "24"),
+        ("ROUTE", "stock"),
+        ("SM_COUNT", "0"),
+        ("TUNED_DIR", "/no/such/folder"),
+        ("STRICT", "2"),
+        ("SGLANG_SM120_MMA_TARGET_CTAS", "many"),
+        ("SGLANG_SM120_MMA_BLOCK_H", "[16]"),
+    ],
+)
+def test_a_bad_value_is_named(load, name, value):
+    with pytest.raises(BadInput, match=f"{name}='") as error:
+        load(**{name: value})
+    assert value[:20] in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("SGLANG_WAVEFILL_TARGET_CTA", "did you mean SGLANG_WAVEFILL_TARGET_CTAS"),
+        ("SGLANG_WAVEFIL_STRICT", "did you mean SGLANG_WAVEFILL_STRICT"),
+        ("SGLANG_WAVEFILL_TURBO_MODE", "the settings are"),
+    ],
+)
+def test_a_misspelt_name_is_named(load, name, advice):
+    with pytest.raises(BadInput, match=f"{name} is not a setting; {advice}"):
+        load(**{name: "1"})
+
+
+def test_other_programs_variables_are_left_alone(load, monkeypatch):
+    monkeypatch.setenv("NSPLIT", "5")
+    assert load(SGLANG_SM120_FLASHMLA_BACKEND="triton", SGLANG_PLUGINS="wavefill").pins == Pins()
+
+
+def test_the_example_file_names_every_setting_and_loads(load):
+    text = (ROOT / "configs/wavefill.env").read_text()
+    assert all(PREFIX + name.upper() in text for name in Settings.model_fields)
+    lines = [line.split("=") for line in text.splitlines() if line.startswith(PREFIX)]
+    assert load(**dict(lines)).strict
