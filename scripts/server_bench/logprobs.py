@@ -1,0 +1,97 @@
+"""Do our decode log-probabilities agree with stock's as well as stock's agree with themselves?
+
+Each arm decodes the same prompts in large batches and in small ones. Every comparison crosses
+batch sizes, so stock against stock is the noise that an operator already accepts. Exits 1 unless
+our arm is within that noise and an arm with a broken kernel is not.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from server import Server, prompts, provenance
+
+SMALL, LARGE = 4, 64
+LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
+PROBED_TOKENS = list(range(100, 30_000, 500))
+# Allows for sampling noise in two means over a few hundred steps.
+MOST_OF_STOCK_NOISE = 1.25
+ARMS = {
+    "stock": {"backend": "dsv4", "shim": "seed"},
+    "wavefill": {"backend": "wavefill", "shim": "seed", "route": "ours"},
+    "broken": {"backend": "wavefill", "shim": "seed break", "route": "ours"},
+}
+
+
+def decode(server: Server) -> dict[int, list[Any]]:
+    server.wait_until_ready()
+    # Short prompts too: they leave the window, the top-k and the C128 list partly empty.
+    inputs = [p[: CONTEXT if i % 4 else 5 + 9 * i] for i, p in enumerate(prompts(LARGE, CONTEXT))]
+    server.generate(inputs, 1)  # Prefill once, so that all runs share the cached prefixes.
+    options = {"return_logprob": True, "token_ids_logprob": PROBED_TOKENS}
+    return {
+        batch: [
+            answer
+            for first in range(0, LARGE, batch)
+            for answer in server.generate(inputs[first : first + batch], NEW_TOKENS, **options)
+        ]
+        for batch in (SMALL, LARGE)
+    }
+
+
+def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
+    """The mean gap at each decode step whose earlier tokens match. Step 0 comes from prefill."""
+    gaps = []
+    for a, b in zip(ours, theirs, strict=True):
+        for step in range(1, NEW_TOKENS):
+            if a["output_token_logprobs"][step - 1][1] != b["output_token_logprobs"][step - 1][1]:
+                break
+            probes = (answer["output_token_ids_logprobs"][step] for answer in (a, b))
+            gaps.append(statistics.fmean(abs(x[0] - y[0]) for x, y in zip(*probes, strict=True)))
+    return gaps
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--heads", type=int, choices=(16, 64), required=True)
+    parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
+    parser.add_argument("--save", type=Path, required=True)
+    args = parser.parse_args()
+
+    shape = {"heads": args.heads, "layers": LAYERS, "tokens": CONTEXT + NEW_TOKENS}
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        servers = {
+            name: stack.enter_context(
+                Server(args.work / name, batches=(SMALL, LARGE), **shape, **arm)
+            )
+            for name, arm in ARMS.items()
+        }
+        runs = dict(zip(ARMS, pool.map(decode, servers.values()), strict=True))
+
+    arms = {}
+    for name, run in runs.items():
+        gaps = step_gaps(run[LARGE], runs["stock"][SMALL])
+        if name != "stock":
+            gaps += step_gaps(run[SMALL], runs["stock"][LARGE])
+        arms[name] = {
+            "steps": len(gaps),
+            "mean_gap": statistics.fmean(gaps),
+            "worst_gap": max(gaps),
+        }
+        arms[name]["agrees"] = (
+            arms[name]["mean_gap"] <= MOST_OF_STOCK_NOISE * arms["stock"]["mean_gap"]
+        )
+        print(name, arms[name])
+    record = {"heads": args.heads, "flags": servers["wavefill"].flags, "arms": arms}
+    record["log"] = servers["wavefill"].lines("wavefill active")
+    args.save.write_text(json.dumps(provenance() | record, indent=1) + "\n")
+    return 0 if arms["wavefill"]["agrees"] and not arms["broken"]["agrees"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""A benchmark-only SGLang plugin, loaded in every arm. `BENCH_SHIM` lists what it does.
+
+pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
+seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
+break   Make our kernel skip the window's last tile, once it has passed the start-up check.
+"""
+
+import os
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+FP8_WEIGHT_STD = 64.0
+# Sharpens attention as training does. With flat scores its output would be near zero.
+KEY_NORM_GAIN = 2.0
+
+
+def register() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    hooks = {
+        "pad": ("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", "AFTER", pad),
+        "seed": ("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", "AFTER", seed),
+        "break": ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_a_tile),
+    }
+    for name in os.environ["BENCH_SHIM"].split():
+        target, when, hook = hooks[name]
+        HookRegistry.register(target, hook, HookType[when])
+
+
+def pad(_: None, model: torch.nn.Module) -> None:
+    """The layers are built by now, so this switches on the engine's own padding and no more."""
+    layers = [module for module in model.modules() if hasattr(module, "attn_sink")]
+    for layer in layers:
+        layer.attn_tp_size = 4
+    print(f"shim: pad {len(layers)} layers", flush=True)
+
+
+@torch.no_grad()
+def seed(_: None, model: torch.nn.Module) -> None:
+    """Each matrix keeps its input's variance, and each norm has a gain near 1."""
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        if not parameter.is_floating_point() or parameter.ndim == 0:  # Tables and KV scales.
+            continue
+        generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(parameter.shape, generator=generator, device=parameter.device).float()
+        if name.endswith("_scale_inv"):
+            fan_in = parameters[name.removesuffix("_scale_inv")].shape[-1]
+            values.fill_(1 / (FP8_WEIGHT_STD * fan_in**0.5)).log2_().round_().exp2_()
+        elif parameter.element_size() == 1:
+            values = (values * FP8_WEIGHT_STD).clamp(-448, 448)
+        elif "norm" in name:
+            is_key = name.endswith(("kv_norm.weight", "compressor.norm.weight"))
+            values = (1 + 0.1 * values) * (KEY_NORM_GAIN if is_key else 1)
+        elif parameter.ndim > 1 and "embed" not in name:
+            values /= parameter.shape[-1] ** 0.5
+        elif "hc_" in name or "bias" in name:
+            values *= 0.1
+        parameter.copy_(values)
+    print(f"shim: seed {len(parameters)} parameters", flush=True)
+
+
+def skip_a_tile(decoder: Any, plan: Any, q: Any, caches: Any, *rest: Any) -> Any:
+    window, *extra = caches
+    return (decoder, plan, q, [replace(window, lengths=window.lengths - 32), *extra], *rest), {}
