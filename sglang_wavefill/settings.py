@@ -15,6 +15,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from .errors import BadInput
+from .log import warn_once
 from .planner.plan import MAX_NSPLIT, Pins
 from .planner.variants import BLOCK_HS
 
@@ -24,6 +25,7 @@ SECOND_NAMES = {
     "SGLANG_WAVEFILL_TARGET_CTAS": "SGLANG_SM120_MMA_TARGET_CTAS",
     "SGLANG_WAVEFILL_BLOCK_H": "SGLANG_SM120_MMA_BLOCK_H",
 }
+SECOND_PREFIX = "SGLANG_SM120_MMA_"
 MAX_COUNT = 65_536
 
 
@@ -80,6 +82,9 @@ def load_settings() -> Settings:
     """Raises `BadInput` naming every misspelt variable or bad value."""
     environment = {name.upper(): value for name, value in os.environ.items()}
     problems = [problem for name in environment if (problem := _misspelling(name))]
+    for name in environment.keys() - SECOND_NAMES.values():
+        if name.startswith(SECOND_PREFIX):  # Perhaps a slip, perhaps meant for that older kernel.
+            warn_once(f"{name} is ignored; only {' and '.join(SECOND_NAMES.values())} are read")
     try:
         settings = Settings()
     except ValidationError as error:

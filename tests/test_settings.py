@@ -56,6 +56,12 @@ def test_second_names_are_accepted_and_ours_win(load):
     assert load(TARGET_CTAS="auto", BLOCK_H="8").pins == Pins(block_h=8)
 
 
+def test_an_unknown_second_name_draws_a_warning(load, caplog):
+    assert load(SGLANG_SM120_MMA_TARGET_CTA="256").pins == Pins()
+    (warning,) = caplog.messages
+    assert "SGLANG_SM120_MMA_TARGET_CTA is ignored" in warning
+
+
 def test_a_name_in_lower_case_counts(load):
     assert load(sglang_wavefill_nsplit="4").nsplit == 4
 

@@ -95,6 +95,7 @@ def with_cache(**change):
         ("sinks", lambda p: {"sinks": p.sinks[:3]}),
         ("out", lambda p: {"out": p.q.float()}),
         ("out", lambda p: {"out": p.q[:1]}),
+        ("out", lambda p: {"out": p.q[:, :1].expand_as(p.q)}),
         ("nsplit", lambda p: {"nsplit": 0}),
         ("nsplit", lambda p: {"nsplit": 2.5}),
         ("sm_scale", lambda p: {"sm_scale": math.nan}),

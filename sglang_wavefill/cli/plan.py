@@ -24,15 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what_if = parser.add_argument_group(
         "what-ifs", "Each overrides its SGLANG_WAVEFILL_ variable; `auto` clears it."
     )
-    what_ifs: dict[str, dict[str, Any]] = {
-        "--target-ctas": {"type": or_auto(count())},
-        "--nsplit": {"type": or_auto(count(MAX_NSPLIT))},
-        "--block-h": {"type": or_auto(count()), "choices": (*BLOCK_HS, None), "metavar": "8|16|32"},
-        "--ctas-per-sm": {"type": or_auto(count(32))},
-        "--sm-count": {"type": or_auto(count())},
+    what_ifs = {
+        "--target-ctas": count(),
+        "--nsplit": count(MAX_NSPLIT),
+        "--block-h": _block_h,
+        "--ctas-per-sm": count(32),
+        "--sm-count": count(),
     }
-    for flag, parsing in what_ifs.items():
-        what_if.add_argument(flag, default=argparse.SUPPRESS, **parsing)
+    for flag, parse in what_ifs.items():
+        what_if.add_argument(flag, type=or_auto(parse), default=argparse.SUPPRESS)
+
+
+def _block_h(text: str) -> int:
+    return int(one_of([str(block_h) for block_h in BLOCK_HS])(text))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -78,7 +82,7 @@ def _as_row(plan: Plan) -> dict[str, object]:
         "layer": plan.layer,
         "batch": plan.batch,
         "BLOCK_H": plan.block_h,
-        "NSPLIT": plan.nsplit,
+        "NSPLIT": f"{plan.nsplit} (capped)" if plan.pin_capped else plan.nsplit,
         "TARGET_CTAS": plan.target_ctas,
         "CTAs": plan.ctas,
         "working": plan.working_ctas,

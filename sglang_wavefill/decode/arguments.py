@@ -32,6 +32,11 @@ def validate_sparse(
         _expect("sinks", sinks, FLOATS, (heads,), q.device)
     if out is not None:
         _expect("out", out, (q.dtype,), tuple(q.shape), q.device)
+        if any(
+            size > 1 and step < DIM.value
+            for size, step in zip(out.shape[:2], out.stride(), strict=False)
+        ):
+            raise ValueError("out has rows that overlap")
     for name, tensor in (("q", q), ("out", out)):
         if tensor is not None and tensor.stride(1) > MAX_HEAD_STRIDE:
             raise ValueError(f"{name} has heads more than {MAX_HEAD_STRIDE} elements apart")

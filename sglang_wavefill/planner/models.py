@@ -1,5 +1,6 @@
 """The attention shapes of DeepSeek-V4 models, from a preset or a model folder."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -45,7 +46,7 @@ MODELS = {
 
 def load_model(name: str) -> Model:
     """A folder with a `config.json`, that file itself, or a preset in any letter case."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     config = path / "config.json" if path.is_dir() else path
     if not config.is_file():
         if preset := MODELS.get(name.strip().lower().removeprefix("deepseek-ai/")):

@@ -16,6 +16,7 @@ from .variants import Variant, variants_for
 SCRATCH_BYTES = 32 << 20
 PINNED_SCRATCH_BYTES = 64 << 20
 MAX_NSPLIT = 256
+CAPPED_NOTE = ", pin capped by the keys or the scratch"
 NSPLITS = (*range(1, 21), 24, 28, 32, 36, 48, 64)
 
 
@@ -36,7 +37,11 @@ class Pins:
     def __str__(self) -> str:
         """The pins that override the cost model, by the names that operators know."""
         named = {"NSPLIT": self.nsplit, "TARGET_CTAS": self.target_ctas, "BLOCK_H": self.block_h}
-        return " ".join(f"{name}={value}" for name, value in named.items() if value)
+        pins = " ".join(f"{name}={value}" for name, value in named.items() if value)
+        return pins + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
+
+    def nsplit_for(self, ctas_per_split: int) -> int | None:
+        return self.nsplit or ceil_div(self.target_ctas or 0, ctas_per_split) or None
 
 
 NO_PINS = Pins()
@@ -53,6 +58,8 @@ class Plan:
     """A request takes one split for every so many tiles, up to `nsplit`."""
     target_ctas: int
     """The pin, or else the target that gives this `nsplit`."""
+    pin_capped: bool
+    """The pins ask for more splits than the index lists or the scratch can hold."""
     ctas: int
     working_ctas: int
     """Those that have keys at the typical context."""
@@ -71,6 +78,7 @@ class Plan:
         return (
             f"{self.layer} NSPLIT={self.nsplit} TARGET_CTAS={self.target_ctas} "
             f"BLOCK_H={self.block_h} waves={self.waves} ({self.utilization:.0%} full)"
+            f"{CAPPED_NOTE if self.pin_capped else ''}"
         )
 
     def explain(self) -> str:
@@ -123,6 +131,7 @@ def plan_sparse(
         nsplit=grid.nsplit,
         tiles_per_split=grid.tiles_per_split,
         target_ctas=pins.target_ctas if pins.target_ctas and not pins.nsplit else ctas,
+        pin_capped=grid.nsplit < (pins.nsplit_for(grid.ctas_per_split) or 0),
         ctas=ctas,
         working_ctas=grid.ctas_per_split * grid.splits_in_use(typical.tiles),
         sms=gpu.sms,
@@ -151,7 +160,7 @@ def _legal_grids(
     def grid(nsplit: int, tiles_per_split: int) -> Grid:
         return Grid(variant, ctas_per_sm, batch, layer.heads, nsplit, tiles_per_split)
 
-    if pinned := pins.nsplit or ceil_div(pins.target_ctas or 0, grid(1, 1).ctas_per_split):
+    if pinned := pins.nsplit_for(grid(1, 1).ctas_per_split):
         yield grid(min(pinned, most), 1)
         return
 

@@ -57,6 +57,16 @@ def test_variables_pin_and_options_override_them(plans, monkeypatch):
     assert plans("--gpu h100 --batch 8 --nsplit auto --block-h auto") == unpinned
 
 
+def test_a_pin_that_cannot_be_followed_says_so(wavefill, plans):
+    options = "--gpu h100 --batch 8,256 --nsplit 4 --target-ctas 512"
+    assert [(row["nsplit"], row["pin_capped"]) for row in plans(options)] == [
+        (4, False),
+        (1, True),
+    ] * 3
+    out = wavefill(f"plan {options}").out
+    assert "1 (capped)" in out and "NSPLIT wins" in out
+
+
 def test_the_table_says_what_is_predicted_pinned_and_stock(wavefill):
     out = wavefill("plan --gpu h100 --batch 128 --target-ctas 512 --explain").out
     for words in ("not measurements", "cost of pins", "c4 on stock: FlashMLA", "which fill"):

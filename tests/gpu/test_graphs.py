@@ -74,13 +74,22 @@ def test_graphs_captured_at_length_one_follow_any_lengths(monkeypatch):
     for rows, longest in ((1, 131_072), (8, 5), (1, 0), (4, 40_000)):
         problem.caches[1].lengths.copy_(ints([longest, 1024, 0, 1, 33, 700, 64, 1024, 9]))
         graph, result = graphs[rows]
-        allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
         graph.replay()
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
         reference = problem.reference()
         assert_matches(result, reference[:rows])
         assert_matches(decode(decoder, problem), reference)
     assert not compiles
+
+
+def test_a_call_allocates_only_its_result_and_never_synchronises():
+    decoder, problem = serving(), c128((128, 5), (900, 0))
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        decode(decoder, problem)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
 
 
 def test_the_check_leaves_only_scratch_behind():

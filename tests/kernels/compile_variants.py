@@ -49,6 +49,7 @@ def describe(kernel, **labels):
         "registers": int(usage[1]),
         "spilled_bytes": int(usage[2]),
         "shared_bytes": kernel.metadata.shared,
+        "copies_16_bytes": "cp.async.cg" in ptx,
         "reads_before_wait": re.search(r"(ld|cp)\S*\.global", ptx).start()
         < ptx.index("griddepcontrol.wait"),
     }

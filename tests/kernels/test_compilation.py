@@ -30,6 +30,7 @@ def test_every_variant_compiles_and_fits(triton, capability):
         # The merge may read lengths early: it starts only after the attention kernel's wait.
         assert kernel["name"] == "merge_sparse" or not kernel["reads_before_wait"], kernel
     for kernel in tuned:
+        assert kernel["copies_16_bytes"], kernel
         compiled = Footprint(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
         (planned,) = variants_for(1, kernel["block_h"])
         assert compiled.ctas_per_sm(sm) == planned.footprint.ctas_per_sm(sm), kernel

@@ -63,6 +63,15 @@ def test_an_index_outside_the_pool_is_no_key(tuned, missing):
     assert (result[0] == 2).all() and (result[1] == 0).all()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_padded_row_gives_zeros_whatever_its_q(tuned):
+    cache = cache_of({5: 2.0}, [[5], [-1]], [1, 1])
+    q = zero_q(2)
+    q[1] = torch.nan
+    result = launch(q, [cache], tuned=tuned)
+    assert (result[0] == 2).all() and (result[1] == 0).all()
+
+
 def test_lengths_are_held_within_the_list(tuned):
     cache = cache_of({1: 1.0, 2: 3.0, 3: 8.0}, [[1, 2], [3, 3]], [1000, -5])
     result = launch(zero_q(2), [cache], tuned=tuned)

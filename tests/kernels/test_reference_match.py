@@ -60,6 +60,14 @@ def test_extreme_scores_and_sinks(tuned, nsplit):
 
 
 @each_kernel
+@pytest.mark.parametrize("nsplit", [1, 4])
+def test_an_infinite_sink_takes_all_the_weight(tuned, nsplit):
+    problem = problem_of((128,))
+    problem.sinks.fill_(torch.inf)
+    assert solve(problem, tuned=tuned, nsplit=nsplit).abs().max() < 1e-30
+
+
+@each_kernel
 def test_every_finite_fp8_byte_is_unpacked_exactly(tuned):
     problem = problem_of((1,), pages=(2, 2))
     (cache,) = problem.caches

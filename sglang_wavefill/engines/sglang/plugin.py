@@ -14,48 +14,65 @@ from functools import partial
 from typing import Any
 
 from ...errors import BadInput, Unsupported
-from ...log import one_line, warn_once
+from ...log import warn_once
+from . import missing_hook
 
 NAME = "wavefill"
 MARK = "_wavefill"
+FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 
 
 def register() -> None:
     from sglang.srt.server_args import add_attention_backend_choices
 
     add_attention_backend_choices([NAME])
+    obstacle = None
     try:
-        _install_hooks()
+        _wrap_factories()
     except (ImportError, AttributeError) as error:
-        _report_missing_hook(f"this SGLang lacks a hook that wavefill needs ({one_line(error)})")
+        obstacle = missing_hook(error)
+    try:
+        _hook_arguments(lambda args, *_, **__: _take_flag(args, obstacle))
+    except (ImportError, AttributeError) as error:
+        _give_up(missing_hook(error))
 
 
-def _install_hooks() -> None:
+def _wrap_factories() -> None:
+    """All of them, so that a model which we do not serve is reported too."""
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    for name, factory in ATTENTION_BACKENDS.items():
+        ATTENTION_BACKENDS[name] = partial(_build_backend, name, factory)
+
+
+def _hook_arguments(hook: Callable[..., None]) -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.server_args import ServerArgs
 
     # 0.5.17 resolves its arguments as they are constructed; later releases, on request.
     resolver = "resolve_once" if hasattr(ServerArgs, "resolve_once") else "__post_init__"
     getattr(ServerArgs, resolver)  # The registry would swallow a missing target.
-    HookRegistry.register(
-        f"sglang.srt.server_args.ServerArgs.{resolver}", _take_flag, HookType.BEFORE
-    )
-    # All of them, so that a model which we do not serve is reported too.
-    for name, factory in ATTENTION_BACKENDS.items():
-        ATTENTION_BACKENDS[name] = partial(_build_backend, name, factory)
+    HookRegistry.register(f"sglang.srt.server_args.ServerArgs.{resolver}", hook, HookType.BEFORE)
 
 
-def _take_flag(args: Any, *_: Any, **__: Any) -> None:
+def _take_flag(args: Any, obstacle: str | None) -> None:
     if args.prefill_attention_backend == NAME:
         raise BadInput("wavefill does not serve prefill: use --attention-backend wavefill")
-    for field in ("attention_backend", "decode_attention_backend"):
-        if getattr(args, field) == NAME:
-            from ...settings import load_settings
+    fields = [field for field in FLAG_FIELDS if getattr(args, field) == NAME]
+    if not fields:
+        return
+    from ...settings import load_settings
+    from ..fallback import fall_back
 
-            load_settings()  # A bad one stops start-up here, before any weights load.
-            setattr(args, field, None)
-            setattr(args, MARK, True)
+    settings = load_settings()  # A bad one stops start-up here, before any weights load.
+    for field in fields:
+        setattr(args, field, None)
+    if getattr(args, "use_ray", False):
+        obstacle = "SGLang's Ray workers load no plugins"
+    if obstacle:
+        fall_back(obstacle, settings)
+    else:
+        setattr(args, MARK, True)
 
 
 def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
@@ -68,8 +85,8 @@ def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) 
     return choose_backend(name, stock, runner, started)
 
 
-def _report_missing_hook(reason: str) -> None:
-    """Without hooks only the command line shows whether wavefill was asked for."""
+def _give_up(reason: str) -> None:
+    """Without the argument hook, only the command line shows whether wavefill was asked for."""
     from ...settings import load_settings
     from ..fallback import fall_back
 

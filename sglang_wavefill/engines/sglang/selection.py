@@ -9,12 +9,13 @@ import torch
 from ...decode.decoder import SparseDecoder
 from ...decode.device import describe_gpu
 from ...errors import Unsupported
-from ...log import logger, one_line, warn_once
+from ...log import logger, warn_once
 from ...planner.layers import LAYER_KINDS, MAX_HEADS, Layer, v4_layers
 from ...planner.routing import choose_route
 from ...settings import Settings, load_settings
 from ..fallback import fall_back
 from ..report import report_start
+from . import missing_hook
 
 
 def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
@@ -31,7 +32,7 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     except Unsupported as error:
         fall_back(str(error), settings)
     except (ImportError, AttributeError) as error:
-        fall_back(f"this SGLang lacks a hook that wavefill needs ({one_line(error)})", settings)
+        fall_back(missing_hook(error), settings)
     return stock
 
 

@@ -30,7 +30,7 @@ def merge_sparse(
         return
     peak, total = NO_PEAK, 0.0
     if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32) * LOG2E
+        sink = tl.minimum(tl.load(sinks + head).to(tl.float32) * LOG2E, -NO_PEAK)
         peak = tl.maximum(sink, NO_PEAK)
         total = tl.exp2(sink - peak)
     wait_for_previous_kernel()

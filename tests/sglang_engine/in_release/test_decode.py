@@ -12,7 +12,7 @@ from sglang_wavefill import SparseCache
 from sglang_wavefill.decode import decoder
 from sglang_wavefill.decode.check import relative_error
 from sglang_wavefill.decode.synthetic import Problem
-from sglang_wavefill.engines.sglang.releases import LIST_FIELDS, SEAM
+from sglang_wavefill.engines.sglang.releases import SEAM
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.routing import Route
 from tests.helpers import assert_matches, ints
@@ -21,6 +21,11 @@ from . import engine
 
 # By compress ratio: the list's width, the slots that the kit's pools hold, and three lengths.
 SHAPES = {0: (128, 600, [128, 20, 1]), 4: (512, 200, [150, 5, 1]), 128: (64, 40, [9, 1, 1])}
+FIELDS = {
+    0: ("swa_page_indices", "swa_topk_lengths"),
+    4: ("c4_sparse_page_indices", "c4_sparse_topk_lengths"),
+    128: ("c128_page_indices", "c128_topk_lengths_clamp1"),
+}
 HEADS = 4
 
 
@@ -39,7 +44,7 @@ class Step:
             for row, length in enumerate(lengths[:2]):
                 indices[row, :length] = torch.randperm(slots)[:length]
             self.lists[ratio] = indices, ints(lengths)
-            fields |= zip(LIST_FIELDS[ratio], self.lists[ratio], strict=True)
+            fields |= zip(FIELDS[ratio], self.lists[ratio], strict=True)
         engine.set_metadata(backend, **fields)
 
     def fill(self, layer_id, ratio):

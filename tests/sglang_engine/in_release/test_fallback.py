@@ -116,12 +116,47 @@ def test_an_untested_release_is_served_with_a_warning(flagged, monkeypatch, wave
     assert "SGLang 9.9 is untested" in wavefill_log()[0]
 
 
-def test_a_missing_registry_is_reported_while_the_plugin_loads(monkeypatch, wavefill_log):
+def test_ray_keeps_stock_because_its_workers_load_no_plugins(tmp_path, monkeypatch, wavefill_log):
+    flags = ("--attention-backend", "wavefill", "--use-ray")
+    assert (
+        engine.resolved_field(engine.server_args(tmp_path, *flags), "attention_backend") == "dsv4"
+    )
+    (warning,) = wavefill_log()
+    assert "Ray" in warning
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(Unsupported, match="Ray"):
+        engine.server_args(tmp_path, *flags)
+
+
+def test_a_missing_registry_is_reported_to_those_who_give_the_flag(monkeypatch, wavefill_log):
+    hooks = []
     monkeypatch.setitem(sys.modules, "sglang.srt.layers.attention.attention_registry", None)
+    monkeypatch.setattr(plugin, "_hook_arguments", hooks.append)
+    plugin.register()
+
+    def resolve(name):
+        args = SimpleNamespace(
+            attention_backend=name, decode_attention_backend=None, prefill_attention_backend=None
+        )
+        hooks[0](args)
+        return args.attention_backend
+
+    assert resolve("triton") == "triton" and not wavefill_log()
+    assert resolve("wavefill") is None
+    (warning,) = wavefill_log()
+    assert "keeping stock" in warning and "attention_registry" in warning
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(Unsupported, match="attention_registry"):
+        resolve("wavefill")
+
+
+def test_a_missing_argument_hook_is_reported_as_the_plugin_loads(monkeypatch, wavefill_log):
+    monkeypatch.setitem(sys.modules, "sglang.srt.plugins.hook_registry", None)
+    monkeypatch.setattr(plugin, "_wrap_factories", lambda: None)
     monkeypatch.setattr(sys, "argv", ["launch_server", "--attention-backend=wavefill"])
     plugin.register()
     (warning,) = wavefill_log()
-    assert "keeping stock" in warning and "attention_registry" in warning
+    assert "keeping stock" in warning and "hook_registry" in warning
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     with pytest.raises(SystemExit, match="STRICT"):
         plugin.register()

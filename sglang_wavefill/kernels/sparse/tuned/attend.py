@@ -58,7 +58,7 @@ def attend_tuned(
     EXCHANGE: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [1, 2, 0])
 
     stages = allocate_stages()
-    fp8_pairs, rope, exponents, bias, successors = stages
+    fp8_pairs, rope, exponents, has_key, successors = stages
     scores = gl.allocate_shared_memory(gl.float32, [4, TILE, BLOCK_H], EXCHANGE)
     probs = gl.allocate_shared_memory(gl.bfloat16, [1, TILE, BLOCK_H], EXCHANGE)
     factors = gl.allocate_shared_memory(gl.float32, [BLOCK_H], FLAT)
@@ -121,7 +121,7 @@ def attend_tuned(
         v_scale = by_group.load(gl.SliceLayout(2, B)).to(gl.int16) << 7
         _, listed = tile_entries(lists, tile + STAGES, end, rows)
         next_slots = gl.where(listed, successors.index(stage).load(PER_ROW), -1)
-        mask = bias.index(stage).load(PER_TOKEN)[None, :][:, :, None]
+        live = has_key.index(stage).load(PER_TOKEN)[None, :][:, :, None] != 0
 
         dots = mma_v2(k_even, q_even, gl.zeros([8, TILE, BLOCK_H], gl.float32, MMA))
         dots = mma_v2(k_odd, q_odd, dots)
@@ -130,7 +130,8 @@ def attend_tuned(
         dots = gl.sum(dots.reshape([2, 4, TILE, BLOCK_H]), 0)
         scores.store(mma_v2(k_rope, q_rope, gl.convert_layout(dots, MMA, assert_trivial=True)))
 
-        logits = gl.sum(scores.load(SOFTMAX), 0, keep_dims=True) * (log2_scale * BOOST) + mask
+        logits = gl.sum(scores.load(SOFTMAX), 0, keep_dims=True) * (log2_scale * BOOST)
+        logits = gl.where(live, logits, -float("inf"))
         start_copy(stages, stage, next_slots, tile + STAGES, end, lists, window, extra)
         new_peak = gl.maximum(peak, gl.max(gl.max(logits, 1), 0))
         decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak[None, :][:, None, :])

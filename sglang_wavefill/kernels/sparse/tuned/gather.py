@@ -21,9 +21,9 @@ def allocate_stages() -> gl.tuple:
     fp8_pairs = gl.allocate_shared_memory(gl.int16, [STAGES, TILE, DIM // 2], ROWS)
     rope = gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, ROPE_DIM], ROWS)
     exponents = gl.allocate_shared_memory(gl.uint8, [STAGES, TILE, FOOTER_BYTES], FOOTERS)
-    bias = gl.allocate_shared_memory(gl.float32, [STAGES, TILE], FLAT)
+    has_key = gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT)
     successors = gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT)
-    return fp8_pairs, rope, exponents, bias, successors
+    return fp8_pairs, rope, exponents, has_key, successors
 
 
 @gluon.jit
@@ -36,12 +36,13 @@ def start_copy(
     The slots of the stage's next tile travel with it. An ordinary load of them would queue
     behind these copies, and stall the loop for as long as they take.
     """
-    fp8_pairs, rope, exponents, bias, successors = stages
+    fp8_pairs, rope, exponents, has_key, successors = stages
     COLUMN: gl.constexpr = gl.SliceLayout(0, slots.type.layout.parent)
     rows, footers, live = locate(slots, tile_pool(tile < count_tiles(lists[1]), window, extra))
-    bias.index(stage).store(gl.where(live, 0.0, -float("inf")))
-    rows, footers = gl.multiple_of(rows, 16)[:, None], gl.multiple_of(footers, 8)[:, None]
-    live = live[:, None]
+    has_key.index(stage).store(live.to(gl.int32))
+    # Hinted after the new axis is added: Triton 3.9 forgets a hint from before, and copies 8 bytes.
+    rows = gl.multiple_of(rows[:, None], [16, 16])
+    footers, live = gl.multiple_of(footers[:, None], [8, 8]), live[:, None]
 
     pairs = gl.arange(0, DIM // 2, COLUMN)[None, :]
     source = rows.to(gl.pointer_type(gl.int16)) + pairs
