@@ -7,12 +7,12 @@ from .devices import SM90, Gpu
 from .layers import Layer
 
 UNMEASURED_STOCK_HEADS = 32
-# Against FlashMLA on an H100; docs/performance.md has the figures. For up to so many heads, the
-# largest batch of each layer kind up to which our kernels win. A kind not named always wins.
+# For up to so many heads, the batch up to which each layer kind beats FlashMLA on an H100. A kind
+# not named always does. docs/planner.md has the rule, and docs/data the figures.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
     32: {},
-    64: {"swa": 32, "c4": 32, "c128": 32},
-    128: {"swa": 8, "c4": 8, "c128": 8},
+    64: {"swa": 64, "c4": 16, "c128": 8},
+    128: {"swa": 16, "c4": 2, "c128": 2},
 }
 
 
@@ -40,5 +40,5 @@ def choose_route(gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False) -
     measured_heads = min(heads for heads in _SM90_WINS_UP_TO if heads >= layer.heads)
     limit = _SM90_WINS_UP_TO[measured_heads].get(layer.kind, batch)
     if batch > limit:
-        return Route(False, f"FlashMLA is as fast or faster past batch {limit}")
+        return Route(False, f"FlashMLA can be faster past batch {limit}")
     return Route(True, "measured faster than FlashMLA")
