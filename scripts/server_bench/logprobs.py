@@ -59,11 +59,13 @@ def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", type=int, choices=(16, 64), required=True)
+    parser.add_argument("--context-limit", type=int, default=4_096)
     parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
     parser.add_argument("--save", type=Path, required=True)
     args = parser.parse_args()
 
     shape = {"heads": args.heads, "layers": LAYERS, "tokens": CONTEXT + NEW_TOKENS}
+    shape["context_limit"] = args.context_limit
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         servers = {
             name: stack.enter_context(

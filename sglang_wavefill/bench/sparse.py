@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..decode.check import TOLERANCE, relative_error
 from ..decode.decoder import SparseDecoder
 from ..decode.device import describe_gpu
 from ..decode.synthetic import SM_SCALE, ListShape, Problem, random_problem
 from ..errors import Unsupported
-from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.v4_layout import TOKEN_BYTES
 from ..log import one_line
 from ..planner.cost import PIECE_BYTES
@@ -106,14 +105,12 @@ class SparseBench:
         )  # fmt: skip
         if sweep:
             for target in FIXED_TARGETS:
-                row.fixed_target_us[target] = time(
-                    self._ours(problem, self._at_target(case, target))
+                pinned = self._at_target(case, target)
+                row.fixed_target_us[target] = time(self._ours(problem, pinned))
+            for launch in self._sweep(case, plan):
+                row.sweep.append(
+                    Trial(**launch, us=time(self._ours(problem, replace(plan, **launch))))
                 )
-            for trial in self._sweep(case, plan):
-                launch = {
-                    name: getattr(trial, name) for name in ("block_h", "nsplit", "tiles_per_split")
-                }
-                row.sweep.append(Trial(**launch, us=time(self._ours(problem, trial))))
         return row
 
     def _decoder(self, heads: int) -> SparseDecoder:
@@ -125,12 +122,8 @@ class SparseBench:
         return self._decoders[heads]
 
     def _ours(self, problem: Problem, plan: Plan) -> Attend:
-        def attend(caches: Sequence[SparseCache]) -> Tensor:
-            return self._decoder(plan.heads).decode(
-                plan, problem.q, caches, problem.sinks, SM_SCALE
-            )
-
-        return attend
+        decode = self._decoder(plan.heads).decode
+        return lambda caches: decode(plan, problem.q, caches, problem.sinks, SM_SCALE)
 
     def _at_target(self, case: Case, target: int) -> Plan:
         """A fixed target at its best: the planner picks its head tile, and no split is empty."""
@@ -139,9 +132,13 @@ class SparseBench:
         variants = self._decoder(layer.heads).variants
         return plan_sparse(self.gpu, filled, case.batch, Pins(target_ctas=target), variants)
 
-    def _sweep(self, case: Case, plan: Plan) -> Iterator[Plan]:
+    def _sweep(self, case: Case, plan: Plan) -> Iterator[dict[str, Any]]:
         """The plan again, then every variant at every split that the keys and the scratch allow."""
-        yield plan
+        yield {
+            "block_h": plan.block_h,
+            "nsplit": plan.nsplit,
+            "tiles_per_split": plan.tiles_per_split,
+        }
         layer = case.layer
         fits = max(PINNED_SCRATCH_BYTES // (case.batch * plan.heads * PIECE_BYTES), 1)
         tiles, longest = layer.tiles_at(case.context), layer.tiles_at(case.longest_context)
@@ -150,9 +147,7 @@ class SparseBench:
             schedules |= {(n, ceil_div(tiles, used)) for n in RESERVES for used in (1, 2, 3)}
         for variant in self._decoder(plan.heads).variants:
             for nsplit, per_split in sorted(s for s in schedules if s[0] <= fits):
-                yield replace(
-                    plan, block_h=variant.block_h, nsplit=nsplit, tiles_per_split=per_split
-                )
+                yield {"block_h": variant.block_h, "nsplit": nsplit, "tiles_per_split": per_split}
 
     def _read_floor(self, size: int) -> float:
         words = torch.zeros(LAYERS, ceil_div(size, 64) * 16, dtype=torch.int32, device=self.device)

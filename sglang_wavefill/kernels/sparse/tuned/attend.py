@@ -44,6 +44,8 @@ def attend_tuned(
     heads: gl.tensor, nsplit: gl.tensor, tiles_per_split: gl.tensor, log2_scale: gl.tensor,
     BLOCK_H: gl.constexpr,
 ) -> None:  # fmt: skip
+    # MMA tensors are [group, token or dim, head]: four warps divide the groups, and any more the
+    # heads. In the softmax a warp owns whole heads. In a copy, eight threads share a row.
     WARPS: gl.constexpr = gl.num_warps()
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1, WARPS // 4], [1, 16, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
