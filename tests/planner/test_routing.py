@@ -1,0 +1,33 @@
+from dataclasses import replace
+
+import pytest
+
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.routing import choose_route
+
+H100 = GPUS["h100"]
+
+
+def c4(heads):
+    return Layer(heads, 128, 512, 4)
+
+
+@pytest.mark.parametrize(
+    "gpu", [GPUS["rtx-pro-6000"], GPUS["gb10"], GPUS["h100-pcie"], replace(H100, sms=66)], ids=str
+)
+def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
+    few, many = (choose_route(gpu, c4(heads), 1) for heads in (31, 32))
+    assert (few.name, many.name) == ("ours", "stock")
+    assert "unmeasured" in few.reason and "unmeasured" in many.reason
+
+
+def test_heads_between_two_measured_counts_follow_the_larger():
+    assert [choose_route(H100, c4(heads), 64).ours for heads in (32, 33)] == [True, False]
+    assert [choose_route(H100, c4(heads), 8).ours for heads in (64, 65)] == [True, False]
+
+
+@pytest.mark.parametrize("gpu", [H100, GPUS["rtx-pro-6000"]], ids=str)
+def test_route_ours_overrides_stock(gpu):
+    assert not choose_route(gpu, c4(64), 128).ours
+    assert choose_route(gpu, c4(64), 128, force_ours=True).ours
