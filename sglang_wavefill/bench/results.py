@@ -60,11 +60,18 @@ class Results(BaseModel):
 def load_results(*paths: Path) -> Results:
     """Several files from one GPU and one set of versions are joined."""
     parts = [read_record(path, Results, "a benchmark result") for path in paths]
+    timed: set[tuple[str, int, int]] = set()
     for path, part in zip(paths, parts, strict=True):
         if not part.rows or any(OURS not in row.us for row in part.rows):
             raise BadInput(f"{path} lacks timings of {OURS}")
         if (part.gpu, part.versions) != (parts[0].gpu, parts[0].versions):
             raise BadInput(f"{path} is from another GPU or other versions than {paths[0]}")
+        cases = {(row.layer, row.heads, row.batch) for row in part.rows}
+        if cases & timed:  # Neither the table nor the chart could tell them apart.
+            raise BadInput(
+                f"{path} repeats a layer, heads and batch of another file: load it alone"
+            )
+        timed |= cases
     return Results(
         command="; ".join(part.command for part in parts),
         gpu=parts[0].gpu,

@@ -65,7 +65,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if args.chart and args.chart.suffix.lower() not in CHART_FORMATS:
         raise BadInput(f"--chart {args.chart} must end in one of {', '.join(CHART_FORMATS)}")
     if args.chart and not find_spec("matplotlib"):
-        raise BadInput("--chart needs matplotlib: pip install 'sglang-wavefill[chart]'")
+        raise BadInput("--chart needs matplotlib: pip install matplotlib")
 
 
 def _measure(args: argparse.Namespace) -> Results:
@@ -110,7 +110,7 @@ def _measure(args: argparse.Namespace) -> Results:
 
 def _report(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    lines = [f"{results.gpu}; {versions}", "Microseconds per layer:"]
+    lines = [f"{results.gpu}; {versions}", f"Microseconds per layer, from: {results.command}"]
     lines.append(format_table([_as_cells(row) for row in results.rows]))
     for heads in sorted({row.heads for row in results.rows}):
         rows = [row for row in results.rows if row.heads == heads]
