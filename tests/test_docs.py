@@ -1,0 +1,24 @@
+import re
+
+from sglang_wavefill.settings import PREFIX, SECOND_NAMES, Settings
+from tests.helpers import ROOT, run_python
+
+DOCS = ROOT / "docs"
+
+
+def test_the_python_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S)
+    done = run_python("-c", example + "print(list(out.shape))")
+    assert done.stdout == "[2, 16, 512]\n", done.stderr
+
+
+def test_the_plan_example_is_what_the_command_prints():
+    ((command, output),) = re.findall(
+        r"\$ wavefill (.*?)\n(.*?)```", (DOCS / "cli.md").read_text(), re.S
+    )
+    assert run_python("-m", "sglang_wavefill", *command.split()).stdout == output
+
+
+def test_the_settings_page_names_every_variable():
+    names = {PREFIX + field.upper() for field in Settings.model_fields} | {*SECOND_NAMES.values()}
+    assert {*re.findall(r"`(SGLANG_\w+[A-Z])`", (DOCS / "settings.md").read_text())} == names
