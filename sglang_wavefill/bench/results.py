@@ -34,7 +34,7 @@ class Row(BaseModel):
     block_h: int
     nsplit: int
     route: Literal["ours", "stock"]
-    """What a server would run. Our kernel is timed either way."""
+    """What a server would then have run. Our kernel is timed either way."""
     us: dict[str, PositiveFloat]
     relative_error: dict[str, float]
     fixed_target_us: dict[int, PositiveFloat] = {}
@@ -56,9 +56,13 @@ class Results(BaseModel):
     """Stock kernels that could not be timed, and why."""
     rows: list[Row]
 
+    @property
+    def contexts(self) -> set[tuple[int, int]]:
+        return {(row.context, row.longest_context) for row in self.rows}
+
 
 def load_results(*paths: Path) -> Results:
-    """Several files from one GPU and one set of versions are joined."""
+    """Several files are joined, if they have the same GPU, versions and contexts."""
     parts = [read_record(path, Results, "a benchmark result") for path in paths]
     timed: set[tuple[str, int, int]] = set()
     for path, part in zip(paths, parts, strict=True):
@@ -66,6 +70,8 @@ def load_results(*paths: Path) -> Results:
             raise BadInput(f"{path} lacks timings of {OURS}")
         if (part.gpu, part.versions) != (parts[0].gpu, parts[0].versions):
             raise BadInput(f"{path} is from another GPU or other versions than {paths[0]}")
+        if part.contexts != parts[0].contexts:
+            raise BadInput(f"{path} has other contexts than {paths[0]}: load it alone")
         cases = {(row.layer, row.heads, row.batch) for row in part.rows}
         if cases & timed:  # Neither the table nor the chart could tell them apart.
             raise BadInput(

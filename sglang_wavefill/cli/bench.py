@@ -21,6 +21,7 @@ MAX_BATCH = 4_096
 STOCK_KERNELS = ("flashmla", "flashinfer", "sglang_triton")
 PACKAGES = ("torch", "triton", "sglang", "sglang-kernel", "sgl-flash-mla", "flashinfer-python")
 CHART_FORMATS = (".png", ".svg", ".pdf")
+LOAD_OPTIONS = ("--load", "--save", "--chart", "--json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
-    results = load_results(*args.load) if args.load else _measure(args)
+    results = _load(args) if args.load else _measure(args)
     if args.save:
         args.save.write_text(results.model_dump_json() + "\n", encoding="utf-8")
     print(results.model_dump_json(indent=2) if args.json else _report(results))
@@ -66,6 +67,13 @@ def _check_outputs(args: argparse.Namespace) -> None:
         raise BadInput(f"--chart {args.chart} must end in one of {', '.join(CHART_FORMATS)}")
     if args.chart and not find_spec("matplotlib"):
         raise BadInput("--chart needs matplotlib: pip install matplotlib")
+
+
+def _load(args: argparse.Namespace) -> Results:
+    given = (word.partition("=")[0] for word in args.words if word.startswith("--"))
+    if measuring := [option for option in given if option not in LOAD_OPTIONS]:
+        raise BadInput(f"--load shows whole files, and takes no {', '.join(measuring)}")
+    return load_results(*args.load)
 
 
 def _measure(args: argparse.Namespace) -> Results:
@@ -133,4 +141,4 @@ def _as_cells(row: Row) -> dict[str, object]:
     cells |= {name.replace(READ_FLOOR, "read floor"): f"{us:.1f}" for name, us in row.us.items()}
     if row.speed_up:
         cells["speed-up"] = f"{row.speed_up:.2f}x"
-    return cells | {"served by": row.route}
+    return cells | {"route when timed": row.route}

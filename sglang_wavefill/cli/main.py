@@ -15,7 +15,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, module in (("plan", plan), ("bench", bench), ("demo", demo)):
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        # An abbreviation would let `plan --context` pass for `--context-limit`.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -48,7 +48,9 @@ def _validate_cache(name: str, cache: SparseCache, batch: int, device: torch.dev
     if cache.layout != "v4":
         raise ValueError(f"{name}.layout must be 'v4', not {cache.layout!r}")
     if not isinstance(cache.page_size, int) or not 1 <= cache.page_size <= MAX_PAGE_SIZE:
-        raise ValueError(f"{name}.page_size must be 1 to {MAX_PAGE_SIZE}, not {cache.page_size!r}")
+        raise ValueError(
+            f"{name}.page_size must be an int from 1 to {MAX_PAGE_SIZE}, not {cache.page_size!r}"
+        )
     _expect(f"{name}.pages", cache.pages, (torch.uint8,), ("pages", "page bytes"), device)
     _expect(f"{name}.indices", cache.indices, (torch.int32,), (batch, "width"), device)
     _expect(f"{name}.lengths", cache.lengths, (torch.int32,), (batch,), device)

@@ -21,7 +21,9 @@ def describe_gpu(device: torch.device, sm_count: int | None = None) -> Gpu:
 
 def _ask(device: torch.device) -> Gpu:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
-        raise Unsupported(f"{device} is not an NVIDIA GPU (a CPU needs TRITON_INTERPRET=1)")
+        raise Unsupported(
+            f"{device} is not an NVIDIA GPU (a CPU needs TRITON_INTERPRET=1, before import)"
+        )
     index = torch.cuda.current_device() if device.index is None else device.index
     memory = triton.runtime.driver.active.utils.get_device_properties(index)
     bandwidth = 2 * memory["mem_clock_rate"] * memory["mem_bus_width"] / 8e6

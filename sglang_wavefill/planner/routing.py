@@ -42,4 +42,4 @@ def choose_route(gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False) -
     limit = _SM90_WINS_UP_TO[measured_heads].get(layer.kind, batch)
     if batch > limit:
         return Route(False, f"FlashMLA can be faster past batch {limit}")
-    return Route(True, "measured faster than FlashMLA")
+    return Route(True, "faster than FlashMLA on an H100")

@@ -76,6 +76,11 @@ def test_a_file_that_cannot_be_joined_is_named(wavefill, tmp_path, fields, cause
     assert (done.status, done.out) == (2, "") and str(path) in done.err and cause in done.err
 
 
+def test_other_contexts_are_not_joined_into_one_mean(wavefill):
+    done = wavefill("bench --load", DATA / "headline-c4.json", DATA / "one-1m.json")
+    assert done.status == 2 and "one-1m.json has other contexts" in done.err
+
+
 def test_a_truncated_file_is_named(wavefill, tmp_path):
     path = tmp_path / "cut.json"
     path.write_bytes(FORMAT_1.read_bytes()[:700])
@@ -95,6 +100,8 @@ def test_a_truncated_file_is_named(wavefill, tmp_path):
         ("--chart chart.txt", "chart.txt"),
         ("--save no/such/folder.json", "no/such/folder.json"),
         ("--load absent.json", "absent.json"),
+        ("--load absent.json --json --tp=8 --sweep", "takes no --tp, --sweep"),
+        ("--context-lim 4096", "--context-lim"),
     ],
 )
 def test_bad_options_are_named_before_any_timing(wavefill, options, named):

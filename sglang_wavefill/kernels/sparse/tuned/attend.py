@@ -3,7 +3,7 @@
 Rows stay packed in shared memory and are unpacked in registers. A row's eight 64-wide scale
 groups are the batch axis of every MMA, so a warp owns whole groups and a group's scale is one
 factor per token. Group 7 is the bf16 RoPE part: it is zero in that batch and has a small MMA of
-its own, 16 dimensions to a warp. Heads lie on the MMA's short axis, so 8 heads cost half of 16.
+its own, 16 dimensions to a warp. Heads lie on the MMA's short axis, so 8 need no padding to 16.
 
 A tile passes two barriers, which the compiler places:
 
