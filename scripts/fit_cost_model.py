@@ -15,11 +15,10 @@ from scipy.optimize import least_squares
 from sglang_wavefill.bench.results import Row, Trial, load_results
 from sglang_wavefill.planner.cost import RATES, Grid, Rates, price
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.layers import LAYER_KINDS, Layer, Lengths
+from sglang_wavefill.planner.layers import Lengths
 from sglang_wavefill.planner.variants import VARIANTS, Variant
 
 H100 = GPUS["h100"]
-RATIOS = {kind: ratio for ratio, kind in LAYER_KINDS.items()}
 FITTED = ("start_us", "tile_us", "crowding")
 # Launches far slower than their row's best are never chosen, and need only be priced roughly.
 CONTENDER_RANGE, OUTSIDER_WEIGHT = 1.3, 0.3
@@ -32,10 +31,7 @@ def unpack(values: Sequence[float]) -> tuple[dict[int, Variant], Rates]:
 
 
 def log_error(row: Row, trial: Trial, variants: dict[int, Variant], rates: Rates) -> float:
-    layer, variant = (
-        Layer(row.heads, row.window, row.capacity, RATIOS[row.layer]),
-        variants[trial.block_h],
-    )
+    layer, variant = row.as_layer(), variants[trial.block_h]
     resident = variant.footprint.ctas_per_sm(H100.architecture)
     grid = Grid(variant, resident, row.batch, row.heads, trial.nsplit, trial.tiles_per_split)
     lengths = Lengths(layer.tiles_at(row.context), layer.tiles_at(row.longest_context))

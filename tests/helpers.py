@@ -12,11 +12,16 @@ from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.kernels.sparse.launch import Launch, launch_sparse
 from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
+from sglang_wavefill.planner.layers import Layer
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 # Whether the kernel is the tuned one. Gluon has no interpreter.
 KERNELS = [False] if INTERPRETED else [False, True]
+
+
+def c4(heads):
+    return Layer(heads, 128, 512, 4)
 
 
 def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), seed=0):

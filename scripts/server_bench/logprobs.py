@@ -5,16 +5,14 @@ batch sizes, so stock against stock is the noise that an operator already accept
 our arm is within that noise and an arm with a broken kernel is not.
 """
 
-import argparse
 import json
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-from server import Server, prompts, provenance
+from server import Server, parse_options, prompts, provenance
 
 SMALL, LARGE = 4, 64
 LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
@@ -57,12 +55,7 @@ def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--heads", type=int, choices=(16, 64), required=True)
-    parser.add_argument("--context-limit", type=int, default=4_096)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
-    parser.add_argument("--save", type=Path, required=True)
-    args = parser.parse_args()
+    args = parse_options(__doc__)
 
     shape = {"heads": args.heads, "layers": LAYERS, "tokens": CONTEXT + NEW_TOKENS}
     shape["context_limit"] = args.context_limit

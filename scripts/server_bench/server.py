@@ -1,5 +1,6 @@
 """A local SGLang server on a V4-Flash-shaped model with dummy weights."""
 
+import argparse
 import json
 import os
 import random
@@ -18,6 +19,15 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TIMEOUT_S = 400
+
+
+def parse_options(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--heads", type=int, choices=(16, 64), required=True)
+    parser.add_argument("--context-limit", type=int, default=4_096)
+    parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
+    parser.add_argument("--save", type=Path, required=True)
+    return parser.parse_args()
 
 
 def prompts(count: int, tokens: int) -> list[list[int]]:
@@ -40,7 +50,7 @@ class Server:
 
     def __init__(
         self, folder: Path, *, backend: str, heads: int, layers: int, batches: Sequence[int],
-        tokens: int, shim: str = "", route: str = "auto", context_limit: int = 4_096,
+        tokens: int, context_limit: int, shim: str = "", route: str = "auto",
     ) -> None:  # fmt: skip
         self.backend, self.shim = backend, f"{shim} pad" if heads < 64 else shim
         self.log, self.port = folder / "server.log", _free_port()

@@ -1,14 +1,12 @@
 """Decode tokens/s of stock and wavefill servers, taking turns on one GPU."""
 
-import argparse
 import json
 import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
-from server import Server, prompts, provenance
+from server import Server, parse_options, prompts, provenance
 
 BATCHES = (48, 64, 80, 96, 128, 136)
 LAYERS, CONTEXT, NEW_TOKENS = 43, 2_048, 160
@@ -25,12 +23,7 @@ def rates(server: Server, inputs: list[list[int]]) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--heads", type=int, choices=(16, 64), required=True)
-    parser.add_argument("--context-limit", type=int, default=4_096)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
-    parser.add_argument("--save", type=Path, required=True)
-    args = parser.parse_args()
+    args = parse_options(__doc__)
     inputs = prompts(max(BATCHES), CONTEXT)
 
     with ExitStack() as stack, ThreadPoolExecutor() as pool:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, PositiveFloat
 
 from ..errors import BadInput
 from ..json_files import read_record
+from ..planner.layers import LAYER_KINDS, Layer
 
 OURS = "wavefill"
 READ_FLOOR = "read_floor"
@@ -39,6 +40,11 @@ class Row(BaseModel):
     relative_error: dict[str, float]
     fixed_target_us: dict[int, PositiveFloat] = {}
     sweep: list[Trial] = []
+
+    def as_layer(self) -> Layer:
+        """What the planner was given."""
+        ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()}
+        return Layer(self.heads, self.window, self.capacity, ratios[self.layer])
 
     @property
     def speed_up(self) -> float | None:

@@ -14,7 +14,7 @@ from ..decode.synthetic import SM_SCALE, ListShape, Problem, random_problem
 from ..errors import Unsupported
 from ..kernels.sparse.v4_layout import TOKEN_BYTES
 from ..log import one_line
-from ..planner.cost import PIECE_BYTES
+from ..planner.cost import splits_that_fit
 from ..planner.layers import Layer
 from ..planner.occupancy import ceil_div
 from ..planner.plan import NSPLITS, PINNED_SCRATCH_BYTES, Pins, Plan, plan_sparse
@@ -140,7 +140,7 @@ class SparseBench:
             "tiles_per_split": plan.tiles_per_split,
         }
         layer = case.layer
-        fits = max(PINNED_SCRATCH_BYTES // (case.batch * plan.heads * PIECE_BYTES), 1)
+        fits = splits_that_fit(PINNED_SCRATCH_BYTES, case.batch, plan.heads)
         tiles, longest = layer.tiles_at(case.context), layer.tiles_at(case.longest_context)
         schedules = {(nsplit, 1) for nsplit in NSPLITS if nsplit <= longest}
         if layer.most_tiles > tiles:  # Splits held in reserve, which most requests drop.

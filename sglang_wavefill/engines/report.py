@@ -1,6 +1,6 @@
 """The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
 
-import math
+import statistics
 from collections.abc import Sequence
 
 import torch
@@ -38,7 +38,7 @@ def report_start(
             for layer in layers
             for batch in SAMPLE_BATCHES
         }
-        mean = math.prod(ratios.values()) ** (1 / len(ratios))
+        mean = statistics.geometric_mean(ratios.values())
         (kind, batch), worst = max(ratios.items(), key=lambda item: item[1])
         warn_once(
             f"pinned {decoder.pins} overrides the planner; predicted attention time is "

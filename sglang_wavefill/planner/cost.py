@@ -57,6 +57,11 @@ class Grid:
         return max(min(ceil_div(tiles, self.tiles_per_split), self.nsplit), 1)
 
 
+def splits_that_fit(scratch_bytes: int, batch: int, heads: int) -> int:
+    """At least one, since an unsplit launch needs no scratch."""
+    return max(scratch_bytes // (batch * heads * PIECE_BYTES), 1)
+
+
 @dataclass(frozen=True)
 class Cost:
     """Microseconds. SM time and memory time overlap, so the total is less than the sum."""

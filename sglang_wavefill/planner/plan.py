@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from .cost import PIECE_BYTES, Cost, Grid, price
+from .cost import Cost, Grid, price, splits_that_fit
 from .devices import Gpu
 from .layers import TYPICAL_CONTEXT, Layer
 from .occupancy import ceil_div, waves
@@ -154,8 +154,8 @@ def _legal_grids(
     gpu: Gpu, layer: Layer, batch: int, pins: Pins, variant: Variant
 ) -> Iterator[Grid]:
     ctas_per_sm = pins.ctas_per_sm or variant.footprint.ctas_per_sm(gpu.architecture)
-    fits_scratch = pins.scratch_limit // (batch * layer.heads * PIECE_BYTES)
-    most = max(min(layer.most_tiles, fits_scratch, MAX_NSPLIT), 1)
+    fits_scratch = splits_that_fit(pins.scratch_limit, batch, layer.heads)
+    most = min(layer.most_tiles, fits_scratch, MAX_NSPLIT)
 
     def grid(nsplit: int, tiles_per_split: int) -> Grid:
         return Grid(variant, ctas_per_sm, batch, layer.heads, nsplit, tiles_per_split)

@@ -6,19 +6,16 @@ import pytest
 
 from sglang_wavefill.bench.results import load_results
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.layers import LAYER_KINDS, Layer
 from sglang_wavefill.planner.plan import plan_sparse
 from tests.helpers import ROOT
 
-RATIOS = {kind: ratio for ratio, kind in LAYER_KINDS.items()}
 EVEN_LENGTHS = ("flash", "pro", "context-512", "context-64k")
 
 
 def planned_rows(*names):
     for name in names:
         for row in load_results(ROOT / "docs" / "data" / f"{name}.json").rows:
-            layer = Layer(row.heads, row.window, row.capacity, RATIOS[row.layer])
-            yield row, plan_sparse(GPUS["h100"], layer, row.batch)
+            yield row, plan_sparse(GPUS["h100"], row.as_layer(), row.batch)
 
 
 def saved_us(row):

@@ -13,7 +13,7 @@ from sglang_wavefill.planner.layers import TILE_KEYS, Layer, Lengths
 from sglang_wavefill.planner.models import MODELS
 from sglang_wavefill.planner.plan import Pins, cost_of_pins, plan_sparse
 from sglang_wavefill.planner.variants import BLOCK_HS, VARIANTS
-from tests.helpers import run_python
+from tests.helpers import c4, run_python
 
 H100, RTX = GPUS["h100"], GPUS["rtx-pro-6000"]
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -30,10 +30,6 @@ any_pins = st.builds(
     target_ctas=st.none() | st.integers(1, 65_536),
     block_h=st.none() | st.sampled_from(BLOCK_HS),
 )
-
-
-def c4(heads):
-    return Layer(heads, 128, 512, 4)
 
 
 @seeded

@@ -3,14 +3,10 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.routing import choose_route
+from tests.helpers import c4
 
 H100 = GPUS["h100"]
-
-
-def c4(heads):
-    return Layer(heads, 128, 512, 4)
 
 
 @pytest.mark.parametrize(
