@@ -7,15 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .decode.dense.functions import gqa_decode, mla_decode
     from .decode.sparse import sparse_decode
     from .kernels.sparse.cache import SparseCache
     from .planner.occupancy import waves
 
 __version__ = "0.1.0"
-__all__ = ["SparseCache", "sparse_decode", "waves"]
+__all__ = ["SparseCache", "gqa_decode", "mla_decode", "sparse_decode", "waves"]
 
 _HOMES = {
     "SparseCache": ".kernels.sparse.cache",
+    "gqa_decode": ".decode.dense.functions",
+    "mla_decode": ".decode.dense.functions",
     "sparse_decode": ".decode.sparse",
     "waves": ".planner.occupancy",
 }

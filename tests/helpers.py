@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.decode.check import TOLERANCE, relative_error
 from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
+from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.kernels.sparse.launch import Launch, launch_sparse
 from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens

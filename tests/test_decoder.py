@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode import check, decoder
+from sglang_wavefill.decode import check, verdict
 from sglang_wavefill.decode.decoder import SparseDecoder
 from sglang_wavefill.decode.synthetic import SM_SCALE
 from sglang_wavefill.errors import Unsupported
@@ -23,7 +23,7 @@ def build(**pins):
 
 def test_plans_for_a_wrong_sm_count_give_right_values():
     problem, serving = problem_of((128, 40, 0), (512, 9, 0), heads=2), build()
-    assert 0 < serving.checked_error <= check.TOLERANCE
+    assert 0 < serving.checked_error <= verdict.TOLERANCE
     splits = set()
     for sms in (1, 7, 48, 188, 1000):
         serving.gpu = replace(serving.gpu, sms=sms)
@@ -98,7 +98,7 @@ def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplo
         return real(*arguments)
 
     monkeypatch.setattr(check, "launch_sparse", without_gluon)
-    monkeypatch.setattr(decoder, "INTERPRETED", False)
+    monkeypatch.setattr(verdict, "INTERPRETED", False)
     with pytest.raises(Unsupported, match="does not compile or launch: ImportError: no module"):
         build()
     assert not build(force_ours=True).tuned

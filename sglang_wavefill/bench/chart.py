@@ -11,6 +11,8 @@ STYLES: dict[str, dict[str, str]] = {
     READ_FLOOR: {"color": "#777777", "linestyle": "--"},
     "flashmla": {"color": "#d9480f", "marker": "s"},
     "flashinfer": {"color": "#2b8a3e", "marker": "^"},
+    "fa3": {"color": "#e8a000", "marker": "D"},
+    "sglang_triton_cap64": {"color": "#d6336c", "marker": "x"},
     "sglang_triton": {"color": "#862e9c", "marker": "v"},
 }
 # A kernel this many times slower than ours would flatten the rest on a linear axis.

@@ -1,9 +1,9 @@
 """A benchmark's results, as they are stored."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, PositiveFloat
 
@@ -13,6 +13,7 @@ from ..planner.layers import LAYER_KINDS, Layer
 
 OURS = "wavefill"
 READ_FLOOR = "read_floor"
+DESCRIPTION = "a benchmark result"
 
 
 class Trial(BaseModel):
@@ -24,7 +25,21 @@ class Trial(BaseModel):
     us: PositiveFloat
 
 
-class Row(BaseModel):
+class Timed(BaseModel):
+    """What every family's rows have."""
+
+    us: dict[str, PositiveFloat]
+    relative_error: dict[str, float]
+    fixed_target_us: dict[int, PositiveFloat] = {}
+
+    @property
+    def speed_up(self) -> float | None:
+        """Over the fastest stock kernel."""
+        stock = [us for name, us in self.us.items() if name not in (OURS, READ_FLOOR)]
+        return min(stock) / self.us[OURS] if stock else None
+
+
+class Row(Timed):
     layer: str
     heads: int
     batch: int
@@ -36,9 +51,6 @@ class Row(BaseModel):
     nsplit: int
     route: Literal["ours", "stock"]
     """What a server would then have run. Our kernel is timed either way."""
-    us: dict[str, PositiveFloat]
-    relative_error: dict[str, float]
-    fixed_target_us: dict[int, PositiveFloat] = {}
     sweep: list[Trial] = []
 
     def as_layer(self) -> Layer:
@@ -46,20 +58,20 @@ class Row(BaseModel):
         ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()}
         return Layer(self.heads, self.window, self.capacity, ratios[self.layer])
 
-    @property
-    def speed_up(self) -> float | None:
-        """Over the fastest stock kernel."""
-        stock = [us for name, us in self.us.items() if name not in (OURS, READ_FLOOR)]
-        return min(stock) / self.us[OURS] if stock else None
 
-
-class Results(BaseModel):
+class Provenance(BaseModel):
     format_version: Literal[1] = 1
     command: str
     gpu: str
     versions: dict[str, str]
     skipped: dict[str, str]
     """Stock kernels that could not be timed, and why."""
+    rows: list[Any]
+
+
+class Results(Provenance):
+    """Of sparse decode."""
+
     rows: list[Row]
 
     @property
@@ -67,30 +79,57 @@ class Results(BaseModel):
         return {(row.context, row.longest_context) for row in self.rows}
 
 
+Part = TypeVar("Part", bound=Provenance)
+
+
+class _Header(BaseModel):
+    family: Literal["sparse", "dense"] = "sparse"
+
+
+def family_of(*paths: Path) -> str:
+    families = [read_record(path, _Header, DESCRIPTION).family for path in paths]
+    for path, family in zip(paths, families, strict=True):
+        if family != families[0]:
+            raise BadInput(f"{path} is of {family} decode, unlike {paths[0]}: load it alone")
+    return families[0]
+
+
 def load_results(*paths: Path) -> Results:
     """Several files are joined, if they have the same GPU, versions and contexts."""
-    parts = [read_record(path, Results, "a benchmark result") for path in paths]
-    timed: set[tuple[str, int, int]] = set()
+    parts = read_parts(paths, Results)
+    for path, part in zip(paths, parts, strict=True):
+        if part.contexts != parts[0].contexts:
+            raise BadInput(f"{path} has other contexts than {paths[0]}: load it alone")
+    return join_parts(
+        paths, parts, lambda r: (r.layer, r.heads, r.batch), "a layer, heads and batch"
+    )
+
+
+def read_parts(paths: Sequence[Path], kind: type[Part]) -> list[Part]:
+    parts = [read_record(path, kind, DESCRIPTION) for path in paths]
     for path, part in zip(paths, parts, strict=True):
         if not part.rows or any(OURS not in row.us for row in part.rows):
             raise BadInput(f"{path} lacks timings of {OURS}")
         if (part.gpu, part.versions) != (parts[0].gpu, parts[0].versions):
             raise BadInput(f"{path} is from another GPU or other versions than {paths[0]}")
-        if part.contexts != parts[0].contexts:
-            raise BadInput(f"{path} has other contexts than {paths[0]}: load it alone")
-        cases = {(row.layer, row.heads, row.batch) for row in part.rows}
+    return parts
+
+
+def join_parts(
+    paths: Sequence[Path], parts: Sequence[Part], case_of: Callable[[Any], Hashable], case: str
+) -> Part:
+    timed: set[Hashable] = set()
+    for path, part in zip(paths, parts, strict=True):
+        cases = set(map(case_of, part.rows))
         if cases & timed:  # Neither the table nor the chart could tell them apart.
-            raise BadInput(
-                f"{path} repeats a layer, heads and batch of another file: load it alone"
-            )
+            raise BadInput(f"{path} repeats {case} of another file: load it alone")
         timed |= cases
-    return Results(
-        command="; ".join(part.command for part in parts),
-        gpu=parts[0].gpu,
-        versions=parts[0].versions,
-        skipped={name: why for part in parts for name, why in part.skipped.items()},
-        rows=[row for part in parts for row in part.rows],
-    )
+    joined = {
+        "command": "; ".join(part.command for part in parts),
+        "skipped": {name: why for part in parts for name, why in part.skipped.items()},
+        "rows": [row for part in parts for row in part.rows],
+    }
+    return parts[0].model_copy(update=joined)
 
 
 def summarise(ratios: Iterable[float]) -> str:

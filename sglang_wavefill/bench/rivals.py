@@ -21,7 +21,7 @@ OPS = "sglang.kernels.ops.attention"
 
 def flashmla(problem: Problem) -> Attend:
     """It computes 64 or 128 heads. Its schedule is made by the first call, and then reused."""
-    _require_architecture(9, "sm90")
+    require_architecture(9, "sm90")
     try:
         module = import_module(f"{OPS}.flash_mla_interface")
     except ModuleNotFoundError:
@@ -41,7 +41,7 @@ def flashmla(problem: Problem) -> Attend:
 
 def flashinfer(problem: Problem) -> Attend:
     """SGLang's sm120 default, on the real heads. It includes the copy to 64-token pages."""
-    _require_architecture(12, "sm120")
+    require_architecture(12, "sm120")
     kernel = import_module(f"{OPS}.flash_mla_sm120").flash_mla_with_kvcache_sm120
     return _bind(kernel, problem.q, problem.sinks, problem.q.shape[1])
 
@@ -63,9 +63,9 @@ RIVALS: dict[str, Rival] = {
 }
 
 
-def _require_architecture(major: int, name: str) -> None:
+def require_architecture(major: int, name: str) -> None:
     if torch.cuda.get_device_capability()[0] != major:
-        raise Unsupported(f"its V4 kernel is for {name}")
+        raise Unsupported(f"its kernel is for {name}")
 
 
 def _bind(kernel: Callable[..., Any], q: Tensor, sinks: Tensor, heads: int) -> Attend:

@@ -1,36 +1,28 @@
 """Measures sparse decode: our kernels as planned, the stock ones, and the read floor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-
-from ..decode.check import TOLERANCE, relative_error
 from ..decode.decoder import SparseDecoder
-from ..decode.device import describe_gpu
 from ..decode.synthetic import SM_SCALE, ListShape, Problem, random_problem
-from ..errors import Unsupported
+from ..decode.verdict import relative_error
 from ..kernels.sparse.v4_layout import TOKEN_BYTES
-from ..log import one_line
 from ..planner.cost import splits_that_fit
 from ..planner.layers import Layer
 from ..planner.occupancy import ceil_div
 from ..planner.plan import NSPLITS, PINNED_SCRATCH_BYTES, Pins, Plan, plan_sparse
 from ..settings import Settings
-from .read_floor import read_all
-from .results import OURS, READ_FLOOR, Row, Trial
+from .contest import FIXED_TARGETS, Contest
+from .results import Row, Trial
 from .rivals import RIVALS, Attend
-from .timing import LAYERS, Timer
+from .timing import LAYERS, Call
 
 # SGLang's page sizes, by compress ratio.
 PAGE_SIZES = {0: 256, 4: 64, 128: 2}
-FIXED_TARGETS = (256, 512)
 RESERVES = (2, 4, 8, 16)
 CHECKED_REQUESTS = 4
-# Looser than ours, because FlashInfer rounds q to FP8. It catches a rival that is called wrongly.
-RIVAL_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,16 +46,12 @@ class Case:
         return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES
 
 
-class SparseBench:
+class SparseBench(Contest):
     """Our kernels run through the same decoder as in a server, start-up check included."""
 
     def __init__(self, settings: Settings, rivals: Sequence[str]) -> None:
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        self.gpu, self.pins = describe_gpu(self.device, settings.sm_count), settings.pins
-        self.rivals = list(rivals)
-        self.skipped: dict[str, str] = {}
+        super().__init__(settings, rivals)
         self._decoders: dict[int, SparseDecoder] = {}
-        self._timer = Timer()
 
     def measure(self, case: Case, sweep: bool) -> Row:
         layer, batch = case.layer, case.batch
@@ -77,40 +65,30 @@ class SparseBench:
         def error_of(attend: Attend) -> float:
             return relative_error(attend(problem.caches)[:CHECKED_REQUESTS], checked)
 
-        def time(attend: Attend) -> float:
-            return round(self._timer.microseconds([partial(attend, c) for c in layers]), 2)
+        def calls(attend: Attend) -> list[Call]:
+            return [partial(attend, caches) for caches in layers]
+
+        def entrant(name: str) -> tuple[Callable[[], float], list[Call]]:
+            attend = RIVALS[name](problem) if name in RIVALS else self._ours(problem, plan)
+            return partial(error_of, attend), calls(attend)
+
+        def time(launch: Plan) -> float:
+            return self.time(calls(self._ours(problem, launch)))
 
         plan = self._decoder(layer.heads).plan(layer, batch)
-        ours = self._ours(problem, plan)
-        errors = {OURS: error_of(ours)}
-        if errors[OURS] > TOLERANCE:
-            raise Unsupported(f"our kernel is wrong by {errors[OURS]:.2g} on {case}")
-        us = {OURS: time(ours)}
-        for name in self.rivals:
-            try:
-                rival = RIVALS[name](problem)
-                if (error := error_of(rival)) > RIVAL_TOLERANCE:
-                    raise Unsupported(f"it is wrong by {error:.2g} on {case}")
-                errors[name], us[name] = error, time(rival)
-            except Exception as failure:  # Whatever another library raises, the rest goes on.
-                self.skipped.setdefault(name, one_line(failure))
-        us[READ_FLOOR] = self._read_floor(case.key_bytes)
-
+        us, errors = self.race(entrant, case.key_bytes, case)
         row = Row(
             layer=layer.kind, heads=layer.heads, batch=batch,
             window=layer.window, capacity=layer.capacity,
             context=case.context, longest_context=case.longest_context,
             block_h=plan.block_h, nsplit=plan.nsplit, route=plan.route.name,
-            us=us, relative_error={name: round(error, 5) for name, error in errors.items()},
+            us=us, relative_error=errors,
         )  # fmt: skip
         if sweep:
             for target in FIXED_TARGETS:
-                pinned = self._at_target(case, target)
-                row.fixed_target_us[target] = time(self._ours(problem, pinned))
+                row.fixed_target_us[target] = time(self._at_target(case, target))
             for launch in self._sweep(case, plan):
-                row.sweep.append(
-                    Trial(**launch, us=time(self._ours(problem, replace(plan, **launch))))
-                )
+                row.sweep.append(Trial(**launch, us=time(replace(plan, **launch))))
         return row
 
     def _decoder(self, heads: int) -> SparseDecoder:
@@ -148,7 +126,3 @@ class SparseBench:
         for variant in self._decoder(plan.heads).variants:
             for nsplit, per_split in sorted(s for s in schedules if s[0] <= fits):
                 yield {"block_h": variant.block_h, "nsplit": nsplit, "tiles_per_split": per_split}
-
-    def _read_floor(self, size: int) -> float:
-        words = torch.zeros(LAYERS, ceil_div(size, 64) * 16, dtype=torch.int32, device=self.device)
-        return round(self._timer.microseconds([partial(read_all, row) for row in words]), 2)

@@ -34,9 +34,9 @@ def _show(name: str, command: ModuleType, options: str) -> None:
 
 def _interpret() -> None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined, just below.
-    from ..decode.check import TOLERANCE, relative_error
     from ..decode.sparse import sparse_decode
     from ..decode.synthetic import SM_SCALE, ListShape, random_problem
+    from ..decode.verdict import TOLERANCE, relative_error
 
     print("\nA C4 layer at 16 heads, in Triton's interpreter: requests of 640, 46 and 0 keys.")
     lists = [ListShape(256, 128, (128, 37, 0)), ListShape(64, 512, (512, 9, 0))]

@@ -4,10 +4,13 @@ import argparse
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from ..planner.models import MAX_CONTEXT, MODELS
+from ..errors import BadInput
+from ..planner.layers import MAX_CONTEXT
+from ..planner.models import PRESETS
 from ..settings import MAX_COUNT
 
 MAX_LIST_ITEMS = 1_024
+CACHE_DTYPES = ("auto", "bf16", "fp8", "fp8_e4m3", "fp8_e5m2")
 Item = TypeVar("Item")
 
 
@@ -53,11 +56,27 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default="deepseek-v4-flash",
-        help=f"a model folder, or one of {', '.join(MODELS)} (default: %(default)s)",
+        help=f"a model folder, or one of {', '.join(PRESETS)} (default: %(default)s)",
     )
     parser.add_argument(
         "--context-limit",
         type=count(MAX_CONTEXT),
         help="the server's --context-length, which sizes C128 lists (default: the model's)",
     )
+    parser.add_argument(
+        "--kv-cache-dtype",
+        type=one_of(CACHE_DTYPES),
+        help=f"of a dense model: {', '.join(CACHE_DTYPES)} (default: auto, which is 16 bits)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def wants_fp8(args: argparse.Namespace) -> bool:
+    return (args.kv_cache_dtype or "").startswith("fp8")
+
+
+def refuse(args: argparse.Namespace, why: str, *options: str) -> None:
+    """For options that mean nothing with this model, and whose default is `None`."""
+    for option in options:
+        if getattr(args, option.removeprefix("--").replace("-", "_")) is not None:
+            raise BadInput(f"{option} {why}")

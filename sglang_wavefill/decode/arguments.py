@@ -8,8 +8,8 @@ from torch import Tensor
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.v4_layout import DIM, TOKEN_BYTES
 from ..planner.layers import MAX_HEADS
+from .expect import FLOATS, expect_out, expect_tensor
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # These keep the kernels' 32-bit arithmetic exact.
 MAX_WIDTH = 1 << 24
 MAX_PAGE_SIZE = 1 << 20
@@ -20,7 +20,7 @@ MAX_HEAD_STRIDE = 1 << 23
 def validate_sparse(
     q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor | None
 ) -> None:
-    _expect("q", q, FLOATS, ("batch", "heads", DIM.value), None)
+    expect_tensor("q", q, FLOATS, ("batch", "heads", DIM.value), None)
     batch, heads, _ = q.shape
     if not 1 <= heads <= MAX_HEADS:
         raise ValueError(f"q must have 1 to {MAX_HEADS} heads, not {heads}")
@@ -29,14 +29,9 @@ def validate_sparse(
     for position, cache in enumerate(caches):
         _validate_cache(f"caches[{position}]", cache, batch, q.device)
     if sinks is not None:
-        _expect("sinks", sinks, FLOATS, (heads,), q.device)
+        expect_tensor("sinks", sinks, FLOATS, (heads,), q.device)
     if out is not None:
-        _expect("out", out, (q.dtype,), tuple(q.shape), q.device)
-        if any(
-            size > 1 and step < DIM.value
-            for size, step in zip(out.shape[:2], out.stride(), strict=False)
-        ):
-            raise ValueError("out has rows that overlap")
+        expect_out(out, q.shape, q)
     for name, tensor in (("q", q), ("out", out)):
         if tensor is not None and tensor.stride(1) > MAX_HEAD_STRIDE:
             raise ValueError(f"{name} has heads more than {MAX_HEAD_STRIDE} elements apart")
@@ -51,9 +46,9 @@ def _validate_cache(name: str, cache: SparseCache, batch: int, device: torch.dev
         raise ValueError(
             f"{name}.page_size must be an int from 1 to {MAX_PAGE_SIZE}, not {cache.page_size!r}"
         )
-    _expect(f"{name}.pages", cache.pages, (torch.uint8,), ("pages", "page bytes"), device)
-    _expect(f"{name}.indices", cache.indices, (torch.int32,), (batch, "width"), device)
-    _expect(f"{name}.lengths", cache.lengths, (torch.int32,), (batch,), device)
+    expect_tensor(f"{name}.pages", cache.pages, (torch.uint8,), ("pages", "page bytes"), device)
+    expect_tensor(f"{name}.indices", cache.indices, (torch.int32,), (batch, "width"), device)
+    expect_tensor(f"{name}.lengths", cache.lengths, (torch.int32,), (batch,), device)
     if cache.pages.shape[1] < cache.page_size * TOKEN_BYTES:
         raise ValueError(
             f"{name}.pages has {cache.pages.shape[1]} bytes to a page, "
@@ -65,26 +60,3 @@ def _validate_cache(name: str, cache: SparseCache, batch: int, device: torch.dev
         raise ValueError(f"{name}.pages has more slots than an int32 index can name")
     if cache.width > MAX_WIDTH:
         raise ValueError(f"{name}.indices is wider than {MAX_WIDTH}")
-
-
-def _expect(
-    name: str,
-    tensor: Tensor,
-    dtypes: Sequence[torch.dtype],
-    shape: Sequence[int | str],
-    device: torch.device | None,
-) -> None:
-    """An axis given by name may have any size."""
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"{name} must be a tensor, not a {type(tensor).__name__}")
-    if tensor.ndim != len(shape) or any(
-        isinstance(wanted, int) and wanted != size
-        for wanted, size in zip(shape, tensor.shape, strict=True)
-    ):
-        raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but q is on {device}")
-    if tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
-        raise ValueError(f"{name} must be contiguous along its last axis")

@@ -1,4 +1,4 @@
-"""The start-up check: runs compiled variants on the actual card, against the float64 reference."""
+"""The sparse start-up check: each variant on the actual card, against the float64 reference."""
 
 import math
 from collections.abc import Sequence
@@ -7,32 +7,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
 from ..kernels.sparse.launch import MERGE_CHUNKS, Launch, launch_sparse
-from ..log import one_line
 from ..planner.cost import PIECE_BYTES
 from ..planner.occupancy import Footprint
 from ..planner.variants import Variant
 from .compile_cache import discard_damaged_entries
 from .synthetic import SM_SCALE, ListShape, Problem, random_problem
+from .verdict import require_match, running
 
-TOLERANCE = 6.7e-3
 # A full row, an empty one, one key, ragged tiles, and a padded row, whose one index is -1.
 _WINDOW_LENGTHS = (128, 0, 1, 37, 1)
 _EXTRA_LENGTHS = (200, 0, 0, 5, 1)
 # Unsplit, then each size of merge: the first two over more than one chunk.
 _SCHEDULES = ((1, None), *zip((6, 11, 7), MERGE_CHUNKS, strict=True))
-
-
-class DoesNotRun(Unsupported):
-    """A kernel that fails to compile or to launch, as opposed to one that is wrong."""
-
-
-def relative_error(result: Tensor, reference: Tensor) -> float:
-    """The worst request's. A NaN, or a row that should be zeros and is not, gives infinity."""
-    misses = (result.double() - reference).flatten(1).norm(dim=1)
-    errors = torch.where(misses == 0, 0.0, misses / reference.flatten(1).norm(dim=1))
-    return errors.nan_to_num(nan=math.inf, posinf=math.inf).max().item()
 
 
 def check_variants(
@@ -60,13 +47,7 @@ def check_variants(
             problem, reference = cases[turn % len(cases)]
             launch = Launch(tuned, variant.block_h, nsplit, merge_chunk=merge_chunk)
             result, footprint = _run(problem, launch)
-            error = relative_error(result, reference)
-            if error > TOLERANCE:
-                raise Unsupported(
-                    f"{launch} failed the start-up check: "
-                    f"relative error {error:.2g}, limit {TOLERANCE}"
-                )
-            worst = max(worst, error)
+            worst = max(worst, require_match(launch, result, reference))
         checked.append(replace(variant, footprint=footprint or variant.footprint))
     return tuple(checked), worst
 
@@ -87,12 +68,10 @@ def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
     out = torch.full_like(problem.q, math.nan)
     floats = batch * heads * launch.nsplit * PIECE_BYTES // 4
     scratch = torch.full((floats,), math.nan, dtype=torch.float32, device=out.device)
-    try:
+    with running(launch):
         kernel, *_ = launch_sparse(
             problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch
         )
-    except Exception as error:  # Triton's failures share no narrower base.
-        raise DoesNotRun(f"{launch} does not compile or launch: {one_line(error)}") from error
     footprint = kernel and Footprint(
         kernel.metadata.num_warps, kernel.n_regs, kernel.metadata.shared
     )

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import triton
 
-from ..kernels.sparse.launch import KERNEL_NAMES
+from ..kernels import token_table
+from ..kernels.dense import launch as dense
+from ..kernels.sparse import launch as sparse
 from ..log import warn_once
 
 
 @cache
 def discard_damaged_entries() -> None:
-    for name in KERNEL_NAMES:
+    for name in (*sparse.KERNEL_NAMES, *dense.KERNEL_NAMES, *token_table.KERNEL_NAMES):
         for index in Path(triton.knobs.cache.dir).glob(f"*/__grp__{name}.json"):
             for path in (index, index.with_name(f"{name}.json"), index.with_name(f"{name}.cubin")):
                 if not _is_whole(path):

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from ..errors import Unsupported
-from ..kernels.primitives import INTERPRETED
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.launch import Launch, launch_sparse, suits_tuned_kernel
-from ..log import warn_once
 from ..planner.devices import Gpu
 from ..planner.layers import Layer
 from ..planner.plan import Pins, Plan, plan_sparse
 from ..planner.variants import variants_for
 from .arguments import validate_sparse
-from .check import DoesNotRun, check_variants
+from .check import check_variants
+from .verdict import tuned_or_plain
 
 
 class SparseDecoder:
@@ -28,18 +27,11 @@ class SparseDecoder:
     def __init__(
         self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int], pins: Pins
     ) -> None:
-        self.gpu, self.pins, self.tuned = gpu, pins, not INTERPRETED
+        self.gpu, self.pins = gpu, pins
         variants = variants_for(heads, pins.block_h)
         check = partial(check_variants, variants, heads=heads, page_sizes=page_sizes, device=device)
-        try:
-            self.variants, self.checked_error = check(tuned=self.tuned)
-        except DoesNotRun as failure:
-            # The plain kernel is slower than stock, so it serves only those who insist.
-            if not (self.tuned and pins.force_ours):
-                raise
-            warn_once(f"using the slower plain kernel, because {failure}")
-            self.tuned = False
-            self.variants, self.checked_error = check(tuned=False)
+        self.tuned, checked = tuned_or_plain(lambda tuned: check(tuned=tuned), pins)
+        self.variants, self.checked_error = checked
         self.scratch = torch.empty(pins.scratch_limit // 4, dtype=torch.float32, device=device)
 
     def plan(self, layer: Layer, batch: int) -> Plan:

@@ -1,14 +1,11 @@
 """`sparse_decode`, the public function."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
-from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
 from ..kernels.primitives import INTERPRETED
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.launch import Launch, launch_sparse, suits_tuned_kernel
@@ -17,7 +14,7 @@ from ..planner.layers import Layer
 from ..planner.plan import Pins, plan_sparse
 from .arguments import validate_sparse
 from .compile_cache import discard_damaged_entries
-from .device import describe_gpu
+from .expect import expect_gpu, expect_nsplit, expect_number
 from .synthetic import SM_SCALE, ListShape, random_problem
 
 # A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
@@ -48,26 +45,20 @@ def sparse_decode(
         ValueError: An argument has the wrong shape, dtype or device. The message names it.
     """
     validate_sparse(q, caches, sinks, out)
-    if not isinstance(sm_scale, Real) or not math.isfinite(sm_scale):
-        raise ValueError(f"sm_scale must be a finite number, not {sm_scale!r}")
-    if nsplit is not None and not (isinstance(nsplit, Integral) and nsplit >= 1):
-        raise ValueError(f"nsplit must be None or a whole number from 1, not {nsplit!r}")
-    try:
-        gpu = describe_gpu(q.device)
-    except Unsupported as error:
-        raise ValueError(f"q is on an unsupported device: {error}") from None
+    sm_scale, nsplit = expect_number("sm_scale", sm_scale), expect_nsplit(nsplit)
+    gpu = expect_gpu(q)
     if out is None:
         out = q.new_empty(q.shape)
     if len(q) == 0:
         return out
 
-    plan = plan_sparse(gpu, _layer_of(q, caches), len(q), Pins(nsplit=nsplit and int(nsplit)))
+    plan = plan_sparse(gpu, _layer_of(q, caches), len(q), Pins(nsplit=nsplit))
     # From the caller's stream or graph pool, so that concurrent calls share nothing.
     scratch = q.new_empty(max(plan.scratch_bytes // 4, 1), dtype=torch.float32)
     with torch.cuda.device(q.device if q.is_cuda else -1):
         tuned = not INTERPRETED and _can_use_tuned(q, caches, out, plan.block_h)
         launch = Launch(tuned, plan.block_h, plan.nsplit, plan.tiles_per_split)
-        launch_sparse(q, caches, sinks, out, scratch, float(sm_scale), launch)
+        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch)
     return out
 
 

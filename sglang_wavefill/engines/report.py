@@ -1,31 +1,47 @@
 """The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
 
 from .. import __version__
 from ..decode.decoder import SparseDecoder
+from ..decode.dense.decoder import DenseDecoder
 from ..log import logger, warn_once
+from ..planner.dense.layers import DenseLayer
+from ..planner.dense.plan import DensePlan
+from ..planner.devices import Gpu
 from ..planner.layers import Layer
-from ..planner.plan import Plan, cost_of_pins
+from ..planner.plan import Pins, Plan
 from ..planner.routing import is_measured
 from ..settings import Settings
 
 SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
 
 
+@dataclass(frozen=True)
+class Served:
+    """What a backend decodes: in words, as layer kinds, and the planner's price for pins on one."""
+
+    description: str
+    layers: Sequence[Layer] | Sequence[DenseLayer]
+    cost_of_pins: Callable[[Gpu, Any, int, Pins], float]
+
+
 def report_start(
-    engine: str, decoder: SparseDecoder, layers: Sequence[Layer], settings: Settings, seconds: float
-) -> None:
+    engine: str, decoder: SparseDecoder | DenseDecoder, served: Served, settings: Settings,
+    seconds: float,
+) -> None:  # fmt: skip
     logger.info(
         f"wavefill active: version {__version__}, {engine}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, on {decoder.gpu}; "
-        f"{'tuned' if decoder.tuned else 'plain'} kernel for {layers[0].heads} heads, "
+        f"{'tuned' if decoder.tuned else 'plain'} kernel for {served.description}, "
         f"checked to {decoder.checked_error:.1e}; "
-        f"scratch {decoder.scratch.nbytes >> 20} MiB; ready in {seconds:.1f} s"
+        f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
     )
     if not is_measured(decoder.gpu):
         warn_once(
@@ -34,8 +50,8 @@ def report_start(
         )
     if str(decoder.pins):
         ratios = {
-            (layer.kind, batch): cost_of_pins(decoder.gpu, layer, batch, decoder.pins)
-            for layer in layers
+            (layer.kind, batch): served.cost_of_pins(decoder.gpu, layer, batch, decoder.pins)
+            for layer in served.layers
             for batch in SAMPLE_BATCHES
         }
         mean = statistics.geometric_mean(ratios.values())
@@ -48,5 +64,5 @@ def report_start(
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read by this release")
 
 
-def report_batch(plans: Sequence[Plan]) -> None:
+def report_batch(plans: Sequence[Plan] | Sequence[DensePlan]) -> None:
     logger.info(f"wavefill plan, batch {plans[0].batch}: {'; '.join(p.summary() for p in plans)}")

@@ -1,5 +1,7 @@
 """Small pieces that every kernel shares."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -7,6 +9,12 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(1.4426950408889634)
 # A softmax's peak before it has met a key. Finite, because -inf - -inf is NaN.
 NO_PEAK = tl.constexpr(-1e30)
+
+
+def launch_options(compile_only: bool) -> dict[str, Any]:
+    """For a kernel that passes through `wait_for_previous_kernel`."""
+    compiled = {} if INTERPRETED else {"launch_pdl": True, "enable_fp_fusion": True}
+    return {"warmup": compile_only, **compiled}
 
 
 @triton.jit

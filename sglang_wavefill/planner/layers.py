@@ -7,6 +7,7 @@ from .occupancy import ceil_div
 
 TILE_KEYS = 32
 MAX_HEADS = 128
+MAX_CONTEXT = 1 << 24
 INDEX_WIDTH_GRAIN = 64
 # The engine's compress ratio: tokens of context to one entry of the extra cache.
 LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}

@@ -1,21 +1,21 @@
-"""The attention shapes of DeepSeek-V4 models, from a preset or a model folder."""
+"""A model's attention shapes, from a preset or a model folder."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from ..errors import BadInput
 from ..json_files import read_record
-from .layers import MAX_HEADS, Layer, v4_layers
+from .dense.models import DENSE_MODELS, GEMMA3_DEFAULTS, DenseModel
+from .layers import MAX_CONTEXT, MAX_HEADS, Layer, v4_layers
 
-MAX_CONTEXT = 1 << 24
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 
 
 class Model(BaseModel, frozen=True):
-    """The fields of `config.json` that decide a plan. Defaults are V4-Flash's."""
+    """The fields of a DeepSeek-V4 `config.json` that decide a plan. Defaults are V4-Flash's."""
 
     model_type: Literal["deepseek_v4"]
     num_attention_heads: Annotated[int, Field(ge=1)]
@@ -44,14 +44,33 @@ MODELS = {
 }
 
 
-def load_model(name: str) -> Model:
+PRESETS: dict[str, Model | DenseModel] = {**MODELS, **DENSE_MODELS}
+
+
+class _Family(BaseModel):
+    model_type: str
+
+
+class _DenseConfig(DenseModel, frozen=True):
+    @model_validator(mode="before")
+    @classmethod
+    def _language_model(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """A multimodal model nests it."""
+        if isinstance(nested := config.get("text_config"), dict):
+            config = {"model_type": config["model_type"]} | nested
+        return GEMMA3_DEFAULTS | config if config["model_type"] == "gemma3_text" else config
+
+
+def load_model(name: str) -> Model | DenseModel:
     """A folder with a `config.json`, that file itself, or a preset in any letter case."""
     path = Path(os.path.expanduser(name))
     config = path / "config.json" if path.is_dir() else path
     if not config.is_file():
-        if preset := MODELS.get(name.strip().lower().removeprefix("deepseek-ai/")):
+        if preset := PRESETS.get(name.strip().lower().removeprefix("deepseek-ai/")):
             return preset
         raise BadInput(
-            f"--model {name} is neither a folder with a config.json nor one of {', '.join(MODELS)}"
+            f"--model {name} is neither a folder with a config.json nor one of {', '.join(PRESETS)}"
         )
-    return read_record(config, Model, "a DeepSeek-V4 config")
+    if read_record(config, _Family, "a model's config").model_type == "deepseek_v4":
+        return read_record(config, Model, "a DeepSeek-V4 config")
+    return read_record(config, _DenseConfig, "a dense model's config")

@@ -95,7 +95,7 @@ def test_only_a_models_own_layer_kinds_are_planned(plans, tmp_path):
         (CONFIG[:200].encode(), "Invalid JSON"),
         (CONFIG.encode("utf-16"), "not UTF-8"),
         (b"[]", "object"),
-        (b'{"model_type": "llama"}', "model_type"),
+        (b'{"num_attention_heads": 64}', "model_type"),
         (b'{"model_type": "deepseek_v4"}', "num_attention_heads"),
         (CONFIG.replace('"head_dim": 512', '"head_dim": 128').encode(), "head_dim"),
         (b" " * (17 << 20), "larger than 16 MiB"),

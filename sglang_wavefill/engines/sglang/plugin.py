@@ -69,6 +69,8 @@ def _take_flag(args: Any, obstacle: str | None) -> None:
         setattr(args, field, None)
     if getattr(args, "use_ray", False):
         obstacle = "SGLang's Ray workers load no plugins"
+    elif args.decode_attention_backend not in (None, "dsv4"):
+        obstacle = f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
     if obstacle:
         fall_back(obstacle, settings)
     else:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..primitives import INTERPRETED, LOG2E
+from ..primitives import LOG2E, launch_options
 from .cache import SparseCache
 from .merge import merge_sparse
 from .plain import attend_plain
@@ -68,9 +67,7 @@ def launch_sparse(
         raise ValueError(f"scratch is too small for {launch.nsplit} splits of {batch} requests")
     results = (sinks, out, *out.stride()[:2], scratch, scratch[pieces * DIM.value :])
     schedule = (heads, launch.nsplit, launch.tiles_per_split)
-    options: dict[str, Any] = {"warmup": compile_only}
-    if not INTERPRETED:
-        options |= {"launch_pdl": True, "enable_fp_fusion": True}
+    options = launch_options(compile_only)
 
     if launch.tuned:
         from .tuned.attend import attend_tuned  # Late: Gluon's API moves, and plain must not care.

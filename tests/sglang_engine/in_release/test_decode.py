@@ -10,9 +10,9 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 
 from sglang_wavefill import SparseCache
 from sglang_wavefill.decode import decoder
-from sglang_wavefill.decode.check import relative_error
 from sglang_wavefill.decode.synthetic import Problem
-from sglang_wavefill.engines.sglang.releases import SEAM
+from sglang_wavefill.decode.verdict import relative_error
+from sglang_wavefill.engines.sglang.v4.releases import SEAM
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.routing import Route
 from tests.helpers import assert_matches, ints

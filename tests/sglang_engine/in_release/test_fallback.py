@@ -10,7 +10,8 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_wavefill.decode import check, device
-from sglang_wavefill.engines.sglang import plugin, releases
+from sglang_wavefill.engines.sglang import plugin
+from sglang_wavefill.engines.sglang.v4 import releases
 from sglang_wavefill.errors import Unsupported
 
 from . import engine

@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
+from ...fragments import FLAT, axis
 from ...primitives import (
     NO_PEAK,
     log_sum_exp,
@@ -24,8 +25,8 @@ from ...primitives import (
 from ..schedule import TILE, count_tiles, list_length, split_range, splits_in_use, tile_entries
 from ..signature import UNSPECIALISED
 from ..v4_layout import DIM, FP8_DIM, FP8_GROUPS
-from .fragments import BOOST, axis, load_per_head, store_heads, transpose, unpack_fp8
-from .gather import FLAT, STAGES, allocate_stages, start_copy
+from .fragments import BOOST, load_per_head, store_heads, transpose, unpack_fp8
+from .gather import STAGES, allocate_stages, start_copy
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)

@@ -1,8 +1,9 @@
-"""Work on MMA fragments, which live in registers: unpacking, transposing, indexing, storing."""
+"""Work on MMA fragments, which live in registers: unpacking, transposing and storing."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...fragments import axis, transpose_blocks
 from ..v4_layout import FP8_DIM, FP8_GROUPS, GROUP_DIM
 
 # `unpack_fp8` yields value * 2**-120. One BOOST goes on q or p, the other on the product.
@@ -30,23 +31,9 @@ def transpose(keys: gl.tensor) -> gl.tensor:
     G: gl.constexpr = keys.shape[0]
     T: gl.constexpr = keys.shape[1]
     D: gl.constexpr = keys.shape[2]
-    blocks = gl.inline_asm_elementwise(
-        "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;",
-        "=r,r", [keys], gl.bfloat16, is_pure=True, pack=2,
-    )  # fmt: skip
+    blocks = transpose_blocks(keys)
     values = blocks.reshape([G, T // 8, 8, D // 8, 8]).permute([0, 3, 2, 1, 4]).reshape([G, D, T])
     return gl.convert_layout(values, keys.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def axis(N: gl.constexpr, dim: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    """0..N along one dimension of a 3-D layout."""
-    if dim == 0:
-        return gl.arange(0, N, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
-    elif dim == 1:
-        return gl.arange(0, N, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, N, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
 
 
 @gluon.jit

@@ -4,14 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from ...fragments import FLAT, copy_async
 from ..schedule import TILE, count_tiles, tile_entries, tile_pool
 from ..v4_layout import DIM, FOOTER_BYTES, FP8_DIM, ROPE_DIM, locate
 
 # Tiles in flight. A third costs 21 KB of shared memory and is slower on an H100.
 STAGES = gl.constexpr(2)
-FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Triton 3.6 has only the long name, and 3.9 only the short one.
-copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit

@@ -6,14 +6,14 @@ import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 from torch import Tensor
 
-from ...decode.decoder import SparseDecoder
-from ...errors import Unsupported
-from ...kernels.sparse.cache import SparseCache
-from ...planner.layers import Layer
-from ...planner.plan import Plan
-from ...settings import Settings
-from ..fallback import fall_back
-from ..report import report_batch
+from ....decode.decoder import SparseDecoder
+from ....errors import Unsupported
+from ....kernels.sparse.cache import SparseCache
+from ....planner.layers import Layer
+from ....planner.plan import Plan
+from ....settings import Settings
+from ...fallback import fall_back
+from ...report import report_batch
 from .releases import LIST_FIELDS, SEAM, layer_ratios, window_page_size
 
 

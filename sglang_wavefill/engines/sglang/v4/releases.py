@@ -5,9 +5,8 @@ from typing import Any
 
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend, DSV4AttnMetadata
 
-from ...errors import Unsupported
+from ....errors import Unsupported
 
-TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")
 # From 0.5.23, `forward` commits the request window after calling `_forward_attention`.
 SEAM = "_forward_attention" if hasattr(DeepseekV4AttnBackend, "_forward_attention") else "forward"
 SEAM_PARAMETERS = (

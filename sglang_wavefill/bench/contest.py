@@ -1,0 +1,58 @@
+"""Checks and then times our kernel, each stock rival and the read floor, on one case."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from ..decode.device import describe_gpu
+from ..decode.verdict import TOLERANCE
+from ..errors import Unsupported
+from ..log import one_line
+from ..planner.occupancy import ceil_div
+from ..settings import Settings
+from .read_floor import read_all
+from .results import OURS, READ_FLOOR
+from .timing import LAYERS, Call, Timer
+
+FIXED_TARGETS = (256, 512)
+# Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
+RIVAL_TOLERANCE = 0.1
+# Given a kernel's name: a function that gives its relative error, and its call for each layer.
+Entrant = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
+
+
+class Contest:
+    def __init__(self, settings: Settings, rivals: Sequence[str]) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.gpu, self.pins = describe_gpu(self.device, settings.sm_count), settings.pins
+        self.rivals = list(rivals)
+        self.skipped: dict[str, str] = {}
+        self._timer = Timer()
+
+    def time(self, layers: Sequence[Call]) -> float:
+        return round(self._timer.microseconds(layers), 2)
+
+    def race(
+        self, entrant: Entrant, key_bytes: int, case: object
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The microseconds and the relative error of each kernel."""
+        us: dict[str, float] = {}
+        errors: dict[str, float] = {}
+
+        def enter(name: str, who: str, tolerance: float) -> None:
+            error_of, layers = entrant(name)
+            if (error := error_of()) > tolerance:
+                raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
+            us[name], errors[name] = self.time(layers), round(error, 5)
+
+        enter(OURS, "our kernel", TOLERANCE)
+        for name in self.rivals:
+            try:
+                enter(name, "it", RIVAL_TOLERANCE)
+            except Exception as failure:  # Whatever another library raises, the rest goes on.
+                self.skipped.setdefault(name, one_line(failure))
+        words = ceil_div(key_bytes, 64) * 16
+        zeros = torch.zeros(LAYERS, words, dtype=torch.int32, device=self.device)
+        us[READ_FLOOR] = self.time([partial(read_all, row) for row in zeros])
+        return us, errors

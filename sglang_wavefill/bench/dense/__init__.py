@@ -1,0 +1,1 @@
+"""The benchmark of GQA, MHA and MLA decode."""

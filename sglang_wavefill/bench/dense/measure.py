@@ -1,0 +1,94 @@
+"""Measures dense decode: our kernels as planned, the stock ones, and the read floor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from ...decode.dense.decoder import DenseDecoder
+from ...decode.dense.kind import Kind
+from ...decode.dense.synthetic import random_call, with_caches
+from ...decode.verdict import relative_error
+from ...kernels.balanced.schedule import table_size
+from ...kernels.dense.call import DenseCall
+from ...kernels.dense.reference import dense_decode_reference
+from ...kernels.token_table import launch_packing
+from ...planner.dense.layers import DenseLayer
+from ...planner.dense.plan import DensePlan, plan_dense
+from ...planner.dense.routing import choose_dense_route
+from ...settings import Settings
+from ..contest import FIXED_TARGETS, Contest
+from ..timing import LAYERS
+from .mixes import Mix
+from .results import DenseRow
+from .rivals import FLASHMLA_PAGE_SIZE, RIVALS, Attend
+
+CHECKED_REQUESTS = 2
+
+
+class DenseBench(Contest):
+    """Our kernels run through the same decoder as in a server, start-up check included."""
+
+    def __init__(self, settings: Settings, rivals: Sequence[str], page_size: int) -> None:
+        super().__init__(settings, rivals)
+        self.page_size = page_size
+        self._decoder = cache(lambda kind: DenseDecoder(self.gpu, self.device, [kind], self.pins))
+
+    def measure(self, layer: DenseLayer, mix: Mix, sweep: bool) -> DenseRow:
+        kind = Kind(layer, torch.bfloat16, torch.float8_e4m3fn if layer.fp8 else torch.bfloat16)
+        lengths = [layer.keys_at(context) for context in mix.lengths()]
+        decoder = self._decoder(kind)
+        plan = decoder.plan(layer, len(lengths))
+
+        @cache
+        def inputs(page_size: int) -> list[DenseCall]:
+            # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
+            step = random_call(kind, lengths, self.device, page_size, unused=0)
+            return [step, *(with_caches(step, torch.clone) for _ in range(LAYERS - 1))]
+
+        def entrant(name: str) -> tuple[Callable[[], float], list[Callable[[], object]]]:
+            # FlashMLA takes only whole pages, which are easier to read than scattered tokens.
+            page_size = FLASHMLA_PAGE_SIZE if name == "flashmla" and layer.mla else self.page_size
+            calls = inputs(page_size)
+            attend = RIVALS[name](calls[0], page_size) if name in RIVALS else ours(plan)
+            return partial(_error, attend, calls[0]), [partial(attend, call) for call in calls]
+
+        step = inputs(self.page_size)[0]
+        table = step.indptr.new_empty(table_size(len(lengths)))
+
+        def ours(plan: DensePlan) -> Attend:
+            schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
+            return partial(decoder.decode, schedule)
+
+        key_bytes = sum(lengths) * layer.kv_heads * layer.key_bytes
+        us, errors = self.race(entrant, key_bytes, f"{layer} at {mix.name}")
+        row = DenseRow(
+            layer=layer, page_size=self.page_size, mix=mix.name,
+            batch=len(lengths), keys=sum(lengths),
+            block_h=plan.tiling.block_h, parts=plan.parts, ctas=plan.ctas,
+            scratch_bytes=plan.scratch_bytes + table.nbytes,
+            route=choose_dense_route(self.gpu, [layer], self.pins.force_ours).name,
+            us=us, relative_error=errors,
+            schedule_us=self.time([partial(ours, plan)] * LAYERS),
+            packing_us=self._packing_us(step, max(lengths)),
+        )  # fmt: skip
+        for target in FIXED_TARGETS if sweep else ():
+            pins = replace(self.pins, nsplit=None, target_ctas=target)
+            attend = ours(plan_dense(self.gpu, layer, len(lengths), pins))
+            calls = inputs(self.page_size)
+            row.fixed_target_us[target] = self.time([partial(attend, call) for call in calls])
+        return row
+
+    def _packing_us(self, step: DenseCall, longest: int) -> float:
+        """What a server spends on copying the step's index lists out of the engine's table."""
+        lengths = step.indptr.diff().long()
+        rows = torch.arange(1, len(lengths) + 1, device=self.device)
+        slots = step.indices.new_zeros(len(rows) + 1, longest)
+        packed = map(torch.empty_like, (step.indptr, step.indices, rows))
+        return self.time([partial(launch_packing, slots, rows, lengths, 0, None, *packed)] * LAYERS)
+
+
+def _error(attend: Attend, call: DenseCall) -> float:
+    reference = dense_decode_reference(replace(call, q=call.q[:CHECKED_REQUESTS]))
+    return relative_error(attend(call)[:CHECKED_REQUESTS], reference)

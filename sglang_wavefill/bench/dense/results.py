@@ -1,0 +1,42 @@
+"""A dense benchmark's results, as they are stored."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveFloat
+
+from ...planner.dense.layers import DenseLayer
+from ..results import Provenance, Timed, join_parts, read_parts
+
+
+class DenseRow(Timed):
+    layer: DenseLayer
+    page_size: int
+    mix: str
+    batch: int
+    keys: int
+    block_h: int
+    parts: int
+    ctas: int
+    scratch_bytes: int
+    route: Literal["ours", "stock"]
+    """What a server would then have run. Our kernel is timed either way."""
+    schedule_us: PositiveFloat
+    """Once a step for all layers, and not in `us`. So is `packing_us`."""
+    packing_us: PositiveFloat
+
+    @property
+    def case(self) -> str:
+        pages = f", pages of {self.page_size}" if self.page_size > 1 else ""
+        return f"{self.layer}{pages}"
+
+
+class DenseResults(Provenance):
+    family: Literal["dense"] = "dense"
+    rows: list[DenseRow]
+
+
+def load_dense_results(*paths: Path) -> DenseResults:
+    """Several files are joined, if they have the same GPU and versions."""
+    parts = read_parts(paths, DenseResults)
+    return join_parts(paths, parts, lambda row: (row.case, row.mix), "a shape and mix")

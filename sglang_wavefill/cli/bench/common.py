@@ -1,0 +1,92 @@
+"""What `wavefill bench` does alike for every kernel family."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ... import __version__
+from ...bench.results import OURS, READ_FLOOR, Provenance, Timed, summarise
+from ...errors import BadInput, Unsupported
+from ...planner.layers import TYPICAL_CONTEXT
+
+if TYPE_CHECKING:
+    from ...bench.contest import Contest
+
+BATCHES = (1, 2, 4, *range(8, 97, 8), 112, 128, 136, 144, 160, 192, 224, 256)
+PACKAGES = ("torch", "triton", "sglang", "sglang-kernel", "sgl-flash-mla", "flashinfer-python")
+Layer = TypeVar("Layer", bound=Any)
+Row = TypeVar("Row")
+
+
+def contexts(args: argparse.Namespace, limit: int) -> tuple[int, int]:
+    """Of most requests, and of the longest."""
+    context = args.context or min(TYPICAL_CONTEXT, limit)
+    longest = args.longest or context
+    if not context <= longest <= limit:
+        raise BadInput(f"expected --context {context} <= --longest {longest} <= the limit, {limit}")
+    return context, longest
+
+
+def chosen(args: argparse.Namespace, layers: Sequence[Layer]) -> list[Layer]:
+    if kept := [layer for layer in layers if not args.layer or layer.kind in args.layer]:
+        return kept
+    raise BadInput(f"--layer: {args.model} has no {' or '.join(args.layer)} layers")
+
+
+def require_gpu() -> None:
+    import torch
+
+    from ...kernels.primitives import INTERPRETED
+
+    if INTERPRETED or not torch.cuda.is_available():
+        raise Unsupported("timing needs a GPU and no TRITON_INTERPRET; try `wavefill demo`")
+
+
+def measure_all(cases: Sequence[tuple[str, Callable[[], Row]]]) -> list[Row]:
+    """Each case is a name for its size, and what measures it."""
+    import torch
+
+    rows: list[Row] = []
+    for size, measure in cases:
+        if sys.stderr.isatty():
+            print(f"measuring {len(rows) + 1} of {len(cases)}", end="\r", file=sys.stderr)
+        try:
+            rows.append(measure())
+        except torch.OutOfMemoryError:
+            raise Unsupported(f"the GPU has too little free memory for {size}") from None
+    return rows
+
+
+def provenance(args: argparse.Namespace, bench: "Contest") -> dict[str, Any]:
+    installed = {name: d.version for name in PACKAGES for d in metadata.distributions(name=name)}
+    return {
+        "command": shlex.join(["wavefill", *args.words]),
+        "gpu": str(bench.gpu),
+        "versions": {OURS: __version__} | installed,
+        "skipped": bench.skipped,
+    }
+
+
+def framed(results: Provenance, body: Sequence[str]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    heading = [f"{results.gpu}; {versions}", f"Microseconds per layer, from: {results.command}"]
+    return "\n".join([*heading, *body, *(f"Skipped {n}: {w}" for n, w in results.skipped.items())])
+
+
+def time_cells(row: Timed) -> dict[str, object]:
+    cells: dict[str, object] = {
+        name.replace(READ_FLOOR, "read floor"): f"{us:.1f}" for name, us in row.us.items()
+    }
+    return cells | ({"speed-up": f"{row.speed_up:.2f}x"} if row.speed_up else {})
+
+
+def speed_ups(label: str, rows: Sequence[Timed]) -> Iterator[str]:
+    if ratios := [row.speed_up for row in rows if row.speed_up]:
+        yield f"{label}, speed-up over the fastest stock: {summarise(ratios)}"
+    for target in dict.fromkeys(target for row in rows for target in row.fixed_target_us):
+        timed = [row for row in rows if target in row.fixed_target_us]
+        gains = (row.fixed_target_us[target] / row.us[OURS] for row in timed)
+        yield f"{label}, speed-up over TARGET_CTAS={target}: {summarise(gains)}"

@@ -1,0 +1,71 @@
+"""`wavefill bench` on a GQA, MHA or MLA model."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from ...bench.dense.mixes import DEFAULT_MIXES, Mix, parse_mix
+from ...bench.dense.results import DenseResults, DenseRow, load_dense_results
+from ...planner.dense.models import DenseModel
+from ...planner.layers import MAX_CONTEXT
+from ...settings import load_settings
+from ..options import refuse, wants_fp8
+from ..table import format_table
+from . import common
+
+KINDS = ("full", "window")
+STOCK_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
+load = load_dense_results
+
+
+def measure(args: argparse.Namespace, model: DenseModel) -> DenseResults:
+    settings, mixes = load_settings(), _mixes(args)
+    layers = [layer for tp in args.tp or [1] for layer in model.layers(tp, wants_fp8(args))]
+    layers = common.chosen(args, layers)
+    common.require_gpu()
+
+    from ...bench.dense.measure import DenseBench
+
+    rivals = args.stock or [name for name in STOCK_KERNELS if name != "flashmla" or layers[0].mla]
+    bench = DenseBench(settings, rivals, args.page_size or 1)
+    cases = [
+        (mix.name, partial(bench.measure, layer, mix, args.sweep))
+        for layer in layers
+        for mix in mixes
+    ]
+    return DenseResults(rows=common.measure_all(cases), **common.provenance(args, bench))
+
+
+def report(results: DenseResults) -> str:
+    lines = [format_table([_as_cells(row) for row in results.rows])]
+    for case in dict.fromkeys(row.case for row in results.rows):
+        lines += common.speed_ups(case, [row for row in results.rows if row.case == case])
+    return common.framed(results, lines)
+
+
+def draw(results: DenseResults, path: Path) -> None:
+    from ...bench.dense.chart import draw_dense_chart
+
+    draw_dense_chart(results, path)
+
+
+def _mixes(args: argparse.Namespace) -> list[Mix]:
+    if args.mix:
+        refuse(args, "cannot go with --mix", "--batch", "--context", "--longest")
+        return list(args.mix)
+    if not (args.batch or args.context or args.longest):
+        return [*map(parse_mix, DEFAULT_MIXES)]
+    context, longest = common.contexts(args, args.context_limit or MAX_CONTEXT)
+
+    def name(batch: int) -> str:
+        if batch == 1 or longest == context:
+            return f"{batch}x{longest}"
+        return f"{longest}+{batch - 1}x{context}"
+
+    return [parse_mix(name(batch)) for batch in args.batch or common.BATCHES]
+
+
+def _as_cells(row: DenseRow) -> dict[str, object]:
+    cells: dict[str, object] = {"shape": row.case, "mix": row.mix, "CTAs": row.ctas}
+    once_a_step = f"{row.packing_us:.1f}+{row.schedule_us:.1f}"
+    return cells | common.time_cells(row) | {"a step": once_a_step, "route when timed": row.route}

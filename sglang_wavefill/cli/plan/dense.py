@@ -1,0 +1,67 @@
+"""`wavefill plan` on a GQA, MHA or MLA model."""
+
+import argparse
+import json
+from typing import Any
+
+from ...planner.dense.models import DenseModel
+from ...planner.dense.plan import DensePlan, cost_of_pins, plan_dense, predicted_us
+from ...planner.dense.routing import choose_dense_route
+from ...planner.devices import Gpu
+from ...planner.plan import Pins
+from ...planner.routing import Route
+from ..options import wants_fp8
+from .common import print_plans
+
+
+def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> None:
+    layers = model.layers(args.tp, wants_fp8(args))
+    route = choose_dense_route(gpu, layers, pins.force_ours)
+    plans = [plan_dense(gpu, layer, batch, pins) for layer in layers for batch in args.batch]
+    if args.json:
+        print(json.dumps([_as_json(gpu, plan, route) for plan in plans], indent=2))
+        return
+
+    costs = (cost_of_pins(gpu, plan.layer, plan.batch, pins) for plan in plans)
+    heading = f"{args.model}, {layers[0].shape} per rank, on {gpu}"
+    print_plans(heading, [_as_row(gpu, plan, route) for plan in plans], pins, costs)
+    if not route.ours:
+        print(f"The model stays on stock: {route.reason}.")
+    for plan in plans if args.explain else ():
+        print(f"\n{plan.layer.kind}: {plan.explain()}")
+
+
+def _as_json(gpu: Gpu, plan: DensePlan, route: Route) -> dict[str, Any]:
+    layer = plan.layer
+    of_layer = ("heads", "kv_heads", "dim", "v_dim", "mla", "fp8", "window")
+    of_plan = (
+        *("batch", "nsplit", "parts", "target_ctas", "pin_capped", "ctas", "sms", "ctas_per_sm"),
+        *("waves", "utilization", "scratch_bytes"),
+    )
+    return {
+        "layer": layer.kind,
+        **{name: getattr(layer, name) for name in of_layer},
+        **{name: getattr(plan, name) for name in of_plan},
+        "block_h": plan.tiling.block_h,
+        "predicted_us": round(predicted_us(gpu, plan), 2),
+        "route": route.name,
+        "reason": route.reason,
+        "explanation": plan.explain(),
+    }
+
+
+def _as_row(gpu: Gpu, plan: DensePlan, route: Route) -> dict[str, object]:
+    return {
+        "layer": plan.layer.kind,
+        "batch": plan.batch,
+        "BLOCK_H": plan.tiling.block_h,
+        "parts": f"{plan.parts} (capped)" if plan.pin_capped else plan.parts,
+        "NSPLIT": plan.nsplit,
+        "TARGET_CTAS": plan.target_ctas,
+        "CTAs": plan.ctas,
+        "per SM": plan.ctas_per_sm,
+        "waves": plan.waves,
+        "full": f"{plan.utilization:.0%}",
+        "us": f"{predicted_us(gpu, plan):.1f}",
+        "runs on": route.name,
+    }

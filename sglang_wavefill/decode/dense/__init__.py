@@ -1,0 +1,1 @@
+"""GQA, MHA and MLA: the public functions, and the checked decoder that engines hold."""

@@ -1,0 +1,83 @@
+"""Turns arguments into a `DenseCall`, refusing by name any that the kernels would misread.
+
+Reads no device memory.
+"""
+
+import torch
+from torch import Tensor
+
+from ...kernels.dense.call import DenseCall, latent_and_rope
+from ...planner.dense.layers import DenseLayer
+from ..expect import FLOATS, expect_number, expect_tensor
+
+HALVES = (torch.bfloat16, torch.float16)
+FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+INTEGERS = (torch.int32, torch.int64)
+# These keep the kernels' 32-bit arithmetic exact.
+MAX_ENTRIES = 1 << 30
+MAX_BATCH = 1 << 20
+MAX_SLOTS = (1 << 31) - 1
+
+
+def gqa_call(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
+    sm_scale: float, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float,
+) -> DenseCall:  # fmt: skip
+    _expect_queries_and_keys(q, "k_cache", k_cache, "kv heads")
+    expect_tensor("v_cache", v_cache, (k_cache.dtype,), (*k_cache.shape[:2], "dim"), q.device)
+    _expect_lists(kv_indptr, kv_indices, q)
+    if sinks is not None:
+        expect_tensor("sinks", sinks, FLOATS, (q.shape[1],), q.device)
+    if (cap := expect_number("logit_cap", logit_cap)) < 0:
+        raise ValueError(f"logit_cap must be positive, or 0 for none, not {cap}")
+    scale = expect_number("sm_scale", sm_scale) * expect_number("k_scale", k_scale)
+    v_scale = expect_number("v_scale", v_scale)
+    call = DenseCall(
+        q, None, k_cache, v_cache, kv_indptr, kv_indices, scale, v_scale, cap or None, sinks
+    )
+    return _if_served(call, "q, k_cache and v_cache")
+
+
+def mla_call(
+    q: Tensor, kv_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
+    sm_scale: float, v_dim: int, kv_scale: float,
+) -> DenseCall:  # fmt: skip
+    _expect_queries_and_keys(q, "kv_cache", kv_cache, 1)
+    _expect_lists(kv_indptr, kv_indices, q)
+    if not isinstance(v_dim, int) or not 1 <= v_dim <= q.shape[2]:
+        raise ValueError(f"v_dim must be an int from 1 to q's {q.shape[2]}, not {v_dim!r}")
+    kv_scale = expect_number("kv_scale", kv_scale)
+    scale = expect_number("sm_scale", sm_scale) * kv_scale
+    columns = (*latent_and_rope(q, v_dim), *latent_and_rope(kv_cache, v_dim))
+    return _if_served(DenseCall(*columns, kv_indptr, kv_indices, scale, kv_scale), "q and kv_cache")
+
+
+def layer_of(call: DenseCall, window: int = 0) -> DenseLayer:
+    mla = call.q_rope is not None
+    dim = call.first.shape[2] + mla * call.second.shape[2]
+    _, heads, v_dim = call.out_shape
+    return DenseLayer(heads, call.first.shape[1], dim, v_dim, mla, call.first.dtype in FP8S, window)
+
+
+def _expect_queries_and_keys(q: Tensor, name: str, cache: Tensor, kv_heads: int | str) -> None:
+    expect_tensor("q", q, HALVES, ("batch", "heads", "dim"), None)
+    expect_tensor(name, cache, (q.dtype, *FP8S), ("slots", kv_heads, q.shape[2]), q.device)
+    if len(q) > MAX_BATCH:
+        raise ValueError(f"q has more than {MAX_BATCH} requests")
+    if len(cache) > MAX_SLOTS:
+        raise ValueError(f"{name} has more than {MAX_SLOTS} slots")
+
+
+def _expect_lists(kv_indptr: Tensor, kv_indices: Tensor, q: Tensor) -> None:
+    expect_tensor("kv_indptr", kv_indptr, INTEGERS, (len(q) + 1,), q.device)
+    expect_tensor("kv_indices", kv_indices, INTEGERS, ("entries",), q.device)
+    if len(kv_indices) > MAX_ENTRIES:
+        raise ValueError(f"kv_indices has more than {MAX_ENTRIES} entries")
+
+
+def _if_served(call: DenseCall, names: str) -> DenseCall:
+    try:
+        layer_of(call)
+    except ValueError as error:
+        raise ValueError(f"{names} have a shape that is not served: {error}") from None
+    return call

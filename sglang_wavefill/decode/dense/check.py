@@ -1,0 +1,75 @@
+"""The start-up check of a dense layer kind: on the actual card, against the float64 reference."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...errors import Unsupported
+from ...kernels.balanced.schedule import launch_schedule, table_size
+from ...kernels.dense.call import DenseCall
+from ...kernels.dense.launch import launch_dense
+from ...kernels.dense.reference import dense_decode_reference
+from ...kernels.primitives import INTERPRETED
+from ...kernels.token_table import launch_packing
+from ...planner.dense.plan import DensePlan, most_parts, plan_dense
+from ...planner.devices import Gpu
+from ...planner.plan import Pins
+from ..compile_cache import discard_damaged_entries
+from ..verdict import require_match, running
+from .kind import Kind, cutting_of, launch_of
+from .synthetic import moved, random_call
+
+# Many tiles, an empty row, one key, ragged tiles, a row whose one index is -1, and padding.
+_LENGTHS = (300, 0, 1, 37, 1, 70, 0)
+# Uncut, then each level of the merge. The interpreter takes seconds for a hundred CTAs.
+_PARTS = (1, 4) if INTERPRETED else (1, 4, 16, 64, 256)
+
+
+def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned: bool) -> float:
+    """Returns the worst error seen. This compiles every binary that serving the kind launches."""
+    discard_damaged_entries()
+    # Built and solved on the CPU, so that the card under test does not mark its own work.
+    call = replace(random_call(kind, _LENGTHS, "cpu"), v_scale=0.75)
+    call.indices[3:300:7] = -1
+    call.indices[call.indptr[4]] = -1
+    reference, call = dense_decode_reference(call), moved(call, device)
+
+    plan, worst = plan_dense(gpu, kind.layer, len(_LENGTHS), pins), 0.0
+    for parts in _PARTS:
+        cut = replace(plan, parts=min(parts, most_parts(kind.layer, pins)), least_keys=1)
+        name = f"{launch_of(cut, tuned)} for {kind.layer}"
+        with running(name):
+            result = run_poisoned(call, cut, tuned)
+        worst = max(worst, require_match(name, result.cpu(), reference))
+    return worst
+
+
+def check_packing(device: torch.device, translated: bool) -> None:
+    """An engine's index lists: a row longer than the window, a short one, and padding."""
+    table, window = torch.arange(3 * 5_000, dtype=torch.int32).view(3, -1), 4_500
+    mapping = torch.arange(table.numel()).flip(0)
+    wanted = torch.cat([table[2, -window:], table[1, :3]])
+    wanted = mapping[wanted] if translated else wanted
+    rows, lengths = (torch.tensor(row, device=device) for row in ([2, 1, 0], [5_000, 3, 1]))
+    indptr, indices = (rows.new_zeros(size, dtype=torch.int32) for size in (4, len(wanted)))
+    newest = torch.ones_like(rows)
+    with running("the kernel that packs index lists"):
+        launch_packing(
+            table.to(device), rows, lengths, window, mapping.to(device) if translated else None,
+            indptr, indices, newest,
+        )  # fmt: skip
+    expected = [0, window, window + 3, window + 3], wanted.tolist(), [*wanted[[-4, -1]].tolist(), 0]
+    if (indptr.tolist(), indices.tolist(), newest.tolist()) != expected:
+        raise Unsupported("the kernel that packs index lists failed the start-up check")
+
+
+def run_poisoned(call: DenseCall, plan: DensePlan, tuned: bool) -> Tensor:
+    """One exact launch, with NaN wherever a kernel could read what it has not written."""
+    out = call.q.new_full(call.out_shape, math.nan)
+    table = call.q.new_full((table_size(len(out)),), -1, dtype=torch.int32)
+    scratch = call.q.new_full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
+    launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan))
+    launch_dense(call, out, table, scratch, launch_of(plan, tuned))
+    return out

@@ -1,0 +1,71 @@
+"""What an engine's dense backend holds: checked kernels, and scratch of its own."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...errors import Unsupported
+from ...kernels.balanced.schedule import launch_schedule
+from ...kernels.dense.call import DenseCall
+from ...kernels.dense.launch import launch_dense, suits_tuned_kernel
+from ...planner.dense.layers import DenseLayer
+from ...planner.dense.plan import DensePlan, plan_dense, scratch_bound
+from ...planner.devices import Gpu
+from ...planner.plan import Pins
+from ..verdict import tuned_or_plain
+from .check import check_kind
+from .kind import Kind, cutting_of, kind_of, launch_of
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One step's division of the work, for all layers of one shape."""
+
+    plan: DensePlan
+    table: Tensor
+
+
+class DenseDecoder:
+    """Once built, it allocates only results. Use each on one stream.
+
+    Raises `Unsupported` if the kernels fail the start-up check.
+    """
+
+    def __init__(self, gpu: Gpu, device: torch.device, kinds: Collection[Kind], pins: Pins) -> None:
+        self.gpu, self.pins = gpu, pins
+        self.layers = list(dict.fromkeys(kind.layer for kind in kinds))
+        self._check = partial(check_kind, gpu=gpu, pins=pins, device=device)
+        self.tuned, self._errors = tuned_or_plain(
+            lambda tuned: {kind: self._check(kind, tuned=tuned) for kind in kinds}, pins
+        )
+        size = max(scratch_bound(layer, pins) for layer in self.layers)
+        self.scratch = torch.empty(size, dtype=torch.uint8, device=device)
+
+    @property
+    def checked_error(self) -> float:
+        return max(self._errors.values())
+
+    def plan(self, layer: DenseLayer, batch: int) -> DensePlan:
+        return plan_dense(self.gpu, layer, batch, self.pins)
+
+    def schedule(self, plan: DensePlan, indptr: Tensor, entries: int, table: Tensor) -> Schedule:
+        launch_schedule(indptr, entries, table, cutting_of(plan))
+        return Schedule(plan, table)
+
+    def decode(self, schedule: Schedule, call: DenseCall, out: Tensor | None = None) -> Tensor:
+        """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
+        plan, kind = schedule.plan, kind_of(call, schedule.plan.layer.window)
+        if (kind.layer, len(call.q)) != (plan.layer, plan.batch):
+            raise Unsupported(
+                f"it is {len(call.q)} rows of {kind.layer}, not {plan.batch} of {plan.layer}"
+            )
+        if kind not in self._errors:  # Such as sinks that the model did not announce.
+            self._errors[kind] = self._check(kind, tuned=self.tuned)
+        out = call.q.new_empty(call.out_shape) if out is None else out
+        if not suits_tuned_kernel(call, out):
+            raise Unsupported("its queries or its cache are not aligned to 16 bytes")
+        launch_dense(call, out, schedule.table, self.scratch, launch_of(plan, self.tuned))
+        return out

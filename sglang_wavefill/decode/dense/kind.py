@@ -1,0 +1,36 @@
+"""What selects a dense binary, and a plan in the kernels' own terms."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...kernels.balanced.schedule import Cutting
+from ...kernels.dense.call import DenseCall
+from ...kernels.dense.launch import DenseLaunch
+from ...planner.dense.layers import DenseLayer
+from ...planner.dense.plan import CHANGE_KEYS, DensePlan
+from .arguments import layer_of
+
+
+@dataclass(frozen=True)
+class Kind:
+    layer: DenseLayer
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    capped: bool = False
+    sinks_dtype: torch.dtype | None = None
+
+
+def kind_of(call: DenseCall, window: int = 0) -> Kind:
+    sinks_dtype = None if call.sinks is None else call.sinks.dtype
+    dtypes = call.q.dtype, call.first.dtype
+    return Kind(layer_of(call, window), *dtypes, call.cap is not None, sinks_dtype)
+
+
+def cutting_of(plan: DensePlan) -> Cutting:
+    return Cutting(plan.parts, plan.least_keys, CHANGE_KEYS)
+
+
+def launch_of(plan: DensePlan, tuned: bool) -> DenseLaunch:
+    tiling = plan.tiling
+    return DenseLaunch(tuned, plan.parts, tiling.block_h, tiling.warps, tiling.tile, tiling.stages)

@@ -1,0 +1,65 @@
+"""Checks on a public function's arguments. Each raises a `ValueError` that names the argument."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from ..errors import Unsupported
+from ..planner.devices import Gpu
+from .device import describe_gpu
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def expect_tensor(
+    name: str,
+    tensor: Tensor,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int | str],
+    device: torch.device | None,
+) -> None:
+    """An axis given by name may have any size."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    if tensor.ndim != len(shape) or any(
+        isinstance(wanted, int) and wanted != size
+        for wanted, size in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but q is on {device}")
+    if tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        raise ValueError(f"{name} must be contiguous along its last axis")
+
+
+def expect_out(out: Tensor, shape: Sequence[int], q: Tensor) -> None:
+    expect_tensor("out", out, (q.dtype,), shape, q.device)
+    reach = shape[2]
+    for stride, size in sorted(zip(out.stride()[:2], shape[:2], strict=True)):
+        if size > 1 and stride < reach:
+            raise ValueError("out has rows that overlap")
+        reach += stride * (size - 1)
+
+
+def expect_number(name: str, value: float) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def expect_nsplit(nsplit: int | None) -> int | None:
+    if nsplit is not None and not (isinstance(nsplit, Integral) and nsplit >= 1):
+        raise ValueError(f"nsplit must be None or a whole number from 1, not {nsplit!r}")
+    return nsplit and int(nsplit)
+
+
+def expect_gpu(q: Tensor) -> Gpu:
+    try:
+        return describe_gpu(q.device)
+    except Unsupported as error:
+        raise ValueError(f"q is on an unsupported device: {error}") from None

@@ -1,0 +1,56 @@
+"""Builds the V4 backend, or says why the stock one should stay."""
+
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from ....decode.decoder import SparseDecoder
+from ....decode.device import describe_gpu
+from ....errors import Unsupported
+from ....planner.layers import LAYER_KINDS, MAX_HEADS, Layer, v4_layers
+from ....planner.plan import cost_of_pins
+from ....planner.routing import choose_route
+from ....settings import Settings
+from ...report import Served
+from . import releases
+from .backend import WavefillV4Backend
+
+
+def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
+    if runner.dtype != torch.bfloat16:
+        raise Unsupported(f"the model runs in {runner.dtype}, not bfloat16")
+    if type(stock) is not WavefillV4Backend.__base__:
+        raise Unsupported(f"SGLang chose {type(stock).__name__}, which we do not extend")
+    releases.require_hooks(stock)
+    pool = stock.token_to_kv_pool
+    ratios = releases.layer_ratios(pool)
+    if others := set(ratios.values()) - set(LAYER_KINDS):
+        raise Unsupported(f"layers with compress ratio {sorted(others)} are not served")
+    if others_named := releases.cache_layouts(pool) - {"v4"}:
+        raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
+
+    device = torch.device(runner.device, runner.gpu_id)
+    gpu = describe_gpu(device, settings.sm_count)
+    layers = _layers(runner, set(ratios.values()))
+    routes = [choose_route(gpu, layer, 1, settings.pins.force_ours) for layer in layers]
+    if not any(route.ours for route in routes):
+        raise Unsupported(
+            f"every layer is routed to stock on {gpu}: {routes[0].reason}. "
+            "If `wavefill bench` shows a win, set SGLANG_WAVEFILL_ROUTE=ours"
+        )
+
+    extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
+    page_sizes = (releases.window_page_size(pool), *sorted(extra_pages))
+    decoder = SparseDecoder(gpu, device, layers[0].heads, page_sizes, settings.pins)
+    served = Served(f"{layers[0].heads} heads", layers, cost_of_pins)
+    return WavefillV4Backend(runner, decoder, settings), served
+
+
+def _layers(runner: Any, ratios: set[int]) -> list[Layer]:
+    """As the config describes them. Each launch is planned from its own tensors' shapes."""
+    config = runner.model_config
+    heads = config.num_attention_heads // get_parallel().attn_tp_size
+    if heads > MAX_HEADS:
+        raise Unsupported(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
+    return v4_layers(heads, ratios, config.hf_text_config.index_topk, config.context_len)

@@ -1,0 +1,1 @@
+"""The balanced schedule and its merge. They know nothing of any cache's layout."""

@@ -1,0 +1,121 @@
+"""Joins the pieces of each request that was cut, in a fixed order, and zeroes the empty requests.
+
+A request of n pieces has n - 1 cuts, and a CTA stands at every cut. They share the request's
+outputs, so each reads about as much whether n is 2 or 200. The grid does not grow with the batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from ..primitives import (
+    LOG2E,
+    NO_PEAK,
+    launch_options,
+    reciprocal_or_zero,
+    round_to,
+    wait_for_previous_kernel,
+)
+from .schedule import COLUMNS, FIRST_PART, FIRST_REQUEST, LAST_PART, scratch_row
+
+# The merge is pure latency, so all that a CTA reads must be in flight at once. It takes up to
+# 4, 16, 64 or 256 pieces, each time of a quarter as many outputs.
+LEVELS = tl.constexpr(4)
+BLOCK_OUTPUTS = 2_048
+
+
+def partials_in(scratch: Tensor, parts: int, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Two rows for each part, in `out`'s dtype, and their log-sum-exps. `scratch` is bytes."""
+    _, heads, dim = out.shape
+    rows = 2 * parts * heads
+    middle = rows * dim * out.element_size()
+    if len(scratch) < middle + 4 * rows:
+        raise ValueError(f"scratch is too small for {parts} parts of {heads} heads")
+    return scratch[:middle].view(out.dtype), scratch[middle : middle + 4 * rows].view(torch.float32)
+
+
+def launch_merge(
+    table: Tensor, parts: int, indptr: Tensor, sinks: Tensor | None, out: Tensor,
+    partials: tuple[Tensor, Tensor], *, compile_only: bool = False,
+) -> CompiledKernel:  # fmt: skip
+    batch, heads, dim = out.shape
+    block_d = triton.next_power_of_2(dim)
+    block_h = min(BLOCK_OUTPUTS // block_d, max(triton.next_power_of_2(heads), 8))
+    return merge_balanced.run(
+        table, indptr, sinks, (out, *out.stride()[:2]), partials, batch,
+        HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+        grid=(triton.cdiv(heads, block_h), parts), **launch_options(compile_only),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["indptr", "sinks", "batch"])
+def merge_balanced(
+    table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    batch: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
+    # This kernel starts only after the attention kernel's own wait, so all before that is done.
+    row = table + part * COLUMNS
+    request = tl.load(row + FIRST_REQUEST)
+    first_part, last_part = tl.load(row + FIRST_PART), tl.load(row + LAST_PART)
+    for other in range(part, batch, tl.num_programs(1)):
+        if tl.load(indptr + other + 1) <= tl.load(indptr + other):
+            head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+            _store(out, other, head, dims, tl.zeros([BLOCK_H, BLOCK_D], tl.float32), HEADS, DIM)
+
+    pieces, share = last_part - first_part + 1, part - first_part - 1
+    if part == 0:
+        wait_for_previous_kernel()  # On the next kernel's behalf. Other idle CTAs leave at once.
+    elif (share >= 0) & (part <= last_part):
+        for level in tl.static_range(LEVELS):
+            if (pieces > 4**level) & (pieces <= 4 ** (level + 1)) & (share < 4**level):
+                _join(
+                    sinks, out, scratch, request, first_part, pieces, first_head, share,
+                    HEADS, DIM, BLOCK_H, BLOCK_D, 4**level,
+                )  # fmt: skip
+
+
+@triton.jit
+def _join(
+    sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    request: tl.tensor, first_part: tl.tensor, pieces: tl.tensor,
+    first_head: tl.tensor, share: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, SHARES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
+    OUTPUTS: tl.constexpr = BLOCK_H * BLOCK_D // SHARES
+    SHARE_D: tl.constexpr = OUTPUTS if OUTPUTS < BLOCK_D else BLOCK_D
+    head = first_head + share * OUTPUTS // BLOCK_D + tl.arange(0, OUTPUTS // SHARE_D)
+    dims = share % (BLOCK_D // SHARE_D) * SHARE_D + tl.arange(0, SHARE_D)
+    piece = tl.arange(0, 4 * SHARES)[None, :]
+    rows = scratch_row(first_part + piece, piece == 0) * HEADS + head[:, None]
+    live = (piece < pieces) & (head < HEADS)[:, None]
+    sink = tl.full(head.shape, -float("inf"), tl.float32)
+    if sinks is not None:
+        sink = tl.minimum(tl.load(sinks + head, head < HEADS, 0.0).to(tl.float32) * LOG2E, -NO_PEAK)
+    wait_for_previous_kernel()
+
+    partial_out, partial_lse = scratch
+    values = partial_out + rows[:, :, None] * DIM + dims[None, None, :]
+    values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
+    lse = tl.load(partial_lse + rows, live, -float("inf"))
+    peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
+    weight = tl.exp2(lse - peak[:, None])
+    factor = reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))
+    merged = tl.sum(values.to(tl.float32) * weight[:, :, None], 1) * factor[:, None]
+    _store(out, request, head, dims, merged, HEADS, DIM)
+
+
+@triton.jit
+def _store(
+    out: tl.tuple, request: tl.tensor, head: tl.tensor, dims: tl.tensor, values: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    base, stride_request, stride_head = out
+    starts = base + tl.cast(request, tl.int64) * stride_request + head.to(tl.int64) * stride_head
+    live = (head < HEADS)[:, None] & (dims < DIM)[None, :]
+    tl.store(starts[:, None] + dims[None, :], round_to(values, base.dtype.element_ty), live)

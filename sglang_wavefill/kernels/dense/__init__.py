@@ -1,0 +1,1 @@
+"""Decode over every listed key: GQA, MHA and MLA."""

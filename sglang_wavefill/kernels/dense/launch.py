@@ -1,0 +1,79 @@
+"""Launches one layer of dense decode on a schedule: the attention kernel, then the merge."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from ..balanced.merge import launch_merge, partials_in
+from ..primitives import INTERPRETED, launch_options
+from .call import DenseCall
+from .plain import dense_plain
+
+KERNEL_NAMES = ("dense_tuned", "dense_plain", "cut_into_parts", "merge_balanced")
+# The interpreter's time goes by the tile, and a GPU's shared memory by the key.
+PLAIN_TILE = 128 if INTERPRETED else 16
+
+
+@dataclass(frozen=True)
+class DenseLaunch:
+    """Everything about a launch that is settled before its tensors are known."""
+
+    tuned: bool
+    parts: int
+    block_h: int
+    warps: int
+    tile: int
+    stages: int
+
+    def __str__(self) -> str:
+        kernel = "tuned" if self.tuned else "plain"
+        return f"the {kernel} kernel at BLOCK_H={self.block_h} on {self.parts} parts"
+
+
+def suits_tuned_kernel(call: DenseCall, out: Tensor) -> bool:
+    """It moves 16 bytes at a time."""
+    return all(
+        (tensor.data_ptr() | (tensor.stride(0) | tensor.stride(1)) * tensor.element_size()) % 16
+        == 0
+        for tensor in (call.q, call.q_rope, call.first, call.second, out)
+        if tensor is not None
+    )
+
+
+def launch_dense(
+    call: DenseCall, out: Tensor, table: Tensor, scratch: Tensor, launch: DenseLaunch, *,
+    compile_only: bool = False,
+) -> tuple[CompiledKernel, CompiledKernel]:  # fmt: skip
+    """Allocates nothing and never synchronises. The arguments must have been validated.
+
+    `table` must hold the schedule of `call.indptr` on `launch.parts` parts.
+    """
+    heads, (slots, kv_heads, dim) = call.q.shape[1], call.first.shape
+    partials = partials_in(scratch, launch.parts, out)
+    if launch.tuned:
+        from .tuned import dense_tuned  # Late: Gluon's API moves, and plain must not care.
+
+        attend, block_h = dense_tuned, launch.block_h
+        tiling = {"TILE": launch.tile, "STAGES": launch.stages, "num_warps": launch.warps}
+    else:
+        attend, block_h, tiling = dense_plain, 16, {"TILE": PLAIN_TILE, "num_warps": 4}
+    # An MLA without RoPE columns reads none, but needs something to point at.
+    second_dim = call.second.shape[2]
+    q_rope, second = (call.q_rope, call.second) if second_dim else (call.q, call.first)
+    kernel = attend.run(
+        *map(_strided, (call.q, q_rope, call.first, second)), slots,
+        call.indptr, call.indices, table, call.sinks, _strided(out), partials,
+        call.scale, call.cap, call.v_scale,
+        HEADS=heads, GROUP=heads // kv_heads, DIM=dim, SECOND_DIM=second_dim, BLOCK_H=block_h,
+        grid=(kv_heads * math.ceil(heads // kv_heads / block_h), launch.parts),
+        num_stages=1, **tiling, **launch_options(compile_only),
+    )  # fmt: skip
+    return kernel, launch_merge(
+        table, launch.parts, call.indptr, call.sinks, out, partials, compile_only=compile_only
+    )
+
+
+def _strided(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
+    return None if tensor is None else (tensor, tensor.stride(0), tensor.stride(1))

@@ -1,0 +1,98 @@
+"""Dense decode in plain Triton: the tuned kernel's twin, with the same arguments and schedule.
+
+It runs in the interpreter, takes any alignment, and stands in wherever the tuned kernel does not
+compile.
+"""
+
+import triton
+import triton.language as tl
+
+from ..balanced.schedule import read_part, read_piece, scratch_row
+from ..primitives import (
+    INTERPRETED,
+    NO_PEAK,
+    log_sum_exp,
+    reciprocal_or_zero,
+    round_to,
+    sink_mass,
+    wait_for_previous_kernel,
+)
+from .signature import UNSPECIALISED, base2_logits, head_tile, row_starts
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def dense_plain(
+    q: tl.tuple, q_rope: tl.tuple, first: tl.tuple, second: tl.tuple, slots: tl.tensor,
+    indptr: tl.tensor, indices: tl.tensor, table: tl.tensor,
+    sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SECOND_DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    DTYPE: tl.constexpr = q[0].dtype.element_ty
+    DOT: tl.constexpr = tl.float32 if INTERPRETED else DTYPE  # Its bf16 dot is wrong.
+    V_DIM: tl.constexpr = SECOND_DIM if q_rope is None else DIM
+    kv_head, first_head, live_heads = head_tile(tl.program_id(0), GROUP, BLOCK_H)
+    head, real = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_H) < live_heads
+    part, dims = tl.program_id(1), tl.arange(0, _padded(V_DIM))[None, :]
+    wait_for_previous_kernel()
+
+    begin, end, first_request, end_request = read_part(table, part)
+    for request in range(first_request, end_request):
+        start, stop, opens, whole = read_piece(indptr, request, begin, end)
+        queries = _load_rows(q, request, head, real, DIM, DOT)
+        if q_rope is not None:
+            rope_queries = _load_rows(q_rope, request, head, real, SECOND_DIM, DOT)
+        peak = tl.full([BLOCK_H], NO_PEAK, tl.float32)
+        total = tl.zeros([BLOCK_H], tl.float32)
+        acc = tl.zeros([BLOCK_H, _padded(V_DIM)], tl.float32)
+        for tile_start in range(start, stop, TILE):
+            entries = tile_start + tl.arange(0, TILE)
+            slot = tl.load(indices + entries, entries < stop, -1)
+            live = (slot >= 0) & (slot < slots)
+            keys = _load_rows(first, slot, kv_head, live, DIM, DOT)
+            values = _load_rows(second, slot, kv_head, live, SECOND_DIM, DOT)
+            dots = tl.dot(queries, tl.trans(keys))
+            if q_rope is not None:
+                dots = tl.dot(rope_queries, tl.trans(values), dots)
+                values = keys
+            logits = tl.where(live[None, :], base2_logits(dots, scale, cap), -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(logits, 1))
+            decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
+            peak, total = new_peak, total * decay + tl.sum(p, 1)
+            acc = tl.dot(p.to(DOT), values, acc * decay[:, None])
+
+        stored = real[:, None] & (dims < V_DIM)
+        if sinks is not None:
+            total += tl.where(whole, sink_mass(tl.load(sinks + head, real, 0.0), peak), 0.0)
+        result = round_to(acc * (reciprocal_or_zero(total) * v_scale)[:, None], DTYPE)
+        if whole & (start < stop):
+            tl.store(row_starts(out, request, head)[:, None] + dims, result, stored)
+        elif start < stop:
+            row = scratch_row(part, opens) * HEADS + head
+            tl.store(scratch[0] + row[:, None] * V_DIM + dims, result, stored)
+            tl.store(scratch[1] + row, log_sum_exp(peak, total), real)
+
+
+@triton.constexpr_function
+def _padded(dim: int) -> int:
+    return max(1 << (dim - 1).bit_length(), 16)
+
+
+@triton.jit
+def _load_rows(
+    tensor: tl.tuple, outer: tl.tensor, inner: tl.tensor, live: tl.tensor,
+    DIM: tl.constexpr, DOT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Zero-padded to a power of two. One of the two indices is a vector."""
+    STORED: tl.constexpr = tensor[0].dtype.element_ty
+    dims = tl.arange(0, _padded(DIM))[None, :]
+    sources, exists = row_starts(tensor, outer, inner)[:, None] + dims, live[:, None] & (dims < DIM)
+    if STORED.is_fp8():
+        # Moved into the same fields of a float16, a byte is its value over a power of two.
+        byte = tl.load(sources.to(tl.pointer_type(tl.uint8)), exists, 0).to(tl.uint16)
+        bits = ((byte & 0x80) << 8) | ((byte & 0x7F) << (10 - STORED.fp_mantissa_width))
+        halves = bits.to(tl.uint16).to(tl.float16, bitcast=True)
+        return (halves.to(tl.float32) * 2.0 ** (15 - STORED.exponent_bias)).to(DOT)
+    else:
+        return tl.load(sources, exists, 0.0).to(DOT)

@@ -1,0 +1,39 @@
+"""Dense decode in float64, written to be obviously right."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from .call import DenseCall
+
+
+def dense_decode_reference(call: DenseCall) -> Tensor:
+    out = call.q.new_zeros(call.out_shape, dtype=torch.float64)
+    bounds = itertools.pairwise(call.indptr.tolist())
+    for request, (start, stop) in zip(range(len(out)), bounds, strict=False):
+        slots = call.indices[start:stop].long()
+        slots = slots[(slots >= 0) & (slots < len(call.first))]
+        if len(slots) == 0:
+            continue
+        q, keys = call.q[request].double(), _rows(call.first, slots)
+        if call.q_rope is not None:
+            q = torch.cat([q, call.q_rope[request].double()], -1)
+            keys = torch.cat([keys, _rows(call.second, slots)], -1)
+        logits = (
+            torch.einsum("hgd,thd->hgt", q.unflatten(0, (keys.shape[1], -1)), keys) * call.scale
+        )
+        if call.cap is not None:
+            logits = call.cap * torch.tanh(logits / call.cap)
+        if call.sinks is not None:
+            logits = torch.cat([logits, call.sinks.double().view(*logits.shape[:2], 1)], -1)
+        weights = logits.softmax(-1)[..., : len(slots)]
+        values = _rows(call.values, slots) * call.v_scale
+        out[request] = torch.einsum("hgt,thd->hgd", weights, values).flatten(0, 1)
+    return out
+
+
+def _rows(cache: Tensor, slots: Tensor) -> Tensor:
+    """As integers, because torch cannot index every FP8 dtype."""
+    bits = cache.view(torch.int8 if cache.element_size() == 1 else torch.int16)
+    return bits[slots].view(cache.dtype).double()

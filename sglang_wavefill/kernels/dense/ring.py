@@ -1,0 +1,101 @@
+"""Asynchronous copies of keys and queries into shared memory.
+
+A ring is `(first, second, has_key, successors)`, each with a stage for every tile in flight. Rows
+are held as 16-bit words whatever their dtype, and are padded with zeros to a power of two.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from ..fragments import FLAT, copy_async
+
+
+@gluon.constexpr_function
+def _row_words(cache: gl.dtype, dim: int, slices: int) -> int:
+    """At least one MMA step for each slice."""
+    return max(1 << (dim * cache.primitive_bitwidth // 16 - 1).bit_length(), 16 * slices, 32)
+
+
+@gluon.constexpr_function
+def _swizzle(element: gl.dtype, width: int) -> gl.SwizzledSharedLayout:
+    """Spreads any eight rows over the banks, 16 bytes at a time."""
+    vector = 128 // element.primitive_bitwidth
+    chunks = width // vector
+    return gl.SwizzledSharedLayout(vector, max(8 // chunks, 1), min(chunks, 8), [1, 0])
+
+
+@gluon.jit
+def allocate(
+    CACHE: gl.constexpr, DIM: gl.constexpr, SLICES: gl.constexpr,
+    STAGES: gl.constexpr, TILE: gl.constexpr,
+) -> gl.shared_memory_descriptor:  # fmt: skip
+    WORDS: gl.constexpr = _row_words(CACHE, DIM, SLICES)
+    return gl.allocate_shared_memory(gl.int16, [STAGES, TILE, WORDS], _swizzle(gl.int16, WORDS))
+
+
+@gluon.jit
+def allocate_lists(INDEX: gl.constexpr, STAGES: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    has_key = gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT)
+    return has_key, gl.allocate_shared_memory(INDEX, [STAGES, TILE], FLAT)
+
+
+@gluon.jit
+def allocate_queries(
+    CACHE: gl.constexpr, WORDS: gl.constexpr, BLOCK_H: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """An element for each word of a key, so against FP8 it is a pair of dimensions."""
+    ELEMENT: gl.constexpr = gl.int32 if CACHE.is_fp8() else gl.int16
+    return gl.allocate_shared_memory(ELEMENT, [BLOCK_H, WORDS], _swizzle(ELEMENT, WORDS))
+
+
+@gluon.jit
+def start_tile(
+    ring: gl.tuple, stage: gl.tensor, tile_slots: gl.tensor, caches: gl.tuple,
+    indices: gl.tensor, ahead: gl.tensor, end: gl.tensor,
+    DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    """Gather a tile into a stage, with the slots of the stage's next tile, from entry `ahead`.
+
+    An ordinary load of those would queue behind these copies, and stall the loop.
+    """
+    first_stages, second_stages, has_key, successors = ring
+    first, second, slots = caches
+    live = (tile_slots >= 0) & (tile_slots < slots)
+    has_key.index(stage).store(live.to(gl.int32))
+    _copy_rows(first_stages.index(stage), first[0], tile_slots.to(gl.int32), first[1], live, DIM)
+    _copy_rows(
+        second_stages.index(stage), second[0], tile_slots.to(gl.int32), second[1], live, SECOND_DIM
+    )
+    LANES: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    entries = ahead + gl.arange(0, has_key.shape[1], LANES)
+    copy_async(successors.index(stage), indices + entries, entries < end)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def start_queries(
+    buffer: gl.shared_memory_descriptor, q: gl.tuple, request: gl.tensor,
+    first_head: gl.tensor, live_heads: gl.tensor, DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    """They join the next tile's group of copies."""
+    base, stride_request, stride_head = q
+    VECTOR: gl.constexpr = 128 // buffer.dtype.primitive_bitwidth
+    ROWS: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [gl.num_warps(), 1], [1, 0])
+    head = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, ROWS))
+    base += gl.cast(request, gl.int64) * stride_request
+    _copy_rows(buffer, base, first_head + head, stride_head, head < live_heads, DIM)
+
+
+@gluon.jit
+def _copy_rows(
+    buffer: gl.shared_memory_descriptor, base: gl.tensor, rows: gl.tensor, stride: gl.tensor,
+    live: gl.tensor, DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    """Rows that are not live are zero-filled, and never read."""
+    BITS: gl.constexpr = DIM * base.dtype.element_ty.primitive_bitwidth
+    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    starts = (base + rows.to(gl.int64) * stride).to(gl.pointer_type(buffer.dtype))
+    starts = gl.multiple_of(starts[:, None], [16, 16])
+    exists = live[:, None] & (columns < BITS // buffer.dtype.primitive_bitwidth)
+    copy_async(buffer, starts + columns, exists, cache_modifier=".cg")

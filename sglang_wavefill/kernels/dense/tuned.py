@@ -1,0 +1,173 @@
+"""The tuned kernel's main loop.
+
+A CTA streams its part's keys through a ring in shared memory, in tiles that ignore where requests
+end, so its copies never pause. A tile that spans requests is used once for each of them.
+
+Tensors are `[slice, token or word, head]`. A warp owns a slice of the dimensions, in `K · q` and in
+`V · p` alike, and repeats the softmax for itself. Heads lie on the MMA's short axis, so a group of
+8 needs no padding. A tile passes two barriers, which the compiler places:
+
+    |  K · q over the warp's slice  |  sum the slices, softmax, V · p, refill the stage
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from ..balanced.schedule import read_part, read_piece, scratch_row
+from ..fragments import axis
+from ..primitives import (
+    NO_PEAK,
+    log_sum_exp,
+    reciprocal_or_zero,
+    sink_mass,
+    wait_for_previous_kernel,
+)
+from .operands import as_operand, as_rows, by_slice, keep, load_queries, store_rows, unpack
+from .ring import allocate, allocate_lists, allocate_queries, start_queries, start_tile
+from .signature import UNSPECIALISED, base2_logits, head_tile, row_starts
+
+
+@gluon.jit(do_not_specialize=UNSPECIALISED)
+def dense_tuned(
+    q: gl.tuple, q_rope: gl.tuple, first: gl.tuple, second: gl.tuple, slots: gl.tensor,
+    indptr: gl.tensor, indices: gl.tensor, table: gl.tensor,
+    sinks: gl.tensor, out: gl.tuple, scratch: gl.tuple,
+    scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
+    BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
+) -> None:  # fmt: skip
+    SLICES: gl.constexpr = gl.num_warps()
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SLICES, 1, 1], [1, 16, 8])
+    A: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
+    B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
+    PER_TOKEN: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, MMA))
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [SLICES, 1], [1, 0]))
+    EXCHANGE: gl.constexpr = gl.SwizzledSharedLayout(8, 32 // BLOCK_H, BLOCK_H // 8, [2, 1, 0])
+    CACHE: gl.constexpr = first[0].dtype.element_ty
+    DTYPE: gl.constexpr = q[0].dtype.element_ty
+    MLA: gl.constexpr = q_rope is not None
+    V_DIM: gl.constexpr = DIM if MLA else SECOND_DIM
+
+    first_stages = allocate(CACHE, DIM, SLICES, STAGES, TILE)
+    second_stages = allocate(CACHE, SECOND_DIM, SLICES, STAGES, TILE)
+    value_stages = first_stages if MLA else second_stages
+    has_key, successors = allocate_lists(indices.dtype.element_ty, STAGES, TILE)
+    ring = (first_stages, second_stages, has_key, successors)
+    scores = gl.allocate_shared_memory(gl.float32, [SLICES, TILE, BLOCK_H], EXCHANGE)
+    q_buffer = allocate_queries(CACHE, first_stages.shape[2], BLOCK_H)
+    if MLA:
+        rope_buffer = allocate_queries(CACHE, second_stages.shape[2], BLOCK_H)
+
+    kv_head, first_head, live_heads = head_tile(gl.program_id(0), GROUP, BLOCK_H)
+    caches = (row_starts(first, 0, kv_head), first[1]), (row_starts(second, 0, kv_head), second[1])
+    caches += (slots,)
+    part, rows, head = gl.program_id(1), gl.arange(0, TILE, PER_ROW), axis(BLOCK_H, 2, MMA)
+    wait_for_previous_kernel()
+
+    begin, end, first_request, end_request = read_part(table, part)
+    if begin >= end:
+        return
+    # Ordinary loads queue behind copies, so all that the first piece needs go before them.
+    first_slots = ()
+    for i in gl.static_range(STAGES):
+        entries = begin + i * TILE + rows
+        first_slots += (gl.load(indices + entries, entries < end, -1),)
+    piece = read_piece(indptr, first_request, begin, end)
+    if sinks is not None:
+        sink = gl.load(sinks + first_head + head, head < live_heads, 0.0)
+    start_queries(q_buffer, q, first_request, first_head, live_heads, DIM)
+    if MLA:
+        start_queries(rope_buffer, q_rope, first_request, first_head, live_heads, SECOND_DIM)
+    for i in gl.static_range(STAGES):
+        ahead = begin + (i + STAGES) * TILE
+        start_tile(ring, i, first_slots[i], caches, indices, ahead, end, DIM, SECOND_DIM)
+
+    tile_start, stage, queries_land_at = begin, 0, begin
+    for request in range(first_request, end_request):
+        if tile_start < queries_land_at:  # The last piece was shorter than the ring.
+            async_copy.commit_group()
+            async_copy.wait_group(0)
+        async_copy.wait_group(STAGES - 1)
+        queries = load_queries(q_buffer, DTYPE, SLICES, B)
+        if MLA:
+            rope_queries = load_queries(rope_buffer, DTYPE, SLICES, B)
+        start, stop, opens, whole = piece
+        if request + 1 < end_request:
+            piece = read_piece(indptr, request + 1, begin, end)
+            start_queries(q_buffer, q, request + 1, first_head, live_heads, DIM)
+            if MLA:
+                start_queries(rope_buffer, q_rope, request + 1, first_head, live_heads, SECOND_DIM)
+        queries_land_at = tile_start + STAGES * TILE
+
+        peak = gl.full([1, 1, BLOCK_H], NO_PEAK, gl.float32, MMA)
+        mass = gl.zeros([1, TILE, BLOCK_H], gl.float32, MMA)
+        accs = ()
+        for _ in gl.static_range(len(queries)):
+            accs += (gl.zeros([SLICES, value_stages.shape[2] // SLICES, BLOCK_H], gl.float32, MMA),)
+        position = start
+        while position < stop:
+            async_copy.wait_group(STAGES - 1)
+            dots = gl.zeros([SLICES, TILE, BLOCK_H], gl.float32, MMA)
+            dots = _add_dots(dots, first_stages.index(stage), queries, CACHE)
+            if MLA:
+                dots = _add_dots(dots, second_stages.index(stage), rope_queries, CACHE)
+            # Take the rest from the stage before the barrier, so that refilling needs no other.
+            words = by_slice(value_stages.index(stage), SLICES).permute([0, 2, 1]).load(A)
+            live = has_key.index(stage).load(PER_TOKEN)[None, :][:, :, None] != 0
+            ahead = tile_start + STAGES * TILE
+            next_slots = gl.where(ahead + rows < end, successors.index(stage).load(PER_ROW), -1)
+            scores.store(dots)
+
+            dots = scores.slice(0, 1).load(MMA)
+            for i in gl.static_range(1, SLICES):
+                dots += scores.slice(i, 1).load(MMA)
+            low, high, token = start - tile_start, stop - tile_start, axis(TILE, 1, MMA)
+            live &= (token >= low) & (token < high)
+            logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
+            new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
+            decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
+            peak, mass = new_peak, mass * decay + p
+            weights = as_operand(p.to(queries[0].dtype), B).broadcast_to([SLICES, TILE, BLOCK_H])
+            # A weight of zero would not keep out another request's NaN.
+            key = axis(TILE, 2, A)
+            values, earlier, accs = (
+                unpack(keep(words, (key >= low) & (key < high)), CACHE),
+                accs,
+                (),
+            )
+            for i in gl.static_range(len(values)):
+                accs += (mma_v2(values[i], weights, earlier[i] * decay),)
+
+            position = gl.minimum(tile_start + TILE, stop)
+            if high >= TILE:
+                ahead += STAGES * TILE
+                start_tile(ring, stage, next_slots, caches, indices, ahead, end, DIM, SECOND_DIM)
+                tile_start, stage = tile_start + TILE, gl.where(stage == STAGES - 1, 0, stage + 1)
+
+        if start < stop:
+            total, row = (
+                gl.sum(mass, 1, keep_dims=True),
+                scratch_row(part, opens) * HEADS + first_head,
+            )
+            if whole:
+                if sinks is not None:
+                    total += sink_mass(sink, peak)
+                target, stride = row_starts(out, request, first_head), gl.cast(out[2], gl.int64)
+            else:
+                gl.store(scratch[1] + row + head, log_sum_exp(peak, total), head < live_heads)
+                target, stride = scratch[0] + row * V_DIM, gl.cast(V_DIM, gl.int64)
+            result = as_rows(accs, reciprocal_or_zero(total) * v_scale, DTYPE)
+            store_rows(target, stride, live_heads, result, V_DIM)
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _add_dots(
+    dots: gl.tensor, tile: gl.shared_memory_descriptor, queries: gl.tuple, CACHE: gl.constexpr
+) -> gl.tensor:
+    A: gl.constexpr = gl.DotOperandLayout(0, dots.type.layout, 2)
+    keys = unpack(by_slice(tile, dots.shape[0]).load(A), CACHE)
+    for i in gl.static_range(len(keys)):
+        dots = mma_v2(keys[i], queries[i], dots)
+    return dots

@@ -1,0 +1,81 @@
+"""Packs a step's index lists out of an engine's table of each request's slots.
+
+The engine may rewrite its table while a graph still runs, so the layers read this copy.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .primitives import launch_options, wait_for_previous_kernel
+
+KERNEL_NAMES = ("count_keys", "copy_slots")
+BLOCK = tl.constexpr(2_048)
+# Long lists are shared among CTAs, up to about this many in all.
+COPYING_CTAS = 1_024
+NO_WINDOW = (1 << 31) - 1
+
+
+def launch_packing(
+    table: Tensor, rows: Tensor, lengths: Tensor, window: int, mapping: Tensor | None,
+    indptr: Tensor, indices: Tensor, newest: Tensor, *, compile_only: bool = False,
+) -> tuple[object, object]:  # fmt: skip
+    """List the last `window` (or if 0, all) of the slots `table[rows[r], : lengths[r]]`.
+
+    Each is translated by `mapping`, if there is one. `newest[r]` gets the last of request `r`.
+    Table row 0 is the engine's padding, which gets an empty list, and slot 0 to write to.
+    """
+    batch, options = len(rows), launch_options(compile_only)
+    counted = count_keys.run(
+        rows, lengths, indptr, batch, window or NO_WINDOW, grid=(1,), num_warps=8, **options
+    )
+    shares = min(
+        triton.cdiv(window or table.shape[1], BLOCK.value), triton.cdiv(COPYING_CTAS, batch)
+    )
+    return counted, copy_slots.run(
+        table, table.stride(0), rows, lengths, mapping, indptr, indices, len(indices), newest,
+        grid=(batch, shares), num_warps=8, **options,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows", "lengths", "batch", "window"])
+def count_keys(
+    rows: tl.tensor, lengths: tl.tensor, indptr: tl.tensor, batch: tl.tensor, window: tl.tensor
+) -> None:
+    wait_for_previous_kernel()
+    total = 0
+    tl.store(indptr, 0)
+    for first in range(0, batch, BLOCK):
+        request = first + tl.arange(0, BLOCK)
+        length = tl.load(lengths + request, request < batch, 0).to(tl.int32)
+        # Padding follows the real requests, so the first is taken for one whatever its row.
+        padding = (tl.load(rows + request, request < batch, 0) == 0) & (length == 1) & (request > 0)
+        keys = tl.where(padding, 0, tl.minimum(length, window))
+        tl.store(indptr + request + 1, total + tl.cumsum(keys, 0), request < batch)
+        total += tl.sum(keys, 0)
+
+
+@triton.jit(do_not_specialize=["stride_row", "rows", "lengths", "capacity"])
+def copy_slots(
+    table: tl.tensor, stride_row: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
+    mapping: tl.tensor, indptr: tl.tensor, indices: tl.tensor, capacity: tl.tensor,
+    newest: tl.tensor,
+) -> None:  # fmt: skip
+    request, share = tl.program_id(0), tl.program_id(1)
+    wait_for_previous_kernel()
+    start, stop = tl.load(indptr + request), tl.load(indptr + request + 1)
+    row_end = table + tl.load(rows + request).to(tl.int64) * stride_row + tl.load(lengths + request)
+    if share == 0:
+        tl.store(newest + request, _slots_at(row_end - 1, start < stop, mapping))
+    for first in range(start + share * BLOCK, stop, tl.num_programs(1) * BLOCK):
+        entries = first + tl.arange(0, BLOCK)
+        listed = entries < tl.minimum(stop, capacity)
+        tl.store(indices + entries, _slots_at(row_end + (entries - stop), listed, mapping), listed)
+
+
+@triton.jit
+def _slots_at(entries: tl.tensor, listed: tl.tensor, mapping: tl.tensor) -> tl.tensor:
+    slots = tl.load(entries, listed, 0)
+    if mapping is not None:
+        slots = tl.load(mapping + slots, listed, 0)
+    return slots

@@ -1,0 +1,1 @@
+"""Plans for GQA, MHA and MLA layers, on the balanced schedule."""

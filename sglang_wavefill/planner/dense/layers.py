@@ -1,0 +1,76 @@
+"""A kind of dense attention layer, as one rank sees it."""
+
+from dataclasses import dataclass
+
+MAX_HEADS = 256
+DIM_GRAIN = 16
+MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64
+
+
+@dataclass(frozen=True)
+class DenseLayer:
+    """Raises `ValueError` for a shape that the kernels do not take."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    """Of a query and a key. For MLA it is the latent and the RoPE columns together."""
+    v_dim: int
+    mla: bool = False
+    fp8: bool = False
+    window: int = 0
+    """The most keys that a request attends to, or 0 for all."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.heads <= MAX_HEADS:
+            raise ValueError(f"{self.heads} heads is outside 1 to {MAX_HEADS}")
+        if self.kv_heads < 1 or self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        widths = {
+            "key dim": (self.dim, DIM_GRAIN, MAX_DIM),
+            "value dim": (self.v_dim, DIM_GRAIN, MAX_DIM),
+        }
+        if self.mla:
+            widths = {
+                "v_dim": (self.v_dim, DIM_GRAIN, MAX_LATENT_DIM),
+                "RoPE dim": (self.dim - self.v_dim, 0, MAX_ROPE_DIM),
+            }
+        for name, (width, least, most) in widths.items():
+            if width % DIM_GRAIN or not least <= width <= most:
+                raise ValueError(
+                    f"{name} {width} is not a multiple of {DIM_GRAIN} from {least} to {most}"
+                )
+
+    @property
+    def kind(self) -> str:
+        return "window" if self.window else "full"
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def row_dims(self) -> tuple[int, int]:
+        """The two runs of a cache that a key has for each KV head: K and V, or latent and RoPE."""
+        return (self.v_dim, self.dim - self.v_dim) if self.mla else (self.dim, self.v_dim)
+
+    @property
+    def key_bytes(self) -> int:
+        """For one KV head."""
+        return sum(self.row_dims) * (1 if self.fp8 else 2)
+
+    @property
+    def shape(self) -> str:
+        """
+        >>> DenseLayer(32, 8, 192, 128, fp8=True).shape, DenseLayer(16, 1, 576, 512, True).shape
+        ('32/8x192-128 FP8', 'MLA 16')
+        """
+        dims = self.dim if self.dim == self.v_dim else f"{self.dim}-{self.v_dim}"
+        heads = f"MLA {self.heads}" if self.mla else f"{self.heads}/{self.kv_heads}x{dims}"
+        return heads + " FP8" * self.fp8
+
+    def keys_at(self, context: int) -> int:
+        return min(context, self.window or context)
+
+    def __str__(self) -> str:
+        return self.shape + (f" window {self.window}" if self.window else "")

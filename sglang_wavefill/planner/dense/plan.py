@@ -1,0 +1,160 @@
+"""Chooses the persistent grid of a layer kind and batch. The device divides the work among it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ..devices import Gpu
+from ..layers import TYPICAL_CONTEXT
+from ..occupancy import ceil_div, waves
+from ..plan import NO_PINS, Pins
+from .layers import DenseLayer
+from .tiling import Tiling, tiling_for
+
+MOST_PARTS = 256
+# A part with fewer keys costs more in the merge than it saves.
+LEAST_KEYS = 32
+CHANGE_KEYS = 48
+FULL_ENOUGH = 0.9
+
+# From sweeps on an H100: a call's fixed time, a CTA's time for a key when memory does not bind,
+# and the share of the nominal bandwidth that scattered rows reach.
+START_US, KEY_US, ACHIEVED_BANDWIDTH = 4.0, 0.028, 0.89
+# Each byte of a partial result is written and read back, at the end, when nothing else runs.
+PARTIAL_WEIGHT = 2
+
+
+@dataclass(frozen=True)
+class DensePlan:
+    layer: DenseLayer
+    batch: int
+    tiling: Tiling
+    parts: int
+    """The batch's keys are cut into this many equal runs, each with a CTA for every head tile."""
+    least_keys: int
+    target_ctas: int
+    """The pin, or else `ctas`."""
+    pin_capped: bool
+    sms: int
+    ctas_per_sm: int
+    """As many as the grid needs to run in one wave, or as fit."""
+
+    @property
+    def ctas(self) -> int:
+        return self.parts * _head_tiles(self.layer, self.tiling)
+
+    @property
+    def nsplit(self) -> int:
+        """Parts for each request, rounded up. A long one takes them from the short ones."""
+        return ceil_div(self.parts, self.batch)
+
+    @property
+    def waves(self) -> int:
+        return waves(self.ctas, self.sms, self.ctas_per_sm).count
+
+    @property
+    def utilization(self) -> float:
+        return waves(self.ctas, self.sms, self.ctas_per_sm).utilization
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.parts * _part_bytes(self.layer)
+
+    def summary(self) -> str:
+        return (
+            f"{self.layer} TARGET_CTAS={self.target_ctas} NSPLIT={self.nsplit} "
+            f"BLOCK_H={self.tiling.block_h} waves={self.waves} ({self.utilization:.0%} full)"
+            f"{', pin capped' if self.pin_capped else ''}"
+        )
+
+    def explain(self) -> str:
+        return (
+            f"The keys of {self.batch} requests are cut into {self.parts} equal parts at replay. "
+            f"With {self.ctas // self.parts} head tile(s) that is {self.ctas} CTAs, which fill "
+            f"{self.utilization:.0%} of {self.waves} wave(s) of "
+            f"{self.sms} SMs x {self.ctas_per_sm}."
+        )
+
+
+@lru_cache(maxsize=8_192)
+def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) -> DensePlan:
+    """Never reads lengths, which are all 1 while a graph is captured.
+
+    >>> from ..devices import GPUS
+    >>> plan_dense(GPUS["h100"], DenseLayer(32, 8, 128, 128), batch=48).summary()
+    '32/8x128 TARGET_CTAS=384 NSPLIT=1 BLOCK_H=8 waves=1 (97% full)'
+    """
+    if batch < 1:
+        raise ValueError(f"batch must be at least 1, not {batch}")
+    tiling = tiling_for(layer, gpu.architecture, pins.block_h)
+    head_tiles, most = _head_tiles(layer, tiling), most_parts(layer, pins)
+    resident = pins.ctas_per_sm or tiling.footprint(layer).ctas_per_sm(gpu.architecture)
+    pinned = batch * pins.nsplit if pins.nsplit else ceil_div(pins.target_ctas or 0, head_tiles)
+    if layer.window and not pinned:
+        most = min(most, batch * ceil_div(layer.window, LEAST_KEYS))
+    parts = min(pinned, most) or _full_wave(gpu.sms, layer, batch, tiling, resident, most)
+    ctas = parts * head_tiles
+    return DensePlan(
+        layer=layer,
+        batch=batch,
+        tiling=tiling,
+        parts=parts,
+        least_keys=1 if pins.nsplit else LEAST_KEYS,
+        target_ctas=pins.target_ctas if pins.target_ctas and not pins.nsplit else ctas,
+        pin_capped=parts < pinned or tiling.block_h < (pins.block_h or 0),
+        sms=gpu.sms,
+        ctas_per_sm=pins.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
+    )
+
+
+def most_parts(layer: DenseLayer, pins: Pins) -> int:
+    return min(MOST_PARTS, pins.scratch_limit // _part_bytes(layer))
+
+
+def scratch_bound(layer: DenseLayer, pins: Pins) -> int:
+    """For any batch and any lengths."""
+    return most_parts(layer, pins) * _part_bytes(layer)
+
+
+def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
+    """For that many keys in the batch, or else for the typical context."""
+    layer = plan.layer
+    keys = keys or plan.batch * layer.keys_at(TYPICAL_CONTEXT)
+    working = min(plan.parts, max(ceil_div(keys, plan.least_keys), plan.batch))
+    partial_bytes = 0 if plan.batch % working == 0 else working * _part_bytes(layer) // 2
+    bytes_per_us = gpu.gigabytes_per_second * 1e3 * ACHIEVED_BANDWIDTH
+    memory_us = keys * layer.kv_heads * layer.key_bytes / bytes_per_us
+    crowding = plan.ctas_per_sm if layer.mla else 1  # MLA's warps fill an SM's arithmetic units.
+    waves_us = plan.waves * crowding * keys / working * KEY_US
+    return START_US + max(memory_us, waves_us) + PARTIAL_WEIGHT * partial_bytes / bytes_per_us
+
+
+def cost_of_pins(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins) -> float:
+    """The predicted time with the pins, over the time with the planner's own choice."""
+    unpinned = plan_dense(gpu, layer, batch, Pins(ctas_per_sm=pins.ctas_per_sm))
+    return predicted_us(gpu, plan_dense(gpu, layer, batch, pins)) / predicted_us(gpu, unpinned)
+
+
+def _full_wave(
+    sms: int, layer: DenseLayer, batch: int, tiling: Tiling, resident: int, most: int
+) -> int:
+    """The smallest wave that whole parts for each request fill. Failing that, the smallest wave.
+
+    Even lengths are then cut only inside requests, and with one part to a request, not at all.
+    """
+    head_tiles = _head_tiles(layer, tiling)
+    fewest = min(tiling.ctas_per_sm, resident)
+    crowds = range(fewest, fewest + 1 if layer.mla else min(2 * fewest, resident) + 1)
+    for slots in (crowd * sms for crowd in crowds):
+        parts = min(slots // head_tiles, most) // batch * batch
+        if parts * head_tiles >= FULL_ENOUGH * slots:
+            return parts
+    return max(min(fewest * sms // head_tiles, most), 1)
+
+
+def _head_tiles(layer: DenseLayer, tiling: Tiling) -> int:
+    return layer.kv_heads * ceil_div(layer.group, tiling.block_h)
+
+
+def _part_bytes(layer: DenseLayer) -> int:
+    """Two pieces, each a 16-bit row and a float32 log-sum-exp for every head."""
+    return 2 * layer.heads * (2 * layer.v_dim + 4)

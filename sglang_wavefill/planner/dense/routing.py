@@ -1,0 +1,29 @@
+"""Whether a dense model's decode goes to our kernels or stays on the engine's default backend."""
+
+from collections.abc import Iterable
+
+from ..devices import Gpu
+from ..routing import Route, is_measured
+from .layers import DenseLayer
+
+# Past this, each further head tile reads and multiplies every key again, and kernels that take 64
+# heads at once are faster.
+MOST_HEADS_PER_KEY = 16
+
+
+def choose_dense_route(
+    gpu: Gpu,
+    layers: Iterable[DenseLayer],
+    force_ours: bool = False,
+    default_is_triton: bool = False,
+) -> Route:
+    """One choice for the whole model."""
+    if force_ours:
+        return Route(True, "SGLANG_WAVEFILL_ROUTE=ours")
+    group = max(layer.group for layer in layers)
+    heads = f"{group} query heads to a KV head"
+    if group <= MOST_HEADS_PER_KEY:
+        return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
+    if default_is_triton:
+        return Route(True, "faster than SGLang's Triton backend on an H100")
+    return Route(False, f"with {heads}, FlashAttention 3 can be faster on an H100")

@@ -1,0 +1,129 @@
+"""Inputs that have broken other decode kernels. Outputs, scratch and unused slots hold NaN."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_wavefill.decode.dense.synthetic import with_caches
+from sglang_wavefill.kernels.dense.call import latent_and_rope
+from tests.helpers import DEVICE, KERNELS, ints
+
+from .helpers import BF16, E4M3, FAMILIES, assert_right, call_of, flat_call, gqa, solve, usual
+
+pytestmark = pytest.mark.parametrize("tuned", KERNELS)
+families = pytest.mark.parametrize("family", FAMILIES)
+
+
+@families
+@pytest.mark.parametrize("lengths", [(5, 7, 9, 0), (0, 0, 5, 0, 0, 7)])
+def test_empty_rows_are_exact_zeros(family, lengths, tuned):
+    call = call_of(usual(family), lengths)
+    for parts in (1, 4):
+        result = solve(call, tuned, parts)
+        assert_right(result, call)
+        assert (result[ints(lengths) == 0] == 0).all()
+
+
+@families
+def test_a_batch_with_no_keys_at_all(family, tuned):
+    call = replace(call_of(usual(family), (5, 7)), indptr=ints([0, 0, 0]))
+    assert (solve(call, tuned, 3) == 0).all()
+
+
+@families
+def test_one_key_on_twenty_parts(family, tuned):
+    assert (solve(flat_call(usual(family), {3: 2.5}, [[3]]), tuned, 20) == 2.5).all()
+
+
+@families
+@pytest.mark.parametrize("cache", [BF16, E4M3])
+def test_junk_beyond_the_length_changes_no_bit(family, cache, tuned):
+    kind = usual(family, cache=cache)
+    dirty, clean = (call_of(kind, [13], page_size=4, unused=byte) for byte in (0xFF, 0))
+    dirty = replace(dirty, indices=torch.cat([dirty.indices, ints([0] * 40)]))
+    assert torch.equal(solve(dirty, tuned, 2), solve(clean, tuned, 2))
+
+
+@families
+@pytest.mark.parametrize("absent", [-1, 6, 1 << 30])
+def test_an_index_outside_the_cache_is_no_key(family, absent, tuned):
+    call = flat_call(usual(family), {5: 3.0}, [[5] + [absent] * 63, [absent]])
+    for parts in (1, 4):
+        first, second = solve(call, tuned, parts)
+        assert (first == 3).all() and (second == 0).all()
+
+
+def test_an_int64_index_does_not_wrap_into_the_cache(tuned):
+    call = flat_call(gqa(), {1: 1.0, 5: 3.0}, [[5, 1]])
+    call = replace(call, indptr=call.indptr.long(), indices=call.indices.long())
+    call.indices[1] += 1 << 32
+    assert (solve(call, tuned, 1) == 3).all()
+
+
+@pytest.mark.parametrize("parts", [1, 2, 8, 33])
+def test_a_sink_counts_once(parts, tuned):
+    call = flat_call(gqa(), {1: 1.0}, [[1, 1, 1]])
+    call = replace(call, sinks=torch.zeros(8, device=DEVICE))
+    assert (solve(call, tuned, parts) == 0.75).all()
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 32])
+def test_each_head_reads_its_own_kv_head(group, dim, tuned):
+    call = flat_call(gqa(4 * group, 4, dim), {1: 0.0}, [[1] * 9])
+    numbers = torch.arange(4, device=DEVICE)
+    call.second[1] = numbers[:, None]
+    for parts in (1, 2):
+        assert (solve(call, tuned, parts)[0] == numbers.repeat_interleave(group)[:, None]).all()
+
+
+@families
+def test_one_requests_nan_stays_out_of_its_neighbours(family, tuned):
+    call = flat_call(usual(family), {1: 1.0, 2: torch.nan, 3: 3.0}, [[1] * 5, [2] * 3, [3] * 40])
+    for parts in (1, 2):
+        before, spoilt, after = solve(call, tuned, parts)
+        assert (before == 1).all() and spoilt.isnan().all() and (after == 3).all()
+
+
+@families
+def test_a_key_past_two_to_the_31_elements(family, tuned):
+    call = flat_call(usual(family, cache=E4M3), {2: 3.0}, [[2]])
+    pool = torch.empty((1 << 31) + 4_096, dtype=E4M3, device=DEVICE)  # Barely touched.
+
+    def spread(cache):
+        return pool.as_strided(cache.shape, (1 << 30, *cache.stride()[1:])).copy_(cache)
+
+    assert (solve(with_caches(call, spread), tuned, 1) == 3).all()
+
+
+@families
+def test_caches_and_queries_may_have_any_strides(family, tuned):
+    call = call_of(usual(family), (40, 3, 70))
+
+    def head_major(rows):
+        wide = rows.new_full((rows.shape[1], len(rows) + 1, rows.shape[2] + 32), torch.nan)
+        return wide.transpose(0, 1)[1:, :, 16:-16].copy_(rows)
+
+    strided = replace(with_caches(call, head_major), q=head_major(call.q))
+    assert torch.equal(solve(strided, tuned, 3), solve(call, tuned, 3))
+
+
+def test_the_lists_need_not_start_at_zero(tuned):
+    call = call_of(gqa(), (9, 40, 3))
+    call = replace(call, q=call.q[1:], indptr=call.indptr[1:])
+    assert_right(solve(call, tuned, 3), call)
+
+
+@pytest.mark.parametrize("indptr", [[0, 900, 900], [-50, 3, 5], [5, 0, 5], [0, (1 << 31) - 1, 2]])
+def test_a_wrong_indptr_reads_nothing_outside_the_indices(indptr, tuned):
+    call = flat_call(gqa(), {1: 1.0, 2: 9.0}, [[2] * 60, [1] * 5, [2] * 900])
+    call = replace(call, q=call.q[:2], indptr=ints(indptr), indices=call.indices[60:65])
+    result = solve(call, tuned, 3)
+    assert (result == 1).any() and not (result > 1).any()
+
+
+def test_mla_queries_may_come_in_two_tensors(tuned):
+    call = call_of(usual("mla"), (40, 3))
+    rope = latent_and_rope(torch.cat([call.q[..., :128], call.q_rope], -1), 128)[1]
+    assert_right(solve(replace(call, q=call.q.clone(), q_rope=rope), tuned, 2), call)

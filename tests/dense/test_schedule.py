@@ -1,0 +1,111 @@
+"""Seeded properties of the balanced schedule, read from the table that the kernel writes."""
+
+import random
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+
+from sglang_wavefill.kernels.balanced.schedule import (
+    COLUMNS,
+    MOST_PARTS,
+    Cutting,
+    launch_schedule,
+    table_size,
+)
+from sglang_wavefill.kernels.token_table import launch_packing
+from sglang_wavefill.planner.dense import plan
+from tests.helpers import DEVICE, ints
+
+
+def schedule(lengths, cutting):
+    """Each part's row, and its pieces as (request, start, stop)."""
+    indptr = [0, *accumulate(lengths)]
+    table = torch.full((table_size(len(lengths)),), -1, dtype=torch.int32, device=DEVICE)
+    launch_schedule(ints(indptr), indptr[-1], table, cutting)
+    rows = table[: cutting.parts * COLUMNS.value].view(cutting.parts, -1)[:, :6].tolist()
+    pieces = [
+        [
+            (request, max(begin, indptr[request]), min(end, indptr[request + 1]))
+            for request in range(first, last)
+            if lengths[request]
+        ]
+        for begin, end, first, last, *_ in rows
+    ]
+    return rows, pieces
+
+
+def loads(pieces):
+    return [sum(stop - start for _, start, stop in part) for part in pieces]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_key_is_in_one_part_and_the_merge_finds_every_piece(seed):
+    draw = random.Random(seed)
+    scale = draw.choice([3, 100, 5_000, 1 << 20])
+    lengths = [
+        draw.choice([0, 1, scale, draw.randint(1, scale)])
+        for _ in range(draw.choice([1, 2, 9, 255, 256, 257, 700]))
+    ]
+    cutting = Cutting(draw.choice([1, 2, 33, 132, 256]), draw.choice([1, 32]), draw.choice([0, 48]))
+    rows, pieces = schedule(lengths, cutting)
+
+    in_order = [piece for part in pieces for piece in part]
+    assert all(start < stop for _, start, stop in in_order)
+    assert all(a[2] == b[1] for a, b in pairwise(in_order)) and sum(loads(pieces)) == sum(lengths)
+    holders = {}
+    for number, part in enumerate(pieces):
+        for request, *_ in part:
+            holders.setdefault(request, []).append(number)
+    for number, (_, _, request, _, first_part, last_part) in enumerate(rows):
+        if pieces[number]:
+            assert holders[request] == [*range(first_part, last_part + 1)]
+        else:
+            assert not first_part < number <= last_part
+
+    gap, live = cutting.change_keys, sum(map(bool, lengths))
+    fair_share = (sum(lengths) + gap * live) / (0.9 * cutting.parts)
+    for part, load in zip(pieces, loads(pieces), strict=True):
+        charged = load + gap * (len(part) - 1) * (len({*lengths} - {0}) > 1)
+        assert charged <= max(fair_share, cutting.least_keys / 0.9) + 1
+
+
+def test_equal_lengths_are_cut_evenly_and_only_inside_requests():
+    _, pieces = schedule([2_048] * 64, Cutting(132, 32, 48))
+    assert loads(pieces) == [1_024] * 128 + [0] * 4 and max(map(len, pieces)) == 1
+
+
+def test_nearly_equal_lengths_leave_no_slivers():
+    _, pieces = schedule([2_048 + i * 7 % 11 for i in range(64)], Cutting(64, 32, 48))
+    assert [len(part) for part in pieces] == [1] * 64
+
+
+def test_padded_rows_change_nothing():
+    lengths, cutting = [5_000, 17, 900], Cutting(33, 32, 48)
+    assert schedule(lengths + [0] * 300, cutting) == schedule(lengths, cutting)
+
+
+def test_a_small_batch_leaves_parts_empty():
+    assert loads(schedule([100], Cutting(132, 32, 48))[1]) == [25] * 4 + [0] * 128
+
+
+def test_the_planner_asks_for_no_more_parts_than_the_kernels_take():
+    assert MOST_PARTS.value == plan.MOST_PARTS
+    with pytest.raises(ValueError, match="257 parts"):
+        schedule([5], Cutting(257))
+
+
+@pytest.mark.parametrize(("window", "translated"), [(0, False), (3, False), (2_100, True)])
+def test_packing_lists_each_requests_last_slots(window, translated):
+    table = torch.randperm(4 * 4_200, device=DEVICE).int().view(4, -1)
+    mapping = torch.randperm(table.numel(), device=DEVICE) if translated else None
+    rows, lengths = [0, 3, 1, 2, 0, 0], [1, 4_200, 2, 0, 1, 1]
+    indptr, indices, newest = ints([-1] * 7), ints([-1] * 4_300), ints([-1] * 6).long()
+    launch_packing(table, ints(rows), ints(lengths), window, mapping, indptr, indices, newest)
+
+    slots = mapping[table] if translated else table
+    wanted = [slots[row, :n][-window:].tolist() for row, n in zip(rows[:4], lengths, strict=False)]
+    wanted += [[], []]
+    assert [indices[a:b].tolist() for a, b in pairwise(indptr.tolist())] == wanted
+    assert newest.tolist() == [listed[-1] if listed else 0 for listed in wanted]
+    assert (indices[indptr[-1] :] == -1).all()
