@@ -19,10 +19,10 @@ LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
 PROBED_TOKENS = list(range(100, 30_000, 500))
 # Allows for sampling noise in two means over a few hundred steps.
 MOST_OF_STOCK_NOISE = 1.25
-ARMS = {
-    "stock": {"backend": "dsv4", "shim": "seed"},
-    "wavefill": {"backend": "wavefill", "shim": "seed", "route": "ours"},
-    "broken": {"backend": "wavefill", "shim": "seed break", "route": "ours"},
+ARMS: dict[str, dict[str, Any]] = {
+    "stock": {"ours": False, "shim": "seed"},
+    "wavefill": {"ours": True, "shim": "seed", "route": "ours"},
+    "broken": {"ours": True, "shim": "seed break", "route": "ours"},
 }
 
 
@@ -57,13 +57,10 @@ def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
 def main() -> int:
     args = parse_options(__doc__)
 
-    shape = {"heads": args.heads, "layers": LAYERS, "tokens": CONTEXT + NEW_TOKENS}
-    shape["context_limit"] = args.context_limit
+    shape = {"batches": (SMALL, LARGE), "layers": LAYERS, "tokens": CONTEXT + NEW_TOKENS}
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         servers = {
-            name: stack.enter_context(
-                Server(args.work / name, batches=(SMALL, LARGE), **shape, **arm)
-            )
+            name: stack.enter_context(Server(args, name, **shape, **arm))
             for name, arm in ARMS.items()
         }
         runs = dict(zip(ARMS, pool.map(decode, servers.values()), strict=True))
@@ -82,9 +79,9 @@ def main() -> int:
             arms[name]["mean_gap"] <= MOST_OF_STOCK_NOISE * arms["stock"]["mean_gap"]
         )
         print(name, arms[name])
-    record = {"heads": args.heads, "flags": servers["wavefill"].flags, "arms": arms}
+    record = {"flags": servers["wavefill"].flags, "arms": arms}
     record["log"] = servers["wavefill"].lines("wavefill active")
-    args.save.write_text(json.dumps(provenance() | record, indent=1) + "\n")
+    args.save.write_text(json.dumps(provenance(args) | record, indent=1) + "\n")
     return 0 if arms["wavefill"]["agrees"] and not arms["broken"]["agrees"] else 1
 
 

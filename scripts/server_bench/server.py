@@ -1,4 +1,4 @@
-"""A local SGLang server on a V4-Flash-shaped model with dummy weights."""
+"""A local SGLang server with dummy weights."""
 
 import argparse
 import json
@@ -16,6 +16,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from models import DENSE, dense_config, v4_config
+
 HERE = Path(__file__).resolve().parent
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TIMEOUT_S = 400
@@ -23,7 +25,10 @@ TIMEOUT_S = 400
 
 def parse_options(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--heads", type=int, choices=(16, 64), required=True)
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("--heads", type=int, choices=(16, 64), help="of a V4-Flash rank")
+    model.add_argument("--model", choices=DENSE, help="a dense model instead")
+    parser.add_argument("--stock", help="a backend to name in both arms, in place of the default")
     parser.add_argument("--context-limit", type=int, default=4_096)
     parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
     parser.add_argument("--save", type=Path, required=True)
@@ -35,13 +40,14 @@ def prompts(count: int, tokens: int) -> list[list[int]]:
     return [generator.choices(range(10, 30_000), k=tokens) for _ in range(count)]
 
 
-def provenance() -> dict[str, Any]:
+def provenance(args: argparse.Namespace) -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     packages = ("sglang-wavefill", "sglang", "torch", "triton")
     return {
         "format_version": 1,
         "gpu": subprocess.check_output(query, text=True).strip(),
         "versions": {name: metadata.version(name) for name in packages},
+        **({"model": args.model} if args.model else {"heads": args.heads}),
     }
 
 
@@ -49,18 +55,26 @@ class Server:
     """Starts on construction, so that several can load at once. Stops as its `with` block ends."""
 
     def __init__(
-        self, folder: Path, *, backend: str, heads: int, layers: int, batches: Sequence[int],
-        tokens: int, context_limit: int, shim: str = "", route: str = "auto",
+        self, args: argparse.Namespace, arm: str, *, ours: bool, batches: Sequence[int],
+        tokens: int, layers: int | None = None, shim: str = "", route: str = "auto",
     ) -> None:  # fmt: skip
-        self.backend, self.shim = backend, f"{shim} pad" if heads < 64 else shim
+        folder = args.work / arm
+        self.ours, self.shim = ours, f"{shim} pad" if args.heads == 16 else shim
         self.log, self.port = folder / "server.log", _free_port()
-        _write_model(folder, heads, layers)
+        config = dense_config(args.model, layers) if args.model else v4_config(args.heads, layers)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
         _declare_shim(folder)
+        backend = f"--attention-backend {args.stock} " if args.stock else ""
+        if ours:
+            backend += f"--{'decode-' if args.stock else ''}attention-backend wavefill "
+        # V4's pages hold 256 tokens, and its window pool is a share of the whole.
+        room = max(batches) * (tokens + 256) * (1 if args.model else 2)
         self.flags = (
-            f"--attention-backend {backend} --load-format dummy --skip-tokenizer-init "
-            f"--context-length {context_limit} --mem-fraction-static 0.95 --random-seed 1 "
-            f"--max-running-requests {max(batches)} --swa-full-tokens-ratio 0.6 "
-            f"--max-total-tokens {2 * max(batches) * (tokens + 256)} --decode-log-interval 20 "
+            f"{backend}--load-format dummy --skip-tokenizer-init "
+            f"--context-length {args.context_limit} --mem-fraction-static 0.95 --random-seed 1 "
+            f"--max-running-requests {max(batches)} --max-total-tokens {room} "
+            f"--swa-full-tokens-ratio {1 if args.model else 0.6} --decode-log-interval 20 "
             f"--disable-prefill-cuda-graph --cuda-graph-bs-decode {' '.join(map(str, batches))}"
         )
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
@@ -98,8 +112,8 @@ class Server:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"the server did not start: see {self.log}")
             time.sleep(0.25)
-        if bool(self.lines("wavefill active")) != (self.backend == "wavefill"):
-            raise RuntimeError(f"the server is not running {self.backend}: see {self.log}")
+        if bool(self.lines("wavefill active")) != self.ours:
+            raise RuntimeError(f"the server is running the wrong backend: see {self.log}")
         if not all(self.lines(f"shim: {name}") for name in self.shim.split() if name != "break"):
             raise RuntimeError(f"the shim did not run: see {self.log}")
 
@@ -122,14 +136,6 @@ def _free_port() -> int:
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
-
-
-def _write_model(folder: Path, heads: int, layers: int) -> None:
-    config = json.loads((HERE / "v4_flash_small_experts.json").read_text())
-    config |= {"num_attention_heads": heads, "o_groups": heads // 8, "num_hidden_layers": layers}
-    config["compress_ratios"] = [0, 0, *((4, 128)[i % 2] for i in range(layers - 2))]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _declare_shim(folder: Path) -> None:

@@ -2,12 +2,13 @@
 
 pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
 seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
-break   Make our kernel skip the window's last tile, once it has passed the start-up check.
+break   Make our kernel skip the newest 32 keys, once it has passed the start-up check.
 """
 
 import os
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,19 +16,24 @@ import torch
 FP8_WEIGHT_STD = 64.0
 # Sharpens attention as training does. With flat scores its output would be near zero.
 KEY_NORM_GAIN = 2.0
+PROJECTION_GAINS = {"qkv_proj.weight": 1.7, "self_attn.q_proj.weight": 3.0}
 
 
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    weights = "sglang.srt.model_loader.weight_utils.initialize_dummy_weights"
     hooks = {
-        "pad": ("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", "AFTER", pad),
-        "seed": ("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", "AFTER", seed),
-        "break": ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_a_tile),
+        "pad": [(weights, "AFTER", pad)],
+        "seed": [(weights, "AFTER", seed)],
+        "break": [
+            ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_a_tile),
+            ("sglang_wavefill.engines.sglang.dense.steps.Steps.prepare", "BEFORE", shorten),
+        ],
     }
     for name in os.environ["BENCH_SHIM"].split():
-        target, when, hook = hooks[name]
-        HookRegistry.register(target, hook, HookType[when])
+        for target, when, hook in hooks[name]:
+            HookRegistry.register(target, hook, HookType[when])
 
 
 def pad(_: None, model: torch.nn.Module) -> None:
@@ -56,7 +62,8 @@ def seed(_: None, model: torch.nn.Module) -> None:
             is_key = name.endswith(("kv_norm.weight", "compressor.norm.weight"))
             values = (1 + 0.1 * values) * (KEY_NORM_GAIN if is_key else 1)
         elif parameter.ndim > 1 and "embed" not in name:
-            values /= parameter.shape[-1] ** 0.5
+            gain = next((g for end, g in PROJECTION_GAINS.items() if name.endswith(end)), 1)
+            values *= gain / parameter.shape[-1] ** 0.5
         elif "hc_" in name or "bias" in name:
             values *= 0.1
         parameter.copy_(values)
@@ -66,3 +73,10 @@ def seed(_: None, model: torch.nn.Module) -> None:
 def skip_a_tile(decoder: Any, plan: Any, q: Any, caches: Any, *rest: Any) -> Any:
     window, *extra = caches
     return (decoder, plan, q, [replace(window, lengths=window.lengths - 32), *extra], *rest), {}
+
+
+def shorten(steps: Any, batch: Any) -> Any:
+    kept = {
+        name: getattr(batch, name) for name in ("batch_size", "req_pool_indices", "seq_lens_sum")
+    }
+    return (steps, SimpleNamespace(seq_lens=(batch.seq_lens - 32).clamp(min=1), **kept)), {}

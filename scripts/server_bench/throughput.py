@@ -1,17 +1,27 @@
 """Decode tokens/s of stock and wavefill servers, taking turns on one GPU."""
 
 import json
+import random
 import re
 import statistics
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from typing import Any
 
 from server import Server, parse_options, prompts, provenance
 
-BATCHES = (48, 64, 80, 96, 128, 136)
-LAYERS, CONTEXT, NEW_TOKENS = 43, 2_048, 160
-TURNS = ("dsv4", "wavefill", "wavefill", "dsv4")
+V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 128, 136), (1, 8, 32, 64)
+CONTEXT, SHORT, NEW_TOKENS = 2_048, 64, 160
+TURNS = ("stock", "wavefill", "wavefill", "stock")
 DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]+)")
+
+
+def uneven_lengths(count: int, longest: int) -> list[int]:
+    """One long request first, then log-normal ones, with as many tokens in all as the even set."""
+    draws = [random.Random(seed).lognormvariate(0, 1) for seed in range(count - 1)]
+    share = (count * CONTEXT - longest) / sum(draws)
+    return [longest, *(min(int(draw * share), longest) for draw in draws)]
 
 
 def rates(server: Server, inputs: list[list[int]]) -> list[float]:
@@ -22,37 +32,45 @@ def rates(server: Server, inputs: list[list[int]]) -> list[float]:
     return [float(match[2]) for match in found if int(match[1]) == len(inputs)][1:]
 
 
+def compare(
+    servers: dict[str, Server], name: str, lengths: Sequence[int], batches: Sequence[int]
+) -> Iterator[dict[str, Any]]:
+    inputs = [p[:n] for p, n in zip(prompts(len(lengths), max(lengths)), lengths, strict=True)]
+    with ThreadPoolExecutor() as pool:  # Untimed. The timed requests then hit the prefix cache.
+        list(pool.map(lambda server: server.generate(inputs, 2), servers.values()))
+    for batch in batches:
+        samples: dict[str, list[float]] = {arm: [] for arm in TURNS}
+        for arm in TURNS:
+            samples[arm] += rates(servers[arm], inputs[:batch])
+        stock, ours = (statistics.median(values) for values in samples.values())
+        print(f"{name}, batch {batch}: stock {stock:.0f}, wavefill {ours:.0f}, {ours / stock:.3f}x")
+        yield {"prompts": name, "batch": batch, "ratio": ours / stock, "tokens_per_second": samples}
+
+
 def main() -> None:
     args = parse_options(__doc__)
-    inputs = prompts(max(BATCHES), CONTEXT)
+    batches = DENSE_BATCHES if args.model else V4_BATCHES
+    sets = {"even": ([CONTEXT] * max(batches), batches)}
+    if args.model:
+        sets["uneven"] = uneven_lengths(max(batches), args.context_limit // 2), batches[1:]
+        sets["short"] = [SHORT] * max(batches), (batches[0], batches[-1])
 
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+    with ExitStack() as stack:
         servers = {
-            backend: stack.enter_context(
-                Server(
-                    args.work / backend, backend=backend, heads=args.heads, layers=LAYERS,
-                    batches=BATCHES, tokens=CONTEXT + NEW_TOKENS, context_limit=args.context_limit,
-                )
+            arm: stack.enter_context(
+                Server(args, arm, ours=arm != "stock", batches=batches, tokens=CONTEXT + NEW_TOKENS)
             )
-            for backend in set(TURNS)
-        }  # fmt: skip
-        list(pool.map(Server.wait_until_ready, servers.values()))
-        # Prefill once, untimed. The timed requests then hit the prefix cache.
-        list(pool.map(lambda server: server.generate(inputs, 2), servers.values()))
-        rows = []
-        for batch in BATCHES:
-            samples: dict[str, list[float]] = {backend: [] for backend in TURNS}
-            for backend in TURNS:
-                samples[backend] += rates(servers[backend], inputs[:batch])
-            stock, ours = (statistics.median(values) for values in samples.values())
-            print(f"batch {batch}: stock {stock:.0f}, wavefill {ours:.0f}, {ours / stock:.3f}x")
-            rows.append({"batch": batch, "ratio": ours / stock, "tokens_per_second": samples})
+            for arm in set(TURNS)
+        }
+        for server in servers.values():
+            server.wait_until_ready()
+        rows = [row for name, each in sets.items() for row in compare(servers, name, *each)]
 
     print(f"geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}x")
-    ours_server = servers["wavefill"]
-    record = {"heads": args.heads, "flags": ours_server.flags, "rows": rows}
-    record["log"] = ours_server.lines("wavefill active") + ours_server.lines("wavefill plan")
-    args.save.write_text(json.dumps(provenance() | record) + "\n")
+    ours = servers["wavefill"]
+    record = {"flags": ours.flags, "rows": rows}
+    record["log"] = ours.lines("wavefill active") + ours.lines("wavefill plan")
+    args.save.write_text(json.dumps(provenance(args) | record) + "\n")
 
 
 if __name__ == "__main__":

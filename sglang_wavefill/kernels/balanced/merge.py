@@ -18,12 +18,13 @@ from ..primitives import (
     round_to,
     wait_for_previous_kernel,
 )
-from .schedule import COLUMNS, FIRST_PART, FIRST_REQUEST, LAST_PART, scratch_row
+from .schedule import COLUMNS, FIRST_PART, FIRST_REQUEST, LAST_PART, lse_index, scratch_row
 
 # The merge is pure latency, so all that a CTA reads must be in flight at once. It takes up to
 # 4, 16, 64 or 256 pieces, each time of a quarter as many outputs.
 LEVELS = tl.constexpr(4)
-BLOCK_OUTPUTS = 2_048
+# A CTA is one warp: Triton's sums across warps cost microseconds on tiles this wide.
+BLOCK_OUTPUTS = 512
 
 
 def partials_in(scratch: Tensor, parts: int, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,11 +43,11 @@ def launch_merge(
 ) -> CompiledKernel:  # fmt: skip
     batch, heads, dim = out.shape
     block_d = triton.next_power_of_2(dim)
-    block_h = min(BLOCK_OUTPUTS // block_d, max(triton.next_power_of_2(heads), 8))
+    block_h = BLOCK_OUTPUTS // block_d
     return merge_balanced.run(
         table, indptr, sinks, (out, *out.stride()[:2]), partials, batch,
         HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
-        grid=(triton.cdiv(heads, block_h), parts), **launch_options(compile_only),
+        grid=(triton.cdiv(heads, block_h), parts), num_warps=1, **launch_options(compile_only),
     )  # fmt: skip
 
 
@@ -92,7 +93,7 @@ def _join(
     head = first_head + share * OUTPUTS // BLOCK_D + tl.arange(0, OUTPUTS // SHARE_D)
     dims = share % (BLOCK_D // SHARE_D) * SHARE_D + tl.arange(0, SHARE_D)
     piece = tl.arange(0, 4 * SHARES)[None, :]
-    rows = scratch_row(first_part + piece, piece == 0) * HEADS + head[:, None]
+    rows = scratch_row(first_part + piece, piece == 0)
     live = (piece < pieces) & (head < HEADS)[:, None]
     sink = tl.full(head.shape, -float("inf"), tl.float32)
     if sinks is not None:
@@ -100,9 +101,9 @@ def _join(
     wait_for_previous_kernel()
 
     partial_out, partial_lse = scratch
-    values = partial_out + rows[:, :, None] * DIM + dims[None, None, :]
+    values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
     values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
-    lse = tl.load(partial_lse + rows, live, -float("inf"))
+    lse = tl.load(partial_lse + lse_index(rows, head[:, None]), live, -float("inf"))
     peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
     weight = tl.exp2(lse - peak[:, None])
     factor = reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))

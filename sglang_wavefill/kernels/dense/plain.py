@@ -7,7 +7,7 @@ compile.
 import triton
 import triton.language as tl
 
-from ..balanced.schedule import read_part, read_piece, scratch_row
+from ..balanced.schedule import lse_index, read_part, read_piece, scratch_row
 from ..primitives import (
     INTERPRETED,
     NO_PEAK,
@@ -69,9 +69,9 @@ def dense_plain(
         if whole & (start < stop):
             tl.store(row_starts(out, request, head)[:, None] + dims, result, stored)
         elif start < stop:
-            row = scratch_row(part, opens) * HEADS + head
-            tl.store(scratch[0] + row[:, None] * V_DIM + dims, result, stored)
-            tl.store(scratch[1] + row, log_sum_exp(peak, total), real)
+            row = scratch_row(part, opens)
+            tl.store(scratch[0] + (row * HEADS + head)[:, None] * V_DIM + dims, result, stored)
+            tl.store(scratch[1] + lse_index(row, head), log_sum_exp(peak, total), real)
 
 
 @triton.constexpr_function

@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from ..balanced.schedule import read_part, read_piece, scratch_row
+from ..balanced.schedule import lse_index, read_part, read_piece, scratch_row
 from ..fragments import axis
 from ..primitives import (
     NO_PEAK,
@@ -146,17 +146,17 @@ def dense_tuned(
                 tile_start, stage = tile_start + TILE, gl.where(stage == STAGES - 1, 0, stage + 1)
 
         if start < stop:
-            total, row = (
-                gl.sum(mass, 1, keep_dims=True),
-                scratch_row(part, opens) * HEADS + first_head,
-            )
+            total = gl.sum(mass, 1, keep_dims=True)
             if whole:
                 if sinks is not None:
                     total += sink_mass(sink, peak)
                 target, stride = row_starts(out, request, first_head), gl.cast(out[2], gl.int64)
             else:
-                gl.store(scratch[1] + row + head, log_sum_exp(peak, total), head < live_heads)
-                target, stride = scratch[0] + row * V_DIM, gl.cast(V_DIM, gl.int64)
+                row = scratch_row(part, opens)
+                lse = scratch[1] + lse_index(row, first_head + head)
+                gl.store(lse, log_sum_exp(peak, total), head < live_heads)
+                target = scratch[0] + (row * HEADS + first_head) * V_DIM
+                stride = gl.cast(V_DIM, gl.int64)
             result = as_rows(accs, reciprocal_or_zero(total) * v_scale, DTYPE)
             store_rows(target, stride, live_heads, result, V_DIM)
     async_copy.wait_group(0)

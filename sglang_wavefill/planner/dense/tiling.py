@@ -12,7 +12,6 @@ from .layers import DenseLayer
 
 BLOCK_HS = (8, 16)
 WARPS_PER_SM = 4
-DIMS_PER_WARP = 64
 LEAST_BYTES_IN_FLIGHT = 48 << 10
 # Plans assume the most, so that they do not depend on the compiler.
 REGISTERS_PER_THREAD = 255
@@ -51,10 +50,11 @@ def tiling_for(layer: DenseLayer, sm: Architecture, block_h: int | None = None) 
     """
     block_h = min(block_h or _power_of_two(max(layer.group, BLOCK_HS[0])), BLOCK_HS[-1])
     if not layer.mla:
-        warps = ceil_div(_power_of_two(max(layer.row_dims)), DIMS_PER_WARP)
+        widest = max(layer.row_dims)
+        warps, tile = 1 if widest <= 64 else 2, 32 if widest <= 128 else 16
         ctas_per_sm = WARPS_PER_SM // warps
-        stages = ceil_div(LEAST_BYTES_IN_FLIGHT, ctas_per_sm * 32 * layer.key_bytes)
-        tiling = Tiling(block_h, warps, 32, min(max(stages, 2), 4), ctas_per_sm)
+        stages = ceil_div(LEAST_BYTES_IN_FLIGHT, ctas_per_sm * tile * layer.key_bytes)
+        tiling = Tiling(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)
     elif layer.fp8 or layer.heads > block_h:  # Arithmetic binds these, so two CTAs take turns.
         tiling = Tiling(block_h, 4, 32 if layer.fp8 else 16, stages=2, ctas_per_sm=2)
     else:

@@ -83,3 +83,14 @@ def set_metadata(backend, **lists):
         assert name in DSV4AttnMetadata.__annotations__
         setattr(metadata, name, values)
     backend.forward_metadata = SimpleNamespace(core_attn_metadata=metadata)
+
+
+def overriding(real, **changes):
+    """The engine's records refuse writes. Each name must be one that the record has."""
+
+    class Changed(SimpleNamespace):
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+    assert all(hasattr(real, name) for name in changes)
+    return Changed(**changes)

@@ -18,13 +18,7 @@ from . import engine
 
 
 def with_arguments(runner, **changes):
-    real = runner.server_args
-
-    class Changed(SimpleNamespace):
-        def __getattr__(self, name):
-            return getattr(real, name)
-
-    runner.server_args = Changed(**changes)
+    runner.server_args = engine.overriding(runner.server_args, **changes)
 
 
 def an_a100(runner, patch):
@@ -83,24 +77,6 @@ def test_stock_is_kept_loudly(reason, flagged, monkeypatch, wavefill_log):
     with pytest.raises(Unsupported, match=reason) as stop:
         engine.build(runner)
     assert str(stop.value).endswith(warning.removeprefix("wavefill: keeping stock attention:"))
-
-
-def test_another_model_keeps_its_default_backend(tmp_path, wavefill_log):
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-    args = engine.server_args(tmp_path, "--attention-backend", "wavefill", config=config)
-    name = engine.resolved_field(args, "attention_backend")
-    assert name == engine.resolved_field(
-        engine.server_args(tmp_path, config=config), "attention_backend"
-    )
-    assert engine.ATTENTION_BACKENDS[name].func is plugin._build_backend
-
-    runner = engine.make_runner(args)
-    runner.model_config.hf_config.architectures = config["architectures"]
-    assert (
-        type(engine.ATTENTION_BACKENDS["torch_native"](runner)).__name__ == "TorchNativeAttnBackend"
-    )
-    (warning,) = wavefill_log()
-    assert "LlamaForCausalLM is not DeepSeek-V4" in warning
 
 
 def test_a_prefill_server_is_idle_even_under_strict(flagged, monkeypatch, wavefill_log):

@@ -1,0 +1,47 @@
+"""Configs for dummy weights: real attention shapes, with experts small enough for one GPU."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Config = dict[str, Any]
+_SHARED = {"torch_dtype": "bfloat16", "hidden_act": "silu", "max_position_embeddings": 131_072}
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 32,
+    "hidden_size": 4_096, "intermediate_size": 14_336, "vocab_size": 128_256,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "rope_theta": 500_000.0,
+}  # fmt: skip
+DENSE: dict[str, Config] = {
+    "llama-3-8b": _LLAMA,
+    "mixtral": _LLAMA | {
+        "architectures": ["MixtralForCausalLM"], "model_type": "mixtral",
+        "intermediate_size": 1_024, "num_local_experts": 2, "num_experts_per_tok": 2,
+    },
+    "deepseek-v2-lite": {
+        "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2",
+        "num_hidden_layers": 27, "hidden_size": 2_048, "intermediate_size": 10_944,
+        "vocab_size": 102_400, "num_attention_heads": 16, "num_key_value_heads": 16,
+        "kv_lora_rank": 512, "q_lora_rank": None, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+        "v_head_dim": 128, "first_k_dense_replace": 1, "moe_intermediate_size": 1_408,
+        "moe_layer_freq": 1, "n_routed_experts": 8, "n_shared_experts": 2, "num_experts_per_tok": 6,
+        "n_group": 1, "topk_group": 1, "norm_topk_prob": False, "routed_scaling_factor": 1.0,
+        "scoring_func": "softmax", "topk_method": "greedy", "rope_theta": 10_000,
+    },
+    # Its windows, its sinks and its second pool, at Llama's head shape.
+    "gpt-oss": _LLAMA | {
+        "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 128,
+        "sliding_window": 128, "intermediate_size": 1_024, "swiglu_limit": 7.0,
+        "num_local_experts": 2, "num_experts_per_tok": 2,
+    },
+}  # fmt: skip
+
+
+def dense_config(name: str, layers: int | None) -> Config:
+    return _SHARED | DENSE[name] | ({"num_hidden_layers": layers} if layers else {})
+
+
+def v4_config(heads: int, layers: int | None) -> Config:
+    config: Config = json.loads(Path(__file__).with_name("v4_flash_small_experts.json").read_text())
+    layers = layers or 43
+    config |= {"num_attention_heads": heads, "o_groups": heads // 8, "num_hidden_layers": layers}
+    return config | {"compress_ratios": [0, 0, *((4, 128)[i % 2] for i in range(layers - 2))]}

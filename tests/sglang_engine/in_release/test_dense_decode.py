@@ -1,0 +1,190 @@
+"""Our dense backend on each of the engine's pools, against attention computed from scratch."""
+
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from . import dense_engine, engine
+from .dense_engine import build, decode_batch, gqa_layer, make_runner
+
+# isort: split
+from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+from sglang_wavefill.kernels.dense.call import latent_and_rope
+from tests.helpers import assert_matches
+
+LENGTHS = (200, 1, 37)
+
+
+@pytest.fixture(autouse=True)
+def strict_and_small(monkeypatch):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "3")
+    monkeypatch.setattr(TritonAttnBackend, "forward_decode", None)  # Stock must not be what ran.
+    torch.manual_seed(0)
+
+
+class History:
+    """Every token's key and value, of which the pool is given all but each request's newest."""
+
+    def __init__(self, runner, layer, lengths=LENGTHS):
+        self.layer, self.lengths, pool = layer, lengths, runner.pool_for_us
+        size = len(lengths), max(lengths), layer.tp_k_head_num, layer.qk_head_dim
+        self.k = torch.randn(size).half()
+        self.v = self.k[..., :512] if layer.qk_head_dim == 576 else torch.randn(size).half()
+        self.table = runner.req_to_token_pool.req_to_token[1:].long()
+        if layer.layer_id == 1 and hasattr(pool, "swa_kv_pool"):
+            self.table = pool.full_to_swa_index_mapping[self.table]
+        self.caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        self.scales = layer.k_scale_float or 1, layer.v_scale_float or 1
+        self.store()
+
+    def store(self):
+        for cache in self.caches:
+            cache.view(torch.uint8).fill_(0xFF)
+        for cache, rows, scale in zip(self.caches, (self.k, self.v), self.scales, strict=True):
+            for request, length in enumerate(self.lengths):
+                narrowed = (rows[request, : length - 1] / scale).to(cache.dtype)
+                cache.view(torch.uint8)[self.table[request, : length - 1]] = narrowed.view(
+                    torch.uint8
+                )
+
+    def inputs(self, padding=0):
+        newest = torch.arange(len(self.lengths)), torch.tensor(self.lengths) - 1
+        self.q = torch.randn(len(self.lengths), self.layer.tp_q_head_num, self.k.shape[-1]).half()
+        rows = self.q, self.k[newest], self.v[newest]
+        return [torch.cat([x, x.new_full((padding, *x.shape[1:]), torch.nan)]) for x in rows]
+
+    def attention(self, keys=None, sinks=None):
+        """Over each request's last `keys` tokens."""
+        group, cap, results = self.q.shape[1] // self.k.shape[2], self.layer.logit_cap, []
+        for q, *rows, length in zip(self.q, self.k, self.v, self.lengths, strict=True):
+            k, v = (
+                (x[:length][-(keys or length) :] / s).to(self.caches[0].dtype).double() * s
+                for x, s in zip(rows, self.scales, strict=True)
+            )
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            logits = torch.einsum("hd,thd->ht", q.double(), k) * self.layer.scaling
+            weights = (cap * (logits / cap).tanh() if cap else logits).exp()
+            total = weights.sum(1) + (0 if sinks is None else sinks.double().exp())
+            results.append(torch.einsum("ht,thd->hd", weights, v) / total[:, None])
+        return torch.stack(results).flatten(1)
+
+
+def start(layers, pool):
+    runner = make_runner(layers, pool)
+    backend, batch = build(runner), decode_batch(runner, LENGTHS)
+    backend.init_forward_metadata(batch)
+    return runner, backend, batch
+
+
+def test_it_is_still_the_stock_class_and_says_that_it_is_active(wavefill_log):
+    _, backend, _ = start([gqa_layer()], dense_engine.mha_pool())
+    assert isinstance(backend, TritonAttnBackend)
+    active, _unmeasured, plan = wavefill_log()
+    assert active.startswith("wavefill active") and "4/2x64 within TritonAttnBackend" in active
+    assert plan.startswith("wavefill plan, batch 3: 4/2x64 TARGET_CTAS=12 NSPLIT=2")
+
+
+@pytest.mark.parametrize("pool", [dense_engine.mha_pool, dense_engine.window_pool])
+def test_full_and_window_layers_with_sinks_and_a_cap(pool):
+    layers = [gqa_layer(0, logit_cap=1.5), gqa_layer(1, sliding_window_size=31)]
+    runner, backend, batch = start(layers, pool())
+    for layer, keys, sinks in zip(layers, (None, 32), (None, torch.randn(4)), strict=True):
+        history = History(runner, layer)
+        result = backend.forward(*history.inputs(), layer, batch, sinks=sinks)
+        assert_matches(result, history.attention(keys, sinks))
+
+
+def test_a_window_of_128_attends_the_keys_that_hugging_face_does():
+    from sglang.srt.models.gpt_oss import get_attention_sliding_window_size
+    from transformers import GptOssConfig
+    from transformers.masking_utils import sliding_window_causal_mask_function
+
+    config = GptOssConfig(sliding_window=128)
+    layer = gqa_layer(1, sliding_window_size=get_attention_sliding_window_size(config))
+    runner, backend, batch = start([layer], dense_engine.window_pool())
+    history, positions = History(runner, layer), torch.arange(max(LENGTHS))
+    history.k[:], history.v[:] = 0, positions[:, None, None]
+    history.store()
+    result = backend.forward(*history.inputs(), layer, batch)
+    visible = sliding_window_causal_mask_function(config.sliding_window)
+    for row, length in zip(result, LENGTHS, strict=True):
+        seen = visible(0, 0, torch.tensor(length - 1), positions)
+        assert row.tolist() == pytest.approx(
+            [positions[seen].double().mean().item()] * 256, abs=0.2
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_with_scales(dtype):
+    layer = gqa_layer()
+    layer.k_scale_float, layer.v_scale_float = 0.25, 0.03125
+    layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(0.03125)
+    runner, backend, batch = start([layer], dense_engine.mha_pool(dtype))
+    history = History(runner, layer)
+    assert_matches(backend.forward(*history.inputs(), layer, batch), history.attention())
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_mla_with_its_rope_columns_joined_or_apart(split):
+    layers = dense_engine.mla_layers()
+    runner, backend, batch = start(layers, dense_engine.mla_pool())
+    history, options = History(runner, layers[0]), {}
+    q, k, v = history.inputs()
+    if split:  # As models call FlashAttention and FlashInfer.
+        (q, q_rope), (k, k_rope) = latent_and_rope(q, 512), latent_and_rope(k, 512)
+        options = {"q_rope": q_rope, "k_rope": k_rope}
+    assert_matches(backend.forward(q, k, v, layers[0], batch, **options), history.attention())
+
+
+def test_a_hybrid_linear_model_sends_its_full_layers_to_us():
+    from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
+
+    layer, linear = gqa_layer(3), MagicMock()
+    runner = make_runner([layer], dense_engine.hybrid_pool())
+    hybrid, batch = (
+        HybridLinearAttnBackend(build(runner), linear, [3]),
+        decode_batch(runner, LENGTHS),
+    )
+    hybrid.init_forward_metadata(batch)
+    history = History(runner, layer)
+    assert_matches(hybrid.forward(*history.inputs(), layer, batch), history.attention())
+    linear.init_forward_metadata.assert_called_once_with(batch)
+
+
+def test_replay_refills_the_captured_buffers_and_padding_gets_no_keys():
+    layer = gqa_layer(1, sliding_window_size=99)
+    runner = make_runner([layer], dense_engine.window_pool())
+    backend = build(runner)
+    backend.init_cuda_graph_state(8, 8)
+    backend.init_forward_metadata_out_graph(decode_batch(runner, [], padding=5), in_capture=True)
+    captured = backend._step
+
+    batch = decode_batch(runner, LENGTHS, padding=2)
+    backend.init_forward_metadata_out_graph(batch)
+    history, backend._step = History(runner, layer), captured  # A graph holds those addresses.
+    runner.req_to_token_pool.req_to_token.zero_()  # The scheduler may, once a replay has begun.
+    result = backend.forward(*history.inputs(padding=2), layer, batch)
+    assert_matches(result[:3], history.attention(100))
+    assert (result[3:] == 0).all()
+
+
+def test_stocks_mla_graph_scratch_is_not_inherited():
+    backend = build(make_runner(dense_engine.mla_layers(16), dense_engine.mla_pool()))
+    backend.init_cuda_graph_state(256, 256)
+    assert not hasattr(backend, "cuda_graph_attn_logits")
+    assert backend.decoder.scratch.nbytes < 9 << 20
+
+
+def test_prefill_is_stocks_and_an_idle_step_is_harmless(monkeypatch):
+    _, backend, _ = start([gqa_layer()], dense_engine.mha_pool())
+    idle, prefill, stock = engine.forward_batch("IDLE"), engine.forward_batch("EXTEND"), MagicMock()
+    idle.batch_size, idle.req_pool_indices, idle.seq_lens = 0, torch.empty(0), torch.empty(0)
+    for name in ("init_forward_metadata", "forward_extend"):
+        monkeypatch.setattr(TritonAttnBackend, name, getattr(stock, name))
+    backend.init_forward_metadata(idle)
+    backend.init_forward_metadata(prefill)
+    stock.init_forward_metadata.assert_called_once_with(prefill)
+    assert backend.forward(0, 0, 0, gqa_layer(), prefill) is stock.forward_extend.return_value

@@ -1,0 +1,158 @@
+"""A dense server that we cannot serve keeps its default backend, and says why."""
+
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from . import dense_engine, engine
+from .dense_engine import LLAMA, build, decode_batch, gqa_layer, make_runner
+
+# isort: split
+from sglang.srt import runtime_context
+from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from sglang_wavefill.decode.dense import check
+from sglang_wavefill.engines.sglang import plugin
+from sglang_wavefill.engines.sglang.dense import build as building
+from sglang_wavefill.errors import Unsupported
+
+GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
+
+
+def in_context(accessor, **values):
+    """What our adapter reads from the engine's context, each at a path that must exist."""
+
+    def apply(runner, patch):
+        context = engine.overriding(getattr(runtime_context, accessor)(), **values)
+        patch.setattr(building, "runtime_context", engine.overriding(runtime_context))
+        patch.setattr(building.runtime_context, accessor, lambda: context)
+
+    return apply
+
+
+def on_layer(**values):
+    return lambda runner, _: vars(runner.model[0]).update(values)
+
+
+def with_arguments(**values):
+    return lambda r, p: p.setattr(r, "server_args", engine.overriding(r.server_args, **values))
+
+
+def an_fp4_cache(runner, patch):
+    runner.pool_for_us = object.__new__(memory_pool.MHATokenToKVPoolFP4)
+
+
+def chunked_attention(runner, patch):
+    runner.model[0].use_irope, runner.attention_chunk_size = True, 8_192
+
+
+def scaled_fp8_mla(runner, patch):
+    layer, _ = runner.model = torch.nn.Sequential(*dense_engine.mla_layers())
+    layer.k_scale = layer.v_scale = 0.5
+    runner.pool_for_us = dense_engine.mla_pool(torch.float8_e4m3fn)
+
+
+def many_mla_heads_where_the_default_wins(runner, patch):
+    runner.model = torch.nn.Sequential(*dense_engine.mla_layers(128))
+    runner.pool_for_us = dense_engine.mla_pool()
+    patch.setattr(building, "TRITON", "some other backend")
+
+
+CAUSES = {
+    "speculative": lambda r, p: p.setattr(r, "spec_algorithm", SpeculativeAlgorithm.EAGLE),
+    "deterministic": with_arguments(enable_deterministic_inference=True),
+    "context parallelism": in_context("get_parallel", attn_dcp_size=2),
+    "context parallelism is": in_context("get_parallel", enable_prefill_cp=True),
+    "unified KV memory": in_context("get_memory", enable_unified_memory=True),
+    "MHATokenToKVPoolFP4": an_fp4_cache,
+    "layout is hnd": lambda r, p: p.setattr(r.token_to_kv_pool, "kv_cache_layout", "hnd"),
+    "modifies their scores": on_layer(xai_temperature_len=1_024),
+    "cross-attention": on_layer(is_cross_attention=True),
+    "key dim 72": on_layer(qk_head_dim=72),
+    "chunked local attention": chunked_attention,
+    "scale an FP8 MLA cache": scaled_fp8_mla,
+    "128 query heads to a KV head": many_mla_heads_where_the_default_wins,
+    "InklingForCausalLM": lambda r, p: p.setattr(
+        r.model_config.hf_config, "architectures", ["InklingForCausalLM"]
+    ),
+    "torch.float32": lambda r, p: p.setattr(r, "dtype", torch.float32),
+    "no attention layer": lambda r, p: p.setattr(r, "model", torch.nn.Module()),
+    "failed the start-up check": lambda r, p: p.setattr(check, "launch_dense", lambda *_: None),
+}
+
+
+@pytest.mark.parametrize("reason", CAUSES)
+def test_the_default_is_kept_loudly(reason, monkeypatch, wavefill_log):
+    runner = make_runner()
+    CAUSES[reason](runner, monkeypatch)
+    assert type(build(runner)) is TritonAttnBackend
+    (warning,) = wavefill_log()
+    assert "keeping stock" in warning and reason in warning
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(Unsupported, match=reason):
+        build(runner)
+
+
+def test_route_ours_overrides_the_default(monkeypatch):
+    runner = make_runner([gqa_layer(heads=64)])
+    monkeypatch.setattr(building, "TRITON", "some other backend")
+    assert type(build(runner)) is TritonAttnBackend
+    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
+    assert type(build(runner)).__name__ == "WavefillTritonAttnBackend"
+
+
+def test_a_backend_that_we_do_not_extend_is_kept(wavefill_log):
+    backend = engine.ATTENTION_BACKENDS["torch_native"](make_runner())
+    assert type(backend).__name__ == "TorchNativeAttnBackend"
+    assert "TorchNativeAttnBackend, which we do not extend" in wavefill_log()[0]
+
+
+def test_a_backend_that_only_prefills_is_left_alone(wavefill_log):
+    runner = make_runner()
+    runner.prefill_attention_backend_str, runner.decode_attention_backend_str = "triton", "fa3"
+    assert type(build(runner)) is TritonAttnBackend and not wavefill_log()
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_score_modifier_hands_every_step_to_stock(captured, monkeypatch, wavefill_log):
+    stock, runner = MagicMock(), make_runner()
+    names = ["init_cuda_graph_state", "init_forward_metadata_out_graph"]
+    names += ["init_forward_metadata_in_graph", "forward_decode"]
+    for name in names:
+        monkeypatch.setattr(TritonAttnBackend, name, getattr(stock, name))
+    backend, batch, rows = build(runner), decode_batch(runner, [5]), torch.zeros(1, 4, 64).half()
+    backend.init_cuda_graph_state(4, 4)
+    backend.init_forward_metadata_out_graph(batch, in_capture=True)
+    backend.init_forward_metadata_in_graph(batch)
+    assert not stock.mock_calls
+
+    backend._in_a_graph = captured
+    if captured:  # Those graphs would replay without their schedules.
+        with pytest.raises(Unsupported, match="score_mod, and graphs"):
+            backend.forward(rows, rows, rows, runner.model[0], batch, score_mod=abs)
+        return
+    backend.forward(rows, rows, rows, runner.model[0], batch, score_mod=abs)
+    backend.init_forward_metadata_out_graph(batch)
+    assert [call[0] for call in stock.method_calls] == [*names, names[1]]
+    assert stock.forward_decode.call_args.kwargs == {"score_mod": abs}
+    assert "keeping stock" in wavefill_log()[-1] and "score_mod" in wavefill_log()[-1]
+
+
+@pytest.mark.parametrize("flag", ["--attention-backend", "--decode-attention-backend"])
+@pytest.mark.parametrize("config", [LLAMA, GPT_OSS], ids=["llama", "gpt-oss"])
+def test_either_flag_leaves_the_engines_own_choices(flag, config, tmp_path):
+    ours = engine.server_args(tmp_path, flag, "wavefill", config=config)
+    stock = engine.server_args(tmp_path, config=config)
+    assert getattr(ours, plugin.MARK)
+    for phase in ("", "prefill_", "decode_"):
+        name = f"{phase}attention_backend"
+        assert engine.resolved_field(ours, name) == engine.resolved_field(stock, name)
+
+
+def test_a_named_decode_backend_takes_precedence(tmp_path, wavefill_log):
+    flags = ("--attention-backend", "wavefill", "--decode-attention-backend", "triton")
+    assert not hasattr(engine.server_args(tmp_path, *flags, config=LLAMA), plugin.MARK)
+    assert "--decode-attention-backend triton takes precedence" in wavefill_log()[0]
