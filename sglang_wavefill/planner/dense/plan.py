@@ -14,6 +14,8 @@ MOST_PARTS = 256
 # A part with fewer keys costs more in the merge than it saves.
 LEAST_KEYS = 32
 CHANGE_KEYS = 48
+# MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
+MOST_MLA_PIECES = 64
 FULL_ENOUGH = 0.9
 
 # From sweeps on an H100: a call's fixed time, a CTA's time for a key when memory does not bind,
@@ -91,6 +93,8 @@ def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) ->
     pinned = batch * pins.nsplit if pins.nsplit else ceil_div(pins.target_ctas or 0, head_tiles)
     if layer.window and not pinned:
         most = min(most, batch * ceil_div(layer.window, LEAST_KEYS))
+    if layer.mla and not pinned:
+        most = min(most, max(gpu.sms, batch * MOST_MLA_PIECES))
     parts = min(pinned, most) or _full_wave(gpu.sms, layer, batch, tiling, resident, most)
     ctas = parts * head_tiles
     return DensePlan(
