@@ -1,0 +1,68 @@
+"""Compiles the dense variants without a GPU, and prints what each needs as JSON."""
+
+import json
+import sys
+from dataclasses import replace
+from itertools import product
+
+import torch
+import triton
+
+from sglang_wavefill.decode.dense.kind import cutting_of, launch_of
+from sglang_wavefill.decode.dense.synthetic import random_call
+from sglang_wavefill.kernels.balanced.schedule import launch_schedule, table_size
+from sglang_wavefill.kernels.dense.launch import launch_dense
+from sglang_wavefill.kernels.token_table import launch_packing
+from sglang_wavefill.planner.dense.plan import plan_dense
+from sglang_wavefill.planner.devices import GPUS
+from tests.kernels.compile_variants import AbsentGpu, describe
+
+from .helpers import E4M3, E5M2, FP16, gqa, mla
+
+DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+# Each head tile and cache width, at each dim that a plan's tiling depends on.
+EVERY_TILING = [
+    *(gqa(h, 1, *dims, cache=cache) for h, dims, cache in product((8, 16), DIMS, (None, E4M3))),
+    *(mla(heads, cache=cache) for heads, cache in product((8, 16, 128), (None, E4M3))),
+]
+SAMPLE = [
+    gqa(32, 8),
+    gqa(16, 1, 256, dtype=FP16, cache=E5M2, capped=True, sinks_dtype=torch.float32),
+    mla(),
+    mla(cache=E4M3),
+]
+
+
+def compile_only(gpu, kind, lengths=(5,), tuned=True, index=torch.int64):
+    call, plan = random_call(kind, lengths, "cpu"), plan_dense(gpu, kind.layer, len(lengths))
+    call = replace(call, indices=call.indices.to(index))
+    table = call.indptr.new_empty(table_size(len(lengths)))
+    buffers = call.q.new_empty(call.out_shape), table, torch.empty(1 << 26, dtype=torch.uint8)
+    return plan, (
+        *launch_dense(call, *buffers, launch_of(plan, tuned), compile_only=True),
+        launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan), compile_only=True),
+    )
+
+
+def main(capability, extent):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    gpu, kernels = GPUS["h100" if capability == 90 else "rtx-pro-6000"], []
+    for kind in SAMPLE + (EVERY_TILING if extent == "all" else []):
+        plan, compiled = compile_only(gpu, kind)
+        planned = plan.tiling.footprint(kind.layer).shared_bytes
+        kernels += [describe(k, shape=str(kind.layer), planned_bytes=planned) for k in compiled]
+    for kind in SAMPLE[1:3]:
+        kernels.append(describe(compile_only(gpu, kind, tuned=False)[1][0]))
+    ints = torch.zeros(4, 4, dtype=torch.int32)
+    lists = ints[0], ints[0], ints[0].long()
+    packing = launch_packing(ints, ints[0], ints[0], 9, ints[0], *lists, compile_only=True)
+    kernels += map(describe, packing)
+
+    usual = compile_only(gpu, SAMPLE[0])[1]
+    others = (compile_only(gpu, SAMPLE[0], lengths)[1] for lengths in ([15], [1] * 16, [3] * 300))
+    one_binary = all(a is b for other in others for a, b in zip(usual, other, strict=True))
+    print(json.dumps({"kernels": kernels, "one_binary": one_binary}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

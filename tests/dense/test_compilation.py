@@ -1,0 +1,37 @@
+"""The dense variants compile and fit, on the oldest Triton supported and the newest."""
+
+import json
+
+import pytest
+
+from tests.helpers import overlay, run_python
+from tests.kernels.test_compilation import MOST_SHARED_BYTES
+
+# A few registers outside the loop over tiles. An operand in local memory would be hundreds.
+MOST_SPILLED_BYTES = 64
+
+
+@pytest.mark.parametrize(
+    ("triton", "capability", "extent"),
+    [
+        ("triton-3.6", 120, "all"),
+        ("triton-newest", 120, "all"),
+        ("triton-3.6", 90, "sample"),
+        ("triton-newest", 90, "sample"),
+    ],
+)
+def test_every_variant_compiles_and_fits(triton, capability, extent):
+    script = ("-m", "tests.dense.compile_variants", capability, extent)
+    done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["one_binary"], "a batch caused a compile that the start-up check would not see"
+    assert len({kernel["name"] for kernel in report["kernels"]}) == 6
+    for kernel in report["kernels"]:
+        assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
+        # The merge may read early: it starts only after the attention kernel's wait.
+        assert kernel["name"] == "merge_balanced" or not kernel["reads_before_wait"], kernel
+        if kernel["name"] == "dense_tuned":
+            assert kernel["copies_16_bytes"], kernel
+            assert kernel["shared_bytes"] <= kernel["planned_bytes"], kernel
+            assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel

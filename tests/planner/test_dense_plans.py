@@ -1,0 +1,87 @@
+"""Seeded properties of dense plans."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sglang_wavefill.planner.dense.layers import DenseLayer
+from sglang_wavefill.planner.dense.plan import MOST_PARTS, cost_of_pins, plan_dense, scratch_bound
+from sglang_wavefill.planner.dense.routing import choose_dense_route
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.plan import Pins
+
+H100, LLAMA = GPUS["h100"], DenseLayer(32, 8, 128, 128)
+seeded = settings(derandomize=True, max_examples=300, deadline=None)
+dims = st.integers(1, 16).map(lambda n: 16 * n)
+shared = {"fp8": st.booleans(), "window": st.sampled_from([0, 1, 128, 4_096])}
+
+
+def gqa(group, kv_heads, dim, v_dim, **rest):
+    return DenseLayer(group * kv_heads, kv_heads, dim, v_dim, **rest)
+
+
+layers = st.builds(gqa, st.integers(1, 32), st.integers(1, 8), dims, dims, **shared) | st.builds(
+    DenseLayer, st.integers(1, 256), *map(st.just, (1, 576, 512, True)), **shared
+)
+gpus = st.builds(replace, st.sampled_from([*GPUS.values()]), sms=st.integers(1, 1_000))
+batches = st.integers(1, 4_096)
+pins = st.builds(
+    Pins,
+    nsplit=st.none() | st.integers(1, 256),
+    target_ctas=st.none() | st.integers(1, 65_536),
+    block_h=st.sampled_from([None, 8, 16, 32]),
+)
+
+
+@seeded
+@given(gpus, layers, batches, pins)
+def test_any_plan_fits_the_card_and_the_scratch(gpu, layer, batch, pins):
+    plan = plan_dense(gpu, layer, batch, pins)
+    assert 1 <= plan.parts <= MOST_PARTS and plan.tiling.stages >= 2
+    assert 1 <= plan.ctas_per_sm <= plan.tiling.footprint(layer).ctas_per_sm(gpu.architecture)
+    assert plan.scratch_bytes <= scratch_bound(layer, pins) <= pins.scratch_limit
+    assert plan.tiling == plan_dense(gpu, layer, 1, pins).tiling, "a batch would need a compile"
+
+
+@seeded
+@given(st.sampled_from([*GPUS.values()]), layers, batches)
+def test_an_unpinned_grid_is_one_wave(gpu, layer, batch):
+    plan = plan_dense(gpu, layer, batch)
+    assert plan.waves == 1 and not plan.pin_capped and plan.target_ctas == plan.ctas
+
+
+@pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000", "h20"])
+def test_the_wave_is_full_at_every_batch(gpu):
+    assert min(plan_dense(GPUS[gpu], LLAMA, batch).utilization for batch in range(1, 513)) >= 0.9
+
+
+def test_whole_parts_for_each_request_where_they_fill_a_wave():
+    parts = {batch: plan_dense(H100, LLAMA, batch).parts for batch in (1, 8, 24, 64, 80, 5_000)}
+    assert parts == {1: 33, 8: 32, 24: 48, 64: 64, 80: 33, 5_000: 33}
+
+
+def test_a_window_gets_no_parts_that_it_cannot_fill():
+    assert plan_dense(H100, replace(LLAMA, window=128), 2).parts == 8
+
+
+def test_pins_set_the_parts_and_are_priced():
+    assert plan_dense(H100, LLAMA, 10, Pins(target_ctas=100)).parts == 13
+    assert plan_dense(H100, LLAMA, 10, Pins(nsplit=3, target_ctas=100)).parts == 30
+    assert plan_dense(H100, LLAMA, 10, Pins(nsplit=100)).pin_capped
+    assert plan_dense(H100, LLAMA, 10, Pins(block_h=32)).pin_capped
+    assert cost_of_pins(H100, LLAMA, 1, Pins(nsplit=1)) > 5
+
+
+def test_no_batch_is_refused():
+    with pytest.raises(ValueError, match="batch"):
+        plan_dense(H100, LLAMA, 0)
+
+
+def test_one_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced():
+    layers = [LLAMA, DenseLayer(128, 1, 576, 512, mla=True)]
+    assert choose_dense_route(H100, layers[:1]).ours and not choose_dense_route(H100, layers).ours
+    assert choose_dense_route(H100, layers, force_ours=True).ours
+    assert choose_dense_route(H100, layers, default_is_triton=True).ours
+    assert "unmeasured" in choose_dense_route(GPUS["rtx-5090"], layers[:1]).reason
