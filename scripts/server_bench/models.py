@@ -33,6 +33,12 @@ DENSE: dict[str, Config] = {
         "sliding_window": 128, "intermediate_size": 1_024, "swiglu_limit": 7.0,
         "num_local_experts": 2, "num_experts_per_tok": 2,
     },
+    # Three linear-attention layers to each full one.
+    "qwen3-next": _LLAMA | {
+        "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "head_dim": 128,
+        "hidden_size": 2_048, "full_attention_interval": 4, "linear_num_key_heads": 16,
+        "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512,
+    },
 }  # fmt: skip
 
 

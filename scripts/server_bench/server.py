@@ -56,7 +56,8 @@ class Server:
 
     def __init__(
         self, args: argparse.Namespace, arm: str, *, ours: bool, batches: Sequence[int],
-        tokens: int, layers: int | None = None, shim: str = "", route: str = "auto",
+        tokens: int, layers: int | None = None, graphs: Sequence[int] = (),
+        shim: str = "", route: str = "auto",
     ) -> None:  # fmt: skip
         folder = args.work / arm
         self.ours, self.shim = ours, f"{shim} pad" if args.heads == 16 else shim
@@ -75,8 +76,11 @@ class Server:
             f"--context-length {args.context_limit} --mem-fraction-static 0.95 --random-seed 1 "
             f"--max-running-requests {max(batches)} --max-total-tokens {room} "
             f"--swa-full-tokens-ratio {1 if args.model else 0.6} --decode-log-interval 20 "
-            f"--disable-prefill-cuda-graph --cuda-graph-bs-decode {' '.join(map(str, batches))}"
+            "--disable-prefill-cuda-graph "
+            f"--cuda-graph-bs-decode {' '.join(map(str, graphs or batches))}"
         )
+        if "linear_num_key_heads" in config:  # Or its states would take the whole card.
+            self.flags += f" --max-mamba-cache-size {8 * max(batches)}"
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
         command += ["--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--nccl-port", str(_free_port()), *self.flags.split()]
@@ -114,7 +118,8 @@ class Server:
             time.sleep(0.25)
         if bool(self.lines("wavefill active")) != self.ours:
             raise RuntimeError(f"the server is running the wrong backend: see {self.log}")
-        if not all(self.lines(f"shim: {name}") for name in self.shim.split() if name != "break"):
+        at_start = {"pad", "seed"}.intersection(self.shim.split())
+        if not all(self.lines(f"shim: {name}") for name in at_start):
             raise RuntimeError(f"the shim did not run: see {self.log}")
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
 seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
 break   Make our kernel skip the newest 32 keys, once it has passed the start-up check.
+audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
 """
 
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+DENSE = "sglang_wavefill.engines.sglang.dense"
 FP8_WEIGHT_STD = 64.0
 # Sharpens attention as training does. With flat scores its output would be near zero.
 KEY_NORM_GAIN = 2.0
@@ -26,9 +28,10 @@ def register() -> None:
     hooks = {
         "pad": [(weights, "AFTER", pad)],
         "seed": [(weights, "AFTER", seed)],
+        "audit": [(f"{DENSE}.backend.WavefillDecode.forward_decode", "AROUND", audit)],
         "break": [
             ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_a_tile),
-            ("sglang_wavefill.engines.sglang.dense.steps.Steps.prepare", "BEFORE", shorten),
+            (f"{DENSE}.steps.Steps.prepare", "BEFORE", shorten),
         ],
     }
     for name in os.environ["BENCH_SHIM"].split():
@@ -80,3 +83,20 @@ def shorten(steps: Any, batch: Any) -> Any:
         name: getattr(batch, name) for name in ("batch_size", "req_pool_indices", "seq_lens_sum")
     }
     return (steps, SimpleNamespace(seq_lens=(batch.seq_lens - 32).clamp(min=1), **kept)), {}
+
+
+def audit(
+    ours: Any, backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *a: Any, **o: Any
+) -> Any:
+    """Stock stores the new token again, so a token that we had put elsewhere would show too."""
+    from sglang_wavefill.decode.verdict import relative_error
+
+    result = ours(backend, q, k, v, layer, batch, *a, **o)
+    if len(q) > backend._steps._lasting_batch:
+        stock = type(backend).__bases__[1]
+        stock.init_forward_metadata(backend, batch)
+        theirs = stock.forward_decode(backend, q, k, v, layer, batch, *a, **o).view_as(result)
+        print(
+            f"audited layer {layer.layer_id} {relative_error(result, theirs.double())}", flush=True
+        )
+    return result

@@ -10,7 +10,7 @@ from ..planner.models import PRESETS
 from ..settings import MAX_COUNT
 
 MAX_LIST_ITEMS = 1_024
-CACHE_DTYPES = ("auto", "bf16", "fp8", "fp8_e4m3", "fp8_e5m2")
+CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 Item = TypeVar("Item")
 
 
@@ -78,5 +78,5 @@ def wants_fp8(args: argparse.Namespace) -> bool:
 def refuse(args: argparse.Namespace, why: str, *options: str) -> None:
     """For options that mean nothing with this model, and whose default is `None`."""
     for option in options:
-        if getattr(args, option.removeprefix("--").replace("-", "_")) is not None:
+        if getattr(args, option.removeprefix("--").replace("-", "_")) not in (None, "auto"):
             raise BadInput(f"{option} {why}")

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
 from ..errors import BadInput
 from ..json_files import read_record
-from .dense.models import DENSE_MODELS, GEMMA3_DEFAULTS, DenseModel
+from .dense.models import DENSE_MODELS, DenseModel
 from .layers import MAX_CONTEXT, MAX_HEADS, Layer, v4_layers
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
@@ -51,16 +51,6 @@ class _Family(BaseModel):
     model_type: str
 
 
-class _DenseConfig(DenseModel, frozen=True):
-    @model_validator(mode="before")
-    @classmethod
-    def _language_model(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """A multimodal model nests it."""
-        if isinstance(nested := config.get("text_config"), dict):
-            config = {"model_type": config["model_type"]} | nested
-        return GEMMA3_DEFAULTS | config if config["model_type"] == "gemma3_text" else config
-
-
 def load_model(name: str) -> Model | DenseModel:
     """A folder with a `config.json`, that file itself, or a preset in any letter case."""
     path = Path(os.path.expanduser(name))
@@ -73,4 +63,4 @@ def load_model(name: str) -> Model | DenseModel:
         )
     if read_record(config, _Family, "a model's config").model_type == "deepseek_v4":
         return read_record(config, Model, "a DeepSeek-V4 config")
-    return read_record(config, _DenseConfig, "a dense model's config")
+    return read_record(config, DenseModel, "a dense model's config")

@@ -15,13 +15,21 @@ CONFIGS = [
      [(32, 32, 128, 0)]),
     ({"model_type": "gemma2", "head_dim": 256, "sliding_window": 4_096, **HEADS},
      [(32, 32, 256, 0), (32, 32, 256, 4_096)]),
-    ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", "sliding_window": 1_024}},
+    ({"model_type": "gemma3",
+      "text_config": {"model_type": "gemma3_text", "sliding_window": 1_024}},
      [(8, 4, 256, 0), (8, 4, 256, 1_024)]),
     ({"model_type": "qwen3_next", "head_dim": 256, **HEADS,
       "layer_types": ["linear_attention", "full_attention"]},
      [(32, 32, 256, 0)]),
     ({"model_type": "deepseek_v3", "kv_lora_rank": 512, "v_head_dim": 128, **HEADS},
      [(32, 1, 576, 0)]),
+    ({"model_type": "chatglm", "multi_query_group_num": 2, **HEADS},
+     [(32, 2, 128, 0)]),
+    ({"model_type": "falcon", "multi_query": True, "num_kv_heads": 32, **HEADS},
+     [(32, 1, 128, 0)]),
+    ({"model_type": "mimo_v2_flash", "num_key_value_heads": 4, "swa_num_key_value_heads": 8,
+      "head_dim": 192, "sliding_window": 128, **HEADS},
+     [(32, 4, 192, 0), (32, 8, 192, 128)]),
 ]  # fmt: skip
 
 
@@ -45,6 +53,7 @@ def test_a_model_folder(config, kinds, wavefill, tmp_path):
         ({"model_type": "llama", "num_attention_heads": 8}, "neither head_dim nor hidden_size"),
         ({"model_type": "phi", "head_dim": 72, **HEADS}, "key dim 72"),
         ({"model_type": "llama", "num_key_value_heads": 5, **HEADS}, "among 5 KV heads"),
+        ({"model_type": "gemma4", "global_head_dim": 512, **HEADS}, "key dim 512"),
         ({"model_type": "deepseek_v32", "index_topk": 2_048, **HEADS}, "sparse attention"),
     ],
 )
@@ -72,6 +81,14 @@ def test_the_table_says_why_a_model_stays_stock_and_prices_pins(wavefill):
     assert "cut into 1 equal parts" in done.out
 
 
-def test_v4_has_no_choice_of_cache(wavefill):
-    done = wavefill("plan --gpu h100 --kv-cache-dtype fp8")
-    assert done.status == 2 and "--kv-cache-dtype is for dense models" in done.err
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype is for dense models"),
+        ("--model llama-3-8b --context-limit 512", "--context-limit does not change"),
+        ("--model qwen2.5-7b --tp 7", "cannot share 4 KV heads"),
+    ],
+)
+def test_an_option_that_does_not_suit_the_model_is_refused(options, cause, wavefill):
+    done = wavefill(f"plan --gpu h100 {options}")
+    assert done.status == 2 and cause in done.err

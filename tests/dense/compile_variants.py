@@ -23,17 +23,18 @@ DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 
 # Each head tile and cache width, at each dim that a plan's tiling depends on.
 EVERY_TILING = [
     *(gqa(h, 1, *dims, cache=cache) for h, dims, cache in product((8, 16), DIMS, (None, E4M3))),
+    *(gqa(h, 2, 64, cache=cache) for h, cache in product((16, 32), (None, E4M3))),
     *(mla(heads, cache=cache) for heads, cache in product((8, 16, 128), (None, E4M3))),
 ]
 SAMPLE = [
     gqa(32, 8),
-    gqa(16, 1, 256, dtype=FP16, cache=E5M2, capped=True, sinks_dtype=torch.float32),
+    gqa(16, 1, 256, dtype=FP16, cache=E5M2, capped=True, sinks_dtype=FP16, live_scales=True),
     mla(),
     mla(cache=E4M3),
 ]
 
 
-def compile_only(gpu, kind, lengths=(5,), tuned=True, index=torch.int64):
+def compile_only(gpu, kind, lengths=(5,), tuned=True, index=torch.int32):
     call, plan = random_call(kind, lengths, "cpu"), plan_dense(gpu, kind.layer, len(lengths))
     call = replace(call, indices=call.indices.to(index))
     table = call.indptr.new_empty(table_size(len(lengths)))
@@ -48,7 +49,8 @@ def main(capability, extent):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     gpu, kernels = GPUS["h100" if capability == 90 else "rtx-pro-6000"], []
     for kind in SAMPLE + (EVERY_TILING if extent == "all" else []):
-        plan, compiled = compile_only(gpu, kind)
+        index = torch.int64 if kind.capped else torch.int32  # A server's are int32.
+        plan, compiled = compile_only(gpu, kind, index=index)
         planned = plan.tiling.footprint(kind.layer).shared_bytes
         kernels += [describe(k, shape=str(kind.layer), planned_bytes=planned) for k in compiled]
     for kind in SAMPLE[1:3]:

@@ -39,7 +39,7 @@ def test_any_sm_count_gives_right_values(sms):
 def test_each_layer_kind_has_its_own_plan_and_they_share_scratch():
     kinds = gqa(4, 1, 64), gqa(4, 4, 64)
     decoder = build(*kinds, sms=2)
-    assert [decoder.plan(kind.layer, 1).parts for kind in kinds] == [8, 2]
+    assert [decoder.plan(kind.layer, 1).parts for kind in kinds] == [4, 2]
     for kind in kinds:
         call = call_of(kind, [200])
         assert_right(decode(decoder, call, kind.layer), call)

@@ -123,6 +123,7 @@ GQA_MISTAKES = [
     ("k_scale", {"k_scale": torch.ones(())}),
     ("v_scale", {"v_scale": None}),
     ("logit_cap", {"logit_cap": -1}),
+    ("logit_cap", {"logit_cap": 1e6}),
     ("nsplit", {"nsplit": 0}),
     ("out", {"out": normal(2, 8, 128)}),
     ("out", {"out": normal(1, 8, 64).expand(2, -1, -1)}),

@@ -79,8 +79,11 @@ def test_each_head_reads_its_own_kv_head(group, dim, tuned):
 
 
 @families
-def test_one_requests_nan_stays_out_of_its_neighbours(family, tuned):
-    call = flat_call(usual(family), {1: 1.0, 2: torch.nan, 3: 3.0}, [[1] * 5, [2] * 3, [3] * 40])
+@pytest.mark.parametrize("cache", [BF16, E4M3])
+def test_one_requests_nan_stays_out_of_its_neighbours(family, cache, tuned):
+    call = flat_call(
+        usual(family, cache=cache), {1: 1.0, 2: torch.nan, 3: 3.0}, [[1] * 5, [2] * 3, [3] * 40]
+    )
     for parts in (1, 2):
         before, spoilt, after = solve(call, tuned, parts)
         assert (before == 1).all() and spoilt.isnan().all() and (after == 3).all()
@@ -111,16 +114,24 @@ def test_caches_and_queries_may_have_any_strides(family, tuned):
 
 def test_the_lists_need_not_start_at_zero(tuned):
     call = call_of(gqa(), (9, 40, 3))
-    call = replace(call, q=call.q[1:], indptr=call.indptr[1:])
+    call = call.requests(1, 3)
     assert_right(solve(call, tuned, 3), call)
 
 
-@pytest.mark.parametrize("indptr", [[0, 900, 900], [-50, 3, 5], [5, 0, 5], [0, (1 << 31) - 1, 2]])
-def test_a_wrong_indptr_reads_nothing_outside_the_indices(indptr, tuned):
+@pytest.mark.parametrize(
+    ("indptr", "means"),
+    [
+        ([0, 900, 901], [1, 0]),
+        ([-50, 3, 6], [1, 1]),
+        ([5, 0, 5], [0, 1]),
+        ([0, 1 << 30, 2], [1, 0]),
+    ],
+)
+def test_a_wrong_indptr_reads_nothing_outside_the_indices(indptr, means, tuned):
     call = flat_call(gqa(), {1: 1.0, 2: 9.0}, [[2] * 60, [1] * 5, [2] * 900])
     call = replace(call, q=call.q[:2], indptr=ints(indptr), indices=call.indices[60:65])
-    result = solve(call, tuned, 3)
-    assert (result == 1).any() and not (result > 1).any()
+    for parts in (1, 3):
+        assert (solve(call, tuned, parts) == ints(means)[:, None, None]).all()
 
 
 def test_mla_queries_may_come_in_two_tensors(tuned):

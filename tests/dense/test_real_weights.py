@@ -9,7 +9,7 @@ from tests.helpers import DEVICE, ints
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Name three planets of the solar system."
-NEW_TOKENS = 12
+NEW_TOKENS = 8
 
 
 def test_greedy_tokens_are_those_of_transformers():

@@ -21,7 +21,7 @@ KINDS = [
     gqa(2, 2, 64, 256),
     gqa(dtype=FP16),
     gqa(dtype=FP16, cache=E5M2),
-    gqa(cache=E5M2),
+    gqa(cache=E5M2, live_scales=True),
     gqa(capped=True, sinks_dtype=torch.float32),
     gqa(dim=64, cache=E4M3, sinks_dtype=torch.bfloat16),
     *(mla(heads) for heads in (8, 16, 20, 128)),

@@ -37,11 +37,6 @@ def serving(kind, sm_count=None, **pins):
     return step
 
 
-def first_rows(call, rows):
-    q_rope = None if call.q_rope is None else call.q_rope[:rows]
-    return replace(call, q=call.q[:rows], q_rope=q_rope, indptr=call.indptr[: rows + 1])
-
-
 def set_lengths(call, lengths):
     call.indptr.copy_(ints([0, *accumulate(lengths)]))
 
@@ -64,12 +59,12 @@ def test_graphs_captured_at_length_one_follow_any_lengths(family, monkeypatch):
         triton.knobs.runtime, "jit_post_compile_hook", lambda **k: compiles.append(k)
     )
     set_lengths(call, [1] * 9)
-    graphs = {rows: capture(partial(step, first_rows(call, rows))) for rows in (8, 4, 1)}
+    graphs = {rows: capture(partial(step, call.requests(0, rows))) for rows in (8, 4, 1)}
     for rows, longest in ((1, 131_072), (8, 5), (1, 0), (4, 40_000)):
         set_lengths(call, [longest, 1_024, 0, 1, 33, 700, 64, 1_024, 9])
         graph, result = graphs[rows]
         graph.replay()
-        assert_right(result, first_rows(call, rows))
+        assert_right(result, call.requests(0, rows))
         assert_right(step(call), call)
     assert not compiles
 

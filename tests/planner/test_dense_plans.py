@@ -52,9 +52,10 @@ def test_an_unpinned_grid_is_one_wave(gpu, layer, batch):
     assert plan.waves == 1 and not plan.pin_capped and plan.target_ctas == plan.ctas
 
 
-@pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000", "h20"])
-def test_the_wave_is_full_at_every_batch(gpu):
-    assert min(plan_dense(GPUS[gpu], LLAMA, batch).utilization for batch in range(1, 513)) >= 0.9
+@pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000", "rtx-5090", "h20"])
+@pytest.mark.parametrize("layer", [LLAMA, DenseLayer(8, 1, 128, 128), DenseLayer(8, 1, 64, 64)])
+def test_the_wave_is_full_at_every_batch(gpu, layer):
+    assert min(plan_dense(GPUS[gpu], layer, batch).utilization for batch in range(1, 513)) >= 0.9
 
 
 def test_whole_parts_for_each_request_where_they_fill_a_wave():

@@ -29,11 +29,11 @@ def draw_dense_chart(results: DenseResults, path: Path) -> None:
                     **style,
                 )
         panel.set_yscale("log")
-        top = panel.get_ylim()[1]
+        bottom, top = panel.get_ylim()
         panel.set_yticks(TICKS, [f"{tick:g}" for tick in TICKS])
         panel.yaxis.set_minor_formatter(NullFormatter())
         panel.set_xticks(range(len(rows)), [row.mix for row in rows], size=7, parse_math=False)
-        panel.set(ylim=(1, max(top, 2)), ylabel="Time over the read floor")
+        panel.set(ylim=(min(bottom, 1), max(top, 2)), ylabel="Time over the read floor")
         panel.set_title(case, parse_math=False)
         panel.grid(alpha=0.3)
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=6)

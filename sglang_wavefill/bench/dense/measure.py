@@ -24,19 +24,20 @@ from .mixes import Mix
 from .results import DenseRow
 from .rivals import FLASHMLA_PAGE_SIZE, RIVALS, Attend
 
-CHECKED_REQUESTS = 2
-
 
 class DenseBench(Contest):
     """Our kernels run through the same decoder as in a server, start-up check included."""
 
-    def __init__(self, settings: Settings, rivals: Sequence[str], page_size: int) -> None:
+    def __init__(
+        self, settings: Settings, rivals: Sequence[str], page_size: int, e5m2: bool
+    ) -> None:
         super().__init__(settings, rivals)
         self.page_size = page_size
+        self._fp8 = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
         self._decoder = cache(lambda kind: DenseDecoder(self.gpu, self.device, [kind], self.pins))
 
     def measure(self, layer: DenseLayer, mix: Mix, sweep: bool) -> DenseRow:
-        kind = Kind(layer, torch.bfloat16, torch.float8_e4m3fn if layer.fp8 else torch.bfloat16)
+        kind = Kind(layer, torch.bfloat16, self._fp8 if layer.fp8 else torch.bfloat16)
         lengths = [layer.keys_at(context) for context in mix.lengths()]
         decoder = self._decoder(kind)
         plan = decoder.plan(layer, len(lengths))
@@ -90,5 +91,10 @@ class DenseBench(Contest):
 
 
 def _error(attend: Attend, call: DenseCall) -> float:
-    reference = dense_decode_reference(replace(call, q=call.q[:CHECKED_REQUESTS]))
-    return relative_error(attend(call)[:CHECKED_REQUESTS], reference)
+    """The worst of the first, middle, last and longest requests."""
+    result, batch = attend(call), len(call.q)
+    requests = {0, batch // 2, batch - 1, int(call.indptr.diff().argmax())}
+    return max(
+        relative_error(result[r : r + 1], dense_decode_reference(call.requests(r, r + 1)))
+        for r in requests
+    )

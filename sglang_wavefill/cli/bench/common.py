@@ -83,9 +83,15 @@ def time_cells(row: Timed) -> dict[str, object]:
     return cells | ({"speed-up": f"{row.speed_up:.2f}x"} if row.speed_up else {})
 
 
-def speed_ups(label: str, rows: Sequence[Timed]) -> Iterator[str]:
+def over_stock(label: str, rows: Sequence[Timed]) -> Iterator[str]:
     if ratios := [row.speed_up for row in rows if row.speed_up]:
         yield f"{label}, speed-up over the fastest stock: {summarise(ratios)}"
+    for name in dict.fromkeys(name for row in rows for name in row.us):
+        if lacking := sum(name not in row.us for row in rows):
+            yield f"{label}: {lacking} of those rows lack {name}, which may have been the fastest"
+
+
+def over_fixed_targets(label: str, rows: Sequence[Timed]) -> Iterator[str]:
     for target in dict.fromkeys(target for row in rows for target in row.fixed_target_us):
         timed = [row for row in rows if target in row.fixed_target_us]
         gains = (row.fixed_target_us[target] / row.us[OURS] for row in timed)

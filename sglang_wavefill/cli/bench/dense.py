@@ -27,7 +27,7 @@ def measure(args: argparse.Namespace, model: DenseModel) -> DenseResults:
     from ...bench.dense.measure import DenseBench
 
     rivals = args.stock or [name for name in STOCK_KERNELS if name != "flashmla" or layers[0].mla]
-    bench = DenseBench(settings, rivals, args.page_size or 1)
+    bench = DenseBench(settings, rivals, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
     cases = [
         (mix.name, partial(bench.measure, layer, mix, args.sweep))
         for layer in layers
@@ -39,7 +39,8 @@ def measure(args: argparse.Namespace, model: DenseModel) -> DenseResults:
 def report(results: DenseResults) -> str:
     lines = [format_table([_as_cells(row) for row in results.rows])]
     for case in dict.fromkeys(row.case for row in results.rows):
-        lines += common.speed_ups(case, [row for row in results.rows if row.case == case])
+        rows = [row for row in results.rows if row.case == case]
+        lines += [*common.over_stock(case, rows), *common.over_fixed_targets(case, rows)]
     return common.framed(results, lines)
 
 

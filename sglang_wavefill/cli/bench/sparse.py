@@ -42,10 +42,11 @@ def report(results: Results) -> str:
     lines = [format_table([_as_cells(row) for row in results.rows])]
     for heads in sorted({row.heads for row in results.rows}):
         rows = [row for row in results.rows if row.heads == heads]
-        lines += common.speed_ups(f"{heads} heads", rows)
+        lines += common.over_stock(f"{heads} heads", rows)
         if swept := [row for row in rows if row.sweep]:
             gaps = (row.us[OURS] / min(trial.us for trial in row.sweep) for row in swept)
             lines.append(f"{heads} heads, time over the sweep's best: {summarise(gaps)}")
+        lines += common.over_fixed_targets(f"{heads} heads", rows)
     return common.framed(results, lines)
 
 

@@ -12,7 +12,7 @@ def print_plans(
 ) -> None:
     if str(pins):
         for row, cost in zip(rows, costs_of_pins, strict=True):
-            row["cost of pins"] = f"{cost - 1:+.0%}"
+            row["cost of pins"] = f"{round(100 * (cost - 1)):+d}%"
     print(heading)
     print(format_table(rows))
     print(f"Times are predictions for {TYPICAL_CONTEXT} tokens of context, not measurements.")

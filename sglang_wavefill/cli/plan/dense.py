@@ -10,11 +10,12 @@ from ...planner.dense.routing import choose_dense_route
 from ...planner.devices import Gpu
 from ...planner.plan import Pins
 from ...planner.routing import Route
-from ..options import wants_fp8
+from ..options import refuse, wants_fp8
 from .common import print_plans
 
 
 def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> None:
+    refuse(args, "does not change a dense model's plan", "--context-limit")
     layers = model.layers(args.tp, wants_fp8(args))
     route = choose_dense_route(gpu, layers, pins.force_ours)
     plans = [plan_dense(gpu, layer, batch, pins) for layer in layers for batch in args.batch]

@@ -17,6 +17,8 @@ INTEGERS = (torch.int32, torch.int64)
 MAX_ENTRIES = 1 << 30
 MAX_BATCH = 1 << 20
 MAX_SLOTS = (1 << 31) - 1
+# The kernels' tanh is off by about 1e-7, which the cap multiplies. Models use 30 to 50.
+MAX_LOGIT_CAP = 1_000
 
 
 def gqa_call(
@@ -28,8 +30,8 @@ def gqa_call(
     _expect_lists(kv_indptr, kv_indices, q)
     if sinks is not None:
         expect_tensor("sinks", sinks, FLOATS, (q.shape[1],), q.device)
-    if (cap := expect_number("logit_cap", logit_cap)) < 0:
-        raise ValueError(f"logit_cap must be positive, or 0 for none, not {cap}")
+    if not 0 <= (cap := expect_number("logit_cap", logit_cap)) <= MAX_LOGIT_CAP:
+        raise ValueError(f"logit_cap must be from 0, for none, to {MAX_LOGIT_CAP}, not {cap}")
     scale = expect_number("sm_scale", sm_scale) * expect_number("k_scale", k_scale)
     v_scale = expect_number("v_scale", v_scale)
     call = DenseCall(

@@ -19,12 +19,18 @@ class Kind:
     cache_dtype: torch.dtype
     capped: bool = False
     sinks_dtype: torch.dtype | None = None
+    live_scales: bool = False
 
 
 def kind_of(call: DenseCall, window: int = 0) -> Kind:
-    sinks_dtype = None if call.sinks is None else call.sinks.dtype
-    dtypes = call.q.dtype, call.first.dtype
-    return Kind(layer_of(call, window), *dtypes, call.cap is not None, sinks_dtype)
+    return Kind(
+        layer_of(call, window),
+        dtype=call.q.dtype,
+        cache_dtype=call.first.dtype,
+        capped=call.cap is not None,
+        sinks_dtype=None if call.sinks is None else call.sinks.dtype,
+        live_scales=call.live_scales is not None,
+    )
 
 
 def cutting_of(plan: DensePlan) -> Cutting:

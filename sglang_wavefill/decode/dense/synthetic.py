@@ -52,6 +52,9 @@ def random_call(
     else:
         call = DenseCall(q, None, cache(layer.dim), cache(layer.v_dim), *lists, scale)
     sinks = normal(layer.heads, dtype=kind.sinks_dtype) + 2 if kind.sinks_dtype else None
+    if kind.live_scales:
+        k_scale, v_scale = (torch.tensor(x, dtype=torch.float32, device=device) for x in (0.7, 1.3))
+        call = replace(call, live_scales=(k_scale, v_scale))
     return replace(call, sinks=sinks, cap=LOGIT_CAP if kind.capped else None)
 
 
@@ -71,4 +74,6 @@ def with_caches(call: DenseCall, copy: Callable[[Tensor], Tensor]) -> DenseCall:
 def moved(call: DenseCall, device: torch.device) -> DenseCall:
     small = ("q", "q_rope", "indptr", "indices", "sinks")
     copies = {name: t.to(device) for name in small if (t := getattr(call, name)) is not None}
+    if call.live_scales:
+        copies["live_scales"] = tuple(scale.to(device) for scale in call.live_scales)
     return replace(with_caches(call, lambda cache: cache.to(device)), **copies)

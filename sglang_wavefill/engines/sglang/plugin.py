@@ -19,6 +19,7 @@ from . import missing_hook
 
 NAME = "wavefill"
 MARK = "_wavefill"
+V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
 FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 
 
@@ -69,7 +70,7 @@ def _take_flag(args: Any, obstacle: str | None) -> None:
         setattr(args, field, None)
     if getattr(args, "use_ray", False):
         obstacle = "SGLang's Ray workers load no plugins"
-    elif args.decode_attention_backend not in (None, "dsv4"):
+    elif args.decode_attention_backend not in (None, *V4_NAMES):
         obstacle = f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
     if obstacle:
         fall_back(obstacle, settings)

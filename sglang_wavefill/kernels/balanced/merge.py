@@ -18,7 +18,16 @@ from ..primitives import (
     round_to,
     wait_for_previous_kernel,
 )
-from .schedule import COLUMNS, FIRST_PART, FIRST_REQUEST, LAST_PART, lse_index, scratch_row
+from .schedule import (
+    COLUMNS,
+    ENTRIES,
+    FIRST_PART,
+    FIRST_REQUEST,
+    LAST_PART,
+    list_bounds,
+    lse_index,
+    scratch_row,
+)
 
 # The merge is pure latency, so all that a CTA reads must be in flight at once. It takes up to
 # 4, 16, 64 or 256 pieces, each time of a quarter as many outputs.
@@ -60,10 +69,11 @@ def merge_balanced(
     part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
     # This kernel starts only after the attention kernel's own wait, so all before that is done.
     row = table + part * COLUMNS
-    request = tl.load(row + FIRST_REQUEST)
+    request, entries = tl.load(row + FIRST_REQUEST), tl.load(row + ENTRIES)
     first_part, last_part = tl.load(row + FIRST_PART), tl.load(row + LAST_PART)
     for other in range(part, batch, tl.num_programs(1)):
-        if tl.load(indptr + other + 1) <= tl.load(indptr + other):
+        start, stop = list_bounds(indptr, other, entries)
+        if stop <= start:
             head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
             _store(out, other, head, dims, tl.zeros([BLOCK_H, BLOCK_D], tl.float32), HEADS, DIM)
 

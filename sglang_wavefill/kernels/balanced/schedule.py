@@ -16,9 +16,10 @@ from triton.compiler import CompiledKernel
 
 from ..primitives import launch_options, wait_for_previous_kernel
 
-# The table has a row for each part: its entries, the requests that they belong to, and the first
-# and last parts that hold a piece of its first request. After the rows is the kernel's workspace.
-BEGIN, END, FIRST_REQUEST, END_REQUEST, FIRST_PART, LAST_PART = map(tl.constexpr, range(6))
+# The table has a row for each part: its entries, the requests that they belong to, the first and
+# last parts that hold a piece of its first request, and the count of all entries. After the rows
+# is the kernel's workspace.
+BEGIN, END, FIRST_REQUEST, END_REQUEST, FIRST_PART, LAST_PART, ENTRIES = map(tl.constexpr, range(7))
 COLUMNS = tl.constexpr(8)
 # With more, the merge of one long request costs more than its pieces gain.
 MOST_PARTS = tl.constexpr(256)
@@ -105,16 +106,24 @@ def cut_into_parts(
     for column in tl.static_range(len(row)):
         value = tl.where(begin < end, row[column], 0)
         tl.store(table + lanes * COLUMNS + column, value)
+    tl.store(table + lanes * COLUMNS + ENTRIES, entries)
 
 
 @triton.jit
 def _list_of(
     indptr: tl.tensor, request: tl.tensor, batch: tl.tensor, entries: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Its first entry and its length, bounded so that no `indptr` leads outside the indices."""
-    start = tl.minimum(tl.maximum(tl.load(indptr + request, request < batch, 0), 0), entries)
-    stop = tl.minimum(tl.load(indptr + request + 1, request < batch, 0), entries)
-    return start.to(tl.int32), tl.maximum(stop - start, 0).to(tl.int32)
+    """Its first entry and its length."""
+    start, stop = list_bounds(indptr, tl.minimum(request, batch - 1), entries)
+    return start, tl.where(request < batch, tl.maximum(stop - start, 0), 0)
+
+
+@triton.jit
+def list_bounds(indptr: tl.tensor, request: tl.tensor, entries: tl.tensor) -> tuple[tl.tensor, ...]:
+    """As in a Python slice, a list ends where the indices do."""
+    start = tl.minimum(tl.maximum(tl.load(indptr + request), 0), entries)
+    stop = tl.minimum(tl.maximum(tl.load(indptr + request + 1), 0), entries)
+    return start.to(tl.int32), stop.to(tl.int32)
 
 
 @triton.jit
@@ -150,16 +159,15 @@ def _advance(
 @triton.jit
 def read_part(table: tl.tensor, part: tl.tensor) -> tuple[tl.tensor, ...]:
     row = table + part * COLUMNS
-    begin, end = tl.load(row + BEGIN), tl.load(row + END)
-    return begin, end, tl.load(row + FIRST_REQUEST), tl.load(row + END_REQUEST)
+    span = tl.load(row + BEGIN), tl.load(row + END), tl.load(row + ENTRIES)
+    return span, tl.load(row + FIRST_REQUEST), tl.load(row + END_REQUEST)
 
 
 @triton.jit
-def read_piece(
-    indptr: tl.tensor, request: tl.tensor, begin: tl.tensor, end: tl.tensor
-) -> tuple[tl.tensor, ...]:
+def read_piece(indptr: tl.tensor, request: tl.tensor, span: tl.tuple) -> tuple[tl.tensor, ...]:
     """A request's entries within a part, whether they include its first, and whether all."""
-    start, stop = tl.load(indptr + request).to(tl.int32), tl.load(indptr + request + 1).to(tl.int32)
+    begin, end, entries = span
+    start, stop = list_bounds(indptr, request, entries)
     opens = start >= begin
     return tl.maximum(start, begin), tl.minimum(stop, end), opens, opens & (stop <= end)
 

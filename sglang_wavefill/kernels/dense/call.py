@@ -1,6 +1,6 @@
 """One layer's inputs, in the form that GQA and MLA share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -23,6 +23,8 @@ class DenseCall:
     v_scale: float = 1.0
     cap: float | None = None
     sinks: Tensor | None = None
+    live_scales: tuple[Tensor, Tensor] | None = None
+    """More factors on keys and values, read as the kernel runs. A graph freezes the others."""
 
     @property
     def values(self) -> Tensor:
@@ -31,6 +33,11 @@ class DenseCall:
     @property
     def out_shape(self) -> tuple[int, int, int]:
         return self.q.shape[0], self.q.shape[1], self.values.shape[2]
+
+    def requests(self, start: int, stop: int) -> "DenseCall":
+        q_rope = None if self.q_rope is None else self.q_rope[start:stop]
+        indptr = self.indptr[start : stop + 1]
+        return replace(self, q=self.q[start:stop], q_rope=q_rope, indptr=indptr)
 
 
 def latent_and_rope(rows: Tensor, v_dim: int) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,7 @@ def launch_dense(
     kernel = attend.run(
         *map(_strided, (call.q, q_rope, call.first, second)), slots,
         call.indptr, call.indices, table, call.sinks, _strided(out), partials,
-        call.scale, call.cap, call.v_scale,
+        call.scale, call.cap, call.v_scale, call.live_scales,
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, SECOND_DIM=second_dim, BLOCK_H=block_h,
         grid=(kv_heads * math.ceil(heads // kv_heads / block_h), launch.parts),
         num_stages=1, **tiling, **launch_options(compile_only),

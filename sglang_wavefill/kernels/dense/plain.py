@@ -17,7 +17,7 @@ from ..primitives import (
     sink_mass,
     wait_for_previous_kernel,
 )
-from .signature import UNSPECIALISED, base2_logits, head_tile, row_starts
+from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile, row_starts
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -25,7 +25,7 @@ def dense_plain(
     q: tl.tuple, q_rope: tl.tuple, first: tl.tuple, second: tl.tuple, slots: tl.tensor,
     indptr: tl.tensor, indices: tl.tensor, table: tl.tensor,
     sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
-    scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor,
+    scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SECOND_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -37,9 +37,10 @@ def dense_plain(
     part, dims = tl.program_id(1), tl.arange(0, _padded(V_DIM))[None, :]
     wait_for_previous_kernel()
 
-    begin, end, first_request, end_request = read_part(table, part)
+    scale, v_scale = current_scales(scale, v_scale, live_scales)
+    span, first_request, end_request = read_part(table, part)
     for request in range(first_request, end_request):
-        start, stop, opens, whole = read_piece(indptr, request, begin, end)
+        start, stop, opens, whole = read_piece(indptr, request, span)
         queries = _load_rows(q, request, head, real, DIM, DOT)
         if q_rope is not None:
             rope_queries = _load_rows(q_rope, request, head, real, SECOND_DIM, DOT)
@@ -92,6 +93,8 @@ def _load_rows(
         # Moved into the same fields of a float16, a byte is its value over a power of two.
         byte = tl.load(sources.to(tl.pointer_type(tl.uint8)), exists, 0).to(tl.uint16)
         bits = ((byte & 0x80) << 8) | ((byte & 0x7F) << (10 - STORED.fp_mantissa_width))
+        if STORED.is_fp8e4nv():
+            bits = tl.where(byte & 0x7F == 0x7F, 0x7E00, bits)  # Its one NaN.
         halves = bits.to(tl.uint16).to(tl.float16, bitcast=True)
         return (halves.to(tl.float32) * 2.0 ** (15 - STORED.exponent_bias)).to(DOT)
     else:

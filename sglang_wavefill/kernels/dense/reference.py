@@ -10,8 +10,9 @@ from .call import DenseCall
 
 def dense_decode_reference(call: DenseCall) -> Tensor:
     out = call.q.new_zeros(call.out_shape, dtype=torch.float64)
-    bounds = itertools.pairwise(call.indptr.tolist())
-    for request, (start, stop) in zip(range(len(out)), bounds, strict=False):
+    k_live, v_live = map(float, call.live_scales or (1, 1))
+    scale, v_scale = call.scale * k_live, call.v_scale * v_live
+    for request, (start, stop) in enumerate(itertools.pairwise(call.indptr.tolist())):
         slots = call.indices[start:stop].long()
         slots = slots[(slots >= 0) & (slots < len(call.first))]
         if len(slots) == 0:
@@ -20,15 +21,13 @@ def dense_decode_reference(call: DenseCall) -> Tensor:
         if call.q_rope is not None:
             q = torch.cat([q, call.q_rope[request].double()], -1)
             keys = torch.cat([keys, _rows(call.second, slots)], -1)
-        logits = (
-            torch.einsum("hgd,thd->hgt", q.unflatten(0, (keys.shape[1], -1)), keys) * call.scale
-        )
+        logits = torch.einsum("hgd,thd->hgt", q.unflatten(0, (keys.shape[1], -1)), keys) * scale
         if call.cap is not None:
             logits = call.cap * torch.tanh(logits / call.cap)
         if call.sinks is not None:
             logits = torch.cat([logits, call.sinks.double().view(*logits.shape[:2], 1)], -1)
         weights = logits.softmax(-1)[..., : len(slots)]
-        values = _rows(call.values, slots) * call.v_scale
+        values = _rows(call.values, slots) * v_scale
         out[request] = torch.einsum("hgt,thd->hgd", weights, values).flatten(0, 1)
     return out
 

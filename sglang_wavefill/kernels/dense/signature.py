@@ -22,6 +22,15 @@ def head_tile(tile: tl.tensor, GROUP: tl.constexpr, BLOCK_H: tl.constexpr) -> tu
 
 
 @triton.jit
+def current_scales(
+    scale: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple
+) -> tuple[tl.tensor, ...]:
+    if live_scales is not None:
+        scale, v_scale = scale * tl.load(live_scales[0]), v_scale * tl.load(live_scales[1])
+    return scale, v_scale
+
+
+@triton.jit
 def base2_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
     if cap is None:
         return dots * (scale * LOG2E)

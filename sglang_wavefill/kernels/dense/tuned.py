@@ -25,7 +25,7 @@ from ..primitives import (
 )
 from .operands import as_operand, as_rows, by_slice, keep, load_queries, store_rows, unpack
 from .ring import allocate, allocate_lists, allocate_queries, start_queries, start_tile
-from .signature import UNSPECIALISED, base2_logits, head_tile, row_starts
+from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile, row_starts
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
@@ -33,7 +33,7 @@ def dense_tuned(
     q: gl.tuple, q_rope: gl.tuple, first: gl.tuple, second: gl.tuple, slots: gl.tensor,
     indptr: gl.tensor, indices: gl.tensor, table: gl.tensor,
     sinks: gl.tensor, out: gl.tuple, scratch: gl.tuple,
-    scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor,
+    scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor, live_scales: gl.tuple,
     HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
     BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -65,7 +65,9 @@ def dense_tuned(
     part, rows, head = gl.program_id(1), gl.arange(0, TILE, PER_ROW), axis(BLOCK_H, 2, MMA)
     wait_for_previous_kernel()
 
-    begin, end, first_request, end_request = read_part(table, part)
+    scale, v_scale = current_scales(scale, v_scale, live_scales)
+    span, first_request, end_request = read_part(table, part)
+    begin, end = span[0], span[1]
     if begin >= end:
         return
     # Ordinary loads queue behind copies, so all that the first piece needs go before them.
@@ -73,7 +75,7 @@ def dense_tuned(
     for i in gl.static_range(STAGES):
         entries = begin + i * TILE + rows
         first_slots += (gl.load(indices + entries, entries < end, -1),)
-    piece = read_piece(indptr, first_request, begin, end)
+    piece = read_piece(indptr, first_request, span)
     if sinks is not None:
         sink = gl.load(sinks + first_head + head, head < live_heads, 0.0)
     start_queries(q_buffer, q, first_request, first_head, live_heads, DIM)
@@ -94,7 +96,7 @@ def dense_tuned(
             rope_queries = load_queries(rope_buffer, DTYPE, SLICES, B)
         start, stop, opens, whole = piece
         if request + 1 < end_request:
-            piece = read_piece(indptr, request + 1, begin, end)
+            piece = read_piece(indptr, request + 1, span)
             start_queries(q_buffer, q, request + 1, first_head, live_heads, DIM)
             if MLA:
                 start_queries(rope_buffer, q_rope, request + 1, first_head, live_heads, SECOND_DIM)

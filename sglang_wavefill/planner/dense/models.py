@@ -1,18 +1,22 @@
 """The attention shapes of dense models, as their `config.json` gives them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from ...errors import BadInput
 from ..layers import MAX_CONTEXT
 from .layers import DenseLayer
 
 Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
+SizeOrZero = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
 # These alternate window and full layers without saying so in older configs.
 ALTERNATING = ("gemma2", "gemma3", "gemma3_text", "cohere2")
 # What Gemma 3's configs leave out.
 GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+KV_HEADS_NAMES = AliasChoices(
+    "num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups"
+)
 
 
 class DenseModel(BaseModel, frozen=True):
@@ -20,17 +24,33 @@ class DenseModel(BaseModel, frozen=True):
 
     model_type: str
     num_attention_heads: Size
-    num_key_value_heads: Size | None = None
+    num_key_value_heads: Annotated[Size | None, Field(validation_alias=KV_HEADS_NAMES)] = None
     hidden_size: Size | None = None
-    head_dim: Annotated[int, Field(ge=0)] | None = None
+    head_dim: SizeOrZero | None = None
     v_head_dim: Size | None = None
     kv_lora_rank: Size | None = None
-    qk_rope_head_dim: Annotated[int, Field(ge=0)] = 64
+    qk_rope_head_dim: SizeOrZero = 64
     index_topk: Size | None = None
-    sliding_window: Annotated[int, Field(ge=0, le=MAX_CONTEXT)] | None = None
+    sliding_window: SizeOrZero | None = None
     use_sliding_window: bool = True
     layer_types: frozenset[str] | None = None
-    max_position_embeddings: Size = 131_072
+    # Where window layers, or full ones, have a shape of their own.
+    swa_num_key_value_heads: Size | None = None
+    swa_head_dim: Size | None = None
+    swa_v_head_dim: Size | None = None
+    num_global_key_value_heads: Size | None = None
+    global_head_dim: Size | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_the_usual_words(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(nested := config.get("text_config"), dict):  # A multimodal model.
+            config = {"model_type": config.get("model_type")} | nested
+        if config.get("model_type") == "gemma3_text":
+            config = GEMMA3_DEFAULTS | config
+        if config.get("multi_query") and not config.get("new_decoder_architecture"):  # Falcon.
+            config = config | {"num_key_value_heads": 1}
+        return config
 
     def layers(self, tp: int = 1, fp8: bool = False) -> list[DenseLayer]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
@@ -42,22 +62,36 @@ class DenseModel(BaseModel, frozen=True):
         try:
             if rank := self.kv_lora_rank:
                 return [DenseLayer(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
-            kv_heads = max((self.num_key_value_heads or self.num_attention_heads) // tp, 1)
-            dim = self.head_dim or (self.hidden_size or 0) // self.num_attention_heads
-            if not dim:
-                raise ValueError("its config has neither head_dim nor hidden_size")
-            shape = heads, kv_heads, dim, self.v_head_dim or dim
-            return [DenseLayer(*shape, fp8=fp8, window=window) for window in self._windows()]
+            return [self._layer(heads, tp, fp8, window) for window in self._windows()]
         except ValueError as error:
-            raise BadInput(f"--model: {error}") from None
+            raise BadInput(f"--model at --tp {tp}: {error}") from None
+
+    def _layer(self, heads: int, tp: int, fp8: bool, window: int) -> DenseLayer:
+        kv_heads, dim, v_dim = self.num_global_key_value_heads, self.global_head_dim, None
+        if window:
+            kv_heads, dim, v_dim = (
+                self.swa_num_key_value_heads,
+                self.swa_head_dim,
+                self.swa_v_head_dim,
+            )
+        kv_heads = kv_heads or self.num_key_value_heads or self.num_attention_heads
+        if kv_heads % tp and tp % kv_heads:
+            raise ValueError(f"the ranks cannot share {kv_heads} KV heads evenly")
+        if not (dim := dim or self.head_dim or (self.hidden_size or 0) // self.num_attention_heads):
+            raise ValueError("its config has neither head_dim nor hidden_size")
+        v_dim = v_dim or self.v_head_dim or dim
+        return DenseLayer(heads, max(kv_heads // tp, 1), dim, v_dim, fp8=fp8, window=window)
 
     def _windows(self) -> list[int]:
+        """0 stands for full attention."""
         if not (self.sliding_window and self.use_sliding_window):
             return [0]
-        if self.layer_types is None:
-            return [0, self.sliding_window][self.model_type not in ALTERNATING :]
         windows = {"full_attention": 0, "sliding_attention": self.sliding_window}
-        return [window for name, window in windows.items() if name in self.layer_types] or [0]
+        if self.layer_types is not None:
+            return [window for name, window in windows.items() if name in self.layer_types] or [0]
+        if self.model_type in ALTERNATING or self.swa_num_key_value_heads:
+            return [*windows.values()]
+        return [self.sliding_window]
 
 
 def _gqa(family: str, heads: int, kv_heads: int, dim: int, window: int = 0) -> DenseModel:

@@ -146,7 +146,8 @@ def _full_wave(
     Even lengths are then cut only inside requests, and with one part to a request, not at all.
     """
     head_tiles = _head_tiles(layer, tiling)
-    fewest = min(tiling.ctas_per_sm, resident)
+    fillable = max(int(MOST_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
+    fewest = min(tiling.ctas_per_sm, resident, fillable)
     crowds = range(fewest, fewest + 1 if layer.mla else min(2 * fewest, resident) + 1)
     for slots in (crowd * sms for crowd in crowds):
         parts = min(slots // head_tiles, most) // batch * batch

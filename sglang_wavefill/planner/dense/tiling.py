@@ -51,7 +51,9 @@ def tiling_for(layer: DenseLayer, sm: Architecture, block_h: int | None = None) 
     block_h = min(block_h or _power_of_two(max(layer.group, BLOCK_HS[0])), BLOCK_HS[-1])
     if not layer.mla:
         widest = max(layer.row_dims)
-        warps, tile = 1 if widest <= 64 else 2, 32 if widest <= 128 else 16
+        # One KV head has too few CTAs, at one for each part, to fill the SMs with single warps.
+        warps = 1 if widest <= 64 and layer.kv_heads > 1 else 2
+        tile = 32 if widest <= 128 else 16
         ctas_per_sm = WARPS_PER_SM // warps
         stages = ceil_div(LEAST_BYTES_IN_FLIGHT, ctas_per_sm * tile * layer.key_bytes)
         tiling = Tiling(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)

@@ -11,6 +11,7 @@ from .dense_engine import build, decode_batch, gqa_layer, make_runner
 # isort: split
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
+from sglang_wavefill.decode.dense import decoder
 from sglang_wavefill.kernels.dense.call import latent_and_rope
 from tests.helpers import assert_matches
 
@@ -37,7 +38,7 @@ class History:
         if layer.layer_id == 1 and hasattr(pool, "swa_kv_pool"):
             self.table = pool.full_to_swa_index_mapping[self.table]
         self.caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
-        self.scales = layer.k_scale_float or 1, layer.v_scale_float or 1
+        self.scales = float(layer.k_scale or 1), float(layer.v_scale or 1)
         self.store()
 
     def store(self):
@@ -117,14 +118,37 @@ def test_a_window_of_128_attends_the_keys_that_hugging_face_does():
         )
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_an_fp8_cache_with_scales(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "held_as"), [(torch.float8_e4m3fn, torch.tensor), (torch.float8_e5m2, float)]
+)
+def test_an_fp8_cache_with_scales(dtype, held_as):
     layer = gqa_layer()
-    layer.k_scale_float, layer.v_scale_float = 0.25, 0.03125
-    layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(0.03125)
+    layer.k_scale, layer.v_scale = held_as(0.25), held_as(0.03125)
     runner, backend, batch = start([layer], dense_engine.mha_pool(dtype))
     history = History(runner, layer)
     assert_matches(backend.forward(*history.inputs(), layer, batch), history.attention())
+
+
+def test_a_captured_launch_follows_a_weight_update_of_the_scales(monkeypatch):
+    layer, launches = gqa_layer(), []
+    layer.k_scale, layer.v_scale = torch.tensor(1.0), torch.tensor(1.0)
+    runner, backend, batch = start([layer], dense_engine.mha_pool(torch.float8_e4m3fn))
+    launch = decoder.launch_dense
+    monkeypatch.setattr(decoder, "launch_dense", lambda *arguments: launches.append(arguments))
+    history = History(runner, layer)
+    result = backend.forward(*history.inputs(), layer, batch)
+    layer.v_scale.fill_(0.25)
+    launch(*launches[0])
+    assert_matches(result, history.attention() * 0.25)
+
+
+def test_a_layer_that_shares_anothers_keys_stores_none():
+    layer = gqa_layer()
+    runner, backend, batch = start([layer], dense_engine.mha_pool())
+    history = History(runner, layer)
+    backend.forward(*history.inputs(), layer, batch)
+    result = backend.forward(history.inputs()[0], None, None, layer, batch, save_kv_cache=False)
+    assert_matches(result, history.attention())
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -143,7 +167,7 @@ def test_a_hybrid_linear_model_sends_its_full_layers_to_us():
     from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
 
     layer, linear = gqa_layer(3), MagicMock()
-    runner = make_runner([layer], dense_engine.hybrid_pool())
+    runner = make_runner([gqa_layer(0), layer], dense_engine.hybrid_pool())  # As Ling builds them.
     hybrid, batch = (
         HybridLinearAttnBackend(build(runner), linear, [3]),
         decode_batch(runner, LENGTHS),
@@ -171,11 +195,12 @@ def test_replay_refills_the_captured_buffers_and_padding_gets_no_keys():
     assert (result[3:] == 0).all()
 
 
-def test_stocks_mla_graph_scratch_is_not_inherited():
+def test_stocks_mla_graph_scratch_is_not_inherited(wavefill_log):
     backend = build(make_runner(dense_engine.mla_layers(16), dense_engine.mla_pool()))
     backend.init_cuda_graph_state(256, 256)
     assert not hasattr(backend, "cuda_graph_attn_logits")
     assert backend.decoder.scratch.nbytes < 9 << 20
+    assert wavefill_log()[-1] == "wavefill index lists: 0.2 MiB, for graphs up to batch 256"
 
 
 def test_prefill_is_stocks_and_an_idle_step_is_harmless(monkeypatch):

@@ -1,8 +1,10 @@
 """A dense server that we cannot serve keeps its default backend, and says why."""
 
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
+import sglang
 import torch
 
 from . import dense_engine, engine
@@ -16,7 +18,9 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_wavefill.decode.dense import check
 from sglang_wavefill.engines.sglang import plugin
+from sglang_wavefill.engines.sglang.dense import backend as serving
 from sglang_wavefill.engines.sglang.dense import build as building
+from sglang_wavefill.engines.sglang.dense import steps
 from sglang_wavefill.errors import Unsupported
 
 GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
@@ -29,6 +33,14 @@ def in_context(accessor, **values):
         context = engine.overriding(getattr(runtime_context, accessor)(), **values)
         patch.setattr(building, "runtime_context", engine.overriding(runtime_context))
         patch.setattr(building.runtime_context, accessor, lambda: context)
+
+    return apply
+
+
+def in_execution(group, **values):
+    def apply(runner, patch):
+        changed = engine.overriding(getattr(runtime_context.get_exec(), group), **values)
+        in_context("get_exec", **{group: changed})(runner, patch)
 
     return apply
 
@@ -67,6 +79,9 @@ CAUSES = {
     "context parallelism": in_context("get_parallel", attn_dcp_size=2),
     "context parallelism is": in_context("get_parallel", enable_prefill_cp=True),
     "unified KV memory": in_context("get_memory", enable_unified_memory=True),
+    "two-batch overlap": in_execution("overlap", enable_two_batch_overlap=True),
+    "diffusion": in_execution("dllm", dllm_algorithm="LowConfidence"),
+    "layer 7 has no KV cache": on_layer(layer_id=7),
     "MHATokenToKVPoolFP4": an_fp4_cache,
     "layout is hnd": lambda r, p: p.setattr(r.token_to_kv_pool, "kv_cache_layout", "hnd"),
     "modifies their scores": on_layer(xai_temperature_len=1_024),
@@ -116,8 +131,32 @@ def test_a_backend_that_only_prefills_is_left_alone(wavefill_log):
     assert type(build(runner)) is TritonAttnBackend and not wavefill_log()
 
 
-@pytest.mark.parametrize("captured", [False, True])
-def test_a_score_modifier_hands_every_step_to_stock(captured, monkeypatch, wavefill_log):
+def test_the_classes_that_we_extend_exist():
+    folder = Path(sglang.__file__).parent / "srt" / "layers" / "attention"
+    sources = "".join(path.read_text() for path in folder.glob("*_backend.py"))
+    assert all(f"class {name}(" in sources for name in building.EXTENDED)
+
+
+def test_layers_in_a_plain_dict_are_found():
+    runner = make_runner([])
+    runner.model.attention_instances = {0: gqa_layer()}
+    assert type(build(runner)).__name__ == "WavefillTritonAttnBackend"
+
+
+def test_stock_takes_over_when_the_index_lists_do_not_fit(monkeypatch, wavefill_log):
+    backend = build(make_runner())
+    monkeypatch.setattr(steps, "MAX_ENTRIES", 1_000)
+    backend.init_cuda_graph_state(4, 4)
+    assert hasattr(backend, "cuda_graph_attn_logits") and "do not fit" in wavefill_log()[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"score_mod": abs}, "score_mod"), ({"sinks": torch.ones(1, 4)}, "sinks")],
+)
+def test_a_call_that_we_cannot_serve_hands_every_step_to_stock(
+    options, reason, monkeypatch, wavefill_log
+):
     stock, runner = MagicMock(), make_runner()
     names = ["init_cuda_graph_state", "init_forward_metadata_out_graph"]
     names += ["init_forward_metadata_in_graph", "forward_decode"]
@@ -127,18 +166,25 @@ def test_a_score_modifier_hands_every_step_to_stock(captured, monkeypatch, wavef
     backend.init_cuda_graph_state(4, 4)
     backend.init_forward_metadata_out_graph(batch, in_capture=True)
     backend.init_forward_metadata_in_graph(batch)
-    assert not stock.mock_calls
+    assert not stock.mock_calls and backend.get_fused_kv_write_buffers(None, batch) is None
 
-    backend._in_a_graph = captured
-    if captured:  # Those graphs would replay without their schedules.
-        with pytest.raises(Unsupported, match="score_mod, and graphs"):
-            backend.forward(rows, rows, rows, runner.model[0], batch, score_mod=abs)
-        return
-    backend.forward(rows, rows, rows, runner.model[0], batch, score_mod=abs)
+    backend.forward(rows, rows, rows, runner.model[0], batch, **options)
     backend.init_forward_metadata_out_graph(batch)
     assert [call[0] for call in stock.method_calls] == [*names, names[1]]
-    assert stock.forward_decode.call_args.kwargs == {"score_mod": abs}
-    assert "keeping stock" in wavefill_log()[-1] and "score_mod" in wavefill_log()[-1]
+    assert stock.forward_decode.call_args.kwargs.keys() == options.keys()
+    assert "keeping stock" in wavefill_log()[-1] and reason in wavefill_log()[-1]
+
+
+def test_it_is_refused_once_a_graph_holds_our_kernels(monkeypatch):
+    """That graph would replay without its schedule."""
+    runner = make_runner()
+    backend, batch, rows = build(runner), decode_batch(runner, [5]), torch.zeros(1, 2, 64).half()
+    arguments = torch.zeros(1, 4, 64).half(), rows, rows, runner.model[0], batch
+    monkeypatch.setattr(serving, "_is_capturing", lambda _: True)
+    backend.init_forward_metadata(batch)
+    backend.forward(*arguments)
+    with pytest.raises(Unsupported, match="score_mod, and graphs"):
+        backend.forward(*arguments, score_mod=abs)
 
 
 @pytest.mark.parametrize("flag", ["--attention-backend", "--decode-attention-backend"])

@@ -118,3 +118,14 @@ def test_dense_and_window(case, run, with_our_backend):
 def test_mla(case, run, rank, rope, with_our_backend):
     with_our_backend(engine.RadixAttention(case.num_heads, rank + rope, 1.0, 1, 0, v_head_dim=rank))
     run(unittest.TestCase(), case, kv_lora_rank=rank, qk_rope_head_dim=rope, **ON_CPU)
+
+
+def test_stock_is_right_when_it_takes_over_in_mid_step(with_our_backend, monkeypatch, wavefill_log):
+    case = DENSE_CASES[0]
+    shape = case.num_heads, dense.DEFAULT_HEAD_DIM, 1.0, case.num_kv_heads, 0
+    with_our_backend(engine.RadixAttention(*shape))
+    dense.run_dense_attention_case(unittest.TestCase(), case, **ON_CPU)
+    monkeypatch.delenv("SGLANG_WAVEFILL_STRICT")
+    monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)  # After we have stored.
+    dense.run_dense_attention_case(unittest.TestCase(), case, **ON_CPU)
+    assert "keeping stock" in wavefill_log()[-1]

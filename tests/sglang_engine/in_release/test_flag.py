@@ -66,3 +66,10 @@ def test_a_bad_setting_stops_the_launcher(name, tmp_path, monkeypatch):
     monkeypatch.setenv(name, "-1")
     with pytest.raises(BadInput, match=name):
         engine.server_args(tmp_path, "--attention-backend", "wavefill")
+
+
+# SGLang 1.0 dropped the older name.
+@pytest.mark.parametrize("name", ["dsv4", "compressed"][: 1 if sglang.__version__ >= "1" else 2])
+def test_naming_v4s_own_decode_backend_changes_nothing(name, tmp_path):
+    flags = ("--attention-backend", "wavefill", "--decode-attention-backend", name)
+    assert getattr(engine.server_args(tmp_path, *flags), plugin.MARK)

@@ -15,9 +15,10 @@ from torch import Tensor
 from ....decode.dense.decoder import DenseDecoder
 from ....errors import Unsupported
 from ....kernels.dense.call import DenseCall, latent_and_rope
+from ....log import one_line
 from ....settings import Settings
 from ...fallback import fall_back
-from .model import Site
+from .model import Site, window_of
 from .pools import Pool
 from .steps import Step, Steps
 
@@ -36,6 +37,10 @@ def take_over_decode(
 @cache
 def _extended(stock_class: type) -> type:
     return type(f"Wavefill{stock_class.__name__}", (WavefillDecode, stock_class), {})
+
+
+def _is_capturing(q: Tensor) -> bool:
+    return q.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class WavefillDecode(AttentionBackend):  # type: ignore[misc]
@@ -57,8 +62,8 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
             return
         try:
             self._steps.reserve(max_bs)
-        except Unsupported as error:
-            self._retire(str(error))
+        except (Unsupported, torch.OutOfMemoryError) as error:
+            self._retire(f"the graphs' index lists do not fit: {one_line(error)}")
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self._begin(forward_batch, partial(super().init_forward_metadata, forward_batch))
@@ -87,15 +92,14 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         if not self._retired:
             try:
                 site = self._site_of(layer)
-                call = self._call(q, layer, self._step[site], **options)
+                step = self._step[site]
+                call = self._call(q, layer, step, **options)
                 if save_kv_cache and k is not None and v is not None:
-                    slots = (
-                        self._step[site].newest if site.own_slots else forward_batch.out_cache_loc
-                    )
+                    slots = step.lists.newest if site.own_slots else forward_batch.out_cache_loc
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
-                out = self.decoder.decode(self._step[site].schedule, call)
-                self._in_a_graph |= q.is_cuda and torch.cuda.is_current_stream_capturing()
+                out = self.decoder.decode(step.schedule, call)
+                self._in_a_graph |= _is_capturing(q)
                 return out.flatten(1)
             except Unsupported as error:
                 self._retire(f"a decode call cannot be served: {error}")
@@ -105,16 +109,19 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         return not self._retired and forward_batch.forward_mode.is_decode_or_idle()
 
     def _begin(self, forward_batch: Any, stock: Callable[[], None]) -> None:
+        self._skipped_metadata = ()
         if self._serves(forward_batch):
-            self._step = self._steps.prepare(forward_batch)
-            self._skipped_metadata, self.forward_metadata = (stock,), None
-        else:
-            self._skipped_metadata = ()
-            stock()
+            try:
+                self._step = self._steps.prepare(forward_batch)
+                self._skipped_metadata, self.forward_metadata = (stock,), None
+                return
+            except Unsupported as error:
+                self._retire(str(error))
+        stock()
 
     def _site_of(self, layer: Any) -> Site:
         site = self._sites.get(layer.layer_id)
-        if site is None or site.layer.window != layer.sliding_window_size + 1:
+        if site is None or site.layer.window != window_of(layer):
             raise Unsupported(f"layer {layer.layer_id} is not as the model had it at start-up")
         return site
 
@@ -125,7 +132,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         if unknown := [name for name, v in others.items() if v is not None and v is not False]:
             raise Unsupported(f"it asks for {', '.join(unknown)}")
         keys, rows = self._pool.keys(layer), (len(q), layer.tp_q_head_num, -1)
-        k_scale, v_scale = self._pool.scales(layer, keys)
+        scales = self._pool.scales(layer, keys)
         q = q.reshape(rows)
         if not self._pool.mla:
             caches = keys, self._pool.values(layer)
@@ -137,9 +144,13 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                 q_rope = q_rope.reshape(rows)
         if q.shape[2] != caches[0].shape[2] or q.stride(2) != 1:
             raise Unsupported(f"its queries are not contiguous rows of {caches[0].shape[2]}")
+        if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_contiguous()):
+            raise Unsupported("its sinks are not one to a head")
         cap = float(layer.logit_cap) if layer.logit_cap > 0 else None
-        scale = float(layer.scaling) * k_scale
-        return DenseCall(q, q_rope, *caches, step.indptr, step.indices, scale, v_scale, cap, sinks)
+        return DenseCall(
+            q, q_rope, *caches, step.lists.indptr, step.lists.indices,
+            float(layer.scaling) * scales.keys, scales.values, cap, sinks, scales.live,
+        )  # fmt: skip
 
     def _retire(self, reason: str) -> None:
         """Some needs show only in a layer's first call. Stock then takes over, for good."""

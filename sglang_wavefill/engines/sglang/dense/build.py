@@ -58,6 +58,7 @@ def _require_plain_mode(runner: Any) -> None:
         "a diffusion language model": execution.dllm.dllm_algorithm,
         "an encoder-decoder model": runner.model_config.is_encoder_decoder,
         "unified KV memory": runtime_context.get_memory().enable_unified_memory,
+        "the NVIDIA megakernel": getattr(runner.server_args, "enable_nvidia_megakernel", False),
     }
     for mode, active in modes.items():
         if active:

@@ -1,12 +1,13 @@
 """Reads what each decode attention layer is from the loaded model, and refuses what we lack."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 
-from ....decode.dense.arguments import FP8S, HALVES
+from ....decode.dense.arguments import FP8S, HALVES, MAX_LOGIT_CAP
 from ....decode.dense.kind import Kind
 from ....errors import Unsupported
 from ....planner.dense.layers import DenseLayer
@@ -14,6 +15,7 @@ from .pools import Pool
 
 # These read the stock backend's decode metadata themselves, or add to its scores.
 SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
+SINK_NAMES = ("sinks", "attention_sink_bias")
 SPECIAL_ATTRIBUTES = {
     "is_cross_attention": "cross-attention",
     "out_dtype": "a result dtype of their own",
@@ -38,19 +40,36 @@ def read_model(runner: Any, pool: Pool) -> tuple[dict[int, Site], list[Kind]]:
         raise Unsupported(f"the model runs in {runner.dtype}, not bfloat16 or float16")
     sites: dict[int, Site] = {}
     kinds: dict[Kind, None] = {}
-    for parent in runner.model.modules():
-        for layer in (child for child in parent.children() if isinstance(child, RadixAttention)):
-            if pool.mla and layer.qk_head_dim != pool.keys(layer).shape[-1]:
-                continue  # MLA's other form, which only prefill uses.
-            _require_plain(runner, layer)
-            kind = _kind_of(runner.dtype, pool, parent, layer)
-            site = Site(kind.layer, pool.has_own_slots(layer))
-            if sites.setdefault(layer.layer_id, site) != site:
-                raise Unsupported(f"layer {layer.layer_id} attends in more than one way")
-            kinds[kind] = None
+    for parent, layer in _decode_layers(runner.model, pool):
+        _require_plain(runner, layer)
+        kind = _kind_of(runner.dtype, pool, parent, layer)
+        site = Site(kind.layer, pool.has_own_slots(layer))
+        if sites.setdefault(layer.layer_id, site) != site:
+            raise Unsupported(f"layer {layer.layer_id} attends in more than one way")
+        kinds[kind] = None
     if not sites:
         raise Unsupported(f"{architecture} has no attention layer that decodes")
     return sites, [*kinds]
+
+
+def window_of(layer: Any) -> int:
+    """As for FlashAttention, the layer's size counts the keys before the newest. None is -1."""
+    return int(layer.sliding_window_size) + 1
+
+
+def _decode_layers(model: torch.nn.Module, pool: Pool) -> Iterator[tuple[torch.nn.Module, Any]]:
+    """Each with the module that holds it."""
+    for parent in model.modules():
+        # Under `--model-impl transformers` they are in a plain dict.
+        for layer in (*parent.children(), *getattr(parent, "attention_instances", {}).values()):
+            if not isinstance(layer, RadixAttention) or not pool.has_keys(layer):
+                continue
+            try:
+                width = pool.keys(layer).shape[-1]
+            except (LookupError, ValueError):
+                raise Unsupported(f"attention layer {layer.layer_id} has no KV cache") from None
+            if not pool.mla or layer.qk_head_dim == width:  # Only prefill uses MLA's other form.
+                yield parent, layer
 
 
 def _require_plain(runner: Any, layer: Any) -> None:
@@ -61,6 +80,8 @@ def _require_plain(runner: Any, layer: Any) -> None:
         features.append("chunked local attention")
     if getattr(runner, "prefill_aware_swa", False):
         features.append("a window that keeps the prompt")
+    if layer.logit_cap > MAX_LOGIT_CAP:
+        features.append(f"a logit cap above {MAX_LOGIT_CAP}")
     if features:
         raise Unsupported(f"the model has layers with {features[0]}")
 
@@ -69,13 +90,15 @@ def _kind_of(dtype: torch.dtype, pool: Pool, parent: torch.nn.Module, layer: Any
     cache = pool.keys(layer)
     if cache.dtype not in (dtype, *FP8S):
         raise Unsupported(f"the KV cache is {cache.dtype}, under a model in {dtype}")
-    pool.scales(layer, cache)
-    # The layer's size counts the keys before the newest, as FlashAttention's does.
-    window = layer.sliding_window_size + 1
+    if pool.mla and cache.dtype in FP8S and layer.k_scale is not None and layer.k_scale != 1:
+        raise Unsupported("SGLang's prefill backends disagree on how to scale an FP8 MLA cache")
     heads, dims = (layer.tp_q_head_num, layer.tp_k_head_num), (layer.qk_head_dim, layer.v_head_dim)
     try:
-        shape = DenseLayer(*heads, *dims, pool.mla, cache.dtype in FP8S, window)
+        shape = DenseLayer(*heads, *dims, pool.mla, cache.dtype in FP8S, window_of(layer))
     except ValueError as error:
         raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
-    sinks = [p.dtype for name, p in parent.named_parameters(recurse=False) if "sink" in name]
-    return Kind(shape, dtype, cache.dtype, layer.logit_cap > 0, sinks[0] if sinks else None)
+    # Only a guess, to compile early. The decoder checks any other kind at its first call.
+    parameters = parent.named_parameters(recurse=False)
+    sinks = next((p.dtype for name, p in parameters if name in SINK_NAMES), None)
+    live_scales = pool.scales(layer, cache).live is not None
+    return Kind(shape, dtype, cache.dtype, layer.logit_cap > 0, sinks, live_scales)
