@@ -5,6 +5,7 @@ batch sizes, so stock against stock is the noise that an operator already accept
 our arm is within that noise and an arm with a broken kernel is not.
 """
 
+import argparse
 import json
 import statistics
 import sys
@@ -63,7 +64,11 @@ def main() -> int:
             name: stack.enter_context(Server(args, name, **shape, **arm))
             for name, arm in ARMS.items()
         }
-        runs = dict(zip(ARMS, pool.map(decode, servers.values()), strict=True))
+        if args.control:  # It shows how far two stock kernels differ, and decides nothing.
+            other = argparse.Namespace(**vars(args) | {"stock": args.control})
+            control = Server(other, args.control, **shape, **ARMS["stock"])
+            servers[args.control] = stack.enter_context(control)
+        runs = dict(zip(servers, pool.map(decode, servers.values()), strict=True))
 
     arms = {}
     for name, run in runs.items():

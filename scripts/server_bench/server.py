@@ -29,6 +29,7 @@ def parse_options(description: str) -> argparse.Namespace:
     model.add_argument("--heads", type=int, choices=(16, 64), help="of a V4-Flash rank")
     model.add_argument("--model", choices=DENSE, help="a dense model instead")
     parser.add_argument("--stock", help="a backend to name in both arms, in place of the default")
+    parser.add_argument("--control", help="for logprobs.py: a second stock backend to compare")
     parser.add_argument("--context-limit", type=int, default=4_096)
     parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
     parser.add_argument("--save", type=Path, required=True)

@@ -58,9 +58,9 @@ def test_the_wave_is_full_at_every_batch(gpu, layer):
     assert min(plan_dense(GPUS[gpu], layer, batch).utilization for batch in range(1, 513)) >= 0.9
 
 
-def test_whole_parts_for_each_request_where_they_fill_a_wave():
-    parts = {batch: plan_dense(H100, LLAMA, batch).parts for batch in (1, 8, 24, 64, 80, 5_000)}
-    assert parts == {1: 33, 8: 32, 24: 48, 64: 64, 80: 33, 5_000: 33}
+def test_parts_and_requests_divide_where_that_fills_a_wave():
+    parts = {batch: plan_dense(H100, LLAMA, batch).parts for batch in (1, 8, 24, 64, 80, 96, 5_000)}
+    assert parts == {1: 33, 8: 32, 24: 48, 64: 64, 80: 33, 96: 32, 5_000: 33}
 
 
 def test_a_window_gets_no_parts_that_it_cannot_fill():

@@ -120,10 +120,14 @@ def _list_of(
 
 @triton.jit
 def list_bounds(indptr: tl.tensor, request: tl.tensor, entries: tl.tensor) -> tuple[tl.tensor, ...]:
+    start, stop = tl.load(indptr + request), tl.load(indptr + request + 1)
+    return _within(start, entries), _within(stop, entries)
+
+
+@triton.jit
+def _within(bound: tl.tensor, entries: tl.tensor) -> tl.tensor:
     """As in a Python slice, a list ends where the indices do."""
-    start = tl.minimum(tl.maximum(tl.load(indptr + request), 0), entries)
-    stop = tl.minimum(tl.maximum(tl.load(indptr + request + 1), 0), entries)
-    return start.to(tl.int32), stop.to(tl.int32)
+    return tl.minimum(tl.maximum(bound, 0), entries).to(tl.int32)
 
 
 @triton.jit
@@ -164,10 +168,10 @@ def read_part(table: tl.tensor, part: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def read_piece(indptr: tl.tensor, request: tl.tensor, span: tl.tuple) -> tuple[tl.tensor, ...]:
+def piece_of(start: tl.tensor, stop: tl.tensor, span: tl.tuple) -> tuple[tl.tensor, ...]:
     """A request's entries within a part, whether they include its first, and whether all."""
     begin, end, entries = span
-    start, stop = list_bounds(indptr, request, entries)
+    start, stop = _within(start, entries), _within(stop, entries)
     opens = start >= begin
     return tl.maximum(start, begin), tl.minimum(stop, end), opens, opens & (stop <= end)
 

@@ -7,7 +7,7 @@ compile.
 import triton
 import triton.language as tl
 
-from ..balanced.schedule import lse_index, read_part, read_piece, scratch_row
+from ..balanced.schedule import lse_index, piece_of, read_part, scratch_row
 from ..primitives import (
     INTERPRETED,
     NO_PEAK,
@@ -40,7 +40,8 @@ def dense_plain(
     scale, v_scale = current_scales(scale, v_scale, live_scales)
     span, first_request, end_request = read_part(table, part)
     for request in range(first_request, end_request):
-        start, stop, opens, whole = read_piece(indptr, request, span)
+        bounds = tl.load(indptr + request), tl.load(indptr + request + 1)
+        start, stop, opens, whole = piece_of(*bounds, span)
         queries = _load_rows(q, request, head, real, DIM, DOT)
         if q_rope is not None:
             rope_queries = _load_rows(q_rope, request, head, real, SECOND_DIM, DOT)

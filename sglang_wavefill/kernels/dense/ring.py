@@ -1,5 +1,8 @@
 """Asynchronous copies of keys and queries into shared memory.
 
+Slots and lengths come the same way, a turn ahead. An ordinary load of them would queue behind the
+keys, and stall the loop for as long as a whole ring takes.
+
 A ring is `(first, second, has_key, successors)`, each with a stage for every tile in flight. Rows
 are held as 16-bit words whatever their dtype, and are padded with zeros to a power of two.
 """
@@ -41,12 +44,26 @@ def allocate_lists(INDEX: gl.constexpr, STAGES: gl.constexpr, TILE: gl.constexpr
 
 
 @gluon.jit
-def allocate_queries(
-    CACHE: gl.constexpr, WORDS: gl.constexpr, BLOCK_H: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """An element for each word of a key, so against FP8 it is a pair of dimensions."""
+def allocate_request(
+    CACHE: gl.constexpr, INDEX: gl.constexpr, ring: gl.tuple, BLOCK_H: gl.constexpr,
+    MLA: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Room for the next request's two entries of `indptr`, its queries, and MLA's RoPE queries.
+
+    Queries have an element for each word of a key, so against FP8 it is a pair of dimensions.
+    """
     ELEMENT: gl.constexpr = gl.int32 if CACHE.is_fp8() else gl.int16
-    return gl.allocate_shared_memory(ELEMENT, [BLOCK_H, WORDS], _swizzle(ELEMENT, WORDS))
+    buffers = (gl.allocate_shared_memory(INDEX, [2], FLAT),)
+    for i in gl.static_range(2 if MLA else 1):
+        buffers += (_allocate_rows(ELEMENT, BLOCK_H, ring[i].shape[2]),)
+    return buffers
+
+
+@gluon.jit
+def _allocate_rows(
+    ELEMENT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(ELEMENT, [ROWS, WIDTH], _swizzle(ELEMENT, WIDTH))
 
 
 @gluon.jit
@@ -55,10 +72,7 @@ def start_tile(
     indices: gl.tensor, ahead: gl.tensor, end: gl.tensor,
     DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Gather a tile into a stage, with the slots of the stage's next tile, from entry `ahead`.
-
-    An ordinary load of those would queue behind these copies, and stall the loop.
-    """
+    """Gather a tile into a stage, with the slots of the stage's next tile, from entry `ahead`."""
     first_stages, second_stages, has_key, successors = ring
     first, second, slots = caches
     live = (tile_slots >= 0) & (tile_slots < slots)
@@ -74,11 +88,31 @@ def start_tile(
 
 
 @gluon.jit
-def start_queries(
+def start_request(
+    buffers: gl.tuple, sources: gl.tuple, request: gl.tensor,
+    DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    """These join the next tile's group of copies."""
+    indptr, q, q_rope, first_head, live_heads = sources
+    both = gl.arange(0, 2, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    copy_async(buffers[0], indptr + request + both)
+    _copy_queries(buffers[1], q, request, first_head, live_heads, DIM)
+    if len(buffers) == 3:
+        _copy_queries(buffers[2], q_rope, request, first_head, live_heads, SECOND_DIM)
+
+
+@gluon.jit
+def read_bounds(buffers: gl.tuple) -> gl.tuple:
+    IN_EVERY_THREAD: gl.constexpr = gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
+    bounds, which = buffers[0].load(IN_EVERY_THREAD), gl.arange(0, 2, IN_EVERY_THREAD)
+    return gl.sum(bounds * (1 - which), 0), gl.sum(bounds * which, 0)
+
+
+@gluon.jit
+def _copy_queries(
     buffer: gl.shared_memory_descriptor, q: gl.tuple, request: gl.tensor,
     first_head: gl.tensor, live_heads: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    """They join the next tile's group of copies."""
     base, stride_request, stride_head = q
     VECTOR: gl.constexpr = 128 // buffer.dtype.primitive_bitwidth
     ROWS: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [gl.num_warps(), 1], [1, 0])

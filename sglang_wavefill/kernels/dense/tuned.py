@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from ..balanced.schedule import lse_index, read_part, read_piece, scratch_row
+from ..balanced.schedule import lse_index, piece_of, read_part, scratch_row
 from ..fragments import axis
 from ..primitives import (
     NO_PEAK,
@@ -24,7 +24,7 @@ from ..primitives import (
     wait_for_previous_kernel,
 )
 from .operands import as_operand, as_rows, by_slice, keep, load_queries, store_rows, unpack
-from .ring import allocate, allocate_lists, allocate_queries, start_queries, start_tile
+from .ring import allocate, allocate_lists, allocate_request, read_bounds, start_request, start_tile
 from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile, row_starts
 
 
@@ -55,9 +55,7 @@ def dense_tuned(
     has_key, successors = allocate_lists(indices.dtype.element_ty, STAGES, TILE)
     ring = (first_stages, second_stages, has_key, successors)
     scores = gl.allocate_shared_memory(gl.float32, [SLICES, TILE, BLOCK_H], EXCHANGE)
-    q_buffer = allocate_queries(CACHE, first_stages.shape[2], BLOCK_H)
-    if MLA:
-        rope_buffer = allocate_queries(CACHE, second_stages.shape[2], BLOCK_H)
+    upcoming = allocate_request(CACHE, indptr.dtype.element_ty, ring, BLOCK_H, MLA)
 
     kv_head, first_head, live_heads = head_tile(gl.program_id(0), GROUP, BLOCK_H)
     caches = (row_starts(first, 0, kv_head), first[1]), (row_starts(second, 0, kv_head), second[1])
@@ -70,37 +68,32 @@ def dense_tuned(
     begin, end = span[0], span[1]
     if begin >= end:
         return
-    # Ordinary loads queue behind copies, so all that the first piece needs go before them.
+    # Ordinary loads queue behind copies, so they all go first.
     first_slots = ()
     for i in gl.static_range(STAGES):
         entries = begin + i * TILE + rows
         first_slots += (gl.load(indices + entries, entries < end, -1),)
-    piece = read_piece(indptr, first_request, span)
     if sinks is not None:
         sink = gl.load(sinks + first_head + head, head < live_heads, 0.0)
-    start_queries(q_buffer, q, first_request, first_head, live_heads, DIM)
-    if MLA:
-        start_queries(rope_buffer, q_rope, first_request, first_head, live_heads, SECOND_DIM)
+    sources = (indptr, q, q_rope if MLA else q, first_head, live_heads)
+    start_request(upcoming, sources, first_request, DIM, SECOND_DIM)
     for i in gl.static_range(STAGES):
         ahead = begin + (i + STAGES) * TILE
         start_tile(ring, i, first_slots[i], caches, indices, ahead, end, DIM, SECOND_DIM)
 
-    tile_start, stage, queries_land_at = begin, 0, begin
+    tile_start, stage, upcoming_lands_at = begin, 0, begin
     for request in range(first_request, end_request):
-        if tile_start < queries_land_at:  # The last piece was shorter than the ring.
+        if tile_start < upcoming_lands_at:  # The last piece was shorter than the ring.
             async_copy.commit_group()
             async_copy.wait_group(0)
         async_copy.wait_group(STAGES - 1)
-        queries = load_queries(q_buffer, DTYPE, SLICES, B)
+        start, stop, opens, whole = piece_of(*read_bounds(upcoming), span)
+        queries = load_queries(upcoming[1], DTYPE, SLICES, B)
         if MLA:
-            rope_queries = load_queries(rope_buffer, DTYPE, SLICES, B)
-        start, stop, opens, whole = piece
+            rope_queries = load_queries(upcoming[2], DTYPE, SLICES, B)
         if request + 1 < end_request:
-            piece = read_piece(indptr, request + 1, span)
-            start_queries(q_buffer, q, request + 1, first_head, live_heads, DIM)
-            if MLA:
-                start_queries(rope_buffer, q_rope, request + 1, first_head, live_heads, SECOND_DIM)
-        queries_land_at = tile_start + STAGES * TILE
+            start_request(upcoming, sources, request + 1, DIM, SECOND_DIM)
+        upcoming_lands_at = tile_start + STAGES * TILE
 
         peak = gl.full([1, 1, BLOCK_H], NO_PEAK, gl.float32, MMA)
         mass = gl.zeros([1, TILE, BLOCK_H], gl.float32, MMA)
@@ -133,13 +126,8 @@ def dense_tuned(
             weights = as_operand(p.to(queries[0].dtype), B).broadcast_to([SLICES, TILE, BLOCK_H])
             # A weight of zero would not keep out another request's NaN.
             key = axis(TILE, 2, A)
-            values, earlier, accs = (
-                unpack(keep(words, (key >= low) & (key < high)), CACHE),
-                accs,
-                (),
-            )
-            for i in gl.static_range(len(values)):
-                accs += (mma_v2(values[i], weights, earlier[i] * decay),)
+            values = unpack(keep(words, (key >= low) & (key < high)), CACHE)
+            accs = _add_values(accs, decay, values, weights)
 
             position = gl.minimum(tile_start + TILE, stop)
             if high >= TILE:
@@ -173,3 +161,11 @@ def _add_dots(
     for i in gl.static_range(len(keys)):
         dots = mma_v2(keys[i], queries[i], dots)
     return dots
+
+
+@gluon.jit
+def _add_values(accs: gl.tuple, decay: gl.tensor, values: gl.tuple, weights: gl.tensor) -> gl.tuple:
+    sums = ()
+    for i in gl.static_range(len(values)):
+        sums += (mma_v2(values[i], weights, accs[i] * decay),)
+    return sums

@@ -141,19 +141,22 @@ def cost_of_pins(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins) -> float:
 def _full_wave(
     sms: int, layer: DenseLayer, batch: int, tiling: Tiling, resident: int, most: int
 ) -> int:
-    """The smallest wave that whole parts for each request fill. Failing that, the smallest wave.
+    """The parts of the smallest full wave that even lengths divide. Failing that, of the smallest.
 
-    Even lengths are then cut only inside requests, and with one part to a request, not at all.
+    With whole parts to a request no CTA changes request, and with whole requests to a part
+    nothing is merged.
     """
     head_tiles = _head_tiles(layer, tiling)
     fillable = max(int(MOST_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
     fewest = min(tiling.ctas_per_sm, resident, fillable)
     crowds = range(fewest, fewest + 1 if layer.mla else min(2 * fewest, resident) + 1)
-    for slots in (crowd * sms for crowd in crowds):
-        parts = min(slots // head_tiles, most) // batch * batch
+    rooms = {crowd * sms: max(min(crowd * sms // head_tiles, most), 1) for crowd in crowds}
+    multiples = [(slots, room // batch * batch) for slots, room in rooms.items()]
+    divisors = [(slots, batch // ceil_div(batch, room)) for slots, room in rooms.items()]
+    for slots, parts in multiples + [pair for pair in divisors if batch % pair[1] == 0]:
         if parts * head_tiles >= FULL_ENOUGH * slots:
             return parts
-    return max(min(fewest * sms // head_tiles, most), 1)
+    return rooms[fewest * sms]
 
 
 def _head_tiles(layer: DenseLayer, tiling: Tiling) -> int:

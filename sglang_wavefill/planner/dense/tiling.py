@@ -35,10 +35,10 @@ class Tiling:
             max(_power_of_two(dim // per_word), 16 * self.warps, 32) for dim in layer.row_dims
         )
         ring = self.stages * self.tile * (2 * (first + second) + 12)
-        queries = 2 * per_word * self.block_h * (first + second * layer.mla)
+        request = 2 * per_word * self.block_h * (first + second * layer.mla) + 16
         scores = 4 * self.warps * self.tile * self.block_h
         result = 2 * per_word * self.block_h * (first if layer.mla else second)
-        shared = ring + queries + scores + result
+        shared = ring + request + scores + result
         return Footprint(self.warps, REGISTERS_PER_THREAD, shared)
 
 
