@@ -8,15 +8,15 @@ DOCS = ROOT / "docs"
 
 def test_the_python_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S)
-    done = run_python("-c", example + "print(list(out.shape))")
-    assert done.stdout == "[2, 16, 512]\n", done.stderr
+    done = run_python("-c", example + "print(list(dense.shape), list(out.shape))")
+    assert done.stdout == "[2, 8, 128] [2, 16, 512]\n", done.stderr
 
 
-def test_the_plan_example_is_what_the_command_prints():
-    ((command, output),) = re.findall(
-        r"\$ wavefill (.*?)\n(.*?)```", (DOCS / "cli.md").read_text(), re.S
-    )
-    assert run_python("-m", "sglang_wavefill", *command.split()).stdout == output
+def test_the_plan_examples_are_what_the_command_prints():
+    examples = re.findall(r"\$ wavefill (.*?)\n(.*?)```", (DOCS / "cli.md").read_text(), re.S)
+    assert len(examples) == 2
+    for command, output in examples:
+        assert run_python("-m", "sglang_wavefill", *command.split()).stdout == output
 
 
 def test_the_settings_page_names_every_variable():

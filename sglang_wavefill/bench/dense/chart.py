@@ -32,7 +32,8 @@ def draw_dense_chart(results: DenseResults, path: Path) -> None:
         bottom, top = panel.get_ylim()
         panel.set_yticks(TICKS, [f"{tick:g}" for tick in TICKS])
         panel.yaxis.set_minor_formatter(NullFormatter())
-        panel.set_xticks(range(len(rows)), [row.mix for row in rows], size=7, parse_math=False)
+        mixes = [row.mix for row in rows]
+        panel.set_xticks(range(len(rows)), mixes, size=8, rotation=20, parse_math=False)
         panel.set(ylim=(min(bottom, 1), max(top, 2)), ylabel="Time over the read floor")
         panel.set_title(case, parse_math=False)
         panel.grid(alpha=0.3)

@@ -1,0 +1,44 @@
+"""Holds today's dense planner to the H100 timings in docs/data/dense."""
+
+from statistics import fmean
+
+from sglang_wavefill.bench.dense.results import load_dense_results
+from sglang_wavefill.planner.dense.plan import plan_dense, predicted_us
+from sglang_wavefill.planner.dense.routing import choose_dense_route
+from sglang_wavefill.planner.devices import GPUS
+from tests.helpers import ROOT
+
+H100, SERVER_FILES = GPUS["h100"], ("audit", "logprobs", "throughput")
+ROWS = [
+    row
+    for path in (ROOT / "docs" / "data" / "dense").glob("*.json")
+    if not path.name.startswith(SERVER_FILES)
+    for row in load_dense_results(path).rows
+]
+
+
+def test_the_published_timings_are_of_todays_plans():
+    assert len(ROWS) > 100
+    for row in ROWS:
+        plan = plan_dense(H100, row.layer, row.batch)
+        assert (row.block_h, row.parts, row.ctas) == (plan.tiling.block_h, plan.parts, plan.ctas)
+
+
+def test_a_shape_is_ours_only_if_it_beat_the_default_on_every_mix():
+    timed = [row for row in ROWS if "fa3" in row.us]
+    losing = {row.layer for row in timed if row.us["fa3"] < row.us["wavefill"]}
+    assert losing == {row.layer for row in timed if not choose_dense_route(H100, [row.layer]).ours}
+
+
+def test_every_shape_beat_the_triton_backend():
+    timed = [(row, us) for row in ROWS for name, us in row.us.items() if "triton" in name]
+    assert any(row.layer.heads == 128 for row, _ in timed)
+    assert all(row.us["wavefill"] < us for row, us in timed)
+
+
+def test_predictions_are_as_close_as_the_docs_say():
+    misses = [
+        abs(predicted_us(H100, plan_dense(H100, r.layer, r.batch), r.keys) / r.us["wavefill"] - 1)
+        for r in ROWS
+    ]
+    assert fmean(misses) <= 0.08 and max(misses) <= 0.30
