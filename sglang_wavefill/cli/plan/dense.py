@@ -27,7 +27,7 @@ def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> N
     heading = f"{args.model}, {layers[0].shape} per rank, on {gpu}"
     print_plans(heading, [_as_row(gpu, plan, route) for plan in plans], pins, costs)
     if not route.ours:
-        print(f"The model stays on stock: {route.reason}.")
+        print(f"Unless its default is Triton, the model stays on stock: {route.reason}.")
     for plan in plans if args.explain else ():
         print(f"\n{plan.layer.kind}: {plan.explain()}")
 
