@@ -13,7 +13,6 @@ from server import Server, parse_options, prompts, provenance
 
 V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 128, 136), (1, 8, 32, 64)
 CONTEXT, SHORT, NEW_TOKENS = 2_048, 64, 160
-TURNS = ("stock", "wavefill", "wavefill", "stock")
 DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]+)")
 
 
@@ -39,8 +38,8 @@ def compare(
     with ThreadPoolExecutor() as pool:  # Untimed. The timed requests then hit the prefix cache.
         list(pool.map(lambda server: server.generate(inputs, 2), servers.values()))
     for batch in batches:
-        samples: dict[str, list[float]] = {arm: [] for arm in TURNS}
-        for arm in TURNS:
+        samples: dict[str, list[float]] = {arm: [] for arm in servers}
+        for arm in (*servers, *reversed(servers)):  # A B B A, so that drift cancels.
             samples[arm] += rates(servers[arm], inputs[:batch])
         stock, ours = (statistics.median(values) for values in samples.values())
         print(f"{name}, batch {batch}: stock {stock:.0f}, wavefill {ours:.0f}, {ours / stock:.3f}x")
@@ -55,12 +54,13 @@ def main() -> None:
         sets["uneven"] = uneven_lengths(max(batches), args.context_limit // 2), batches[1:]
         sets["short"] = [SHORT] * max(batches), (batches[0], batches[-1])
 
+    stock = "stock" if args.model else "dsv4"  # A key of the saved file.
     with ExitStack() as stack:
         servers = {
             arm: stack.enter_context(
-                Server(args, arm, ours=arm != "stock", batches=batches, tokens=CONTEXT + NEW_TOKENS)
+                Server(args, arm, ours=arm != stock, batches=batches, tokens=CONTEXT + NEW_TOKENS)
             )
-            for arm in set(TURNS)
+            for arm in (stock, "wavefill")
         }
         for server in servers.values():
             server.wait_until_ready()
