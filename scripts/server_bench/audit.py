@@ -9,9 +9,11 @@ import sys
 
 from server import Server, parse_options, prompts, provenance
 
+from sglang_wavefill.decode.verdict import TOLERANCE
+
 LENGTHS = (1, 5, 120, 127, 128, 129, 700, 2_304)
 LAYERS, NEW_TOKENS, GRAPHED = 4, 16, 2
-MOST_DIFFERENCE = 2 * 6.7e-3
+MOST_DIFFERENCE = 2 * TOLERANCE
 
 
 def main() -> int:
@@ -25,9 +27,8 @@ def main() -> int:
     }
     with Server(args, "audit", ours=True, shim="seed audit", route="ours", **shape) as server:
         server.wait_until_ready()
-        server.generate(
-            inputs, NEW_TOKENS
-        )  # Past the largest graph, so that Python sees each call.
+        # Past the largest graph, so that Python sees each call.
+        server.generate(inputs, NEW_TOKENS)
         server.generate(inputs[-GRAPHED:], NEW_TOKENS)
 
     differences: dict[str, list[float]] = {}

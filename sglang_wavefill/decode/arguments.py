@@ -8,12 +8,11 @@ from torch import Tensor
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.v4_layout import DIM, TOKEN_BYTES
 from ..planner.layers import MAX_HEADS
-from .expect import FLOATS, expect_out, expect_tensor
+from .expect import FLOATS, MAX_SLOTS, expect_out, expect_tensor
 
 # These keep the kernels' 32-bit arithmetic exact.
 MAX_WIDTH = 1 << 24
 MAX_PAGE_SIZE = 1 << 20
-MAX_SLOTS = (1 << 31) - 1
 MAX_HEAD_STRIDE = 1 << 23
 
 

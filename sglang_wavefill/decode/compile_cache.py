@@ -16,16 +16,21 @@ from ..kernels.dense import launch as dense
 from ..kernels.sparse import launch as sparse
 from ..log import warn_once
 
+KERNEL_NAMES = (*sparse.KERNEL_NAMES, *dense.KERNEL_NAMES, *token_table.KERNEL_NAMES)
+INDEX_PREFIX = "__grp__"
+
 
 @cache
 def discard_damaged_entries() -> None:
-    for name in (*sparse.KERNEL_NAMES, *dense.KERNEL_NAMES, *token_table.KERNEL_NAMES):
-        for index in Path(triton.knobs.cache.dir).glob(f"*/__grp__{name}.json"):
-            for path in (index, index.with_name(f"{name}.json"), index.with_name(f"{name}.cubin")):
-                if not _is_whole(path):
-                    warn_once(f"{path} is damaged, so its kernel is compiled again")
-                    index.unlink(missing_ok=True)  # Without its index, Triton rewrites the entry.
-                    break
+    for index in Path(triton.knobs.cache.dir).glob(f"*/{INDEX_PREFIX}*.json"):
+        name = index.stem.removeprefix(INDEX_PREFIX)
+        if name not in KERNEL_NAMES:
+            continue
+        for path in (index, index.with_name(f"{name}.json"), index.with_name(f"{name}.cubin")):
+            if not _is_whole(path):
+                warn_once(f"{path} is damaged, so its kernel is compiled again")
+                index.unlink(missing_ok=True)  # Without its index, Triton rewrites the entry.
+                break
 
 
 def _is_whole(path: Path) -> bool:

@@ -12,6 +12,8 @@ from ..planner.devices import Gpu
 from .device import describe_gpu
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# The kernels hold a slot in 32 bits.
+MAX_SLOTS = (1 << 31) - 1
 
 
 def expect_tensor(

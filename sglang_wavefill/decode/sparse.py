@@ -9,13 +9,14 @@ from torch import Tensor
 from ..kernels.primitives import INTERPRETED
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.launch import Launch, launch_sparse, suits_tuned_kernel
-from ..log import one_line, warn_once
+from ..log import one_line
 from ..planner.layers import Layer
 from ..planner.plan import Pins, plan_sparse
 from .arguments import validate_sparse
 from .compile_cache import discard_damaged_entries
 from .expect import expect_gpu, expect_nsplit, expect_number
 from .synthetic import SM_SCALE, ListShape, random_problem
+from .verdict import warn_of_plain_kernel
 
 # A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
 # be sized by the context limit, as a C128 list is.
@@ -68,7 +69,7 @@ def _can_use_tuned(q: Tensor, caches: Sequence[SparseCache], out: Tensor, block_
     else:
         obstacle = _compile_failure(q.device, block_h)
     if obstacle:
-        warn_once(f"using the slower plain kernel, because the tuned one {obstacle}")
+        warn_of_plain_kernel(f"the tuned one {obstacle}")
     return not obstacle
 
 

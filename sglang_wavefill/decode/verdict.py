@@ -44,6 +44,10 @@ def running(kernel: object) -> Iterator[None]:
         raise DoesNotRun(f"{kernel} does not compile or launch: {one_line(error)}") from error
 
 
+def warn_of_plain_kernel(reason: str) -> None:
+    warn_once(f"using the slower plain kernel, because {reason}")
+
+
 def tuned_or_plain(check: Callable[[bool], Checked], pins: Pins) -> tuple[bool, Checked]:
     """Whether the tuned kernel is to serve, and what `check` gave for the one that is."""
     try:
@@ -52,5 +56,5 @@ def tuned_or_plain(check: Callable[[bool], Checked], pins: Pins) -> tuple[bool, 
         # The plain kernel is slower than stock, so it serves only those who insist.
         if INTERPRETED or not pins.force_ours:
             raise
-        warn_once(f"using the slower plain kernel, because {failure}")
+        warn_of_plain_kernel(str(failure))
         return False, check(False)

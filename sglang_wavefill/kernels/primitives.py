@@ -4,6 +4,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -58,3 +59,14 @@ def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return values.to(dtype)
+
+
+def strided(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
+    """A pointer and the strides of its first two axes, as `row_starts` takes them."""
+    return None if tensor is None else (tensor, tensor.stride(0), tensor.stride(1))
+
+
+@triton.jit
+def row_starts(tensor: tl.tuple, outer: tl.tensor, inner: tl.tensor) -> tl.tensor:
+    base, stride_outer, stride_inner = tensor
+    return base + tl.cast(outer, tl.int64) * stride_outer + inner.to(tl.int64) * stride_inner

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
+from ..errors import BadInput
 from .occupancy import ceil_div
 
 TILE_KEYS = 32
@@ -65,6 +66,12 @@ class Layer:
             lengths = Lengths(self.tiles_at(most), self.tiles_at(longest))
             mix[lengths] = mix.get(lengths, 0.0) + weight
         return mix
+
+
+def heads_per_rank(heads: int, tp: int) -> int:
+    if heads % tp:
+        raise BadInput(f"--tp {tp} does not divide {heads} heads")
+    return heads // tp
 
 
 def v4_layers(

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from ..errors import BadInput
 from ..json_files import read_record
 from .dense.models import DENSE_MODELS, DenseModel
-from .layers import MAX_CONTEXT, MAX_HEADS, Layer, v4_layers
+from .layers import MAX_CONTEXT, MAX_HEADS, Layer, heads_per_rank, v4_layers
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 
@@ -29,9 +29,7 @@ class Model(BaseModel, frozen=True):
 
     def layers(self, tp: int = 1, context_limit: int | None = None) -> list[Layer]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
-        heads, left_over = divmod(self.num_attention_heads, tp)
-        if left_over:
-            raise BadInput(f"--tp {tp} does not divide {self.num_attention_heads} heads")
+        heads = heads_per_rank(self.num_attention_heads, tp)
         if heads > MAX_HEADS:
             raise BadInput(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
         limit = context_limit or self.max_position_embeddings

@@ -40,6 +40,10 @@ class Pins:
         pins = " ".join(f"{name}={value}" for name, value in named.items() if value)
         return pins + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
 
+    def target_or(self, ctas: int) -> int:
+        """The TARGET_CTAS that a plan reports: the pin, where it was in force."""
+        return self.target_ctas if self.target_ctas and not self.nsplit else ctas
+
     def nsplit_for(self, ctas_per_split: int) -> int | None:
         return self.nsplit or ceil_div(self.target_ctas or 0, ctas_per_split) or None
 
@@ -130,7 +134,7 @@ def plan_sparse(
         block_h=grid.variant.block_h,
         nsplit=grid.nsplit,
         tiles_per_split=grid.tiles_per_split,
-        target_ctas=pins.target_ctas if pins.target_ctas and not pins.nsplit else ctas,
+        target_ctas=pins.target_or(ctas),
         pin_capped=grid.nsplit < (pins.nsplit_for(grid.ctas_per_split) or 0),
         ctas=ctas,
         working_ctas=grid.ctas_per_split * grid.splits_in_use(typical.tiles),

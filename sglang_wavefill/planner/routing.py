@@ -27,13 +27,17 @@ class Route:
         return "ours" if self.ours else "stock"
 
 
+FORCED = Route(True, "SGLANG_WAVEFILL_ROUTE=ours")
+HOW_TO_FORCE = f"If `wavefill bench` shows a win, set {FORCED.reason}"
+
+
 def is_measured(gpu: Gpu) -> bool:
     return gpu.architecture == SM90 and gpu.sms == 132
 
 
 def choose_route(gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False) -> Route:
     if force_ours:
-        return Route(True, "SGLANG_WAVEFILL_ROUTE=ours")
+        return FORCED
     if not is_measured(gpu):
         if layer.heads >= UNMEASURED_STOCK_HEADS:
             return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")

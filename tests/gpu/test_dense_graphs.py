@@ -17,7 +17,13 @@ from sglang_wavefill.planner.plan import Pins
 from tests.dense.helpers import E4M3, FAMILIES, assert_right, call_of, flat_call, gqa, usual
 from tests.helpers import ints
 
-from .test_graphs import capture, rewrite_late
+from .helpers import (
+    allocations_without_sync,
+    capture,
+    replays,
+    rewrite_late,
+    wrong_outputs_when_racing,
+)
 
 pytestmark = pytest.mark.gpu
 families = pytest.mark.parametrize("family", FAMILIES)
@@ -87,13 +93,7 @@ def test_replays_with_random_lengths_are_right_and_repeat_bit_for_bit(family, ca
 
 def test_a_step_allocates_only_its_result_and_never_synchronises():
     step, call = serving(gqa()), call_of(gqa(), (900, 0))
-    before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        step(call)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    assert allocations_without_sync(partial(step, call)) == 1
 
 
 def test_work_follows_the_request_and_not_the_room_for_indices():
@@ -117,27 +117,14 @@ def test_512_wide_rows_on_188_sms_stay_within_scratch():
 
 @pytest.mark.parametrize("through", ["decoder", "gqa_decode"])
 def test_two_streams_share_nothing(through):
-    lanes = []
+    calls = {}
     for value in (1.0, 2.0):
         call = flat_call(gqa(), {1: value}, [[1] * 512] * 4)
         tensors = call.q, call.first, call.second, call.indptr, call.indices
-        decode = partial(gqa_decode, *tensors, sm_scale=1.0)
+        calls[value] = partial(gqa_decode, *tensors, sm_scale=1.0)
         if through == "decoder":
-            decode = partial(serving(gqa()), call)
-        wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-
-        def count_wrong(decode=decode, wrong=wrong, value=value):
-            wrong.add_((decode() != value).sum())
-
-        count_wrong()
-        lanes.append((torch.cuda.Stream(), capture(count_wrong)[0], wrong, count_wrong))
-    torch.cuda.synchronize()
-    for _ in range(3_000):
-        for stream, graph, *_ in lanes:
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
-    assert [wrong.item() for _, _, wrong, _ in lanes] == [0, 0]
+            calls[value] = partial(serving(gqa()), call)
+    assert wrong_outputs_when_racing(calls) == [0, 0]
 
 
 def test_inputs_rewritten_by_the_kernel_just_before_are_used():
@@ -150,10 +137,7 @@ def test_inputs_rewritten_by_the_kernel_just_before_are_used():
         return gqa_decode(call.q, call.first, call.second, call.indptr, call.indices, sm_scale=1.0)
 
     assert (step() == 5).all()
-    graph, result = capture(step)
-    for _ in range(20):
-        result.zero_()
-        graph.replay()
+    for result in replays(step, 20):
         assert (result == 5).all()
 
 

@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 import triton
-import triton.language as tl
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.timing import LAYERS, Timer
@@ -16,6 +15,14 @@ from sglang_wavefill.decode.synthetic import SM_SCALE, Problem
 from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.plan import Pins
 from tests.helpers import assert_matches, cache_of, ints, problem_of, zero_q
+
+from .helpers import (
+    allocations_without_sync,
+    capture,
+    replays,
+    rewrite_late,
+    wrong_outputs_when_racing,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -29,13 +36,6 @@ def decode(decoder, problem):
     window, extra = problem.caches
     plan = decoder.plan(Layer(problem.q.shape[1], window.width, extra.width, 128), len(problem.q))
     return decoder.decode(plan, problem.q, problem.caches, problem.sinks, SM_SCALE)
-
-
-def capture(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
 
 
 def first_rows(problem, rows):
@@ -83,13 +83,7 @@ def test_graphs_captured_at_length_one_follow_any_lengths(monkeypatch):
 
 def test_a_call_allocates_only_its_result_and_never_synchronises():
     decoder, problem = serving(), c128((128, 5), (900, 0))
-    before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        decode(decoder, problem)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    assert allocations_without_sync(partial(decode, decoder, problem)) == 1
 
 
 def test_the_check_leaves_only_scratch_behind():
@@ -122,38 +116,14 @@ def test_batch_512_stays_within_scratch():
 
 @pytest.mark.parametrize("through", ["decoder", "sparse_decode"])
 def test_two_streams_share_nothing(through):
-    lanes = []
+    calls = {}
     for value in (1.0, 2.0):
         cache = cache_of({1: value}, [[1] * 512] * 4, [512] * 4)
         problem = Problem(zero_q(4, 16), (cache, cache), torch.full((16,), -1e30, device="cuda"))
-        call = partial(sparse_decode, problem.q, problem.caches, sm_scale=1.0, nsplit=8)
+        calls[value] = partial(sparse_decode, problem.q, problem.caches, sm_scale=1.0, nsplit=8)
         if through == "decoder":
-            call = partial(decode, serving(nsplit=8), problem)
-        wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-
-        def count_wrong(call=call, wrong=wrong, value=value):
-            wrong.add_((call() != value).sum())
-
-        count_wrong()
-        lanes.append((torch.cuda.Stream(), capture(count_wrong)[0], wrong, count_wrong))
-    torch.cuda.synchronize()
-    for _ in range(3000):
-        for stream, graph, *_ in lanes:
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
-    assert [wrong.item() for _, _, wrong, _ in lanes] == [0, 0]
-
-
-@triton.jit
-def rewrite_late(indices, lengths):
-    """Lets the next kernel start at once, and changes its inputs a millisecond later."""
-    tl.inline_asm_elementwise(
-        "griddepcontrol.launch_dependents; nanosleep.u32 1000000; // $0",
-        "=r", [], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
-    tl.store(indices + tl.arange(0, 128), 2)
-    tl.store(lengths, 128)
+            calls[value] = partial(decode, serving(nsplit=8), problem)
+    assert wrong_outputs_when_racing(calls) == [0, 0]
 
 
 @pytest.mark.parametrize("nsplit", [1, 4])
@@ -167,10 +137,7 @@ def test_inputs_rewritten_by_the_kernel_just_before_are_used(nsplit):
         return sparse_decode(q, [cache], sm_scale=1.0, nsplit=nsplit)
 
     assert (step() == 5).all()
-    graph, result = capture(step)
-    for _ in range(20):
-        result.zero_()
-        graph.replay()
+    for result in replays(step, 20):
         assert (result == 5).all()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kernels.dense.call import DenseCall, latent_and_rope
 from ...planner.dense.layers import DenseLayer
-from ..expect import FLOATS, expect_number, expect_tensor
+from ..expect import FLOATS, MAX_SLOTS, expect_number, expect_tensor
 
 HALVES = (torch.bfloat16, torch.float16)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -16,7 +16,6 @@ INTEGERS = (torch.int32, torch.int64)
 # These keep the kernels' 32-bit arithmetic exact.
 MAX_ENTRIES = 1 << 30
 MAX_BATCH = 1 << 20
-MAX_SLOTS = (1 << 31) - 1
 # The kernels' tanh is off by about 1e-7, which the cap multiplies. Models use 30 to 50.
 MAX_LOGIT_CAP = 1_000
 

@@ -55,7 +55,7 @@ class DenseDecoder:
         launch_schedule(indptr, entries, table, cutting_of(plan))
         return Schedule(plan, table)
 
-    def decode(self, schedule: Schedule, call: DenseCall, out: Tensor | None = None) -> Tensor:
+    def decode(self, schedule: Schedule, call: DenseCall) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
         plan, kind = schedule.plan, kind_of(call, schedule.plan.layer.window)
         if (kind.layer, len(call.q)) != (plan.layer, plan.batch):
@@ -64,7 +64,7 @@ class DenseDecoder:
             )
         if kind not in self._errors:  # Such as sinks that the model did not announce.
             self._errors[kind] = self._check(kind, tuned=self.tuned)
-        out = call.q.new_empty(call.out_shape) if out is None else out
+        out = call.q.new_empty(call.out_shape)
         if not suits_tuned_kernel(call, out):
             raise Unsupported("its queries or its cache are not aligned to 16 bytes")
         launch_dense(call, out, schedule.table, self.scratch, launch_of(plan, self.tuned))

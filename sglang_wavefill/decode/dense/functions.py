@@ -9,12 +9,13 @@ from ...kernels.balanced.schedule import launch_schedule, table_size
 from ...kernels.dense.call import DenseCall
 from ...kernels.dense.launch import launch_dense, suits_tuned_kernel
 from ...kernels.primitives import INTERPRETED
-from ...log import one_line, warn_once
+from ...log import one_line
 from ...planner.dense.plan import plan_dense
 from ...planner.devices import Gpu
 from ...planner.plan import Pins
 from ..compile_cache import discard_damaged_entries
 from ..expect import expect_gpu, expect_nsplit, expect_out
+from ..verdict import warn_of_plain_kernel
 from .arguments import gqa_call, layer_of, mla_call
 from .kind import Kind, cutting_of, kind_of, launch_of
 from .synthetic import random_call
@@ -107,7 +108,7 @@ def _can_use_tuned(gpu: Gpu, call: DenseCall, out: Tensor) -> bool:
     else:
         obstacle = _compile_failure(gpu, kind_of(call))
     if obstacle:
-        warn_once(f"using the slower plain kernel, because the tuned one {obstacle}")
+        warn_of_plain_kernel(f"the tuned one {obstacle}")
     return not obstacle
 
 

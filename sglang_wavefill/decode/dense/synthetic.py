@@ -18,13 +18,13 @@ LOGIT_CAP = 2.0
 
 def random_call(
     kind: Kind, lengths: Sequence[int], device: torch.device | str,
-    page_size: int = 1, seed: int = 0, unused: int = POISON,
+    page_size: int = 1, unused: int = POISON,
 ) -> DenseCall:  # fmt: skip
     """Requests on shuffled pages. Other slots, page 0's too, are filled with the byte `unused`.
 
     Draws from a private generator, so that an engine's own random stream does not move.
     """
-    generator, layer = torch.Generator(device).manual_seed(seed), kind.layer
+    generator, layer = torch.Generator(device).manual_seed(0), kind.layer
 
     def normal(*shape: int, dtype: torch.dtype = kind.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=kind.dtype).to(dtype)

@@ -16,6 +16,8 @@ from ..primitives import (
     launch_options,
     reciprocal_or_zero,
     round_to,
+    row_starts,
+    strided,
     wait_for_previous_kernel,
 )
 from .schedule import (
@@ -54,7 +56,7 @@ def launch_merge(
     block_d = triton.next_power_of_2(dim)
     block_h = BLOCK_OUTPUTS // block_d
     return merge_balanced.run(
-        table, indptr, sinks, (out, *out.stride()[:2]), partials, batch,
+        table, indptr, sinks, strided(out), partials, batch,
         HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
         grid=(triton.cdiv(heads, block_h), parts), num_warps=1, **launch_options(compile_only),
     )  # fmt: skip
@@ -126,7 +128,6 @@ def _store(
     out: tl.tuple, request: tl.tensor, head: tl.tensor, dims: tl.tensor, values: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    base, stride_request, stride_head = out
-    starts = base + tl.cast(request, tl.int64) * stride_request + head.to(tl.int64) * stride_head
+    starts = row_starts(out, request, head)
     live = (head < HEADS)[:, None] & (dims < DIM)[None, :]
-    tl.store(starts[:, None] + dims[None, :], round_to(values, base.dtype.element_ty), live)
+    tl.store(starts[:, None] + dims[None, :], round_to(values, out[0].dtype.element_ty), live)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from ..balanced.merge import launch_merge, partials_in
-from ..primitives import INTERPRETED, launch_options
+from ..primitives import INTERPRETED, launch_options, strided
 from .call import DenseCall
 from .plain import dense_plain
 
@@ -63,8 +63,8 @@ def launch_dense(
     second_dim = call.second.shape[2]
     q_rope, second = (call.q_rope, call.second) if second_dim else (call.q, call.first)
     kernel = attend.run(
-        *map(_strided, (call.q, q_rope, call.first, second)), slots,
-        call.indptr, call.indices, table, call.sinks, _strided(out), partials,
+        *map(strided, (call.q, q_rope, call.first, second)), slots,
+        call.indptr, call.indices, table, call.sinks, strided(out), partials,
         call.scale, call.cap, call.v_scale, call.live_scales,
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, SECOND_DIM=second_dim, BLOCK_H=block_h,
         grid=(kv_heads * math.ceil(heads // kv_heads / block_h), launch.parts),
@@ -73,7 +73,3 @@ def launch_dense(
     return kernel, launch_merge(
         table, launch.parts, call.indptr, call.sinks, out, partials, compile_only=compile_only
     )
-
-
-def _strided(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
-    return None if tensor is None else (tensor, tensor.stride(0), tensor.stride(1))

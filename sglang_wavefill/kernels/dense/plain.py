@@ -14,10 +14,11 @@ from ..primitives import (
     log_sum_exp,
     reciprocal_or_zero,
     round_to,
+    row_starts,
     sink_mass,
     wait_for_previous_kernel,
 )
-from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile, row_starts
+from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)

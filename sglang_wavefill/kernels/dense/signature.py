@@ -37,9 +37,3 @@ def base2_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor
     else:
         tanh = 1 - 2 / (tl.exp2(dots * (2 * LOG2E * scale / cap)) + 1)
         return tanh * (cap * LOG2E)
-
-
-@triton.jit
-def row_starts(tensor: tl.tuple, outer: tl.tensor, inner: tl.tensor) -> tl.tensor:
-    base, stride_outer, stride_inner = tensor
-    return base + tl.cast(outer, tl.int64) * stride_outer + inner.to(tl.int64) * stride_inner

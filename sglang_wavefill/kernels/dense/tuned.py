@@ -20,12 +20,13 @@ from ..primitives import (
     NO_PEAK,
     log_sum_exp,
     reciprocal_or_zero,
+    row_starts,
     sink_mass,
     wait_for_previous_kernel,
 )
 from .operands import as_operand, as_rows, by_slice, keep, load_queries, store_rows, unpack
 from .ring import allocate, allocate_lists, allocate_request, read_bounds, start_request, start_tile
-from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile, row_starts
+from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from ...errors import BadInput
-from ..layers import MAX_CONTEXT
+from ..layers import MAX_CONTEXT, heads_per_rank
 from .layers import DenseLayer
 
 Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
@@ -56,9 +56,7 @@ class DenseModel(BaseModel, frozen=True):
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
         if self.index_topk:
             raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
-        heads, left_over = divmod(self.num_attention_heads, tp)
-        if left_over:
-            raise BadInput(f"--tp {tp} does not divide {self.num_attention_heads} heads")
+        heads = heads_per_rank(self.num_attention_heads, tp)
         try:
             if rank := self.kv_lora_rank:
                 return [DenseLayer(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..devices import Gpu
-from ..routing import Route, is_measured
+from ..routing import FORCED, Route, is_measured
 from .layers import DenseLayer
 
 # Past this, each further head tile reads and multiplies every key again, and kernels that take 64
@@ -19,7 +19,7 @@ def choose_dense_route(
 ) -> Route:
     """One choice for the whole model."""
     if force_ours:
-        return Route(True, "SGLANG_WAVEFILL_ROUTE=ours")
+        return FORCED
     group = max(layer.group for layer in layers)
     heads = f"{group} query heads to a KV head"
     if group <= MOST_HEADS_PER_KEY:

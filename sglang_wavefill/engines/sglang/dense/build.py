@@ -11,6 +11,7 @@ from ....decode.device import describe_gpu
 from ....errors import Unsupported
 from ....planner.dense.plan import cost_of_pins
 from ....planner.dense.routing import choose_dense_route
+from ....planner.routing import HOW_TO_FORCE
 from ....settings import Settings
 from ...report import Served
 from .backend import take_over_decode
@@ -38,9 +39,7 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
     layers = [kind.layer for kind in kinds]
     route = choose_dense_route(gpu, layers, settings.pins.force_ours, stock_name == TRITON)
     if not route.ours:
-        raise Unsupported(
-            f"{route.reason}. If `wavefill bench` shows a win, set SGLANG_WAVEFILL_ROUTE=ours"
-        )
+        raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")
     decoder = DenseDecoder(gpu, device, kinds, settings.pins)
     for translated in {site.own_slots for site in sites.values()}:
         check_packing(device, translated)

@@ -10,7 +10,7 @@ from ....decode.device import describe_gpu
 from ....errors import Unsupported
 from ....planner.layers import LAYER_KINDS, MAX_HEADS, Layer, v4_layers
 from ....planner.plan import cost_of_pins
-from ....planner.routing import choose_route
+from ....planner.routing import HOW_TO_FORCE, choose_route
 from ....settings import Settings
 from ...report import Served
 from . import releases
@@ -36,8 +36,7 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     routes = [choose_route(gpu, layer, 1, settings.pins.force_ours) for layer in layers]
     if not any(route.ours for route in routes):
         raise Unsupported(
-            f"every layer is routed to stock on {gpu}: {routes[0].reason}. "
-            "If `wavefill bench` shows a win, set SGLANG_WAVEFILL_ROUTE=ours"
+            f"every layer is routed to stock on {gpu}: {routes[0].reason}. {HOW_TO_FORCE}"
         )
 
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
