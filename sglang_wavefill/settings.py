@@ -16,7 +16,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from .errors import BadInput
 from .log import warn_once
-from .planner.plan import MAX_NSPLIT, Pins
+from .planner.grid import MAX_NSPLIT
+from .planner.pins import Pins
 from .planner.variants import BLOCK_HS
 
 PREFIX = "SGLANG_WAVEFILL_"

@@ -2,22 +2,43 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 
 from sglang_wavefill import SparseCache
+from sglang_wavefill.decode.device import describe_gpu
+from sglang_wavefill.decode.launches import launch_of
 from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
 from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.primitives import INTERPRETED
-from sglang_wavefill.kernels.sparse.launch import Launch, launch_sparse
+from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
+from sglang_wavefill.planner.devices import SM90
+from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.variants import VARIANTS
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 # Whether the kernel is the tuned one. Gluon has no interpreter.
 KERNELS = [False] if INTERPRETED else [False, True]
+ON_SM90 = describe_gpu(torch.device(DEVICE)).architecture == SM90
+# Each variant that this card can run, and the plain kernel.
+SPARSE_KERNELS = [
+    "plain",
+    *(name for name, v in VARIANTS.items() if not INTERPRETED and (ON_SM90 or not v.wgmma)),
+]
+CUTS = {
+    "unsplit": Cut(),
+    "uniform": Cut(4),
+    "uniform+join": Cut(4, one_launch=True),
+    "balanced": Cut(parts=5),
+    "balanced+join": Cut(parts=5, one_launch=True),
+}
+each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
 
 
 def c4(heads):
@@ -46,14 +67,24 @@ def zero_q(batch=1, heads=2):
     return torch.zeros(batch, heads, 512, dtype=torch.bfloat16, device=DEVICE)
 
 
-def launch(q, caches, sinks=None, *, tuned, nsplit=1, block_h=16, tiles_per_split=1):
+def launch_for(kernel, cut):
+    """`plain wgmma16` is the plain kernel with that variant's tile."""
+    *_, variant = kernel.replace("plain", "mma16").split()
+    return launch_of("plain" not in kernel, VARIANTS[variant], cut)
+
+
+def launch(q, caches, sinks=None, *, kernel, cut=CUTS["unsplit"]):
     """One exact launch, with NaN in the output and the scratch, and a guard after the scratch."""
-    floats = q.shape[0] * q.shape[1] * nsplit * 513
-    out = torch.full_like(q, math.nan)
-    scratch = torch.full((floats + 1024,), math.nan, device=q.device)
-    how = Launch(tuned, block_h, nsplit, tiles_per_split)
-    launch_sparse(q, caches, sinks, out, scratch[:floats], SM_SCALE, how)
-    assert scratch[floats:].isnan().all()
+    how = launch_for(kernel, cut)
+    out, scratch = torch.full_like(q, math.nan), scratch_for(q, how)
+    size = len(scratch.partials)
+    guarded = scratch.partials.new_full((size + 4096,), POISON)
+    scratch = replace(scratch, partials=guarded[:size])
+    if cut.parts:
+        launch_balance(caches, scratch.table, how)
+    launch_sparse(q, caches, sinks, out, scratch, SM_SCALE, how)
+    assert (guarded[size:] == POISON).all()
+    assert scratch.counters is None or not scratch.counters.any()
     return out
 
 

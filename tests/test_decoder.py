@@ -10,8 +10,10 @@ from sglang_wavefill.decode.decoder import SparseDecoder
 from sglang_wavefill.decode.synthetic import SM_SCALE
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
-from sglang_wavefill.planner.plan import Pins
+from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.plan import plan_sparse
 from tests.helpers import DEVICE, assert_matches, problem_of, run_python
 
 C4 = Layer(heads=2, window=128, capacity=512, ratio=4)
@@ -26,10 +28,9 @@ def test_plans_for_a_wrong_sm_count_give_right_values():
     assert 0 < serving.checked_error <= verdict.TOLERANCE
     splits = set()
     for sms in (1, 7, 48, 188, 1000):
-        serving.gpu = replace(serving.gpu, sms=sms)
-        plan = serving.plan(C4, 3)
-        splits.add(plan.nsplit)
-        result = serving.decode(plan, problem.q, problem.caches, problem.sinks, SM_SCALE)
+        grid = plan_sparse(replace(serving.gpu, sms=sms), C4, 3, variants=serving.variants).grid
+        splits.add(grid.nsplit)
+        result = serving.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE)
         assert_matches(result, problem.reference())
     assert len(splits) > 1
 
@@ -37,14 +38,28 @@ def test_plans_for_a_wrong_sm_count_give_right_values():
 def test_scratch_belongs_to_an_instance_and_is_bounded():
     first, second = build(), build(nsplit=256)
     assert first.scratch.data_ptr() != second.scratch.data_ptr()
-    assert first.scratch.nbytes <= second.scratch.nbytes <= 64 << 20
+    assert first.counters.data_ptr() != second.counters.data_ptr()
+    assert first.scratch.nbytes == second.scratch.nbytes == 32 << 20
+
+
+def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
+    serving = build()
+    grid = replace(serving.plan(C4, 2).grid, cut=Cut(parts=3))
+    first, second = problem_of((128, 4), (90, 0), heads=2), problem_of((3, 70), (0, 70), heads=2)
+    for problem, grid_now, promised in (
+        (first, grid, True),
+        (second, grid, False),
+        (first, replace(grid, cut=Cut(parts=4)), True),
+    ):
+        arguments = (problem.q, problem.caches, problem.sinks, SM_SCALE, promised)
+        assert_matches(serving.decode(grid_now, *arguments), problem.reference())
 
 
 def test_tensors_that_the_check_did_not_cover_are_declined():
     problem, serving = problem_of((5,), (5,), heads=2), build()
     for q, sinks in ((problem.q.half(), problem.sinks), (problem.q, problem.sinks[:1])):
         with pytest.raises(Unsupported):
-            serving.decode(serving.plan(C4, 1), q, problem.caches, sinks, SM_SCALE)
+            serving.decode(serving.plan(C4, 1).grid, q, problem.caches, sinks, SM_SCALE)
 
 
 def ignoring_sinks(real, q, caches, sinks, *rest):
@@ -71,6 +86,16 @@ def skipping_the_widest_merge(real, q, caches, sinks, out, scratch, scale, launc
     )
 
 
+def never_joining(real, q, caches, sinks, out, scratch, scale, launch):
+    if launch.one_launch:
+        scratch.counters.fill_(1000)
+    return real(q, caches, sinks, out, scratch, scale, launch)
+
+
+def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch):
+    return real(q, caches, sinks, out, scratch, scale, replace(launch, parts=launch.parts // 2))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter meets the poison.
 @pytest.mark.parametrize(
     "fault",
@@ -80,6 +105,8 @@ def skipping_the_widest_merge(real, q, caches, sinks, out, scratch, scale, launc
         ignoring_lengths,
         dirtying_an_empty_row,
         skipping_the_widest_merge,
+        never_joining,
+        losing_balanced_parts,
     ],
 )
 def test_the_check_catches(fault, monkeypatch):
@@ -115,7 +142,7 @@ def test_a_truncated_compile_cache_entry_is_named_and_rebuilt(name, tmp_path):
         "from sglang_wavefill.decode.compile_cache import discard_damaged_entries\n"
         "triton.runtime.driver.set_active(AbsentGpu(90))\n"
         "discard_damaged_entries()\n"
-        "print(len(compile_only(Launch(True, 8, 1))[0].asm['cubin']))\n"
+        "print(len(compile_only('mma8')[0].asm['cubin']))\n"
         "discard_damaged_entries.__wrapped__()"
     )
 

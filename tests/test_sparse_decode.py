@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
+from sglang_wavefill.decode import sparse
 from sglang_wavefill.decode.synthetic import SM_SCALE
 from tests.helpers import assert_matches, problem_of, run_python
 
@@ -39,6 +40,22 @@ def test_padded_heads_are_neither_read_nor_written():
         result = decode(problem, q=q[:, :5], out=out[:, :5], nsplit=nsplit)
         assert result.data_ptr() == out.data_ptr() and out[:, 5:].isnan().all()
         assert_matches(result, problem.reference())
+
+
+def test_out_may_interleave_its_requests_and_heads():
+    problem = problem_of((70, 9), heads=3)
+    out = problem.q.new_empty(9 * 512).as_strided((2, 3, 512), (3 * 512, 2 * 512, 1))
+    assert_matches(decode(problem, out=out), problem.reference())
+    with pytest.raises(ValueError, match="overlap"):
+        decode(problem, out=out.as_strided((2, 3, 512), (3 * 512 + 1, 2 * 512, 1)))
+
+
+def test_one_long_request_among_short_ones_is_balanced(monkeypatch):
+    launches, real = [], sparse.launch_balance
+    monkeypatch.setattr(sparse, "launch_balance", lambda *a: launches.append(real(*a)))
+    problem = problem_of((9,) * 100, (300,) + (1,) * 99, heads=1, widths=(128, 1 << 17))
+    assert_matches(decode(problem), problem.reference())
+    assert len(launches) == 1
 
 
 def test_unpadded_pages_and_sliced_lists():

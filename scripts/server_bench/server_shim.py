@@ -73,9 +73,9 @@ def seed(_: None, model: torch.nn.Module) -> None:
     print(f"shim: seed {len(parameters)} parameters", flush=True)
 
 
-def skip_a_tile(decoder: Any, plan: Any, q: Any, caches: Any, *rest: Any) -> Any:
+def skip_a_tile(decoder: Any, grid: Any, q: Any, caches: Any, *rest: Any) -> Any:
     window, *extra = caches
-    return (decoder, plan, q, [replace(window, lengths=window.lengths - 32), *extra], *rest), {}
+    return (decoder, grid, q, [replace(window, lengths=window.lengths - 32), *extra], *rest), {}
 
 
 def shorten(steps: Any, batch: Any) -> Any:

@@ -11,9 +11,10 @@ from ..errors import Unsupported
 from ..log import one_line
 from ..planner.occupancy import ceil_div
 from ..settings import Settings
+from . import stand_ins
 from .read_floor import read_all
 from .results import OURS, READ_FLOOR
-from .timing import LAYERS, Call, Timer
+from .timing import LAYERS, Call, Timer, current_device
 
 FIXED_TARGETS = (256, 512)
 # Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
@@ -23,9 +24,13 @@ Entrant = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
 
 
 class Contest:
-    def __init__(self, settings: Settings, rivals: Sequence[str]) -> None:
-        self.device = torch.device("cuda", torch.cuda.current_device())
+    def __init__(
+        self, settings: Settings, rivals: Sequence[str], confine: int | None = None
+    ) -> None:
+        self.device = current_device()
         self.gpu, self.pins = describe_gpu(self.device, settings.sm_count), settings.pins
+        if confine:
+            self.gpu = stand_ins.confine(self.gpu, self.device, confine)
         self.rivals = list(rivals)
         self.skipped: dict[str, str] = {}
         self._timer = Timer()

@@ -5,23 +5,43 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, PositiveFloat, SerializerFunctionWrapHandler, model_serializer
 
 from ..errors import BadInput
 from ..json_files import read_record
-from ..planner.layers import LAYER_KINDS, Layer
+from ..planner.grid import Cut
+from ..planner.layers import LAYER_KINDS, Contexts, Layer
 
 OURS = "wavefill"
 READ_FLOOR = "read_floor"
 DESCRIPTION = "a benchmark result"
 
 
-class Trial(BaseModel):
-    """One launch of an exhaustive sweep."""
+class Launched(BaseModel):
+    """A sparse launch. Files from before the balanced schedule lack the optional fields."""
 
     block_h: int
     nsplit: int
-    tiles_per_split: int
+    tiles_per_split: int | None = None
+    variant: str | None = None
+    whole: int | None = None
+    parts: int | None = None
+    one_launch: bool | None = None
+    ctas_per_sm: int | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_what_is_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if value is not None}
+
+    @property
+    def cut(self) -> Cut:
+        nsplit, least = 1 if self.parts else self.nsplit, self.tiles_per_split or 1
+        return Cut(nsplit, least, self.whole or 0, self.parts or 0, bool(self.one_launch))
+
+
+class Trial(Launched):
+    """One launch of a sweep."""
+
     us: PositiveFloat
 
 
@@ -39,7 +59,7 @@ class Timed(BaseModel):
         return min(stock) / self.us[OURS] if stock else None
 
 
-class Row(Timed):
+class Row(Launched, Timed):
     layer: str
     heads: int
     batch: int
@@ -47,11 +67,16 @@ class Row(Timed):
     capacity: int
     context: int
     longest_context: int
-    block_h: int
-    nsplit: int
     route: Literal["ours", "stock"]
     """What a server would then have run. Our kernel is timed either way."""
     sweep: list[Trial] = []
+    sms: int | None = None
+    tuned: bool | None = None
+    schedule_us: float | None = None
+
+    @property
+    def contexts(self) -> Contexts:
+        return Contexts(self.context, self.longest_context)
 
     def as_layer(self) -> Layer:
         """What the planner was given."""
@@ -75,8 +100,8 @@ class Results(Provenance):
     rows: list[Row]
 
     @property
-    def contexts(self) -> set[tuple[int, int]]:
-        return {(row.context, row.longest_context) for row in self.rows}
+    def contexts(self) -> set[Contexts]:
+        return {row.contexts for row in self.rows}
 
 
 Part = TypeVar("Part", bound=Provenance)

@@ -12,13 +12,19 @@ REPLAYS = 5
 EVICTOR_BYTES = 256 << 20  # Twice the largest L2 of any supported card.
 
 
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 class Timer:
     """A tiny kernel stands between calls, so that none overlap. Its time is subtracted."""
 
     def __init__(self) -> None:
         self._evictor = torch.ones(EVICTOR_BYTES // 4, dtype=torch.int32, device="cuda")
         self._separator = torch.zeros(1, device="cuda")
-        self._stream = torch.cuda.Stream()
+        stream = torch.cuda.current_stream()  # The default one cannot be captured.
+        self._stream = torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream
+        self._last_graph: torch.cuda.CUDAGraph | None = None
         idle = [lambda: None] * LAYERS
         self._idle_ms = statistics.median(self._replay_ms(idle) for _ in range(REPLAYS))
 
@@ -33,11 +39,13 @@ class Timer:
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which collects garbage on entry and would dominate a sweep.
         with torch.cuda.stream(self._stream):
-            graph.capture_begin()
+            # One pool serves every graph, or a sweep's thousands would fill the card.
+            graph.capture_begin(self._last_graph.pool() if self._last_graph else None)
             for call in layers:
                 self._separator.add_(1)
                 call()
             graph.capture_end()
+        self._last_graph = graph
 
         spans = []
         for _ in range(1 + REPLAYS):

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import BadInput, Unsupported
-from . import bench, demo, plan
+from . import bench, demo, plan, tune
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("wavefill", description="Wave-aware decode attention.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in (("plan", plan), ("bench", bench), ("demo", demo)):
+    for name, module in (("plan", plan), ("bench", bench), ("tune", tune), ("demo", demo)):
         # An abbreviation would let `plan --context` pass for `--context-limit`.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -7,19 +7,26 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.sparse.launch import MERGE_CHUNKS, Launch, launch_sparse
-from ..planner.cost import PIECE_BYTES
+from ..kernels.sparse.launch import MERGE_CHUNKS, Launch, launch_balance, launch_sparse, scratch_for
+from ..planner.grid import Cut
 from ..planner.occupancy import Footprint
 from ..planner.variants import Variant
 from .compile_cache import discard_damaged_entries
-from .synthetic import SM_SCALE, ListShape, Problem, random_problem
+from .launches import launch_of
+from .synthetic import POISON, SM_SCALE, ListShape, Problem, random_problem
 from .verdict import require_match, running
 
-# A full row, an empty one, one key, ragged tiles, and a padded row, whose one index is -1.
-_WINDOW_LENGTHS = (128, 0, 1, 37, 1)
-_EXTRA_LENGTHS = (200, 0, 0, 5, 1)
-# Unsplit, then each size of merge: the first two over more than one chunk.
-_SCHEDULES = ((1, None), *zip((6, 11, 7), MERGE_CHUNKS, strict=True))
+# Ragged tiles, an empty row, one key, a full row, and a padded one, whose one index is -1.
+_WINDOW_LENGTHS = (37, 0, 1, 128, 1)
+_EXTRA_LENGTHS = (5, 0, 0, 200, 1)
+# Each kind of cut, and each size of merge: the first two over more than one chunk.
+_SCHEDULES = (
+    (Cut(), None),
+    *zip((Cut(6), Cut(11, whole=2), Cut(7)), MERGE_CHUNKS, strict=True),
+    (Cut(3, whole=1, one_launch=True), None),
+    (Cut(parts=9), None),
+    (Cut(parts=3, one_launch=True), None),
+)
 
 
 def check_variants(
@@ -43,9 +50,9 @@ def check_variants(
 
     checked, worst = [], 0.0
     for variant in variants:
-        for turn, (nsplit, merge_chunk) in enumerate(_SCHEDULES):
+        for turn, (cut, merge_chunk) in enumerate(_SCHEDULES):
             problem, reference = cases[turn % len(cases)]
-            launch = Launch(tuned, variant.block_h, nsplit, merge_chunk=merge_chunk)
+            launch = replace(launch_of(tuned, variant, cut), merge_chunk=merge_chunk)
             result, footprint = _run(problem, launch)
             worst = max(worst, require_match(launch, result, reference))
         checked.append(replace(variant, footprint=footprint or variant.footprint))
@@ -56,19 +63,19 @@ def _awkward_problem(heads: int, window_page: int, extra_page: int) -> Problem:
     lists = ListShape(window_page, 128, _WINDOW_LENGTHS), ListShape(extra_page, 256, _EXTRA_LENGTHS)
     problem = random_problem(heads, lists, "cpu")
     for cache in problem.caches:
-        cache.indices[0, 3::7] = -1
-        cache.indices[3, int(cache.lengths[3]) :] = 0  # Slot 0 is poison, and past the length.
+        cache.indices[3, 3::7] = -1
+        cache.indices[0, int(cache.lengths[0]) :] = 0  # Slot 0 is poison, and past the length.
         cache.indices[4] = -1
     return problem
 
 
 def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
     """The interpreter compiles nothing, and so has no footprint."""
-    batch, heads, _ = problem.q.shape
-    out = torch.full_like(problem.q, math.nan)
-    floats = batch * heads * launch.nsplit * PIECE_BYTES // 4
-    scratch = torch.full((floats,), math.nan, dtype=torch.float32, device=out.device)
+    out, scratch = torch.full_like(problem.q, math.nan), scratch_for(problem.q, launch)
+    scratch.partials.fill_(POISON)
     with running(launch):
+        if scratch.table is not None:
+            launch_balance(problem.caches, scratch.table, launch)
         kernel, *_ = launch_sparse(
             problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch
         )

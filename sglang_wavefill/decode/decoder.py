@@ -8,13 +8,18 @@ from torch import Tensor
 
 from ..errors import Unsupported
 from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.launch import Launch, launch_sparse, suits_tuned_kernel
+from ..kernels.sparse.launch import Scratch, launch_balance, launch_sparse, suits_tuned_kernel
+from ..kernels.sparse.schedule import table_size
 from ..planner.devices import Gpu
-from ..planner.layers import Layer
-from ..planner.plan import Pins, Plan, plan_sparse
-from ..planner.variants import variants_for
+from ..planner.grid import MOST_BALANCED_BATCH, PIECE_BYTES, SCRATCH_BYTES, Grid
+from ..planner.layers import LAYER_KINDS, Layer
+from ..planner.pins import Pins
+from ..planner.plan import Plan, plan_sparse
+from ..planner.tables.shelf import Shelf
+from ..planner.variants import Variant, variants_for
 from .arguments import validate_sparse
 from .check import check_variants
+from .launches import launch_of
 from .verdict import tuned_or_plain
 
 
@@ -25,22 +30,38 @@ class SparseDecoder:
     """
 
     def __init__(
-        self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int], pins: Pins
-    ) -> None:
-        self.gpu, self.pins = gpu, pins
-        variants = variants_for(heads, pins.block_h)
+        self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int], pins: Pins,
+        shelf: Shelf | None = None, variants: Sequence[Variant] = (),
+    ) -> None:  # fmt: skip
+        self.gpu, self.pins, self.shelf = gpu, pins, shelf or Shelf()
+        variants = variants or variants_for(gpu.architecture, heads, pins.block_h)
         check = partial(check_variants, variants, heads=heads, page_sizes=page_sizes, device=device)
         self.tuned, checked = tuned_or_plain(lambda tuned: check(tuned=tuned), pins)
         self.variants, self.checked_error = checked
-        self.scratch = torch.empty(pins.scratch_limit // 4, dtype=torch.float32, device=device)
+
+        self.scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
+        self.counters = zeros(SCRATCH_BYTES // PIECE_BYTES)
+        # The kinds alternate within a step, so each keeps a schedule of its own.
+        self._tables = {ratio: zeros(table_size(MOST_BALANCED_BATCH)) for ratio in LAYER_KINDS}
+        self._scheduled: dict[int, Grid] = {}
+        self._plans: dict[tuple[Layer, int], Plan] = {}
 
     def plan(self, layer: Layer, batch: int) -> Plan:
-        return plan_sparse(self.gpu, layer, batch, self.pins, self.variants)
+        if (plan := self._plans.get((layer, batch))) is None:
+            tuned = self.shelf.find(layer, batch)
+            plan = plan_sparse(self.gpu, layer, batch, self.pins, self.variants, tuned)
+            self._plans[layer, batch] = plan
+        return plan
 
     def decode(
-        self, plan: Plan, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor, sm_scale: float
-    ) -> Tensor:
-        """Raises `Unsupported`, before any launch, for tensors that the check did not cover."""
+        self, grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor, sm_scale: float,
+        same_lengths: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """Raises `Unsupported`, before any launch, for tensors that the check did not cover.
+
+        `same_lengths` promises those of the last call on this layer kind, whose schedule is reused.
+        """
         try:
             validate_sparse(q, caches, sinks, None)
         except ValueError as error:
@@ -48,6 +69,17 @@ class SparseDecoder:
         out = q.new_empty(q.shape)
         if sinks.dtype != torch.float32 or not suits_tuned_kernel(q, caches, out):
             raise Unsupported("q must be bf16, sinks float32, and q and the pages 16-byte aligned")
-        launch = Launch(self.tuned, plan.block_h, plan.nsplit, plan.tiles_per_split)
-        launch_sparse(q, caches, sinks, out, self.scratch, sm_scale, launch)
+        ratio = grid.layer.ratio
+        if not same_lengths or self._scheduled.get(ratio) is not grid:
+            self.schedule(grid, caches)
+        scratch = Scratch(self.scratch, self._tables[ratio], self.counters)
+        launch = launch_of(self.tuned, grid.variant, grid.cut)
+        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch)
         return out
+
+    def schedule(self, grid: Grid, caches: Sequence[SparseCache]) -> None:
+        """A uniform cut needs none."""
+        self._scheduled[grid.layer.ratio] = grid
+        if grid.cut.parts:
+            launch = launch_of(self.tuned, grid.variant, grid.cut)
+            launch_balance(caches, self._tables[grid.layer.ratio], launch)

@@ -41,11 +41,18 @@ def expect_tensor(
 
 def expect_out(out: Tensor, shape: Sequence[int], q: Tensor) -> None:
     expect_tensor("out", out, (q.dtype,), shape, q.device)
-    reach = shape[2]
-    for stride, size in sorted(zip(out.stride()[:2], shape[:2], strict=True)):
-        if size > 1 and stride < reach:
-            raise ValueError("out has rows that overlap")
-        reach += stride * (size - 1)
+    if not out.is_contiguous() and _rows_overlap(out):
+        raise ValueError("out has rows that overlap")
+
+
+def _rows_overlap(out: Tensor) -> bool:
+    """Requests' rows may interleave, so each distance between heads meets its nearest request."""
+    (batch, heads, dim), (stride_request, stride_head, _) = out.shape, out.stride()
+    offsets = (apart * stride_head for apart in range(1, heads))
+    return (batch > 1 and stride_request < dim) or any(
+        abs(offset - stride_request * min(round(offset / (stride_request or 1)), batch - 1)) < dim
+        for offset in offsets
+    )
 
 
 def expect_number(name: str, value: float) -> float:

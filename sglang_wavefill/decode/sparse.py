@@ -8,13 +8,17 @@ from torch import Tensor
 
 from ..kernels.primitives import INTERPRETED
 from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.launch import Launch, launch_sparse, suits_tuned_kernel
+from ..kernels.sparse.launch import launch_balance, launch_sparse, scratch_for, suits_tuned_kernel
 from ..log import one_line
+from ..planner.grid import Cut
 from ..planner.layers import Layer
-from ..planner.plan import Pins, plan_sparse
+from ..planner.pins import Pins
+from ..planner.plan import cheapest_grid
+from ..planner.variants import Variant, variants_for
 from .arguments import validate_sparse
 from .compile_cache import discard_damaged_entries
 from .expect import expect_gpu, expect_nsplit, expect_number
+from .launches import launch_of
 from .synthetic import SM_SCALE, ListShape, random_problem
 from .verdict import warn_of_plain_kernel
 
@@ -53,34 +57,39 @@ def sparse_decode(
     if len(q) == 0:
         return out
 
-    plan = plan_sparse(gpu, _layer_of(q, caches), len(q), Pins(nsplit=nsplit))
-    # From the caller's stream or graph pool, so that concurrent calls share nothing.
-    scratch = q.new_empty(max(plan.scratch_bytes // 4, 1), dtype=torch.float32)
+    layer = _layer_of(q, caches)
+    variants = variants_for(gpu.architecture, layer.heads)
+    grid = cheapest_grid(gpu, layer, len(q), Pins(nsplit=nsplit), variants, alone=True)
     with torch.cuda.device(q.device if q.is_cuda else -1):
-        tuned = not INTERPRETED and _can_use_tuned(q, caches, out, plan.block_h)
-        launch = Launch(tuned, plan.block_h, plan.nsplit, plan.tiles_per_split)
+        tuned = not INTERPRETED and _can_use_tuned(q, caches, out, grid.variant)
+        launch = launch_of(tuned, grid.variant, grid.cut)
+        # From the caller's stream or graph pool, so that concurrent calls share nothing.
+        scratch = scratch_for(q, launch)
+        if scratch.table is not None:
+            launch_balance(caches, scratch.table, launch)
         launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch)
     return out
 
 
-def _can_use_tuned(q: Tensor, caches: Sequence[SparseCache], out: Tensor, block_h: int) -> bool:
+def _can_use_tuned(q: Tensor, caches: Sequence[SparseCache], out: Tensor, variant: Variant) -> bool:
     if not suits_tuned_kernel(q, caches, out):
         obstacle: str | None = "takes only bf16 that is aligned to 16 bytes"
     else:
-        obstacle = _compile_failure(q.device, block_h)
+        obstacle = _compile_failure(q.device, variant)
     if obstacle:
         warn_of_plain_kernel(f"the tuned one {obstacle}")
     return not obstacle
 
 
 @cache
-def _compile_failure(device: torch.device, block_h: int) -> str | None:
+def _compile_failure(device: torch.device, variant: Variant) -> str | None:
     """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
     discard_damaged_entries()
-    small = random_problem(block_h, [ListShape(1, 1, [1])], "cpu")
-    tensors = (small.q, small.caches, small.sinks, small.q, small.sinks)
+    small = random_problem(variant.block_h, [ListShape(1, 1, [1])], "cpu")
+    launch = launch_of(True, variant, Cut())
+    tensors = (small.q, small.caches, small.sinks, small.q, scratch_for(small.q, launch))
     try:
-        launch_sparse(*tensors, SM_SCALE, Launch(True, block_h, nsplit=1), compile_only=True)
+        launch_sparse(*tensors, SM_SCALE, launch, compile_only=True)
     except Exception as error:  # Triton's failures share no narrower base.
         return f"does not compile for {device}: {one_line(error)}"
     return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +33,10 @@ class Problem:
 
     def reference(self) -> Tensor:
         return sparse_decode_reference(self.q, self.caches, sm_scale=SM_SCALE, sinks=self.sinks)
+
+    def requests(self, rows: list[int] | slice) -> "Problem":
+        caches = (replace(c, indices=c.indices[rows], lengths=c.lengths[rows]) for c in self.caches)
+        return Problem(self.q[rows], tuple(caches), self.sinks)
 
     def to(self, device: torch.device | str) -> "Problem":
         caches = tuple(

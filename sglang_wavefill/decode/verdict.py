@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import Unsupported
 from ..kernels.primitives import INTERPRETED
 from ..log import one_line, warn_once
-from ..planner.plan import Pins
+from ..planner.pins import Pins
 
 TOLERANCE = 6.7e-3
 Checked = TypeVar("Checked")

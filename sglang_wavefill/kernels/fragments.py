@@ -5,8 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Triton 3.6 has only the long name, and 3.9 only the short one.
+# In each pair, Triton 3.9 has only the first name, and 3.6 only the second.
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_SHARED = gl.shared_memory_descriptor
+reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 
 
 @gluon.jit
@@ -27,3 +30,20 @@ def transpose_blocks(fragment: gl.tensor) -> gl.tensor:
         "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;",
         "=r,r", [fragment], fragment.dtype, is_pure=True, pack=2,
     )  # fmt: skip
+
+
+@gluon.jit
+def own_warp() -> gl.tensor:
+    """A scalar that differs between warps. Gluon has no other way to give each its own operand."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }",
+        "=r", [], gl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def afresh(value: gl.tensor) -> gl.tensor:
+    """Keeps what is derived from an int32 within its loop. Hoisted, it would be spilled."""
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, False, 1
+    )

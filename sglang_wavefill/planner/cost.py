@@ -5,104 +5,107 @@ The constants here and in `variants.py` are a least-squares fit to sweeps on an 
 clock speed and L2 hits are left out.
 """
 
+import math
 from dataclasses import dataclass
 
 from .devices import Gpu
-from .layers import TILE_KEYS, Lengths
+from .grid import PIECE_BYTES, Grid
+from .layers import Lengths
 from .occupancy import ceil_div
-from .variants import Variant
+from .work import Parts, Work, divide
 
 TOKEN_BYTES = 584
 HEAD_BYTES = 512 * 2
-PIECE_BYTES = 513 * 4  # One head of one split in scratch: a float32 row and its log-sum-exp.
+SCHEDULE_US = 4.0  # The balanced schedule's kernel.
 
 
 @dataclass(frozen=True)
 class Rates:
-    launch_us: float = 0.559
-    idle_cta_us: float = 0.865
-    """A CTA whose split is dropped holds its slot until it has read the lengths."""
-    achieved_bandwidth: float = 0.95
-    overlap: float = 1.9
+    launch_us: float = 0.5
+    idle_cta_us: float = 0.9
+    """A CTA without work holds its slot until it has read the lengths."""
+    achieved_bandwidth: float = 0.9
+    overlap: float = 3.0
     """The norm that joins SM time and memory time: 1 would add them, infinity take the larger."""
-    merge_start_us: float = 0.827
-    merge_split_us: float = 0.0558
-    merge_piece_us: float = 0.0704
+    balanced_us: float = 0.1
+    idle_merge_us: float = 0.2
+    merge_start_us: float = 0.8
+    merge_split_us: float = 0.05
+    merge_piece_us: float = 0.05
+    balanced_merge_us: float = 0.3
+    join_start_us: float = 1.0
+    join_step_us: float = 0.6
+    """In one launch, a warp merges two pieces of two heads at each step."""
 
 
 RATES = Rates()
 
 
 @dataclass(frozen=True)
-class Grid:
-    """A candidate launch."""
-
-    variant: Variant
-    ctas_per_sm: int
-    batch: int
-    heads: int
-    nsplit: int
-    tiles_per_split: int
-
-    @property
-    def ctas_per_split(self) -> int:
-        return self.batch * ceil_div(self.heads, self.variant.block_h)
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.batch * self.heads * self.nsplit * PIECE_BYTES if self.nsplit > 1 else 0
-
-    def splits_in_use(self, tiles: int) -> int:
-        """The twin of the kernels' rule, by which a short request drops splits."""
-        return max(min(ceil_div(tiles, self.tiles_per_split), self.nsplit), 1)
-
-
-def splits_that_fit(scratch_bytes: int, batch: int, heads: int) -> int:
-    """At least one, since an unsplit launch needs no scratch."""
-    return max(scratch_bytes // (batch * heads * PIECE_BYTES), 1)
-
-
-@dataclass(frozen=True)
 class Cost:
     """Microseconds. SM time and memory time overlap, so the total is less than the sum."""
 
+    working_ctas: int
     waves_us: float
     memory_us: float
     merge_us: float
     total_us: float
 
 
+def expected_us(gpu: Gpu, grid: Grid, alone: bool = False) -> float:
+    """The geometric mean over the mix of contexts. A call `alone` pays for all of its schedule."""
+    layer, schedule_us = grid.layer, SCHEDULE_US if grid.cut.parts else 0.0
+    schedule_us /= 1 if alone else layer.alike
+    return math.prod(
+        (price(gpu, grid, layer.lengths_at(contexts)).total_us + schedule_us) ** weight
+        for contexts, weight in layer.context_mix().items()
+    )
+
+
 def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
-    splits, most_splits = grid.splits_in_use(lengths.tiles), grid.splits_in_use(lengths.longest)
-    working = grid.ctas_per_split * splits
-    idle = grid.ctas_per_split * (grid.nsplit - splits)
-    slots = gpu.sms * grid.ctas_per_sm
+    work, heads = divide(grid, lengths), grid.layer.heads
+    working = grid.head_tiles * sum(parts.number for parts in work.parts)
+    waves_us = max(_busiest_sm_us(gpu, grid, work), _cta_us(grid, Parts(1, work.longest_part)))
+    waves_us += rates.idle_cta_us * (grid.ctas - working) / (gpu.sms * grid.ctas_per_sm)
 
-    # The busiest SM sets the pace: whole waves, then a last one that may be less crowded.
-    on_busiest = ceil_div(working, gpu.sms)
-    if working + idle >= slots and 2 * working > gpu.sms:
-        # A grid that fills every slot is not spread evenly, so CTAs with work end up in pairs.
-        on_busiest = max(on_busiest, min(grid.ctas_per_sm, 2))
-    earlier_waves, last_crowd = divmod(on_busiest - 1, grid.ctas_per_sm)
-    tiles = ceil_div(lengths.tiles, splits)
-    before_last = earlier_waves * _cta_us(grid.variant, tiles, grid.ctas_per_sm)
-    last = _cta_us(grid.variant, tiles, last_crowd + 1)
-    straggler = _cta_us(grid.variant, ceil_div(lengths.longest, most_splits), 1)
-    waves_us = before_last + max(last, straggler) + rates.idle_cta_us * idle / slots
-
-    pieces = grid.batch * grid.heads * splits if splits > 1 else 0
-    keys = ((grid.batch - 1) * lengths.tiles + lengths.longest) * TILE_KEYS
-    traffic = keys * TOKEN_BYTES + 2 * grid.batch * grid.heads * HEAD_BYTES + pieces * PIECE_BYTES
+    traffic = ((grid.batch - 1) * lengths.keys + lengths.longest) * TOKEN_BYTES
+    traffic += 2 * grid.batch * heads * HEAD_BYTES + work.pieces * heads * PIECE_BYTES
     memory_us = traffic / (gpu.gigabytes_per_second * 1e3 * rates.achieved_bandwidth)
 
-    merge_us = 0.0  # A merge with nothing to do hides behind the attention kernel.
-    if most_splits > 1:
-        merge_us += rates.merge_start_us + rates.merge_split_us * most_splits
-        merge_us += rates.merge_piece_us * pieces / gpu.sms
-
     attend_us = (waves_us**rates.overlap + memory_us**rates.overlap) ** (1 / rates.overlap)
-    return Cost(waves_us, memory_us, merge_us, rates.launch_us + attend_us + merge_us)
+    launch_us = rates.launch_us + (rates.balanced_us if grid.cut.parts else 0)
+    merge_us = _merge_us(gpu, grid, work, rates)
+    return Cost(working, waves_us, memory_us, merge_us, launch_us + attend_us + merge_us)
 
 
-def _cta_us(variant: Variant, tiles: int, crowd: int) -> float:
-    return (variant.start_us + tiles * variant.tile_us) * (1 + variant.crowding * (crowd - 1))
+def _busiest_sm_us(gpu: Gpu, grid: Grid, work: Work) -> float:
+    """Its slots each run a queue of CTAs, and slow one another for as long as they overlap."""
+    queues = [0.0] * grid.ctas_per_sm
+    for parts in work.parts:
+        ctas = parts.number * grid.head_tiles
+        on_sm = ceil_div(ctas, gpu.sms)
+        if grid.ctas >= gpu.sms * grid.ctas_per_sm and 2 * ctas > gpu.sms and not grid.cut.whole:
+            # A grid that fills every slot is not spread evenly, so CTAs with work end up in pairs.
+            on_sm = max(on_sm, min(grid.ctas_per_sm, 2))
+        rounds, rest = divmod(on_sm, grid.ctas_per_sm)
+        each_us = _cta_us(grid, parts)
+        queues = sorted(us + each_us * (rounds + (slot < rest)) for slot, us in enumerate(queues))
+    return queues[-1] + grid.variant.pace.crowding * sum(queues[:-1])
+
+
+def _cta_us(grid: Grid, parts: Parts) -> float:
+    pace = grid.variant.pace
+    return pace.start_us + parts.tiles * pace.tile_us + parts.changes * pace.change_us
+
+
+def _merge_us(gpu: Gpu, grid: Grid, work: Work, rates: Rates) -> float:
+    variant, cut = grid.variant, grid.cut
+    if work.most_pieces == 1:  # A merge with nothing to do mostly hides behind the attention.
+        return rates.idle_merge_us if grid.scratch_bytes and not cut.one_launch else 0.0
+    if cut.one_launch:
+        steps = ceil_div(work.most_pieces, 2) * ceil_div(variant.block_h, 2 * variant.warps)
+        return rates.join_start_us + rates.join_step_us * steps
+    # The balanced merge gives a request a CTA for each of its pieces.
+    depth_us = rates.balanced_merge_us if cut.parts else rates.merge_split_us * work.most_pieces
+    pieces_us = rates.merge_piece_us * work.pieces * grid.layer.heads / gpu.sms
+    return rates.merge_start_us + depth_us + pieces_us

@@ -2,32 +2,42 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import BadInput
 from .occupancy import ceil_div
 
-TILE_KEYS = 32
 MAX_HEADS = 128
 MAX_CONTEXT = 1 << 24
 INDEX_WIDTH_GRAIN = 64
 # The engine's compress ratio: tokens of context to one entry of the extra cache.
 LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}
 TYPICAL_CONTEXT = 8_192
-# A captured graph cannot know its lengths, so it is priced on a mix. Each row is a weight, the
-# context of most requests, and the context of the longest.
-CONTEXT_MIX = (
-    (0.7, TYPICAL_CONTEXT, TYPICAL_CONTEXT),
-    (0.2, 65_536, 65_536),
-    (0.1, TYPICAL_CONTEXT, 262_144),
-)
 
 
-@dataclass(frozen=True)
-class Lengths:
-    """A batch whose requests have `tiles` tiles each, but for one that has `longest`."""
+class Contexts(NamedTuple):
+    """In tokens: of a batch's requests, and of one of them that may be longer."""
 
-    tiles: int
+    most: int
     longest: int
+    name: str = ""
+
+
+class Lengths(NamedTuple):
+    """The same in keys, which count both of a request's lists."""
+
+    keys: int
+    longest: int
+
+
+TYPICAL = Contexts(TYPICAL_CONTEXT, TYPICAL_CONTEXT, "typical")
+# A captured graph cannot know its lengths, so it is priced and tuned on a weighted mix.
+CONTEXT_MIX = {
+    TYPICAL: 0.6,
+    Contexts(512, 512, "short"): 0.1,
+    Contexts(65_536, 65_536, "long"): 0.2,
+    Contexts(1_024, 1_048_576, "uneven"): 0.1,
+}
 
 
 @dataclass(frozen=True)
@@ -44,27 +54,34 @@ class Layer:
         return LAYER_KINDS[self.ratio]
 
     @property
-    def most_tiles(self) -> int:
-        return max(ceil_div(self.window, TILE_KEYS) + ceil_div(self.capacity, TILE_KEYS), 1)
+    def alike(self) -> int:
+        """About so many of a V4 model's layers are of this kind, and share a step's schedule."""
+        return 20 if self.ratio else 2
+
+    @property
+    def most_keys(self) -> int:
+        return self.window + self.capacity
 
     def keys_at(self, context: int) -> tuple[int, int]:
         """The lengths of the window's list and the extra one, for a request of that many tokens."""
         extra = min(context // self.ratio, self.capacity) if self.ratio else 0
         return min(context, self.window), extra
 
-    def tiles_at(self, context: int) -> int:
-        return max(sum(ceil_div(keys, TILE_KEYS) for keys in self.keys_at(context)), 1)
+    def lengths_at(self, contexts: Contexts) -> Lengths:
+        return Lengths(sum(self.keys_at(contexts.most)), sum(self.keys_at(contexts.longest)))
 
-    def length_mix(self) -> dict[Lengths, float]:
-        """The weight of each batch that is priced. The typical one is first.
+    def context_mix(self) -> dict[Contexts, float]:
+        """Contexts that give the same lengths count as the first of them.
 
-        >>> Layer(heads=16, window=128, capacity=512, ratio=4).length_mix().keys()
-        dict_keys([Lengths(tiles=20, longest=20)])
+        >>> mix = Layer(heads=16, window=128, capacity=512, ratio=4).context_mix()
+        >>> {contexts.name: round(weight, 2) for contexts, weight in mix.items()}
+        {'typical': 0.8, 'short': 0.1, 'uneven': 0.1}
         """
-        mix: dict[Lengths, float] = {}
-        for weight, most, longest in CONTEXT_MIX:
-            lengths = Lengths(self.tiles_at(most), self.tiles_at(longest))
-            mix[lengths] = mix.get(lengths, 0.0) + weight
+        firsts: dict[Lengths, Contexts] = {}
+        mix: dict[Contexts, float] = {}
+        for contexts, weight in CONTEXT_MIX.items():
+            first = firsts.setdefault(self.lengths_at(contexts), contexts)
+            mix[first] = mix.get(first, 0.0) + weight
         return mix
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from .devices import SM90, Gpu
 from .layers import Layer
+from .tables.shelf import Found
 
 UNMEASURED_STOCK_HEADS = 32
 # For up to so many heads, the batch up to which each layer kind beats FlashMLA on an H100. A kind
@@ -35,9 +36,15 @@ def is_measured(gpu: Gpu) -> bool:
     return gpu.architecture == SM90 and gpu.sms == 132
 
 
-def choose_route(gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False) -> Route:
+def choose_route(
+    gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False, tuned: Found | None = None
+) -> Route:
     if force_ours:
         return FORCED
+    if tuned and tuned.entry.use_stock:
+        return Route(False, f"{tuned.entry.stock or 'stock'} was faster when tuned")
+    if tuned and tuned.entry.stock:
+        return Route(True, f"faster than {tuned.entry.stock} when tuned")
     if not is_measured(gpu):
         if layer.heads >= UNMEASURED_STOCK_HEADS:
             return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")

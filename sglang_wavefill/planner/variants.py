@@ -2,38 +2,72 @@
 
 from dataclasses import dataclass
 
-from .occupancy import Footprint
+from .devices import SM90, Architecture
+from .occupancy import Footprint, ceil_div
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A CTA's microseconds, with the SM to itself."""
+
+    start_us: float
+    """Lengths, then slots, then its first rows, and at the end its stores."""
+    tile_us: float
+    change_us: float
+    """Going on to another request."""
+    crowding: float = 1.0
+    """How much a second CTA on the SM slows it. Those that sm90 holds one of have no figure."""
 
 
 @dataclass(frozen=True)
 class Variant:
+    name: str
+    """Tuned tables store it."""
     block_h: int
     """Query heads per CTA."""
+    warps: int
+    """Those that attend. Four more copy."""
+    tile_keys: int
+    stages: int
+    max_registers: int
     footprint: Footprint
     """As compiled for sm90. A server replaces it with that of the binary it has loaded."""
-    start_us: float
-    """A CTA's fixed time: lengths, then slots, then its first rows, and at the end its stores."""
-    tile_us: float
-    """One tile, with the SM to itself."""
-    crowding: float
-    """How much each further CTA on the SM slows it."""
+    pace: Pace
+
+    @property
+    def wgmma(self) -> bool:
+        return self.name.startswith("wgmma")
+
+    def tiles(self, keys: int) -> int:
+        return max(ceil_div(keys, self.tile_keys), 1)
 
 
-VARIANTS = (
-    Variant(8, Footprint(4, 218, 46_624), start_us=1.94, tile_us=0.954, crowding=0.29),
-    Variant(16, Footprint(4, 254, 51_264), start_us=2.44, tile_us=1.04, crowding=0.339),
-    # Its registers keep it alone on an SM, so its crowding cannot be measured.
-    Variant(32, Footprint(8, 250, 60_544), start_us=3.76, tile_us=1.41, crowding=1.0),
-)
-BLOCK_HS = tuple(variant.block_h for variant in VARIANTS)
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant("mma8", 8, 4, 32, 2, 128, Footprint(8, 128, 56_680), Pace(2.6, 0.75, 1.0, 0.45)),
+        Variant("mma16", 16, 4, 32, 2, 128, Footprint(8, 128, 69_512), Pace(2.8, 0.85, 1.0, 0.55)),
+        Variant("mma32", 32, 8, 32, 2, 168, Footprint(12, 168, 95_176), Pace(3.5, 1.4, 1.5)),
+        Variant("wgmma16", 16, 8, 64, 2, 168, Footprint(12, 168, 177_800), Pace(3.3, 1.45, 1.5)),
+        Variant("wgmma32", 32, 8, 64, 2, 168, Footprint(12, 168, 204_488), Pace(3.8, 1.9, 2.0)),
+        Variant("wgmma64", 64, 8, 64, 1, 168, Footprint(12, 168, 216_136), Pace(5.0, 3.4, 3.0)),
+    )
+}
+BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))
+_ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
+_ELSEWHERE = ("mma8", "mma16", "mma32")
 
 
-def variants_for(heads: int, block_h: int | None = None) -> tuple[Variant, ...]:
-    """The pinned variant, or all but those whose head tile would be half empty.
+def variants_for(sm: Architecture, heads: int, block_h: int | None = None) -> tuple[Variant, ...]:
+    """Those nearest the pin, or all but those whose head tile would be half empty.
 
-    >>> [variant.block_h for variant in variants_for(heads=12)]
-    [8, 16]
+    >>> from .devices import SM120
+    >>> [variant.name for variant in variants_for(SM90, heads=12)]
+    ['mma8', 'mma16', 'wgmma16']
+    >>> [variant.name for variant in variants_for(SM120, heads=64, block_h=64)]
+    ['mma32']
     """
+    offered = tuple(VARIANTS[name] for name in (_ON_SM90 if sm == SM90 else _ELSEWHERE))
     if block_h is not None:
-        return (VARIANTS[BLOCK_HS.index(block_h)],)
-    return tuple(variant for variant in VARIANTS if variant.block_h < 2 * heads) or VARIANTS[:1]
+        return tuple(v for v in offered if v.block_h == min(block_h, offered[-1].block_h))
+    return tuple(variant for variant in offered if variant.block_h < 2 * heads) or offered[:1]

@@ -12,7 +12,7 @@ from sglang_wavefill.kernels.dense.call import DenseCall, latent_and_rope
 from sglang_wavefill.kernels.dense.reference import dense_decode_reference
 from sglang_wavefill.planner.dense.layers import DenseLayer
 from sglang_wavefill.planner.dense.plan import plan_dense
-from sglang_wavefill.planner.plan import Pins
+from sglang_wavefill.planner.pins import Pins
 from tests.helpers import DEVICE, assert_matches, ints
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, *FP8S

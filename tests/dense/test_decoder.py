@@ -11,7 +11,7 @@ from sglang_wavefill.decode.dense.decoder import DenseDecoder
 from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.kernels.balanced.schedule import table_size
-from sglang_wavefill.planner.plan import Pins
+from sglang_wavefill.planner.pins import Pins
 from tests.helpers import DEVICE, ints
 
 from .helpers import assert_right, call_of, gqa

@@ -6,6 +6,8 @@ from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.bench.results import load_results
 from sglang_wavefill.bench.rivals import RIVALS
 from sglang_wavefill.cli.main import main
+from sglang_wavefill.planner.tables.table import read_table
+from tests.helpers import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -19,8 +21,28 @@ def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):
     small, large = results.rows
     assert 0 < large.us["read_floor"] < large.us["wavefill"] > small.us["wavefill"]
     assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *RIVALS}
-    assert {trial.nsplit for trial in large.sweep} == set(range(1, 21))
+    assert {trial.cut.brief for trial in large.sweep} >= {"uniform", "uniform+join", "balanced"}
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_confined_kernel_has_fewer_sms(tmp_path):
+    rows = []
+    for sms in (8, 32):
+        options = f"bench --layer c4 --batch 64 --confine {sms} --save {tmp_path}/results.json"
+        assert run_python("-m", "sglang_wavefill", *options.split()).returncode == 0
+        rows += load_results(tmp_path / "results.json").rows
+    assert [row.sms for row in rows] == [8, 32]
+    assert rows[0].us["wavefill"] > 2.5 * rows[1].us["wavefill"]
+
+
+def test_what_tune_saves_is_what_then_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
+    assert main(["tune", "--batch", "3,70"]) == 0
+    (table,) = map(read_table, tmp_path.iterdir())
+    saved = tmp_path / "results.txt"
+    assert main(["bench", "--batch", "3,70", "--stock", "flashmla", "--save", str(saved)]) == 0
+    ran = {(r.as_layer(), r.batch, r.variant, r.cut) for r in load_results(saved).rows if r.tuned}
+    assert len(ran) == 6 and ran == {(e.layer, e.batch, e.variant, e.cut) for e in table.entries}
 
 
 @pytest.mark.parametrize("model", ["llama-3-8b", "deepseek-v2-lite"])

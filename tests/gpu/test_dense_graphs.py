@@ -13,7 +13,7 @@ from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.decode.dense.decoder import DenseDecoder
 from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.kernels.balanced.schedule import table_size
-from sglang_wavefill.planner.plan import Pins
+from sglang_wavefill.planner.pins import Pins
 from tests.dense.helpers import E4M3, FAMILIES, assert_right, call_of, flat_call, gqa, usual
 from tests.helpers import ints
 

@@ -10,9 +10,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from sglang_wavefill.decode.launches import launch_of
 from sglang_wavefill.decode.synthetic import ListShape, random_problem
-from sglang_wavefill.kernels.sparse.launch import MERGE_CHUNKS, Launch, launch_sparse
-from sglang_wavefill.planner.variants import BLOCK_HS
+from sglang_wavefill.kernels.sparse.launch import (
+    MERGE_CHUNKS,
+    launch_balance,
+    launch_sparse,
+    scratch_for,
+)
+from sglang_wavefill.planner.devices import ARCHITECTURES
+from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.planner.variants import VARIANTS, variants_for
 
 
 class AbsentGpu:
@@ -29,11 +37,18 @@ class AbsentGpu:
         return 0
 
 
-def compile_only(launch, heads=16, lists=((256, 128, [5]), (64, 512, [7])), dtype=torch.bfloat16):
+def compile_only(
+    variant, cut=None, tuned=True, heads=16, lists=((256, 128, [5]), (64, 512, [7])),
+    dtype=torch.bfloat16,
+):  # fmt: skip
     problem = random_problem(heads, [ListShape(*shape) for shape in lists], "cpu")
-    q, scratch = problem.q.to(dtype), torch.empty(1 << 22)
+    q, launch = problem.q.to(dtype), launch_of(tuned, VARIANTS[variant], cut or Cut())
+    scratch = scratch_for(q, launch)
     arguments = (q, problem.caches, problem.sinks, torch.empty_like(q), scratch, 1.0, launch)
-    return launch_sparse(*arguments, compile_only=True)
+    kernels = launch_sparse(*arguments, compile_only=True)
+    if launch.parts:
+        kernels.append(launch_balance(problem.caches, scratch.table, launch, compile_only=True))
+    return kernels
 
 
 def describe(kernel, **labels):
@@ -58,22 +73,23 @@ def describe(kernel, **labels):
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     kernels = []
-    for block_h in BLOCK_HS:
-        for tuned, dtype in (
-            (True, torch.bfloat16),
-            (False, torch.bfloat16),
-            (False, torch.float32),
-        ):
-            (attend,) = compile_only(Launch(tuned, block_h, 1), dtype=dtype)
-            kernels.append(describe(attend, block_h=block_h))
-    for chunk in MERGE_CHUNKS:
-        kernels.append(describe(compile_only(Launch(True, 16, chunk))[1]))
-    usual = compile_only(Launch(True, 16, 2))
-    others = [
-        compile_only(Launch(True, 16, 4, 16), heads=1, lists=[(1, 1, [1])]),
-        compile_only(Launch(True, 16, 3), heads=64, lists=[(3, 17, [1] * 7), (2, 8192, [1] * 7)]),
-    ]
-    one_binary = all(a is b for other in others for a, b in zip(usual, other, strict=True))
+    for variant in variants_for(ARCHITECTURES[f"sm{capability}"], heads=128):
+        kernels.append(describe(*compile_only(variant.name), variant=variant.name))
+    for dtype in (torch.bfloat16, torch.float32):  # The last variant's is the largest plain one.
+        kernels.append(describe(*compile_only(variant.name, tuned=False, dtype=dtype)))
+    for cut in (*map(Cut, MERGE_CHUNKS), Cut(parts=2)):
+        kernels += map(describe, compile_only("mma16", cut)[1:])
+
+    one, odd = [(1, 1, [1])], [(3, 17, [1] * 7), (2, 8192, [1] * 7)]
+    binaries = {
+        kernel
+        for cut in (Cut(2), Cut(4, 16), Cut(3, one_launch=True), Cut(parts=1), Cut(parts=256))
+        for lists in (one, odd)
+        for kernel in compile_only("mma16", cut, lists=lists)
+    }
+    binaries |= {*compile_only("mma16", Cut(3, whole=1), heads=64, lists=odd)}
+    binaries |= {*compile_only("mma16", heads=1)}
+    one_binary = len(binaries) == len({kernel.name for kernel in binaries})
     print(json.dumps({"triton": triton.__version__, "kernels": kernels, "one_binary": one_binary}))
 
 

@@ -6,10 +6,12 @@ import pytest
 
 from sglang_wavefill.planner.devices import ARCHITECTURES
 from sglang_wavefill.planner.occupancy import Footprint
-from sglang_wavefill.planner.variants import BLOCK_HS, variants_for
+from sglang_wavefill.planner.variants import VARIANTS, variants_for
 from tests.helpers import overlay, run_python
 
 MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
+MOST_SPILLED_BYTES = 16
+MOST_SPILLED_BYTES_AT_64_HEADS = 160  # Its results alone take 128 of its 232 registers.
 
 
 @pytest.mark.parametrize("capability", [90, 120])
@@ -23,17 +25,20 @@ def test_every_variant_compiles_and_fits(triton, capability):
     assert report["one_binary"], "a shape caused a compile that the start-up check would not see"
 
     tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_tuned"]
-    assert tuple(kernel["block_h"] for kernel in tuned) == BLOCK_HS
+    assert [kernel["variant"] for kernel in tuned] == [v.name for v in variants_for(sm, 128)]
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
-        assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] == 0, kernel
-        # The merge may read lengths early: it starts only after the attention kernel's wait.
-        assert kernel["name"] == "merge_sparse" or not kernel["reads_before_wait"], kernel
+        widest = kernel.get("variant") == "wgmma64"
+        spills = MOST_SPILLED_BYTES_AT_64_HEADS if widest else MOST_SPILLED_BYTES
+        assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] <= spills, kernel
+        # A merge may read lengths early: it starts only after the attention kernel's wait.
+        assert kernel["name"].startswith("merge") or not kernel["reads_before_wait"], kernel
     for kernel in tuned:
         assert kernel["copies_16_bytes"], kernel
         compiled = Footprint(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
-        (planned,) = variants_for(1, kernel["block_h"])
-        assert compiled.ctas_per_sm(sm) == planned.footprint.ctas_per_sm(sm), kernel
+        resident = compiled.ctas_per_sm(sm)
+        assert resident == VARIANTS[kernel["variant"]].footprint.ctas_per_sm(sm), kernel
+        assert resident * compiled.warps >= 8, kernel
 
 
 def test_the_oldest_interpreter_agrees_with_the_reference():

@@ -6,69 +6,85 @@ import torch
 from sglang_wavefill.decode.synthetic import SM_SCALE
 from sglang_wavefill.kernels.sparse.reference import sparse_decode_reference
 from sglang_wavefill.kernels.sparse.v4_layout import page_divider, read_tokens
-from tests.helpers import DEVICE, KERNELS, assert_matches, launch, problem_of, solve
+from sglang_wavefill.planner.grid import Cut
+from tests.helpers import (
+    CUTS,
+    DEVICE,
+    ON_SM90,
+    SPARSE_KERNELS,
+    assert_matches,
+    each_cut,
+    launch,
+    problem_of,
+    solve,
+)
 
-each_kernel = pytest.mark.parametrize("tuned", KERNELS)
+each_kernel = pytest.mark.parametrize("kernel", SPARSE_KERNELS)
 
 
-@each_kernel
-@pytest.mark.parametrize("block_h", [8, 16, 32])
-@pytest.mark.parametrize("nsplit", [1, 3, 7, 20])
-def test_every_variant_on_a_c4_layer(tuned, block_h, nsplit):
-    problem = problem_of((128, 33), (512, 8), heads=9)
-    assert_matches(solve(problem, tuned=tuned, block_h=block_h, nsplit=nsplit), problem.reference())
+@pytest.mark.parametrize("kernel", [*SPARSE_KERNELS, "plain mma8", *["plain wgmma16"] * ON_SM90])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        *CUTS.values(), Cut(7), Cut(20), Cut(3, whole=1), Cut(3, whole=2, one_launch=True),
+        Cut(parts=1), Cut(parts=2, one_launch=True), Cut(parts=40), Cut(tiles_per_split=3, parts=9),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_every_variant_and_cut_on_a_c4_layer(kernel, cut):
+    problem = problem_of((33, 0, 128), (8, 0, 512), heads=9)
+    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
 @each_kernel
 @pytest.mark.parametrize("heads", [1, 3, 5, 6, 7, 12, 32, 33, 128])
-@pytest.mark.parametrize("nsplit", [1, 2])
-def test_any_head_count(tuned, heads, nsplit):
-    problem = problem_of((40,), (10,), heads=heads)
-    assert_matches(solve(problem, tuned=tuned, nsplit=nsplit), problem.reference())
+@pytest.mark.parametrize("cut", [Cut(), Cut(2), Cut(parts=2, one_launch=True)], ids=str)
+def test_any_head_count(kernel, heads, cut):
+    problem = problem_of((60,), (10,), heads=heads)
+    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
 @each_kernel
 @pytest.mark.parametrize("pages", [(1, 1), (3, 7), (256, 2), (128, 64), (1000, 5)])
-def test_any_page_size(tuned, pages):
+def test_any_page_size(kernel, pages):
     problem = problem_of((70, 2), (45, 31), pages=pages)
-    assert_matches(solve(problem, tuned=tuned, nsplit=2), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, cut=Cut(2)), problem.reference())
 
 
 @each_kernel
-@pytest.mark.parametrize("nsplit", [1, 3])
-def test_one_cache_and_no_sinks(tuned, nsplit):
+@each_cut
+def test_one_cache_and_no_sinks(kernel, cut):
     problem = problem_of((128, 0, 17))
     reference = sparse_decode_reference(problem.q, problem.caches, sm_scale=SM_SCALE)
-    assert_matches(launch(problem.q, problem.caches, tuned=tuned, nsplit=nsplit), reference)
+    assert_matches(launch(problem.q, problem.caches, kernel=kernel, cut=cut), reference)
 
 
 @each_kernel
-def test_short_requests_drop_splits_beside_a_long_one(tuned):
+def test_short_requests_drop_splits_beside_a_long_one(kernel):
     problem = problem_of((128, 128, 5), (1200, 64, 0), heads=2, widths=(128, 8192))
-    for nsplit, tiles_per_split in ((40, 1), (8, 6), (4, 100)):
-        result = solve(problem, tuned=tuned, nsplit=nsplit, tiles_per_split=tiles_per_split)
-        assert_matches(result, problem.reference())
+    for cut in (Cut(40), Cut(8, 6), Cut(4, 100), Cut(8, 6, one_launch=True), Cut(parts=30)):
+        assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
 @each_kernel
-@pytest.mark.parametrize("nsplit", [1, 4])
-def test_extreme_scores_and_sinks(tuned, nsplit):
+@each_cut
+def test_extreme_scores_and_sinks(kernel, cut):
     problem = problem_of((128, 60), (100, 0))
     problem.q.mul_(16)
     problem.sinks.copy_(torch.tensor([-torch.inf, -1e30, 40.0, 1e4]))
-    assert_matches(solve(problem, tuned=tuned, nsplit=nsplit), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
 @each_kernel
-@pytest.mark.parametrize("nsplit", [1, 4])
-def test_an_infinite_sink_takes_all_the_weight(tuned, nsplit):
+@each_cut
+def test_an_infinite_sink_takes_all_the_weight(kernel, cut):
     problem = problem_of((128,))
     problem.sinks.fill_(torch.inf)
-    assert solve(problem, tuned=tuned, nsplit=nsplit).abs().max() < 1e-30
+    assert solve(problem, kernel=kernel, cut=cut).abs().max() < 1e-30
 
 
 @each_kernel
-def test_every_finite_fp8_byte_is_unpacked_exactly(tuned):
+def test_every_finite_fp8_byte_is_unpacked_exactly(kernel):
     problem = problem_of((1,), pages=(2, 2))
     (cache,) = problem.caches
     cache.indices[0, 0] = 0
@@ -76,7 +92,7 @@ def test_every_finite_fp8_byte_is_unpacked_exactly(tuned):
     cache.pages[0, :448] = finite.repeat(2)[:448]
     cache.pages[0, 448:576] = 0
     cache.pages[0, 2 * 576 : 2 * 576 + 7] = torch.tensor([127, 100, 120, 135, 97, 127, 140])
-    result = launch(problem.q * 0, problem.caches, tuned=tuned)
+    result = launch(problem.q * 0, problem.caches, kernel=kernel)
     assert torch.equal(result[0, 0].double(), read_tokens(cache.pages, 2, cache.indices[0, :1])[0])
 
 

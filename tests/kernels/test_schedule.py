@@ -1,42 +1,106 @@
-"""The kernels' own schedule functions, on seeded random lengths."""
+"""The kernels' own schedules on seeded random lengths, and the planner's twin of them."""
 
 import random
+from collections import Counter, defaultdict
 
+import pytest
 import torch
 import triton
 import triton.language as tl
 
-from sglang_wavefill.kernels.sparse.schedule import split_range, splits_in_use
-from sglang_wavefill.planner.cost import Grid
+from sglang_wavefill import SparseCache
+from sglang_wavefill.kernels.balanced.schedule import MOST_PARTS
+from sglang_wavefill.kernels.sparse.cursor import next_piece, piece_tiles
+from sglang_wavefill.kernels.sparse.launch import launch_balance
+from sglang_wavefill.kernels.sparse.schedule import (
+    CHANGE_TILES,
+    find_part,
+    lists_of_lengths,
+    partial_row,
+    parts_of_request,
+    table_size,
+)
+from sglang_wavefill.planner import grid, work
+from sglang_wavefill.planner.grid import Cut, Grid
+from sglang_wavefill.planner.layers import Layer, Lengths
 from sglang_wavefill.planner.variants import VARIANTS
-from tests.helpers import ints
+from tests.helpers import DEVICE, ints, launch_for
 
-CASES, MOST_SPLITS = 256, 256
-
-
-@triton.jit
-def cut(tiles, nsplits, tiles_per_split, counts, begins, ends, SPLITS: tl.constexpr):
-    case, split = tl.program_id(0), tl.arange(0, SPLITS)
-    total = tl.load(tiles + case)
-    splits = splits_in_use(total, tl.load(nsplits + case), tl.load(tiles_per_split + case))
-    begin, end = split_range(total, split, splits)
-    tl.store(counts + case, splits)
-    tl.store(begins + case * SPLITS + split, begin)
-    tl.store(ends + case * SPLITS + split, end)
+TILE, WIDTH = 32, 1 << 24
 
 
-def test_splits_cover_every_tile_once_evenly_and_as_the_planner_expects():
-    draw = random.Random(0).randint
-    cases = [(0, 20, 1), (1, 20, 1), (1 << 20, MOST_SPLITS, 1)]  # The last is the widest allowed.
-    cases += [(draw(0, 300), draw(1, MOST_SPLITS), draw(1, 9)) for _ in range(CASES - 3)]
-    counts, begins = ints([0] * CASES), ints([[0] * MOST_SPLITS] * CASES)
-    ends = torch.zeros_like(begins)
-    cut[(CASES,)](*map(ints, zip(*cases, strict=True)), counts, begins, ends, MOST_SPLITS)
+@triton.jit(do_not_specialize=["balanced", "whole", "nsplit", "least", "batch"])
+def walk(lengths, table, balanced, whole, nsplit, least, rows, batch, WIDTH: tl.constexpr):
+    """Writes down each part's pieces, as an attention kernel meets them."""
+    lists = lists_of_lengths(WIDTH, lengths, 0, lengths)
+    part, piece = find_part((tl.program_id(0), table, balanced, whole, nsplit, least), lists, 32)
+    while piece.left > 0:
+        first, count = parts_of_request(part, piece, 32)
+        scratch = partial_row(balanced, part.index, piece.tile == 0)
+        values = (piece_tiles(piece, 32), piece.tile, part.index, first, count, scratch)
+        for i in tl.static_range(6):
+            tl.store(rows + (tl.program_id(0) * batch + piece.request) * 6 + i, values[i])
+        piece = next_piece(piece, lists, 32)
 
-    for case, (tiles, nsplit, per_split) in enumerate(cases):
-        count = int(counts[case])
-        begin, end = begins[case, :count].tolist(), ends[case, :count].tolist()
-        assert count == Grid(VARIANTS[0], 1, 1, 1, nsplit, per_split).splits_in_use(tiles)
-        assert [*begin, tiles] == [0, *end]
-        sizes = {stop - start for start, stop in zip(begin, end, strict=True)}
-        assert max(sizes) - min(sizes) <= 1 and (min(sizes) > 0 or tiles == 0)
+
+def pieces_of(lengths, cut):
+    """Rows of CTA, request, tiles, first tile, part, request's first part, its parts, scratch."""
+    batch, lengths = len(lengths), ints(lengths)
+    ctas = cut.parts or cut.whole + (batch - cut.whole) * cut.nsplit
+    table = ints([-1] * table_size(batch))
+    if cut.parts:
+        indices = torch.empty(1, 1, dtype=torch.int32, device=DEVICE).expand(batch, WIDTH)
+        launch_balance([SparseCache(None, 1, indices, lengths)], table, launch_for("plain", cut))
+    rows = torch.zeros(ctas, batch, 6, dtype=torch.int32, device=DEVICE)
+    place = (cut.parts, cut.whole, cut.nsplit, cut.tiles_per_split)
+    walk[(ctas,)](lengths, table, *place, rows, batch, WIDTH)
+    return torch.cat([(rows[..., 0] > 0).nonzero(), rows[rows[..., 0] > 0]], dim=1).tolist()
+
+
+def random_cut(draw, batch):
+    if draw(0, 1):
+        return Cut(tiles_per_split=draw(1, 6), parts=draw(1, 40))
+    return Cut(draw(1, 7), draw(1, 6), draw(0, 1) * draw(0, batch - 1))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
+    draw = random.Random(seed).randint
+    lengths = [draw(0, (1, 100, 700, 30_000, WIDTH)[draw(0, 9) // 2]) for _ in range(draw(1, 12))]
+    by_request, scratch = defaultdict(list), []
+    for _, request, *piece in pieces_of(lengths, random_cut(draw, len(lengths))):
+        by_request[request].append(piece)
+    for request, keys in enumerate(lengths):
+        tiles, starts, parts, firsts, counts, rows = zip(*by_request[request], strict=True)
+        ends = [start + count for start, count in zip(starts, tiles, strict=True)]
+        assert [*starts, max(-(-keys // TILE), 1)] == [0, *ends]
+        if len(parts) > 1:
+            assert {*firsts} == {parts[0]} and {*counts} == {len(parts)}
+            assert [*parts] == [*range(parts[0], parts[-1] + 1)]
+            scratch += rows
+    assert len(scratch) == len({*scratch})
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_planner_expects_what_even_lengths_get(seed):
+    draw = random.Random(seed).randint
+    batch, keys = draw(1, 20), draw(1, 700)
+    cut = random_cut(draw, batch)
+    tiles = Counter()
+    for cta, _, count, *_ in pieces_of([keys] * batch, cut):
+        tiles[cta] += count
+    planned = Grid(VARIANTS["mma16"], 1, Layer(16, WIDTH), batch, cut)
+    expected = work.divide(planned, Lengths(keys, keys))
+    assert sum(parts.number for parts in expected.parts) == len(tiles)
+    assert expected.longest_part == max(tiles.values())
+
+
+def test_one_long_request_is_spread_over_the_card():
+    tiles = Counter()
+    for cta, _, count, *_ in pieces_of([8_320] + [160] * 63, Cut(parts=132)):
+        tiles[cta] += count
+    assert max(tiles.values()) <= 5  # Of 575.
+
+
+def test_the_planner_and_the_kernels_agree_on_their_constants():
+    assert (MOST_PARTS.value, CHANGE_TILES.value) == (grid.MOST_PARTS, work.CHANGE_TILES)

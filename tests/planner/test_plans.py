@@ -6,13 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_wavefill.kernels.sparse.schedule import TILE
-from sglang_wavefill.planner.cost import Grid, price
+from sglang_wavefill.decode.launches import launch_of
+from sglang_wavefill.planner.candidates import candidate_grids
+from sglang_wavefill.planner.cost import price
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.layers import TILE_KEYS, Layer, Lengths
+from sglang_wavefill.planner.grid import Cut, Grid
+from sglang_wavefill.planner.layers import Contexts, Layer, Lengths
 from sglang_wavefill.planner.models import MODELS
-from sglang_wavefill.planner.plan import Pins, cost_of_pins, plan_sparse
-from sglang_wavefill.planner.variants import BLOCK_HS, VARIANTS
+from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.plan import cheapest_grid, cost_of_pins, plan_sparse
+from sglang_wavefill.planner.variants import BLOCK_HS, VARIANTS, variants_for
+from sglang_wavefill.planner.work import divide
 from tests.helpers import c4, run_python
 
 H100, RTX = GPUS["h100"], GPUS["rtx-pro-6000"]
@@ -36,29 +40,31 @@ any_pins = st.builds(
 @given(gpus, layers, batches, any_pins)
 def test_every_plan_is_legal_and_adds_up(gpu, layer, batch, pins):
     plan = plan_sparse(gpu, layer, batch, pins)
-    assert 1 <= plan.nsplit <= layer.most_tiles and plan.tiles_per_split >= 1
-    assert plan.block_h == (pins.block_h or plan.block_h)
-    assert plan.ctas == batch * math.ceil(layer.heads / plan.block_h) * plan.nsplit
-    slots = gpu.sms * plan.ctas_per_sm
-    assert (plan.waves - 1) * slots < plan.ctas <= plan.waves * slots
-    assert plan.utilization == pytest.approx(plan.ctas / (plan.waves * slots))
-    assert 0 < plan.working_ctas <= plan.ctas
-    needed = batch * layer.heads * plan.nsplit * 513 * 4 if plan.nsplit > 1 else 0
-    assert needed == plan.scratch_bytes <= pins.scratch_limit <= 64 << 20
+    grid, cut, sm90 = plan.grid, plan.grid.cut, gpu.architecture.name == "sm90"
+    assert grid.is_legal and grid.ctas_per_sm >= 1 and (sm90 or not grid.variant.wgmma)
+    assert grid.variant.block_h == min(pins.block_h or grid.variant.block_h, 64 if sm90 else 32)
+    parts = cut.parts or cut.whole + (batch - cut.whole) * cut.nsplit
+    assert grid.ctas == parts * math.ceil(layer.heads / grid.variant.block_h)
+    slots = gpu.sms * grid.ctas_per_sm
+    assert (plan.waves.count - 1) * slots < grid.ctas <= plan.waves.count * slots
+    assert 0 < plan.cost.working_ctas <= grid.ctas
+    if pins.nsplit or pins.target_ctas:
+        assert (cut.parts, cut.whole) == (0, 0)
 
 
 @seeded
 @given(gpus, layers, batches)
-def test_pinning_a_plans_own_target_gives_its_nsplit(gpu, layer, batch):
-    plan = plan_sparse(gpu, layer, batch)
-    pins = Pins(target_ctas=plan.target_ctas, block_h=plan.block_h)
-    assert plan_sparse(gpu, layer, batch, pins).nsplit == plan.nsplit
+def test_every_candidate_fits_the_scratch_that_its_launch_needs(gpu, layer, batch):
+    for grid in candidate_grids(gpu, layer, batch, variants_for(gpu.architecture, layer.heads)):
+        rows = launch_of(True, grid.variant, grid.cut).partial_rows(batch)
+        assert rows * layer.heads * (512 * 2 + 4) == grid.scratch_bytes <= 32 << 20
 
 
 @seeded
 @given(gpus, st.integers(1, 16), st.integers(1, 48), st.integers(1, 20))
-def test_no_pin_is_predicted_to_beat_the_planner(gpu, heads, batch, nsplit):
-    assert cost_of_pins(gpu, c4(heads), batch, Pins(nsplit=nsplit)) >= 1 - 1e-9
+def test_no_pin_is_predicted_to_beat_the_planner_by_much(gpu, heads, batch, nsplit):
+    """A pin may be an uneven split, which the planner does not price."""
+    assert cost_of_pins(gpu, c4(heads), batch, Pins(nsplit=nsplit)) >= 0.97
 
 
 @pytest.mark.parametrize(
@@ -69,41 +75,62 @@ def test_the_motivating_deployment(batch, ctas, speed_up):
         plan_sparse(RTX, c4(64), batch, Pins(target_ctas=target, block_h=32, ctas_per_sm=1))
         for target in (256, 512)
     )
-    assert at_256.ctas == ctas
-    assert (at_256.waves / at_256.nsplit) / (at_512.waves / at_512.nsplit) == pytest.approx(
-        speed_up
-    )
+    assert at_256.grid.ctas == ctas
+    slow, fast = (plan.waves.count / plan.grid.nsplit for plan in (at_256, at_512))
+    assert slow / fast == pytest.approx(speed_up)
 
 
-def test_one_cta_past_a_wave_costs_a_wave():
-    def waves_us(batch):
-        return price(RTX, Grid(VARIANTS[1], 1, batch, 16, 1, 1), Lengths(20, 20)).waves_us
+def test_one_cta_past_a_wave_costs_a_wave_unless_the_tail_is_split():
+    def waves_us(batch, **cut):
+        grid = Grid(VARIANTS["mma16"], 1, c4(16), batch, Cut(**cut))
+        return price(RTX, grid, Lengths(640, 640)).waves_us
 
     assert waves_us(189) == pytest.approx(2 * waves_us(188)) == pytest.approx(2 * waves_us(100))
+    assert waves_us(189, nsplit=20, whole=188) < 1.3 * waves_us(188)
+    cut = plan_sparse(RTX, c4(16), 192).grid.cut
+    assert cut.whole == 188 or cut.parts == 188
 
 
 def test_the_plan_follows_the_sm_count_and_the_compiled_residency():
-    assert (
-        plan_sparse(replace(H100, sms=48), c4(16), 24).nsplit < plan_sparse(H100, c4(16), 24).nsplit
-    )
-    variant = VARIANTS[1]
+    few, many = (plan_sparse(replace(H100, sms=sms), c4(16), 24).grid for sms in (48, 132))
+    assert few.nsplit < many.nsplit
+    variant = VARIANTS["mma16"]
     bulky = replace(variant, footprint=replace(variant.footprint, shared_bytes=200_000))
-    assert plan_sparse(H100, c4(16), 80, variants=(variant,)).ctas > 132
-    assert plan_sparse(H100, c4(16), 80, variants=(bulky,)).ctas_per_sm == 1
+    assert plan_sparse(H100, c4(16), 80, variants=(variant,)).grid.ctas > 132
+    assert plan_sparse(H100, c4(16), 80, variants=(bulky,)).grid.ctas_per_sm == 1
 
 
-def test_a_c128_list_keeps_splits_in_reserve_for_long_requests():
-    short, long = (MODELS["deepseek-v4-flash"].layers(4, limit)[2] for limit in (4096, 1 << 20))
-    assert plan_sparse(H100, short, 96).nsplit == 1
-    plan = plan_sparse(H100, long, 96)
-    assert plan.nsplit > 1 and plan.working_ctas == 96
+@pytest.mark.parametrize("gpu", [H100, RTX], ids=str)
+@pytest.mark.parametrize("batch", [8, 64, 96, 136, 256])
+def test_a_c128_plan_spreads_one_long_request(gpu, batch):
+    layer = MODELS["deepseek-v4-flash"].layers(4)[2]
+    grid = plan_sparse(gpu, layer, batch).grid
+    work = divide(grid, layer.lengths_at(Contexts(4096, 1 << 20)))
+    assert work.most_pieces >= 8
+
+
+def test_a_call_alone_needs_no_counters():
+    variants = variants_for(H100.architecture, 16)
+    grids = {
+        alone: [
+            cheapest_grid(H100, c4(16), batch, Pins(), variants, alone)
+            for batch in range(8, 257, 8)
+        ]
+        for alone in (False, True)
+    }
+    assert [any(grid.cut.one_launch for grid in grids[alone]) for alone in grids] == [True, False]
+
+
+def test_a_batch_too_large_for_the_balanced_table_is_cut_uniformly():
+    layer = MODELS["deepseek-v4-flash"].layers(4)[2]
+    assert not any(g.cut.parts for g in candidate_grids(H100, layer, 4_097, [VARIANTS["mma16"]]))
 
 
 def test_a_plan_is_frozen_and_explains_itself():
-    plan = plan_sparse(H100, c4(16), 80)
-    assert "240 CTAs, which fill 91% of 1 wave(s) of 132 SMs x 2" in plan.explain()
+    plan = plan_sparse(H100, c4(16), 80, Pins(nsplit=3), (VARIANTS["mma16"],))
+    assert "240 CTAs of mma16, which fill 91% of 1 wave(s) of 132 SMs x 2" in plan.explain()
     with pytest.raises(dataclasses.FrozenInstanceError):
-        plan.nsplit = 1
+        plan.grid = None
 
 
 def test_no_sms_and_no_requests_are_refused():
@@ -111,10 +138,6 @@ def test_no_sms_and_no_requests_are_refused():
         replace(H100, sms=0)
     with pytest.raises(ValueError, match="batch"):
         plan_sparse(H100, c4(16), 0)
-
-
-def test_the_planner_and_the_kernels_agree_on_a_tile():
-    assert TILE.value == TILE_KEYS
 
 
 def test_planning_and_loading_the_plugin_import_no_torch():

@@ -19,6 +19,7 @@ load = load_dense_results
 
 
 def measure(args: argparse.Namespace, model: DenseModel) -> DenseResults:
+    refuse(args, "is for DeepSeek-V4", "--no-tables", "--confine", "--as-sm120")
     settings, mixes = load_settings(), _mixes(args)
     layers = [layer for tp in args.tp or [1] for layer in model.layers(tp, wants_fp8(args))]
     layers = common.chosen(args, layers)

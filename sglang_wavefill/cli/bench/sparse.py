@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ...bench.results import OURS, Results, Row, load_results, summarise
 from ...errors import BadInput
-from ...planner.layers import LAYER_KINDS
+from ...planner.layers import LAYER_KINDS, Contexts
 from ...planner.models import Model
+from ...planner.tables.shelf import whole_shelf
 from ...settings import load_settings
 from ..options import refuse
 from ..table import format_table
@@ -22,16 +23,25 @@ def measure(args: argparse.Namespace, model: Model) -> Results:
     refuse(args, "is for dense models", "--mix", "--page-size", "--kv-cache-dtype")
     if others := [name for name in args.stock or () if name not in STOCK_KERNELS]:
         raise BadInput(f"--stock {','.join(others)} has no kernel for DeepSeek-V4")
+    if args.confine:
+        refuse(args, "cannot be timed with --confine", "--stock")
     settings, limit = load_settings(), args.context_limit or model.max_position_embeddings
-    contexts = common.contexts(args, limit)
+    contexts = Contexts(*common.contexts(args, limit))
     layers = common.chosen(args, [x for tp in args.tp or [4] for x in model.layers(tp, limit)])
     common.require_gpu()
 
-    from ...bench.sparse import Case, SparseBench
+    import triton
 
-    bench = SparseBench(settings, args.stock or STOCK_KERNELS)
+    from ...bench.sparse import SparseBench
+    from ...bench.workload import Case
+
+    # A stock kernel plans for the whole card, so to confine it would be unfair.
+    rivals = () if args.confine else args.stock or STOCK_KERNELS
+    bench = SparseBench(settings, rivals, args.confine, bool(args.as_sm120))
+    if not (args.no_tables or args.confine or args.as_sm120):
+        bench.shelf = whole_shelf(bench.gpu, triton.__version__, settings.tuned_dir)
     cases = [
-        (f"batch {batch}", partial(bench.measure, Case(layer, batch, *contexts), args.sweep))
+        (f"batch {batch}", partial(bench.measure, Case(layer, batch, contexts), args.sweep))
         for layer in layers
         for batch in args.batch or common.BATCHES
     ]
@@ -59,4 +69,5 @@ def draw(results: Results, path: Path) -> None:
 def _as_cells(row: Row) -> dict[str, object]:
     cells: dict[str, object] = {"layer": row.layer, "heads": row.heads, "batch": row.batch}
     cells |= {"BLOCK_H": row.block_h, "NSPLIT": row.nsplit}
+    cells |= {"launch": f"{row.variant} {row.cut.brief}"} if row.variant else {}
     return cells | common.time_cells(row) | {"route when timed": row.route}

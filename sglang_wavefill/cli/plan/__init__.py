@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 
 from ...planner.dense.models import DenseModel
 from ...planner.devices import GPUS
+from ...planner.grid import MAX_NSPLIT
 from ...planner.models import load_model
-from ...planner.plan import MAX_NSPLIT, Pins
+from ...planner.pins import Pins
 from ...planner.variants import BLOCK_HS
 from ...settings import load_settings
 from ..options import add_model_arguments, count, list_of, one_of, or_auto
@@ -18,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tp", type=count(), default=1, help="ranks that share the heads")
     parser.add_argument("--batch", type=list_of(count()), default="1,8,32,48,64,80,96,128,256")
     add_model_arguments(parser)
+    parser.add_argument(
+        "--triton", type=str.strip, help="whose tuned tables apply (default: the installed version)"
+    )
     parser.add_argument("--explain", action="store_true", help="add a sentence on each plan")
     what_if = parser.add_argument_group(
         "what-ifs", "Each overrides its SGLANG_WAVEFILL_ variable; `auto` clears it."
@@ -46,4 +50,4 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(model, DenseModel):
         dense.show(args, model, gpu, pins)
     else:
-        sparse.show(args, model, gpu, pins)
+        sparse.show(args, model, gpu, pins, settings.tuned_dir)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...planner.layers import TYPICAL_CONTEXT
-from ...planner.plan import Pins
+from ...planner.pins import Pins
 from ..table import format_table
 
 

@@ -8,14 +8,14 @@ from ...planner.dense.models import DenseModel
 from ...planner.dense.plan import DensePlan, cost_of_pins, plan_dense, predicted_us
 from ...planner.dense.routing import choose_dense_route
 from ...planner.devices import Gpu
-from ...planner.plan import Pins
+from ...planner.pins import Pins
 from ...planner.routing import Route
 from ..options import refuse, wants_fp8
 from .common import print_plans
 
 
 def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> None:
-    refuse(args, "does not change a dense model's plan", "--context-limit")
+    refuse(args, "does not change a dense model's plan", "--context-limit", "--triton")
     layers = model.layers(args.tp, wants_fp8(args))
     route = choose_dense_route(gpu, layers, pins.force_ours)
     plans = [plan_dense(gpu, layer, batch, pins) for layer in layers for batch in args.batch]

@@ -15,7 +15,7 @@ from ...kernels.primitives import INTERPRETED
 from ...kernels.token_table import launch_packing
 from ...planner.dense.plan import DensePlan, most_parts, plan_dense
 from ...planner.devices import Gpu
-from ...planner.plan import Pins
+from ...planner.pins import Pins
 from ..compile_cache import discard_damaged_entries
 from ..verdict import require_match, running
 from .kind import Kind, cutting_of, launch_of

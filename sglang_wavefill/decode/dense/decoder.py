@@ -14,7 +14,7 @@ from ...kernels.dense.launch import launch_dense, suits_tuned_kernel
 from ...planner.dense.layers import DenseLayer
 from ...planner.dense.plan import DensePlan, plan_dense, scratch_bound
 from ...planner.devices import Gpu
-from ...planner.plan import Pins
+from ...planner.pins import Pins
 from ..verdict import tuned_or_plain
 from .check import check_kind
 from .kind import Kind, cutting_of, kind_of, launch_of

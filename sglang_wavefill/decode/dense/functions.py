@@ -12,7 +12,7 @@ from ...kernels.primitives import INTERPRETED
 from ...log import one_line
 from ...planner.dense.plan import plan_dense
 from ...planner.devices import Gpu
-from ...planner.plan import Pins
+from ...planner.pins import Pins
 from ..compile_cache import discard_damaged_entries
 from ..expect import expect_gpu, expect_nsplit, expect_out
 from ..verdict import warn_of_plain_kernel

@@ -38,13 +38,13 @@ LEVELS = tl.constexpr(4)
 BLOCK_OUTPUTS = 512
 
 
-def partials_in(scratch: Tensor, parts: int, out: Tensor) -> tuple[Tensor, Tensor]:
-    """Two rows for each part, in `out`'s dtype, and their log-sum-exps. `scratch` is bytes."""
+def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Each piece's heads, in `out`'s dtype, and their log-sum-exps. `scratch` is bytes."""
     _, heads, dim = out.shape
-    rows = 2 * parts * heads
+    rows = pieces * heads
     middle = rows * dim * out.element_size()
     if len(scratch) < middle + 4 * rows:
-        raise ValueError(f"scratch is too small for {parts} parts of {heads} heads")
+        raise ValueError(f"scratch is too small for {pieces} pieces of {heads} heads")
     return scratch[:middle].view(out.dtype), scratch[middle : middle + 4 * rows].view(torch.float32)
 
 

@@ -178,7 +178,7 @@ def piece_of(start: tl.tensor, stop: tl.tensor, span: tl.tuple) -> tuple[tl.tens
 
 @triton.jit
 def scratch_row(part: tl.tensor, opens_request: tl.tensor) -> tl.tensor:
-    return 2 * part + opens_request.to(tl.int32)
+    return 2 * part + tl.cast(opens_request, tl.int32)
 
 
 @triton.jit

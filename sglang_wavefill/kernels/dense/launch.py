@@ -51,7 +51,7 @@ def launch_dense(
     `table` must hold the schedule of `call.indptr` on `launch.parts` parts.
     """
     heads, (slots, kv_heads, dim) = call.q.shape[1], call.first.shape
-    partials = partials_in(scratch, launch.parts, out)
+    partials = partials_in(scratch, 2 * launch.parts, out)
     if launch.tuned:
         from .tuned import dense_tuned  # Late: Gluon's API moves, and plain must not care.
 

@@ -1,4 +1,4 @@
-"""Launches sparse decode: the attention kernel, then the merge if requests may be split."""
+"""Launches sparse decode: the attention kernel, and the schedule and merge that it may need."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,31 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from ..balanced.merge import launch_merge, partials_in
+from ..balanced.schedule import MOST_PARTS
 from ..primitives import LOG2E, launch_options
 from .cache import SparseCache
 from .merge import merge_sparse
 from .plain import attend_plain
-from .v4_layout import DIM, page_divider
+from .schedule import CUTS, balance_tiles, bounds_offset, table_size
+from .v4_layout import page_divider
 
-KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse")
+KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse", "balance_tiles")
 # Splits that the merge keeps in flight at once. Each size is a binary of its own.
 MERGE_CHUNKS = (4, 8, 32)
 PLAIN_MOST_BLOCK_H = 16  # More would not fit sm120's shared memory.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What makes a binary of the tuned kernel. The plain one follows its tile and its heads."""
+
+    block_h: int
+    warps: int
+    tile_keys: int
+    stages: int
+    wgmma: bool
+    max_registers: int
 
 
 @dataclass(frozen=True)
@@ -25,15 +40,47 @@ class Launch:
     """Everything about a launch that is settled before its tensors are known."""
 
     tuned: bool
-    block_h: int
-    nsplit: int
+    tiling: Tiling
+    nsplit: int = 1
     tiles_per_split: int = 1
+    whole: int = 0
+    """So many requests come first, and are not split."""
+    parts: int = 0
+    """Of the balanced schedule, which then takes the place of `nsplit`."""
+    one_launch: bool = False
+    """The last CTA to finish a request merges it."""
     merge_chunk: int | None = None
     """Any of `MERGE_CHUNKS` is right. `None` takes the fastest."""
 
     def __str__(self) -> str:
-        kernel = "tuned" if self.tuned else "plain"
-        return f"the {kernel} kernel at BLOCK_H={self.block_h} NSPLIT={self.nsplit}"
+        kernel = ("wgmma" if self.tiling.wgmma else "tuned") if self.tuned else "plain"
+        cut = f"{self.parts} balanced parts" if self.parts else f"NSPLIT={self.nsplit}"
+        cut += " in one launch" if self.one_launch else ""
+        return f"the {kernel} kernel at BLOCK_H={self.tiling.block_h} {cut}"
+
+    def partial_rows(self, batch: int) -> int:
+        return 2 * self.parts or ((batch - self.whole) * self.nsplit if self.nsplit > 1 else 0)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    partials: Tensor
+    """Bytes. Each head of each piece leaves a normalised row and its log-sum-exp there."""
+    table: Tensor | None = None
+    """int32, for the balanced schedule. `launch_balance` fills it."""
+    counters: Tensor | None = None
+    """int32 zeros, for one launch: one for each CTA. They are zeros again afterwards."""
+
+
+def scratch_for(q: Tensor, launch: Launch) -> Scratch:
+    """Just enough for one call."""
+    batch, heads, dim = q.shape
+    rows = launch.partial_rows(batch) * heads
+    return Scratch(
+        q.new_empty(max(rows * (dim * q.element_size() + 4), 16), dtype=torch.uint8),
+        q.new_empty(table_size(batch), dtype=torch.int32) if launch.parts else None,
+        q.new_zeros(rows, dtype=torch.int32) if launch.one_launch else None,
+    )
 
 
 def suits_tuned_kernel(q: Tensor, caches: Sequence[SparseCache], out: Tensor) -> bool:
@@ -44,63 +91,96 @@ def suits_tuned_kernel(q: Tensor, caches: Sequence[SparseCache], out: Tensor) ->
     )
 
 
+def launch_balance(
+    caches: Sequence[SparseCache], table: Tensor, launch: Launch, *, compile_only: bool = False
+) -> CompiledKernel:
+    """The table then serves that launch on any caches with these lengths and widths."""
+    batch = len(caches[0].lengths)
+    if len(table) < table_size(batch) or launch.parts > MOST_PARTS.value:
+        raise ValueError(f"the table is too small for {launch.parts} parts of {batch} requests")
+    return balance_tiles.run(
+        *_lengths(caches), table, table[bounds_offset(batch) :], batch, batch.bit_length(),
+        launch.parts, launch.tiles_per_split, TILE=launch.tiling.tile_keys,
+        grid=(1,), num_warps=8, **launch_options(compile_only),
+    )  # fmt: skip
+
+
 def launch_sparse(
     q: Tensor,
     caches: Sequence[SparseCache],
     sinks: Tensor | None,
     out: Tensor,
-    scratch: Tensor,
+    scratch: Scratch,
     sm_scale: float,
     launch: Launch,
     *,
     compile_only: bool = False,
 ) -> list[CompiledKernel]:
-    """Allocates nothing and never synchronises. The arguments must have been validated.
-
-    `scratch` is float32. Each head of each split leaves a normalised row and its log-sum-exp there.
-    """
+    """Allocates nothing and never synchronises. The arguments must have been validated."""
     batch, heads, _ = q.shape
-    window, extra = caches[0], caches[-1]
-    extra_width = extra.width if len(caches) == 2 else 0
-    pieces = batch * heads * launch.nsplit if launch.nsplit > 1 else 0
-    if len(scratch) < pieces * (DIM.value + 1):
-        raise ValueError(f"scratch is too small for {launch.nsplit} splits of {batch} requests")
-    results = (sinks, out, *out.stride()[:2], scratch, scratch[pieces * DIM.value :])
-    schedule = (heads, launch.nsplit, launch.tiles_per_split)
+    tiling, rows = launch.tiling, launch.partial_rows(batch)
+    partials = partials_in(scratch.partials, rows, out)
+    results = (sinks, out, *out.stride()[:2], heads, *partials, rows)
+    window_width, window_lengths, extra_width, _ = lengths = _lengths(caches)
     options = launch_options(compile_only)
 
     if launch.tuned:
         from .tuned.attend import attend_tuned  # Late: Gluon's API moves, and plain must not care.
 
-        attend, block_h, warps = attend_tuned, launch.block_h, max(launch.block_h // 4, 4)
+        attend, block_h = attend_tuned, tiling.block_h
+        shape = {"STAGES": tiling.stages, "WGMMA": tiling.wgmma, "num_warps": tiling.warps}
+        shape["maxnreg"] = tiling.max_registers
     else:
-        attend, block_h, warps = attend_plain, min(launch.block_h, PLAIN_MOST_BLOCK_H), 8
+        attend, block_h = attend_plain, min(tiling.block_h, PLAIN_MOST_BLOCK_H)
+        shape = {"num_warps": 8}
+    cut = (launch.whole, launch.nsplit, launch.tiles_per_split)
+    parts = launch.parts or launch.whole + (batch - launch.whole) * launch.nsplit
+    head_tiles = math.ceil(heads / block_h)
+    grid = (parts * head_tiles,)
+    # An int32 pointer that is never read stands in, so that one binary serves every schedule.
+    table = scratch.table if launch.parts else window_lengths
+    counted = rows if launch.one_launch else 0
+    counters = scratch.counters if counted else window_lengths
+    if table is None or counters is None or len(counters) < counted * head_tiles:
+        raise ValueError(f"scratch lacks the table or the counters for {launch}")
     kernels = [
         attend.run(
             q, *q.stride()[:2],
-            *_cache_arguments(window, window.width), *_cache_arguments(extra, extra_width),
-            *results, *schedule, sm_scale * LOG2E.value,
-            grid=(batch * math.ceil(heads / block_h), launch.nsplit),
-            BLOCK_H=block_h, num_warps=warps, num_stages=1, **options,
+            *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
+            *results, table, int(launch.parts > 0), *cut,
+            counters, int(launch.one_launch), sm_scale * LOG2E.value,
+            grid=grid, BLOCK_H=block_h, TILE=tiling.tile_keys, num_stages=1, **shape, **options,
         )
     ]  # fmt: skip
-    if launch.nsplit > 1:
-        chunk = launch.merge_chunk or _fastest_chunk(launch.nsplit, batch * heads)
-        kernels.append(
-            merge_sparse.run(
-                window.width, window.lengths, extra_width, extra.lengths, *results, *schedule,
-                grid=(batch, heads), CHUNK=chunk, **options,
-            )
+    if launch.one_launch or not rows:
+        return kernels
+    if launch.parts:
+        cuts, bounds = table[CUTS.value :], table[bounds_offset(batch) :]
+        merge = launch_merge(
+            cuts, launch.parts, bounds, sinks, out, partials, compile_only=compile_only
+        )
+    else:
+        requests = batch - launch.whole
+        merge = merge_sparse.run(
+            *lengths, *results, *cut, tiling.tile_keys,
+            CHUNK=launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads),
+            grid=(requests, heads), **options,
         )  # fmt: skip
-    return kernels
+    return [*kernels, merge]
 
 
 def _fastest_chunk(nsplit: int, ctas: int) -> int:
     small, medium, large = MERGE_CHUNKS
     if nsplit <= small:
         return small
-    # The large one's registers allow two CTAs to an SM, so it pays only within about one wave.
+    # The large one's registers allow few CTAs to an SM, so it pays only within about one wave.
     return large if nsplit > medium and ctas <= 256 else medium
+
+
+def _lengths(caches: Sequence[SparseCache]) -> tuple[int, Tensor, int, Tensor]:
+    """A missing second cache is the first again, with no width."""
+    window, extra = caches[0], caches[-1]
+    return window.width, window.lengths, extra.width if len(caches) == 2 else 0, extra.lengths
 
 
 def _cache_arguments(cache: SparseCache, width: int) -> tuple[Tensor | int, ...]:

@@ -1,4 +1,4 @@
-"""Sparse decode in plain Triton: the tuned kernel's twin, with the same arguments and schedule.
+"""Sparse decode in plain Triton: the tuned kernel's twin, with the same arguments and schedules.
 
 It runs in the interpreter, takes any float `q` and any alignment, and stands in wherever the
 tuned kernel does not compile.
@@ -7,24 +7,10 @@ tuned kernel does not compile.
 import triton
 import triton.language as tl
 
-from ..primitives import (
-    INTERPRETED,
-    NO_PEAK,
-    log_sum_exp,
-    reciprocal_or_zero,
-    round_to,
-    sink_mass,
-    wait_for_previous_kernel,
-)
-from .schedule import (
-    TILE,
-    count_tiles,
-    list_length,
-    split_range,
-    splits_in_use,
-    tile_entries,
-    tile_pool,
-)
+from ..primitives import INTERPRETED, NO_PEAK, round_to, wait_for_previous_kernel
+from .cursor import Cursor, IndexList, next_piece, piece_tiles, row_pools, tile_entries, window_rows
+from .results import Results, close_piece, is_last_to_finish, is_whole, join_pieces, load_sinks
+from .schedule import find_part, parts_of_request, quotient
 from .signature import UNSPECIALISED
 from .v4_layout import DIM, FP8_DIM, FP8_GROUPS, GROUP_DIM, locate
 
@@ -44,7 +30,7 @@ def load_keys(slots: tl.tensor, pool: tl.tuple, dtype: tl.constexpr) -> tuple[tl
     fp8 *= (tl.load(footers + group, in_fp8, 0).to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     rope = tl.load((rows + FP8_DIM).to(tl.pointer_type(tl.uint16)) + dims, live[:, None, None], 0)
     rope = (rope.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return tl.where(group < FP8_GROUPS, fp8, rope).to(dtype).reshape([TILE, DIM]), live
+    return tl.where(group < FP8_GROUPS, fp8, rope).to(dtype).reshape([slots.shape[0], DIM]), live
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -59,62 +45,72 @@ def attend_plain(
     extra_indices: tl.tensor, stride_extra_indices: tl.tensor,
     extra_width: tl.tensor, extra_lengths: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
-    partial_out: tl.tensor, partial_lse: tl.tensor,
-    heads: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor, log2_scale: tl.tensor,
-    BLOCK_H: tl.constexpr,
+    heads: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor, rows: tl.tensor,
+    table: tl.tensor, balanced: tl.tensor,
+    whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor,
+    counters: tl.tensor, one_launch: tl.tensor, log2_scale: tl.tensor,
+    BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    DOT: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16  # Its bf16 dot is wrong.
     window = (window_pages, stride_window_page, window_slots)
     window += (window_page_size, window_multiplier, window_shift)
     extra = (extra_pages, stride_extra_page, extra_slots)
     extra += (extra_page_size, extra_multiplier, extra_shift)
-
+    lists = (
+        IndexList(window_indices, stride_window_indices, window_width, window_lengths),
+        IndexList(extra_indices, stride_extra_indices, extra_width, extra_lengths),
+    )
+    results = Results(
+        sinks, out, stride_out_request, stride_out_head, heads, partial_out, partial_lse, rows
+    )
     head_tiles = tl.cdiv(heads, BLOCK_H)
-    request, split = (tl.program_id(0) // head_tiles).to(tl.int64), tl.program_id(1)
-    head = (tl.program_id(0) % head_tiles * BLOCK_H + tl.arange(0, BLOCK_H)).to(tl.int64)
-    dims, live_heads = tl.arange(0, DIM)[None, :], head < heads
+    unit = quotient(tl.program_id(0), head_tiles)
+    head_tile = tl.program_id(0) - unit * head_tiles
+    head, dims = head_tile * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, DIM)[None, :]
     wait_for_previous_kernel()
 
-    window_length = list_length(window_lengths, request, window_width)
-    extra_length = list_length(extra_lengths, request, extra_width)
-    window_tiles = count_tiles(window_length)
-    tiles = window_tiles + count_tiles(extra_length)
-    splits = splits_in_use(tiles, nsplit, tiles_per_split)
-    if split >= splits:
-        return
-    begin, end = split_range(tiles, split, splits)
-    lists = (window_indices + request * stride_window_indices, window_length)
-    lists += (extra_indices + request * stride_extra_indices, extra_length)
-    q += request * stride_q_request + head[:, None] * stride_q_head
-    exact = tl.load(q + dims, live_heads[:, None], 0.0).to(tl.float32)
-    # Keys are exact in bf16. A finer q is the sum of two bf16 parts.
-    queries = exact.to(DOT)
-    remainders = (exact - queries.to(tl.float32)).to(DOT)
+    place = (unit, table, balanced, whole, nsplit, tiles_per_split)
+    part, piece = find_part(place, lists, TILE)
+    sink = load_sinks(results, head)
+    while piece.left > 0:
+        starts = q + piece.request.to(tl.int64) * stride_q_request + head * stride_q_head
+        queries = tl.load(starts + dims, head < heads, 0.0)
+        acc, peak, total = _attend_piece(queries, piece, lists, (window, extra), log2_scale, TILE)
+        to, stride, factor = close_piece(results, part, piece, head, sink, peak, total, TILE)
+        result = round_to(acc * factor, out.dtype.element_ty)
+        tl.store(to + head * stride + dims, result, head < heads)
+        if one_launch != 0 and not is_whole(piece, TILE):
+            first, pieces = parts_of_request(part, piece, TILE)
+            tl.debug_barrier()
+            if is_last_to_finish(counters + first * head_tiles + head_tile, pieces):
+                join_pieces(results, piece.request, balanced, first, pieces, head, dims, sink, 1)
+        piece = next_piece(piece, lists, TILE)
 
-    peak = tl.full([BLOCK_H], NO_PEAK, tl.float32)
-    total = tl.zeros([BLOCK_H], tl.float32)
-    acc = tl.zeros([BLOCK_H, DIM], tl.float32)
-    for tile in range(begin, end):
-        entries, listed = tile_entries(lists, tile, end, tl.arange(0, TILE))
-        pool = tile_pool(tile < window_tiles, window, extra)
+
+@triton.jit
+def _attend_piece(
+    q: tl.tensor, piece: Cursor, lists: tl.tuple, pools: tl.tuple, log2_scale: tl.tensor,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The weighted sum of its keys, and each head's peak and total."""
+    DOT: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16  # Its bf16 dot is wrong.
+    # Keys are exact in bf16. A finer q is the sum of two bf16 parts.
+    queries = q.to(tl.float32).to(DOT)
+    remainders = (q.to(tl.float32) - queries.to(tl.float32)).to(DOT)
+
+    peak = tl.full([q.shape[0], 1], NO_PEAK, tl.float32)
+    total, acc = tl.zeros_like(peak), tl.zeros(q.shape, tl.float32)
+    rows = tl.arange(0, TILE)
+    for tile in range(piece.tile, piece.tile + piece_tiles(piece, TILE)):
+        at = Cursor(piece.request, tile, piece.window_keys, piece.keys, piece.left)
+        entries, listed = tile_entries(at, lists, rows, TILE)
+        pool = row_pools(rows < window_rows(at, TILE), pools)
         keys, live = load_keys(tl.load(entries, listed, -1), pool, DOT)
         logits = tl.dot(queries, tl.trans(keys))
-        if q.dtype.element_ty != tl.bfloat16:
+        if q.dtype != tl.bfloat16:
             logits = tl.dot(remainders, tl.trans(keys), logits)
         logits = tl.where(live[None, :], logits * log2_scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
-        peak, total = new_peak, total * decay + tl.sum(p, 1)
-        acc = tl.dot(p.to(DOT), keys, acc * decay[:, None])
-
-    if splits == 1:
-        if sinks is not None:
-            total += sink_mass(tl.load(sinks + head, live_heads, 0.0), peak)
-        result = round_to(acc * reciprocal_or_zero(total)[:, None], out.dtype.element_ty)
-        starts = out + request * stride_out_request + head[:, None] * stride_out_head
-        tl.store(starts + dims, result, live_heads[:, None])
-    else:
-        row = (request * heads + head) * nsplit + split
-        partial = acc * reciprocal_or_zero(total)[:, None]
-        tl.store(partial_out + row[:, None] * DIM + dims, partial, live_heads[:, None])
-        tl.store(partial_lse + row, log_sum_exp(peak, total), live_heads)
+        new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+        decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(p, 1, keep_dims=True)
+        acc = tl.dot(p.to(DOT), keys, acc * decay)
+    return acc, peak, total

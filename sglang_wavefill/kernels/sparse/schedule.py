@@ -1,54 +1,140 @@
-"""The uniform schedule: how a request's keys are cut into tiles, and its tiles into splits.
+"""Which tiles each CTA takes. A CTA's share is a *part*, and what it has of a request a *piece*.
 
-A request's tiles are those of its first list (the window), then those of its second (the
-extra cache). Every kernel derives the cut from the real lengths with these functions, so a
-captured graph follows whatever lengths it is replayed with.
+The uniform schedule leaves the first requests whole, which fill whole waves, and cuts each of the
+rest into NSPLIT parts. It needs no table. The balanced one lays all tiles end to end and cuts that
+line, once a step. Both work from the real lengths, so a captured graph follows whatever lengths it
+is replayed with.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-TILE = tl.constexpr(32)
+from ..balanced import schedule as line
+from ..primitives import wait_for_previous_kernel
+from .cursor import Cursor, IndexList, count_keys, count_tiles
+from .signature import UNSPECIALISED
+
+# Balanced work's table starts with a cursor for each part, so that one load starts a CTA. Then
+# come the table of the cuts, and the bounds of each request's tiles on the line.
+CURSOR_COLUMNS = tl.constexpr(8)
+CUTS = tl.constexpr(line.MOST_PARTS.value * CURSOR_COLUMNS.value)
+# A part is charged this for each change of request: its queries, and its results.
+CHANGE_TILES = tl.constexpr(1)
+
+
+class Part(NamedTuple):
+    table: tl.tensor
+    balanced: tl.tensor
+    index: tl.tensor
+    """Among the parts that may leave a result in scratch."""
+    split: tl.tensor
+    split_tiles: tl.tensor
+    """These two are of the uniform schedule alone."""
+
+
+def bounds_offset(batch: int) -> int:
+    return int(CUTS.value + line.table_size(batch))
+
+
+def table_size(batch: int) -> int:
+    return bounds_offset(batch) + batch + 1
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def balance_tiles(
+    window_width: tl.tensor, window_lengths: tl.tensor,
+    extra_width: tl.tensor, extra_lengths: tl.tensor,
+    table: tl.tensor, bounds: tl.tensor, batch: tl.tensor, batch_bits: tl.tensor,
+    parts: tl.tensor, tiles_per_split: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    lists = lists_of_lengths(window_width, window_lengths, extra_width, extra_lengths)
+    lanes = tl.arange(0, line.MOST_PARTS)
+    wait_for_previous_kernel()
+
+    total = 0
+    tl.store(bounds, 0)
+    for first in range(0, batch, line.MOST_PARTS):
+        exists = first + lanes < batch
+        _, keys = count_keys(lists, tl.where(exists, first + lanes, 0))
+        tiles = tl.where(exists, count_tiles(keys, TILE), 0)
+        tl.store(bounds + 1 + first + lanes, total + tl.cumsum(tiles, 0), exists)
+        total += tl.sum(tiles, 0)
+    tl.debug_barrier()
+    line.cut_into_parts(
+        bounds, table + CUTS, batch, batch_bits, total, parts, tiles_per_split, CHANGE_TILES
+    )
+    tl.debug_barrier()
+
+    span, request, _ = line.read_part(table + CUTS, lanes)
+    window_keys, keys = count_keys(lists, request)
+    cursor = (request, span[0] - tl.load(bounds + request), window_keys, keys, span[1] - span[0])
+    for column in tl.static_range(len(cursor)):
+        tl.store(table + lanes * CURSOR_COLUMNS + column, cursor[column])
 
 
 @triton.jit
-def list_length(lengths: tl.tensor, request: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(lengths + request), 0), width)
+def lists_of_lengths(
+    window_width: tl.tensor, window_lengths: tl.tensor,
+    extra_width: tl.tensor, extra_lengths: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """For a kernel that reads no indices."""
+    return IndexList(0, 0, window_width, window_lengths), IndexList(
+        0, 0, extra_width, extra_lengths
+    )
 
 
 @triton.jit
-def count_tiles(length: tl.tensor) -> tl.tensor:
-    return (length + (TILE - 1)) // TILE
+def tiles_in_split(tiles: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor) -> tl.tensor:
+    """A short request drops the splits that it does not need."""
+    return tl.maximum(quotient(tiles + nsplit - 1, nsplit), tiles_per_split)
 
 
 @triton.jit
-def splits_in_use(tiles: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor) -> tl.tensor:
-    """A short request drops the splits it does not need. An empty one keeps one, for its zeros."""
-    return tl.maximum(tl.minimum((tiles + tiles_per_split - 1) // tiles_per_split, nsplit), 1)
+def quotient(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    """Unsigned, which is the shorter. A CTA's start is bound by its instructions."""
+    return (numerator.to(tl.uint32) // denominator.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
-def split_range(tiles: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tuple[tl.tensor, ...]:
-    return split * tiles // splits, (split + 1) * tiles // splits
+def find_part(place: tl.tuple, lists: tl.tuple, TILE: tl.constexpr) -> tuple[Part, Cursor]:
+    """An idle CTA has no tiles left."""
+    index, table, balanced, whole, nsplit, tiles_per_split = place
+    if balanced:
+        row = table + index * CURSOR_COLUMNS
+        request, tile, left = tl.load(row), tl.load(row + 1), tl.load(row + 4)
+        window_keys, keys, split, split_tiles = tl.load(row + 2), tl.load(row + 3), 0, 0
+    else:
+        index -= whole
+        nsplit = tl.where(index < 0, 1, nsplit)
+        after_whole = tl.where(index < 0, index, quotient(index, nsplit))
+        request, split = whole + after_whole, index - after_whole * nsplit
+        window_keys, keys = count_keys(lists, request)
+        split_tiles = tiles_in_split(count_tiles(keys, TILE), nsplit, tiles_per_split)
+        tile = split * split_tiles
+        left = tl.minimum(count_tiles(keys, TILE) - tile, split_tiles)
+    part = Part(table, balanced, index, split, split_tiles)
+    return part, Cursor(request, tile, window_keys, keys, left)
 
 
 @triton.jit
-def tile_entries(
-    lists: tl.tuple, tile: tl.tensor, end: tl.tensor, lanes: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """Pointers to a tile's entries in its index list, and which exist. None do from `end` on."""
-    window_indices, window_length, extra_indices, extra_length = lists
-    window_tiles = count_tiles(window_length)
-    in_window = tile < window_tiles
-    entries = tl.where(in_window, tile, tile - window_tiles) * TILE + lanes
-    length = tl.where(tile < end, tl.where(in_window, window_length, extra_length), 0)
-    return tl.where(in_window, window_indices, extra_indices) + entries, entries < length
+def parts_of_request(part: Part, piece: Cursor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The first of the parts that share a request which was cut, and how many they are."""
+    if part.balanced:
+        # A row tells of the part's first request. One that this part opens is the next's first.
+        row = part.table + CUTS + (part.index + tl.where(piece.tile == 0, 1, 0)) * line.COLUMNS
+        first = tl.load(row + line.FIRST_PART)
+        count = tl.load(row + line.LAST_PART) - first + 1
+    else:
+        first, count = (
+            part.index - part.split,
+            tl.cdiv(count_tiles(piece.keys, TILE), part.split_tiles),
+        )
+    return first, count
 
 
 @triton.jit
-def tile_pool(in_window: tl.tensor, window: tl.tuple, extra: tl.tuple) -> tl.tuple:
-    """Selects instead of branching, so that one loop body serves both caches."""
-    pool = ()
-    for field in tl.static_range(len(window)):
-        pool += (tl.where(in_window, window[field], extra[field]),)
-    return pool
+def partial_row(balanced: tl.tensor, index: tl.tensor, opens_request: tl.tensor) -> tl.tensor:
+    """Where a part leaves a piece's result. A uniform part has only one."""
+    return tl.where(balanced != 0, line.scratch_row(index, opens_request), index)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..devices import Gpu
+from ..grid import MOST_PARTS, SCRATCH_BYTES
 from ..layers import TYPICAL_CONTEXT
 from ..occupancy import ceil_div, waves
-from ..plan import NO_PINS, Pins
+from ..pins import NO_PINS, Pins
 from .layers import DenseLayer
 from .tiling import Tiling, tiling_for
 
-MOST_PARTS = 256
+PINNED_SCRATCH_BYTES = 2 * SCRATCH_BYTES
 # A part with fewer keys costs more in the merge than it saves.
 LEAST_KEYS = 32
 CHANGE_KEYS = 48
@@ -111,7 +112,8 @@ def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) ->
 
 
 def most_parts(layer: DenseLayer, pins: Pins) -> int:
-    return min(MOST_PARTS, pins.scratch_limit // _part_bytes(layer))
+    limit = PINNED_SCRATCH_BYTES if pins.nsplit or pins.target_ctas else SCRATCH_BYTES
+    return min(MOST_PARTS, limit // _part_bytes(layer))
 
 
 def scratch_bound(layer: DenseLayer, pins: Pins) -> int:

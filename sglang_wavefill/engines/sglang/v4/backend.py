@@ -23,6 +23,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         self.decoder, self.settings = decoder, settings
         self._ratios = set(layer_ratios(self.token_to_kv_pool).values())
         self._plans_by_batch: dict[int, dict[int, Plan]] = {}
+        self._last_calls: dict[int, tuple[int, Any]] = {}
 
     def attend(
         self,
@@ -68,7 +69,15 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         self._report(ratio, plan)
         if not plan.route.ours:
             return None
-        return self.decoder.decode(plan, q[:, :heads], caches, sinks[:heads], self.softmax_scale)
+        # A step's layers come in order and share its lengths, so only the first makes a schedule.
+        metadata = self.forward_metadata.core_attn_metadata
+        last_layer, last_metadata = self._last_calls.pop(ratio, (layer.layer_id, None))
+        same_step = last_layer < layer.layer_id and last_metadata is metadata
+        out = self.decoder.decode(
+            plan.grid, q[:, :heads], caches, sinks[:heads], self.softmax_scale, same_step
+        )
+        self._last_calls[ratio] = layer.layer_id, metadata
+        return out
 
     def _caches(self, layer_id: int, ratio: int, batch: int) -> list[SparseCache]:
         pool, metadata = self.token_to_kv_pool, self.forward_metadata.core_attn_metadata

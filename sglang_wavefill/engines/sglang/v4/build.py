@@ -3,16 +3,19 @@
 from typing import Any
 
 import torch
+import triton
 from sglang.srt.runtime_context import get_parallel
 
 from ....decode.decoder import SparseDecoder
 from ....decode.device import describe_gpu
 from ....errors import Unsupported
+from ....log import warn_once
 from ....planner.layers import LAYER_KINDS, MAX_HEADS, Layer, v4_layers
 from ....planner.plan import cost_of_pins
-from ....planner.routing import HOW_TO_FORCE, choose_route
+from ....planner.routing import FORCED, choose_route
+from ....planner.tables.shelf import load_shelf
 from ....settings import Settings
-from ...report import Served
+from ...report import Served, Tables
 from . import releases
 from .backend import WavefillV4Backend
 
@@ -33,16 +36,25 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     device = torch.device(runner.device, runner.gpu_id)
     gpu = describe_gpu(device, settings.sm_count)
     layers = _layers(runner, set(ratios.values()))
-    routes = [choose_route(gpu, layer, 1, settings.pins.force_ours) for layer in layers]
+    shelf = load_shelf(gpu, triton.__version__, settings.tuned_dir)
+    for problem in shelf.refused:
+        warn_once(f"a tuned table is refused: {problem}")
+    routes = [
+        choose_route(gpu, layer, batch, settings.pins.force_ours, shelf.find(layer, batch))
+        for layer in layers
+        for batch in (1, *shelf.by_batch)
+    ]
     if not any(route.ours for route in routes):
         raise Unsupported(
-            f"every layer is routed to stock on {gpu}: {routes[0].reason}. {HOW_TO_FORCE}"
+            f"every layer is routed to stock on {gpu}: {routes[0].reason}. "
+            f"`wavefill tune` races ours against it, and {FORCED.reason} insists on ours"
         )
 
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (releases.window_page_size(pool), *sorted(extra_pages))
-    decoder = SparseDecoder(gpu, device, layers[0].heads, page_sizes, settings.pins)
-    served = Served(f"{layers[0].heads} heads", layers, cost_of_pins)
+    decoder = SparseDecoder(gpu, device, layers[0].heads, page_sizes, settings.pins, shelf)
+    tables = Tables(shelf.describe(layers), found=bool(shelf.in_use(layers)))
+    served = Served(f"{layers[0].heads} heads", layers, cost_of_pins, tables)
     return WavefillV4Backend(runner, decoder, settings), served
 
 

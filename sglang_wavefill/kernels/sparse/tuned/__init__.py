@@ -1,1 +1,1 @@
-"""The tuned kernel, in Gluon. It uses only `mma.sync` and `cp.async`, as sm120 must."""
+"""The tuned kernel, in Gluon: one loop over pieces, and two ways to do a tile's products."""

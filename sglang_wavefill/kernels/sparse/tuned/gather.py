@@ -1,56 +1,94 @@
-"""Asynchronous copies of listed rows from the paged caches into shared memory."""
+"""The copy warps, which stream a part's listed rows from the paged caches into the ring.
+
+They run ahead of the arithmetic, from one request into the next, so the copies never pause. Rows
+are looked up a block at a time, one to a thread. A load queues behind the copies that went before
+it, so each block's slots are asked for a whole block early.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ...fragments import FLAT, copy_async
-from ..schedule import TILE, count_tiles, tile_entries, tile_pool
+from ...fragments import FLAT, afresh, copy_async, reinterpret
+from ..cursor import Cursor, advance, piece_tiles, row_pools, tile_entries, window_rows
 from ..v4_layout import DIM, FOOTER_BYTES, FP8_DIM, ROPE_DIM, locate
+from .ring import COPY_WARPS, Request, Ring, Turn, first_turn, hand_over, wait_until_empty
 
-# Tiles in flight. A third costs 21 KB of shared memory and is slower on an H100.
-STAGES = gl.constexpr(2)
-
-
-@gluon.jit
-def allocate_stages() -> gl.tuple:
-    ROWS: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
-    FOOTERS: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 1, [1, 0])
-    fp8_pairs = gl.allocate_shared_memory(gl.int16, [STAGES, TILE, DIM // 2], ROWS)
-    rope = gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, ROPE_DIM], ROWS)
-    exponents = gl.allocate_shared_memory(gl.uint8, [STAGES, TILE, FOOTER_BYTES], FOOTERS)
-    has_key = gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT)
-    successors = gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT)
-    return fp8_pairs, rope, exponents, has_key, successors
+BLOCK = gl.constexpr(32 * COPY_WARPS.value)
+LOOKUP = gl.constexpr(gl.BlockedLayout([1], [32], [COPY_WARPS], [0]))
+# Eight threads share a row, and one takes a footer.
+ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [COPY_WARPS, 1], [1, 0]))
+FOOTERS = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [COPY_WARPS, 1], [1, 0]))
 
 
 @gluon.jit
-def start_copy(
-    stages: gl.tuple, stage: gl.tensor, slots: gl.tensor, tile: gl.tensor, end: gl.tensor,
-    lists: gl.tuple, window: gl.tuple, extra: gl.tuple,
-) -> None:  # fmt: skip
-    """Gather a tile into a stage. Rows without a key are zero-filled, never read.
+def gather_part(
+    ring: Ring, request: Request, at: Cursor, lists: gl.tuple, pools: gl.tuple, q: gl.tuple
+) -> None:
+    TILE: gl.constexpr = ring.has_key.shape[1]
+    TILES: gl.constexpr = BLOCK // TILE
+    row_addresses = gl.allocate_shared_memory(gl.int64, [TILES, TILE], FLAT)
+    footer_addresses = gl.allocate_shared_memory(gl.int64, [TILES, TILE], FLAT)
+    lanes, turn = gl.arange(0, BLOCK, LOOKUP), first_turn()
+    entries, listed = tile_entries(at, lists, lanes, TILE)
+    slots = gl.load(entries, listed, -1)
+    request_turn, first_request = _send_request(request, first_turn(), at, q), at.request
+    while at.left > 0:
+        block, tiles = at, gl.minimum(piece_tiles(at, TILE), TILES)
+        rows, footers, has_key = locate(slots, row_pools(lanes < window_rows(at, TILE), pools))
+        _store_addresses(row_addresses, rows, has_key)
+        _store_addresses(footer_addresses, footers, has_key)
+        at = advance(at, tiles, lists, TILE)
+        entries, listed = tile_entries(at, lists, lanes, TILE)
+        slots = gl.load(entries, listed, -1)
 
-    The slots of the stage's next tile travel with it. An ordinary load of them would queue
-    behind these copies, and stall the loop for as long as they take.
-    """
-    fp8_pairs, rope, exponents, has_key, successors = stages
-    COLUMN: gl.constexpr = gl.SliceLayout(0, slots.type.layout.parent)
-    rows, footers, live = locate(slots, tile_pool(tile < count_tiles(lists[1]), window, extra))
-    has_key.index(stage).store(live.to(gl.int32))
-    # Hinted after the new axis is added: Triton 3.9 forgets a hint from before, and copies 8 bytes.
-    rows = gl.multiple_of(rows[:, None], [16, 16])
-    footers, live = gl.multiple_of(footers[:, None], [8, 8]), live[:, None]
-
-    pairs = gl.arange(0, DIM // 2, COLUMN)[None, :]
-    source = rows.to(gl.pointer_type(gl.int16)) + pairs
-    copy_async(fp8_pairs.index(stage), source, live & (pairs < FP8_DIM // 2), cache_modifier=".cg")
-    source = (rows + FP8_DIM).to(gl.pointer_type(gl.bfloat16))
-    source += gl.arange(0, ROPE_DIM, COLUMN)[None, :]
-    copy_async(rope.index(stage), source, live, cache_modifier=".cg")
-    copy_async(exponents.index(stage), footers + gl.arange(0, FOOTER_BYTES, COLUMN)[None, :], live)
-
-    lanes = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    entries, listed = tile_entries(lists, tile + STAGES, end, lanes)
-    copy_async(successors.index(stage), entries, listed)
+        for tile in range(tiles):
+            turn = _send_tile(ring, turn, row_addresses.index(tile), footer_addresses.index(tile))
+            # After a request's first tile, since the last request's queries may still be in use.
+            if (block.tile + tile == 0) & (block.request != first_request):
+                request_turn = _send_request(request, request_turn, block, q)
     async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _store_addresses(to: gl.shared_memory_descriptor, found: gl.tensor, has_key: gl.tensor) -> None:
+    """A row without a key gets the address 0. It is zero-filled, never read."""
+    reinterpret(to, gl.int64, [BLOCK], FLAT).store(gl.where(has_key, found.to(gl.int64), 0))
+
+
+@gluon.jit
+def _send_tile(
+    ring: Ring, turn: Turn,
+    row_addresses: gl.shared_memory_descriptor, footer_addresses: gl.shared_memory_descriptor,
+) -> Turn:  # fmt: skip
+    COLUMN: gl.constexpr = gl.SliceLayout(0, ROWS)
+    rows = row_addresses.load(gl.SliceLayout(1, ROWS))[:, None]
+    footers = footer_addresses.load(gl.SliceLayout(1, FOOTERS))
+    wait_until_empty(ring.handover, turn)
+
+    starts = gl.multiple_of(rows.to(gl.pointer_type(gl.int16)), [16, 16])
+    pairs = gl.arange(0, DIM // 2, COLUMN)[None, :]
+    wanted = (rows != 0) & (pairs < FP8_DIM // 2)
+    copy_async(ring.fp8_pairs.index(turn.stage), starts + pairs, wanted, cache_modifier=".cg")
+    rope = starts.to(gl.pointer_type(gl.bfloat16)) + FP8_DIM // 2
+    rope += gl.arange(0, ROPE_DIM, COLUMN)[None, :]
+    copy_async(ring.rope.index(turn.stage), rope, rows != 0, cache_modifier=".cg")
+    exponents = gl.multiple_of(footers[:, None].to(gl.pointer_type(gl.uint8)), [8, 8])
+    exponents += gl.arange(0, FOOTER_BYTES, gl.SliceLayout(0, FOOTERS))[None, :]
+    copy_async(ring.exponents.index(turn.stage), exponents, footers[:, None] != 0)
+    ring.has_key.index(turn.stage).store((footers != 0).to(gl.int32))
+    return hand_over(ring.handover, turn)
+
+
+@gluon.jit
+def _send_request(request: Request, turn: Turn, at: Cursor, q: gl.tuple) -> Turn:
+    first_head, stride_request, stride_head, live_heads = q
+    HEADS: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [COPY_WARPS, 1], [1, 0])
+    head = afresh(0) + gl.arange(0, request.queries.shape[0], gl.SliceLayout(1, HEADS))[:, None]
+    rows = first_head + at.request.to(gl.int64) * stride_request + head * stride_head
+    source = gl.multiple_of(rows, [16, 16]) + gl.arange(0, DIM, gl.SliceLayout(0, HEADS))[None, :]
+    wait_until_empty(request.handover, turn)
+    copy_async(request.queries, source, head < live_heads, cache_modifier=".cg")
+    request.keys.store(gl.full([1], at.keys, gl.int32, LOOKUP))
+    return hand_over(request.handover, turn)

@@ -1,0 +1,90 @@
+"""Finds the fastest launch of a layer kind and batch on the card at hand, stock included.
+
+A heat times the cost model's favourites on typical lengths. The best of them go on to a final,
+on every context of the planner's mix.
+"""
+
+import math
+from collections.abc import Iterable
+
+from ..decode.verdict import TOLERANCE
+from ..errors import Unsupported
+from ..log import one_line
+from ..planner.candidates import candidate_grids
+from ..planner.cost import expected_us, price
+from ..planner.grid import Grid
+from ..planner.layers import TYPICAL, Layer
+from ..planner.tables.table import Entry
+from .contest import RIVAL_TOLERANCE
+from .rivals import RIVALS, Attend
+from .sparse import SparseBench
+from .workload import Case, Workload
+
+IN_HEAT, IN_FINAL = 16, 4
+Times = dict[str, float]  # By the name of the contexts.
+
+
+def tune(bench: SparseBench, layer: Layer, batch: int) -> Entry:
+    mix = layer.context_mix()
+    workloads = {c.name: Workload(Case(layer, batch, c), bench.device) for c in mix}
+    typical = workloads[TYPICAL.name]
+
+    def mean(times: Times, extra_us: float = 0.0) -> float:
+        return math.prod((times[c.name] + extra_us) ** weight for c, weight in mix.items())
+
+    def promise(grid: Grid) -> float:
+        """The model's figure for the mix, corrected by its error in the heat."""
+        predicted_us = price(bench.gpu, grid, layer.lengths_at(TYPICAL)).total_us
+        return expected_us(bench.gpu, grid) * heat[grid] / predicted_us
+
+    heat = {grid: _time_ours(bench, typical, grid) for grid in _favourites(bench, layer, batch)}
+    final = {
+        grid: {name: _time_ours(bench, workload, grid) for name, workload in workloads.items()}
+        for grid in sorted(heat, key=promise)[:IN_FINAL]
+    }
+    balanced = next((grid for grid in final if grid.cut.parts), None)
+    schedule_us = bench.schedule_us(typical, balanced) / layer.alike if balanced else 0.0
+    scores = {grid: mean(us, schedule_us if grid.cut.parts else 0) for grid, us in final.items()}
+    winner = min(scores, key=scores.__getitem__)
+
+    rivals = {name: us for name in bench.rivals if (us := _time_rival(bench, workloads, name))}
+    stock = min(rivals, key=lambda name: mean(rivals[name]), default=None)
+    return Entry(
+        **vars(layer), batch=batch, variant=winner.variant.name, cut=winner.cut,
+        use_stock=stock is not None and mean(rivals[stock]) < scores[winner],
+        stock=stock, us=final[winner], stock_us=rivals[stock] if stock else {},
+    )  # fmt: skip
+
+
+def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
+    """The model may misjudge another card, so each variant's best of each family comes first."""
+    grids = candidate_grids(bench.gpu, layer, batch, bench.decoder(layer.heads).variants)
+    ranked = sorted(grids, key=lambda grid: expected_us(bench.gpu, grid))
+    leaders: dict[object, Grid] = {}
+    for grid in ranked:
+        leaders.setdefault((grid.variant, grid.cut.parts > 0, grid.cut.whole > 0), grid)
+    return list(dict.fromkeys([*ranked[: IN_HEAT // 2], *leaders.values(), *ranked]))[:IN_HEAT]
+
+
+def _time_ours(bench: SparseBench, workload: Workload, grid: Grid) -> float:
+    attend = workload.ours(bench.decoder(grid.layer.heads), grid)
+    return _time_if_right(bench, workload, attend, f"our kernel ({grid})", TOLERANCE)
+
+
+def _time_rival(bench: SparseBench, workloads: dict[str, Workload], rival: str) -> Times | None:
+    try:
+        return {
+            name: _time_if_right(bench, each, RIVALS[rival](each.problem), "it", RIVAL_TOLERANCE)
+            for name, each in workloads.items()
+        }
+    except Exception as failure:  # Whatever another library raises, the rest goes on.
+        bench.skipped.setdefault(rival, one_line(failure))
+        return None
+
+
+def _time_if_right(
+    bench: SparseBench, workload: Workload, attend: Attend, who: str, tolerance: float
+) -> float:
+    if (error := workload.error_of(attend)) > tolerance:
+        raise Unsupported(f"{who} is wrong by {error:.2g} on {workload.case}")
+    return bench.time(workload.calls(attend))

@@ -1,0 +1,70 @@
+"""The inputs on which sparse kernels are checked and timed."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from ..decode.decoder import SparseDecoder
+from ..decode.synthetic import SM_SCALE, ListShape, random_problem
+from ..decode.verdict import relative_error
+from ..kernels.sparse.v4_layout import TOKEN_BYTES
+from ..planner.grid import Grid
+from ..planner.layers import Contexts, Layer
+from .rivals import Attend
+from .timing import LAYERS, Call
+
+# SGLang's page sizes, by compress ratio.
+PAGE_SIZES = {0: 256, 4: 64, 128: 2}
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: Layer
+    batch: int
+    contexts: Contexts
+    """The longest request is the first."""
+
+    def lists(self) -> list[ListShape]:
+        contexts = [self.contexts.longest] + [self.contexts.most] * (self.batch - 1)
+        window, extra = zip(*map(self.layer.keys_at, contexts), strict=True)
+        lists = [ListShape(PAGE_SIZES[0], self.layer.window, window)]
+        if self.layer.ratio:
+            lists.append(ListShape(PAGE_SIZES[self.layer.ratio], self.layer.capacity, extra))
+        return lists
+
+    @property
+    def key_bytes(self) -> int:
+        return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES
+
+    def __str__(self) -> str:
+        layer, (most, longest, _) = self.layer, self.contexts
+        return (
+            f"{layer.kind} at {layer.heads} heads, batch {self.batch}, {most} to {longest} tokens"
+        )
+
+
+class Workload:
+    """One step's lists, with pages of its own for each layer that is timed."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case = case
+        self.problem = problem = random_problem(case.layer.heads, case.lists(), device)
+        self._layers = [
+            [replace(cache, pages=cache.pages.clone()) for cache in problem.caches]
+            for _ in range(LAYERS)
+        ]
+        self._checked = sorted({0, case.batch // 3, 2 * case.batch // 3, case.batch - 1})
+        self._reference = problem.requests(self._checked).reference()
+
+    def ours(self, decoder: SparseDecoder, grid: Grid) -> Attend:
+        """As in a server, the schedule is made once and serves every layer."""
+        problem = self.problem
+        decoder.schedule(grid, problem.caches)
+        return lambda caches: decoder.decode(grid, problem.q, caches, problem.sinks, SM_SCALE, True)
+
+    def error_of(self, attend: Attend) -> float:
+        return relative_error(attend(self.problem.caches)[self._checked], self._reference)
+
+    def calls(self, attend: Attend) -> list[Call]:
+        return [partial(attend, caches) for caches in self._layers]

@@ -1,0 +1,120 @@
+"""Race our launches and the stock kernel on this GPU, and save the winners for the server."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import BadInput, Unsupported
+from ..planner.devices import SM90
+from ..planner.grid import MOST_BALANCED_BATCH
+from ..planner.layers import LAYER_KINDS, Layer
+from ..planner.models import Model, load_model
+from ..planner.tables.table import Entry, Table, empty_table, file_name, read_table, write_table
+from ..settings import load_settings
+from .bench.common import chosen, require_gpu
+from .bench.sparse import STOCK_KERNELS
+from .options import add_model_arguments, count, list_of, one_of, refuse
+
+if TYPE_CHECKING:
+    from ..bench.sparse import SparseBench
+
+# Those that SGLang captures by default.
+BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
+FOLDER = Path("wavefill-tuned")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, kinds = parser.add_argument, tuple(LAYER_KINDS.values())
+    add("--tp", type=list_of(count()), default=[4], help="ranks that share the heads (default: 4)")
+    add("--batch", type=list_of(count(MOST_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
+    add("--layer", type=list_of(one_of(kinds)), help=f"{', '.join(kinds)} (default: all)")
+    add_model_arguments(parser)
+    add("--stock", type=list_of(one_of(STOCK_KERNELS)), help="default: SGLang's for this GPU")
+    add("--out", type=Path, metavar="DIR", help=f"default: SGLANG_WAVEFILL_TUNED_DIR, or {FOLDER}")
+    add("--again", action="store_true", help="also race what the table already holds")
+
+
+def run(args: argparse.Namespace) -> None:
+    settings, model = load_settings(), load_model(args.model)
+    if not isinstance(model, Model):
+        raise BadInput(f"--model {args.model} is dense, and only DeepSeek-V4 has tuned tables")
+    refuse(args, "is for dense models", "--kv-cache-dtype")
+    ranks = [chosen(args, model.layers(tp, args.context_limit)) for tp in args.tp]
+    folder = (args.out or settings.tuned_dir or FOLDER).expanduser().absolute()
+    require_gpu()
+    folder.mkdir(parents=True, exist_ok=True)
+
+    from ..bench.sparse import SparseBench
+
+    # A table records the free choice, whatever is pinned.
+    unpinned = settings.model_copy(update={"nsplit": None, "target_ctas": None, "block_h": None})
+    bench = SparseBench(unpinned, ())
+    bench.rivals = args.stock or ["flashmla" if bench.gpu.architecture == SM90 else "flashinfer"]
+    summaries = [_tune_rank(bench, layers, folder, args) for layers in ranks]
+    for name, why in bench.skipped.items():
+        _say(f"{name} could not be raced, so the default routing stands for it: {why}")
+    if args.json:
+        print(json.dumps(summaries, indent=2))
+        return
+    for summary in summaries:
+        print("{file}: {entries} launches, {raced} raced now, {stock} to stock".format(**summary))
+    if not (settings.tuned_dir and settings.tuned_dir.samefile(folder)):
+        print(f"To use them, set SGLANG_WAVEFILL_TUNED_DIR to {folder}")
+
+
+def _tune_rank(
+    bench: "SparseBench", layers: Sequence[Layer], folder: Path, args: argparse.Namespace
+) -> dict[str, object]:
+    """The file is rewritten after each race, so an interrupted run keeps what it finished."""
+    import triton
+
+    path = folder / file_name(bench.gpu, triton.__version__, layers[0].heads)
+    table = _resume(path, bench, triton.__version__)
+    entries = {(entry.layer, entry.batch): entry for entry in table.entries}
+    done = {case for case, entry in entries.items() if entry.stock and not args.again}
+    cases = [(layer, batch) for batch in args.batch or BATCHES for layer in layers]
+    cases = [case for case in cases if case not in done]
+    _say(f"{layers[0].heads} heads on {bench.gpu}: {len(cases)} races, into {path}")
+    for entry in _race_all(bench, cases):
+        entries[entry.layer, entry.batch] = entry
+        table.entries = list(entries.values())
+        write_table(table, path)
+    stock = sum(entry.use_stock for entry in table.entries)
+    return {"file": str(path), "entries": len(entries), "raced": len(cases), "stock": stock}
+
+
+def _resume(path: Path, bench: "SparseBench", triton: str) -> Table:
+    if not path.exists():
+        return empty_table(bench.gpu, triton)
+    if not (table := read_table(path)).is_for(bench.gpu, triton):
+        raise BadInput(f"{path} was tuned for another GPU or Triton than its name says")
+    return table
+
+
+def _race_all(bench: "SparseBench", cases: Sequence[tuple[Layer, int]]) -> Iterator[Entry]:
+    import torch
+
+    from ..bench.tuner import tune
+
+    started = time.monotonic()
+    for number, (layer, batch) in enumerate(cases, 1):
+        try:
+            entry = tune(bench, layer, batch)
+        except torch.OutOfMemoryError:
+            raise Unsupported(f"the GPU has too little free memory for batch {batch}") from None
+        yield entry
+        ours, stock = (next(iter(us.values()), None) for us in (entry.us, entry.stock_us))
+        _say(
+            f"[{number}/{len(cases)}, {time.monotonic() - started:.0f} s] "
+            f"{layer.kind} batch {batch}: {entry.variant} {entry.cut.brief} {ours} us"
+            + (f", {entry.stock} {stock} us" if entry.stock else "")
+            + (", stock wins" if entry.use_stock else "")
+        )
+
+
+def _say(progress: str) -> None:
+    print(progress, file=sys.stderr, flush=True)

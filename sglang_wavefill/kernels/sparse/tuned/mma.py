@@ -1,0 +1,128 @@
+"""A tile's products with `mma.sync`, which sm90 and sm120 both have.
+
+A row's groups are the batch axis of every MMA, four at a time, so a warp owns whole groups. It
+unpacks them in registers, once for both products. Heads lie on the MMA's short axis, so 8 need no
+padding to 16.
+
+    unpack; K · q, over the warp's groups  |  softmax, heads divided among warps  |  V · p
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from ...fragments import axis, transpose_blocks
+from ..v4_layout import GROUP_DIM
+from .ring import ROWS, Request, Ring, Turn, hand_back, wait_until_filled
+from .softmax import Softmax, empty_softmax, per_head, per_token, softmax_layout, sum_scores, weigh
+from .unpack import (
+    BOOST,
+    PAIRS,
+    load_by_group,
+    load_groups,
+    pack_bf16,
+    unpack_groups,
+    unpack_last_groups,
+)
+
+QUERIES = ROWS
+GROUPS = gl.constexpr(4)
+
+
+@gluon.jit
+def attend_piece(
+    request: Request, request_turn: Turn, tiles: gl.tensor, ring: Ring, turn: Turn,
+    factors: gl.shared_memory_descriptor, log2_scale: gl.tensor,
+) -> tuple[gl.tuple, Softmax, Turn, Turn]:  # fmt: skip
+    TILE: gl.constexpr = ring.has_key.shape[1]
+    BLOCK_H: gl.constexpr = factors.shape[0]
+    WARPS: gl.constexpr = gl.num_warps()
+    # Of `[group, token or dim, head]`: four warps divide the groups, and any more the heads.
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [GROUPS, 1, WARPS // GROUPS], [1, 16, 8])
+    B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
+    SOFTMAX: gl.constexpr = softmax_layout(TILE, BLOCK_H, WARPS)
+    EXCHANGE: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [1, 2, 0])
+    scores = gl.allocate_shared_memory(gl.float32, [GROUPS, TILE, BLOCK_H], EXCHANGE)
+    probs = gl.allocate_shared_memory(gl.bfloat16, [1, TILE, BLOCK_H], EXCHANGE)
+
+    # Queries, keys and results are each four tensors: even and odd, of a row's two halves.
+    q = _load_queries(request.queries, 0, MMA) + _load_queries(request.queries, GROUPS, MMA)
+    request_turn = hand_back(request.handover, request_turn)
+    zeros = gl.zeros([GROUPS, PAIRS, BLOCK_H], gl.float32, MMA)
+    acc, softmax = (zeros, zeros, zeros, zeros), empty_softmax(TILE, BLOCK_H)
+    for _ in range(tiles):
+        wait_until_filled(ring.handover, turn)
+        last, first = (
+            load_groups(ring, turn.stage, GROUPS, MMA),
+            load_groups(ring, turn.stage, 0, MMA),
+        )
+        has_key = ring.has_key.index(turn.stage).load(per_token(SOFTMAX))
+        last_keys = unpack_last_groups(last, ring, turn.stage)
+        keys = unpack_groups(first) + last_keys
+        dots = gl.zeros([GROUPS, TILE, BLOCK_H], gl.float32, MMA)
+        for i in gl.static_range(3, -1, -1):
+            dots = mma_v2(keys[i], q[i], dots)
+        scores.store(dots)
+
+        logits = sum_scores(scores.load(SOFTMAX), has_key, log2_scale * BOOST)
+        softmax, p, decay = weigh(softmax, logits)
+        probs.store(p.to(gl.bfloat16))
+        factors.store(decay)
+        turn = hand_back(ring.handover, turn)
+
+        weights = probs.load(B).broadcast_to([GROUPS, TILE, BLOCK_H])
+        decay, sums = _per_head(factors, MMA), ()
+        for i in gl.static_range(4):
+            sums += (mma_v2(_transpose(keys[i]), weights, acc[i] * decay),)
+        acc = sums
+    return acc, softmax, request_turn, turn
+
+
+@gluon.jit
+def store_heads(
+    first_head: gl.tensor, stride_head: gl.tensor, live_heads: gl.tensor,
+    acc: gl.tuple, factors: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
+    """Interleave the even and odd dimensions again and store them, times one factor per head."""
+    MMA: gl.constexpr = acc[0].type.layout
+    factor, head = _per_head(factors, MMA) * BOOST, axis(factors.shape[0], 2, MMA)
+    rows = (first_head + head * stride_head).to(gl.pointer_type(gl.int32))
+    rows += axis(GROUPS, 0, MMA) * PAIRS + axis(PAIRS, 1, MMA)
+    for half in gl.static_range(2):
+        pairs = pack_bf16(acc[2 * half] * factor, acc[2 * half + 1] * factor)
+        gl.store(rows + half * GROUPS * PAIRS, pairs, head < live_heads)
+
+
+@gluon.jit
+def _load_queries(
+    queries: gl.shared_memory_descriptor, FIRST: gl.constexpr, MMA: gl.constexpr
+) -> tuple[gl.tensor, ...]:
+    """The even and the odd dimensions of `[group, dim, head]`."""
+    BLOCK_H: gl.constexpr = queries.shape[0]
+    B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
+    wanted = gl.zeros([GROUPS, GROUP_DIM, BLOCK_H], gl.bfloat16, gl.DotOperandLayout(1, MMA, 4))
+    half = queries.slice(FIRST * GROUP_DIM, GROUPS * GROUP_DIM, dim=1)
+    BY_HEAD: gl.constexpr = wanted.permute([0, 2, 1]).type.layout
+    q = load_by_group(half, GROUPS, BY_HEAD)
+    even, odd = gl.split(q.reshape([GROUPS, BLOCK_H, PAIRS, 2]).permute([0, 2, 1, 3]))
+    even = gl.convert_layout(even, B, assert_trivial=True)
+    return even, gl.convert_layout(odd, B, assert_trivial=True)
+
+
+@gluon.jit
+def _transpose(keys: gl.tensor) -> gl.tensor:
+    """Turn unpacked keys `[group, token, dim]` into values `[group, dim, token]`.
+
+    `movmatrix` transposes each 8 x 8 block across the warp; swapping the blocks only renames
+    registers. That is cheaper than reading and unpacking the tile a second time.
+    """
+    T: gl.constexpr = keys.shape[1]
+    blocks = transpose_blocks(keys).reshape([GROUPS, T // 8, 8, PAIRS // 8, 8])
+    values = blocks.permute([0, 3, 2, 1, 4]).reshape([GROUPS, PAIRS, T])
+    return gl.convert_layout(values, keys.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _per_head(factors: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
+    """Ready to broadcast over a `[group, dim, head]` fragment."""
+    return factors.load(per_head(MMA))[None, :][:, None, :]

@@ -1,0 +1,1 @@
+"""Tuned tables: the launches that `wavefill tune` found fastest on a card."""

@@ -1,0 +1,79 @@
+"""Finds the entries that apply to a card, among the operator's tables and the shipped ones."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import BadInput
+from ..devices import Gpu
+from ..layers import Layer
+from .table import Entry, Table, read_table
+
+SHIPPED = Path(__file__).with_name("shipped")
+
+
+class Found(NamedTuple):
+    entry: Entry
+    file: str
+
+
+@dataclass
+class Shelf:
+    key: str = "this card"
+    """What its tables were matched on, in words."""
+    by_batch: dict[int, list[Found]] = field(default_factory=lambda: defaultdict(list))
+    """In order of preference."""
+    refused: list[str] = field(default_factory=list)
+    """What is wrong with each file that could not be read."""
+
+    def find(self, layer: Layer, batch: int) -> Found | None:
+        return next((f for f in self.by_batch.get(batch, ()) if _serves(f.entry, layer)), None)
+
+    def in_use(self, layers: Iterable[Layer]) -> list[Found]:
+        found = (self.find(layer, batch) for layer in layers for batch in self.by_batch)
+        return list(filter(None, found))
+
+    def describe(self, layers: Iterable[Layer]) -> str:
+        if not (found := self.in_use(layers)):
+            return f"no tuned table for this shape on {self.key}"
+        files = ", ".join(dict.fromkeys(each.file for each in found))
+        return f"{len(found)} tuned launches from {files}"
+
+
+def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
+    """The operator's come first. The H100 and H200 share a key, so then the nearest bandwidth."""
+    shelf = Shelf(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
+    for place in filter(None, (folder, SHIPPED)):
+        tables: list[tuple[Table, Path]] = []
+        for path in sorted(path for path in place.iterdir() if path.suffix.lower() == ".json"):
+            try:
+                tables.append((read_table(path), path))
+            except (BadInput, OSError) as error:
+                shelf.refused.append(str(error))
+        ranked = [
+            (abs(table.gigabytes_per_second - gpu.gigabytes_per_second), entry, path)
+            for table, path in tables
+            for entry in (table.entries if table.is_for(gpu, triton) else ())
+        ]
+        for _, entry, path in sorted(ranked, key=lambda each: (each[0], each[1].capacity)):
+            name = f"the shipped {path.name}" if place == SHIPPED else str(path)
+            shelf.by_batch[entry.batch].append(Found(entry, name))
+    return shelf
+
+
+def whole_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
+    """For a command, which should stop at a damaged file where a server carries on."""
+    if (shelf := load_shelf(gpu, triton, folder)).refused:
+        raise BadInput("; ".join(shelf.refused))
+    return shelf
+
+
+def _serves(entry: Entry, layer: Layer) -> bool:
+    """A C128 list's width is only the context limit, so an entry also serves lower limits."""
+    wide_enough = layer.capacity == entry.capacity or (
+        layer.kind == "c128" and layer.capacity < entry.capacity
+    )
+    same = (entry.heads, entry.window, entry.ratio) == (layer.heads, layer.window, layer.ratio)
+    return same and wide_enough

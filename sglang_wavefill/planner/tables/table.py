@@ -1,0 +1,105 @@
+"""A tuned table, as it is stored. docs/tuning.md describes the format."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from ...json_files import read_record
+from ..devices import ARCHITECTURES, Architecture, Gpu
+from ..grid import Cut, Grid
+from ..layers import MAX_CONTEXT, MAX_HEADS, Layer
+from ..variants import variants_for
+
+Width = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
+
+
+class Entry(BaseModel, frozen=True, extra="forbid"):
+    """The winner for one shape and batch."""
+
+    heads: Annotated[int, Field(ge=1, le=MAX_HEADS)]
+    window: Width
+    capacity: Width
+    ratio: Literal[0, 4, 128]
+    batch: PositiveInt
+    variant: str
+    cut: Cut
+    use_stock: bool
+    """Ours are then still the best of ours, for SGLANG_WAVEFILL_ROUTE=ours."""
+    stock: str | None
+    """The stock kernel that was raced, if one could be."""
+    us: dict[str, PositiveFloat]
+    stock_us: dict[str, PositiveFloat]
+
+    @property
+    def layer(self) -> Layer:
+        return Layer(self.heads, self.window, self.capacity, self.ratio)
+
+    def runs_on(self, sm: Architecture) -> bool:
+        return any(
+            variant.name == self.variant
+            and Grid(variant, 1, self.layer, self.batch, self.cut).is_legal
+            for variant in variants_for(sm, self.heads)
+        )
+
+
+class Table(BaseModel, extra="forbid"):
+    format_version: Literal[1]
+    architecture: str
+    sms: PositiveInt
+    triton: str
+    gpu: str
+    gigabytes_per_second: PositiveFloat
+    entries: list[Entry]
+
+    @model_validator(mode="after")
+    def _every_entry_can_run(self) -> "Table":
+        if self.architecture not in ARCHITECTURES:
+            raise ValueError(f"architecture is not one of {', '.join(ARCHITECTURES)}")
+        for position, entry in enumerate(self.entries):
+            if not entry.runs_on(ARCHITECTURES[self.architecture]):
+                raise ValueError(f"entry {position} is no launch that {self.architecture} can run")
+        return self
+
+    def is_for(self, gpu: Gpu, triton: str) -> bool:
+        return (self.architecture, self.sms, self.triton) == (
+            gpu.architecture.name,
+            gpu.sms,
+            triton,
+        )
+
+
+def empty_table(gpu: Gpu, triton: str) -> Table:
+    return Table(
+        format_version=1, architecture=gpu.architecture.name, sms=gpu.sms, triton=triton,
+        gpu=gpu.name, gigabytes_per_second=round(gpu.gigabytes_per_second), entries=[],
+    )  # fmt: skip
+
+
+def file_name(gpu: Gpu, triton: str, heads: int) -> str:
+    """
+    >>> from ..devices import GPUS
+    >>> file_name(GPUS["rtx-5090"], "3.6.0", 16)
+    'rtx-5090-170-sms-triton-3.6.0-16-heads.json'
+    """
+    words = re.findall(r"[a-z0-9.]+", f"{gpu.name} {gpu.sms} sms triton {triton}".lower())
+    return f"{'-'.join(words)}-{heads}-heads.json"
+
+
+def read_table(path: Path) -> Table:
+    return read_record(path, Table, "a tuned table")
+
+
+def write_table(table: Table, path: Path) -> None:
+    """A reader, or a run that is cut short, finds the old table or the new one, whole."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(table.model_dump_json(exclude_defaults=True) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,21 @@
+"""Runs the sparse kernels named in the arguments on each kind of cut, for a sanitizer to watch."""
+
+import sys
+
+from sglang_wavefill.decode.synthetic import ListShape, random_problem
+from tests.helpers import CUTS, assert_matches, solve
+
+
+def main():
+    lists = ListShape(256, 128, (128, 0, 37, 1)), ListShape(2, 320, (300, 0, 5, 0))
+    on_cpu = random_problem(24, lists, "cpu")
+    on_cpu.caches[1].indices[0, ::5] = -1
+    problem, reference = on_cpu.to("cuda"), on_cpu.reference()
+    for kernel in sys.argv[1:]:
+        for cut in CUTS.values():
+            assert_matches(solve(problem, kernel=kernel, cut=cut).cpu(), reference)
+    print(f"{len(sys.argv[1:]) * len(CUTS)} launches matched")
+
+
+if __name__ == "__main__":
+    main()
