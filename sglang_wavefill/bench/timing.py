@@ -1,7 +1,9 @@
 """Times calls as a model's layers make them: one after another, in a CUDA graph, from cold."""
 
+import gc
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -14,6 +16,16 @@ EVICTOR_BYTES = 256 << 20  # Twice the largest L2 of any supported card.
 
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """To free another graph would break a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Timer:
@@ -38,7 +50,7 @@ class Timer:
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which collects garbage on entry and would dominate a sweep.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _without_collection():
             # One pool serves every graph, or a sweep's thousands would fill the card.
             graph.capture_begin(self._last_graph.pool() if self._last_graph else None)
             for call in layers:

@@ -16,25 +16,28 @@ from .work import Parts, Work, divide
 
 TOKEN_BYTES = 584
 HEAD_BYTES = 512 * 2
-SCHEDULE_US = 4.0  # The balanced schedule's kernel.
+SCHEDULE_US = 4.7  # The balanced schedule's kernel.
 
 
 @dataclass(frozen=True)
 class Rates:
-    launch_us: float = 0.5
-    idle_cta_us: float = 0.9
+    launch_us: float = 1.92
+    idle_cta_us: float = 0.16
     """A CTA without work holds its slot until it has read the lengths."""
-    achieved_bandwidth: float = 0.9
-    overlap: float = 3.0
+    achieved_bandwidth: float = 0.95
+    overlap: float = 2.53
     """The norm that joins SM time and memory time: 1 would add them, infinity take the larger."""
-    balanced_us: float = 0.1
-    idle_merge_us: float = 0.2
-    merge_start_us: float = 0.8
-    merge_split_us: float = 0.05
-    merge_piece_us: float = 0.05
-    balanced_merge_us: float = 0.3
-    join_start_us: float = 1.0
-    join_step_us: float = 0.6
+    idle_merge_us: float = 0.426
+    merge_start_us: float = 0.466
+    merge_split_us: float = 0.0195
+    merge_piece_us: float = 0.0627
+    wide_merge_us: float = 0.52
+    """The uniform merge's binary for over eight splits."""
+    merge_level_us: float = 0.219
+    """The balanced merge has a level for each fourfold rise in pieces."""
+    last_level_us: float = 1.0
+    join_start_us: float = 1.48
+    join_step_us: float = 0.512
     """In one launch, a warp merges two pieces of two heads at each step."""
 
 
@@ -73,9 +76,8 @@ def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
     memory_us = traffic / (gpu.gigabytes_per_second * 1e3 * rates.achieved_bandwidth)
 
     attend_us = (waves_us**rates.overlap + memory_us**rates.overlap) ** (1 / rates.overlap)
-    launch_us = rates.launch_us + (rates.balanced_us if grid.cut.parts else 0)
     merge_us = _merge_us(gpu, grid, work, rates)
-    return Cost(working, waves_us, memory_us, merge_us, launch_us + attend_us + merge_us)
+    return Cost(working, waves_us, memory_us, merge_us, rates.launch_us + attend_us + merge_us)
 
 
 def _busiest_sm_us(gpu: Gpu, grid: Grid, work: Work) -> float:
@@ -84,8 +86,8 @@ def _busiest_sm_us(gpu: Gpu, grid: Grid, work: Work) -> float:
     for parts in work.parts:
         ctas = parts.number * grid.head_tiles
         on_sm = ceil_div(ctas, gpu.sms)
-        if grid.ctas >= gpu.sms * grid.ctas_per_sm and 2 * ctas > gpu.sms and not grid.cut.whole:
-            # A grid that fills every slot is not spread evenly, so CTAs with work end up in pairs.
+        if grid.ctas > gpu.sms and 2 * ctas > gpu.sms and not (grid.cut.whole or grid.cut.parts):
+            # Idle CTAs take places too, so those with work end up in pairs.
             on_sm = max(on_sm, min(grid.ctas_per_sm, 2))
         rounds, rest = divmod(on_sm, grid.ctas_per_sm)
         each_us = _cta_us(grid, parts)
@@ -105,7 +107,10 @@ def _merge_us(gpu: Gpu, grid: Grid, work: Work, rates: Rates) -> float:
     if cut.one_launch:
         steps = ceil_div(work.most_pieces, 2) * ceil_div(variant.block_h, 2 * variant.warps)
         return rates.join_start_us + rates.join_step_us * steps
-    # The balanced merge gives a request a CTA for each of its pieces.
-    depth_us = rates.balanced_merge_us if cut.parts else rates.merge_split_us * work.most_pieces
+    if cut.parts:
+        level = ((work.most_pieces - 1).bit_length() - 1) // 2
+        depth_us = rates.merge_level_us * level + rates.last_level_us * (level == 3)
+    else:
+        depth_us = rates.merge_split_us * work.most_pieces + rates.wide_merge_us * (cut.nsplit > 8)
     pieces_us = rates.merge_piece_us * work.pieces * grid.layer.heads / gpu.sms
     return rates.merge_start_us + depth_us + pieces_us

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from .candidates import candidate_grids
 from .cost import Cost, expected_us, price
 from .devices import Gpu
-from .grid import Cut, Grid
+from .grid import Grid
 from .layers import TYPICAL, Layer
 from .occupancy import Waves, waves
 from .pins import NO_PINS, Pins
 from .routing import Route, choose_route
-from .tables.shelf import Found
 from .variants import Variant, variants_for
+
+if TYPE_CHECKING:  # The public function reads no tables, and need not load pydantic.
+    from .tables.shelf import Found
 
 CAPPED_NOTE = ", pin capped by the keys or the scratch"
 
@@ -82,7 +85,7 @@ def plan_sparse(
     batch: int,
     pins: Pins = NO_PINS,
     variants: tuple[Variant, ...] | None = None,
-    tuned: Found | None = None,
+    tuned: "Found | None" = None,
 ) -> Plan:
     """Never reads lengths, which are all 1 while a graph is captured.
 
@@ -95,12 +98,9 @@ def plan_sparse(
     if tuned is None or replace(pins, force_ours=False) != NO_PINS:
         return Plan(gpu, cheapest_grid(gpu, layer, batch, pins, variants), pins, route)
     (variant,) = (variant for variant in variants if variant.name == tuned.entry.variant)
-    grid = grid_of(gpu, layer, batch, variant, tuned.entry.cut)
+    ctas_per_sm = variant.footprint.ctas_per_sm(gpu.architecture)
+    grid = Grid(variant, ctas_per_sm, layer, batch, tuned.entry.cut)
     return Plan(gpu, grid, pins, route, tuned.file)
-
-
-def grid_of(gpu: Gpu, layer: Layer, batch: int, variant: Variant, cut: Cut) -> Grid:
-    return Grid(variant, variant.footprint.ctas_per_sm(gpu.architecture), layer, batch, cut)
 
 
 @lru_cache(maxsize=8_192)

@@ -1,11 +1,13 @@
 """Whether a layer kind and batch goes to our kernels or stays on the stock ones."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from .devices import SM90, Gpu
 from .layers import Layer
-from .tables.shelf import Found
+
+if TYPE_CHECKING:
+    from .tables.shelf import Found
 
 UNMEASURED_STOCK_HEADS = 32
 # For up to so many heads, the batch up to which each layer kind beats FlashMLA on an H100. A kind
@@ -37,7 +39,7 @@ def is_measured(gpu: Gpu) -> bool:
 
 
 def choose_route(
-    gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False, tuned: Found | None = None
+    gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False, tuned: "Found | None" = None
 ) -> Route:
     if force_ours:
         return FORCED

@@ -45,12 +45,16 @@ class Variant:
 VARIANTS = {
     variant.name: variant
     for variant in (
-        Variant("mma8", 8, 4, 32, 2, 128, Footprint(8, 128, 56_680), Pace(2.6, 0.75, 1.0, 0.45)),
-        Variant("mma16", 16, 4, 32, 2, 128, Footprint(8, 128, 69_512), Pace(2.8, 0.85, 1.0, 0.55)),
-        Variant("mma32", 32, 8, 32, 2, 168, Footprint(12, 168, 95_176), Pace(3.5, 1.4, 1.5)),
-        Variant("wgmma16", 16, 8, 64, 2, 168, Footprint(12, 168, 177_800), Pace(3.3, 1.45, 1.5)),
-        Variant("wgmma32", 32, 8, 64, 2, 168, Footprint(12, 168, 204_488), Pace(3.8, 1.9, 2.0)),
-        Variant("wgmma64", 64, 8, 64, 1, 168, Footprint(12, 168, 216_136), Pace(5.0, 3.4, 3.0)),
+        Variant(
+            "mma8", 8, 4, 32, 2, 128, Footprint(8, 128, 56_680), Pace(1.88, 0.848, 0.815, 0.432)
+        ),
+        Variant(
+            "mma16", 16, 4, 32, 2, 128, Footprint(8, 128, 69_512), Pace(2.24, 0.957, 0.983, 0.448)
+        ),
+        Variant("mma32", 32, 8, 32, 2, 168, Footprint(12, 168, 95_176), Pace(3.0, 1.45, 1.6)),
+        Variant("wgmma16", 16, 8, 64, 2, 168, Footprint(12, 168, 177_800), Pace(2.76, 1.64, 1.13)),
+        Variant("wgmma32", 32, 8, 64, 2, 168, Footprint(12, 168, 204_488), Pace(3.32, 2.07, 1.4)),
+        Variant("wgmma64", 64, 8, 64, 1, 168, Footprint(12, 168, 216_136), Pace(4.75, 3.23, 3.25)),
     )
 }
 BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))

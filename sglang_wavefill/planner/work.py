@@ -14,7 +14,7 @@ class Parts(NamedTuple):
     """So many alike. Each has a CTA for every head tile."""
 
     number: int
-    tiles: int
+    tiles: float
     changes: int = 0
     """Of request."""
 
@@ -67,5 +67,7 @@ def _balanced(grid: Grid, tiles: int, longest: int) -> Work:
     if even and used % batch == 0:
         return Work((Parts(used, each),), each, used, used // batch)
     changes = ceil_div(each - 1, tiles if even else tiles + CHANGE_TILES)
-    parts = Parts(used, each if even else max(each - changes * CHANGE_TILES, 1), changes)
+    # A part that is a tile longer than the mean does not always have the most changes too.
+    slowest = (total / used + each) / 2 - (0 if even else changes * CHANGE_TILES)
+    parts = Parts(used, max(slowest, 1), changes)
     return Work((parts,), each, used + min(used, batch), ceil_div(longest - 1, each) + 1)

@@ -89,6 +89,6 @@ def _send_request(request: Request, turn: Turn, at: Cursor, q: gl.tuple) -> Turn
     rows = first_head + at.request.to(gl.int64) * stride_request + head * stride_head
     source = gl.multiple_of(rows, [16, 16]) + gl.arange(0, DIM, gl.SliceLayout(0, HEADS))[None, :]
     wait_until_empty(request.handover, turn)
-    copy_async(request.queries, source, head < live_heads, cache_modifier=".cg")
     request.keys.store(gl.full([1], at.keys, gl.int32, LOOKUP))
+    copy_async(request.queries, source, head < live_heads, cache_modifier=".cg")
     return hand_over(request.handover, turn)
