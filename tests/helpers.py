@@ -19,6 +19,7 @@ from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.tables.table import Entry
 from sglang_wavefill.planner.variants import VARIANTS
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +44,11 @@ each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
 
 def c4(heads):
     return Layer(heads, 128, 512, 4)
+
+
+def tuned_entry(layer, batch, **changes):
+    launch = {"variant": "mma8", "cut": Cut(2), "use_stock": False, "stock": "flashmla"}
+    return Entry(**vars(layer), batch=batch, us={}, stock_us={}, **launch | changes)
 
 
 def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), seed=0):

@@ -10,6 +10,7 @@ import torch
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.decode import sparse
 from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.planner.grid import Cut
 from tests.helpers import assert_matches, problem_of, run_python
 
 
@@ -50,12 +51,11 @@ def test_out_may_interleave_its_requests_and_heads():
         decode(problem, out=out.as_strided((2, 3, 512), (3 * 512 + 1, 2 * 512, 1)))
 
 
-def test_one_long_request_among_short_ones_is_balanced(monkeypatch):
-    launches, real = [], sparse.launch_balance
-    monkeypatch.setattr(sparse, "launch_balance", lambda *a: launches.append(real(*a)))
-    problem = problem_of((9,) * 100, (300,) + (1,) * 99, heads=1, widths=(128, 1 << 17))
-    assert_matches(decode(problem), problem.reference())
-    assert len(launches) == 1
+def test_a_balanced_call_makes_its_own_schedule(monkeypatch):
+    real, cut = sparse.cheapest_grid, Cut(parts=5)
+    monkeypatch.setattr(sparse, "cheapest_grid", lambda *a, **k: replace(real(*a, **k), cut=cut))
+    problem = problem_of((9, 0, 9), (300, 0, 1))
+    assert_matches(decode(problem, q=problem.q.float()), problem.reference())
 
 
 def test_unpadded_pages_and_sliced_lists():

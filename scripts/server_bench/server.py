@@ -125,14 +125,14 @@ class Server:
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        body = json.dumps({"input_ids": inputs, "sampling_params": sampling, **options})
-        url, headers = (
-            f"http://127.0.0.1:{self.port}/generate",
-            {"Content-Type": "application/json"},
-        )
-        request = urllib.request.Request(url, body.encode(), headers)
+        reply = self.post("generate", {"input_ids": inputs, "sampling_params": sampling, **options})
+        return [answer["meta_info"] for answer in json.loads(reply)]
+
+    def post(self, path: str, body: dict[str, Any]) -> bytes:
+        url, headers = f"http://127.0.0.1:{self.port}/{path}", {"Content-Type": "application/json"}
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         with HTTP.open(request, timeout=TIMEOUT_S) as reply:
-            return [answer["meta_info"] for answer in json.load(reply)]
+            return bytes(reply.read())
 
 
 def _free_port() -> int:

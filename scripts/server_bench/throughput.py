@@ -7,11 +7,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
 from server import Server, parse_options, prompts, provenance
+from step_profile import profile_step
 
-V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 128, 136), (1, 8, 32, 64)
+V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 112, 128, 136, 144), (1, 8, 32, 64)
 CONTEXT, SHORT, NEW_TOKENS = 2_048, 64, 160
 DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]+)")
 
@@ -46,6 +48,12 @@ def compare(
         yield {"prompts": name, "batch": batch, "ratio": ours / stock, "tokens_per_second": samples}
 
 
+def around_falls(rows: list[dict[str, Any]]) -> list[int]:
+    """The batches on each side of any fall in our arm's tokens/s."""
+    ours = {row["batch"]: statistics.median(row["tokens_per_second"]["wavefill"]) for row in rows}
+    return sorted({batch for a, b in pairwise(ours) if ours[b] < ours[a] for batch in (a, b)})
+
+
 def main() -> None:
     args = parse_options(__doc__)
     batches = DENSE_BATCHES if args.model else V4_BATCHES
@@ -65,12 +73,16 @@ def main() -> None:
         for server in servers.values():
             server.wait_until_ready()
         rows = [row for name, each in sets.items() for row in compare(servers, name, *each)]
+        print(f"geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}x")
 
-    print(f"geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}x")
-    ours = servers["wavefill"]
-    record = {"flags": ours.flags, "rows": rows}
-    record["log"] = ours.lines("wavefill active") + ours.lines("wavefill plan")
-    args.save.write_text(json.dumps(provenance(args) | record) + "\n")
+        ours = servers["wavefill"]
+        record = provenance(args) | {"flags": ours.flags, "rows": rows}
+        record["log"] = ours.lines("wavefill active") + ours.lines("wavefill plan")
+        args.save.write_text(json.dumps(record) + "\n")  # Already, in case the profiler fails.
+        if not args.model:
+            inputs = prompts(max(batches), CONTEXT)
+            record["profiles"] = {b: profile_step(ours, inputs[:b]) for b in around_falls(rows)}
+            args.save.write_text(json.dumps(record) + "\n")
 
 
 if __name__ == "__main__":

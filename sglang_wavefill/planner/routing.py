@@ -10,13 +10,12 @@ if TYPE_CHECKING:
     from .tables.shelf import Found
 
 UNMEASURED_STOCK_HEADS = 32
-# For up to so many heads, the batch up to which each layer kind beats FlashMLA on an H100. A kind
-# not named always does. docs/planner.md has the rule, and docs/data the figures.
+# Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
+# with FlashMLA on an H100. A kind not named always does. The figures are in docs/data.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
-    16: {},
-    32: {"c128": 16},
-    64: {"swa": 64, "c4": 16, "c128": 8},
-    128: {"swa": 16, "c4": 2, "c128": 2},
+    32: {},
+    64: {"swa": 136, "c128": 64},
+    128: {"swa": 32, "c4": 16, "c128": 32},
 }
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from .devices import SM90, Architecture
 from .occupancy import Footprint, ceil_div
 
+COPY_WARPS = 4
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -26,7 +28,7 @@ class Variant:
     block_h: int
     """Query heads per CTA."""
     warps: int
-    """Those that attend. Four more copy."""
+    """Those that attend. `COPY_WARPS` more feed them."""
     tile_keys: int
     stages: int
     max_registers: int
@@ -42,19 +44,31 @@ class Variant:
         return max(ceil_div(keys, self.tile_keys), 1)
 
 
+def _variant(name: str, block_h: int, warps: int, stages: int, shared_bytes: int) -> Variant:
+    tile_keys = 64 if name.startswith("wgmma") else 32
+    # These fill an sm90 SM: with two CTAs of four attending warps, or one of eight.
+    registers = 128 if warps == 4 else 168
+    footprint = Footprint(warps + COPY_WARPS, registers, shared_bytes)
+    return Variant(name, block_h, warps, tile_keys, stages, registers, footprint, _PACES[name])
+
+
+_PACES = {
+    "mma8": Pace(start_us=1.88, tile_us=0.848, change_us=0.815, crowding=0.432),
+    "mma16": Pace(start_us=2.24, tile_us=0.957, change_us=0.983, crowding=0.448),
+    "mma32": Pace(start_us=2.67, tile_us=1.71, change_us=0.0),
+    "wgmma16": Pace(start_us=2.76, tile_us=1.64, change_us=1.13),
+    "wgmma32": Pace(start_us=3.32, tile_us=2.07, change_us=1.4),
+    "wgmma64": Pace(start_us=4.75, tile_us=3.23, change_us=3.25),
+}
 VARIANTS = {
     variant.name: variant
     for variant in (
-        Variant(
-            "mma8", 8, 4, 32, 2, 128, Footprint(8, 128, 56_680), Pace(1.88, 0.848, 0.815, 0.432)
-        ),
-        Variant(
-            "mma16", 16, 4, 32, 2, 128, Footprint(8, 128, 69_512), Pace(2.24, 0.957, 0.983, 0.448)
-        ),
-        Variant("mma32", 32, 8, 32, 2, 168, Footprint(12, 168, 95_176), Pace(3.0, 1.45, 1.6)),
-        Variant("wgmma16", 16, 8, 64, 2, 168, Footprint(12, 168, 177_800), Pace(2.76, 1.64, 1.13)),
-        Variant("wgmma32", 32, 8, 64, 2, 168, Footprint(12, 168, 204_488), Pace(3.32, 2.07, 1.4)),
-        Variant("wgmma64", 64, 8, 64, 1, 168, Footprint(12, 168, 216_136), Pace(4.75, 3.23, 3.25)),
+        _variant("mma8", block_h=8, warps=4, stages=2, shared_bytes=56_680),
+        _variant("mma16", block_h=16, warps=4, stages=2, shared_bytes=69_512),
+        _variant("mma32", block_h=32, warps=8, stages=2, shared_bytes=95_176),
+        _variant("wgmma16", block_h=16, warps=8, stages=2, shared_bytes=177_800),
+        _variant("wgmma32", block_h=32, warps=8, stages=2, shared_bytes=204_488),
+        _variant("wgmma64", block_h=64, warps=8, stages=1, shared_bytes=216_136),
     )
 }
 BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))

@@ -43,7 +43,7 @@ def test_the_speed_up_is_over_the_fastest_rival(wavefill, tmp_path):
 def test_files_are_joined_into_one_chart(wavefill, tmp_path):
     chart = tmp_path / "chart.SVG"
     done = wavefill("bench --json --chart", chart, "--load", *DATA.glob("headline-*.json"))
-    assert len(json.loads(done.out)["rows"]) == 56
+    assert len(json.loads(done.out)["rows"]) == 112
     for text in ("C4 layer, 8 heads", "C128 layer, 16 heads", "flashmla", "read floor"):
         assert text in chart.read_text()
 
@@ -101,6 +101,8 @@ def test_a_truncated_file_is_named(wavefill, tmp_path):
         ("--save no/such/folder.json", "no/such/folder.json"),
         ("--load absent.json", "absent.json"),
         ("--load absent.json --json --tp=8 --sweep", "takes no --tp, --sweep"),
+        ("--confine 48 --stock flashmla", "--stock"),
+        ("--model llama-3-8b --as-sm120", "--as-sm120"),
         ("--context-lim 4096", "--context-lim"),
     ],
 )

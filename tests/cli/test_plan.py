@@ -7,6 +7,9 @@ from tests.helpers import ROOT, run_python
 
 CONFIG = (ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text()
 STABLE_KEYS = {"layer", "batch", "heads", "nsplit", "target_ctas", "ctas", "waves", "utilization"}
+STABLE_KEYS |= {"block_h", "tiles_per_split", "pin_capped", "working_ctas", "sms", "ctas_per_sm"}
+STABLE_KEYS |= {"scratch_bytes", "predicted_us", "route", "reason", "explanation"}
+STABLE_KEYS |= {"variant", "whole", "parts", "one_launch", "table"}
 
 
 @pytest.fixture
@@ -68,9 +71,10 @@ def test_a_pin_that_cannot_be_followed_says_so(wavefill, plans):
 
 
 def test_the_table_says_what_is_predicted_pinned_and_stock(wavefill):
-    out = wavefill("plan --gpu h100 --batch 128 --target-ctas 512 --explain").out
-    for words in ("not measurements", "cost of pins", "c4 on stock: FlashMLA", "which fill"):
+    out = wavefill("plan --gpu h100 --batch 128 --target-ctas 512 --triton 0.1 --explain").out
+    for words in ("not measurements", "cost of pins", "c128 on stock: FlashMLA", "which fill"):
         assert words in out
+    assert "no tuned table for this shape on sm90 with 132 SMs and Triton 0.1" in out
 
 
 @pytest.mark.parametrize(

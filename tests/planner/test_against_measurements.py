@@ -1,5 +1,6 @@
-"""Holds today's planner to the H100 timings in docs/data."""
+"""Holds today's planner and tables to the H100 timings in docs/data."""
 
+from dataclasses import replace
 from statistics import fmean, geometric_mean
 
 import pytest
@@ -7,58 +8,53 @@ import pytest
 from sglang_wavefill.bench.results import load_results
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import plan_sparse
+from sglang_wavefill.planner.tables.shelf import whole_shelf
 from tests.helpers import ROOT
 
-EVEN_LENGTHS = ("flash", "pro", "context-512", "context-64k")
+H100 = GPUS["h100"]
+HEADLINE = ("headline-c4", "headline-c128")
+UNTUNED = ("pro", "context-512", "context-64k", "one-256k")
+CONFINED = ("sms-48", "sms-88", "sms-112")
 
 
-def planned_rows(*names):
-    for name in names:
-        for row in load_results(ROOT / "docs" / "data" / f"{name}.json").rows:
-            yield row, plan_sparse(GPUS["h100"], row.as_layer(), row.batch)
+def rows_of(*names):
+    return [row for name in names for row in load_results(ROOT / f"docs/data/{name}.json").rows]
 
 
-def saved_us(row):
-    return row.us["flashmla"] - row.us["wavefill"]
+def by_the_model(row):
+    return plan_sparse(replace(H100, sms=row.sms), row.as_layer(), row.batch)
+
+
+def over_the_best(row):
+    """The model's choice against the fastest launch, both from the same sweep."""
+    grid = by_the_model(row).grid
+    (chosen,) = (t for t in row.sweep if (t.variant, t.cut) == (grid.variant.name, grid.cut))
+    return chosen.us / min(trial.us for trial in row.sweep)
 
 
 def test_the_published_timings_are_of_todays_plans():
-    for row, plan in planned_rows("headline-c4", "headline-c128", *EVEN_LENGTHS, "one-256k"):
-        assert (row.block_h, row.nsplit) == (plan.block_h, plan.nsplit), row
+    shelf = whole_shelf(H100, "3.6.0", None)
+    for row in rows_of(*HEADLINE, "flash", "one-1m"):
+        entry = shelf.find(row.as_layer(), row.batch).entry
+        assert (row.variant, row.cut) == (entry.variant, entry.cut), row
+    for row in rows_of(*UNTUNED, *CONFINED):
+        grid = by_the_model(row).grid
+        assert (row.variant, row.cut) == (grid.variant.name, grid.cut), row
 
 
-def test_what_loses_on_even_lengths_goes_to_stock():
-    losers = [plan for row, plan in planned_rows(*EVEN_LENGTHS) if saved_us(row) < 0]
-    assert losers and not any(plan.route.ours for plan in losers)
+def test_without_a_table_what_loses_goes_to_stock():
+    losers = [row for row in rows_of(*UNTUNED) if row.speed_up < 0.99]
+    assert losers and not any(by_the_model(row).route.ours for row in losers)
 
 
-def test_one_256k_request_costs_c128_less_than_c4_gains():
-    """Where both are ours. The two kinds alternate, so a step as a whole is still faster."""
-    gains = {
-        (row.heads, row.batch): saved_us(row) * plan.route.ours
-        for row, plan in planned_rows("flash")
-        if row.layer == "c4"
-    }
-    losses = {
-        (row.heads, row.batch): -saved_us(row)
-        for row, plan in planned_rows("one-256k")
-        if plan.route.ours and saved_us(row) < 0
-    }
-    assert losses
-    assert {case: loss for case, loss in losses.items() if loss > gains[case]} == {}
-
-
-@pytest.mark.parametrize("heads", [8, 16])
-def test_plans_are_near_the_best_of_the_sweep(heads):
-    rows = [row for row, _ in planned_rows("headline-c4", "headline-c128") if row.heads == heads]
-    assert geometric_mean(r.us["wavefill"] / min(t.us for t in r.sweep) for r in rows) <= 1.04
+@pytest.mark.parametrize("names", [HEADLINE, *([name] for name in CONFINED)], ids=str)
+def test_the_models_choices_are_near_the_best_of_the_sweep(names):
+    rows = rows_of(*names)
+    assert geometric_mean(map(over_the_best, rows)) <= 1.05
     for target in (256, 512):
-        assert geometric_mean(r.fixed_target_us[target] / r.us["wavefill"] for r in rows) > 1
+        assert geometric_mean(r.fixed_target_us[target] / r.us["wavefill"] for r in rows) > 1.1
 
 
 def test_predictions_are_near_the_timings():
-    errors = [
-        abs(plan.cost.total_us / row.us["wavefill"] - 1)
-        for row, plan in planned_rows("flash", "pro")
-    ]
-    assert fmean(errors) < 0.07
+    errors = [abs(by_the_model(r).cost.total_us / r.us["wavefill"] - 1) for r in rows_of("pro")]
+    assert fmean(errors) < 0.06

@@ -1,6 +1,7 @@
 import dataclasses
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -110,15 +111,11 @@ def test_a_c128_plan_spreads_one_long_request(gpu, batch):
 
 
 def test_a_call_alone_needs_no_counters():
-    variants = variants_for(H100.architecture, 16)
-    grids = {
-        alone: [
-            cheapest_grid(H100, c4(16), batch, Pins(), variants, alone)
-            for batch in range(8, 257, 8)
-        ]
-        for alone in (False, True)
-    }
-    assert [any(grid.cut.one_launch for grid in grids[alone]) for alone in grids] == [True, False]
+    def ever_joins(alone):
+        plan = partial(cheapest_grid, pins=Pins(), variants=(VARIANTS["wgmma16"],), alone=alone)
+        return any(plan(H100, c4(16), batch).cut.one_launch for batch in range(8, 257, 8))
+
+    assert ever_joins(alone=False) and not ever_joins(alone=True)
 
 
 def test_a_batch_too_large_for_the_balanced_table_is_cut_uniformly():

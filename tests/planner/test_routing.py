@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.routing import choose_route
 from tests.helpers import c4
 
@@ -19,11 +20,11 @@ def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
 
 
 def test_heads_between_two_measured_counts_follow_the_larger():
-    assert [choose_route(H100, c4(heads), 64).ours for heads in (32, 33)] == [True, False]
-    assert [choose_route(H100, c4(heads), 8).ours for heads in (64, 65)] == [True, False]
+    assert [choose_route(H100, Layer(heads, 128), 256).ours for heads in (32, 33)] == [True, False]
+    assert [choose_route(H100, c4(heads), 64).ours for heads in (64, 65)] == [True, False]
 
 
 @pytest.mark.parametrize("gpu", [H100, GPUS["rtx-pro-6000"]], ids=str)
 def test_route_ours_overrides_stock(gpu):
-    assert not choose_route(gpu, c4(64), 128).ours
-    assert choose_route(gpu, c4(64), 128, force_ours=True).ours
+    assert not choose_route(gpu, c4(128), 128).ours
+    assert choose_route(gpu, c4(128), 128, force_ours=True).ours

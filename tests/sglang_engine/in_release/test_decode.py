@@ -1,11 +1,13 @@
 """Our backend on the engine's own pool, which the engine's own quantiser fills."""
 
 import math
+from dataclasses import replace
 from functools import wraps
 
 import pytest
 import sglang
 import torch
+import triton
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
 from sglang_wavefill import SparseCache
@@ -14,8 +16,12 @@ from sglang_wavefill.decode.synthetic import Problem
 from sglang_wavefill.decode.verdict import relative_error
 from sglang_wavefill.engines.sglang.v4.releases import SEAM
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.routing import Route
-from tests.helpers import assert_matches, ints
+from sglang_wavefill.planner.tables.table import empty_table, write_table
+from tests.helpers import assert_matches, ints, tuned_entry
 
 from . import engine
 
@@ -58,9 +64,9 @@ class Step:
         )
         return keys, SparseCache(store.kv_buffer[index], store.page_size, *self.lists[ratio])
 
-    def forward(self, ratio, mode="DECODE", q=None, **options):
+    def forward(self, ratio, mode="DECODE", q=None, layer_id=None, **options):
         q = self.q if q is None else q
-        layer = engine.attention_layer(engine.RATIOS.index(ratio), HEADS)
+        layer = engine.attention_layer(layer_id or engine.RATIOS.index(ratio), HEADS)
         options = {"attn_sink": self.sinks, "save_kv_cache": False} | options
         return self.backend.forward(
             q=q, k=q, v=q, layer=layer, forward_batch=engine.forward_batch(mode),
@@ -133,7 +139,7 @@ def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
 ):
     from sglang_wavefill.planner import plan
 
-    monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "131")  # So that no cached plan is reused.
+    monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "131")
     monkeypatch.setenv("SGLANG_SM120_MMA_TARGET_CTAS", "6")
     monkeypatch.setattr(plan, "choose_route", lambda _, layer, *__: Route(layer.ratio != 4, "slow"))
     fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
@@ -146,4 +152,49 @@ def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
     assert "unmeasured" in unmeasured
     assert "TARGET_CTAS=6 overrides the planner; predicted" in pinned
     assert planned.startswith("wavefill plan, batch 3: swa NSPLIT=2 TARGET_CTAS=6")
-    assert "c4 stock (slow)" in planned
+    assert "c4 stock (slow)" in planned and "not tuned]" in planned
+    assert "no tuned table for this shape on sm90 with 131 SMs" in active
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    """C4 is balanced and C128 is stock. A second file is damaged."""
+    table = empty_table(replace(GPUS["h100"], sms=20), triton.__version__)
+    table.entries = [
+        tuned_entry(Layer(HEADS, 128, 512, 4), 3, cut=Cut(parts=4)),
+        tuned_entry(Layer(HEADS, 128, 8192, 128), 3, use_stock=True),
+    ]
+    write_table(table, tmp_path / "mine.json")
+    (tmp_path / "cut short.json").write_text("{")
+    monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
+    monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "20")
+    return tmp_path
+
+
+def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wavefill_log):
+    fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
+    results = [fresh.forward(ratio) for ratio in engine.RATIOS]
+    assert isinstance(results[2], str) and launches[1].parts == 4
+    refused, active, planned = wavefill_log()
+    assert f"{tuned / 'cut short.json'} is not a tuned table" in refused
+    assert f"2 tuned launches from {tuned / 'mine.json'}" in active
+    swa, c4, c128 = planned.split("; ")
+    assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced, tuned]")
+    assert c128 == "c128 stock (flashmla was faster when tuned)"
+
+
+def test_a_steps_layers_share_one_schedule_and_the_next_step_has_its_own(
+    flagged, tuned, monkeypatch
+):
+    fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
+    caches = fresh.fill(1, 0)[1], fresh.fill(1, 4)[1]
+    schedules, real = [], decoder.launch_balance
+    monkeypatch.setattr(decoder, "launch_balance", lambda *a: schedules.append(real(*a)))
+    real_caches = fresh.backend._caches  # The kit's pool has one C4 layer, which stands for two.
+    monkeypatch.setattr(fresh.backend, "_caches", lambda _, *rest: real_caches(1, *rest))
+    problem = Problem(fresh.q[:, :HEADS], caches, fresh.sinks[:HEADS])
+    for steps, lengths in enumerate(([3, 5, 1], [150, 0, 1]), 1):
+        caches[1].lengths.copy_(ints(lengths))
+        for layer_id in (1, 3):
+            assert_matches(fresh.forward(4, layer_id=layer_id), problem.reference())
+        assert len(schedules) == steps

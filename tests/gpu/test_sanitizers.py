@@ -1,0 +1,71 @@
+"""Every sparse kernel and cut under `compute-sanitizer`. docs/architecture.md has the findings."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import CUTS, ROOT, SPARSE_KERNELS
+
+pytestmark = pytest.mark.gpu
+
+TUNED = "sglang_wavefill/kernels/sparse/tuned"
+# One attending thread hands a stage back for all, after their barrier. racecheck does not follow
+# that, so it also watches a build in which each thread does. That build is 2% slower.
+EACH_THREAD_HANDS_BACK = {
+    "mbarrier.init(emptied.index(stage), count=1)": (
+        "mbarrier.init(emptied.index(stage), count=32 * gl.num_warps())"
+    ),
+    "mbarrier.arrive(handover.emptied.index(turn.stage))": (
+        "async_copy.mbarrier_arrive(handover.emptied.index(turn.stage), increment_count=False)"
+    ),
+}
+
+
+def sanitize(tool, kernels, root=ROOT, **variables):
+    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0"]
+    command += ["--kernel-name", "regex=attend_|merge_|balance_"]
+    command += [sys.executable, "-m", "tests.gpu.every_launch", *kernels]
+    done = subprocess.run(
+        command, cwd=root, env=os.environ | variables, capture_output=True, text=True, check=False
+    )
+    assert f"{len(kernels) * len(CUTS)} launches matched" in done.stdout, done.stdout + done.stderr
+    return done.stdout
+
+
+def races_in_our_buffers(report):
+    """The files of each. The kernel's own body touches only Triton's word of partition states."""
+    functions = ast.parse((ROOT / TUNED / "attend.py").read_text()).body
+    (body,) = (f for f in functions if getattr(f, "name", "") == "attend_tuned")
+    tritons = {("attend.py", str(line)) for line in range(body.lineno, body.end_lineno + 1)}
+    races = [{*re.findall(r"in (\w+\.py):(\d+)", race)} for race in report.split("Race report")[1:]]
+    assert f"RACECHECK SUMMARY: {len(races)} hazard" in report and all(races), report
+    return [{file for file, _ in race} for race in races if not race <= tritons]
+
+
+def test_memcheck_is_clean():
+    report = sanitize("memcheck", SPARSE_KERNELS, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "ERROR SUMMARY: 0 errors" in report
+
+
+def test_racecheck_is_clean_on_the_plain_kernel_the_schedule_and_the_merges():
+    assert "RACECHECK SUMMARY: 0 hazards" in sanitize("racecheck", ["plain"])
+
+
+def test_racecheck_finds_nothing_among_the_attending_warps():
+    races = races_in_our_buffers(sanitize("racecheck", SPARSE_KERNELS[1:]))
+    assert all("gather.py" in files for files in races), races
+
+
+def test_racecheck_finds_nothing_in_the_ring_when_it_can_follow_the_handover(tmp_path):
+    for package in ("sglang_wavefill", "tests"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    ring = tmp_path / TUNED / "ring.py"
+    for old, new in EACH_THREAD_HANDS_BACK.items():
+        assert old in ring.read_text()
+        ring.write_text(ring.read_text().replace(old, new))
+    assert races_in_our_buffers(sanitize("racecheck", SPARSE_KERNELS[1:], tmp_path)) == []

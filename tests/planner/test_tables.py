@@ -1,0 +1,142 @@
+"""Tuned tables: the stored format, which table applies, and what is refused."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.planner.devices import GPUS, SM121
+from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.models import MODELS
+from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.plan import plan_sparse
+from sglang_wavefill.planner.tables.shelf import load_shelf, whole_shelf
+from sglang_wavefill.planner.tables.table import empty_table, read_table, write_table
+from tests.helpers import c4, tuned_entry
+
+# Never regenerate this: users hold files like it.
+FORMAT_1 = Path(__file__).with_name("table_format_1.json").read_text()
+H100, RTX, FLASH = GPUS["h100"], GPUS["rtx-pro-6000"], MODELS["deepseek-v4-flash"]
+
+
+def shelf_of(folder, content=FORMAT_1, gpu=RTX, triton="3.6.0"):
+    (folder / "table.json").write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_shelf(gpu, triton, folder)
+
+
+def plans(shelf, **pins):
+    return [
+        plan_sparse(RTX, layer, 200, Pins(**pins), tuned=shelf.find(layer, 200))
+        for layer in FLASH.layers()
+    ]
+
+
+def test_format_1_opens_whole(tmp_path):
+    shelf_of(tmp_path)
+    write_table(read_table(tmp_path / "table.json"), tmp_path / "copy.json")
+    assert json.loads((tmp_path / "copy.json").read_text()) == json.loads(FORMAT_1)
+
+
+def test_the_planner_takes_a_tables_launch_and_route(tmp_path):
+    swa, c4_plan, c128 = plans(shelf_of(tmp_path))
+    assert (swa.grid.variant.name, swa.grid.cut) == ("mma32", Cut(2, whole=188, one_launch=True))
+    assert swa.route.ours and swa.table == str(tmp_path / "table.json")
+    assert c4_plan.summary() == "c4 stock (flashinfer was faster when tuned)"
+    assert c128.grid.cut == Cut(tiles_per_split=3, parts=23)
+    assert not c128.route.ours and "unmeasured" in c128.route.reason  # No stock kernel was raced.
+
+
+def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
+    shelf = shelf_of(tmp_path)
+    for pins in ({"nsplit": 1}, {"block_h": 8}, {"target_ctas": 64}):
+        pinned = [(plan.table, plan.route.ours) for plan in plans(shelf, **pins)]
+        assert pinned == [(None, True), (None, False), (None, False)]
+    assert all(plan.table and plan.route.ours for plan in plans(shelf, force_ours=True))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"gpu": replace(RTX, sms=170)},
+        {"gpu": replace(RTX, architecture=SM121)},
+        {"triton": "3.7.0"},
+    ],
+    ids=str,
+)
+def test_another_key_is_a_miss_that_names_the_key(tmp_path, other):
+    shelf = shelf_of(tmp_path, **other)
+    assert not shelf.refused and not any(plan.table for plan in plans(shelf))
+    assert shelf.describe(FLASH.layers()).startswith("no tuned table for this shape on sm12")
+
+
+def test_only_a_c128_entry_serves_narrower_lists(tmp_path):
+    shelf = shelf_of(tmp_path)
+    assert shelf.find(Layer(64, 128, 64, 128), 200)
+    for layer in (Layer(64, 128, 16_384, 128), Layer(64, 128, 256, 4), Layer(64, 64), c4(32)):
+        assert not shelf.find(layer, 200)
+    assert not shelf.find(c4(64), 199)
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_the_shipped_tables_cover_v4_flash_on_their_own_card(card):
+    shelf = whole_shelf(GPUS[card], "3.6.0", None)
+    for layer in (layer for tp in (1, 2, 4, 8) for layer in FLASH.layers(tp)):
+        for batch in (1, 2, 4, 8, 12, *range(16, 257, 8)):
+            found = shelf.find(layer, batch)
+            assert card in found.file and found.entry.stock == "flashmla"
+
+
+def test_the_operators_table_wins_and_the_shipped_ones_fill_its_gaps(tmp_path):
+    table = empty_table(replace(H100, gigabytes_per_second=1), "3.6.0")
+    table.entries = [tuned_entry(c4(16), 8)]
+    write_table(table, tmp_path / "MINE.JSON")
+    shelf = whole_shelf(H100, "3.6.0", tmp_path)
+    assert ["shipped" in shelf.find(c4(16), batch).file for batch in (8, 16)] == [False, True]
+
+
+def test_a_table_saved_on_windows_is_the_same(tmp_path):
+    clean = plans(shelf_of(tmp_path))
+    assert plans(shelf_of(tmp_path, "\ufeff" + FORMAT_1.replace("\n", "\r\n"))) == clean
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("]}", "", "Invalid JSON"),
+        ('"format_version":1', '"format_version":2', "format_version"),
+        ('"format_version":1,', "", "format_version"),
+        ('"sm120"', '"sm80"', "architecture"),
+        ('"use_stock":true', '"use_stok":true', "entries.1.use_sto"),
+        ('"parts":23', '"prats":23', "prats"),
+        ('"mma16"', '"wgmma16"', "entry 1 is no launch that sm120 can run"),
+        ('"whole":188', '"whole":200', "entry 0"),
+        ('"whole":188', '"whole":-1', "entry 0"),
+        ('"nsplit":2', '"nsplit":0', "entry 0"),
+        ('"cut":{}', '"cut":{"nsplit":3}', "entry 1"),  # More than the scratch holds.
+        ('"parts":23', '"parts":257', "entry 2"),
+        ('"parts":23', '"parts":-5', "entry 2"),
+        ('"tiles_per_split":3', '"tiles_per_split":0', "entry 2"),
+        ('"tiles_per_split":3', f'"tiles_per_split":{2**31}', "entry 2"),
+    ],
+)
+def test_a_damaged_table_is_refused_whole_and_by_name(tmp_path, old, new, cause):
+    shelf = shelf_of(tmp_path, FORMAT_1.replace(old, new))
+    (problem,) = shelf.refused
+    assert str(tmp_path / "table.json") in problem and cause in problem and not shelf.by_batch
+    with pytest.raises(BadInput, match=cause):
+        whole_shelf(RTX, "3.6.0", tmp_path)
+
+
+def test_a_write_that_fails_leaves_the_old_table_and_nothing_else(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    shelf_of(tmp_path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_table(empty_table(RTX, "3.6.0"), tmp_path / "table.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [FORMAT_1]
