@@ -71,7 +71,7 @@ class Server:
         if ours:
             backend += f"--{'decode-' if args.stock else ''}attention-backend wavefill "
         # V4's pages hold 256 tokens, and its window pool is a share of the whole.
-        room = max(batches) * (tokens + 256) * (1 if args.model else 2)
+        room = int(max(batches) * (tokens + 256) * (1 if args.model else 1.875))
         self.flags = (
             f"{backend}--load-format dummy --skip-tokenizer-init "
             f"--context-length {args.context_limit} --mem-fraction-static 0.95 --random-seed 1 "

@@ -7,6 +7,8 @@ on every context of the planner's mix.
 import math
 from collections.abc import Iterable
 
+import torch
+
 from ..decode.verdict import TOLERANCE
 from ..errors import Unsupported
 from ..log import one_line
@@ -24,7 +26,7 @@ IN_HEAT, IN_FINAL = 16, 4
 Times = dict[str, float]  # By the name of the contexts.
 
 
-def tune(bench: SparseBench, layer: Layer, batch: int) -> Entry:
+def tune(bench: SparseBench, layer: Layer, batch: int, stock: str) -> Entry:
     mix = layer.context_mix()
     workloads = {c.name: Workload(Case(layer, batch, c), bench.device) for c in mix}
     typical = workloads[TYPICAL.name]
@@ -47,12 +49,11 @@ def tune(bench: SparseBench, layer: Layer, batch: int) -> Entry:
     scores = {grid: mean(us, schedule_us if grid.cut.parts else 0) for grid, us in final.items()}
     winner = min(scores, key=scores.__getitem__)
 
-    rivals = {name: us for name in bench.rivals if (us := _time_rival(bench, workloads, name))}
-    stock = min(rivals, key=lambda name: mean(rivals[name]), default=None)
+    stock_us = _time_rival(bench, workloads, stock)
     return Entry(
         **vars(layer), batch=batch, variant=winner.variant.name, cut=winner.cut,
-        use_stock=stock is not None and mean(rivals[stock]) < scores[winner],
-        stock=stock, us=final[winner], stock_us=rivals[stock] if stock else {},
+        use_stock=bool(stock_us) and mean(stock_us) < scores[winner],
+        stock=stock if stock_us else None, us=final[winner], stock_us=stock_us,
     )  # fmt: skip
 
 
@@ -71,15 +72,17 @@ def _time_ours(bench: SparseBench, workload: Workload, grid: Grid) -> float:
     return _time_if_right(bench, workload, attend, f"our kernel ({grid})", TOLERANCE)
 
 
-def _time_rival(bench: SparseBench, workloads: dict[str, Workload], rival: str) -> Times | None:
+def _time_rival(bench: SparseBench, workloads: dict[str, Workload], rival: str) -> Times:
     try:
         return {
             name: _time_if_right(bench, each, RIVALS[rival](each.problem), "it", RIVAL_TOLERANCE)
             for name, each in workloads.items()
         }
+    except torch.OutOfMemoryError:
+        raise
     except Exception as failure:  # Whatever another library raises, the rest goes on.
         bench.skipped.setdefault(rival, one_line(failure))
-        return None
+        return {}
 
 
 def _time_if_right(

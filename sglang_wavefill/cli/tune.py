@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,9 @@ from typing import TYPE_CHECKING
 from ..errors import BadInput, Unsupported
 from ..planner.devices import SM90
 from ..planner.grid import MOST_BALANCED_BATCH
-from ..planner.layers import LAYER_KINDS, Layer
+from ..planner.layers import LAYER_KINDS, TYPICAL, Layer
 from ..planner.models import Model, load_model
-from ..planner.tables.table import Entry, Table, empty_table, file_name, read_table, write_table
+from ..planner.tables.table import Entry, add_entry, empty_table, file_name, read_table
 from ..settings import load_settings
 from .bench.common import chosen, require_gpu
 from .bench.sparse import STOCK_KERNELS
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=list_of(count(MOST_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
     add("--layer", type=list_of(one_of(kinds)), help=f"{', '.join(kinds)} (default: all)")
     add_model_arguments(parser)
-    add("--stock", type=list_of(one_of(STOCK_KERNELS)), help="default: SGLang's for this GPU")
+    add("--stock", type=one_of(STOCK_KERNELS), help="default: SGLang's for this GPU")
     add("--out", type=Path, metavar="DIR", help=f"default: SGLANG_WAVEFILL_TUNED_DIR, or {FOLDER}")
     add("--again", action="store_true", help="also race what the table already holds")
 
@@ -47,16 +48,18 @@ def run(args: argparse.Namespace) -> None:
     folder = (args.out or settings.tuned_dir or FOLDER).expanduser().absolute()
     require_gpu()
     folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise BadInput(f"{folder} cannot be written to")
 
     from ..bench.sparse import SparseBench
 
     # A table records the free choice, whatever is pinned.
     unpinned = settings.model_copy(update={"nsplit": None, "target_ctas": None, "block_h": None})
     bench = SparseBench(unpinned, ())
-    bench.rivals = args.stock or ["flashmla" if bench.gpu.architecture == SM90 else "flashinfer"]
+    args.stock = args.stock or ("flashmla" if bench.gpu.architecture == SM90 else "flashinfer")
     summaries = [_tune_rank(bench, layers, folder, args) for layers in ranks]
-    for name, why in bench.skipped.items():
-        _say(f"{name} could not be raced, so the default routing stands for it: {why}")
+    if why := bench.skipped.get(args.stock):
+        _say(f"{args.stock} could not be raced, so earlier routing stands: {why}")
     if args.json:
         print(json.dumps(summaries, indent=2))
         return
@@ -73,29 +76,33 @@ def _tune_rank(
     import triton
 
     path = folder / file_name(bench.gpu, triton.__version__, layers[0].heads)
-    table = _resume(path, bench, triton.__version__)
-    entries = {(entry.layer, entry.batch): entry for entry in table.entries}
-    done = {case for case, entry in entries.items() if entry.stock and not args.again}
+    held = _entries_in(path, bench, triton.__version__)
+    done = {(e.layer, e.batch) for e in held if e.stock == args.stock and not args.again}
     cases = [(layer, batch) for batch in args.batch or BATCHES for layer in layers]
     cases = [case for case in cases if case not in done]
     _say(f"{layers[0].heads} heads on {bench.gpu}: {len(cases)} races, into {path}")
-    for entry in _race_all(bench, cases):
-        entries[entry.layer, entry.batch] = entry
-        table.entries = list(entries.values())
-        write_table(table, path)
-    stock = sum(entry.use_stock for entry in table.entries)
+    for entry in _race_all(bench, cases, args.stock):
+        add_entry(entry, path, empty_table(bench.gpu, triton.__version__))
+    entries = read_table(path).entries
+    stock = sum(entry.use_stock for entry in entries)
     return {"file": str(path), "entries": len(entries), "raced": len(cases), "stock": stock}
 
 
-def _resume(path: Path, bench: "SparseBench", triton: str) -> Table:
+def _entries_in(path: Path, bench: "SparseBench", triton: str) -> list[Entry]:
     if not path.exists():
-        return empty_table(bench.gpu, triton)
-    if not (table := read_table(path)).is_for(bench.gpu, triton):
+        return []
+    try:
+        table = read_table(path)
+    except BadInput as damage:
+        raise BadInput(f"{damage}. Delete it to tune afresh") from None
+    if not table.is_for(bench.gpu, triton):
         raise BadInput(f"{path} was tuned for another GPU or Triton than its name says")
-    return table
+    return table.entries
 
 
-def _race_all(bench: "SparseBench", cases: Sequence[tuple[Layer, int]]) -> Iterator[Entry]:
+def _race_all(
+    bench: "SparseBench", cases: Sequence[tuple[Layer, int]], stock: str
+) -> Iterator[Entry]:
     import torch
 
     from ..bench.tuner import tune
@@ -103,15 +110,15 @@ def _race_all(bench: "SparseBench", cases: Sequence[tuple[Layer, int]]) -> Itera
     started = time.monotonic()
     for number, (layer, batch) in enumerate(cases, 1):
         try:
-            entry = tune(bench, layer, batch)
+            entry = tune(bench, layer, batch, stock)
         except torch.OutOfMemoryError:
             raise Unsupported(f"the GPU has too little free memory for batch {batch}") from None
         yield entry
-        ours, stock = (next(iter(us.values()), None) for us in (entry.us, entry.stock_us))
+        ours, theirs = (us.get(TYPICAL.name) for us in (entry.us, entry.stock_us))
         _say(
             f"[{number}/{len(cases)}, {time.monotonic() - started:.0f} s] "
             f"{layer.kind} batch {batch}: {entry.variant} {entry.cut.brief} {ours} us"
-            + (f", {entry.stock} {stock} us" if entry.stock else "")
+            + (f", {stock} {theirs} us" if theirs else f", no {stock} ({bench.skipped[stock]})")
             + (", stock wins" if entry.use_stock else "")
         )
 

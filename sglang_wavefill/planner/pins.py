@@ -15,6 +15,10 @@ class Pins:
     ctas_per_sm: int | None = None
     force_ours: bool = False
 
+    @property
+    def override_tables(self) -> bool:
+        return any((self.nsplit, self.target_ctas, self.block_h, self.ctas_per_sm))
+
     def __str__(self) -> str:
         """The pins that override the cost model, by the names that operators know."""
         named = {"NSPLIT": self.nsplit, "TARGET_CTAS": self.target_ctas, "BLOCK_H": self.block_h}

@@ -1,6 +1,6 @@
 """Chooses the launch of a layer kind and batch: the tuned one, or the cheapest by the model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -55,11 +55,13 @@ class Plan:
         grid = self.grid
         if not self.route.ours:
             return f"{grid.layer.kind} stock ({self.route.reason})"
+        counts = {"whole": grid.cut.whole, "parts": grid.cut.parts}
+        launch = f"{grid}" + "".join(f" {name}={n}" for name, n in counts.items() if n)
         return (
             f"{grid.layer.kind} NSPLIT={grid.nsplit} TARGET_CTAS={self.target_ctas} "
             f"BLOCK_H={grid.variant.block_h} waves={self.waves.count} "
             f"({self.waves.utilization:.0%} full){CAPPED_NOTE if self.pin_capped else ''} "
-            f"[{grid}, {'tuned' if self.table else 'not tuned'}]"
+            f"[{launch}, {'tuned' if self.table else 'not tuned'}]"
         )
 
     def explain(self) -> str:
@@ -95,7 +97,7 @@ def plan_sparse(
         raise ValueError(f"batch must be at least 1, not {batch}")
     variants = variants or variants_for(gpu.architecture, layer.heads, pins.block_h)
     route = choose_route(gpu, layer, batch, pins.force_ours, tuned)
-    if tuned is None or replace(pins, force_ours=False) != NO_PINS:
+    if tuned is None or pins.override_tables:
         return Plan(gpu, cheapest_grid(gpu, layer, batch, pins, variants), pins, route)
     (variant,) = (variant for variant in variants if variant.name == tuned.entry.variant)
     ctas_per_sm = variant.footprint.ctas_per_sm(gpu.architecture)

@@ -105,6 +105,34 @@ def test_a_stock_kernel_that_fails_is_named_and_raced_next_time(wavefill, track)
     assert "1 raced now" in wavefill(f"{SMALL} --batch 1").out
 
 
+def test_a_race_without_stock_erases_no_verdict(wavefill, track):
+    def out_of_memory(batch):
+        raise torch.OutOfMemoryError
+
+    track.stock_us = 4.0
+    wavefill(f"{SMALL} --batch 1")
+    for track.on_stock, status in ((lambda batch: 1 / 0, 0), (out_of_memory, 1)):
+        assert wavefill(f"{SMALL} --batch 1 --again").status == status
+        assert saved(track).entries[0].use_stock
+
+
+def test_another_stock_kernel_is_raced_afresh(wavefill, track, monkeypatch):
+    monkeypatch.setitem(rivals.RIVALS, "sglang_triton", rivals.RIVALS["flashmla"])
+    wavefill(f"{SMALL} --batch 1")
+    wavefill(f"{SMALL} --batch 1 --stock sglang_triton")
+    assert [entry.stock for entry in saved(track).entries] == ["sglang_triton"]
+
+
+def test_two_runs_into_one_folder_keep_each_others_work(wavefill, track):
+    def run_the_other(batch):
+        track.on_stock = lambda batch: None
+        assert wavefill(f"{SMALL} --batch 2").status == 0
+
+    track.on_stock = run_the_other
+    assert wavefill(f"{SMALL} --batch 1").status == 0
+    assert [entry.batch for entry in saved(track).entries] == [2, 1]
+
+
 def test_a_wrong_kernel_wins_nothing(wavefill, track, monkeypatch):
     monkeypatch.setattr(decoder, "launch_sparse", lambda q, caches, sinks, out, *_: out.fill_(1))
     done = wavefill(f"{SMALL} --batch 1")

@@ -51,6 +51,7 @@ def test_without_a_table_what_loses_goes_to_stock():
 def test_the_models_choices_are_near_the_best_of_the_sweep(names):
     rows = rows_of(*names)
     assert geometric_mean(map(over_the_best, rows)) <= 1.05
+    assert max(map(over_the_best, rows)) <= 1.2
     for target in (256, 512):
         assert geometric_mean(r.fixed_target_us[target] / r.us["wavefill"] for r in rows) > 1.1
 

@@ -55,6 +55,7 @@ def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
     for pins in ({"nsplit": 1}, {"block_h": 8}, {"target_ctas": 64}):
         pinned = [(plan.table, plan.route.ours) for plan in plans(shelf, **pins)]
         assert pinned == [(None, True), (None, False), (None, False)]
+        assert shelf.describe(FLASH.layers(), Pins(**pins)).startswith("pins override")
     assert all(plan.table and plan.route.ours for plan in plans(shelf, force_ours=True))
 
 
@@ -96,6 +97,28 @@ def test_the_operators_table_wins_and_the_shipped_ones_fill_its_gaps(tmp_path):
     write_table(table, tmp_path / "MINE.JSON")
     shelf = whole_shelf(H100, "3.6.0", tmp_path)
     assert ["shipped" in shelf.find(c4(16), batch).file for batch in (8, 16)] == [False, True]
+
+
+def test_an_entry_that_raced_no_stock_keeps_the_shipped_route(tmp_path):
+    table, layer = empty_table(H100, "3.6.0"), Layer(64, 128)
+    table.entries = [tuned_entry(layer, 256, cut=Cut(), stock=None)]
+    write_table(table, tmp_path / "mine.json")
+    entry, file = whole_shelf(H100, "3.6.0", tmp_path).find(layer, 256)
+    assert file.endswith("mine.json") and (entry.variant, entry.use_stock) == ("mma8", True)
+
+
+def test_other_files_in_the_folder_stop_nothing(tmp_path, caplog):
+    (tmp_path / "._table.json").write_bytes(b"\0\5\x16\7")
+    (tmp_path / "results.json").write_text('{"format_version": 1, "rows": []}')
+    shelf = shelf_of(tmp_path)
+    assert not shelf.refused and shelf.find(c4(64), 200)
+    (warning,) = caplog.messages
+    assert "results.json is ignored" in warning
+
+
+def test_a_folder_that_cannot_be_listed_is_named(tmp_path):
+    shelf = load_shelf(H100, "3.6.0", tmp_path / "gone")
+    assert "gone" in shelf.refused[0] and shelf.find(c4(16), 8)
 
 
 def test_a_table_saved_on_windows_is_the_same(tmp_path):

@@ -31,7 +31,7 @@ def show(
     costs = (cost_of_pins(gpu, layer, batch, pins) for layer, batch in cases)
     heading = f"{args.model}, {layers[0].heads} heads per rank, on {gpu}"
     print_plans(heading, [_as_row(plan) for plan in plans], pins, costs)
-    print(f"Tables: {shelf.describe(layers)}.")
+    print(f"Tables: {shelf.describe(layers, pins)}.")
     for route, kind in dict.fromkeys((p.route, p.grid.layer.kind) for p in plans):
         if not route.ours:
             print(f"{kind} on stock: {route.reason}.")

@@ -1,15 +1,17 @@
 """Finds the entries that apply to a card, among the operator's tables and the shipped ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import BadInput
+from ...log import warn_once
 from ..devices import Gpu
 from ..layers import Layer
-from .table import Entry, Table, read_table
+from ..pins import NO_PINS, Pins
+from .table import Entry, Table, is_other_json, read_table
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -29,16 +31,26 @@ class Shelf:
     """What is wrong with each file that could not be read."""
 
     def find(self, layer: Layer, batch: int) -> Found | None:
-        return next((f for f in self.by_batch.get(batch, ()) if _serves(f.entry, layer)), None)
+        """An entry that raced no stock kernel takes its route from the next that did."""
+        found = [each for each in self.by_batch.get(batch, ()) if _serves(each.entry, layer)]
+        if not found:
+            return None
+        entry, file = found[0]
+        judge = next((each.entry for each in found if each.entry.stock), entry)
+        if not (entry.stock or entry.use_stock):
+            entry = entry.model_copy(update={"stock": judge.stock, "use_stock": judge.use_stock})
+        return Found(entry, file)
 
     def in_use(self, layers: Iterable[Layer]) -> list[Found]:
         found = (self.find(layer, batch) for layer in layers for batch in self.by_batch)
         return list(filter(None, found))
 
-    def describe(self, layers: Iterable[Layer]) -> str:
+    def describe(self, layers: Iterable[Layer], pins: Pins = NO_PINS) -> str:
         if not (found := self.in_use(layers)):
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in found))
+        if pins.override_tables:
+            return f"pins override the tuned launches, so only routes come from {files}"
         return f"{len(found)} tuned launches from {files}"
 
 
@@ -46,15 +58,9 @@ def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
     """The operator's come first. The H100 and H200 share a key, so then the nearest bandwidth."""
     shelf = Shelf(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
     for place in filter(None, (folder, SHIPPED)):
-        tables: list[tuple[Table, Path]] = []
-        for path in sorted(path for path in place.iterdir() if path.suffix.lower() == ".json"):
-            try:
-                tables.append((read_table(path), path))
-            except (BadInput, OSError) as error:
-                shelf.refused.append(str(error))
         ranked = [
             (abs(table.gigabytes_per_second - gpu.gigabytes_per_second), entry, path)
-            for table, path in tables
+            for table, path in _tables_in(place, shelf.refused)
             for entry in (table.entries if table.is_for(gpu, triton) else ())
         ]
         for _, entry, path in sorted(ranked, key=lambda each: (each[0], each[1].capacity)):
@@ -68,6 +74,22 @@ def whole_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
     if (shelf := load_shelf(gpu, triton, folder)).refused:
         raise BadInput("; ".join(shelf.refused))
     return shelf
+
+
+def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[Table, Path]]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        refused.append(str(error))
+        return
+    for path in (p for p in paths if p.suffix.lower() == ".json" and not p.name.startswith(".")):
+        try:
+            if is_other_json(path):
+                warn_once(f"{path} is ignored, because it is not a tuned table")
+            else:
+                yield read_table(path), path
+        except (BadInput, OSError) as error:
+            refused.append(str(error))
 
 
 def _serves(entry: Entry, layer: Layer) -> bool:

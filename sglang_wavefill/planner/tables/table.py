@@ -1,9 +1,10 @@
 """A tuned table, as it is stored. docs/tuning.md describes the format."""
 
+import fcntl
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -90,6 +91,31 @@ def file_name(gpu: Gpu, triton: str, heads: int) -> str:
 
 def read_table(path: Path) -> Table:
     return read_record(path, Table, "a tuned table")
+
+
+class _Marks(BaseModel):
+    entries: Any = None
+    sms: Any = None
+
+
+def is_other_json(path: Path) -> bool:
+    """Such as a benchmark's result. What is not even a JSON object counts as a damaged table."""
+    return not read_record(path, _Marks, "a tuned table").model_fields_set
+
+
+def add_entry(entry: Entry, path: Path, blank: Table) -> None:
+    """Runs on several cards of one kind may share a file, so each reads it again under a lock."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        table = read_table(path) if path.exists() else blank
+        entries = {(each.layer, each.batch): each for each in table.entries}
+        known = entries.get((entry.layer, entry.batch))
+        if entry.stock or not (known and known.stock):  # A race without stock erases no verdict.
+            entries[entry.layer, entry.batch] = entry
+            write_table(table.model_copy(update={"entries": [*entries.values()]}), path)
+    finally:
+        os.close(folder)
 
 
 def write_table(table: Table, path: Path) -> None:

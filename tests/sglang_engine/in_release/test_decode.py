@@ -179,7 +179,7 @@ def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wav
     assert f"{tuned / 'cut short.json'} is not a tuned table" in refused
     assert f"2 tuned launches from {tuned / 'mine.json'}" in active
     swa, c4, c128 = planned.split("; ")
-    assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced, tuned]")
+    assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced parts=4, tuned]")
     assert c128 == "c128 stock (flashmla was faster when tuned)"
 
 
@@ -198,3 +198,7 @@ def test_a_steps_layers_share_one_schedule_and_the_next_step_has_its_own(
         for layer_id in (1, 3):
             assert_matches(fresh.forward(4, layer_id=layer_id), problem.reference())
         assert len(schedules) == steps
+
+    caches[1].lengths.copy_(ints([40, 5, 1]))  # Other metadata is another step, at any layer.
+    engine.set_metadata(fresh.backend, **vars(fresh.backend.forward_metadata.core_attn_metadata))
+    assert_matches(fresh.forward(4, layer_id=5), problem.reference())

@@ -53,7 +53,7 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (releases.window_page_size(pool), *sorted(extra_pages))
     decoder = SparseDecoder(gpu, device, layers[0].heads, page_sizes, settings.pins, shelf)
-    tables = Tables(shelf.describe(layers), found=bool(shelf.in_use(layers)))
+    tables = Tables(shelf.describe(layers, settings.pins), found=bool(shelf.in_use(layers)))
     served = Served(f"{layers[0].heads} heads", layers, cost_of_pins, tables)
     return WavefillV4Backend(runner, decoder, settings), served
 
