@@ -9,14 +9,12 @@ import pytest
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.launches import launch_of
 from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
 from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
-from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.tables.table import Entry
@@ -26,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 # Whether the kernel is the tuned one. Gluon has no interpreter.
 KERNELS = [False] if INTERPRETED else [False, True]
-ON_SM90 = describe_gpu(torch.device(DEVICE)).architecture == SM90
+ON_SM90 = not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
 # Each variant that this card can run, and the plain kernel.
 SPARSE_KERNELS = [
     "plain",
