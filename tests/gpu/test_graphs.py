@@ -33,12 +33,12 @@ def serving(heads=16, **pins):
     return SparseDecoder(describe_gpu(device), device, heads, (256, 2), Pins(**pins))
 
 
-def decode(decoder, problem, cut=None):
+def decode(decoder, problem, cut=None, same_lengths=False):
     """With the planner's cut, or the one given."""
     window, extra = problem.caches
     plan = decoder.plan(Layer(problem.q.shape[1], window.width, extra.width, 128), len(problem.q))
     grid = replace(plan.grid, cut=cut or plan.grid.cut)
-    return decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE)
+    return decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE, same_lengths)
 
 
 def c128(window, extra, width=8192):
@@ -94,10 +94,9 @@ def test_the_check_leaves_only_scratch_behind():
 def test_work_follows_the_request_and_not_the_context_limit():
     decoder, timer = serving(), Timer()
     problems = [c128((128,), (8,), width) for width in (64, 8192)]
-    at_4k, at_1m = (
-        min(timer.microseconds([partial(decode, decoder, problem)] * LAYERS) for _ in range(5))
-        for problem in problems
-    )
+    # A step's layers share its schedule.
+    calls = (partial(decode, decoder, problem, same_lengths=True) for problem in problems)
+    at_4k, at_1m = (min(timer.microseconds([call] * LAYERS) for _ in range(5)) for call in calls)
     assert at_1m < at_4k + 1.5  # Walking the wider list would take hundreds.
 
 
