@@ -23,6 +23,12 @@ RIVAL_TOLERANCE = 0.1
 Entrant = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
 
 
+def require_right(who: str, error: float, tolerance: float, case: object) -> None:
+    """A wrong kernel is never timed."""
+    if error > tolerance:
+        raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
+
+
 class Contest:
     def __init__(
         self, settings: Settings, rivals: Sequence[str], confine: int | None = None
@@ -47,8 +53,8 @@ class Contest:
 
         def enter(name: str, who: str, tolerance: float) -> None:
             error_of, layers = entrant(name)
-            if (error := error_of()) > tolerance:
-                raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
+            error = error_of()
+            require_right(who, error, tolerance, case)
             us[name], errors[name] = self.time(layers), round(error, 5)
 
         enter(OURS, "our kernel", TOLERANCE)

@@ -10,14 +10,13 @@ from collections.abc import Iterable
 import torch
 
 from ..decode.verdict import TOLERANCE
-from ..errors import Unsupported
 from ..log import one_line
 from ..planner.candidates import candidate_grids
 from ..planner.cost import expected_us, price
 from ..planner.grid import Grid
 from ..planner.layers import TYPICAL, Layer
 from ..planner.tables.table import Entry
-from .contest import RIVAL_TOLERANCE
+from .contest import RIVAL_TOLERANCE, require_right
 from .rivals import RIVALS, Attend
 from .sparse import SparseBench
 from .workload import Case, Workload
@@ -63,7 +62,7 @@ def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
     ranked = sorted(grids, key=lambda grid: expected_us(bench.gpu, grid))
     leaders: dict[object, Grid] = {}
     for grid in ranked:
-        leaders.setdefault((grid.variant, grid.cut.parts > 0, grid.cut.whole > 0), grid)
+        leaders.setdefault((grid.variant, grid.cut.family), grid)
     return list(dict.fromkeys([*ranked[: IN_HEAT // 2], *leaders.values(), *ranked]))[:IN_HEAT]
 
 
@@ -88,6 +87,5 @@ def _time_rival(bench: SparseBench, workloads: dict[str, Workload], rival: str) 
 def _time_if_right(
     bench: SparseBench, workload: Workload, attend: Attend, who: str, tolerance: float
 ) -> float:
-    if (error := workload.error_of(attend)) > tolerance:
-        raise Unsupported(f"{who} is wrong by {error:.2g} on {workload.case}")
+    require_right(who, workload.error_of(attend), tolerance, workload.case)
     return bench.time(workload.calls(attend))

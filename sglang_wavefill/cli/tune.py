@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import BadInput, Unsupported
+from ..errors import BadInput
 from ..planner.devices import SM90
 from ..planner.grid import MOST_BALANCED_BATCH
-from ..planner.layers import LAYER_KINDS, TYPICAL, Layer
+from ..planner.layers import TYPICAL, Layer
 from ..planner.models import Model, load_model
 from ..planner.tables.table import Entry, add_entry, empty_table, file_name, read_table
 from ..settings import load_settings
-from .bench.common import chosen, require_gpu
-from .bench.sparse import STOCK_KERNELS
+from .bench.common import chosen, memory_for, require_gpu
+from .bench.sparse import KINDS, STOCK_KERNELS
 from .options import add_model_arguments, count, list_of, one_of, refuse
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ FOLDER = Path("wavefill-tuned")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, kinds = parser.add_argument, tuple(LAYER_KINDS.values())
+    add = parser.add_argument
     add("--tp", type=list_of(count()), default=[4], help="ranks that share the heads (default: 4)")
     add("--batch", type=list_of(count(MOST_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
-    add("--layer", type=list_of(one_of(kinds)), help=f"{', '.join(kinds)} (default: all)")
+    add("--layer", type=list_of(one_of(KINDS)), help=f"{', '.join(KINDS)} (default: all)")
     add_model_arguments(parser)
     add("--stock", type=one_of(STOCK_KERNELS), help="default: SGLang's for this GPU")
     add("--out", type=Path, metavar="DIR", help=f"default: SGLANG_WAVEFILL_TUNED_DIR, or {FOLDER}")
@@ -103,16 +103,12 @@ def _entries_in(path: Path, bench: "SparseBench", triton: str) -> list[Entry]:
 def _race_all(
     bench: "SparseBench", cases: Sequence[tuple[Layer, int]], stock: str
 ) -> Iterator[Entry]:
-    import torch
-
     from ..bench.tuner import tune
 
     started = time.monotonic()
     for number, (layer, batch) in enumerate(cases, 1):
-        try:
+        with memory_for(f"batch {batch}"):
             entry = tune(bench, layer, batch, stock)
-        except torch.OutOfMemoryError:
-            raise Unsupported(f"the GPU has too little free memory for batch {batch}") from None
         yield entry
         ours, theirs = (us.get(TYPICAL.name) for us in (entry.us, entry.stock_us))
         _say(

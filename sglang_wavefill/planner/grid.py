@@ -31,13 +31,16 @@ class Cut:
     """The last CTA to finish a request merges it."""
 
     @property
+    def family(self) -> str:
+        return "balanced" if self.parts else "tail" if self.whole else "uniform"
+
+    @property
     def brief(self) -> str:
         """
         >>> Cut(nsplit=5, whole=132, one_launch=True).brief
         'tail+join'
         """
-        family = "balanced" if self.parts else "tail" if self.whole else "uniform"
-        return family + ("+join" if self.one_launch else "")
+        return self.family + ("+join" if self.one_launch else "")
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,13 @@ class Grid:
     @property
     def is_legal(self) -> bool:
         """Whether the kernels can run it in a backend's scratch. Every legal grid is right."""
-        cut, tiles = self.cut, self.batch * self.variant.tiles(self.layer.most_keys)
+        cut, tiles = self.cut, self.variant.tiles(self.layer.most_keys)
         if cut.parts:
-            fits = self.batch <= MOST_BALANCED_BATCH and tiles <= MOST_BALANCED_TILES
+            fits = self.batch <= MOST_BALANCED_BATCH and self.batch * tiles <= MOST_BALANCED_TILES
             fits &= 0 < cut.parts <= MOST_PARTS and (cut.nsplit, cut.whole) == (1, 0)
         else:
             fits = 1 <= cut.nsplit <= MAX_NSPLIT and 0 <= cut.whole < self.batch
-        fits &= 1 <= cut.tiles_per_split <= self.variant.tiles(self.layer.most_keys)
+        fits &= 1 <= cut.tiles_per_split <= tiles
         return fits and self.scratch_bytes <= SCRATCH_BYTES
 
     @property

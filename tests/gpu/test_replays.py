@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from sglang_wavefill.decode.synthetic import SM_SCALE
-from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.planner.grid import Cut
-from tests.helpers import SPARSE_KERNELS, ints, launch_for, problem_of
+from tests.helpers import SPARSE_KERNELS, assert_matches, ints, launch_for, problem_of
 
 from .helpers import capture
 
@@ -63,7 +62,8 @@ def test_every_replay_is_right_and_has_the_same_bits(kernel, steps):
     graph, _ = capture(step)
     firsts = [replay(lengths).clone() for lengths, _ in sets]
     for first, (_, reference) in zip(firsts, sets, strict=True):
-        assert max(relative_error(out, reference) for out in first) <= TOLERANCE
+        for out in first:
+            assert_matches(out, reference)
 
     draw, changed = random.Random(1), torch.zeros((), dtype=torch.bool, device="cuda")
     for turn in (draw.randrange(LENGTH_SETS) for _ in range(REPLAYS)):

@@ -4,6 +4,7 @@ import argparse
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -45,18 +46,24 @@ def require_gpu() -> None:
         raise Unsupported("timing needs a GPU and no TRITON_INTERPRET; try `wavefill demo`")
 
 
-def measure_all(cases: Sequence[tuple[str, Callable[[], Row]]]) -> list[Row]:
-    """Each case is a name for its size, and what measures it."""
+@contextmanager
+def memory_for(size: str) -> Iterator[None]:
     import torch
 
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Unsupported(f"the GPU has too little free memory for {size}") from None
+
+
+def measure_all(cases: Sequence[tuple[str, Callable[[], Row]]]) -> list[Row]:
+    """Each case is a name for its size, and what measures it."""
     rows: list[Row] = []
     for size, measure in cases:
         if sys.stderr.isatty():
             print(f"measuring {len(rows) + 1} of {len(cases)}", end="\r", file=sys.stderr)
-        try:
+        with memory_for(size):
             rows.append(measure())
-        except torch.OutOfMemoryError:
-            raise Unsupported(f"the GPU has too little free memory for {size}") from None
     return rows
 
 

@@ -84,12 +84,12 @@ def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[Table, Path]]
         return
     for path in (p for p in paths if p.suffix.lower() == ".json" and not p.name.startswith(".")):
         try:
+            yield read_table(path), path
+        except (BadInput, OSError) as error:
             if is_other_json(path):
                 warn_once(f"{path} is ignored, because it is not a tuned table")
             else:
-                yield read_table(path), path
-        except (BadInput, OSError) as error:
-            refused.append(str(error))
+                refused.append(str(error))
 
 
 def _serves(entry: Entry, layer: Layer) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
+from ...errors import BadInput
 from ...json_files import read_record
 from ..devices import ARCHITECTURES, Architecture, Gpu
 from ..grid import Cut, Grid
@@ -100,7 +101,10 @@ class _Marks(BaseModel):
 
 def is_other_json(path: Path) -> bool:
     """Such as a benchmark's result. What is not even a JSON object counts as a damaged table."""
-    return not read_record(path, _Marks, "a tuned table").model_fields_set
+    try:
+        return not read_record(path, _Marks, "a JSON object").model_fields_set
+    except (BadInput, OSError):
+        return False
 
 
 def add_entry(entry: Entry, path: Path, blank: Table) -> None:
