@@ -42,6 +42,7 @@ class Launched(BaseModel):
 class Trial(Launched):
     """One launch of a sweep."""
 
+    tiles_per_split: int
     us: PositiveFloat
 
 

@@ -47,6 +47,12 @@ def test_without_a_table_what_loses_goes_to_stock():
     assert losers and not any(by_the_model(row).route.ours for row in losers)
 
 
+@pytest.mark.parametrize("heads", [8, 16, 32, 64])
+def test_plans_are_near_the_best_of_the_sweep(heads):
+    rows = [row for row in rows_of(*HEADLINE) if row.heads == heads]
+    assert geometric_mean(r.us["wavefill"] / min(t.us for t in r.sweep) for r in rows) <= 1.04
+
+
 @pytest.mark.parametrize("names", [HEADLINE, *([name] for name in CONFINED)], ids=str)
 def test_the_models_choices_are_near_the_best_of_the_sweep(names):
     rows = rows_of(*names)

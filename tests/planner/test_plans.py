@@ -48,6 +48,8 @@ def test_every_plan_is_legal_and_adds_up(gpu, layer, batch, pins):
     assert grid.ctas == parts * math.ceil(layer.heads / grid.variant.block_h)
     slots = gpu.sms * grid.ctas_per_sm
     assert (plan.waves.count - 1) * slots < grid.ctas <= plan.waves.count * slots
+    assert plan.waves.utilization == pytest.approx(grid.ctas / (plan.waves.count * slots))
+    assert 1 <= cut.nsplit <= math.ceil(layer.most_keys / 32) and cut.tiles_per_split >= 1
     assert 0 < plan.cost.working_ctas <= grid.ctas
     if pins.nsplit or pins.target_ctas:
         assert (cut.parts, cut.whole) == (0, 0)
