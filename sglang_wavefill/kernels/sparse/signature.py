@@ -2,6 +2,7 @@
 
 Triton would otherwise compile anew whenever a count became 1 or a multiple of 16. This way the
 binary that the start-up check ran is the one that serves every batch, layer and page size.
+A tuple's members cannot be exempted, so the kernels take these one by one and pack them again.
 """
 
 _PER_CACHE = (
