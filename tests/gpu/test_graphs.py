@@ -37,7 +37,7 @@ def decode(decoder, problem, cut=None, same_lengths=False):
     """With the planner's cut, or the one given."""
     window, extra = problem.caches
     plan = decoder.plan(Layer(problem.q.shape[1], window.width, extra.width, 128), len(problem.q))
-    grid = replace(plan.grid, cut=cut or plan.grid.cut)
+    grid = replace(plan.grid, cut=cut) if cut else plan.grid  # A copy would be scheduled anew.
     return decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE, same_lengths)
 
 
@@ -93,10 +93,14 @@ def test_the_check_leaves_only_scratch_behind():
 
 def test_work_follows_the_request_and_not_the_context_limit():
     decoder, timer = serving(), Timer()
-    problems = [c128((128,), (8,), width) for width in (64, 8192)]
-    # A step's layers share its schedule.
-    calls = (partial(decode, decoder, problem, same_lengths=True) for problem in problems)
-    at_4k, at_1m = (min(timer.microseconds([call] * LAYERS) for _ in range(5)) for call in calls)
+
+    def per_layer(width):
+        """As in a server, the step's first layer makes the schedule and the rest share it."""
+        problem = c128((128,), (8,), width)
+        step = [partial(decode, decoder, problem, same_lengths=i > 0) for i in range(LAYERS)]
+        return min(timer.microseconds(step) for _ in range(5))
+
+    at_4k, at_1m = per_layer(64), per_layer(8192)
     assert at_1m < at_4k + 1.5  # Walking the wider list would take hundreds.
 
 
