@@ -46,7 +46,7 @@ class Layer:
     window: int
     """The width of the window's index list."""
     capacity: int = 0
-    """The width of the extra cache's index list: a bound on its length, which may be far less."""
+    """A bound on the length of the extra cache's index list, which may be far less."""
     ratio: int = 0
 
     @property
@@ -94,7 +94,7 @@ def heads_per_rank(heads: int, tp: int) -> int:
 def v4_layers(
     heads: int, ratios: Container[int], top_k: int, context_limit: int, window: int = 128
 ) -> list[Layer]:
-    """One of each kind, with index lists as wide as the engine makes them under graphs."""
+    """One of each kind, with index lists wide enough for the limit. The engine's may be wider."""
     c128_width = ceil_div(context_limit, 128 * INDEX_WIDTH_GRAIN) * INDEX_WIDTH_GRAIN
     capacities = {0: 0, 4: top_k, 128: c128_width}
     return [Layer(heads, window, width, r) for r, width in capacities.items() if r in ratios]

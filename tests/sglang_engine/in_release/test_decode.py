@@ -18,9 +18,9 @@ from sglang_wavefill.engines.sglang.v4.releases import SEAM
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.layers import Layer, v4_layers
 from sglang_wavefill.planner.routing import Route
-from sglang_wavefill.planner.tables.table import empty_table, write_table
+from sglang_wavefill.planner.tables.table import empty_table, read_table, write_table
 from tests.helpers import assert_matches, ints, tuned_entry
 
 from . import engine
@@ -181,6 +181,23 @@ def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wav
     swa, c4, c128 = planned.split("; ")
     assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced parts=4, tuned]")
     assert c128 == "c128 stock (flashmla was faster when tuned)"
+
+
+def test_lists_padded_past_the_context_limit_keep_their_table(
+    flagged, tuned, launches, wavefill_log
+):
+    runner = engine.make_runner(flagged, HEADS)
+    (layer,) = v4_layers(HEADS, {128}, 512, runner.model_config.context_len)  # As `tune` has it.
+    table = read_table(tuned / "mine.json")
+    table.entries = [tuned_entry(layer, 3, cut=Cut(parts=7))]
+    write_table(table, tuned / "mine.json")
+    fresh = Step(engine.build(runner))
+    caches = fresh.fill(2, 0)[1], fresh.fill(2, 128)[1]
+    metadata = fresh.backend.forward_metadata.core_attn_metadata
+    metadata.c128_page_indices = torch.nn.functional.pad(caches[1].indices, (0, 64), value=-1)
+    *_, result = (fresh.forward(ratio) for ratio in engine.RATIOS)
+    assert_matches(result, Problem(fresh.q[:, :HEADS], caches, fresh.sinks[:HEADS]).reference())
+    assert wavefill_log()[-1].endswith("parts=7, tuned]") and launches[-1].parts == 7
 
 
 def test_a_steps_layers_share_one_schedule_and_the_next_step_has_its_own(

@@ -1,5 +1,6 @@
 """SGLang's V4 backend, with decode attention done by our kernels. All else is inherited."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from ....planner.plan import Plan
 from ....settings import Settings
 from ...fallback import fall_back
 from ...report import report_batch
-from .releases import LIST_FIELDS, SEAM, layer_ratios, window_page_size
+from .releases import LIST_FIELDS, SEAM, window_page_size
 
 
 class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
-    def __init__(self, runner: Any, decoder: SparseDecoder, settings: Settings) -> None:
+    def __init__(
+        self, runner: Any, layers: Sequence[Layer], decoder: SparseDecoder, settings: Settings
+    ) -> None:
         super().__init__(runner)
         self.decoder, self.settings = decoder, settings
-        self._ratios = set(layer_ratios(self.token_to_kv_pool).values())
+        self._capacities = {layer.ratio: layer.capacity for layer in layers}
         self._plans_by_batch: dict[int, dict[int, Plan]] = {}
         self._last_calls: dict[int, tuple[int, Any]] = {}
 
@@ -64,7 +67,8 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         # Heads past the real ones are uninitialised padding, and the model drops their results.
         batch, heads = len(q), layer.tp_q_head_num
         caches = self._caches(layer.layer_id, ratio, batch)
-        capacity = caches[1].width if ratio else 0
+        # SGLang pads its lists past the context limit, to widths that no tuned table has.
+        capacity = min(caches[-1].width, self._capacities[ratio])
         plan = self.decoder.plan(Layer(heads, caches[0].width, capacity, ratio), batch)
         self._report(ratio, plan)
         if not plan.route.ours:
@@ -100,7 +104,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         plans = self._plans_by_batch.setdefault(plan.batch, {})
         if ratio not in plans:
             plans[ratio] = plan
-            if plans.keys() == self._ratios:
+            if plans.keys() == self._capacities.keys():
                 report_batch([plans[kind] for kind in sorted(plans)])
 
 

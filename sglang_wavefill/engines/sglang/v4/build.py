@@ -55,11 +55,11 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     decoder = SparseDecoder(gpu, device, layers[0].heads, page_sizes, settings.pins, shelf)
     tables = Tables(shelf.describe(layers, settings.pins), found=bool(shelf.in_use(layers)))
     served = Served(f"{layers[0].heads} heads", layers, cost_of_pins, tables)
-    return WavefillV4Backend(runner, decoder, settings), served
+    return WavefillV4Backend(runner, layers, decoder, settings), served
 
 
 def _layers(runner: Any, ratios: set[int]) -> list[Layer]:
-    """As the config describes them. Each launch is planned from its own tensors' shapes."""
+    """As the config describes them, and so as `wavefill plan` and `tune` do."""
     config = runner.model_config
     heads = config.num_attention_heads // get_parallel().attn_tp_size
     if heads > MAX_HEADS:
