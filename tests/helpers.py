@@ -46,7 +46,7 @@ def c4(heads):
 
 def tuned_entry(layer, batch, **changes):
     launch = {"variant": "mma8", "cut": Cut(2), "use_stock": False, "stock": "flashmla"}
-    return Entry(**vars(layer), batch=batch, us={}, stock_us={}, **launch | changes)
+    return Entry(**vars(layer), batch=batch, **{"us": {}, "stock_us": {}} | launch | changes)
 
 
 def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), seed=0):

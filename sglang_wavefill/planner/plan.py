@@ -91,13 +91,13 @@ def plan_sparse(
 ) -> Plan:
     """Never reads lengths, which are all 1 while a graph is captured.
 
-    A pin overrides a tuned entry's launch, but not its route.
+    Under a pin, or at another batch than its own, a tuned entry gives only the route.
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
     variants = variants or variants_for(gpu.architecture, layer.heads, pins.block_h)
     route = choose_route(gpu, layer, batch, pins.force_ours, tuned)
-    if tuned is None or pins.override_tables:
+    if tuned is None or tuned.entry.batch != batch or pins.override_tables:
         return Plan(gpu, cheapest_grid(gpu, layer, batch, pins, variants), pins, route)
     (variant,) = (variant for variant in variants if variant.name == tuned.entry.variant)
     ctas_per_sm = variant.footprint.ctas_per_sm(gpu.architecture)

@@ -42,10 +42,13 @@ def choose_route(
 ) -> Route:
     if force_ours:
         return FORCED
-    if tuned and tuned.entry.use_stock:
-        return Route(False, f"{tuned.entry.stock or 'stock'} was faster when tuned")
-    if tuned and tuned.entry.stock:
-        return Route(True, f"faster than {tuned.entry.stock} when tuned")
+    if tuned:
+        entry = tuned.entry
+        when = "when tuned" if entry.batch == batch else f"when tuned at batch {entry.batch}"
+        if entry.use_stock:
+            return Route(False, f"{entry.stock or 'stock'} was faster {when}")
+        if entry.stock:
+            return Route(True, f"faster than {entry.stock} {when}")
     if not is_measured(gpu):
         if layer.heads >= UNMEASURED_STOCK_HEADS:
             return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")

@@ -82,6 +82,43 @@ def test_only_a_c128_entry_serves_narrower_lists(tmp_path):
     assert not shelf.find(c4(64), 199)
 
 
+def test_the_description_names_the_kinds_that_no_entry_serves(tmp_path):
+    shelf = shelf_of(tmp_path)
+    assert shelf.describe(FLASH.layers()).endswith("table.json")
+    assert shelf.describe(FLASH.layers(context_limit=2 << 20)).endswith("none for c128 layers")
+
+
+def shelf_with(folder, entries):
+    write_table(
+        empty_table(RTX, "3.6.0").model_copy(update={"entries": entries}), folder / "t.json"
+    )
+    return whole_shelf(RTX, "3.6.0", folder)
+
+
+@pytest.mark.parametrize("heads", [16, 32])  # Untuned, the first is ours and the second stock.
+@pytest.mark.parametrize("stock_at", [(), (96,), (104,), (96, 104)], ids=str)
+def test_a_batch_between_two_tuned_ones_is_ours_only_if_both_are(tmp_path, heads, stock_at):
+    layer = c4(heads)
+    entries = [tuned_entry(layer, b, use_stock=b in (*stock_at, 8, 256)) for b in (8, 96, 104, 256)]
+    shelf = shelf_with(tmp_path, [*entries, tuned_entry(Layer(heads, 128), 101)])
+    plan = plan_sparse(RTX, layer, 100, tuned=shelf.find(layer, 100))
+    assert plan.route.ours == (not stock_at) and "when tuned at batch" in plan.route.reason
+    assert plan.table is None and plan.grid == plan_sparse(RTX, layer, 100).grid
+    assert not shelf.find(layer, 7) and not shelf.find(layer, 257)
+    assert shelf.describe([layer]).startswith("4 tuned launches")
+
+
+def test_a_win_on_contexts_past_the_servers_limit_does_not_count(tmp_path):
+    times = {
+        "us": {"typical": 11, "short": 11, "long": 10, "uneven": 1},
+        "stock_us": {"typical": 10, "short": 10, "long": 20, "uneven": 10},
+    }
+    shelf = shelf_with(tmp_path, [tuned_entry(FLASH.layers(4)[2], 8, **times)])
+    limits = (8_192, 32_768, 65_536, None)
+    found = (shelf.find(FLASH.layers(4, limit)[2], 8) for limit in limits)
+    assert [each.entry.use_stock for each in found] == [True, True, False, False]
+
+
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_the_shipped_tables_cover_v4_flash_on_their_own_card(card):
     shelf = whole_shelf(GPUS[card], "3.6.0", None)

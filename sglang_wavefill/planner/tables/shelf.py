@@ -1,7 +1,7 @@
 """Finds the entries that apply to a card, among the operator's tables and the shipped ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -31,27 +31,46 @@ class Shelf:
     """What is wrong with each file that could not be read."""
 
     def find(self, layer: Layer, batch: int) -> Found | None:
+        """The batch's own entry, or else a neighbour's, of which only the route applies.
+
+        SGLang also captures its request limit, which may be any number. Between two tuned
+        batches, the verdict that is less in our favour holds.
+        """
+        if own := self._own(layer, batch):
+            return own
+        below = sorted((b for b in self.by_batch if b < batch), reverse=True)
+        above = sorted(b for b in self.by_batch if b > batch)
+        lower, upper = (next(self._entries(layer, side), None) for side in (below, above))
+        if not (lower and upper):
+            return None
+        return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
+
+    def in_use(self, layers: Iterable[Layer]) -> list[Found]:
+        return [found for layer in layers for found in self._entries(layer, self.by_batch)]
+
+    def describe(self, layers: Sequence[Layer], pins: Pins = NO_PINS) -> str:
+        if not (found := self.in_use(layers)):
+            return f"no tuned table for this shape on {self.key}"
+        files = ", ".join(dict.fromkeys(each.file for each in found))
+        if missed := [layer.kind for layer in layers if not self.in_use([layer])]:
+            files += f", but none for {' or '.join(missed)} layers"
+        if pins.override_tables:
+            return f"pins override the tuned launches, so only routes come from {files}"
+        return f"{len(found)} tuned launches from {files}"
+
+    def _entries(self, layer: Layer, batches: Iterable[int]) -> Iterator[Found]:
+        return filter(None, (self._own(layer, batch) for batch in batches))
+
+    def _own(self, layer: Layer, batch: int) -> Found | None:
         """An entry that raced no stock kernel takes its route from the next that did."""
         found = [each for each in self.by_batch.get(batch, ()) if _serves(each.entry, layer)]
         if not found:
             return None
         entry, file = found[0]
-        judge = next((each.entry for each in found if each.entry.stock), entry)
-        if not (entry.stock or entry.use_stock):
-            entry = entry.model_copy(update={"stock": judge.stock, "use_stock": judge.use_stock})
-        return Found(entry, file)
-
-    def in_use(self, layers: Iterable[Layer]) -> list[Found]:
-        found = (self.find(layer, batch) for layer in layers for batch in self.by_batch)
-        return list(filter(None, found))
-
-    def describe(self, layers: Iterable[Layer], pins: Pins = NO_PINS) -> str:
-        if not (found := self.in_use(layers)):
-            return f"no tuned table for this shape on {self.key}"
-        files = ", ".join(dict.fromkeys(each.file for each in found))
-        if pins.override_tables:
-            return f"pins override the tuned launches, so only routes come from {files}"
-        return f"{len(found)} tuned launches from {files}"
+        raced = (each.entry for each in found if each.entry.stock)
+        judge = entry if entry.use_stock else next(raced, entry)
+        verdict = {"stock": judge.stock, "use_stock": judge.use_stock or judge.loses_within(layer)}
+        return Found(entry.model_copy(update=verdict), file)
 
 
 def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:

@@ -1,6 +1,7 @@
 """A tuned table, as it is stored. docs/tuning.md describes the format."""
 
 import fcntl
+import math
 import os
 import re
 from pathlib import Path
@@ -38,6 +39,16 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
     @property
     def layer(self) -> Layer:
         return Layer(self.heads, self.window, self.capacity, self.ratio)
+
+    def loses_within(self, layer: Layer) -> bool:
+        """Whether stock wins under a lower context limit, on the contexts that still fit."""
+        lead = sum(
+            weight * math.log(self.stock_us[contexts.name] / self.us[contexts.name])
+            for contexts, weight in layer.context_mix().items()
+            if contexts.name in self.us.keys() & self.stock_us.keys()
+            and layer.lengths_at(contexts) == self.layer.lengths_at(contexts)
+        )
+        return layer.capacity < self.capacity and lead < 0
 
     def runs_on(self, sm: Architecture) -> bool:
         return any(

@@ -14,6 +14,7 @@ from sglang_wavefill import SparseCache
 from sglang_wavefill.decode import decoder
 from sglang_wavefill.decode.synthetic import Problem
 from sglang_wavefill.decode.verdict import relative_error
+from sglang_wavefill.engines.sglang.v4 import build
 from sglang_wavefill.engines.sglang.v4.releases import SEAM
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import GPUS
@@ -156,6 +157,17 @@ def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
     assert "no tuned table for this shape on sm90 with 131 SMs" in active
 
 
+@pytest.mark.parametrize(("shared", "heads"), [(True, 2), (False, HEADS)])
+def test_the_check_has_the_heads_that_context_parallel_ranks_decode(
+    flagged, shared, heads, wavefill_log, monkeypatch
+):
+    runner = engine.make_runner(flagged, HEADS)
+    ranks = engine.overriding(build.get_parallel(), attn_cp_size=2, enable_cp_decode_attn_tp=shared)
+    monkeypatch.setattr(build, "get_parallel", lambda: ranks)
+    engine.build(runner)
+    assert f"kernel for {heads} heads" in wavefill_log()[0]
+
+
 @pytest.fixture
 def tuned(tmp_path, monkeypatch):
     """C4 is balanced and C128 is stock. A second file is damaged."""
@@ -177,7 +189,7 @@ def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wav
     assert isinstance(results[2], str) and launches[1].parts == 4
     refused, active, planned = wavefill_log()
     assert f"{tuned / 'cut short.json'} is not a tuned table" in refused
-    assert f"2 tuned launches from {tuned / 'mine.json'}" in active
+    assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa layers" in active
     swa, c4, c128 = planned.split("; ")
     assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced parts=4, tuned]")
     assert c128 == "c128 stock (flashmla was faster when tuned)"

@@ -60,8 +60,10 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
 
 def _layers(runner: Any, ratios: set[int]) -> list[Layer]:
     """As the config describes them, and so as `wavefill plan` and `tune` do."""
-    config = runner.model_config
-    heads = config.num_attention_heads // get_parallel().attn_tp_size
+    config, parallel = runner.model_config, get_parallel()
+    heads = config.num_attention_heads // parallel.attn_tp_size
+    if parallel.enable_cp_decode_attn_tp:  # Context-parallel ranks then share decode's heads too.
+        heads //= parallel.attn_cp_size
     if heads > MAX_HEADS:
         raise Unsupported(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
     return v4_layers(heads, ratios, config.hf_text_config.index_topk, config.context_len)
