@@ -52,7 +52,8 @@ class Shelf:
         if not (found := self.in_use(layers)):
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in found))
-        if missed := [layer.kind for layer in layers if not self.in_use([layer])]:
+        served = {each.entry.ratio for each in found}
+        if missed := [layer.kind for layer in layers if layer.ratio not in served]:
             files += f", but none for {' or '.join(missed)} layers"
         if pins.override_tables:
             return f"pins override the tuned launches, so only routes come from {files}"

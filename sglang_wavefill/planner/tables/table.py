@@ -42,13 +42,15 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
 
     def loses_within(self, layer: Layer) -> bool:
         """Whether stock wins under a lower context limit, on the contexts that still fit."""
+        if layer.capacity >= self.capacity:
+            return False
         lead = sum(
-            weight * math.log(self.stock_us[contexts.name] / self.us[contexts.name])
+            weight * (math.log(self.stock_us[contexts.name]) - math.log(self.us[contexts.name]))
             for contexts, weight in layer.context_mix().items()
             if contexts.name in self.us.keys() & self.stock_us.keys()
             and layer.lengths_at(contexts) == self.layer.lengths_at(contexts)
         )
-        return layer.capacity < self.capacity and lead < 0
+        return lead < 0
 
     def runs_on(self, sm: Architecture) -> bool:
         return any(
