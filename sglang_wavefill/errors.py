@@ -1,4 +1,4 @@
-"""The two ways in which wavefill declines."""
+"""The ways in which wavefill declines."""
 
 
 class BadInput(ValueError):
@@ -7,3 +7,7 @@ class BadInput(ValueError):
 
 class Unsupported(RuntimeError):
     """Something that our kernels cannot serve here. The message says why."""
+
+
+class Failed(RuntimeError):
+    """A server that did not do what was asked of it, or a check that did not pass."""

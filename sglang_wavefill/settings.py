@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -28,6 +29,13 @@ SECOND_NAMES = {
 }
 SECOND_PREFIX = "SGLANG_SM120_MMA_"
 MAX_COUNT = 65_536
+
+
+class BadSettings(BadInput):
+    def __init__(self, problems: dict[str, str]) -> None:
+        super().__init__("; ".join(problems.values()))
+        self.problems = problems
+        """By variable."""
 
 
 def _bare(value: Any) -> Any:
@@ -63,7 +71,7 @@ class Settings(BaseSettings):
     """`None` is `auto`."""
 
     model_config = SettingsConfigDict(
-        frozen=True, alias_generator=AliasGenerator(validation_alias=_names)
+        frozen=True, extra="ignore", alias_generator=AliasGenerator(validation_alias=_names)
     )
 
     target_ctas: Annotated[Count | None, Auto] = None
@@ -79,22 +87,27 @@ class Settings(BaseSettings):
         return Pins(self.nsplit, self.target_ctas, self.block_h, force_ours=self.route == "ours")
 
 
-def load_settings() -> Settings:
-    """Raises `BadInput` naming every misspelt variable or bad value."""
-    environment = {name.upper(): value for name, value in os.environ.items()}
-    problems = [problem for name in environment if (problem := _misspelling(name))]
+FIELDS = {str(name): field for field in Settings.model_fields for name in _names(field).choices}
+"""The field that each variable sets."""
+
+
+def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
+    """`variables` override the environment. Raises `BadSettings` for misspelt or bad ones."""
+    environment = {name.upper(): v for name, v in {**os.environ, **(variables or {})}.items()}
+    problems = {name: problem for name in environment if (problem := _misspelling(name))}
     for name in environment.keys() - SECOND_NAMES.values():
         if name.startswith(SECOND_PREFIX):  # Perhaps a slip, perhaps meant for that older kernel.
             warn_once(f"{name} is ignored; only {' and '.join(SECOND_NAMES.values())} are read")
     try:
-        settings = Settings()
+        given: dict[str, Any] = {name: environment[name] for name in environment.keys() & FIELDS}
+        settings = Settings(**given)
     except ValidationError as error:
         for failure in error.errors():
             name, advice = str(failure["loc"][0]), failure["msg"].removeprefix("Value error, ")
             name = name if name in environment else SECOND_NAMES[name]
-            problems.append(f"{name}={environment[name]!r}: {advice}")
+            problems[name] = f"{name}={environment[name]!r}: {advice}"
     if problems:
-        raise BadInput("; ".join(problems))
+        raise BadSettings(problems)
     return settings
 
 

@@ -16,18 +16,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from models import DENSE, dense_config, v4_config
+from dummy_model import add_model_arguments, write_model
 
-HERE = Path(__file__).resolve().parent
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TIMEOUT_S = 400
 
 
 def parse_options(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    model = parser.add_mutually_exclusive_group(required=True)
-    model.add_argument("--heads", type=int, choices=(16, 64), help="of a V4-Flash rank")
-    model.add_argument("--model", choices=DENSE, help="a dense model instead")
+    add_model_arguments(parser)
     parser.add_argument("--stock", help="a backend to name in both arms, in place of the default")
     parser.add_argument("--control", help="for logprobs.py: a second stock backend to compare")
     parser.add_argument("--context-limit", type=int, default=4_096)
@@ -63,10 +60,7 @@ class Server:
         folder = args.work / arm
         self.ours, self.shim = ours, f"{shim} pad" if args.heads == 16 else shim
         self.log, self.port = folder / "server.log", _free_port()
-        config = dense_config(args.model, layers) if args.model else v4_config(args.heads, layers)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(config))
-        _declare_shim(folder)
+        config = write_model(folder, args, layers)
         backend = f"--attention-backend {args.stock} " if args.stock else ""
         if ours:
             backend += f"--{'decode-' if args.stock else ''}attention-backend wavefill "
@@ -85,7 +79,7 @@ class Server:
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
         command += ["--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--nccl-port", str(_free_port()), *self.flags.split()]
-        paths = filter(None, (str(folder), str(HERE), os.environ.get("PYTHONPATH")))
+        paths = filter(None, (str(folder), os.environ.get("PYTHONPATH")))
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
             "BENCH_SHIM": self.shim,
@@ -142,11 +136,3 @@ def _free_port() -> int:
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
-
-
-def _declare_shim(folder: Path) -> None:
-    """An entry point that only this server's path holds, so that the shim is never installed."""
-    record = folder / "server_shim-0.dist-info"
-    record.mkdir(exist_ok=True)
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
-    (record / "entry_points.txt").write_text("[sglang.srt.plugins]\nshim = server_shim:register\n")

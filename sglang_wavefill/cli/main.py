@@ -6,15 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import BadInput, Unsupported
-from . import bench, demo, plan, tune
+from ..errors import BadInput, Failed, Unsupported
+from . import ab, bench, check, demo, plan, tune
+
+COMMANDS = {"plan": plan, "check": check, "bench": bench, "tune": tune, "ab": ab, "demo": demo}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("wavefill", description="Wave-aware decode attention.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in (("plan", plan), ("bench", bench), ("tune", tune), ("demo", demo)):
+    for name, module in COMMANDS.items():
         # An abbreviation would let `plan --context` pass for `--context-limit`.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -32,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (BadInput, OSError, Unsupported) as error:
+    except (BadInput, Failed, OSError, Unsupported) as error:
         print(f"wavefill: {error}", file=sys.stderr)
-        return 1 if isinstance(error, Unsupported) else 2
+        return 1 if isinstance(error, Failed | Unsupported) else 2
     except KeyboardInterrupt:
         return 130
     return 0

@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from ..errors import BadInput
 from ..planner.layers import MAX_CONTEXT
@@ -11,6 +13,7 @@ from ..settings import MAX_COUNT
 
 MAX_LIST_ITEMS = 1_024
 CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
+CHART_FORMATS = (".png", ".svg", ".pdf")
 Item = TypeVar("Item")
 
 
@@ -52,6 +55,21 @@ def list_of(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return parse_list
 
 
+def server_url(text: str) -> str:
+    """
+    >>> server_url("localhost:30000/v1/"), server_url(" HTTPS://gpu-1/generate")
+    ('http://localhost:30000', 'https://gpu-1')
+    """
+    try:
+        url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username:
+            path = url.path.rstrip("/").removesuffix("/generate").removesuffix("/v1")
+            return f"{url.scheme}://{url.netloc}{path}"
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a URL like http://127.0.0.1:30000")
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
@@ -80,3 +98,12 @@ def refuse(args: argparse.Namespace, why: str, *options: str) -> None:
     for option in options:
         if getattr(args, option.removeprefix("--").replace("-", "_")) not in (None, "auto"):
             raise BadInput(f"{option} {why}")
+
+
+def require_outputs(chart: Path | None, *others: Path | None) -> None:
+    """Before measuring, so that no run is lost to a slip in its last step."""
+    for path in filter(None, (*others, chart)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise BadInput(f"{path} must be a file in a folder that exists")
+    if chart and chart.suffix.lower() not in CHART_FORMATS:
+        raise BadInput(f"--chart {chart} must end in one of {', '.join(CHART_FORMATS)}")

@@ -1,6 +1,8 @@
-"""Tables for people."""
+"""Tables and progress, for people."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 
 def format_table(rows: Sequence[Mapping[str, object]]) -> str:
@@ -15,3 +17,9 @@ def format_table(rows: Sequence[Mapping[str, object]]) -> str:
     lines = [headings, *([str(row.get(heading, "-")) for heading in headings] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+
+
+def say(progress: str) -> None:
+    """A terminal that has hung up must not stop the work, or its cleaning up."""
+    with suppress(OSError):
+        print(progress, file=sys.stderr, flush=True)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,16 +14,16 @@ from ..planner.grid import MOST_BALANCED_BATCH
 from ..planner.layers import TYPICAL, Layer
 from ..planner.models import Model, load_model
 from ..planner.tables.table import Entry, add_entry, empty_table, file_name, read_table
+from ..serving.ranks import GRAPH_BATCHES
 from ..settings import load_settings
 from .bench.common import chosen, memory_for, require_gpu
 from .bench.sparse import KINDS, STOCK_KERNELS
 from .options import add_model_arguments, count, list_of, one_of, refuse
+from .table import say
 
 if TYPE_CHECKING:
     from ..bench.sparse import SparseBench
 
-# Those that SGLang captures by default.
-BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
 FOLDER = Path("wavefill-tuned")
 
 
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     args.stock = args.stock or ("flashmla" if bench.gpu.architecture == SM90 else "flashinfer")
     summaries = [_tune_rank(bench, layers, folder, args) for layers in ranks]
     if why := bench.skipped.get(args.stock):
-        _say(f"{args.stock} could not be raced, so earlier routing stands: {why}")
+        say(f"{args.stock} could not be raced, so earlier routing stands: {why}")
     if args.json:
         print(json.dumps(summaries, indent=2))
         return
@@ -78,9 +77,9 @@ def _tune_rank(
     path = folder / file_name(bench.gpu, triton.__version__, layers[0].heads)
     held = _entries_in(path, bench, triton.__version__)
     done = {(e.layer, e.batch) for e in held if e.stock == args.stock and not args.again}
-    cases = [(layer, batch) for batch in args.batch or BATCHES for layer in layers]
+    cases = [(layer, batch) for batch in args.batch or GRAPH_BATCHES for layer in layers]
     cases = [case for case in cases if case not in done]
-    _say(f"{layers[0].heads} heads on {bench.gpu}: {len(cases)} races, into {path}")
+    say(f"{layers[0].heads} heads on {bench.gpu}: {len(cases)} races, into {path}")
     for entry in _race_all(bench, cases, args.stock):
         add_entry(entry, path, empty_table(bench.gpu, triton.__version__))
     entries = read_table(path).entries
@@ -111,13 +110,9 @@ def _race_all(
             entry = tune(bench, layer, batch, stock)
         yield entry
         ours, theirs = (us.get(TYPICAL.name) for us in (entry.us, entry.stock_us))
-        _say(
+        say(
             f"[{number}/{len(cases)}, {time.monotonic() - started:.0f} s] "
             f"{layer.kind} batch {batch}: {entry.variant} {entry.cut.brief} {ours} us"
             + (f", {stock} {theirs} us" if theirs else f", no {stock} ({bench.skipped[stock]})")
             + (", stock wins" if entry.use_stock else "")
         )
-
-
-def _say(progress: str) -> None:
-    print(progress, file=sys.stderr, flush=True)

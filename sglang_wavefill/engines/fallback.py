@@ -3,6 +3,7 @@
 from ..errors import Unsupported
 from ..log import warn_once
 from ..settings import Settings
+from .board import board
 
 
 def fall_back(reason: str, settings: Settings) -> None:
@@ -10,3 +11,4 @@ def fall_back(reason: str, settings: Settings) -> None:
     if settings.strict:
         raise Unsupported(f"wavefill: SGLANG_WAVEFILL_STRICT forbids keeping stock: {reason}")
     warn_once(f"keeping stock attention: {reason}")
+    board.post_state("stock", reason)

@@ -1,6 +1,5 @@
 """The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,12 +15,11 @@ from ..planner.dense.layers import DenseLayer
 from ..planner.dense.plan import DensePlan
 from ..planner.devices import Gpu
 from ..planner.layers import Layer
-from ..planner.pins import Pins
+from ..planner.pins import Pins, pins_warning
 from ..planner.plan import Plan
-from ..planner.routing import is_measured
+from ..planner.routing import is_measured, unmeasured_warning
 from ..settings import Settings
-
-SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
+from .board import board
 
 
 class Tables(NamedTuple):
@@ -45,32 +43,24 @@ def report_start(
     seconds: float,
 ) -> None:  # fmt: skip
     tables = served.tables
-    logger.info(
-        f"wavefill active: version {__version__}, {engine}, torch {torch.__version__}, "
+    detail = (
+        f"version {__version__}, {engine}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, on {decoder.gpu}; "
         f"{'tuned' if decoder.tuned else 'plain'} kernel for {served.description}, "
         f"checked to {decoder.checked_error:.1e}; "
         f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
         + (f"; {tables.description}" if tables else "")
     )
+    logger.info(f"wavefill active: {detail}")
+    board.post_start(detail, str(decoder.gpu), settings)
     if not is_measured(decoder.gpu) and not (tables and tables.found):
-        advice = "Measure it with `wavefill tune`" if tables else "Compare by `wavefill bench`"
-        warn_once(f"{decoder.gpu} is unmeasured, so plans are estimates. {advice}")
+        warn_once(unmeasured_warning(decoder.gpu, tunable=bool(tables)))
     if str(decoder.pins):
-        ratios = {
-            (layer.kind, batch): served.cost_of_pins(decoder.gpu, layer, batch, decoder.pins)
-            for layer in served.layers
-            for batch in SAMPLE_BATCHES
-        }
-        mean = statistics.geometric_mean(ratios.values())
-        (kind, batch), worst = max(ratios.items(), key=lambda item: item[1])
-        warn_once(
-            f"pinned {decoder.pins} overrides the planner; predicted attention time is "
-            f"{mean - 1:+.0%} on average, and {worst - 1:+.0%} at worst ({kind}, batch {batch})"
-        )
+        warn_once(pins_warning(decoder.pins, decoder.gpu, served.layers, served.cost_of_pins))
     if settings.tuned_dir and not tables:
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
 
 
 def report_batch(plans: Sequence[Plan] | Sequence[DensePlan]) -> None:
     logger.info(f"wavefill plan, batch {plans[0].batch}: {'; '.join(p.summary() for p in plans)}")
+    board.post_plans(plans)

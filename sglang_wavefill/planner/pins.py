@@ -1,8 +1,14 @@
 """An operator's overrides of the planner."""
 
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from .devices import Gpu
 from .occupancy import ceil_div
+
+SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
 
 
 @dataclass(frozen=True)
@@ -34,3 +40,20 @@ class Pins:
 
 
 NO_PINS = Pins()
+
+
+def pins_warning(
+    pins: Pins, gpu: Gpu, layers: Iterable[Any], cost: Callable[[Gpu, Any, int, Pins], float]
+) -> str:
+    """`cost` is the `cost_of_pins` of the layers' family."""
+    ratios = {
+        (layer.kind, batch): cost(gpu, layer, batch, pins)
+        for layer in layers
+        for batch in SAMPLE_BATCHES
+    }
+    mean = statistics.geometric_mean(ratios.values())
+    (kind, batch), worst = max(ratios.items(), key=lambda item: item[1])
+    return (
+        f"pinned {pins} overrides the planner; predicted attention time is "
+        f"{mean - 1:+.0%} on average, and {worst - 1:+.0%} at worst ({kind}, batch {batch})"
+    )

@@ -1,13 +1,15 @@
 """Whether a layer kind and batch goes to our kernels or stays on the stock ones."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from ..errors import Unsupported
 from .devices import SM90, Gpu
 from .layers import Layer
 
 if TYPE_CHECKING:
-    from .tables.shelf import Found
+    from .tables.shelf import Found, Shelf
 
 UNMEASURED_STOCK_HEADS = 32
 # Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
@@ -58,3 +60,22 @@ def choose_route(
     if batch > limit:
         return Route(False, f"FlashMLA can be faster past batch {limit}")
     return Route(True, "faster than FlashMLA on an H100")
+
+
+def require_some_route(gpu: Gpu, layers: Iterable[Layer], force_ours: bool, shelf: "Shelf") -> None:
+    """A server on which nothing would be ours keeps the stock backend."""
+    routes = [
+        choose_route(gpu, layer, batch, force_ours, shelf.find(layer, batch))
+        for layer in layers
+        for batch in (1, *shelf.by_batch)
+    ]
+    if not any(route.ours for route in routes):
+        raise Unsupported(
+            f"every layer is routed to stock on {gpu}: {routes[0].reason}. "
+            f"`wavefill tune` races ours against it, and {FORCED.reason} insists on ours"
+        )
+
+
+def unmeasured_warning(gpu: Gpu, tunable: bool) -> str:
+    advice = "Measure it with `wavefill tune`" if tunable else "Compare by `wavefill bench`"
+    return f"{gpu} is unmeasured, so plans are estimates. {advice}"

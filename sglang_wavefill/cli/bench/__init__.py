@@ -1,7 +1,6 @@
 """Time our kernels beside every installed stock kernel and the read floor."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -11,11 +10,10 @@ from ...errors import BadInput
 from ...planner.dense.models import DenseModel
 from ...planner.layers import MAX_CONTEXT, TYPICAL_CONTEXT
 from ...planner.models import load_model
-from ..options import add_model_arguments, count, list_of, one_of
+from ..options import CHART_FORMATS, add_model_arguments, count, list_of, one_of, require_outputs
 from . import dense, sparse
 
 FAMILIES = {"sparse": sparse, "dense": dense}
-CHART_FORMATS = (".png", ".svg", ".pdf")
 LOAD_OPTIONS = ("--load", "--save", "--chart", "--json")
 
 
@@ -48,24 +46,13 @@ def _mix(text: str) -> Mix:
 
 
 def run(args: argparse.Namespace) -> None:
-    _check_outputs(args)
+    require_outputs(args.chart, args.save)
     family, results = _load(args) if args.load else _measure(args)
     if args.save:
         args.save.write_text(results.model_dump_json() + "\n", encoding="utf-8")
     print(results.model_dump_json(indent=2) if args.json else family.report(results))
     if args.chart:
         family.draw(results, args.chart)
-
-
-def _check_outputs(args: argparse.Namespace) -> None:
-    """Before measuring, so that no run is lost to a slip in its last step."""
-    for path in filter(None, (args.save, args.chart)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise BadInput(f"{path} must be a file in a folder that exists")
-    if args.chart and args.chart.suffix.lower() not in CHART_FORMATS:
-        raise BadInput(f"--chart {args.chart} must end in one of {', '.join(CHART_FORMATS)}")
-    if args.chart and not find_spec("matplotlib"):
-        raise BadInput("--chart needs matplotlib: pip install matplotlib")
 
 
 def _load(args: argparse.Namespace) -> tuple[ModuleType, Provenance]:

@@ -16,11 +16,9 @@ from typing import Any
 from ...errors import BadInput, Unsupported
 from ...log import warn_once
 from . import missing_hook
+from .modes import NAME, flag_obstacle, flagged_fields
 
-NAME = "wavefill"
 MARK = "_wavefill"
-V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
-FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 
 
 def register() -> None:
@@ -57,10 +55,7 @@ def _hook_arguments(hook: Callable[..., None]) -> None:
 
 
 def _take_flag(args: Any, obstacle: str | None) -> None:
-    if args.prefill_attention_backend == NAME:
-        raise BadInput("wavefill does not serve prefill: use --attention-backend wavefill")
-    fields = [field for field in FLAG_FIELDS if getattr(args, field) == NAME]
-    if not fields:
+    if not (fields := flagged_fields(args)):
         return
     from ...settings import load_settings
     from ..fallback import fall_back
@@ -68,11 +63,7 @@ def _take_flag(args: Any, obstacle: str | None) -> None:
     settings = load_settings()  # A bad one stops start-up here, before any weights load.
     for field in fields:
         setattr(args, field, None)
-    if getattr(args, "use_ray", False):
-        obstacle = "SGLang's Ray workers load no plugins"
-    elif args.decode_attention_backend not in (None, *V4_NAMES):
-        obstacle = f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
-    if obstacle:
+    if obstacle := flag_obstacle(args) or obstacle:
         fall_back(obstacle, settings)
     else:
         setattr(args, MARK, True)

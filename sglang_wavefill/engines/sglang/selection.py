@@ -1,6 +1,7 @@
 """Decides, once per backend instance, between our backend and the stock one."""
 
 import time
+from functools import cache
 from typing import Any
 
 import sglang
@@ -8,25 +9,27 @@ import sglang
 from ...errors import Unsupported
 from ...log import logger, warn_once
 from ...settings import Settings, load_settings
+from ..board import board
 from ..fallback import fall_back
 from ..report import Served, report_start
 from . import missing_hook
-
-TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")
+from .modes import IDLE, TESTED_RELEASES, require_served_mode
 
 
 def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     """`stock` is what SGLang's factory `name` has built for this runner, just before `started`."""
     if runner.is_draft_worker:
         return stock  # The target's own line says why a speculative server is stock.
+    _publish_status(runner.server_args.enable_metrics)
     if runner.server_args.disaggregation_mode == "prefill":
-        logger.info("wavefill idle: a prefill server does not decode")
+        logger.info(f"wavefill idle: {IDLE}")
+        board.post_state("idle", IDLE)
         return stock
     settings = load_settings()
     try:
         if name != "dsv4" and _only_prefills(name, runner):
             return stock
-        _require_supported_mode(runner)
+        require_served_mode(runner.server_args, speculates=not runner.spec_algorithm.is_none())
         backend, served = _build(name, stock, runner, settings)
     except Unsupported as error:
         fall_back(str(error), settings)
@@ -50,12 +53,16 @@ def _only_prefills(name: str, runner: Any) -> bool:
     return bool(name == prefill != decode)
 
 
-def _require_supported_mode(runner: Any) -> None:
-    args = runner.server_args
-    if not runner.spec_algorithm.is_none():
-        raise Unsupported("speculative decoding verifies in place of decoding, which is not served")
-    if args.enable_deterministic_inference or args.rl_on_policy_target:
-        raise Unsupported("deterministic inference needs bits that do not depend on the batch")
+@cache
+def _publish_status(with_metrics: bool) -> None:
+    """Only a server with the flag gets here, so no other is touched."""
+    from .server_info import publish_in_server_info
+
+    publish_in_server_info()
+    if with_metrics:
+        from ..metrics import Metrics
+
+        board.readers.append(Metrics("sglang:wavefill_").show)
 
 
 def _build(name: str, stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:

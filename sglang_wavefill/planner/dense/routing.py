@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from ...errors import Unsupported
 from ..devices import Gpu
-from ..routing import FORCED, Route, is_measured
+from ..routing import FORCED, HOW_TO_FORCE, Route, is_measured
 from .layers import DenseLayer
 
 # Past this, each further head tile reads and multiplies every key again, and kernels that take 64
@@ -27,3 +28,12 @@ def choose_dense_route(
     if default_is_triton:
         return Route(True, "faster than SGLang's Triton backend on an H100")
     return Route(False, f"with {heads}, FlashAttention 3 can be faster on an H100")
+
+
+def require_dense_route(
+    gpu: Gpu, layers: Iterable[DenseLayer], force_ours: bool, default_is_triton: bool
+) -> Route:
+    route = choose_dense_route(gpu, layers, force_ours, default_is_triton)
+    if not route.ours:
+        raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")
+    return route

@@ -10,10 +10,10 @@ from ....decode.dense.decoder import DenseDecoder
 from ....decode.device import describe_gpu
 from ....errors import Unsupported
 from ....planner.dense.plan import cost_of_pins
-from ....planner.dense.routing import choose_dense_route
-from ....planner.routing import HOW_TO_FORCE
+from ....planner.dense.routing import require_dense_route
 from ....settings import Settings
 from ...report import Served
+from ..modes import require_dense_mode
 from .backend import take_over_decode
 from .model import read_model
 from .pools import Pool
@@ -37,9 +37,7 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
     device = torch.device(runner.device, runner.gpu_id)
     gpu = describe_gpu(device, settings.sm_count)
     layers = [kind.layer for kind in kinds]
-    route = choose_dense_route(gpu, layers, settings.pins.force_ours, stock_name == TRITON)
-    if not route.ours:
-        raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")
+    require_dense_route(gpu, layers, settings.pins.force_ours, stock_name == TRITON)
     decoder = DenseDecoder(gpu, device, kinds, settings.pins)
     for translated in {site.own_slots for site in sites.values()}:
         check_packing(device, translated)
@@ -51,14 +49,11 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
 
 def _require_plain_mode(runner: Any) -> None:
     parallel, execution = runtime_context.get_parallel(), runtime_context.get_exec()
-    modes = {
-        "context parallelism": parallel.attn_dcp_size > 1 or parallel.enable_prefill_cp,
-        "two-batch overlap": execution.overlap.enable_two_batch_overlap,
-        "a diffusion language model": execution.dllm.dllm_algorithm,
-        "an encoder-decoder model": runner.model_config.is_encoder_decoder,
-        "unified KV memory": runtime_context.get_memory().enable_unified_memory,
-        "the NVIDIA megakernel": getattr(runner.server_args, "enable_nvidia_megakernel", False),
-    }
-    for mode, active in modes.items():
-        if active:
-            raise Unsupported(f"{mode} is not served")
+    require_dense_mode(
+        context_parallel=parallel.attn_dcp_size > 1 or parallel.enable_prefill_cp,
+        two_batch_overlap=execution.overlap.enable_two_batch_overlap,
+        diffusion=bool(execution.dllm.dllm_algorithm),
+        encoder_decoder=runner.model_config.is_encoder_decoder,
+        unified_memory=runtime_context.get_memory().enable_unified_memory,
+        megakernel=getattr(runner.server_args, "enable_nvidia_megakernel", False),
+    )

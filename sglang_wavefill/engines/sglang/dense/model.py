@@ -11,10 +11,9 @@ from ....decode.dense.arguments import FP8S, HALVES, MAX_LOGIT_CAP
 from ....decode.dense.kind import Kind
 from ....errors import Unsupported
 from ....planner.dense.layers import DenseLayer
+from ..modes import require_plain_architecture
 from .pools import Pool
 
-# These read the stock backend's decode metadata themselves, or add to its scores.
-SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
 SINK_NAMES = ("sinks", "attention_sink_bias")
 SPECIAL_ATTRIBUTES = {
     "is_cross_attention": "cross-attention",
@@ -34,8 +33,7 @@ class Site:
 def read_model(runner: Any, pool: Pool) -> tuple[dict[int, Site], list[Kind]]:
     """The site of each layer id, and each kind of kernel that the model will call."""
     architecture = runner.model_config.hf_config.architectures[0]
-    if architecture.startswith(SPECIAL_ARCHITECTURES):
-        raise Unsupported(f"{architecture} needs more of its backend than plain attention")
+    require_plain_architecture(architecture)
     if runner.dtype not in HALVES:
         raise Unsupported(f"the model runs in {runner.dtype}, not bfloat16 or float16")
     sites: dict[int, Site] = {}

@@ -12,7 +12,7 @@ from ....errors import Unsupported
 from ....log import warn_once
 from ....planner.layers import LAYER_KINDS, MAX_HEADS, Layer, v4_layers
 from ....planner.plan import cost_of_pins
-from ....planner.routing import FORCED, choose_route
+from ....planner.routing import require_some_route
 from ....planner.tables.shelf import load_shelf
 from ....settings import Settings
 from ...report import Served, Tables
@@ -39,16 +39,7 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     shelf = load_shelf(gpu, triton.__version__, settings.tuned_dir)
     for problem in shelf.refused:
         warn_once(f"a tuned table is refused: {problem}")
-    routes = [
-        choose_route(gpu, layer, batch, settings.pins.force_ours, shelf.find(layer, batch))
-        for layer in layers
-        for batch in (1, *shelf.by_batch)
-    ]
-    if not any(route.ours for route in routes):
-        raise Unsupported(
-            f"every layer is routed to stock on {gpu}: {routes[0].reason}. "
-            f"`wavefill tune` races ours against it, and {FORCED.reason} insists on ours"
-        )
+    require_some_route(gpu, layers, settings.pins.force_ours, shelf)
 
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (releases.window_page_size(pool), *sorted(extra_pages))

@@ -1,0 +1,39 @@
+"""Writes a model folder for `--load-format dummy`. On PYTHONPATH, it also loads `server_shim`."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+from models import DENSE, Config, dense_config, v4_config
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("--heads", type=int, choices=(16, 64), help="of a V4-Flash rank")
+    model.add_argument("--model", choices=DENSE, help="a dense model instead")
+
+
+def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> Config:
+    config = dense_config(args.model, layers) if args.model else v4_config(args.heads, layers)
+    # An entry point that only this folder holds, so that the shim is never installed.
+    record = folder / "server_shim-0.dist-info"
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
+    (record / "entry_points.txt").write_text("[sglang.srt.plugins]\nshim = server_shim:register\n")
+    shutil.copy(Path(__file__).with_name("server_shim.py"), folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    parser.add_argument("--layers", type=int, help="default: the published model's")
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    write_model(args.folder, args, args.layers)
+
+
+if __name__ == "__main__":
+    main()

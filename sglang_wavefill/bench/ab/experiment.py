@@ -1,0 +1,131 @@
+"""Runs the arms in turn: start, prove, warm up, sweep, compare answers, prove again, stop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+
+from aiohttp import ClientSession
+
+from ...errors import Failed
+from ...serving.client import Client, Prompt, RequestFailed, ServerInfo
+from . import answers
+from .arms import Arm
+from .hosts import Host
+from .load import measure
+from .prompts import random_prompts
+from .results import Results, Run
+
+POLL_S, PROGRESS_EVERY_S, DYING_S = 0.25, 30, 3
+WARM_UP_TOKENS = 8
+# A server or router that is still starting refuses connections, or answers with another status.
+FINAL_REFUSALS = (400, 401, 403, 404, 405, 413, 422)
+
+
+@dataclass
+class Experiment:
+    results: Results
+    host: Host
+    prompts: list[Prompt]
+    start_timeout_s: float
+    compare_answers: bool
+    save: Callable[[], None]
+    say: Callable[[str], None]
+    _reference: list[list[answers.Step]] = field(default_factory=list)
+
+    async def run(self, session: ClientSession) -> None:
+        """Fills `results`. The order reverses in each round, so that a steady drift cancels."""
+        arms, rounds = self.results.arms, self.results.rounds
+        order = [(r + 1, arm) for r in range(rounds) for arm in (arms[::-1] if r % 2 else arms)]
+        for number, (round_, arm) in enumerate(order, 1):
+            self.say(f"[{number}/{len(order)}] round {round_}: {arm.name}")
+            with self.host.serving(arm, round_) as urls:
+                try:
+                    await self._run_arm(arm, round_, *(Client(session, url) for url in urls))
+                except Failed as error:
+                    cause = await self._death_within(DYING_S) or error
+                    raise Failed(f"{arm.name}, round {round_}: {cause}") from None
+
+    async def _run_arm(self, arm: Arm, round_: int, load: Client, status: Client) -> None:
+        work, ready_s = self.results.workload, await self._wait_until_ready(load, status)
+        await self._prove(arm, status, decoded=False)
+        self.say(f"  ready after {ready_s:.0f} s; warming up")
+        await self._warm_up(load)
+        before = await self._prove(arm, status)
+        run = Run(
+            arm=arm.name, round=round_, ready_s=ready_s, sglang=before.version,
+            model=before.model_path, ranks=len(before.ranks), status=next(iter(before.ranks), None),
+        )  # fmt: skip
+        self.results.runs.append(run)
+        for level in work.concurrency:
+            prompts = self._prompts_for(level * work.requests_per_slot, f"{round_} {level}")
+            point = await measure(load, prompts, level, work.new_tokens)
+            after = await self._prove(arm, status)  # A point counts only if no fallback came.
+            run.points.append(point)
+            run.status = next(iter(after.ranks), None)
+            self.save()
+            errors = f", {point.errors} errors" if point.errors else ""
+            self.say(f"  concurrency {level}: {point.tokens_per_s:,.0f} tokens/s{errors}")
+        if load.url != status.url and _decode_rates(before) == _decode_rates(after):
+            run.warnings.append(f"{status.url} shows no sign of the load. Is it behind the router?")
+        if self.compare_answers:
+            slots = max(*work.concurrency, answers.LEAST_HEAVY_SLOTS)
+            probes = list(islice(cycle(self.prompts), slots))
+            if not self._reference:
+                self._reference = await answers.decode_steps(load, probes, answers.LIGHT_SLOTS)
+            found = await answers.decode_steps(load, probes, slots)
+            run.agreement = answers.agreement(self._reference, found)
+        self.save()
+
+    async def _wait_until_ready(self, load: Client, status: Client) -> float:
+        started = said = time.monotonic()
+        while True:
+            try:
+                await status.server_info()
+                await load.generate(min(self.prompts, key=len), WARM_UP_TOKENS)
+                return time.monotonic() - started
+            except RequestFailed as error:
+                if not self.host.restarts or error.http_status in FINAL_REFUSALS:
+                    raise
+                if self.host.death() or time.monotonic() - started > self.start_timeout_s:
+                    raise Failed(f"not ready after {self.start_timeout_s:g} s: {error}") from None
+            if time.monotonic() - said > PROGRESS_EVERY_S:
+                said = time.monotonic()
+                self.say(f"  waiting for a generation from {load.url}, {said - started:.0f} s")
+            await asyncio.sleep(POLL_S)
+
+    async def _warm_up(self, load: Client) -> None:
+        """Every prompt once, then each concurrency, so that caches fill and kernels compile."""
+        levels = self.results.workload.concurrency
+        batches = [(self.prompts, max(levels))]
+        batches += [(self._prompts_for(level, f"warm-up {level}"), level) for level in levels]
+        for prompts, slots in batches:
+            await measure(load, prompts, slots, WARM_UP_TOKENS)
+
+    def _prompts_for(self, count: int, occasion: str) -> list[Prompt]:
+        prompts = list(islice(cycle(self.prompts), count))
+        if not self.results.workload.fresh_prompts:
+            return prompts
+        # New to a server that is never restarted, too, whatever has been sent to it before.
+        seed = f"{self.results.started} {len(self.results.runs)} {occasion}"
+        return random_prompts([len(prompt) for prompt in prompts], seed)
+
+    async def _prove(self, arm: Arm, status: Client, decoded: bool = True) -> ServerInfo:
+        info = await status.server_info()
+        try:
+            arm.prove(info, decoded)
+        except Failed as error:
+            raise Failed(f"{error}. {self.host.advice}") from None
+        return info
+
+    async def _death_within(self, seconds: float) -> str | None:
+        """A crash shows first as failed requests, while the server is still on its way down."""
+        deadline = time.monotonic() + seconds * self.host.restarts
+        while not (death := self.host.death()) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_S)
+        return death
+
+
+def _decode_rates(info: ServerInfo) -> list[float | None]:
+    return [state.last_gen_throughput for state in info.internal_states]

@@ -1,0 +1,91 @@
+"""Runs the operator's serve command, and leaves nothing of it behind."""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from ...errors import BadInput, Failed
+from ...serving.arguments import FLAGS_VARIABLE, without_wavefill
+from .arms import Arm
+from .hosts import Urls, require_free_port
+
+GRACE_S, KILL_S = 15, 60
+LOG_TAIL_BYTES, LOG_TAIL_LINES = 1 << 16, 8
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+class ServeCommand:
+    restarts = True
+    advice = (
+        f'A script must pass "$@" or ${FLAGS_VARIABLE} to SGLang, and must not set the flag or '
+        "the arm's variables itself"
+    )
+
+    def __init__(self, words: Sequence[str], flags: Sequence[str], urls: Urls, logs: Path) -> None:
+        self._words, self._flags, self._urls, self._logs = (
+            without_wavefill(words),
+            flags,
+            urls,
+            logs,
+        )
+
+    @contextmanager
+    def serving(self, arm: Arm, round_: int) -> Iterator[Urls]:
+        require_free_port(self._urls.status)
+        self._logs.mkdir(exist_ok=True)
+        name = re.sub(r"[^\w=.-]+", "-", arm.name)[:100]
+        self._log = self._logs / f"round-{round_}-{name}.log"
+        flags = self._flags if arm.backend == "wavefill" else []
+        environment = os.environ | arm.variables | {FLAGS_VARIABLE: " ".join(flags)}
+        with _reaping_descendants(), self._log.open("wb") as log:
+            try:
+                self._process = subprocess.Popen(
+                    [*self._words, *flags], env=environment, stdin=subprocess.DEVNULL, stdout=log,
+                    stderr=log, start_new_session=True,
+                    preexec_fn=partial(_prctl, PR_SET_PDEATHSIG, signal.SIGTERM),  # For kill -9.
+                )  # fmt: skip
+            except OSError as error:
+                raise BadInput(f"cannot run {self._words[0]}: {error.strerror}") from None
+            yield self._urls
+
+    def death(self) -> str | None:
+        if (status := self._process.poll()) is None:
+            return None
+        how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        if status == 0:
+            how += " (a script must keep it in the foreground)"
+        with self._log.open("rb") as log:
+            log.seek(max(self._log.stat().st_size - LOG_TAIL_BYTES, 0))
+            lines = log.read().decode(errors="replace").splitlines()
+        tail = [f"    {line[:300]}" for line in lines if line.strip()][-LOG_TAIL_LINES:]
+        return "\n".join([f"the server {how}; its log is {self._log}", *tail])
+
+
+@contextmanager
+def _reaping_descendants() -> Iterator[None]:
+    """Ends every process started meanwhile. GPU memory is free only once each has been reaped."""
+    me = psutil.Process()
+    earlier = set(me.children(recursive=True))
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # A crashed server's workers then become our children.
+    try:
+        yield
+    finally:
+        for number, patience in ((signal.SIGTERM, GRACE_S), *[(signal.SIGKILL, KILL_S / 2)] * 2):
+            left = set(me.children(recursive=True)) - earlier
+            for process in left:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            _, alive = psutil.wait_procs(left, timeout=patience)
+        _prctl(PR_SET_CHILD_SUBREAPER, 0)
+        if alive:
+            pids = ", ".join(str(process.pid) for process in alive)
+            raise Failed(f"the server's processes {pids} could not be ended, and may hold the GPU")

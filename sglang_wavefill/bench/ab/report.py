@@ -1,0 +1,42 @@
+"""An A/B's files: versioned JSON, and one HTML page that needs nothing else."""
+
+import base64
+import io
+import json
+from pathlib import Path
+
+import jinja2
+
+from . import wording
+from .chart import draw
+from .results import Results
+from .summary import Summary, summarise
+
+JSON_NAME, HTML_NAME = "results.json", "report.html"
+
+
+def as_json(results: Results) -> str:
+    """The summary is there for programs. Reading the file derives it afresh."""
+    record = results.model_dump(mode="json")
+    return json.dumps(record | {"summary": summarise(results).model_dump(mode="json")}) + "\n"
+
+
+def save_json(results: Results, folder: Path) -> None:
+    draft = folder / f".{JSON_NAME}"
+    draft.write_text(as_json(results), encoding="utf-8")
+    draft.replace(folder / JSON_NAME)  # Whole or not at all, however we are stopped.
+
+
+def as_html(results: Results, summary: Summary) -> str:
+    chart = io.BytesIO()
+    draw(results, summary).savefig(chart, format="svg", metadata={"Date": None})
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True,
+        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
+    )  # fmt: skip
+    return templates.get_template("report.html.jinja").render(
+        results=results,
+        summary=summary,
+        say=wording,
+        chart=base64.b64encode(chart.getvalue()).decode(),
+    )

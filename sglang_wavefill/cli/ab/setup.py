@@ -1,0 +1,96 @@
+"""Turns the options of `wavefill ab` into a host, prompts and empty results, or refuses them."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+
+from ... import __version__
+from ...bench.ab.arms import Arm, choose_arms
+from ...bench.ab.hosts import Host, RunningServers, Urls
+from ...bench.ab.process import ServeCommand
+from ...bench.ab.prompts import lengths_of, random_prompts, read_prompts
+from ...bench.ab.results import Results, Workload
+from ...bench.ab.unit import SystemdUnit
+from ...engines.sglang.modes import NAME
+from ...errors import BadInput
+from ...serving.arguments import FLAG, parse_serve_arguments, url_of, wavefill_flags
+from ...serving.client import Prompt
+from ...serving.launch import read_launch
+from ...serving.secrets import redacted
+from ..table import say
+
+PROMPT_TOKENS, MAX_TOKENS_IN_ALL = 2_048, 1 << 27
+
+
+def empty_results(args: argparse.Namespace) -> Results:
+    own_file = isinstance(args.prompts, Path)
+    if own_file and (args.prompt_tokens or args.fresh_prompts):
+        raise BadInput("--prompt-tokens and --fresh-prompts are not for a file of prompts")
+    workload = Workload(
+        concurrency=sorted(args.concurrency), requests_per_slot=args.requests,
+        new_tokens=args.tokens, prompts=str(args.prompts), fresh_prompts=args.fresh_prompts,
+        prompt_tokens=None if own_file else args.prompt_tokens or PROMPT_TOKENS,
+    )  # fmt: skip
+    return Results(
+        format_version=1, kind="ab", command=shlex.join(["wavefill", *redacted(args.words)]),
+        started=datetime.now(timezone.utc).isoformat(" ", "seconds"), wavefill=__version__,
+        restarts=bool(args.command or args.unit), rounds=args.rounds, workload=workload,
+        arms=choose_arms(args.baseline, args.arm, args.control),
+    )  # fmt: skip
+
+
+def prompts_of(work: Workload) -> list[Prompt]:
+    slots = max(work.concurrency)
+    if not work.prompt_tokens:
+        if not Path(work.prompts).exists():
+            raise BadInput(f"--prompts {work.prompts} is not even, uneven or a file")
+        return read_prompts(Path(work.prompts), slots * work.requests_per_slot)
+    count = slots * (work.requests_per_slot if work.fresh_prompts else 1)
+    if count * work.prompt_tokens > MAX_TOKENS_IN_ALL:
+        raise BadInput(f"the prompts would have more than {MAX_TOKENS_IN_ALL:,} tokens in all")
+    return random_prompts(lengths_of(slots, work.prompt_tokens, work.prompts == "uneven"), "")
+
+
+def served_by(command: Sequence[str]) -> argparse.Namespace:
+    """SGLang's arguments, as far as the command or its script shows them."""
+    try:
+        return parse_serve_arguments(read_launch([], command)[0].words)
+    except BadInput as error:
+        say(f"The script is run as it is, though it could not be read: {error}")
+        return parse_serve_arguments(command)
+
+
+def host_of(
+    args: argparse.Namespace, arms: Sequence[Arm], served: argparse.Namespace, folder: Path
+) -> Host:
+    if args.command and args.unit:
+        raise BadInput("give a serve command or --unit, not both")
+    if args.user and not args.unit:
+        raise BadInput("--user is for --unit")
+    if not (args.command or args.unit):
+        return _running_servers(args, arms)
+    if len(args.url) > 1 or len(args.status_url) > 1:
+        raise BadInput("a command or a unit takes one --url, and one --status-url")
+    if args.unit and not (args.url or args.status_url):
+        raise BadInput("--unit needs the --url at which it serves")
+    # A --url beside a command that has its own port may be a router in front of it.
+    by_command = args.command and (isinstance(served.port, int) or not args.url)
+    status = (args.status_url or ([url_of(served)] if by_command else args.url))[0]
+    urls = Urls(load=(args.url or [status])[0], status=status)
+    if args.unit:
+        return SystemdUnit(args.unit.strip(), args.user, [FLAG, NAME], urls)
+    return ServeCommand(args.command, wavefill_flags(served), urls, folder / "logs")
+
+
+def _running_servers(args: argparse.Namespace, arms: Sequence[Arm]) -> RunningServers:
+    if not args.url:
+        raise BadInput("give a serve command after `--`, a --unit, or a --url for each arm")
+    names = [arm.name for arm in arms]
+    for option, urls in (("--url", args.url), ("--status-url", args.status_url or args.url)):
+        if len(urls) != len(arms):
+            raise BadInput(f"give one {option} for each arm, in this order: {', '.join(names)}")
+    return RunningServers(
+        dict(zip(names, map(Urls, args.url, args.status_url or args.url), strict=True))
+    )

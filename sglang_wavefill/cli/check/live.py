@@ -1,0 +1,43 @@
+"""`wavefill check --url`: is a running server really using wavefill?"""
+
+import argparse
+import asyncio
+import json
+
+from ...errors import BadInput, Failed
+from ...serving.client import Client, ServerInfo, open_session
+
+TIMEOUT_S = 30
+
+
+def check_live(args: argparse.Namespace) -> None:
+    if args.files or args.command or args.model or args.gpu:
+        raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
+    info = asyncio.run(_ask(args.url))
+    ranks = info.ranks
+    # Both halves of a disaggregated pair can then share a unit and its readiness check.
+    idle = bool(ranks) and all(rank.state == "idle" for rank in ranks)
+    problem = None if idle else info.problem
+    if args.json:
+        record = {
+            "format_version": 1, "ok": not problem, "active": not info.problem, "problem": problem,
+            "sglang": info.version, "model": info.model_path,
+            "ranks": [rank.model_dump(mode="json") for rank in ranks],
+        }  # fmt: skip
+        print(json.dumps(record, indent=2))
+    else:
+        print(f"{args.url}: {info.model_path}, SGLang {info.version}")
+        for rank in ranks:
+            place = f" on {rank.host}" if rank.host else ""
+            print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")
+        for batch, layers in sorted(ranks[0].plans.items()) if ranks else ():
+            print(f"batch {batch}: {'; '.join(layer.summary for layer in layers)}")
+        if not info.problem:
+            print(f"wavefill is active on all {len(ranks)} rank(s).")
+    if problem:
+        raise Failed(f"{args.url} is not using wavefill: {problem}")
+
+
+async def _ask(url: str) -> ServerInfo:
+    async with open_session(TIMEOUT_S) as session:
+        return await Client(session, url).server_info()

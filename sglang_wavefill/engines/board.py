@@ -1,0 +1,56 @@
+"""This process's status. It changes only at start-up, at a fallback and at a new batch size."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from .. import __version__
+from ..planner.dense.plan import DensePlan
+from ..planner.plan import Plan
+from ..settings import Settings
+from ..status import LayerStatus, RankStatus
+
+# SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
+MOST_BATCH_SIZES = 128
+
+
+class Board:
+    def __init__(self) -> None:
+        self.status = RankStatus(host=socket.gethostname(), pid=os.getpid(), version=__version__)
+        self.readers: list[Callable[[RankStatus], None]] = []
+
+    def post_start(self, detail: str, gpu: str, settings: Settings) -> None:
+        self.status.gpu, self.status.settings = gpu, settings.model_dump(mode="json")
+        self.post_state("active", detail)
+
+    def post_state(self, state: Literal["active", "stock", "idle"], detail: str) -> None:
+        """A process may build several backends, and is `stock` for good once one of them is."""
+        if self.status.state != "stock":
+            self.status.state, self.status.detail = state, detail
+            self._tell()
+
+    def post_plans(self, plans: Sequence[Plan] | Sequence[DensePlan]) -> None:
+        if len(self.status.plans) < MOST_BATCH_SIZES:
+            self.status.plans[plans[0].batch] = [_layer_status(plan) for plan in plans]
+            self._tell()
+
+    def _tell(self) -> None:
+        for reader in self.readers:
+            reader(self.status)
+
+
+def _layer_status(plan: Plan | DensePlan) -> LayerStatus:
+    if isinstance(plan, Plan):
+        layer, route, nsplit = plan.grid.layer.kind, plan.route.name, plan.grid.nsplit
+        waves, utilization = plan.waves.count, plan.waves.utilization
+    else:
+        layer, route, nsplit = str(plan.layer), "ours", plan.nsplit
+        waves, utilization = plan.waves, plan.utilization
+    return LayerStatus(
+        layer=layer, route=route, nsplit=nsplit, target_ctas=plan.target_ctas, waves=waves,
+        utilization=round(utilization, 4), summary=plan.summary(),
+    )  # fmt: skip
+
+
+board = Board()

@@ -1,0 +1,58 @@
+"""The releases and modes of SGLang that we serve. `wavefill check` asks here too, so no torch."""
+
+from typing import Any
+
+from ...errors import BadInput, Unsupported
+
+NAME = "wavefill"
+TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")
+V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
+DENSE_NAMES = ("fa3", "flashinfer", "flashmla", "triton")
+# These read the stock backend's decode metadata themselves, or add to its scores.
+SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
+FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
+IDLE = "a prefill server does not decode"
+
+
+def flagged_fields(args: Any) -> list[str]:
+    if args.prefill_attention_backend == NAME:
+        raise BadInput("wavefill does not serve prefill: use --attention-backend wavefill")
+    return [field for field in FLAG_FIELDS if getattr(args, field) == NAME]
+
+
+def flag_obstacle(args: Any) -> str | None:
+    """Why the flag would never reach the process that decodes."""
+    if getattr(args, "use_ray", False):
+        return "SGLang's Ray workers load no plugins"
+    if args.decode_attention_backend not in (None, NAME, *V4_NAMES):
+        return f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
+    return None
+
+
+def require_served_mode(args: Any, speculates: bool) -> None:
+    if speculates:
+        raise Unsupported("speculative decoding verifies in place of decoding, which is not served")
+    if args.enable_deterministic_inference or args.rl_on_policy_target:
+        raise Unsupported("deterministic inference needs bits that do not depend on the batch")
+
+
+def require_plain_architecture(architecture: str) -> None:
+    if architecture.startswith(SPECIAL_ARCHITECTURES):
+        raise Unsupported(f"{architecture} needs more of its backend than plain attention")
+
+
+def require_dense_mode(
+    *, context_parallel: bool, two_batch_overlap: bool, diffusion: bool, encoder_decoder: bool,
+    unified_memory: bool, megakernel: bool,
+) -> None:  # fmt: skip
+    modes = {
+        "context parallelism": context_parallel,
+        "two-batch overlap": two_batch_overlap,
+        "a diffusion language model": diffusion,
+        "an encoder-decoder model": encoder_decoder,
+        "unified KV memory": unified_memory,
+        "the NVIDIA megakernel": megakernel,
+    }
+    for mode, active in modes.items():
+        if active:
+            raise Unsupported(f"{mode} is not served")

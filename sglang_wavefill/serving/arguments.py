@@ -1,0 +1,129 @@
+"""The part of SGLang's command line that bears on wavefill, read without importing SGLang."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..engines.sglang.modes import NAME, V4_NAMES
+from ..errors import BadInput
+from .scope import UNKNOWN
+
+FLAG, DECODE_FLAG = "--attention-backend", "--decode-attention-backend"
+DEFAULT_PORT = 30_000
+FLAGS_VARIABLE = "WAVEFILL_FLAGS"
+"""A serve script or a unit puts this among its arguments, so that a variable can switch it."""
+
+_WORDS = {
+    ("--model-path", "--model"): None,
+    (FLAG,): None,
+    (DECODE_FLAG,): None,
+    ("--prefill-attention-backend",): None,
+    ("--dsv4-attn-backend",): "auto",
+    ("--dtype",): "auto",
+    ("--kv-cache-dtype",): "auto",
+    ("--speculative-algorithm",): None,
+    ("--rl-on-policy-target",): None,
+    ("--dllm-algorithm",): None,
+    ("--disaggregation-mode",): None,
+    ("--json-model-override-args",): None,
+    ("--config",): None,
+    ("--host",): "127.0.0.1",
+    ("--api-key",): None,
+    ("--ssl-certfile",): None,
+}
+_COUNTS = {
+    ("--tp-size", "--tp", "--tensor-parallel-size"): 1,
+    ("--dp-size", "--dp", "--data-parallel-size"): 1,
+    ("--attn-dp-size", "--attention-data-parallel-size"): 1,
+    ("--attn-cp-size", "--attention-context-parallel-size"): 1,
+    ("--dcp-size", "--decode-context-parallel-size"): 1,
+    ("--context-length",): None,
+    ("--max-running-requests",): None,
+    ("--cuda-graph-max-bs-decode", "--cuda-graph-max-bs"): None,
+    ("--port",): None,
+}
+_SWITCHES = (
+    *("--enable-dp-attention", "--enable-cp-decode-attn-tp", "--enable-prefill-cp", "--use-ray"),
+    *("--enable-deterministic-inference", "--enable-two-batch-overlap", "--enable-unified-memory"),
+    "--enable-nvidia-megakernel",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"the serve command: {message}")
+
+
+def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
+    """`words` may be a whole command. Names abbreviate as they do for SGLang.
+
+    >>> args = parse_serve_arguments("sglang serve org/model --tp=4 --context-len 32k".split())
+    >>> args.model_path, args.tp_size, args.context_length
+    ('org/model', 4, 32000)
+    """
+    parser = _Parser(add_help=False)
+    for names, word in _WORDS.items():
+        parser.add_argument(*names, default=word)
+    for names, number in _COUNTS.items():
+        parser.add_argument(*names, type=_count, default=number)
+    for name in _SWITCHES:
+        parser.add_argument(name, action="store_true")
+    parser.add_argument("--cuda-graph-bs-decode", "--cuda-graph-bs", type=_count, nargs="+")
+    own = [word for word in words[launch_end(words) or 0 :] if word != "--"]
+    args, _ = parser.parse_known_args(own)
+    if launch_end(words) and own and not own[0].startswith("-"):
+        args.model_path = args.model_path or own[0]
+    return args
+
+
+def launch_end(words: Sequence[str]) -> int | None:
+    """Where SGLang's own arguments begin, if this command starts a server."""
+    for index, word in enumerate(words):
+        if word == "sglang.launch_server" or (
+            word == "serve" and words[index - 1].rpartition("/")[2] == "sglang"
+        ):
+            return index + 1
+    return None
+
+
+def url_of(args: argparse.Namespace) -> str:
+    if UNKNOWN in f"{args.host}{args.port}":
+        raise BadInput("the script works out its address as it runs, so give --url")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
+    host = f"[{host}]" if ":" in host else host
+    return f"http{'s' if args.ssl_certfile else ''}://{host}:{args.port or DEFAULT_PORT}"
+
+
+def without_wavefill(words: Sequence[str]) -> list[str]:
+    """
+    >>> without_wavefill(["serve", "--attention-backend", "wavefill", "--tp", "4"])
+    ['serve', '--tp', '4']
+    """
+    kept: list[str] = []
+    for word in words:
+        if word == NAME and kept and kept[-1] in (FLAG, DECODE_FLAG):
+            kept.pop()
+        elif word not in (f"{FLAG}={NAME}", f"{DECODE_FLAG}={NAME}"):
+            kept.append(word)
+    return kept
+
+
+def wavefill_flags(stock: argparse.Namespace) -> list[str]:
+    """Where the operator names a backend it keeps the prefill, so that only decode differs."""
+    named = stock.attention_backend not in (None, NAME)
+    decodes = stock.decode_attention_backend not in (None, NAME, *V4_NAMES)
+    return [DECODE_FLAG if named or decodes else FLAG, NAME]
+
+
+def _count(text: str) -> int | str:
+    """SGLang's lengths take a suffix, such as 32k or 1Mi."""
+    if UNKNOWN in text:
+        return text
+    units = {"": 1, "k": 10**3, "Ki": 1 << 10, "M": 10**6, "Mi": 1 << 20}
+    digits = text.strip().rstrip("kKMi")
+    try:
+        if (number := int(float(digits) * units[text.strip()[len(digits) :]])) >= 1:
+            return number
+    except (KeyError, ValueError, OverflowError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

@@ -1,0 +1,89 @@
+"""A checkpoint's config: where it is, its attention's shape, and how it is quantised."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, Field
+
+from ..json_files import read_record
+from ..planner.dense.models import DenseModel
+from ..planner.models import Model, load_model
+
+
+class _Quantisation(BaseModel):
+    """The fields that DeepSeek's, ModelOpt's and compressed-tensors' configs have between them."""
+
+    quant_method: str | None = None
+    quant_algo: str | None = None
+    moe_quant_algo: str | None = None
+    format: str | None = None
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: dict[str, Any] | str | None = None
+    quantization: "_Quantisation | None" = None
+
+    @property
+    def fp8_cache(self) -> bool:
+        scheme = self.kv_cache_scheme
+        if isinstance(scheme, dict):
+            return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+        return (scheme or self.kv_cache_quant_algo or "").upper() == "FP8"
+
+    def __str__(self) -> str:
+        name = self.quant_algo or self.format or self.quant_method or "quantised"
+        experts = f", with {self.moe_quant_algo.upper()} experts" if self.moe_quant_algo else ""
+        return name.upper() + experts
+
+
+class _Config(BaseModel):
+    architectures: list[str] | None = None
+    dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+    max_position_embeddings: int | None = None
+    is_encoder_decoder: bool = False
+    attention_chunk_size: int | None = None
+    quantization_config: _Quantisation | None = None
+    text_config: "_Config | None" = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    model: Model | DenseModel
+    config: _Config
+    """Empty for a preset."""
+    quantisation: _Quantisation | None
+
+
+def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
+    """A folder, a preset, or a Hugging Face name that is in this machine's cache."""
+    path = Path(os.path.expanduser(name))
+    path = path / "config.json" if path.is_dir() else path
+    if not path.is_file() and not (path := _in_hub_cache(name, environment)).is_file():
+        return Checkpoint(f"{name} (a preset)", load_model(name), _Config(), None)
+    config = read_record(path, _Config, "a model's config")
+    if config.text_config:  # A multimodal model.
+        config = config.model_copy(
+            update=config.text_config.model_dump(
+                exclude_unset=True, exclude={"quantization_config"}
+            )
+        )
+    quantisation = config.quantization_config
+    if not quantisation and (beside := path.with_name("hf_quant_config.json")).is_file():
+        quantisation = read_record(beside, _Quantisation, "a quantisation config")
+    quantisation = quantisation and (quantisation.quantization or quantisation)
+    return Checkpoint(name, load_model(str(path)), config, quantisation)
+
+
+def _in_hub_cache(name: str, environment: Mapping[str, str]) -> Path:
+    home = environment.get("HF_HOME", "~/.cache/huggingface")
+    cache = Path(os.path.expanduser(environment.get("HF_HUB_CACHE", f"{home}/hub")))
+    repository = cache / f"models--{name.replace('/', '--')}"
+    main = repository / "refs/main"
+    return (
+        repository
+        / "snapshots"
+        / (main.read_text().strip() if main.is_file() else "")
+        / "config.json"
+    )

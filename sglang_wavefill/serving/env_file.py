@@ -1,0 +1,32 @@
+"""Reads lines of NAME=value, as systemd and `set -a; . FILE` do."""
+
+import io
+import re
+
+from dotenv.parser import parse_stream
+from dotenv.variables import parse_variables
+
+from .scope import UNKNOWN, Scope, Variable, is_ours
+
+
+def read_env_file(text: str, file: str, scope: Scope) -> None:
+    shell_only = []
+    for binding in parse_stream(io.StringIO(text)):
+        line, before = binding.original.string.strip(), binding.original.string.rstrip()
+        number = binding.original.line + before.count("\n") - line.count("\n")
+        where = f"{file}, line {number}"
+        if binding.key and binding.value is not None:
+            known = {name: variable.text for name, variable in scope.variables.items()}
+            value = "".join(atom.resolve(known) for atom in parse_variables(binding.value))
+            mark = UNKNOWN if re.search(r"\$[\w(]|`", value) else ""
+            scope.variables[binding.key] = Variable(mark + value, where)
+            if is_ours(binding.key) and re.search(r"^export\s|\s#|\$", line):
+                shell_only.append(where)
+        elif (binding.key or binding.error) and not line.startswith(";"):
+            complaints = scope.mistakes if is_ours(line) else scope.warnings
+            complaints.append(f"{where} is not NAME=value")
+    if shell_only:
+        scope.warnings.append(
+            f"{shell_only[0]} is right for a shell, but systemd's EnvironmentFile takes no "
+            "`export`, no `$` and no comment after a value"
+        )

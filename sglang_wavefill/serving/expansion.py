@@ -1,0 +1,96 @@
+"""A shell word's value, as far as it can be known without running anything."""
+
+import re
+from collections.abc import Iterator
+
+from tree_sitter import Node
+
+from ..errors import BadInput
+from .scope import UNKNOWN, Scope, Variable
+
+MAX_VALUE_CHARACTERS = 1 << 20
+_BREAK = "\1"  # Between the words that one expansion gives.
+
+
+def text_of(node: Node) -> str:
+    return (node.text or b"").decode()
+
+
+class Expander:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.unset: list[str] = []
+
+    def words(self, nodes: list[Node]) -> list[str]:
+        """As a command's arguments or an array's items."""
+        words: list[str] = []
+        for node in nodes:
+            pieces = self._expand(node, split=True).split(_BREAK)
+            quoted_empty = node.type in ("string", "raw_string") and pieces == [""]
+            words += pieces if quoted_empty else filter(None, pieces)
+        return words
+
+    def value(self, node: Node) -> str:
+        """As the right side of an assignment."""
+        return self._expand(node, split=False).replace(_BREAK, " ")
+
+    def _expand(self, node: Node, split: bool) -> str:
+        text = text_of(node)
+        match node.type:
+            case "comment":
+                return ""
+            case "word" | "number" | "variable_name":
+                return re.sub(r"\\(.)", r"\1", text.replace("\\\n", ""))
+            case "raw_string":
+                return text[1:-1]
+            case "string":
+                return self._joined(self._quoted(node))
+            case "concatenation" | "command_name":
+                return self._joined(self._expand(child, split) for child in node.children)
+            case "simple_expansion" | "expansion":
+                value = self._parameter(node)
+                return re.sub(r"\s+", _BREAK, value) if split and UNKNOWN not in value else value
+        return UNKNOWN + text
+
+    def _quoted(self, node: Node) -> Iterator[str]:
+        """By position, since the grammar gives line ends to no node and spaces to the next."""
+        source, start = node.text or b"", 1
+        for child in (c for c in node.named_children if c.type != "string_content"):
+            indent = len(text_of(child)) - len(text_of(child).lstrip())
+            yield _unescaped(source[start : child.start_byte - node.start_byte + indent])
+            yield self._expand(child, split=False)
+            start = child.end_byte - node.start_byte
+        yield _unescaped(source[start:-1])
+
+    def _parameter(self, node: Node) -> str:
+        """`$A`, `${A}`, `${A[@]}`, and the forms with `-`, `=`, `+` and `?`."""
+        text = text_of(node).strip()
+        form = re.match(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?:\}?$|(:?)([-=+?]))", text)
+        if not form or form[1] == "0":
+            return UNKNOWN + text
+        name, colon, operator = form[1].replace("*", "@"), form[2], form[3]
+        variable = self._scope.variables.get(name)
+        value = variable.value if variable else ""
+        value = value if isinstance(value, str) else _BREAK.join(value)
+        is_set = bool(value) if colon else variable is not None
+        if operator in (None, "?") or (is_set and operator != "+"):
+            self.unset += [name] * (variable is None and name != "@")
+            return value or _BREAK * (name == "@" or "[@]" in text)
+        if operator == "+" and not is_set:
+            return ""
+        word = self._joined(self._expand(child, split=False) for child in node.named_children[1:])
+        if operator == "=":
+            where = f"line {node.start_point[0] + 1}"
+            self._scope.variables[name] = Variable(
+                word, where, bool(variable and variable.exported)
+            )
+        return word
+
+    def _joined(self, pieces: Iterator[str]) -> str:
+        if len(joined := "".join(pieces)) > MAX_VALUE_CHARACTERS:
+            raise BadInput(f"a value in the script is over {MAX_VALUE_CHARACTERS} characters")
+        return joined
+
+
+def _unescaped(quoted: bytes) -> str:
+    return re.sub(r'\\([$`"\\])', r"\1", quoted.decode().replace("\\\n", ""))

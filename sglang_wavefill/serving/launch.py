@@ -1,0 +1,123 @@
+"""Finds the command and the variables that a server would start with, from the operator's files."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..engines.sglang.modes import NAME
+from ..errors import BadInput
+from .arguments import launch_end
+from .env_file import read_env_file
+from .scope import UNKNOWN, Launch, Scope
+from .shell import Shell, assignments_in, positionals
+
+MAX_FILE_CHARACTERS = 1 << 20
+SHEBANG = re.compile(rb"#!.*\b(ba|z|da)?sh\b")
+# What an env file cannot hold.
+SHELL_SYNTAX = re.compile(
+    r"\A#!|^[ \t]*(source|\.|if|set|unset|exec|cd)[ \t]|^[ \t]*export[ \t]+\w+=\S*[ \t]+\w+="
+    r"|^[^#\n]*(sglang\.launch_server|sglang serve)",
+    re.MULTILINE,
+)
+OWN_FOLDER = r"^\$\(dirname [^)]*\)/"
+UNIT_SYNTAX = re.compile(r"^[ \t]*\[Service\]", re.MULTILINE)
+
+
+def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, Scope]:
+    """`command` is a serve command, a script with its arguments, or arguments to add to one."""
+    reader = _Reader()
+    scope = reader.scope
+    for file in files:
+        reader.read(file.expanduser())
+    if not (end := launch_end(command)) and (index := _script_in(command)) is not None:
+        scope.variables |= assignments_in(command[:index], "the command")
+        scope.variables |= positionals(command[index + 1 :])
+        reader.read(Path(command[index]))
+        command = command[index + 1 :] if not scope.launches else []
+    if end or not scope.launches:
+        # With no command to say otherwise, these files are loaded whole into the environment.
+        variables = {n: v._replace(exported=True) for n, v in scope.variables.items()}
+        variables |= assignments_in(command[: end or 0], "the command")
+        return Launch(list(command), variables), scope
+    launch = max(reversed(scope.launches), key=_decodes_with_wavefill)
+    if len(scope.launches) > 1:
+        scope.warnings.append(f"of {len(scope.launches)} serve commands, {launch.where} is checked")
+    launch.words += command
+    return launch, scope
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.scope = Scope()
+        self.scope.variables |= positionals([])
+        self._shell = Shell(self.scope, self._include)
+        self._open: list[Path] = []
+
+    def read(self, path: Path, sourced: bool = False) -> None:
+        text = _text_of(path)
+        self._open.append(path.resolve())
+        if UNIT_SYNTAX.search(text):
+            self._read_unit(text, path)
+        elif sourced or path.suffix.lower() in (".sh", ".bash") or SHELL_SYNTAX.search(text):
+            self._shell.read(text, str(path))
+        else:
+            read_env_file(text, str(path), self.scope)
+        self._open.pop()
+
+    def _read_unit(self, text: str, path: Path) -> None:
+        """Its variables, then its files, which override them, then its command."""
+        lines = re.sub(r"\\\n", " ", text).splitlines()
+        for key in ("Environment", "EnvironmentFile", "ExecStart"):
+            for match in filter(None, (re.match(rf"\s*{key}\s*=[\s@+!-]*(.+)", n) for n in lines)):
+                if key == "EnvironmentFile":
+                    self._include(match[1].strip(), str(path), sourced=False)
+                elif key == "ExecStart" and not launch_end(match[1].split()):
+                    self._include(match[1].split()[_script_in(match[1].split()) or 0], str(path))
+                else:
+                    place = "\n" * lines.index(match.string)
+                    self._shell.read(
+                        place + "export " * (key == "Environment") + match[1], str(path)
+                    )
+
+    def _include(self, name: str, where: str, sourced: bool = True) -> None:
+        shown = name.replace(UNKNOWN, "")
+        # A relative path is from the folder that it is run in, which is often its own.
+        path = Path(os.path.expanduser(shown))
+        path = path if path.is_file() else self._open[-1].parent / re.sub(OWN_FOLDER, "", shown)
+        if not name or path.name == "activate" or path.resolve() in self._open:
+            return
+        if path.is_file():
+            self.read(path, sourced)
+        else:
+            self.scope.warnings.append(f"{where}: {shown} was not found. Give it as an --env-file")
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text") from None
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise BadInput(f"{path} is longer than {MAX_FILE_CHARACTERS} characters")
+    if UNKNOWN in text:
+        raise BadInput(f"{path} is not UTF-8 text")
+    return text
+
+
+def _script_in(command: Sequence[str]) -> int | None:
+    """It comes before any of its own options, and perhaps after `bash` or `env A=1`."""
+    for index, word in enumerate(command):
+        if word.startswith("--"):
+            break
+        if os.path.isfile(word):
+            with open(word, "rb") as file:
+                if word.endswith(".sh") or SHEBANG.match(file.readline(200)):
+                    return index
+    return None
+
+
+def _decodes_with_wavefill(launch: Launch) -> tuple[bool, bool]:
+    values = [word.rpartition("=")[2] for word in launch.words]
+    return "prefill" not in values, NAME in values

@@ -1,0 +1,44 @@
+"""What reading an operator's files has found so far."""
+
+import os
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+UNKNOWN = "\0"
+"""Precedes text whose value only running it would give. No real word can hold this character."""
+
+
+class Variable(NamedTuple):
+    value: str | list[str]
+    where: str
+    exported: bool = True
+    conditional: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else " ".join(self.value)
+
+
+@dataclass
+class Launch:
+    """A command that starts a server, and the variables as they stood at it."""
+
+    words: list[str]
+    variables: dict[str, Variable]
+    where: str = "the command"
+    unset: list[str] = field(default_factory=list)
+    """Variables that its words use, and that nothing has set."""
+
+
+@dataclass
+class Scope:
+    variables: dict[str, Variable] = field(
+        default_factory=lambda: {n: Variable(v, "the environment") for n, v in os.environ.items()}
+    )
+    launches: list[Launch] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    mistakes: list[str] = field(default_factory=list)
+
+
+def is_ours(name: str) -> bool:
+    return "WAVEFIL" in name.upper() or name.upper().startswith("SGLANG_SM120_MMA_")

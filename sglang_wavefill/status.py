@@ -1,0 +1,50 @@
+"""What a running server says of wavefill. The plugin writes it, and `check` and `ab` read it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+KEY = "wavefill"
+"""In each of the `internal_states` of SGLang's `/server_info`."""
+
+
+class LayerStatus(BaseModel):
+    layer: str
+    route: Literal["ours", "stock"]
+    nsplit: int
+    target_ctas: int
+    waves: int
+    utilization: float
+    summary: str
+
+
+class RankStatus(BaseModel):
+    rank: int = 0
+    state: Literal["active", "stock", "idle", "silent"] = "silent"
+    """A `silent` rank has said nothing, so its process did not load the plugin."""
+    detail: str = "it has not loaded the plugin"
+    """The log's line, from `wavefill active`, `idle` or `keeping stock attention`."""
+    host: str | None = None
+    pid: int | None = None
+    version: str | None = None
+    gpu: str | None = None
+    settings: dict[str, Any] = {}
+    plans: dict[int, list[LayerStatus]] = {}
+    """By batch size."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why this rank does not decode with our kernels."""
+        if self.state != "active":
+            return f"rank {self.rank} is {self.state}: {self.detail}"
+        routes = {layer.route for layers in self.plans.values() for layer in layers}
+        if routes == {"stock"}:
+            return f"rank {self.rank} routes every layer to stock, at each batch size that it has"
+        return None
+
+
+class ReplicaStatus(BaseModel):
+    """The ranks that hold one copy of the model, on whichever nodes they run."""
+
+    format_version: Literal[1] = 1
+    ranks: list[RankStatus]

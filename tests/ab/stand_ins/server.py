@@ -1,0 +1,153 @@
+"""A server that speaks SGLang's protocol, at a known speed and with the faults that it is told.
+
+A token takes `--stock-ms` or `--wavefill-ms`. Under `/BACKEND/MS/` it is that backend at that pace.
+`--fault` spoils the wavefill arm. `--record` is a file to which each start adds a line.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from aiohttp import web
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--port", type=int)
+parser.add_argument("--attention-backend")
+parser.add_argument("--decode-attention-backend")
+parser.add_argument("--api-key")
+parser.add_argument("--stock-ms", type=float, default=2)
+parser.add_argument("--wavefill-ms", type=float, default=2)
+parser.add_argument("--paces", type=float, nargs="+", default=[1], help="a factor for each start")
+parser.add_argument("--fault", default="")
+parser.add_argument("--fault-after", type=int, default=0, help="so many long streamed requests")
+parser.add_argument("--worker", choices=("plain", "stubborn"), help="a child that holds on")
+parser.add_argument("--record", type=Path)
+args = parser.parse_args()
+OURS = "wavefill" in (args.attention_backend, args.decode_attention_backend)
+TARGET = os.environ.get("SGLANG_WAVEFILL_TARGET_CTAS", "auto")
+WARM_UP_TOKENS = 8
+state = {"timed": 0, "running": 0, "decoded": 0, "pace": 1.0, "seen": set()}
+
+
+def is_ours(request):
+    return request.match_info.get("backend", "wavefill" * OURS) == "wavefill"
+
+
+def fault(request):
+    return args.fault if is_ours(request) and state["timed"] >= args.fault_after else ""
+
+
+async def server_info(request):
+    scheduler = {"last_gen_throughput": state["decoded"]}
+    if is_ours(request) and fault(request) != "unloaded":
+        plan = {"layer": "c4", "route": "ours", "nsplit": 2, "target_ctas": 8, "waves": 1}
+        plan |= {"utilization": 0.5, "summary": "c4 NSPLIT=2"}
+        rank = {"state": "active", "detail": "a stand-in", "host": "here", "pid": 1, "gpu": "none"}
+        rank["settings"] = {"target_ctas": None if TARGET == "auto" else int(TARGET)}
+        rank["plans"] = {64: [plan | {"route": "stock" if fault(request) == "routed" else "ours"}]}
+        other = {
+            "silent": {},
+            "fallback": {"state": "stock", "detail": "a decode call cannot be served"},
+        }.get(fault(request), rank)
+        ranks = [rank, other | {"rank": 1}]
+        if fault(request) == "idle":
+            ranks = [{"state": "idle", "detail": "a prefill server does not decode"}]
+        scheduler["wavefill"] = {"format_version": 1 + (fault(request) == "later"), "ranks": ranks}
+    info = {"version": "0.5.17", "model_path": "<b>model</b>", "internal_states": [scheduler]}
+    return web.json_response({"workers": []} if fault(request) == "router" else info)
+
+
+def log_probabilities(request, prompt, tokens):
+    """Fixed by the prompt, but for rounding noise and any fault."""
+    fixed, noise = random.Random(str(prompt)), {"wrong": 0.5}.get(fault(request), 0.01)
+    scale = 0.0 if args.fault == "flat" else 1.0
+    steps = [
+        [[scale * (-fixed.uniform(0, 5) + random.gauss(0, noise)), t, None] for t in range(20)]
+        for _ in range(tokens)
+    ]
+    if fault(request) == "nan":
+        steps[-1][0][0] = None
+    return {"output_token_logprobs": [top[0] for top in steps], "output_top_logprobs": steps}
+
+
+async def generate(request):
+    body, started = await request.json(), time.perf_counter()
+    prompt, tokens = (
+        body.get("input_ids") or body["text"],
+        body["sampling_params"]["max_new_tokens"],
+    )
+    cached = len(prompt) * (str(prompt) in state["seen"])
+    state["seen"].add(str(prompt))
+    state["decoded"] += tokens
+    meta = {"prompt_tokens": len(prompt), "cached_tokens": cached, "finish_reason": None}
+    done = meta | {"completion_tokens": tokens, "finish_reason": {"type": "length"}}
+    if not body.get("stream"):
+        extra = log_probabilities(request, prompt, tokens) if body.get("return_logprob") else {}
+        return web.json_response({"meta_info": done | extra})
+
+    timed = tokens != WARM_UP_TOKENS
+    trouble = fault(request) if timed else ""
+    state["timed"] += timed
+    state["running"] += 1
+    number = state["timed"]
+    ms = float(request.match_info.get("ms", args.wavefill_ms if OURS else args.stock_ms))
+    ms *= timed * state["pace"] * (int(TARGET) / 256 if OURS and TARGET != "auto" else 1)
+    response = web.StreamResponse()
+    await response.prepare(request)
+    for token in range(1, tokens + 1):
+        crowd = state["running"] ** 2 if trouble == "falls" else 1
+        await asyncio.sleep(started + token * crowd * ms / 1e3 - time.perf_counter())
+        event = {"meta_info": done if token == tokens else meta | {"completion_tokens": token}}
+        if trouble == "crash":
+            print("CUDA error: an illegal memory access, with --api-key hunter2", flush=True)
+            os._exit(3)
+        if trouble == "hang":
+            print("hanging", flush=True)
+            await asyncio.sleep(600)
+        if trouble == "errors" and token == tokens and number % 2:
+            event = {"error": {"message": "out of <memory>"}}
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+    state["running"] -= 1
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+@web.middleware
+async def authorise(request, handler):
+    if args.api_key and request.headers.get("Authorization") != f"Bearer {args.api_key}":
+        raise web.HTTPUnauthorized()
+    return await handler(request)
+
+
+def main():
+    pids = [os.getpid()]
+    if args.worker:  # Like a scheduler that outlives its launcher, and in a session of its own.
+        trap = "trap '' TERM; " * (args.worker == "stubborn")
+        pids.append(
+            subprocess.Popen(["sh", "-c", f"{trap}exec sleep 600"], start_new_session=True).pid
+        )
+    if args.record:
+        earlier = len(args.record.read_text().splitlines()) if args.record.exists() else 0
+        state["pace"] = args.paces[earlier % len(args.paces)]
+        start = {"ours": OURS, "target": TARGET, "pids": pids, "words": sys.argv[1:]}
+        with args.record.open("a") as record:
+            print(json.dumps(start), file=record)
+    if OURS and args.fault == "dead":
+        sys.exit("wavefill: SGLANG_WAVEFILL_STRICT forbids keeping stock")
+    if args.fault == "slow-start":
+        time.sleep(600)
+    app = web.Application(middlewares=[authorise])
+    for prefix in ("", "/{backend}/{ms}"):
+        app.router.add_get(f"{prefix}/server_info", server_info)
+        app.router.add_get(f"{prefix}/health_generate", server_info)
+        app.router.add_post(f"{prefix}/generate", generate)
+    web.run_app(app, host="127.0.0.1", port=args.port, shutdown_timeout=0.1, backlog=1_024)
+
+
+main()
