@@ -2,10 +2,12 @@
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 from .. import __version__
+from ..log import one_line, warn_once
 from ..planner.dense.plan import DensePlan
 from ..planner.plan import Plan
 from ..settings import Settings
@@ -13,6 +15,15 @@ from ..status import LayerStatus, RankStatus
 
 # SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
 MOST_BATCH_SIZES = 128
+
+
+@contextmanager
+def never_fatal() -> Iterator[None]:
+    """Publishing runs in the engine's own loop, and a status is not worth a server."""
+    try:
+        yield
+    except (AttributeError, OSError, RuntimeError, ValueError) as error:
+        warn_once(f"the status could not be published: {one_line(error)}")
 
 
 class Board:
@@ -37,7 +48,8 @@ class Board:
 
     def _tell(self) -> None:
         for reader in self.readers:
-            reader(self.status)
+            with never_fatal():
+                reader(self.status)
 
 
 def _layer_status(plan: Plan | DensePlan) -> LayerStatus:

@@ -1,7 +1,6 @@
 """Decides, once per backend instance, between our backend and the stock one."""
 
 import time
-from functools import cache
 from typing import Any
 
 import sglang
@@ -14,13 +13,14 @@ from ..fallback import fall_back
 from ..report import Served, report_start
 from . import missing_hook
 from .modes import IDLE, TESTED_RELEASES, require_served_mode
+from .publish import publish_status
 
 
 def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     """`stock` is what SGLang's factory `name` has built for this runner, just before `started`."""
     if runner.is_draft_worker:
         return stock  # The target's own line says why a speculative server is stock.
-    _publish_status(runner.server_args.enable_metrics)
+    publish_status(runner.server_args.enable_metrics)
     if runner.server_args.disaggregation_mode == "prefill":
         logger.info(f"wavefill idle: {IDLE}")
         board.post_state("idle", IDLE)
@@ -51,18 +51,6 @@ def _only_prefills(name: str, runner: Any) -> bool:
     else:
         prefill, decode = runner.server_args.get_attention_backends()  # 0.5.17
     return bool(name == prefill != decode)
-
-
-@cache
-def _publish_status(with_metrics: bool) -> None:
-    """Only a server with the flag gets here, so no other is touched."""
-    from .server_info import publish_in_server_info
-
-    publish_in_server_info()
-    if with_metrics:
-        from ..metrics import Metrics
-
-        board.readers.append(Metrics("sglang:wavefill_").show)
 
 
 def _build(name: str, stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
