@@ -1,6 +1,7 @@
 """A benchmark-only SGLang plugin, loaded in every arm. `BENCH_SHIM` lists what it does.
 
 pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
+unpad   After `pad`, leave it out of decode steps, as a patch to the model could.
 seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
 break   Make our kernel skip the newest 32 keys, once it has passed the start-up check.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
@@ -27,6 +28,7 @@ def register() -> None:
     weights = "sglang.srt.model_loader.weight_utils.initialize_dummy_weights"
     hooks = {
         "pad": [(weights, "AFTER", pad)],
+        "unpad": [("sglang.srt.models.deepseek_v4.MQALayer.forward", "BEFORE", unpad)],
         "seed": [(weights, "AFTER", seed)],
         "audit": [(f"{DENSE}.backend.WavefillDecode.forward_decode", "AROUND", audit)],
         "break": [
@@ -45,6 +47,11 @@ def pad(_: None, model: torch.nn.Module) -> None:
     for layer in layers:
         layer.attn_tp_size = 4
     print(f"shim: pad {len(layers)} layers", flush=True)
+
+
+def unpad(layer: Any, *, forward_batch: Any, **_: Any) -> None:
+    """Prefill keeps it, since FlashMLA takes only 64 or 128 heads."""
+    layer.attn_tp_size = 1 if forward_batch.forward_mode.is_decode() else 4
 
 
 @torch.no_grad()

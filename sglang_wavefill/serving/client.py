@@ -24,6 +24,8 @@ NO_STATUS = (
 # An event repeats all of its request's tokens. Parsing each would make the client the bottleneck.
 _TOKENS_SO_FAR = re.compile(rb'"completion_tokens": ?(\d+)')
 MAX_EVENT_BYTES = 16 << 20
+# SGLang's mark for "no prefill server", which is never connected to.
+FAKE_PREFILL = {"bootstrap_host": "2.2.2.2"}
 
 Prompt = str | list[int]
 
@@ -44,6 +46,8 @@ class _SchedulerState(BaseModel):
 class ServerInfo(BaseModel):
     version: str | None = None
     model_path: str | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_transfer_backend: str | None = None
     internal_states: list[_SchedulerState]
 
     @property
@@ -76,6 +80,7 @@ class Reply:
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self.url = session, url
+        self.extra_fields: dict[str, Any] = {}
 
     async def server_info(self) -> ServerInfo:
         async with self._request("GET", "server_info") as response:
@@ -93,7 +98,7 @@ class Client:
     async def stream(self, prompt: Prompt, tokens: int) -> Reply:
         sent, last = time.perf_counter(), b"{}"
         arrivals: list[tuple[float, int]] = []
-        body = _generation(prompt, tokens) | {"stream": True}
+        body = _generation(prompt, tokens) | self.extra_fields | {"stream": True}
         async with self._request("POST", "generate", json=body) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
@@ -103,7 +108,7 @@ class Client:
         return Reply(sent, arrivals, _meta_of(last))
 
     async def generate(self, prompt: Prompt, tokens: int, **options: Any) -> dict[str, Any]:
-        body = _generation(prompt, tokens) | options
+        body = _generation(prompt, tokens) | self.extra_fields | options
         async with self._request("POST", "generate", json=body) as response:
             return _meta_of(await response.read())
 

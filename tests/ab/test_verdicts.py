@@ -126,3 +126,10 @@ def test_fresh_prompts_miss_the_cache_and_a_file_is_sent_as_it_is(ab, tmp_path):
         urls = "--url", f"{url}/stock/1", "--url", f"{url}/wavefill/1"
         assert ab.run(*urls, "--rounds", 2, "--fresh-prompts", "--prompts", "Uneven") == 0
     assert "uneven prompts of 16 tokens on average, 0% of them served" in ab.stdout
+
+
+def test_a_decode_server_needs_its_router_unless_its_transfer_is_fake(ab):
+    server = ab.server("--disaggregation-mode", "decode")
+    assert ab.run("--", *server) == 1 and "Give its router as --url" in ab.stderr
+    assert ab.run("--rounds", 1, "--", *server, "--disaggregation-transfer-backend", "fake") == 0
+    assert "its KV transfer is fake" in ab.stdout and "are untested" in ab.stdout

@@ -9,13 +9,13 @@ from itertools import cycle, islice
 from aiohttp import ClientSession
 
 from ...errors import Failed
-from ...serving.client import Client, Prompt, RequestFailed, ServerInfo
+from ...serving.client import FAKE_PREFILL, Client, Prompt, RequestFailed, ServerInfo
 from . import answers
 from .arms import Arm
 from .hosts import Host
 from .load import measure
 from .prompts import random_prompts
-from .results import Results, Run
+from .results import Agreement, Results, Run
 
 POLL_S, PROGRESS_EVERY_S, DYING_S = 0.25, 30, 3
 WARM_UP_TOKENS = 8
@@ -33,6 +33,7 @@ class Experiment:
     save: Callable[[], None]
     say: Callable[[str], None]
     _reference: list[list[answers.Step]] = field(default_factory=list)
+    _doing: str = ""
 
     async def run(self, session: ClientSession) -> None:
         """Fills `results`. The order reverses in each round, so that a steady drift cancels."""
@@ -41,16 +42,20 @@ class Experiment:
         for number, (round_, arm) in enumerate(order, 1):
             self.say(f"[{number}/{len(order)}] round {round_}: {arm.name}")
             with self.host.serving(arm, round_) as urls:
+                progress = asyncio.create_task(self._show_life())
                 try:
                     await self._run_arm(arm, round_, *(Client(session, url) for url in urls))
                 except Failed as error:
                     cause = await self._death_within(DYING_S) or error
                     raise Failed(f"{arm.name}, round {round_}: {cause}") from None
+                finally:
+                    progress.cancel()
 
     async def _run_arm(self, arm: Arm, round_: int, load: Client, status: Client) -> None:
         work, ready_s = self.results.workload, await self._wait_until_ready(load, status)
         await self._prove(arm, status, decoded=False)
-        self.say(f"  ready after {ready_s:.0f} s; warming up")
+        self.say(f"  ready after {ready_s:.0f} s")
+        self._doing = "warming up"
         await self._warm_up(load)
         before = await self._prove(arm, status)
         run = Run(
@@ -59,6 +64,7 @@ class Experiment:
         )  # fmt: skip
         self.results.runs.append(run)
         for level in work.concurrency:
+            self._doing = f"measuring concurrency {level}"
             prompts = self._prompts_for(level * work.requests_per_slot, f"{round_} {level}")
             point = await measure(load, prompts, level, work.new_tokens)
             after = await self._prove(arm, status)  # A point counts only if no fallback came.
@@ -69,31 +75,52 @@ class Experiment:
             self.say(f"  concurrency {level}: {point.tokens_per_s:,.0f} tokens/s{errors}")
         if load.url != status.url and _decode_rates(before) == _decode_rates(after):
             run.warnings.append(f"{status.url} shows no sign of the load. Is it behind the router?")
-        if self.compare_answers:
-            slots = max(*work.concurrency, answers.LEAST_HEAVY_SLOTS)
-            probes = list(islice(cycle(self.prompts), slots))
-            if not self._reference:
-                self._reference = await answers.decode_steps(load, probes, answers.LIGHT_SLOTS)
-            found = await answers.decode_steps(load, probes, slots)
-            run.agreement = answers.agreement(self._reference, found)
+        if load.extra_fields:
+            run.warnings.append("its KV transfer is fake, so it decodes from no real prompt.")
+        elif self.compare_answers:
+            run.agreement = await self._compare_answers(load)
         self.save()
 
+    async def _compare_answers(self, load: Client) -> Agreement:
+        """The first run is the baseline's, so it also gives the reference."""
+        self._doing = "comparing answers"
+        slots = max(*self.results.workload.concurrency, answers.LEAST_HEAVY_SLOTS)
+        probes = list(islice(cycle(self.prompts), slots))
+        if not self._reference:
+            self._reference = await answers.decode_steps(load, probes, answers.LIGHT_SLOTS)
+        return answers.agreement(self._reference, await answers.decode_steps(load, probes, slots))
+
     async def _wait_until_ready(self, load: Client, status: Client) -> float:
-        started = said = time.monotonic()
+        """Ready means that a real generation has come back, through the router if there is one."""
+        started = time.monotonic()
+        refusal = "no answer"
+
+        async def keep_asking() -> None:
+            nonlocal refusal
+            while not self.host.death():
+                try:
+                    _suit_disaggregation(load, status, await status.server_info())
+                    await load.generate(min(self.prompts, key=len), WARM_UP_TOKENS)
+                    return
+                except RequestFailed as error:
+                    if not self.host.restarts or error.http_status in FINAL_REFUSALS:
+                        raise
+                    refusal = str(error)
+                await asyncio.sleep(POLL_S)
+            raise Failed("the server ended")
+
+        self._doing = f"waiting for a generation from {load.url}"
+        try:
+            await asyncio.wait_for(keep_asking(), self.start_timeout_s)
+        except asyncio.TimeoutError:
+            raise Failed(f"not ready after {self.start_timeout_s:g} s: {refusal}") from None
+        return time.monotonic() - started
+
+    async def _show_life(self) -> None:
+        started = time.monotonic()
         while True:
-            try:
-                await status.server_info()
-                await load.generate(min(self.prompts, key=len), WARM_UP_TOKENS)
-                return time.monotonic() - started
-            except RequestFailed as error:
-                if not self.host.restarts or error.http_status in FINAL_REFUSALS:
-                    raise
-                if self.host.death() or time.monotonic() - started > self.start_timeout_s:
-                    raise Failed(f"not ready after {self.start_timeout_s:g} s: {error}") from None
-            if time.monotonic() - said > PROGRESS_EVERY_S:
-                said = time.monotonic()
-                self.say(f"  waiting for a generation from {load.url}, {said - started:.0f} s")
-            await asyncio.sleep(POLL_S)
+            await asyncio.sleep(PROGRESS_EVERY_S)
+            self.say(f"  {time.monotonic() - started:.0f} s: {self._doing}")
 
     async def _warm_up(self, load: Client) -> None:
         """Every prompt once, then each concurrency, so that caches fill and kernels compile."""
@@ -125,6 +152,18 @@ class Experiment:
         while not (death := self.host.death()) and time.monotonic() < deadline:
             await asyncio.sleep(POLL_S)
         return death
+
+
+def _suit_disaggregation(load: Client, status: Client, info: ServerInfo) -> None:
+    """A plain request is refused by half of a pair, and crashes one whose transfer is fake."""
+    mode = info.disaggregation_mode
+    if mode == "decode" and info.disaggregation_transfer_backend == "fake":
+        load.extra_fields = FAKE_PREFILL
+    elif mode == "prefill" or (mode == "decode" and load.url == status.url):
+        raise Failed(
+            f"{status.url} is a {mode} server. Give its router as --url, and the decode server as "
+            "--status-url"
+        )
 
 
 def _decode_rates(info: ServerInfo) -> list[float | None]:

@@ -1,6 +1,7 @@
 """Where an A/B's servers come from. `process` and `unit` are the hosts that restart one."""
 
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
@@ -43,14 +44,19 @@ class RunningServers:
         return None
 
 
-def require_free_port(url: str) -> None:
+def require_free_port(url: str, patience_s: float = 0) -> None:
     """Or the load would go to whatever is there, while our server failed to bind."""
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    try:
-        socket.create_connection((parts.hostname, port), timeout=2).close()
-    except OSError:
-        return
+    deadline = time.monotonic() + patience_s
+    while True:
+        try:
+            socket.create_connection((parts.hostname, port), timeout=2).close()
+        except OSError:
+            return
+        if time.monotonic() >= deadline:
+            break
+        time.sleep(0.5)
     raise Failed(
         f"port {port} on {parts.hostname} is busy. Stop what listens there, or use another port. "
         "If it is a router, give the decode server's --status-url"

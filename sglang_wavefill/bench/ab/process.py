@@ -17,14 +17,16 @@ from ...serving.arguments import FLAGS_VARIABLE, without_wavefill
 from .arms import Arm
 from .hosts import Urls, require_free_port
 
-GRACE_S, KILL_S = 15, 60
+# SGLang is idle by then, and ends its own shutdown with SIGKILL.
+GRACE_S, KILL_S = 5, 60
 LOG_TAIL_BYTES, LOG_TAIL_LINES = 1 << 16, 8
+EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Unsupported|BadInput|BadSettings): ")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
 
 class ServeCommand:
-    restarts = True
+    restarts, _has_served = True, False
     advice = (
         f'A script must pass "$@" or ${FLAGS_VARIABLE} to SGLang, and must not set the flag or '
         "the arm's variables itself"
@@ -40,7 +42,9 @@ class ServeCommand:
 
     @contextmanager
     def serving(self, arm: Arm, round_: int) -> Iterator[Urls]:
-        require_free_port(self._urls.status)
+        # A container may outlive the client that started it, by the time that it takes to stop.
+        require_free_port(self._urls.status, patience_s=KILL_S if self._has_served else 0)
+        self._has_served = True
         self._logs.mkdir(exist_ok=True)
         name = re.sub(r"[^\w=.-]+", "-", arm.name)[:100]
         self._log = self._logs / f"round-{round_}-{name}.log"
@@ -66,7 +70,10 @@ class ServeCommand:
         with self._log.open("rb") as log:
             log.seek(max(self._log.stat().st_size - LOG_TAIL_BYTES, 0))
             lines = log.read().decode(errors="replace").splitlines()
-        tail = [f"    {line[:300]}" for line in lines if line.strip()][-LOG_TAIL_LINES:]
+        # SGLang logs diagnostics after the exception that ended it.
+        causes = [index for index, line in enumerate(lines) if EXCEPTION.match(line)]
+        telling = [line for line in lines[: causes[-1] + 1 if causes else None] if line.strip()]
+        tail = (f"    {line[:300]}" for line in telling[-LOG_TAIL_LINES:])
         return "\n".join([f"the server {how}; its log is {self._log}", *tail])
 
 

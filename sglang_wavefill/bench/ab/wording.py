@@ -32,7 +32,7 @@ def setting(results: Results) -> str:
         prompts = f"{work.prompts} prompts of {work.prompt_tokens:,} tokens"
         prompts += " on average" * (work.prompts == "uneven")
     text = (
-        f"{results.rounds} rounds; {work.requests_per_slot} requests per slot, of "
+        f"{results.rounds} round(s); {work.requests_per_slot} request(s) per slot, of "
         f"{work.new_tokens:,} new tokens; {prompts}"
     )
     if shares := [point.cached_share for run in results.runs for point in run.points]:

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="even",
         help="even (the default), uneven or a JSONL file",
     )
-    add("--prompt-tokens", type=count(MAX_CONTEXT), help="their mean length (default: 2048)")
+    add("--prompt-tokens", type=count(MAX_CONTEXT), help="their mean length (default: 2049)")
     add("--fresh-prompts", action="store_true", help="never repeat one, so that all are prefilled")
     add("--no-answers", action="store_true", help="do not compare log-probabilities")
 

@@ -21,7 +21,9 @@ from ...serving.launch import read_launch
 from ...serving.secrets import redacted
 from ..table import say
 
-PROMPT_TOKENS, MAX_TOKENS_IN_ALL = 2_048, 1 << 27
+# One past the end of a page, so that a prefix cache can serve all but the last token.
+PROMPT_TOKENS = 2_049
+MAX_TOKENS_IN_ALL = 1 << 27
 
 
 def empty_results(args: argparse.Namespace) -> Results:

@@ -21,6 +21,8 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--attention-backend")
 parser.add_argument("--decode-attention-backend")
 parser.add_argument("--api-key")
+parser.add_argument("--disaggregation-mode")
+parser.add_argument("--disaggregation-transfer-backend")
 parser.add_argument("--stock-ms", type=float, default=2)
 parser.add_argument("--wavefill-ms", type=float, default=2)
 parser.add_argument("--paces", type=float, nargs="+", default=[1], help="a factor for each start")
@@ -60,6 +62,7 @@ async def server_info(request):
             ranks = [{"state": "idle", "detail": "a prefill server does not decode"}]
         scheduler["wavefill"] = {"format_version": 1 + (fault(request) == "later"), "ranks": ranks}
     info = {"version": "0.5.17", "model_path": "<b>model</b>", "internal_states": [scheduler]}
+    info |= {name: value for name, value in vars(args).items() if "disaggregation" in name}
     return web.json_response({"workers": []} if fault(request) == "router" else info)
 
 
@@ -82,6 +85,8 @@ async def generate(request):
         body.get("input_ids") or body["text"],
         body["sampling_params"]["max_new_tokens"],
     )
+    if args.disaggregation_transfer_backend == "fake" and "bootstrap_host" not in body:
+        os._exit(4)  # As SGLang 0.5.17 does.
     cached = len(prompt) * (str(prompt) in state["seen"])
     state["seen"].add(str(prompt))
     state["decoded"] += tokens
@@ -105,7 +110,8 @@ async def generate(request):
         await asyncio.sleep(started + token * crowd * ms / 1e3 - time.perf_counter())
         event = {"meta_info": done if token == tokens else meta | {"completion_tokens": token}}
         if trouble == "crash":
-            print("CUDA error: an illegal memory access, with --api-key hunter2", flush=True)
+            print("RuntimeError: an illegal memory access, with --api-key hunter2")
+            print("Waiting for core dumps\n" * 20, flush=True)
             os._exit(3)
         if trouble == "hang":
             print("hanging", flush=True)
