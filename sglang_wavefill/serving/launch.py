@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +22,9 @@ SHELL_SYNTAX = re.compile(
     re.MULTILINE,
 )
 OWN_FOLDER = r"^\$\(dirname [^)]*\)/"
+UNIT_SETTING = re.compile(
+    r"^[ \t]*(Environment|EnvironmentFile|ExecStart)[ \t]*=[ \t@+!-]*((?:.*\\\n)*.*)", re.MULTILINE
+)
 UNIT_SYNTAX = re.compile(r"^[ \t]*\[Service\]", re.MULTILINE)
 
 
@@ -66,19 +70,26 @@ class _Reader:
         self._open.pop()
 
     def _read_unit(self, text: str, path: Path) -> None:
-        """Its variables, then its files, which override them, then its command."""
-        lines = re.sub(r"\\\n", " ", text).splitlines()
-        for key in ("Environment", "EnvironmentFile", "ExecStart"):
-            for match in filter(None, (re.match(rf"\s*{key}\s*=[\s@+!-]*(.+)", n) for n in lines)):
-                if key == "EnvironmentFile":
-                    self._include(match[1].strip(), str(path), sourced=False)
-                elif key == "ExecStart" and not launch_end(match[1].split()):
-                    self._include(match[1].split()[_script_in(match[1].split()) or 0], str(path))
-                else:
-                    place = "\n" * lines.index(match.string)
-                    self._shell.read(
-                        place + "export " * (key == "Environment") + match[1], str(path)
-                    )
+        """With its drop-ins: the variables, then the files that override them, then the command."""
+        drop_ins = sorted(path.with_name(f"{path.name}.d").glob("*.conf"))
+        settings: dict[str, list[tuple[Path, int, str]]] = defaultdict(list)
+        for file, content in {path: text, **{each: _text_of(each) for each in drop_ins}}.items():
+            for match in UNIT_SETTING.finditer(content):
+                entry = file, content.count("\n", 0, match.start()), match[2].strip()
+                # An empty value clears the earlier ones.
+                settings[match[1]] = [*settings[match[1]], entry] if entry[2] else []
+        for file, line, value in settings["Environment"]:
+            self._shell.read("\n" * line + f"export {value}", str(file))
+        for file, _, value in settings["EnvironmentFile"]:
+            self._include(value, str(file), sourced=False)
+        for file, line, value in settings["ExecStart"]:
+            words = value.replace("\\\n", " ").split()
+            if launch_end(words):
+                self._shell.read("\n" * line + value, str(file))
+            else:
+                script = _script_in(words) or 0
+                self.scope.variables |= positionals(words[script + 1 :])
+                self._include(words[script], str(file))
 
     def _include(self, name: str, where: str, sourced: bool = True) -> None:
         shown = name.replace(UNKNOWN, "")

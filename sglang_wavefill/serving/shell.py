@@ -33,14 +33,18 @@ class Shell:
         root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
         outer, self._file = self._file, file
         self._walk(root)
+        if root.has_error:
+            while broken := [child for child in root.children if child.has_error]:
+                root = broken[0]
+            # The grammar also balks at some valid shell, which need not be the part that matters.
+            complaints = self._scope.warnings if self._scope.launches else self._scope.mistakes
+            complaints.append(f"{self._where(root)} cannot be read as shell")
         self._file = outer
 
     def _walk(self, node: Node) -> None:
         self._steps, self._depth = self._steps + 1, self._depth + 1
         if self._steps > MAX_STEPS or self._depth > MAX_DEPTH:
             raise BadInput(f"{self._where(node)}: the script is too long, or nests too deeply")
-        if node.is_error or any(child.is_missing for child in node.children):
-            self._scope.mistakes.append(f"{self._where(node)} cannot be read as shell")
         if node.type == "variable_assignment":
             self._assign(node, self._scope.variables, self._export_all)
         elif node.type == "declaration_command":

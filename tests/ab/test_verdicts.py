@@ -88,7 +88,7 @@ def test_only_decode_differs_between_the_arms(ab, given, stock, added):
     [
         ("wrong", "Answers of wavefill differ: log-probability gap"),
         ("nan", "Answers of wavefill differ: 16 steps had a NaN"),
-        ("flat", "Answers of wavefill are untested: the log-probabilities are flat"),
+        ("flat", "Answers of wavefill are untested: even unrelated ones would pass"),
         ("falls", "Throughput of wavefill falls by"),
         ("errors", "had failed requests, so it gets no verdict. The first: the answer is not"),
     ],

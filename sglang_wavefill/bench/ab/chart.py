@@ -31,9 +31,11 @@ def draw(results: Results, summary: Summary) -> Figure:
         aside = 0.12 * (index - len(results.arms) / 2)
         _draw_ratios(ratios, found, [place + aside for place in places], colour, marker)
 
-    throughput.set(title="Tokens/s (dashes are single runs)", ylim=(0, None))
+    throughput.set_title("Tokens/s (dashes are single runs)")
     throughput.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    latency.set(title="Inter-token latency in ms: p50, and p99 dotted", ylim=(0, None))
+    latency.set_title("ms between tokens: p50, p99 dotted")
+    for panel in (throughput, latency):
+        panel.set_ylim(0, 1.08 * panel.get_ylim()[1])
     ratios.set_title("Tokens/s over the baseline's")
     ratios.axhline(1, color=COLOURS[0], linewidth=1)
     for panel in panels:

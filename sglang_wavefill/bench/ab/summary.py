@@ -11,10 +11,12 @@ from .cautions import cautions
 from .intervals import Ratio, compare
 from .results import Results
 
-# Two correct kernels have measured up to 1.8 times a stock kernel's gap from itself, and one that
-# skips 32 keys from 5 times. The constant is for a baseline that repeats itself almost exactly.
+# Two correct kernels round differently, so they differ by more than one does from itself. The
+# allowance is for a baseline that repeats itself almost exactly.
 MOST_GAP_OVER_OWN, GAP_ALLOWANCE = 2.5, 0.02
-LEAST_STEPS, LEAST_SPREAD = 16, 0.05
+# Most of a list lies near its last token, so two lists that share nothing are only so far apart.
+UNRELATED_GAP_OVER_SPREAD = 0.25
+LEAST_STEPS = 16
 MEDIANS = ("request_tokens_per_s", "latency_p50_s", "itl_p50_ms", "itl_p99_ms")
 
 
@@ -124,13 +126,15 @@ def _answers(results: Results, arm: Arm) -> Answers:
         return Answers(verdict="untested", reason="they were not compared")
     if min(each.steps for each in own) < LEAST_STEPS:
         return Answers(verdict="untested", reason="the baseline does not repeat its own tokens")
-    if max(each.spread for each in own) < LEAST_SPREAD:
-        reason = "the log-probabilities are flat, as they are with dummy weights"
-        return Answers(verdict="untested", reason=reason)
     if min(each.steps for each in found) < LEAST_STEPS:
         return Answers(verdict="differ", reason="its first tokens are not the baseline's")
     # The worst run counts, since corruption under load may come and go.
     gap, noise = max(e.mean_gap for e in found), statistics.median(e.mean_gap for e in own)
     limit = MOST_GAP_OVER_OWN * noise + GAP_ALLOWANCE
     reason = f"log-probability gap {gap:.3g}; the baseline's own is {noise:.3g}, limit {limit:.3g}"
-    return Answers(verdict="agree" if gap <= limit else "differ", reason=reason, mean_gap=gap)
+    if gap > limit:
+        return Answers(verdict="differ", reason=reason, mean_gap=gap)
+    if limit > UNRELATED_GAP_OVER_SPREAD * statistics.median(each.spread for each in own):
+        reason = f"even unrelated ones would pass, as is usual with dummy weights ({reason})"
+        return Answers(verdict="untested", reason=reason, mean_gap=gap)
+    return Answers(verdict="agree", reason=reason, mean_gap=gap)

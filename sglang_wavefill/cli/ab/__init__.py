@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from .run import run_ab  # It loads aiohttp, SciPy and matplotlib, which take a second.
+    from .command import run_ab  # It loads aiohttp, SciPy and matplotlib, which take a second.
 
     run_ab(args)
 

@@ -1,0 +1,197 @@
+"""What `wavefill check` foresees. test_check_files.py has how it reads files."""
+
+import json
+from importlib import metadata
+
+import pytest
+
+from tests.ab.servers import free_port, stand_in
+from tests.helpers import ROOT, run_python
+
+LLAMA = {
+    "model_type": "llama",
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+V4 = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
+FP8_SCHEME = {"type": "float", "num_bits": 8, "dynamic": False}
+
+
+@pytest.fixture
+def check(wavefill, monkeypatch):
+    def run(words, sglang="0.5.17"):
+        versions = {"triton": "3.6.0", "sglang": sglang}
+        monkeypatch.setattr(metadata, "version", versions.__getitem__)
+        done = wavefill(f"check --json {words}")
+        found = json.loads(done.out)
+        assert done.status == (0 if found["ok"] else 1)
+        assert all(problem in done.err for problem in found["problems"])
+        return found
+
+    return run
+
+
+def test_each_route_and_the_scratch_are_the_plans(check, wavefill):
+    found = check("--gpu h100 --model deepseek-v4-flash -- --max-running-requests 100")
+    assert found["ok"] and {layer["route"] for layer in found["layers"]} == {"ours", "stock"}
+    batches = ",".join(map(str, (1, 2, 4, 8, 12, *range(16, 100, 8), 100)))
+    for plan in json.loads(wavefill(f"plan --json --gpu h100 --batch {batches}").out):
+        (route,) = (
+            each["route"]
+            for each in found["layers"]
+            if each["layer"] == plan["layer"]
+            and each["batches"][0] <= plan["batch"] <= each["batches"][1]
+        )
+        assert route == plan["route"] and plan["scratch_bytes"] <= found["scratch_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("words", "heads"),
+    [
+        ("--tp 8", 8),
+        ("--tensor-parallel-size=8 --dp 2", 8),
+        ("--tp 8 --dp 2 --enable-dp-attention", 16),
+        ("--tp 8 --attn-dp-size 8", 64),
+        ("--tp 8 --attn-cp-size 4", 32),
+        ("--tp 8 --attn-cp-size 4 --enable-cp-decode-attn-tp", 8),
+    ],
+)
+def test_a_ranks_heads_follow_the_parallelism(check, words, heads):
+    found = check(f"--gpu h100 -- sglang serve deepseek-ai/DeepSeek-V4-Flash {words}")
+    assert found["facts"]["attention"].startswith(f"{heads} heads")
+    assert any("lacks `--attention-backend wavefill`" in each for each in found["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "said"),
+    [
+        ("deepseek-v4-flash", "--tp 2", "unmeasured GPU, and 32 heads or more"),
+        ("deepseek-v4-flash", "--tp 4 --speculative-algo EAGLE", "speculative decoding"),
+        ("deepseek-v4-flash", "--tp 4 --enable-deterministic-inference", "deterministic"),
+        ("deepseek-v4-flash", "--tp 4 --dtype float16", "not bfloat16"),
+        ("deepseek-v4-flash", "--tp 4 --use-ray", "Ray"),
+        ("llama-3-8b", "--decode-attention-backend fa3", "takes precedence"),
+        ("llama-3-8b", "--prefill-attention-backend wavefill", "does not serve prefill"),
+        ("llama-3-8b", "--kv-cache-dtype nvfp4", "a KV cache in nvfp4"),
+        ("llama-3-8b", "--enable-two-batch-overlap", "two-batch overlap"),
+        ("llama-3-8b", "--attention-backend trtllm_mha", "trtllm_mha"),
+        ("deepseek-v3", "--attention-backend flashinfer", "128 query heads"),
+    ],
+)
+def test_a_server_that_would_keep_stock_fails(check, monkeypatch, model, words, said):
+    command = f"--gpu rtx-pro-6000 --model {model} -- {words}"
+    (problem,) = check(command)["problems"]
+    assert said in problem and "would keep stock" in problem
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    assert "would stop" in check(command)["problems"][0]
+
+
+def test_a_prefill_server_and_mla_on_sm120_pass(check):
+    assert check("--gpu h100 --model deepseek-v3 -- --disaggregation-mode prefill")["ok"]
+    assert "Triton" in check("--gpu rtx-5090 --model deepseek-v3")["layers"][0]["reason"]
+
+
+def test_v4_on_sm120_gets_the_overlap_note_and_a_pin_its_cost(check, monkeypatch):
+    def warnings(gpu):
+        return " ".join(check(f"--gpu {gpu} --model deepseek-v4-flash -- --tp 4")["warnings"])
+
+    note = "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP=0"
+    assert note in warnings("rtx-pro-6000") and note not in warnings("h100")
+    monkeypatch.setenv(*note.split("="))
+    monkeypatch.setenv("SGLANG_SM120_MMA_TARGET_CTAS", "256")
+    assert note not in warnings("rtx-pro-6000")
+    assert "pinned TARGET_CTAS=256 overrides the planner; predicted" in warnings("rtx-pro-6000")
+
+
+@pytest.mark.parametrize(
+    ("config", "beside", "weights", "fp8_cache"),
+    [
+        ({"quant_method": "fp8", "fmt": "e4m3"}, None, "FP8", False),
+        ({"quant_algo": "NVFP4", "kv_cache_scheme": FP8_SCHEME}, None, "NVFP4", True),
+        ({"format": "nvfp4-pack-quantized"}, None, "NVFP4-PACK", False),
+        (
+            None,
+            {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}},
+            "NVFP4",
+            True,
+        ),
+        (None, {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": None}}, "FP8", False),
+    ],
+)
+def test_quantised_checkpoints(check, tmp_path, config, beside, weights, fp8_cache):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": config}))
+    if beside:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
+    facts = check(f"--gpu h100 -- --model-path {tmp_path}")["facts"]
+    assert f"weights in {weights}" in facts["model"] and ("FP8" in facts["attention"]) == fp8_cache
+    facts = check(f"--gpu h100 -- --model-path {tmp_path} --kv-cache-dtype bf16")["facts"]
+    assert "FP8" not in facts["attention"]
+
+
+def test_a_hub_name_is_found_in_the_cache(check, tmp_path, monkeypatch):
+    repository = tmp_path / "hub/models--org--V4-NVFP4"
+    hybrid = V4["quantization_config"] | {
+        "quant_algo": "MIXED_PRECISION",
+        "moe_quant_algo": "NVFP4",
+    }
+    files = {
+        "refs/main": "abc",
+        "snapshots/abc/config.json": json.dumps(V4 | {"quantization_config": hybrid}),
+    }
+    for name, text in files.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    found = check("--gpu h100 -- --model org/V4-NVFP4 --tp 4")
+    assert found["ok"] and found["facts"]["model"].endswith("with NVFP4 experts")
+
+
+def test_the_index_lists_follow_the_graphs_and_the_context(check):
+    found = check("--gpu h100 --model llama-3-8b -- --context-length 4096 --cuda-graph-max-bs 64")
+    assert found["index_list_bytes"] == 1 << 20
+
+
+def test_the_engines_release(check):
+    assert "too old" in check("", sglang="0.5.9")["problems"][0]
+    untested = check("", sglang="1.2.0.post1")
+    assert untested["ok"] and any("only if it has our hooks" in w for w in untested["warnings"])
+
+
+def test_with_a_preset_it_loads_neither_torch_nor_sglang():
+    code = "import sys; from sglang_wavefill.cli.main import main\n"
+    code += "main('check --gpu h100 --model deepseek-v4-flash'.split())\n"
+    done = run_python("-c", code + "assert not {'torch', 'sglang'} & sys.modules.keys()")
+    assert done.returncode == 0 and "c128" in done.stdout, done.stderr
+
+
+@pytest.mark.gpu
+def test_it_asks_the_gpu_without_taking_its_memory():
+    code = "import torch; from sglang_wavefill.cli.main import main\n"
+    code += "main('check --model llama-3-8b'.split())\n"
+    done = run_python("-c", code + "assert not torch._C._cuda_hasPrimaryContext(0)")
+    assert done.returncode == 0 and "SMs)" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "said"),
+    [
+        ("", 0, "wavefill is active on all 2 rank(s)"),
+        ("idle", 0, "idle: a prefill server"),
+        ("unloaded", 1, "it reports no wavefill status"),
+        ("silent", 1, "rank 1 is silent"),
+        ("fallback", 1, "rank 1 is stock: a decode call cannot be served"),
+        ("later", 1, "runs a later wavefill"),
+    ],
+)
+def test_a_live_server(wavefill, fault, status, said):
+    with stand_in("--attention-backend", "wavefill", "--fault", fault) as url:
+        done, as_json = wavefill(f"check --url {url}"), wavefill(f"check --json --url {url}")
+    assert done.status == as_json.status == status and said in done.out + done.err
+    assert fault == "later" or json.loads(as_json.out)["active"] == (not fault)
+
+
+def test_no_server(wavefill):
+    done = wavefill(f"check --url 127.0.0.1:{free_port()}")
+    assert done.status == 1 and "Cannot connect" in done.err

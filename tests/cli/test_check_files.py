@@ -1,0 +1,116 @@
+"""`wavefill check` reads env files, scripts and units as people write them, and never runs them."""
+
+import json
+import shlex
+import subprocess
+
+import pytest
+
+from sglang_wavefill.serving.launch import read_launch
+
+SERVE = "python -m sglang.launch_server --attention-backend wavefill"
+# Each sets TARGET_CTAS to 256 and STRICT, and nothing else of ours.
+ALIKE = {
+    "plain": "SGLANG_WAVEFILL_TARGET_CTAS=256\nSGLANG_WAVEFILL_STRICT=1",
+    "windows": '\ufeff# it\'s ours\r\n\r\nexport SGLANG_WAVEFILL_TARGET_CTAS="256" # x\r\n'
+    "  sglang_wavefill_strict = 'True' \r\nARGS=--tp 4 --x\r\nWHO=it's me\r\n; note\r\n",
+    "overridden": "SGLANG_WAVEFILL_STRICT=0\nN=256\nSGLANG_SM120_MMA_TARGET_CTAS=${N}\n"
+    "#SGLANG_WAVEFILL_NSPLIT=2\nSGLANG_WAVEFILL_STRICT=1\n",
+    "one line": "export SGLANG_WAVEFILL_TARGET_CTAS=256 SGLANG_WAVEFILL_STRICT=1\n",
+    "script": "#!/bin/bash\r\nN=${N:-256}\r\nexport SGLANG_WAVEFILL_TARGET_CTAS=$N\r\n"
+    f"SGLANG_WAVEFILL_STRICT=1 \\\r\n  {SERVE}\r\nexport SGLANG_WAVEFILL_NSPLIT=3\r\n",
+    "unit": '[Service]\nEnvironment="SGLANG_WAVEFILL_TARGET_CTAS=256" \\\n  A=1\n'
+    f"ExecStart=-/usr/bin/{SERVE}\nEnvironment=SGLANG_WAVEFILL_STRICT=1\n",
+}
+SCRIPTS = [
+    'A=4 B="x y"\nARGS=(--tp "$A" # why\n  --name "$B")\nARGS+=(--z)\nNONE=()\n'
+    'launch "${ARGS[@]}" $B "${NONE[@]}" "" \'$A\' a\\ b "$@" 2>&1 | cat',
+    'export V_A=1\nV_B=2\nV_C=3; export V_C\nunset V_A\nV_D=4 launch --port=${P:-80} "${V_B} $V_C"',
+    'set -a\nV_A="a \\"b\\"\n c"\nset +a\nV_B=1\n: "${M:=m}"\nlaunch $M ${M:+--yes} ${Z:+--no}',
+    'main() { local n=$1; launch --tp "$n" "$@"; }\nexport V_A=late\nmain 8 x',
+    "cat >/dev/null <<EOF\nit's export V_A=1\nEOF\necho sglang.launch_server >&2\n"
+    "launch \\\n  --a \\\n  b",
+    'X="--a 1 \\\n --b 2"\nX+=" --c"\nexport "V_A=$X"\nlaunch $X',
+]  # fmt: skip
+
+
+@pytest.fixture
+def check(wavefill, tmp_path):
+    def run(text, *more, name="file"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return wavefill("check --json --gpu h100 --env-file", tmp_path / name, *more)
+
+    return run
+
+
+@pytest.mark.parametrize("form", ALIKE)
+def test_each_form_gives_the_same_settings(check, form):
+    done = check(ALIKE[form])
+    settings = json.loads(done.out)["settings"]
+    assert done.status == 0, done.err
+    assert {name: value for name, value in settings.items() if value} == {
+        "target_ctas": 256, "strict": True, "route": "auto",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_is_read_as_bash_runs_it(tmp_path, script):
+    (spy := tmp_path / "spy").write_text(
+        "#!/usr/bin/env python3\nimport json, os, sys\n"
+        "print(json.dumps([sys.argv, {**os.environ}]))"
+    )
+    spy.chmod(0o755)
+    file = tmp_path / "serve.sh"
+    file.write_text(script.replace("launch ", f"{spy} -m sglang.launch_server "))
+    command = ["bash", str(file), "one", "two words"]
+    words, variables = json.loads(subprocess.check_output(command))
+    launch, scope = read_launch([], command)
+    assert launch.words == words and not scope.mistakes
+    assert {n: v.text for n, v in launch.variables.items() if v.exported and n[:2] == "V_"} == {
+        name: value for name, value in variables.items() if name[:2] == "V_"
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "said"),
+    [
+        ("A=1\n\nSGLANG_WAVEFILL_NSPLIT=lots", 1, "file, line 3: SGLANG_WAVEFILL_NSPLIT='lots'"),
+        ("SGLANG_WAVEFIL_STRICT=1", 1, "did you mean SGLANG_WAVEFILL_STRICT"),
+        ("SGLANG_WAVEFILL_STRICT: 1", 1, "line 1 is not NAME=value"),
+        ("SGLANG_PLUGINS=other", 1, "SGLANG_PLUGINS must list wavefill"),
+        (f"SGLANG_WAVEFILL_STRICT=1\n{SERVE}", 1, "line 1: SGLANG_WAVEFILL_STRICT is not exported"),
+        (f"export SGLANG_WAVEFILL_STRICT = 1\n{SERVE}", 1, "allows no space"),
+        (f'export A="open\n{SERVE}', 1, "cannot be read as shell"),
+        (f"{SERVE} --tp $(nproc)", 2, "only running the script would give --tp-size"),
+        (f"{SERVE} --tp $TP", 2, "uses $TP, which nothing here sets"),
+        ("A=1".encode("utf-16"), 2, "is not UTF-8"),
+        ("#" * (1 << 20) + "\n", 2, "is longer than"),
+        ("#!/bin/sh\nA=aa\n" + "A=$A$A\n" * 60, 2, "a value in the script is over"),
+        ("#!/bin/sh\n" + "(" * 500 + "true" + " )" * 500, 2, "nests too deeply"),
+        ("export SGLANG_WAVEFILL_STRICT=1", 0, "systemd's EnvironmentFile takes no `export`"),
+        (f'[ -n "$X" ] && export SGLANG_WAVEFILL_NSPLIT=2\n{SERVE}', 0, "under a condition"),
+        (f". /no/such.env\n{SERVE}", 0, "/no/such.env was not found"),
+        (f"{SERVE} --config x.yaml", 0, "--config is not read"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_is_named(check, text, status, said):
+    done = check(text)
+    assert done.status == status and said in (done.err if status else done.out)
+
+
+@pytest.mark.parametrize("first_line", ["", "#!/bin/sh"])
+def test_nothing_is_run(check, tmp_path, first_line):
+    touch = shlex.join(["touch", str(tmp_path / "ran")])
+    done = check(f"{first_line}\nexport SGLANG_WAVEFILL_NSPLIT=$({touch})\nB=`{touch}`\n{touch}\n")
+    assert done.status == 0 and "SGLANG_WAVEFILL_NSPLIT is not checked" in done.out
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_sourced_file_a_disaggregated_pair_and_added_arguments(check, tmp_path):
+    (tmp_path / "site.env").write_text("MODEL=llama-3-70b\nSGLANG_WAVEFILL_STRICT=1\n")
+    serve = f"{SERVE} --model $MODEL --tp $(nproc) --disaggregation-mode"
+    script = f'set -a; . "$(dirname "$0")/site.env"\n{serve} decode &\n{serve} prefill &\nwait'
+    found = json.loads(check(script, "--", "--tp", "8").out)
+    assert found["facts"]["attention"] == "8/1x128 on each rank" and found["settings"]["strict"]
+    assert "of 2 serve commands" in found["warnings"][0]

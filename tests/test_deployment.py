@@ -1,0 +1,122 @@
+"""The unit, the drop-in, the scripts and the recipes in configs/ and scripts/."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from sglang_wavefill.serving.launch import read_launch
+from tests.ab.servers import STAND_IN, free_port
+from tests.helpers import ROOT
+
+FLAG = "--attention-backend wavefill"
+
+
+def program(path, body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/usr/bin/env bash\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def run(*command, **variables):
+    environment = os.environ | variables
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=300, check=False
+    )
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """configs/, with its paths pointing into the checkout."""
+    folder = shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    shutil.copy(folder / "v4-flash-h100.env", folder / "serve.env")
+    for file in (folder / "sglang.service", folder / "sglang.service.d/wavefill.conf"):
+        text = file.read_text().replace("/opt/sglang", str(ROOT / "scripts"))
+        file.write_text(text.replace("/etc/sglang", str(folder)))
+    return folder
+
+
+def test_systemd_verifies_the_unit_and_its_drop_in(installed):
+    def complaints():
+        done = run("systemd-analyze", "verify", installed / "sglang.service")
+        # It only warns of a key that it does not know.
+        return done.returncode or [line for line in done.stderr.splitlines() if "sglang" in line]
+
+    assert not complaints()
+    with (installed / "sglang.service.d/wavefill.conf").open("a") as drop_in:
+        drop_in.write("Enviroment=A=1\n")
+    assert complaints()
+
+
+def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed):
+    def launch():
+        found, scope = read_launch([installed / "sglang.service"], [])
+        assert not scope.warnings and "--tp 8" in " ".join(found.words)
+        return FLAG in " ".join(found.words), "SGLANG_WAVEFILL_STRICT" in found.variables
+
+    assert launch() == (True, True)
+    (installed / "sglang.service.d/wavefill.conf").unlink()
+    assert launch() == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault", "status", "said"),
+    [
+        ("", "", 0, ""),
+        (FLAG, "", 0, "wavefill is active"),
+        (FLAG, "unloaded", 1, "is not using wavefill"),
+        (FLAG, "dead", 1, "the server ended before it was ready"),
+    ],
+)
+def test_ready_means_generating_with_the_backend_asked_for(tmp_path, flags, fault, status, said):
+    # `python -m sglang.launch_server --model-path M --host H ...` becomes the stand-in.
+    python = program(
+        tmp_path / "python",
+        f'[ $2 = sglang.launch_server ] || exec {sys.executable} "$@"\n'
+        f'shift 6; sleep 1; exec {" ".join(STAND_IN)} "$@"',
+    )
+    as_systemd = "scripts/serve >&2 & MAINPID=$! scripts/wait-until-ready; s=$?; kill $!; exit $s"
+    done = run(
+        "bash", "-c", f"cd {ROOT}; {as_systemd}", PYTHON=python, MODEL="m", WAVEFILL_FLAGS=flags,
+        SERVE_PORT=str(free_port()), SERVE_ARGS=f"--fault={fault}",
+    )  # fmt: skip
+    assert done.returncode == status and said in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("card", "heads"), [("h100", 8), ("rtx-pro-6000", 16)])
+def test_a_recipe_passes_its_check_and_gives_ab_valid_options(tmp_path, card, heads):
+    parse = (
+        "import sys; from sglang_wavefill.cli import main; from sglang_wavefill.cli.ab import setup"
+    )
+    parse += "; a = main.build_parser().parse_args(); a.words = []; setup.empty_results(a)"
+    parse += "; print('port', setup.served_by(a.command).port)"
+    program(
+        tmp_path / "wavefill",
+        f'[ $1 = ab ] && exec {sys.executable} -c "{parse}" "$@"\n'
+        f'shift; exec {sys.executable} -m sglang_wavefill check --gpu {card} "$@"',
+    )
+    done = run(ROOT / f"configs/ab-v4-flash-{card}", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert done.returncode == 0, done.stderr
+    assert f"{heads} heads on each rank" in done.stdout and "port 30000" in done.stdout
+    assert "OVERLAP" not in done.stdout
+
+
+@pytest.mark.parametrize(("has_sglang", "installs"), [(False, ".[sglang]"), (True, ".")])
+def test_with_a_gpu_the_demo_installs_sglang_only_if_it_is_missing(tmp_path, has_sglang, installs):
+    for name in ("scripts", "pyproject.toml", "tests/requirements.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (shutil.copytree if name == "scripts" else shutil.copy)(ROOT / name, tmp_path / name)
+    program(tmp_path / "bin/nvidia-smi", "echo 'GPU 0: a stand-in'")
+    (tmp_path / ".venv-gpu").mkdir()
+    program(tmp_path / ".venv-gpu/bin/python", '[ $1 = -c ] && echo . || echo "$@"')
+    (tmp_path / "engine" / ("sglang" if has_sglang else "other")).mkdir(parents=True)
+    done = run(
+        tmp_path / "scripts/demo", PYTHON=sys.executable, PYTHONPATH=str(tmp_path / "engine"),
+        PATH=f"{tmp_path}/bin:{os.environ['PATH']}",
+    )  # fmt: skip
+    install, demo = done.stdout.splitlines()
+    assert install.endswith(f"--editable {installs}") and demo == "-m sglang_wavefill demo"
+    assert (tmp_path / "lent.pth").exists() == has_sglang

@@ -1,0 +1,58 @@
+"""Each rank's status reaches the one that answers, between real processes."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
+from sglang_wavefill.engines import board
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.plan import plan_sparse
+from sglang_wavefill.serving.client import ServerInfo
+from tests.ab.servers import free_port
+from tests.helpers import c4, run_python
+
+RANK = """
+import sys, torch.distributed as dist
+from sglang_wavefill.engines import peers
+from sglang_wavefill.engines.board import board
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[2]}", rank=rank, world_size=3)
+if rank != 2:  # Its node lacks the plugin.
+    peers.share_with_peers()
+    board.post_state("active", f"number {rank}")
+dist.barrier()
+if rank == 0:
+    print(peers.replica_status().model_dump_json())
+dist.barrier()
+"""
+
+
+def test_a_rank_without_the_plugin_is_seen_and_hangs_nothing():
+    port = free_port()
+    with ThreadPoolExecutor(3) as pool:
+        done, *_ = pool.map(
+            lambda rank: run_python("-c", RANK, rank, port, GLOO_SOCKET_IFNAME="lo"), range(3)
+        )
+    replica = json.loads(done.stdout.splitlines()[-1])
+    # Under data-parallel attention, one replica answers once for each of its groups.
+    info = ServerInfo(internal_states=[{"wavefill": replica}] * 2)
+    assert [rank.detail for rank in info.ranks[:2]] == ["number 0", "number 1"]
+    assert len(info.ranks) == 3 and info.problem.startswith("rank 2 is silent")
+
+
+def test_every_replica_must_use_wavefill():
+    def replica(pid):
+        return {"wavefill": {"ranks": [{"state": "active", "host": "a", "pid": pid}]}}
+
+    info = ServerInfo(internal_states=[replica(1), replica(2)])
+    assert len(info.ranks) == 2 and info.problem is None
+    assert "silent" in ServerInfo(internal_states=[replica(1), {}]).problem
+
+
+def test_the_board_is_bounded_and_survives_its_readers(caplog):
+    own = board.Board()
+    own.readers.append(Mock(side_effect=RuntimeError("the store is gone")))
+    for batch in range(1, 2 * board.MOST_BATCH_SIZES):
+        own.post_plans([plan_sparse(GPUS["h100"], c4(16), batch)])
+    assert len(own.status.plans) == board.MOST_BATCH_SIZES
+    assert caplog.text.count("the status could not be published") == 1
