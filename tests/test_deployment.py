@@ -9,7 +9,7 @@ import pytest
 
 from sglang_wavefill.serving.launch import read_launch
 from tests.ab.servers import STAND_IN, free_port
-from tests.helpers import ROOT
+from tests.helpers import ROOT, overlay
 
 FLAG = "--attention-backend wavefill"
 
@@ -104,19 +104,28 @@ def test_a_recipe_passes_its_check_and_gives_ab_valid_options(tmp_path, card, he
     assert "OVERLAP" not in done.stdout
 
 
-@pytest.mark.parametrize(("has_sglang", "installs"), [(False, ".[sglang]"), (True, ".")])
-def test_with_a_gpu_the_demo_installs_sglang_only_if_it_is_missing(tmp_path, has_sglang, installs):
-    for name in ("scripts", "pyproject.toml", "tests/requirements.txt"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (shutil.copytree if name == "scripts" else shutil.copy)(ROOT / name, tmp_path / name)
+@pytest.fixture
+def demo_with_a_gpu(tmp_path):
+    """scripts/demo in a copy of the project. Only nvidia-smi claims that there is a GPU."""
+    for name in ("scripts", "sglang_wavefill", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
     program(tmp_path / "bin/nvidia-smi", "echo 'GPU 0: a stand-in'")
-    (tmp_path / ".venv-gpu").mkdir()
-    program(tmp_path / ".venv-gpu/bin/python", '[ $1 = -c ] && echo . || echo "$@"')
-    (tmp_path / "engine" / ("sglang" if has_sglang else "other")).mkdir(parents=True)
-    done = run(
-        tmp_path / "scripts/demo", PYTHON=sys.executable, PYTHONPATH=str(tmp_path / "engine"),
-        PATH=f"{tmp_path}/bin:{os.environ['PATH']}",
+    return lambda folder: run(
+        tmp_path / "scripts/demo", PYTHON=sys.executable, PYTHONPATH=str(folder),
+        PATH=f"{tmp_path}/bin:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="",
     )  # fmt: skip
-    install, demo = done.stdout.splitlines()
-    assert install.endswith(f"--editable {installs}") and demo == "-m sglang_wavefill demo"
-    assert (tmp_path / "lent.pth").exists() == has_sglang
+
+
+def test_the_demo_borrows_an_installed_sglang(demo_with_a_gpu, tmp_path):
+    done = demo_with_a_gpu(overlay("sglang-0.5.17"))
+    assert done.returncode == 0 and "NSPLIT=4: relative error" in done.stdout, done.stderr
+    assert not list(tmp_path.glob(".venv-gpu/lib/*/site-packages/torch"))
+
+
+def test_the_demo_installs_a_missing_sglang(demo_with_a_gpu, tmp_path):
+    (tmp_path / ".venv-gpu").mkdir()
+    program(tmp_path / ".venv-gpu/bin/python", 'echo "$@"')  # The real thing is gigabytes.
+    install, demo = demo_with_a_gpu(tmp_path / "bin").stdout.splitlines()
+    assert install.endswith("--editable .[sglang]") and demo == "-m sglang_wavefill demo"

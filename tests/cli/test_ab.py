@@ -50,7 +50,7 @@ def test_the_published_results_open_whole_and_their_reports_are_current(wavefill
 
 def test_an_arms_name_stays_text(wavefill, tmp_path):
     name = "<script>$_{</script>"
-    results = REPORTS[0].read_text().replace(': "stock"', f': "{name}"')
+    results = (ROOT / "docs/ab/v4/results.json").read_text().replace(': "stock"', f': "{name}"')
     (tmp_path / "results.json").write_text(
         results.replace(f'"backend": "{name}"', '"backend": "stock"')
     )
