@@ -39,6 +39,12 @@ def installed(tmp_path):
     return folder
 
 
+def test_the_serve_script_names_windows_line_ends(tmp_path):
+    (tmp_path / "serve.env").write_bytes(b"MODEL=m\r\n")
+    done = run(ROOT / "scripts/serve", SERVE_ENV=str(tmp_path / "serve.env"))
+    assert done.returncode == 2 and "serve.env has Windows line ends" in done.stderr
+
+
 def test_systemd_verifies_the_unit_and_its_drop_in(installed):
     def complaints():
         done = run("systemd-analyze", "verify", installed / "sglang.service")
@@ -58,6 +64,10 @@ def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed):
         return FLAG in " ".join(found.words), "SGLANG_WAVEFILL_STRICT" in found.variables
 
     assert launch() == (True, True)
+    with (installed / "wavefill.env").open("a") as settings:
+        settings.write("SGLANG_WAVEFILL_NSPLIT=2 # systemd would keep this in the value\n")
+    _, scope = read_launch([installed / "sglang.service"], [])
+    assert "no comment after a value" in scope.mistakes[0]
     (installed / "sglang.service.d/wavefill.conf").unlink()
     assert launch() == (False, False)
 
@@ -67,6 +77,7 @@ def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed):
     [
         ("", "", 0, ""),
         (FLAG, "", 0, "wavefill is active"),
+        (FLAG, "idle", 0, "idle: a prefill server"),
         (FLAG, "unloaded", 1, "is not using wavefill"),
         (FLAG, "dead", 1, "the server ended before it was ready"),
     ],
@@ -81,7 +92,7 @@ def test_ready_means_generating_with_the_backend_asked_for(tmp_path, flags, faul
     as_systemd = "scripts/serve >&2 & MAINPID=$! scripts/wait-until-ready; s=$?; kill $!; exit $s"
     done = run(
         "bash", "-c", f"cd {ROOT}; {as_systemd}", PYTHON=python, MODEL="m", WAVEFILL_FLAGS=flags,
-        SERVE_PORT=str(free_port()), SERVE_ARGS=f"--fault={fault}",
+        SERVE_PORT=str(free_port()), SERVE_ARGS=f"--fault={fault} --api-key k",
     )  # fmt: skip
     assert done.returncode == status and said in done.stdout + done.stderr
 

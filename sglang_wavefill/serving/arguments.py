@@ -1,7 +1,9 @@
 """The part of SGLang's command line that bears on wavefill, read without importing SGLang."""
 
 import argparse
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NoReturn
 
 from ..engines.sglang.modes import NAME, V4_NAMES
@@ -84,6 +86,19 @@ def launch_end(words: Sequence[str]) -> int | None:
         ):
             return index + 1
     return None
+
+
+def unreadable_arguments(words: Sequence[str]) -> list[str]:
+    """Those that only running a script would give, and that are no option's value.
+
+    >>> unreadable_arguments(["--a", UNKNOWN + "$(a)", UNKNOWN + "$(b)"])
+    ['$(b)']
+    """
+    return [
+        word.replace(UNKNOWN, "")
+        for before, word in pairwise(words[max((launch_end(words) or 0) - 1, 0) :])
+        if word.startswith(UNKNOWN) and (before in _SWITCHES or not re.fullmatch("--[^=]+", before))
+    ]
 
 
 def url_of(args: argparse.Namespace) -> str:

@@ -9,7 +9,7 @@ from dotenv.variables import parse_variables
 from .scope import UNKNOWN, Scope, Variable, is_ours
 
 
-def read_env_file(text: str, file: str, scope: Scope) -> None:
+def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
     shell_only = []
     for binding in parse_stream(io.StringIO(text)):
         line, before = binding.original.string.strip(), binding.original.string.rstrip()
@@ -26,7 +26,7 @@ def read_env_file(text: str, file: str, scope: Scope) -> None:
             complaints = scope.mistakes if is_ours(line) else scope.warnings
             complaints.append(f"{where} is not NAME=value")
     if shell_only:
-        scope.warnings.append(
+        (scope.mistakes if by_systemd else scope.warnings).append(
             f"{shell_only[0]} is right for a shell, but systemd's EnvironmentFile takes no "
             "`export`, no `$` and no comment after a value"
         )

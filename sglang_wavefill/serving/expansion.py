@@ -20,6 +20,7 @@ class Expander:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.unset: list[str] = []
+        self.doubtful: list[str] = []
 
     def words(self, nodes: list[Node]) -> list[str]:
         """As a command's arguments or an array's items."""
@@ -39,7 +40,7 @@ class Expander:
         match node.type:
             case "comment":
                 return ""
-            case "word" | "number" | "variable_name":
+            case "word" | "number" | "variable_name" | "extglob_pattern":
                 return re.sub(r"\\(.)", r"\1", text.replace("\\\n", ""))
             case "raw_string":
                 return text[1:-1]
@@ -65,11 +66,12 @@ class Expander:
     def _parameter(self, node: Node) -> str:
         """`$A`, `${A}`, `${A[@]}`, and the forms with `-`, `=`, `+` and `?`."""
         text = text_of(node).strip()
-        form = re.match(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?:\}?$|(:?)([-=+?]))", text)
+        form = re.match(r"\$\{?(\w+|[@*#])(?:\[[@*]\])?(?:\}?$|(:?)([-=+?]))", text)
         if not form or form[1] == "0":
             return UNKNOWN + text
         name, colon, operator = form[1].replace("*", "@"), form[2], form[3]
         variable = self._scope.variables.get(name)
+        self.doubtful += [name] * bool(variable and variable.conditional)
         value = variable.value if variable else ""
         value = value if isinstance(value, str) else _BREAK.join(value)
         is_set = bool(value) if colon else variable is not None

@@ -11,7 +11,7 @@ from ..errors import BadInput
 from .arguments import launch_end
 from .env_file import read_env_file
 from .scope import UNKNOWN, Launch, Scope
-from .shell import Shell, assignments_in, positionals
+from .shell import QUOTED_LAUNCH, Shell, assignments_in, positionals
 
 MAX_FILE_CHARACTERS = 1 << 20
 SHEBANG = re.compile(rb"#!.*\b(ba|z|da)?sh\b")
@@ -21,7 +21,8 @@ SHELL_SYNTAX = re.compile(
     r"|^[^#\n]*(sglang\.launch_server|sglang serve)",
     re.MULTILINE,
 )
-OWN_FOLDER = r"^\$\(dirname [^)]*\)/"
+OWN_FOLDER = r"^\$\(.*\bdirname .*\)/"
+UNIT_COMMENT = re.compile(r"(?<=\\\n)[ \t]*[#;].*")  # Within a continued line, which goes on.
 UNIT_SETTING = re.compile(
     r"^[ \t]*(Environment|EnvironmentFile|ExecStart)[ \t]*=[ \t@+!-]*((?:.*\\\n)*.*)", re.MULTILINE
 )
@@ -37,6 +38,7 @@ def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, 
     if not (end := launch_end(command)) and (index := _script_in(command)) is not None:
         scope.variables |= assignments_in(command[:index], "the command")
         scope.variables |= positionals(command[index + 1 :])
+        scope.programs.append(command[index])
         reader.read(Path(command[index]))
         command = command[index + 1 :] if not scope.launches else []
     if end or not scope.launches:
@@ -59,21 +61,26 @@ class _Reader:
         self._open: list[Path] = []
 
     def read(self, path: Path, sourced: bool = False) -> None:
-        text = _text_of(path)
+        text, has_crlf = _text_of(path)
         self._open.append(path.resolve())
+        if text.startswith("#!") and not sourced:
+            self.scope.programs.append(str(path))
         if UNIT_SYNTAX.search(text):
             self._read_unit(text, path)
         elif sourced or path.suffix.lower() in (".sh", ".bash") or SHELL_SYNTAX.search(text):
             self._shell.read(text, str(path))
+            if has_crlf:
+                self.scope.warnings.append(f"{path} has Windows line ends, which a shell misreads")
         else:
-            read_env_file(text, str(path), self.scope)
+            read_env_file(text, str(path), self.scope, by_systemd=len(self._open) > 1)
         self._open.pop()
 
     def _read_unit(self, text: str, path: Path) -> None:
         """With its drop-ins: the variables, then the files that override them, then the command."""
         drop_ins = sorted(path.with_name(f"{path.name}.d").glob("*.conf"))
         settings: dict[str, list[tuple[Path, int, str]]] = defaultdict(list)
-        for file, content in {path: text, **{each: _text_of(each) for each in drop_ins}}.items():
+        for file, content in {path: text, **{each: _text_of(each)[0] for each in drop_ins}}.items():
+            content = UNIT_COMMENT.sub(r"\\", content)
             for match in UNIT_SETTING.finditer(content):
                 entry = file, content.count("\n", 0, match.start()), match[2].strip()
                 # An empty value clears the earlier ones.
@@ -83,8 +90,9 @@ class _Reader:
         for file, _, value in settings["EnvironmentFile"]:
             self._include(value, str(file), sourced=False)
         for file, line, value in settings["ExecStart"]:
+            self.scope.programs.append(str(file))
             words = value.replace("\\\n", " ").split()
-            if launch_end(words):
+            if launch_end(words) or QUOTED_LAUNCH.search(value):
                 self._shell.read("\n" * line + value, str(file))
             else:
                 script = _script_in(words) or 0
@@ -104,17 +112,18 @@ class _Reader:
             self.scope.warnings.append(f"{where}: {shown} was not found. Give it as an --env-file")
 
 
-def _text_of(path: Path) -> str:
+def _text_of(path: Path) -> tuple[str, bool]:
+    """And whether its lines end as on Windows."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
+            text, ends = file.read(MAX_FILE_CHARACTERS + 1), file.newlines
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text") from None
     if len(text) > MAX_FILE_CHARACTERS:
         raise BadInput(f"{path} is longer than {MAX_FILE_CHARACTERS} characters")
     if UNKNOWN in text:
         raise BadInput(f"{path} is not UTF-8 text")
-    return text
+    return text, "\r\n" in (ends or "")
 
 
 def _script_in(command: Sequence[str]) -> int | None:

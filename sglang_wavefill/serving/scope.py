@@ -13,6 +13,7 @@ class Variable(NamedTuple):
     where: str
     exported: bool = True
     conditional: bool = False
+    """It, or something in its value, was set in a branch that may not be taken."""
 
     @property
     def text(self) -> str:
@@ -28,6 +29,8 @@ class Launch:
     where: str = "the command"
     unset: list[str] = field(default_factory=list)
     """Variables that its words use, and that nothing has set."""
+    doubtful: list[str] = field(default_factory=list)
+    """Those that are conditional."""
 
 
 @dataclass
@@ -38,6 +41,8 @@ class Scope:
     launches: list[Launch] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     mistakes: list[str] = field(default_factory=list)
+    programs: list[str] = field(default_factory=list)
+    """The scripts and units among the files, from which a launch is expected."""
 
 
 def is_ours(name: str) -> bool:

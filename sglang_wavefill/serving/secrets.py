@@ -4,7 +4,15 @@ import re
 from collections.abc import Sequence
 
 HIDDEN = "REDACTED"
-_NAME = r"[\w-]*(?:api[-_]?key|secret|password|[-_]token)"
+_NAME = r"[\w-]*?(?:api[-_]?key|secret|passw|credential|(?<![a-z])(?:auth|token(?![\w-])))[\w-]*"
+
+
+def is_secret(name: str) -> bool:
+    """
+    >>> [is_secret(n) for n in ("TOKEN", "AWS_SECRET_ACCESS_KEY", "MAX_TOKENS", "TOKEN_BUCKET")]
+    [True, True, False, False]
+    """
+    return bool(re.fullmatch(_NAME, name, re.IGNORECASE))
 
 
 def redacted(words: Sequence[str]) -> list[str]:
@@ -13,11 +21,14 @@ def redacted(words: Sequence[str]) -> list[str]:
     ['HF_TOKEN=REDACTED', '--api-key', 'REDACTED', '--tokens', '8']
     >>> redacted(["redis://me:c@host", "serve --api-key d"])
     ['redis://REDACTED@host', 'serve --api-key REDACTED']
+    >>> redacted(['{"api_key": "e", "n": 1}', "HEADERS=authorization=f"])
+    ['{"api_key": "REDACTED", "n": 1}', 'HEADERS=authorization=REDACTED']
     """
     kept = []
     for before, word in zip(["", *words], words, strict=False):
-        if re.fullmatch(f"--{_NAME}", before, re.IGNORECASE):
+        if before.startswith("--") and is_secret(before) and not word.startswith("--"):
             word = HIDDEN
         word = re.sub(rf"(?i)(\b{_NAME}=|--{_NAME}\s+)\S+", rf"\1{HIDDEN}", word)
+        word = re.sub(rf'(?i)("{_NAME}"\s*:\s*")[^"]*', rf"\1{HIDDEN}", word)
         kept.append(re.sub(r"(?<=://)[^/@\s]+@", f"{HIDDEN}@", word))
     return kept

@@ -9,18 +9,23 @@ from tree_sitter import Language, Node, Parser
 
 from ..errors import BadInput
 from .arguments import launch_end
+from .conditions import decide
 from .expansion import Expander, text_of
-from .scope import Launch, Scope, Variable, is_ours
+from .scope import UNKNOWN, Launch, Scope, Variable, is_ours
 
 MAX_STEPS, MAX_DEPTH = 100_000, 100
-BRANCHES = ("if_statement", "case_statement", "while_statement", "for_statement")
+BRANCHES = ("case_statement", "while_statement", "for_statement")
 # They start nothing, though they may mention a server.
 NOT_LAUNCHERS = ("echo", "printf", "pkill", "pgrep", "grep", "killall", "logger")
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+QUOTED_LAUNCH = re.compile(r"\s-m\s+sglang\.launch_server|\bsglang\s+serve\b")
+RUNS_A_STRING = re.compile(r"eval|-[a-z]*c|(.*/)?(tmux|ssh)")
+# How people comment on one line of a continued command. The grammar ends the command there.
+BACKQUOTED_COMMENT = re.compile(r"`#[^`\n]*`")
 
 
 class Shell:
-    """Every branch is taken, and what one sets is marked as conditional."""
+    """A branch that cannot be decided is taken, and what it sets is marked as conditional."""
 
     def __init__(self, scope: Scope, source: Callable[[str, str], None]) -> None:
         """`source` is given each file that the script includes, and where it does so."""
@@ -30,7 +35,8 @@ class Shell:
         self._steps = self._depth = 0
 
     def read(self, text: str, file: str) -> None:
-        root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
+        source = BACKQUOTED_COMMENT.sub("", f"{text}\n").encode()
+        root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
         outer, self._file = self._file, file
         self._walk(root)
         if root.has_error:
@@ -56,14 +62,40 @@ class Shell:
             self._functions[text_of(node.named_children[0])] = node.named_children[-1]
         elif node.type == "command":
             self._command(node)
-        else:
-            outer = self._conditional
-            for child in node.named_children:
-                self._conditional |= node.type in BRANCHES
-                self._walk(child)
-                self._conditional |= node.type == "list"  # What follows `&&` or `||`.
-            self._conditional = outer
+        elif node.type == "if_statement":
+            self._if(node)
+        elif node.type == "list":
+            holds = decide(node.children[0], self._scope)
+            self._walk(node.children[0])
+            if holds in (None, node.children[1].type == "&&"):
+                self._branch(node.named_children[1:], certain=holds is not None)
+        elif not self._never_loops(node):
+            self._branch(node.named_children, certain=node.type not in BRANCHES)
         self._depth -= 1
+
+    def _if(self, node: Node) -> None:
+        certain = True
+        later = [child for child in node.named_children if child.type.endswith("_clause")]
+        for clause in (node, *later):
+            own = [child for child in clause.named_children if child not in later]
+            holds = clause.type == "else_clause" or (decide(own[0], self._scope) if own else None)
+            certain &= holds is not None
+            if holds is not False:
+                self._branch(own, certain)
+            if holds:
+                break
+
+    def _never_loops(self, node: Node) -> bool:
+        """As where a script parses options of its own, and was given none."""
+        is_while = node.type == "while_statement" and node.children[0].type == "while"
+        return is_while and decide(node.children[1], self._scope) is False
+
+    def _branch(self, nodes: Sequence[Node], certain: bool) -> None:
+        outer = self._conditional
+        self._conditional |= not certain
+        for node in nodes:
+            self._walk(node)
+        self._conditional = outer
 
     def _assign(self, node: Node, variables: dict[str, Variable], export: bool) -> None:
         name, right = text_of(node.children[0]), node.child_by_field_name("value")
@@ -80,7 +112,9 @@ class Shell:
                 expander.value(right) if right else ""
             )
         export |= bool(earlier and earlier.exported)
-        variables[name] = Variable(value, self._where(node), export, self._conditional)
+        conditional = self._conditional or bool(expander.doubtful)
+        conditional |= bool(kept and earlier and earlier.conditional)
+        variables[name] = Variable(value, self._where(node), export, conditional)
 
     def _declare(self, node: Node) -> None:
         variables = self._scope.variables
@@ -111,18 +145,35 @@ class Shell:
             self._source(rest[0], self._where(node))
         elif is_ours(name) and rest and rest[0].startswith("="):
             self._spaced(name, node)
-        elif (end := launch_end(words)) and name not in (*NOT_LAUNCHERS, *self._functions):
-            variables = dict(self._scope.variables)
-            for prefix in prefixes:
-                self._assign(prefix, variables, export=True)
-            variables |= assignments_in(words[:end], self._where(node))
-            self._scope.launches.append(Launch(words, variables, self._where(node), expander.unset))
         elif body := self._functions.pop(name, None):  # Popped, so that it cannot recurse.
             outer = self._scope.variables["@"]
             self._scope.variables |= positionals(rest)
             self._walk(body)
             self._scope.variables |= positionals(outer.value)
             self._functions[name] = body
+        elif name not in NOT_LAUNCHERS:
+            self._launch(node, prefixes, words, expander)
+
+    def _launch(
+        self, node: Node, prefixes: Sequence[Node], words: list[str], used: Expander
+    ) -> None:
+        variables, where = dict(self._scope.variables), self._where(node)
+        for prefix in prefixes:
+            self._assign(prefix, variables, export=True)
+        if end := launch_end(words):
+            variables |= assignments_in(words[:end], where)
+            self._scope.launches.append(Launch(words, variables, where, used.unset, used.doubtful))
+        elif (quoted := next(filter(QUOTED_LAUNCH.search, words), None)) and any(
+            map(RUNS_A_STRING.fullmatch, words)
+        ):
+            earlier, outer = len(self._scope.launches), self._scope.variables
+            self._scope.variables = variables
+            code = " ".join(words[1:]) if words[0] == "eval" else quoted
+            self.read("\n" * node.start_point[0] + code.replace(UNKNOWN, ""), self._file)
+            self._scope.variables = outer
+            for launch in self._scope.launches[earlier:]:
+                launch.unset += used.unset
+                launch.doubtful += used.doubtful
 
     def _set_options(self, words: Sequence[str]) -> None:
         for word, following in pairwise([*words, ""]):
@@ -138,6 +189,7 @@ class Shell:
 
 def positionals(words: Sequence[str]) -> dict[str, Variable]:
     values = {"@": list(words)} | dict(zip("123456789", [*words, *[""] * 9], strict=False))
+    values["#"] = str(len(words))
     return {name: Variable(value, "the command", exported=False) for name, value in values.items()}
 
 

@@ -87,6 +87,7 @@ def test_a_worker_that_ignores_sigterm_is_killed(ab, monkeypatch):
         ("unloaded", "it reports no wavefill status"),
         ("silent", "rank 1 is silent"),
         ("routed", "routes every layer to stock"),
+        ("routed-here", "every layer is routed to stock at these concurrencies"),
         ("idle", "a prefill server does not decode"),
         ("router", "If that is a router"),
     ],

@@ -107,6 +107,18 @@ def test_answers_agree_only_where_they_could_have_differed(own, found, spread, v
     assert summarise(results).arms[1].answers.verdict == verdict
 
 
+def test_noise_near_a_threshold_raises_no_alarm():
+    results = simulated(random.Random(0), 1)
+    for run in results.runs:
+        steps = 17 if run.arm == "stock" else 15
+        run.agreement = Agreement(steps=steps, mean_gap=0.1, worst_gap=1, broken_steps=0, spread=9)
+        for point, rate in zip(run.points, (1_000, 995, 1_000, 950), strict=True):
+            point.tokens_per_s = rate
+    ours = summarise(results).arms[1]
+    assert ours.answers.verdict == "agree"
+    assert [row.falls for row in ours.rows] == [False, False, False, True]
+
+
 class NoisyStarts(RunningServers):
     """The stand-in, at a pace that is drawn anew for each start. wavefill is 1.5 times as fast."""
 

@@ -87,6 +87,7 @@ def test_only_decode_differs_between_the_arms(ab, given, stock, added):
     ("fault", "said"),
     [
         ("wrong", "Answers of wavefill differ: log-probability gap"),
+        ("garbage", "Answers of wavefill differ: its worst step's gap"),
         ("nan", "Answers of wavefill differ: 16 steps had a NaN"),
         ("flat", "Answers of wavefill are untested: even unrelated ones would pass"),
         ("falls", "Throughput of wavefill falls by"),
@@ -98,7 +99,7 @@ def test_what_is_wrong_with_an_arm_is_said(ab, fault, said):
         urls = "--url", f"{url}/stock/10", "--url", f"{url}/wavefill/10"
         assert ab.run(*urls, "--rounds", 1, "--requests", 3, "--gate") == 1
     assert said in ab.stdout, ab.stdout + ab.stderr
-    assert ("answers differ" in ab.stderr) == (fault in ("wrong", "nan"))
+    assert ("answers differ" in ab.stderr) == (fault in ("wrong", "garbage", "nan"))
     page = (ab.out / "report.html").read_text()
     assert "<b>" not in page and "<memory>" not in page and "&lt;b&gt;model" in page
 

@@ -22,6 +22,8 @@ REPORTS = sorted((ROOT / "docs/ab").glob("*/results.json"))
         ("--arm NSPLIT=0 -- x", "SGLANG_WAVEFILL_NSPLIT='0'"),
         ("--arm fast -- x", "'fast' is not `stock`, `wavefill` or NAME=value"),
         ("--arm stock,NSPLIT=2 -- x", "a stock server does not read"),
+        ("--arm HF_TOKEN=a -- x", "export HF_TOKEN instead"),
+        ("--arm A=1 -- env A=0 sglang serve m", "sets A, which would override arm `A=1`"),
         ("--url 127.0.0.1:1", "one --url for each arm, in this order: stock, wavefill"),
         ("--url ftp://x", "is not a URL"),
         ("--unit a -- x", "not both"),

@@ -178,7 +178,7 @@ def test_it_asks_the_gpu_without_taking_its_memory():
     ("fault", "status", "said"),
     [
         ("", 0, "wavefill is active on all 2 rank(s)"),
-        ("idle", 0, "idle: a prefill server"),
+        ("idle", 1, "Give the decode server's own URL"),
         ("unloaded", 1, "it reports no wavefill status"),
         ("silent", 1, "rank 1 is silent"),
         ("fallback", 1, "rank 1 is stock: a decode call cannot be served"),
@@ -190,6 +190,13 @@ def test_a_live_server(wavefill, fault, status, said):
         done, as_json = wavefill(f"check --url {url}"), wavefill(f"check --json --url {url}")
     assert done.status == as_json.status == status and said in done.out + done.err
     assert fault == "later" or json.loads(as_json.out)["active"] == (not fault)
+
+
+def test_a_model_needs_a_gpu_to_be_checked_for():
+    done = run_python(
+        "-m", "sglang_wavefill", "check", "--model", "llama-3-8b", CUDA_VISIBLE_DEVICES=""
+    )
+    assert done.returncode == 2 and "give the server's as --gpu" in done.stderr
 
 
 def test_no_server(wavefill):

@@ -8,7 +8,7 @@ import pytest
 
 from sglang_wavefill.serving.launch import read_launch
 
-SERVE = "python -m sglang.launch_server --attention-backend wavefill"
+SERVE = "python -m sglang.launch_server --attention-backend wavefill --model llama-3-8b"
 # Each sets TARGET_CTAS to 256 and STRICT, and nothing else of ours.
 ALIKE = {
     "plain": "SGLANG_WAVEFILL_TARGET_CTAS=256\nSGLANG_WAVEFILL_STRICT=1",
@@ -31,6 +31,12 @@ SCRIPTS = [
     "cat >/dev/null <<EOF\nit's export V_A=1\nEOF\necho sglang.launch_server >&2\n"
     "launch \\\n  --a \\\n  b",
     'X="--a 1 \\\n --b 2"\nX+=" --c"\nexport "V_A=$X"\nlaunch $X',
+    'M=${M:-1}\nif [ "$M" = 1 ]; then A=yes; else A=no; fi\n[ -n "$N" ] && B=set\n'
+    'if [[ ${M:-0} == off ]]; then C=1; elif [ $M -gt 0 ]; then C=2; else C=3; fi\n'
+    '[ -z "$M" ] || export V_A=1\nif [[ "$M" != 1 ]]; then A+=x; fi\nlaunch $A $B $C',
+    'N=8\nCMD="launch --tp $N"\necho "$CMD" >&2\nV_A=1 eval "$CMD" --b',
+    "export N=2\nbash -c 'export V_A=1 && launch --tp $N'",
+    "launch --tp 8 `# eight cards` \\\n  --b '{\"a\":1}'",
 ]  # fmt: skip
 
 
@@ -88,7 +94,16 @@ def test_a_script_is_read_as_bash_runs_it(tmp_path, script):
         ("#!/bin/sh\nA=aa\n" + "A=$A$A\n" * 60, 2, "a value in the script is over"),
         ("#!/bin/sh\n" + "(" * 500 + "true" + " )" * 500, 2, "nests too deeply"),
         ("export SGLANG_WAVEFILL_STRICT=1", 0, "systemd's EnvironmentFile takes no `export`"),
-        (f'[ -n "$X" ] && export SGLANG_WAVEFILL_NSPLIT=2\n{SERVE}', 0, "under a condition"),
+        (f'[ -f "$X" ] && export SGLANG_WAVEFILL_NSPLIT=2\n{SERVE}', 0, "under a condition"),
+        (f"if hash x; then A=--tp=2; fi\nB=$A\n{SERVE} $B", 0, "uses $B from a branch"),
+        (f"while [[ $# -gt 0 ]]; do N=$2; done\n{SERVE} --tp ${{N-8}}", 0, "4/1x128 on each"),
+        (f"M=$1\n{SERVE} --model $M", 2, "give them as `-- SCRIPT ARGUMENTS`"),
+        (f"{SERVE} $(cat more)", 0, "the arguments from $(cat more) are not checked"),
+        (f"{SERVE}\r\n", 0, "has Windows line ends"),
+        ("#!/bin/sh\nexec ./other.sh", 1, "no serve command with a model was found"),
+        (f"[Service]\nExecStart=/bin/bash -lc 'cd / && {SERVE} --use-ray'", 1, "Ray workers"),
+        (f"[Service]\nExecStart={SERVE} \\\n# --tp 2 \\\n; a\n --use-ray", 1, "Ray workers"),
+        ("sglang serve --speculative-algorithm EAGLE", 1, "speculative decoding"),
         (f". /no/such.env\n{SERVE}", 0, "/no/such.env was not found"),
         (f"{SERVE} --config x.yaml", 0, "--config is not read"),
     ],
@@ -102,7 +117,8 @@ def test_a_mistake_is_named(check, text, status, said):
 @pytest.mark.parametrize("first_line", ["", "#!/bin/sh"])
 def test_nothing_is_run(check, tmp_path, first_line):
     touch = shlex.join(["touch", str(tmp_path / "ran")])
-    done = check(f"{first_line}\nexport SGLANG_WAVEFILL_NSPLIT=$({touch})\nB=`{touch}`\n{touch}\n")
+    text = f"{first_line}\nexport SGLANG_WAVEFILL_NSPLIT=$({touch})\nB=`{touch}`\n{touch}\n"
+    done = check(text, "--model", "llama-3-8b")
     assert done.status == 0 and "SGLANG_WAVEFILL_NSPLIT is not checked" in done.out
     assert not (tmp_path / "ran").exists()
 
@@ -110,7 +126,8 @@ def test_nothing_is_run(check, tmp_path, first_line):
 def test_a_sourced_file_a_disaggregated_pair_and_added_arguments(check, tmp_path):
     (tmp_path / "site.env").write_text("MODEL=llama-3-70b\nSGLANG_WAVEFILL_STRICT=1\n")
     serve = f"{SERVE} --model $MODEL --tp $(nproc) --disaggregation-mode"
-    script = f'set -a; . "$(dirname "$0")/site.env"\n{serve} decode &\n{serve} prefill &\nwait'
+    script = 'HERE="$(cd "$(dirname "$0")" && pwd)"\nset -a; . "$HERE/site.env"\n'
+    script += f"{serve} decode &\n{serve} prefill &\nwait"
     found = json.loads(check(script, "--", "--tp", "8").out)
     assert found["facts"]["attention"] == "8/1x128 on each rank" and found["settings"]["strict"]
     assert "of 2 serve commands" in found["warnings"][0]

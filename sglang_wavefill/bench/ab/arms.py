@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from ...errors import BadInput, Failed
 from ...serving.client import ServerInfo
+from ...serving.secrets import is_secret
 from ...settings import FIELDS, PREFIX, load_settings
 
 MAX_ARMS = 8
@@ -62,6 +63,8 @@ def parse_arm(text: str) -> Arm:
         name = _variable_name(match[1])
         if stock and name in FIELDS:
             raise BadInput(f"arm {text!r}: a stock server does not read {name}")
+        if is_secret(name):
+            raise BadInput(f"an arm's variables go into the report, so export {name} instead")
         variables[name] = match[2]
         shown.append(f"{name.removeprefix(PREFIX)}={match[2]}")
     if not stock:

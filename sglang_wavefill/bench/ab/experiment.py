@@ -62,6 +62,9 @@ class Experiment:
             arm=arm.name, round=round_, ready_s=ready_s, sglang=before.version,
             model=before.model_path, ranks=len(before.ranks), status=next(iter(before.ranks), None),
         )  # fmt: skip
+        # Data-parallel ranks divide the requests, so their batches are not the concurrencies.
+        if len(before.internal_states) == 1 and all(map(run.is_all_stock_at, work.concurrency)):
+            raise Failed("every layer is routed to stock at these concurrencies; try ROUTE=ours")
         self.results.runs.append(run)
         for level in work.concurrency:
             self._doing = f"measuring concurrency {level}"
@@ -106,10 +109,13 @@ class Experiment:
                     if not self.host.restarts or error.http_status in FINAL_REFUSALS:
                         raise
                     refusal = str(error)
+                    self._doing = f"not ready: {refusal}"
                 await asyncio.sleep(POLL_S)
             raise Failed("the server ended")
 
         self._doing = f"waiting for a generation from {load.url}"
+        if not self.results.runs:
+            self.say(f"  load goes to {load.url}, and the status comes from {status.url}")
         try:
             await asyncio.wait_for(keep_asking(), self.start_timeout_s)
         except asyncio.TimeoutError:

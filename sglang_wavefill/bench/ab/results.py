@@ -70,6 +70,9 @@ class Run(BaseModel):
         plans = self.status.plans if self.status else {}
         return plans.get(min((size for size in plans if size >= batch), default=0), [])
 
+    def is_all_stock_at(self, batch: int) -> bool:
+        return {layer.route for layer in self.plans_at(batch)} == {"stock"}
+
 
 class Results(BaseModel):
     format_version: Literal[1]

@@ -17,6 +17,7 @@ MOST_GAP_OVER_OWN, GAP_ALLOWANCE = 2.5, 0.02
 # Most of a list lies near its last token, so two lists that share nothing are only so far apart.
 UNRELATED_GAP_OVER_SPREAD = 0.25
 LEAST_STEPS = 16
+LEAST_FALL = 0.02  # A saturated server's throughput wanders by less.
 MEDIANS = ("request_tokens_per_s", "latency_p50_s", "itl_p50_ms", "itl_p99_ms")
 
 
@@ -92,7 +93,7 @@ def _summarise_arm(results: Results, arm: Arm) -> ArmSummary:
             speed=_speed(results, arm, [level]),
             **{name: statistics.median(getattr(p, name) for p in points) for name in MEDIANS},
         )
-        row.falls = bool(rows) and row.tokens_per_s < rows[-1].tokens_per_s
+        row.falls = bool(rows) and row.tokens_per_s < (1 - LEAST_FALL) * rows[-1].tokens_per_s
         rows.append(row)
     overall = _speed(results, arm, levels)
     return ArmSummary(name=arm.name, rows=rows, overall=overall, answers=_answers(results, arm))
@@ -124,9 +125,9 @@ def _answers(results: Results, arm: Arm) -> Answers:
         return Answers(verdict="differ", reason=f"{broken} steps had a NaN or an infinity")
     if not (own and found):
         return Answers(verdict="untested", reason="they were not compared")
-    if min(each.steps for each in own) < LEAST_STEPS:
+    if (own_steps := min(each.steps for each in own)) < LEAST_STEPS:
         return Answers(verdict="untested", reason="the baseline does not repeat its own tokens")
-    if min(each.steps for each in found) < LEAST_STEPS:
+    if min(each.steps for each in found) < min(LEAST_STEPS, own_steps / 4):
         return Answers(verdict="differ", reason="its first tokens are not the baseline's")
     # The worst run counts, since corruption under load may come and go.
     gap, noise = max(e.mean_gap for e in found), statistics.median(e.mean_gap for e in own)
@@ -134,7 +135,13 @@ def _answers(results: Results, arm: Arm) -> Answers:
     reason = f"log-probability gap {gap:.3g}; the baseline's own is {noise:.3g}, limit {limit:.3g}"
     if gap > limit:
         return Answers(verdict="differ", reason=reason, mean_gap=gap)
-    if limit > UNRELATED_GAP_OVER_SPREAD * statistics.median(each.spread for each in own):
+    unrelated = UNRELATED_GAP_OVER_SPREAD * statistics.median(each.spread for each in own)
+    # A corrupt request leaves the comparison after one step, so it hardly moves the mean.
+    worst, own_worst = (max(e.worst_gap for e in each) for each in (found, own))
+    if worst > max(MOST_GAP_OVER_OWN * own_worst, unrelated / 2) + GAP_ALLOWANCE:
+        reason = f"its worst step's gap is {worst:.3g}, and the baseline's own is {own_worst:.3g}"
+        return Answers(verdict="differ", reason=reason, mean_gap=gap)
+    if limit > unrelated:
         reason = f"even unrelated ones would pass, as is usual with dummy weights ({reason})"
         return Answers(verdict="untested", reason=reason, mean_gap=gap)
     return Answers(verdict="agree", reason=reason, mean_gap=gap)

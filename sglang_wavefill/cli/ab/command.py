@@ -44,12 +44,13 @@ def run_ab(args: argparse.Namespace) -> None:
         say(f"The report is {folder / report.HTML_NAME}")
     if args.chart:
         draw(results, summary).savefig(args.chart, dpi=110)
-    print(report.as_json(results) if args.json else _as_text(results, summary), end="")
-
-    if stop:
-        raise stop
-    if args.gate and (failures := list(gate_failures(results, summary, args.gate))):
-        raise Failed(f"the gate failed: {'; '.join(failures)}")
+    if not stop and args.gate and (failures := list(gate_failures(results, summary, args.gate))):
+        stop = Failed(f"the gate failed: {'; '.join(failures)}")
+    try:
+        print(report.as_json(results) if args.json else _as_text(results, summary), end="")
+    finally:
+        if stop:  # Even if the reader has closed the pipe.
+            raise stop
 
 
 def _conduct(args: argparse.Namespace, results: Results, folder: Path) -> BaseException | None:

@@ -15,9 +15,10 @@ from ...bench.ab.results import Results, Workload
 from ...bench.ab.unit import SystemdUnit
 from ...engines.sglang.modes import NAME
 from ...errors import BadInput
-from ...serving.arguments import FLAG, parse_serve_arguments, url_of, wavefill_flags
+from ...serving.arguments import DECODE_FLAG, parse_serve_arguments, url_of, wavefill_flags
 from ...serving.client import Prompt
 from ...serving.launch import read_launch
+from ...serving.scope import UNKNOWN
 from ...serving.secrets import redacted
 from ..table import say
 
@@ -82,8 +83,23 @@ def host_of(
     status = (args.status_url or ([url_of(served)] if by_command else args.url))[0]
     urls = Urls(load=(args.url or [status])[0], status=status)
     if args.unit:
-        return SystemdUnit(args.unit.strip(), args.user, [FLAG, NAME], urls)
+        # Whatever backend the unit names then keeps the prefill, so that only decode differs.
+        return SystemdUnit(args.unit.strip(), args.user, [DECODE_FLAG, NAME], urls)
+    for arm in arms:
+        _require_variables_to_arrive(arm, args.command)
     return ServeCommand(args.command, wavefill_flags(served), urls, folder / "logs")
+
+
+def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
+    """A server reports only our settings, so other variables are followed through its script."""
+    try:
+        launch, _ = read_launch([], [*map("=".join, arm.variables.items()), *command])
+    except BadInput:
+        return
+    for name, value in arm.variables.items():
+        found = launch.variables.get(name)
+        if found and found.text != value and not (found.conditional or UNKNOWN in found.text):
+            raise BadInput(f"{found.where} sets {name}, which would override arm `{arm.name}`")
 
 
 def _running_servers(args: argparse.Namespace, arms: Sequence[Arm]) -> RunningServers:

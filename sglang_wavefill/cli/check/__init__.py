@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a folder or a preset (default: the command's --model-path)")
     add("--gpu", type=one_of(GPUS), help=f"{', '.join(GPUS)} (default: this machine's)")
     add("--url", type=server_url, help="ask a running server instead")
+    add("--allow-idle", action="store_true", help="with --url, let a prefill server pass")
     add("--json", action="store_true", help="print JSON in place of text")
 
 

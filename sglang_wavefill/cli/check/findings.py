@@ -41,7 +41,8 @@ class Findings(BaseModel):
             reasons = ["why", *(each.reason for each in self.layers)]
             lines += map("  ".join, zip(format_table(rows).splitlines(), reasons, strict=True))
         lines += [f"warning: {warning}" for warning in self.warnings]
-        return "\n".join([*lines, "The check passed." if self.ok else "The check failed."])
+        passed = "The check passed." if self.layers else "The settings passed."
+        return "\n".join([*lines, passed if self.ok else "The check failed."])
 
 
 def _span(first: int, last: int) -> str:

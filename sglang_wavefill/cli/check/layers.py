@@ -10,7 +10,6 @@ from ...engines.sglang.modes import (
     NAME,
     require_dense_mode,
     require_plain_architecture,
-    require_served_mode,
 )
 from ...errors import BadInput, Unsupported
 from ...planner import plan as sparse
@@ -46,7 +45,6 @@ def foresee_layers(
             f"on sm120, operators have cured V4's corrupt output under load with {OVERLAP}=0. "
             "That is SGLang's setting, and is the same with stock attention"
         )
-    require_served_mode(served, speculates=bool(served.speculative_algorithm))
     if isinstance(checkpoint.model, Model):
         _foresee_v4(checkpoint.model, checkpoint, served, gpu, settings, found)
     else:

@@ -15,9 +15,10 @@ def check_live(args: argparse.Namespace) -> None:
         raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
     info = asyncio.run(_ask(args.url))
     ranks = info.ranks
-    # Both halves of a disaggregated pair can then share a unit and its readiness check.
-    idle = bool(ranks) and all(rank.state == "idle" for rank in ranks)
-    problem = None if idle else info.problem
+    problem = info.problem
+    if ranks and all(rank.state == "idle" for rank in ranks):
+        # A router may answer for its first prefill server, whatever the decode servers run.
+        problem = None if args.allow_idle else f"{problem}. Give the decode server's own URL"
     if args.json:
         record = {
             "format_version": 1, "ok": not problem, "active": not info.problem, "problem": problem,

@@ -5,7 +5,14 @@ import re
 from dataclasses import replace
 from importlib import metadata
 
-from ...engines.sglang.modes import IDLE, NAME, TESTED_RELEASES, flag_obstacle, flagged_fields
+from ...engines.sglang.modes import (
+    IDLE,
+    NAME,
+    TESTED_RELEASES,
+    flag_obstacle,
+    flagged_fields,
+    require_served_mode,
+)
 from ...errors import BadInput, Failed, Unsupported
 from ...planner.devices import GPUS, Gpu
 from ...serving.arguments import (
@@ -13,6 +20,7 @@ from ...serving.arguments import (
     FLAGS_VARIABLE,
     launch_end,
     parse_serve_arguments,
+    unreadable_arguments,
     wavefill_flags,
 )
 from ...serving.checkpoint import read_checkpoint
@@ -37,11 +45,19 @@ def check_offline(args: argparse.Namespace) -> None:
         served = _check_command(launch, args.model, found)
         if served.disaggregation_mode == "prefill":
             found.facts["mode"] = f"idle: {IDLE}"
-        elif not served.model_path:
-            found.warnings.append("no layer was checked: give the serve command, or --model")
-        elif settings and (gpu := _gpu(args.gpu, settings, found)):
-            checkpoint = read_checkpoint(served.model_path, exported)
-            foresee_layers(checkpoint, served, gpu, settings, exported, found)
+        elif settings:
+            require_served_mode(served, speculates=bool(served.speculative_algorithm))
+            if served.model_path:
+                checkpoint = read_checkpoint(served.model_path, exported)
+                found.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
+                foresee_layers(checkpoint, served, gpu, settings, exported, found)
+            elif scope.programs:
+                found.problems.append(
+                    f"no serve command with a model was found in {scope.programs[0]}. Give the "
+                    "script that has it, or its arguments after `--`"
+                )
+            else:
+                found.warnings.append("no layer was checked: give the serve command, or --model")
     except Unsupported as error:
         outcome = "stop" if settings and settings.strict else "keep stock attention"
         found.problems.append(f"the server would {outcome}: {error}")
@@ -73,10 +89,19 @@ def _check_command(launch: Launch, model: str | None, found: Findings) -> argpar
     unset = [f"${name}" for name in dict.fromkeys(launch.unset) if name != FLAGS_VARIABLE]
     hint = f"{launch.where} uses {', '.join(unset)}, which nothing here sets" if unset else ""
     found.warnings += [hint] * bool(hint)
+    if doubtful := ", ".join(f"${name}" for name in dict.fromkeys(launch.doubtful)):
+        found.warnings.append(
+            f"{launch.where} uses {doubtful} from a branch that only running it would decide. "
+            "The last value is taken"
+        )
+    for word in unreadable_arguments(launch.words):
+        found.warnings.append(f"{launch.where}: the arguments from {word} are not checked")
     try:
         served = parse_serve_arguments(launch.words)
     except BadInput as error:
-        raise BadInput("; ".join(filter(None, (str(error), hint)))) from None
+        hint = hint or "if the script takes arguments, give them as `-- SCRIPT ARGUMENTS`"
+        in_a_file = launch.where != Launch.where
+        raise BadInput(f"{error}; {hint}" if in_a_file else str(error)) from None
     served.model_path = model or served.model_path
     for name, value in vars(served).items():
         option = "--" + name.replace("_", "-")
@@ -100,17 +125,13 @@ def _check_command(launch: Launch, model: str | None, found: Findings) -> argpar
     return served
 
 
-def _gpu(preset: str | None, settings: Settings, found: Findings) -> Gpu | None:
+def _gpu(preset: str | None, settings: Settings) -> Gpu:
     if preset:
-        gpu = replace(GPUS[preset], sms=settings.sm_count or GPUS[preset].sms)
-    else:
-        import torch
+        return replace(GPUS[preset], sms=settings.sm_count or GPUS[preset].sms)
+    import torch
 
-        if not torch.cuda.is_available():
-            found.warnings.append("no layer was checked: this machine has no GPU, so give --gpu")
-            return None
-        from ...decode.device import describe_gpu
+    if not torch.cuda.is_available():
+        raise BadInput("this machine has no GPU, so give the server's as --gpu")
+    from ...decode.device import describe_gpu
 
-        gpu = describe_gpu(torch.device("cuda", 0), settings.sm_count)
-    found.facts["GPU"] = str(gpu)
-    return gpu
+    return describe_gpu(torch.device("cuda", 0), settings.sm_count)

@@ -34,7 +34,7 @@ args = parser.parse_args()
 OURS = "wavefill" in (args.attention_backend, args.decode_attention_backend)
 TARGET = os.environ.get("SGLANG_WAVEFILL_TARGET_CTAS", "auto")
 WARM_UP_TOKENS = 8
-state = {"timed": 0, "running": 0, "decoded": 0, "pace": 1.0, "seen": set()}
+state = {"timed": 0, "running": 0, "decoded": 0, "answered": 0, "pace": 1.0, "seen": set()}
 
 
 def is_ours(request):
@@ -53,6 +53,8 @@ async def server_info(request):
         rank = {"state": "active", "detail": "a stand-in", "host": "here", "pid": 1, "gpu": "none"}
         rank["settings"] = {"target_ctas": None if TARGET == "auto" else int(TARGET)}
         rank["plans"] = {64: [plan | {"route": "stock" if fault(request) == "routed" else "ours"}]}
+        if fault(request) == "routed-here":
+            rank["plans"] = {64: [plan | {"route": "stock"}], 256: [plan]}
         other = {
             "silent": {},
             "fallback": {"state": "stock", "detail": "a decode call cannot be served"},
@@ -74,6 +76,10 @@ def log_probabilities(request, prompt, tokens):
         [[scale * (-fixed.uniform(0, 5) + random.gauss(0, noise)), t, None] for t in range(20)]
         for _ in range(tokens)
     ]
+    state["answered"] += 1
+    if fault(request) == "garbage" and state["answered"] % 16 == 0:
+        for top in steps[1:]:
+            top[:] = [[value, token + 20, None] for value, token, _ in top]
     if fault(request) == "nan":
         steps[-1][0][0] = None
     return {"output_token_logprobs": [top[0] for top in steps], "output_top_logprobs": steps}
@@ -126,7 +132,8 @@ async def generate(request):
 
 @web.middleware
 async def authorise(request, handler):
-    if args.api_key and request.headers.get("Authorization") != f"Bearer {args.api_key}":
+    needs_key = args.api_key and "health" not in request.path
+    if needs_key and request.headers.get("Authorization") != f"Bearer {args.api_key}":
         raise web.HTTPUnauthorized()
     return await handler(request)
 
