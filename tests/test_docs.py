@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from sglang_wavefill.settings import PREFIX, SECOND_NAMES, Settings
 from tests.helpers import ROOT, run_python
 
@@ -17,6 +19,23 @@ def test_the_plan_examples_are_what_the_command_prints():
     assert len(examples) == 2
     for command, output in examples:
         assert run_python("-m", "sglang_wavefill", *command.split()).stdout == output
+
+
+@pytest.mark.parametrize("command", ["ab", "check"])
+def test_a_commands_page_names_every_option(command):
+    usage = run_python("-m", "sglang_wavefill", command, "--help").stdout.partition("\n\n")[0]
+    options, page = re.findall(r"\[(--[\w-]+)", usage), (DOCS / f"{command}.md").read_text()
+    assert options and not [option for option in options if f"`{option}" not in page]
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", ROOT / "patches/README.md", *DOCS.glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w-]", "", h.replace(" ", "-")) for h in headings]
 
 
 def test_the_settings_page_names_every_variable():
