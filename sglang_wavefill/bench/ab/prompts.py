@@ -67,7 +67,7 @@ def _parse(line: str, where: str) -> Prompt:
         return value
     if isinstance(value, list) and value and all(type(id_) is int and id_ >= 0 for id_ in value):
         return value
-    raise BadInput(f'{where} has no "prompt", "text", "input_ids" or text "messages"')
+    raise BadInput(f'{where} has no "prompt", "text", integer "input_ids" or text "messages"')
 
 
 def _joined(messages: Any) -> str | None:
