@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from ..errors import BadInput
 from ..json_files import read_record
 from ..planner.dense.models import DenseModel
 from ..planner.models import Model, load_model
@@ -61,7 +62,10 @@ def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
     path = Path(os.path.expanduser(name))
     path = path / "config.json" if path.is_dir() else path
     if not path.is_file() and not (path := _in_hub_cache(name, environment)).is_file():
-        return Checkpoint(f"{name} (a preset)", load_model(name), _Config(), None)
+        try:
+            return Checkpoint(f"{name} (a preset)", load_model(name), _Config(), None)
+        except BadInput as error:
+            raise BadInput(f"{error}, nor in the cache at {_hub_cache(environment)}") from None
     config = read_record(path, _Config, "a model's config")
     if config.text_config:  # A multimodal model.
         config = config.model_copy(
@@ -76,10 +80,13 @@ def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
     return Checkpoint(name, load_model(str(path)), config, quantisation)
 
 
+def _hub_cache(environment: Mapping[str, str]) -> Path:
+    home = environment.get("HF_HOME", f"{environment.get('HOME', '~')}/.cache/huggingface")
+    return Path(os.path.expanduser(environment.get("HF_HUB_CACHE", f"{home}/hub")))
+
+
 def _in_hub_cache(name: str, environment: Mapping[str, str]) -> Path:
-    home = environment.get("HF_HOME", "~/.cache/huggingface")
-    cache = Path(os.path.expanduser(environment.get("HF_HUB_CACHE", f"{home}/hub")))
-    repository = cache / f"models--{name.replace('/', '--')}"
+    repository = _hub_cache(environment) / f"models--{name.replace('/', '--')}"
     main = repository / "refs/main"
     return (
         repository

@@ -8,6 +8,8 @@ from tree_sitter import Node
 from .expansion import Expander, text_of
 from .scope import UNKNOWN, Scope
 
+MAX_TEST_NODES = 200
+COMPARING = ("command", "unary_expression", "binary_expression")
 COMPARISONS = {
     "-eq": operator.eq, "-ne": operator.ne, "-gt": operator.gt, "-ge": operator.ge,
     "-lt": operator.lt, "-le": operator.le,
@@ -15,10 +17,25 @@ COMPARISONS = {
 
 
 def decide(node: Node, scope: Scope) -> bool | None:
-    """`None` for anything but one comparison, `-n` or `-z`, in brackets."""
-    if node.type != "test_command" or len(node.named_children) != 1:
+    """`None` for anything but comparisons, `-n`, `-z`, `true` and `false`, and their joins."""
+    if node.descendant_count > MAX_TEST_NODES:
         return None
-    expander, parts = Expander(scope), node.named_children[0].children
+    parts = [child for child in node.children if child.type != "comment"]
+    match [part.type for part in parts]:
+        case ["[" | "[[", _, "]" | "]]"]:
+            return decide(parts[1], scope)
+        case ["!", _]:
+            return None if (holds := decide(parts[1], scope)) is None else not holds
+        case [_, "&&" | "||" as join, _]:
+            sides, enough = {decide(parts[0], scope), decide(parts[2], scope)}, join == "||"
+            return enough if enough in sides else None if None in sides else not enough
+    if node.type == "variable_assignment" and not re.search(r"\$\(|`", text_of(node)):
+        return True  # As in `TEST && A=1 || A=2`.
+    return _compare(parts, scope) if node.type in COMPARING else None
+
+
+def _compare(parts: list[Node], scope: Scope) -> bool | None:
+    expander = Expander(scope)
     words = [
         expander.value(part) if part.is_named and part.type != "test_operator" else text_of(part)
         for part in parts
@@ -26,9 +43,11 @@ def decide(node: Node, scope: Scope) -> bool | None:
     if expander.doubtful or any(UNKNOWN in word for word in words):
         return None
     match words:
+        case ["true" | "false" as word]:
+            return word == "true"
         case ["-n" | "-z" as test, word]:
             return bool(word) == (test == "-n")
-        case [left, "=" | "==" | "!=" as test, right] if not re.search(r"[*?[]", right):
+        case [left, "=" | "==" | "!=" as test, right] if not re.search(r"[*?[(]", right):
             return (left == right) == (test != "!=")
         case [left, test, right] if test in COMPARISONS and left.isdecimal() and right.isdecimal():
             return bool(COMPARISONS[test](float(left), float(right)))

@@ -16,12 +16,21 @@ def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
         number = binding.original.line + before.count("\n") - line.count("\n")
         where = f"{file}, line {number}"
         if binding.key and binding.value is not None:
+            exports = bool(re.match(r"export\s", line))
+            commented = "#" in line and "#" not in binding.value
+            if is_ours(binding.key) and (exports or commented or "$" in line):
+                shell_only.append(where)
+            elif by_systemd and exports:
+                scope.warnings.append(f"{where}: systemd ignores a line that starts with `export`")
+                continue
+            elif by_systemd and commented:
+                scope.warnings.append(f"{where}: systemd keeps the comment in {binding.key}")
             known = {name: variable.text for name, variable in scope.variables.items()}
             value = "".join(atom.resolve(known) for atom in parse_variables(binding.value))
             mark = UNKNOWN if re.search(r"\$[\w(]|`", value) else ""
-            scope.variables[binding.key] = Variable(mark + value, where)
-            if is_ours(binding.key) and re.search(r"^export\s|\s#|\$", line):
-                shell_only.append(where)
+            scope.variables[binding.key] = (
+                Variable(binding.value, where) if by_systemd else Variable(mark + value, where)
+            )
         elif (binding.key or binding.error) and not line.startswith(";"):
             complaints = scope.mistakes if is_ours(line) else scope.warnings
             complaints.append(f"{where} is not NAME=value")

@@ -9,6 +9,9 @@ from ..errors import BadInput
 from .scope import UNKNOWN, Scope, Variable
 
 MAX_VALUE_CHARACTERS = 1 << 20
+SET_BY_BASH = re.compile(
+    r"BASH\w*|(HOST|OS|MACH)TYPE|HOSTNAME|E?UID|PPID|RANDOM|SECONDS|OPT(ARG|IND)"
+)
 _BREAK = "\1"  # Between the words that one expansion gives.
 
 
@@ -70,23 +73,31 @@ class Expander:
         if not form or form[1] == "0":
             return UNKNOWN + text
         name, colon, operator = form[1].replace("*", "@"), form[2], form[3]
-        variable = self._scope.variables.get(name)
-        self.doubtful += [name] * bool(variable and variable.conditional)
+        variable = self._variable(name)
         value = variable.value if variable else ""
         value = value if isinstance(value, str) else _BREAK.join(value)
         is_set = bool(value) if colon else variable is not None
         if operator in (None, "?") or (is_set and operator != "+"):
-            self.unset += [name] * (variable is None and name != "@")
+            self.unset += [name] * (variable is None and name.isidentifier())
             return value or _BREAK * (name == "@" or "[@]" in text)
         if operator == "+" and not is_set:
             return ""
         word = self._joined(self._expand(child, split=False) for child in node.named_children[1:])
         if operator == "=":
-            where = f"line {node.start_point[0] + 1}"
-            self._scope.variables[name] = Variable(
-                word, where, bool(variable and variable.exported)
-            )
+            self._scope.store(name, word, node)
         return word
+
+    def _variable(self, name: str) -> Variable | None:
+        variable = self._scope.variables.get(name if name.isidentifier() else "@")
+        self.doubtful += [name] * bool(variable and variable.conditional)
+        if not variable:
+            return Variable(f"{UNKNOWN}${name}", "bash") if SET_BY_BASH.fullmatch(name) else None
+        if name == "#":
+            return variable._replace(value=str(len(variable.value)))
+        if name.isdecimal():
+            given = variable.value[int(name) - 1 : int(name)]
+            return variable._replace(value=given[0]) if given else None
+        return variable
 
     def _joined(self, pieces: Iterator[str]) -> str:
         if len(joined := "".join(pieces)) > MAX_VALUE_CHARACTERS:

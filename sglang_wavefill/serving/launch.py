@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections import defaultdict
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..engines.sglang.modes import NAME
 from ..errors import BadInput
 from .arguments import launch_end
+from .assignments import assignments_in, positionals
 from .env_file import read_env_file
-from .scope import UNKNOWN, Launch, Scope
-from .shell import QUOTED_LAUNCH, Shell, assignments_in, positionals
+from .scope import UNKNOWN, Launch, Scope, Variable
+from .shell import QUOTED_LAUNCH, Shell
+from .unit_file import UNIT_SYNTAX, Entry, command_of, unit_settings
 
 MAX_FILE_CHARACTERS = 1 << 20
 SHEBANG = re.compile(rb"#!.*\b(ba|z|da)?sh\b")
@@ -22,11 +24,6 @@ SHELL_SYNTAX = re.compile(
     re.MULTILINE,
 )
 OWN_FOLDER = r"^\$\(.*\bdirname .*\)/"
-UNIT_COMMENT = re.compile(r"(?<=\\\n)[ \t]*[#;].*")  # Within a continued line, which goes on.
-UNIT_SETTING = re.compile(
-    r"^[ \t]*(Environment|EnvironmentFile|ExecStart)[ \t]*=[ \t@+!-]*((?:.*\\\n)*.*)", re.MULTILINE
-)
-UNIT_SYNTAX = re.compile(r"^[ \t]*\[Service\]", re.MULTILINE)
 
 
 def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, Scope]:
@@ -78,28 +75,32 @@ class _Reader:
     def _read_unit(self, text: str, path: Path) -> None:
         """With its drop-ins: the variables, then the files that override them, then the command."""
         drop_ins = sorted(path.with_name(f"{path.name}.d").glob("*.conf"))
-        settings: dict[str, list[tuple[Path, int, str]]] = defaultdict(list)
-        for file, content in {path: text, **{each: _text_of(each)[0] for each in drop_ins}}.items():
-            content = UNIT_COMMENT.sub(r"\\", content)
-            for match in UNIT_SETTING.finditer(content):
-                entry = file, content.count("\n", 0, match.start()), match[2].strip()
-                # An empty value clears the earlier ones.
-                settings[match[1]] = [*settings[match[1]], entry] if entry[2] else []
-        for file, line, value in settings["Environment"]:
-            self._shell.read("\n" * line + f"export {value}", str(file))
-        for file, _, value in settings["EnvironmentFile"]:
-            self._include(value, str(file), sourced=False)
-        for file, line, value in settings["ExecStart"]:
-            self.scope.programs.append(str(file))
-            words = value.replace("\\\n", " ").split()
-            if launch_end(words) or QUOTED_LAUNCH.search(value):
-                self._shell.read("\n" * line + value, str(file))
-            else:
-                script = _script_in(words) or 0
-                self.scope.variables |= positionals(words[script + 1 :])
-                self._include(words[script], str(file))
+        settings = unit_settings({path: text, **{each: _text_of(each)[0] for each in drop_ins}})
+        for user in settings["User"]:  # Whose Hugging Face cache holds the model.
+            home = os.path.expanduser(f"~{user.value}")
+            self.scope.variables["HOME"] = Variable(home, user.where)
+        for entry in settings["Environment"]:
+            self.scope.variables |= assignments_in(entry.words(), entry.where)
+        for entry in settings["EnvironmentFile"]:
+            needed = not re.search(r"^-|[%*]", entry.value)
+            self._include(entry.value.removeprefix("-"), entry.where, sourced=False, needed=needed)
+        for entry in settings["ExecStart"]:
+            self._start(entry)
 
-    def _include(self, name: str, where: str, sourced: bool = True) -> None:
+    def _start(self, entry: Entry) -> None:
+        self.scope.programs.append(entry.file)
+        words, unset = command_of(entry, self.scope.variables)
+        if launch_end(words) or any(map(QUOTED_LAUNCH.search, words)):
+            self._shell.read("\n" * (entry.line - 1) + shlex.join(words), entry.file)
+        elif words:
+            script = _script_in(words) or 0
+            self.scope.variables |= assignments_in(words[:script], entry.where)
+            self.scope.variables |= positionals(words[script + 1 :])
+            self._include(words[script], entry.where)
+        for launch in self.scope.launches:
+            launch.unset += unset
+
+    def _include(self, name: str, where: str, sourced: bool = True, needed: bool = False) -> None:
         shown = name.replace(UNKNOWN, "")
         # A relative path is from the folder that it is run in, which is often its own.
         path = Path(os.path.expanduser(shown))
@@ -108,6 +109,8 @@ class _Reader:
             return
         if path.is_file():
             self.read(path, sourced)
+        elif needed:
+            self.scope.mistakes.append(f"{where}: {shown} is missing, so the unit would not start")
         else:
             self.scope.warnings.append(f"{where}: {shown} was not found. Give it as an --env-file")
 

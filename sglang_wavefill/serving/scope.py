@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tree_sitter import Node
+
 UNKNOWN = "\0"
 """Precedes text whose value only running it would give. No real word can hold this character."""
 
@@ -43,6 +45,33 @@ class Scope:
     mistakes: list[str] = field(default_factory=list)
     programs: list[str] = field(default_factory=list)
     """The scripts and units among the files, from which a launch is expected."""
+    file: str = ""
+    conditional: bool = False
+    """The statement being read may not be reached."""
+    export_all: bool = False
+    exported_early: set[str] = field(default_factory=set)
+    """Names that were exported before they had a value."""
+
+    def where(self, node: Node) -> str:
+        return f"{self.file}, line {node.start_point[0] + 1}"
+
+    def store(
+        self,
+        name: str,
+        value: str | list[str],
+        node: Node,
+        export: bool = False,
+        doubtful: bool = False,
+    ) -> None:
+        earlier = self.variables.get(name)
+        export |= self.export_all or name in self.exported_early
+        export |= bool(earlier and earlier.exported)
+        doubtful |= self.conditional
+        self.variables[name] = Variable(value, self.where(node), export and name != "@", doubtful)
+
+    def doubt(self, name: str) -> None:
+        if name in self.variables:
+            self.variables[name] = self.variables[name]._replace(conditional=True)
 
 
 def is_ours(name: str) -> bool:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 
 HIDDEN = "REDACTED"
-_NAME = r"[\w-]*?(?:api[-_]?key|secret|passw|credential|(?<![a-z])(?:auth|token(?![\w-])))[\w-]*"
+_TOKEN = r"(?<![a-z])(?<!per[-_])token(?![\w-])"
+_NAME = rf"[\w-]*?(?:api[-_]?key|secret|passw|credential|(?<![a-z])auth|{_TOKEN})[\w-]*"
 
 
 def is_secret(name: str) -> bool:
     """
-    >>> [is_secret(n) for n in ("TOKEN", "AWS_SECRET_ACCESS_KEY", "MAX_TOKENS", "TOKEN_BUCKET")]
+    >>> [is_secret(n) for n in ("TOKEN", "AWS_SECRET_ACCESS_KEY", "MAX_TOKENS", "US_PER_TOKEN")]
     [True, True, False, False]
     """
     return bool(re.fullmatch(_NAME, name, re.IGNORECASE))

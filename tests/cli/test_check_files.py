@@ -1,6 +1,7 @@
 """`wavefill check` reads env files, scripts and units as people write them, and never runs them."""
 
 import json
+import random
 import shlex
 import subprocess
 
@@ -37,6 +38,14 @@ SCRIPTS = [
     'N=8\nCMD="launch --tp $N"\necho "$CMD" >&2\nV_A=1 eval "$CMD" --b',
     "export N=2\nbash -c 'export V_A=1 && launch --tp $N'",
     "launch --tp 8 `# eight cards` \\\n  --b '{\"a\":1}'",
+    'A=$1; shift\nif [ "$1" = "two words" ]; then B=--b; fi\nlaunch $A $B $# ${2-none} ${2+x}',
+    'set -- --tp 4 "$@"\nshift 1\nlaunch >/dev/stdout 2>&1 "$@" --late',
+    'A=4\nf() { local A=8; B=1; [ -z "$1" ] && return; B=2; }\nf\n(A=2)\nlaunch $A $B',
+    'export V_A\nV_A=1\neval "export V_B=2"\nf() { launch --x; }\nV_D=4 true\nV_C=3 f',
+    "N=4\nenv V_A=1 bash -c 'launch --tp ${N:-8} \"$@\"' name --b",
+    'N="a b"\nCMD="launch --name \\"$N\\""\neval $CMD',
+    'if [ "$1" = one ]; then exec launch --tp 2; fi\nexec launch --tp 8',
+    'S=false\nif $S; then A=--a; fi\n[ "$1" = one ] && B=8 || B=2\nlaunch $A $B',
 ]  # fmt: skip
 
 
@@ -71,10 +80,38 @@ def test_a_script_is_read_as_bash_runs_it(tmp_path, script):
     command = ["bash", str(file), "one", "two words"]
     words, variables = json.loads(subprocess.check_output(command))
     launch, scope = read_launch([], command)
-    assert launch.words == words and not scope.mistakes
+    assert launch.words[launch.words[0] == "exec" :] == words and not scope.mistakes
     assert {n: v.text for n, v in launch.variables.items() if v.exported and n[:2] == "V_"} == {
         name: value for name, value in variables.items() if name[:2] == "V_"
     }
+
+
+def test_a_test_is_decided_as_bash_decides_it_or_is_doubted(tmp_path):
+    rng = random.Random(0)
+
+    def comparison():
+        left, right = rng.choices(['"$A"', '"$E"', '"$N"', "a", '""', "4"], k=2)
+        plain = [f"-n {left}", f"-z {left}", f"{left} = {right}", f"{left} != {right}", "$N -gt 2"]
+        return rng.choice(["", "", "! "]) + rng.choice(plain)
+
+    def joined(part, joins):
+        return part() + "".join(f" {rng.choice(joins)} {part()}" for _ in range(rng.randrange(3)))
+
+    def test():
+        single, double = joined(comparison, ["-a", "-o"]), joined(comparison, ["&&", "||"])
+        return rng.choice(["", "", "! "]) + rng.choice([f"[ {single} ]", f"[[ {double} ]]"])
+
+    tests = [joined(test, ["&&", "||"]) for _ in range(400)]
+    text = "A=a; E=; N=4\n"
+    text += "".join(f"if {each}; then R{n}=1; else R{n}=0; fi\n" for n, each in enumerate(tests))
+    (file := tmp_path / "serve.sh").write_text(
+        text + "echo " + " ".join(f"$R{n}" for n in range(400))
+    )
+    truths = subprocess.check_output(["bash", file], text=True).split()
+    variables = read_launch([file], [])[0].variables
+    decided = [n for n in range(400) if not variables[f"R{n}"].conditional]
+    assert len(decided) > 60
+    assert not [tests[n] for n in decided if variables[f"R{n}"].text != truths[n]]
 
 
 @pytest.mark.parametrize(
@@ -105,6 +142,24 @@ def test_a_script_is_read_as_bash_runs_it(tmp_path, script):
         (f"[Service]\nExecStart={SERVE} \\\n# --tp 2 \\\n; a\n --use-ray", 1, "Ray workers"),
         ("sglang serve --speculative-algorithm EAGLE", 1, "speculative decoding"),
         (f". /no/such.env\n{SERVE}", 0, "/no/such.env was not found"),
+        (f"export $(xargs <a.env)\n{SERVE}", 0, "line 1 sets variables from a command's output"),
+        (f'eval "$(direnv export)"\n{SERVE}', 0, "line 1 sets variables from a command's output"),
+        (f'[ "$EUID" = 0 ] && A=--tp=2\n{SERVE} $A', 0, "uses $A from a branch"),
+        (f"f() {{ hash x || return; A=--x; }}\nf\n{SERVE} $A", 0, "uses $A from a branch"),
+        (
+            f"export SGLANG_WAVEFILL_NSPLIT=x\nhash x && unset SGLANG_WAVEFILL_NSPLIT\n{SERVE}",
+            1,
+            "'x'",
+        ),
+        (f"f() {{ exec {SERVE} $1; }}\nf --a &\nf --b", 0, "of 2 serve commands"),
+        (f"ARGS=--tp 8\n{SERVE} $ARGS", 1, "line 1: a value with spaces needs quotes"),
+        (f'A="--tp 8"\n{SERVE} "$A"', 1, "gives `--tp 8` as one word"),
+        (f'[Service]\nEnvironment="A=--tp 8"\nExecStart={SERVE} ${{A}}', 1, "as one word"),
+        (f"[Service]\nEnvironmentFile=/no/such\nExecStart={SERVE}", 1, "would not start"),
+        (f"[Service]\nEnvironmentFile=-/no/such\nExecStart={SERVE}", 0, "was not found"),
+        (f'[Service]\nExecStart={SERVE} "open', 2, "line 2: No closing quotation"),
+        (f"HF_HUB_CACHE=/hub {SERVE} --model org/new", 2, "nor in the cache at /hub"),
+        (f"{SERVE} --api-key hush", 0, "--model llama-3-8b --api-key REDACTED"),
         (f"{SERVE} --config x.yaml", 0, "--config is not read"),
     ],
     ids=lambda value: str(value)[:30],
@@ -131,3 +186,16 @@ def test_a_sourced_file_a_disaggregated_pair_and_added_arguments(check, tmp_path
     found = json.loads(check(script, "--", "--tp", "8").out)
     assert found["facts"]["attention"] == "8/1x128 on each rank" and found["settings"]["strict"]
     assert "of 2 serve commands" in found["warnings"][0]
+
+
+def test_a_unit_gives_its_script_what_systemd_would(tmp_path):
+    (tmp_path / "serve").write_text(f'#!/bin/sh\nexec {SERVE} "$@"')
+    (tmp_path / "site.env").write_text("export ARGS=--lost\nNAME=a$b\nPORT=80 # web\n")
+    (unit := tmp_path / "a.service").write_text(
+        f'[Service]\nEnvironment="ARGS=--tp 4"\nEnvironmentFile={tmp_path}/site.env\n'
+        f'ExecStart={tmp_path}/serve $ARGS $NONE "${{NAME}} $$x"\n'
+    )
+    launch, scope = read_launch([unit], [])
+    assert launch.words[-3:] == ["--tp", "4", "a$b $x"] and launch.unset == ["NONE"]
+    ignored, commented = scope.warnings
+    assert "line 1: systemd ignores" in ignored and "keeps the comment in PORT" in commented

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shlex
 from dataclasses import replace
 from importlib import metadata
 
@@ -26,12 +27,14 @@ from ...serving.arguments import (
 from ...serving.checkpoint import read_checkpoint
 from ...serving.launch import read_launch
 from ...serving.scope import UNKNOWN, Launch
+from ...serving.secrets import redacted
 from ...settings import Settings
 from .findings import Findings
 from .layers import foresee_layers
 from .variables import check_variables
 
 IRRELEVANT_OPTIONS = ("host", "port", "api_key", "ssl_certfile")
+UNSPLIT_OPTION = re.compile(r"--[\w-]+\s")
 UNREAD_OPTIONS = ("config", "json_model_override_args")
 
 
@@ -94,6 +97,14 @@ def _check_command(launch: Launch, model: str | None, found: Findings) -> argpar
             f"{launch.where} uses {doubtful} from a branch that only running it would decide. "
             "The last value is taken"
         )
+    if end := launch_end(launch.words):
+        arguments = [word.replace(UNKNOWN, "") for word in launch.words[end:]]
+        found.facts["arguments"] = shlex.join(redacted(arguments))
+        for word in filter(UNSPLIT_OPTION.match, arguments):
+            found.problems.append(
+                f"{launch.where} gives `{redacted([word])[0]}` as one word. "
+                "Use the variable with no quotes and, in a unit, no braces"
+            )
     for word in unreadable_arguments(launch.words):
         found.warnings.append(f"{launch.where}: the arguments from {word} are not checked")
     try:
