@@ -43,7 +43,7 @@ def test_the_one_batch_patch_applies_and_loads_plugins_in_each_rank(tmp_path, mo
 
     runpy.run_path(str(tmp_path / target), run_name="__mp_main__")
     load.assert_not_called()
-    subprocess.run(["git", "apply", patch], cwd=tmp_path, check=True)
+    subprocess.run(["patch", "-p1", "--fuzz", "0", "-i", patch], cwd=tmp_path, check=True)
     runpy.run_path(str(tmp_path / target), run_name="__mp_main__")
     load.assert_called_once()
 
