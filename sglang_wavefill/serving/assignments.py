@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tree_sitter import Node
 
@@ -65,7 +66,7 @@ def shift(words: Sequence[str], node: Node, scope: Scope) -> None:
 
 def set_options(words: Sequence[str], node: Node, scope: Scope, doubtful: bool) -> None:
     options = words[: words.index("--")] if "--" in words else words
-    for word, following in zip(options, [*options[1:], ""], strict=False):
+    for word, following in pairwise([*options, ""]):
         if re.fullmatch(r"[-+]\w+", word) and ("a" in word or following == "allexport"):
             scope.export_all = word[0] == "-"
     if "--" in words:

@@ -25,12 +25,8 @@ def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
                 continue
             elif by_systemd and commented:
                 scope.warnings.append(f"{where}: systemd keeps the comment in {binding.key}")
-            known = {name: variable.text for name, variable in scope.variables.items()}
-            value = "".join(atom.resolve(known) for atom in parse_variables(binding.value))
-            mark = UNKNOWN if re.search(r"\$[\w(]|`", value) else ""
-            scope.variables[binding.key] = (
-                Variable(binding.value, where) if by_systemd else Variable(mark + value, where)
-            )
+            value = binding.value if by_systemd else _expanded(binding.value, scope)
+            scope.variables[binding.key] = Variable(value, where)
         elif (binding.key or binding.error) and not line.startswith(";"):
             complaints = scope.mistakes if is_ours(line) else scope.warnings
             complaints.append(f"{where} is not NAME=value")
@@ -39,3 +35,9 @@ def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
             f"{shell_only[0]} is right for a shell, but systemd's EnvironmentFile takes no "
             "`export`, no `$` and no comment after a value"
         )
+
+
+def _expanded(value: str, scope: Scope) -> str:
+    known = {name: variable.text for name, variable in scope.variables.items()}
+    mark = UNKNOWN if re.search(r"\$[\w(]|`", value) else ""
+    return mark + "".join(atom.resolve(known) for atom in parse_variables(value))

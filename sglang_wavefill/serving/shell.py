@@ -1,7 +1,7 @@
 """Follows a shell script's control flow to its serve command. Nothing in it is ever run."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from shutil import which
@@ -40,7 +40,8 @@ class Shell:
     def read(self, text: str, file: str) -> None:
         scope, source = self._scope, BACKQUOTED_COMMENT.sub("", f"{text}\n").encode()
         root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
-        outer, scope.file = (scope.file, self._returned), file
+        outer_file, returned = scope.file, self._returned
+        scope.file = file
         self._walk(root)
         if root.has_error:
             while broken := [child for child in root.children if child.has_error]:
@@ -48,7 +49,7 @@ class Shell:
             # The grammar also balks at some valid shell, which need not be the part that matters.
             complaints = scope.warnings if scope.launches else scope.mistakes
             complaints.append(f"{scope.where(root)} cannot be read as shell")
-        scope.file, self._returned = outer
+        scope.file, self._returned = outer_file, returned
         self._replaced &= self._depth > 0
 
     def _walk(self, node: Node) -> None:
@@ -113,7 +114,7 @@ class Shell:
                 break
             self._scope.conditional = outer or not certain or self._returned is None
             self._walk(node)
-            self._replaced &= not _forks(node)
+            self._replaced = self._replaced and not _forks(node)
         self._scope.conditional = outer
 
     def _command(self, node: Node) -> None:
@@ -162,11 +163,13 @@ class Shell:
 
     def _call(self, name: str, arguments: list[str]) -> None:
         body = self._functions.pop(name)  # So that it cannot recurse.
-        outer, self._locals = (self._locals, self._returned), ["@"]
+        outer_locals, returned = self._locals, self._returned
+        self._locals = ["@"]
         with self._restoring(self._locals):
             self._scope.variables |= assignments.positionals(arguments)
             self._walk(body)
-        self._functions[name], (self._locals, self._returned) = body, outer
+        self._locals, self._returned = outer_locals, returned
+        self._functions[name] = body
 
     def _launch(self, words: list[str], node: Node) -> None:
         scope, where = self._scope, self._scope.where(node)
@@ -189,9 +192,9 @@ class Shell:
         self.read("\n" * node.start_point[0] + code.replace(UNKNOWN, ""), self._scope.file)
 
     @contextmanager
-    def _restoring(self, names: Iterable[str]) -> Iterator[None]:
-        """`names` may grow meanwhile."""
-        before = dict(self._scope.variables)
+    def _restoring(self, names: Collection[str]) -> Iterator[None]:
+        """`names` may grow meanwhile, unless it starts empty."""
+        before = dict(self._scope.variables) if names else {}
         yield
         for name in list(names):
             self._scope.variables.pop(name, None)
@@ -216,8 +219,9 @@ def _forks(node: Node) -> bool:
 def _words_of(command: Node) -> list[Node]:
     nodes = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
     # The grammar takes the arguments after a redirection for more of its target.
-    for redirect in command.parent.children_by_field_name("redirect") if command.parent else ():
-        nodes += redirect.children_by_field_name("destination")[1:]
+    if (parent := command.parent) and parent.type == "redirected_statement":
+        for redirect in parent.children_by_field_name("redirect"):
+            nodes += redirect.children_by_field_name("destination")[1:]
     return nodes
 
 

@@ -98,11 +98,11 @@ def _check_command(launch: Launch, model: str | None, found: Findings) -> argpar
             "The last value is taken"
         )
     if end := launch_end(launch.words):
-        arguments = [word.replace(UNKNOWN, "") for word in launch.words[end:]]
-        found.facts["arguments"] = shlex.join(redacted(arguments))
+        arguments = redacted([word.replace(UNKNOWN, "") for word in launch.words[end:]])
+        found.facts["arguments"] = shlex.join(arguments)
         for word in filter(UNSPLIT_OPTION.match, arguments):
             found.problems.append(
-                f"{launch.where} gives `{redacted([word])[0]}` as one word. "
+                f"{launch.where} gives `{word}` as one word. "
                 "Use the variable with no quotes and, in a unit, no braces"
             )
     for word in unreadable_arguments(launch.words):
