@@ -9,6 +9,7 @@ from .expansion import Expander, text_of
 from .scope import UNKNOWN, Scope
 
 MAX_TEST_NODES = 200
+ASSIGNS = "variable_assignment"
 COMPARING = ("command", "unary_expression", "binary_expression")
 COMPARISONS = {
     "-eq": operator.eq, "-ne": operator.ne, "-gt": operator.gt, "-ge": operator.ge,
@@ -27,11 +28,19 @@ def decide(node: Node, scope: Scope) -> bool | None:
         case ["!", _]:
             return None if (holds := decide(parts[1], scope)) is None else not holds
         case [_, "&&" | "||" as join, _]:
-            sides, enough = {decide(parts[0], scope), decide(parts[2], scope)}, join == "||"
+            # The right side may test what the left has yet to assign.
+            right = (
+                None if _assigns(parts[0]) and parts[2].type != ASSIGNS else decide(parts[2], scope)
+            )
+            sides, enough = {decide(parts[0], scope), right}, join == "||"
             return enough if enough in sides else None if None in sides else not enough
-    if node.type == "variable_assignment" and not re.search(r"\$\(|`", text_of(node)):
+    if node.type == ASSIGNS and not re.search(r"\$\(|`", text_of(node)):
         return True  # As in `TEST && A=1 || A=2`.
     return _compare(parts, scope) if node.type in COMPARING else None
+
+
+def _assigns(node: Node) -> bool:
+    return node.type in (ASSIGNS, "declaration_command") or any(map(_assigns, node.children))
 
 
 def _compare(parts: list[Node], scope: Scope) -> bool | None:

@@ -17,7 +17,7 @@ def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
         where = f"{file}, line {number}"
         if binding.key and binding.value is not None:
             exports = bool(re.match(r"export\s", line))
-            commented = "#" in line and "#" not in binding.value
+            commented = line.count("#") > binding.value.count("#")
             if is_ours(binding.key) and (exports or commented or "$" in line):
                 shell_only.append(where)
             elif by_systemd and exports:

@@ -4,14 +4,16 @@ import re
 from collections.abc import Sequence
 
 HIDDEN = "REDACTED"
-_TOKEN = r"(?<![a-z])(?<!per[-_])token(?![\w-])"
+_TOKEN = r"(?<![a-z])(?<![-_]per[-_])token(?![\w-])"
 _NAME = rf"[\w-]*?(?:api[-_]?key|secret|passw|credential|(?<![a-z])auth|{_TOKEN})[\w-]*"
 
 
 def is_secret(name: str) -> bool:
     """
-    >>> [is_secret(n) for n in ("TOKEN", "AWS_SECRET_ACCESS_KEY", "MAX_TOKENS", "US_PER_TOKEN")]
+    >>> [is_secret(n) for n in ("TOKEN", "AWS_SECRET_ACCESS_KEY", "MAX_TOKENS", "TOKEN_BUCKET")]
     [True, True, False, False]
+    >>> [is_secret(n) for n in ("US_PER_TOKEN", "DEVELOPER_TOKEN")]
+    [False, True]
     """
     return bool(re.fullmatch(_NAME, name, re.IGNORECASE))
 

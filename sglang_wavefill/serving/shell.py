@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from shutil import which
 
 import tree_sitter_bash
@@ -90,12 +90,18 @@ class Shell:
         later = [child for child in node.named_children if child.type.endswith("_clause")]
         for clause in (node, *later):
             own = [child for child in clause.named_children if child not in later]
-            holds = clause.type == "else_clause" or decide(_test_of(clause), self._scope)
+            holds = clause.type == "else_clause" or self._holds(clause)
             certain &= holds is not None
             if holds is not False:
                 self._branch(own, certain)
             if holds:
                 break
+
+    def _holds(self, clause: Node) -> bool | None:
+        """Of several statements before `then`, the last may depend on the others."""
+        before = takewhile(lambda child: child.type != "then", clause.children)
+        tests = [child for child in before if child.is_named and child.type != "comment"]
+        return decide(tests[0], self._scope) if len(tests) == 1 else None
 
     def _loop(self, node: Node) -> None:
         """Once through, and with no say from what differs between passes."""
@@ -199,16 +205,6 @@ class Shell:
         for name in list(names):
             self._scope.variables.pop(name, None)
             self._scope.variables |= {name: before[name]} if name in before else {}
-
-
-def _test_of(clause: Node) -> Node:
-    """The last statement before `then`."""
-    statements = []
-    for child in clause.children:
-        if child.type == "then":
-            break
-        statements += [child] if child.is_named and child.type != "comment" else []
-    return statements[-1] if statements else clause
 
 
 def _forks(node: Node) -> bool:

@@ -4,6 +4,7 @@ import json
 import random
 import shlex
 import subprocess
+import time
 
 import pytest
 
@@ -160,6 +161,8 @@ def test_a_test_is_decided_as_bash_decides_it_or_is_doubted(tmp_path):
         (f'[Service]\nExecStart={SERVE} "open', 2, "line 2: No closing quotation"),
         (f"HF_HUB_CACHE=/hub {SERVE} --model org/new", 2, "nor in the cache at /hub"),
         (f"{SERVE} --api-key hush", 0, "--model llama-3-8b --api-key REDACTED"),
+        (f'A=1 && [ "$A" = 1 ] && B=--x\n{SERVE} $B', 0, "uses $B from a branch"),
+        (f'if A=1; [ "$A" = 1 ]; then B=--x; fi\n{SERVE} $B', 0, "uses $B from a branch"),
         (f"{SERVE} --config x.yaml", 0, "--config is not read"),
     ],
     ids=lambda value: str(value)[:30],
@@ -190,7 +193,7 @@ def test_a_sourced_file_a_disaggregated_pair_and_added_arguments(check, tmp_path
 
 def test_a_unit_gives_its_script_what_systemd_would(tmp_path):
     (tmp_path / "serve").write_text(f'#!/bin/sh\nexec {SERVE} "$@"')
-    (tmp_path / "site.env").write_text("export ARGS=--lost\nNAME=a$b\nPORT=80 # web\n")
+    (tmp_path / "site.env").write_text("export ARGS=--lost\nNAME=a$b\nPORT=80#1 # web\n")
     (unit := tmp_path / "a.service").write_text(
         f'[Service]\nEnvironment="ARGS=--tp 4"\nEnvironmentFile={tmp_path}/site.env\n'
         f'ExecStart={tmp_path}/serve $ARGS $NONE "${{NAME}} $$x"\n'
@@ -199,3 +202,10 @@ def test_a_unit_gives_its_script_what_systemd_would(tmp_path):
     assert launch.words[-3:] == ["--tp", "4", "a$b $x"] and launch.unset == ["NONE"]
     ignored, commented = scope.warnings
     assert "line 1: systemd ignores" in ignored and "keeps the comment in PORT" in commented
+
+
+def test_a_long_script_is_read_quickly(tmp_path):
+    (file := tmp_path / "serve.sh").write_text("".join(f"V{n}=1\necho x\n" for n in range(10_000)))
+    start = time.process_time()
+    assert "V9999" in read_launch([file], [])[0].variables
+    assert time.process_time() - start < 10
