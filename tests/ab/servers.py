@@ -58,8 +58,10 @@ class Ab:
     def server(self, *flags):
         return [*STAND_IN, "--port", str(self.port), "--record", str(self.record), *map(str, flags)]
 
-    def start(self, *words):
-        command = [sys.executable, "-m", "sglang_wavefill", "ab", "--out", self.out, *BRIEF, *words]
+    def start(self, *words, under=()):
+        # A test run in the background ignores SIGINT, and its children would inherit that.
+        command = ["env", "--default-signal", *under, sys.executable, "-m", "sglang_wavefill"]
+        command += ["ab", "--out", self.out, *BRIEF, *words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(list(map(str, command)), cwd=ROOT, text=True, **pipes)
 

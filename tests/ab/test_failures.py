@@ -63,6 +63,13 @@ def test_an_interruption(ab, number):
     assert "Stopped early: it was interrupted" in (ab.out / "report.html").read_text()
 
 
+def test_under_nohup_a_lost_terminal_does_not_stop_it(ab):
+    running = ab.start("--rounds", 1, "--", *ab.server(), under=["nohup"])
+    wait_for(lambda: ab.starts)
+    running.send_signal(signal.SIGHUP)
+    assert ab.finish(running) == 0 and points(ab) == [("stock", 2), ("wavefill", 2)]
+
+
 def test_even_kill_9_keeps_the_results_and_stops_the_server(ab):
     running = ab.start("--", *ab.server("--fault", "hang"))
     wait_for(lambda: is_hanging(ab))
