@@ -4,6 +4,7 @@ import io
 import re
 
 from dotenv.parser import parse_stream
+from dotenv.variables import Variable as Reference
 from dotenv.variables import parse_variables
 
 from .scope import UNKNOWN, Scope, Variable, is_ours
@@ -38,6 +39,8 @@ def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
 
 
 def _expanded(value: str, scope: Scope) -> str:
-    known = {name: variable.text for name, variable in scope.variables.items()}
+    atoms = list(parse_variables(value))
+    names = (atom.name for atom in atoms if isinstance(atom, Reference))
+    known = {name: scope.variables[name].text for name in names if name in scope.variables}
     mark = UNKNOWN if re.search(r"\$[\w(]|`", value) else ""
-    return mark + "".join(atom.resolve(known) for atom in parse_variables(value))
+    return mark + "".join(atom.resolve(known) for atom in atoms)

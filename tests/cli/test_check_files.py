@@ -209,3 +209,11 @@ def test_a_long_script_is_read_quickly(tmp_path):
     start = time.process_time()
     assert "V9999" in read_launch([file], [])[0].variables
     assert time.process_time() - start < 10
+
+
+def test_a_long_env_file_is_read_quickly(tmp_path):
+    lines = "".join(f"V{n}={n}\n" for n in range(20_000))
+    (file := tmp_path / "serve.env").write_text(lines + "LAST=${V7}/${V_NONE:-8}/${V_NONE}")
+    start = time.process_time()
+    assert read_launch([file], [])[0].variables["LAST"].text == "7/8/"
+    assert time.process_time() - start < 10
