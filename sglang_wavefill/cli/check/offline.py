@@ -49,7 +49,7 @@ def check_offline(args: argparse.Namespace) -> None:
         if served.disaggregation_mode == "prefill":
             found.facts["mode"] = f"idle: {IDLE}"
         elif settings:
-            require_served_mode(served, speculates=bool(served.speculative_algorithm))
+            require_served_mode(served)
             if served.model_path:
                 checkpoint = read_checkpoint(served.model_path, exported)
                 found.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))

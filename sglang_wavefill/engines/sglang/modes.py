@@ -29,9 +29,7 @@ def flag_obstacle(args: Any) -> str | None:
     return None
 
 
-def require_served_mode(args: Any, speculates: bool) -> None:
-    if speculates:
-        raise Unsupported("speculative decoding verifies in place of decoding, which is not served")
+def require_served_mode(args: Any) -> None:
     if args.enable_deterministic_inference or args.rl_on_policy_target:
         raise Unsupported("deterministic inference needs bits that do not depend on the batch")
 

@@ -29,7 +29,7 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     try:
         if name != "dsv4" and _only_prefills(name, runner):
             return stock
-        require_served_mode(runner.server_args, speculates=not runner.spec_algorithm.is_none())
+        require_served_mode(runner.server_args)
         backend, served = _build(name, stock, runner, settings)
     except Unsupported as error:
         fall_back(str(error), settings)

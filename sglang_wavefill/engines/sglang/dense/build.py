@@ -31,6 +31,8 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
     if stock_name not in EXTENDED:
         raise Unsupported(f"SGLang chose {stock_name}, which we do not extend")
     _require_plain_mode(runner)
+    if not runner.spec_algorithm.is_none():
+        raise Unsupported("speculative decoding verifies in place of decoding, which is not served")
     pool = Pool(runner.token_to_kv_pool)
     sites, kinds = read_model(runner, pool)
 
