@@ -18,30 +18,35 @@ NO_WINDOW = (1 << 31) - 1
 
 def launch_packing(
     table: Tensor, rows: Tensor, lengths: Tensor, window: int, mapping: Tensor | None,
-    indptr: Tensor, indices: Tensor, newest: Tensor, *, compile_only: bool = False,
+    indptr: Tensor, indices: Tensor, newest: Tensor, *, drafts: int = 0, compile_only: bool = False,
 ) -> tuple[object, object]:  # fmt: skip
     """List the last `window` (or if 0, all) of the slots `table[rows[r], : lengths[r]]`.
 
     Each is translated by `mapping`, if there is one. `newest[r]` gets the last of request `r`.
     Table row 0 is the engine's padding, which gets an empty list, and slot 0 to write to.
+
+    `drafts` more slots follow each length. The list then covers each one's window, and `newest`
+    gets them all.
     """
     batch, options = len(rows), launch_options(compile_only)
+    most = window + max(drafts - 1, 0) if window else NO_WINDOW
     counted = count_keys.run(
-        rows, lengths, indptr, batch, window or NO_WINDOW, grid=(1,), num_warps=8, **options
+        rows, lengths, indptr, batch, most, DRAFTS=drafts, grid=(1,), num_warps=8, **options
     )
     shares = min(
         triton.cdiv(window or table.shape[1], BLOCK.value), triton.cdiv(COPYING_CTAS, batch)
     )
     return counted, copy_slots.run(
         table, table.stride(0), rows, lengths, mapping, indptr, indices, len(indices), newest,
-        grid=(batch, shares), num_warps=8, **options,
+        DRAFTS=drafts, grid=(batch, shares), num_warps=8, **options,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "lengths", "batch", "window"])
 def count_keys(
-    rows: tl.tensor, lengths: tl.tensor, indptr: tl.tensor, batch: tl.tensor, window: tl.tensor
-) -> None:
+    rows: tl.tensor, lengths: tl.tensor, indptr: tl.tensor, batch: tl.tensor, window: tl.tensor,
+    DRAFTS: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_previous_kernel()
     total = 0
     tl.store(indptr, 0)
@@ -49,8 +54,8 @@ def count_keys(
         request = first + tl.arange(0, BLOCK)
         length = tl.load(lengths + request, request < batch, 0).to(tl.int32)
         # Padding follows the real requests, so the first is taken for one whatever its row.
-        padding = (tl.load(rows + request, request < batch, 0) == 0) & (length == 1) & (request > 0)
-        keys = tl.where(padding, 0, tl.minimum(length, window))
+        padding = (tl.load(rows + request, request < batch, 0) == 0) & (length <= 1) & (request > 0)
+        keys = tl.where(padding, 0, tl.minimum(length + DRAFTS, window))
         tl.store(indptr + request + 1, total + tl.cumsum(keys, 0), request < batch)
         total += tl.sum(keys, 0)
 
@@ -59,14 +64,18 @@ def count_keys(
 def copy_slots(
     table: tl.tensor, stride_row: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     mapping: tl.tensor, indptr: tl.tensor, indices: tl.tensor, capacity: tl.tensor,
-    newest: tl.tensor,
+    newest: tl.tensor, DRAFTS: tl.constexpr,
 ) -> None:  # fmt: skip
     request, share = tl.program_id(0), tl.program_id(1)
     wait_for_previous_kernel()
     start, stop = tl.load(indptr + request), tl.load(indptr + request + 1)
     row_end = table + tl.load(rows + request).to(tl.int64) * stride_row + tl.load(lengths + request)
+    row_end += DRAFTS
+    NEW: tl.constexpr = DRAFTS if DRAFTS else 1
     if share == 0:
-        tl.store(newest + request, _slots_at(row_end - 1, start < stop, mapping))
+        for new in tl.static_range(NEW):
+            slot = _slots_at(row_end + (new - NEW), start < stop, mapping)
+            tl.store(newest + request * NEW + new, slot)
     for first in range(start + share * BLOCK, stop, tl.num_programs(1) * BLOCK):
         entries = first + tl.arange(0, BLOCK)
         listed = entries < tl.minimum(stop, capacity)

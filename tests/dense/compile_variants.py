@@ -17,7 +17,7 @@ from sglang_wavefill.planner.dense.plan import plan_dense
 from sglang_wavefill.planner.devices import GPUS
 from tests.kernels.compile_variants import AbsentGpu, describe
 
-from .helpers import E4M3, E5M2, FP16, gqa, mla
+from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla
 
 DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 # Each head tile and cache width, at each dim that a plan's tiling depends on.
@@ -31,6 +31,9 @@ SAMPLE = [
     gqa(16, 1, 256, dtype=FP16, cache=E5M2, capped=True, sinks_dtype=FP16, live_scales=True),
     mla(),
     mla(cache=E4M3),
+    drafting(gqa(32, 8), 4, window=128),
+    drafting(gqa(8, 1, sinks_dtype=FP16), 4),
+    drafting(mla(), 4),
 ]
 
 

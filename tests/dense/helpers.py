@@ -30,6 +30,10 @@ def mla(heads=16, v_dim=512, rope=64, dtype=BF16, cache=None):
     )
 
 
+def drafting(kind, tokens, window=0):
+    return replace(kind, layer=replace(kind.layer, tokens=tokens, window=window))
+
+
 def usual(family, **options):
     return {"gqa": gqa, "mla": mla}[family](**options)
 
@@ -57,7 +61,7 @@ def flat_call(kind, values, lists):
 
 def solve(call, tuned, parts, **pins):
     """Exactly that many parts, with NaN in the output and the scratch."""
-    plan = plan_dense(describe_gpu(call.q.device), layer_of(call), len(call.q), Pins(**pins))
+    plan = plan_dense(describe_gpu(call.q.device), layer_of(call), call.batch, Pins(**pins))
     return run_poisoned(call, replace(plan, parts=parts, least_keys=1), tuned)
 
 

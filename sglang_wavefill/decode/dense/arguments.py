@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.dense.call import DenseCall, latent_and_rope
-from ...planner.dense.layers import DenseLayer
+from ...planner.dense.layers import MAX_TOKENS, DenseLayer
 from ..expect import FLOATS, MAX_SLOTS, expect_number, expect_tensor
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -23,10 +23,15 @@ MAX_LOGIT_CAP = 1_000
 def gqa_call(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
     sm_scale: float, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float,
+    tokens: int = 1, window: int = 0,
 ) -> DenseCall:  # fmt: skip
     _expect_queries_and_keys(q, "k_cache", k_cache, "kv heads")
     expect_tensor("v_cache", v_cache, (k_cache.dtype,), (*k_cache.shape[:2], "dim"), q.device)
-    _expect_lists(kv_indptr, kv_indices, q)
+    _expect_lists(kv_indptr, kv_indices, q, tokens)
+    if not isinstance(window, int) or not 0 <= window <= MAX_ENTRIES:
+        raise ValueError(
+            f"window must be an int from 0, for none, to {MAX_ENTRIES}, not {window!r}"
+        )
     if sinks is not None:
         expect_tensor("sinks", sinks, FLOATS, (q.shape[1],), q.device)
     if not 0 <= (cap := expect_number("logit_cap", logit_cap)) <= MAX_LOGIT_CAP:
@@ -34,30 +39,33 @@ def gqa_call(
     scale = expect_number("sm_scale", sm_scale) * expect_number("k_scale", k_scale)
     v_scale = expect_number("v_scale", v_scale)
     call = DenseCall(
-        q, None, k_cache, v_cache, kv_indptr, kv_indices, scale, v_scale, cap or None, sinks
-    )
+        q, None, k_cache, v_cache, kv_indptr, kv_indices, scale, v_scale, cap or None, sinks,
+        tokens=tokens, window=window,
+    )  # fmt: skip
     return _if_served(call, "q, k_cache and v_cache")
 
 
 def mla_call(
     q: Tensor, kv_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
-    sm_scale: float, v_dim: int, kv_scale: float,
+    sm_scale: float, v_dim: int, kv_scale: float, tokens: int = 1,
 ) -> DenseCall:  # fmt: skip
     _expect_queries_and_keys(q, "kv_cache", kv_cache, 1)
-    _expect_lists(kv_indptr, kv_indices, q)
+    _expect_lists(kv_indptr, kv_indices, q, tokens)
     if not isinstance(v_dim, int) or not 1 <= v_dim <= q.shape[2]:
         raise ValueError(f"v_dim must be an int from 1 to q's {q.shape[2]}, not {v_dim!r}")
     kv_scale = expect_number("kv_scale", kv_scale)
     scale = expect_number("sm_scale", sm_scale) * kv_scale
     columns = (*latent_and_rope(q, v_dim), *latent_and_rope(kv_cache, v_dim))
-    return _if_served(DenseCall(*columns, kv_indptr, kv_indices, scale, kv_scale), "q and kv_cache")
+    call = DenseCall(*columns, kv_indptr, kv_indices, scale, kv_scale, tokens=tokens)
+    return _if_served(call, "q and kv_cache")
 
 
 def layer_of(call: DenseCall, window: int = 0) -> DenseLayer:
     mla = call.q_rope is not None
     dim = call.first.shape[2] + mla * call.second.shape[2]
     _, heads, v_dim = call.out_shape
-    return DenseLayer(heads, call.first.shape[1], dim, v_dim, mla, call.first.dtype in FP8S, window)
+    kv_heads, fp8 = call.first.shape[1], call.first.dtype in FP8S
+    return DenseLayer(heads, kv_heads, dim, v_dim, mla, fp8, call.window or window, call.tokens)
 
 
 def _expect_queries_and_keys(q: Tensor, name: str, cache: Tensor, kv_heads: int | str) -> None:
@@ -69,8 +77,12 @@ def _expect_queries_and_keys(q: Tensor, name: str, cache: Tensor, kv_heads: int 
         raise ValueError(f"{name} has more than {MAX_SLOTS} slots")
 
 
-def _expect_lists(kv_indptr: Tensor, kv_indices: Tensor, q: Tensor) -> None:
-    expect_tensor("kv_indptr", kv_indptr, INTEGERS, (len(q) + 1,), q.device)
+def _expect_lists(kv_indptr: Tensor, kv_indices: Tensor, q: Tensor, tokens: int) -> None:
+    if not isinstance(tokens, int) or not 1 <= tokens <= MAX_TOKENS:
+        raise ValueError(f"draft_tokens must be an int from 1 to {MAX_TOKENS}, not {tokens!r}")
+    if len(q) % tokens:
+        raise ValueError(f"q has {len(q)} rows, which draft_tokens={tokens} does not divide")
+    expect_tensor("kv_indptr", kv_indptr, INTEGERS, (len(q) // tokens + 1,), q.device)
     expect_tensor("kv_indices", kv_indices, INTEGERS, ("entries",), q.device)
     if len(kv_indices) > MAX_ENTRIES:
         raise ValueError(f"kv_indices has more than {MAX_ENTRIES} entries")

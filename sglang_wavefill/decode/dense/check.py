@@ -46,21 +46,23 @@ def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned:
     return worst
 
 
-def check_packing(device: torch.device, translated: bool) -> None:
+def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> None:
     """An engine's index lists: a row longer than the window, a short one, and padding."""
     table, window = torch.arange(3 * 5_000, dtype=torch.int32).view(3, -1), 4_500
     mapping = torch.arange(table.numel()).flip(0)
-    wanted = torch.cat([table[2, -window:], table[1, :3]])
-    wanted = mapping[wanted] if translated else wanted
-    rows, lengths = (torch.tensor(row, device=device) for row in ([2, 1, 0], [5_000, 3, 1]))
-    indptr, indices = (rows.new_zeros(size, dtype=torch.int32) for size in (4, len(wanted)))
-    newest = torch.ones_like(rows)
+    slots, new = mapping[table] if translated else table, max(drafts, 1)
+    long, short = slots[2, 1 - window - new :].tolist(), slots[1, : 3 + drafts].tolist()
+    requests = [2, 1, 0], [5_000 - drafts, 3, 1]
+    rows, lengths = (torch.tensor(each, device=device) for each in requests)
+    indptr, indices = (rows.new_zeros(size, dtype=torch.int32) for size in (4, len(long + short)))
+    newest = rows.new_ones(3 * new)
     with running("the kernel that packs index lists"):
         launch_packing(
             table.to(device), rows, lengths, window, mapping.to(device) if translated else None,
-            indptr, indices, newest,
+            indptr, indices, newest, drafts=drafts,
         )  # fmt: skip
-    expected = [0, window, window + 3, window + 3], wanted.tolist(), [*wanted[[-4, -1]].tolist(), 0]
+    bounds = [0, len(long), len(indices), len(indices)]
+    expected = bounds, long + short, long[-new:] + short[-new:] + [0] * new
     if (indptr.tolist(), indices.tolist(), newest.tolist()) != expected:
         raise Unsupported("the kernel that packs index lists failed the start-up check")
 
@@ -68,7 +70,7 @@ def check_packing(device: torch.device, translated: bool) -> None:
 def run_poisoned(call: DenseCall, plan: DensePlan, tuned: bool) -> Tensor:
     """One exact launch, with NaN wherever a kernel could read what it has not written."""
     out = call.q.new_full(call.out_shape, math.nan)
-    table = call.q.new_full((table_size(len(out)),), -1, dtype=torch.int32)
+    table = call.q.new_full((table_size(call.batch),), -1, dtype=torch.int32)
     scratch = call.q.new_full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
     launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan))
     launch_dense(call, out, table, scratch, launch_of(plan, tuned))

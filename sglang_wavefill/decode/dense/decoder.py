@@ -1,7 +1,7 @@
 """What an engine's dense backend holds: checked kernels, and scratch of its own."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -58,10 +58,12 @@ class DenseDecoder:
     def decode(self, schedule: Schedule, call: DenseCall) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
         plan, kind = schedule.plan, kind_of(call, schedule.plan.layer.window)
-        if (kind.layer, len(call.q)) != (plan.layer, plan.batch):
+        rows = plan.batch * plan.layer.tokens
+        if (kind.layer, len(call.q)) != (plan.layer, rows):
             raise Unsupported(
-                f"it is {len(call.q)} rows of {kind.layer}, not {plan.batch} of {plan.layer}"
+                f"it is {len(call.q)} rows of {kind.layer}, not {rows} of {plan.layer}"
             )
+        call = replace(call, window=plan.layer.masked_window)
         if kind not in self._errors:  # Such as sinks that the model did not announce.
             self._errors[kind] = self._check(kind, tuned=self.tuned)
         out = call.q.new_empty(call.out_shape)

@@ -1,5 +1,6 @@
 """`gqa_decode` and `mla_decode`, the public functions."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -33,6 +34,8 @@ def gqa_decode(
     sinks: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    draft_tokens: int = 1,
+    window: int = 0,
     nsplit: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -49,6 +52,9 @@ def gqa_decode(
         sinks: One natural-log logit per head, added once to the denominator.
         k_scale: A key is what `k_cache` holds, times this.
         v_scale: The same for a value.
+        draft_tokens: Verifies a chain. Each request has so many rows of `q` and of the result.
+            Their own keys end its list, and each sees the list up to its own.
+        window: If positive, a token sees only the last so many of its keys.
         nsplit: The pieces to cut a request into, on average. `None` lets the planner choose.
         out: Where to put the result, `[batch, heads, value dim]` in the dtype of `q`.
 
@@ -56,8 +62,9 @@ def gqa_decode(
         ValueError: An argument has the wrong shape, dtype or device. The message names it.
     """
     call = gqa_call(
-        q, k_cache, v_cache, kv_indptr, kv_indices, sm_scale, logit_cap, sinks, k_scale, v_scale
-    )
+        q, k_cache, v_cache, kv_indptr, kv_indices, sm_scale, logit_cap, sinks, k_scale, v_scale,
+        draft_tokens, window,
+    )  # fmt: skip
     return _decode(call, nsplit, out)
 
 
@@ -70,6 +77,7 @@ def mla_decode(
     sm_scale: float,
     v_dim: int = 512,
     kv_scale: float = 1.0,
+    draft_tokens: int = 1,
     nsplit: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -78,7 +86,7 @@ def mla_decode(
     `kv_cache` is `[slots, 1, dim]`. A row times `kv_scale` is a key, and its first `v_dim` columns
     are the value. `q` is `[batch, heads, dim]`, with the RoPE columns last.
     """
-    call = mla_call(q, kv_cache, kv_indptr, kv_indices, sm_scale, v_dim, kv_scale)
+    call = mla_call(q, kv_cache, kv_indptr, kv_indices, sm_scale, v_dim, kv_scale, draft_tokens)
     return _decode(call, nsplit, out)
 
 
@@ -91,9 +99,9 @@ def _decode(call: DenseCall, nsplit: int | None, out: Tensor | None) -> Tensor:
     if len(q) == 0 or len(call.indices) == 0 or len(call.first) == 0:
         return out.zero_()
 
-    plan = plan_dense(gpu, layer_of(call), len(q), pins)
+    plan = plan_dense(gpu, layer_of(call), call.batch, pins)
     # From the caller's stream or graph pool, so that concurrent calls share nothing.
-    table = q.new_empty(table_size(len(q)), dtype=torch.int32)
+    table = q.new_empty(table_size(call.batch), dtype=torch.int32)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
     with torch.cuda.device(q.device if q.is_cuda else -1):
         tuned = not INTERPRETED and _can_use_tuned(gpu, call, out)
@@ -116,7 +124,8 @@ def _can_use_tuned(gpu: Gpu, call: DenseCall, out: Tensor) -> bool:
 def _compile_failure(gpu: Gpu, kind: Kind) -> str | None:
     """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
     discard_damaged_entries()
-    call, plan = random_call(kind, [1], "cpu"), plan_dense(gpu, kind.layer, 1)
+    call = replace(random_call(kind, [1], "cpu"), window=kind.layer.window)
+    plan = plan_dense(gpu, kind.layer, 1)
     buffers = (
         call.q.new_empty(call.out_shape),
         call.indices,

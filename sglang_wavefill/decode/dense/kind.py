@@ -39,4 +39,5 @@ def cutting_of(plan: DensePlan) -> Cutting:
 
 def launch_of(plan: DensePlan, tuned: bool) -> DenseLaunch:
     tiling = plan.tiling
-    return DenseLaunch(tuned, plan.parts, tiling.block_h, tiling.warps, tiling.tile, tiling.stages)
+    shape = (tiling.block_h, tiling.warps, tiling.tile, tiling.stages)
+    return DenseLaunch(tuned, plan.parts, *shape, tiling.wide)

@@ -43,7 +43,7 @@ def random_call(
         rows.view(torch.uint8)[slots[~used]] = unused
         return rows
 
-    q = normal(len(lengths), layer.heads, layer.dim)
+    q = normal(len(lengths) * layer.tokens, layer.heads, layer.dim)
     indptr = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     lists, scale = (indptr, slots[used].int()), layer.dim**-0.5
     if layer.mla:
@@ -55,6 +55,7 @@ def random_call(
     if kind.live_scales:
         k_scale, v_scale = (torch.tensor(x, dtype=torch.float32, device=device) for x in (0.7, 1.3))
         call = replace(call, live_scales=(k_scale, v_scale))
+    call = replace(call, tokens=layer.tokens, window=layer.masked_window)
     return replace(call, sinks=sinks, cap=LOGIT_CAP if kind.capped else None)
 
 

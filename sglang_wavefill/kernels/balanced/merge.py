@@ -50,14 +50,15 @@ def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tens
 
 def launch_merge(
     table: Tensor, parts: int, indptr: Tensor, sinks: Tensor | None, out: Tensor,
-    partials: tuple[Tensor, Tensor], *, compile_only: bool = False,
+    partials: tuple[Tensor, Tensor], tokens: int = 1, *, compile_only: bool = False,
 ) -> CompiledKernel:  # fmt: skip
-    batch, heads, dim = out.shape
+    """A request has `tokens` rows of `out`, whose heads are merged as if they were one token's."""
+    batch, heads, dim = len(out) // tokens, out.shape[1] * tokens, out.shape[2]
     block_d = triton.next_power_of_2(dim)
     block_h = BLOCK_OUTPUTS // block_d
     return merge_balanced.run(
         table, indptr, sinks, strided(out), partials, batch,
-        HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+        HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
         grid=(triton.cdiv(heads, block_h), parts), num_warps=1, **launch_options(compile_only),
     )  # fmt: skip
 
@@ -65,7 +66,7 @@ def launch_merge(
 @triton.jit(do_not_specialize=["indptr", "sinks", "batch"])
 def merge_balanced(
     table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
-    batch: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    batch: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
@@ -77,7 +78,8 @@ def merge_balanced(
         start, stop = list_bounds(indptr, other, entries)
         if stop <= start:
             head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
-            _store(out, other, head, dims, tl.zeros([BLOCK_H, BLOCK_D], tl.float32), HEADS, DIM)
+            zeros = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+            _store(out, other, head, dims, zeros, HEADS, TOKENS, DIM)
 
     pieces, share = last_part - first_part + 1, part - first_part - 1
     if part == 0:
@@ -87,7 +89,7 @@ def merge_balanced(
             if (pieces > 4**level) & (pieces <= 4 ** (level + 1)) & (share < 4**level):
                 _join(
                     sinks, out, scratch, request, first_part, pieces, first_head, share,
-                    HEADS, DIM, BLOCK_H, BLOCK_D, 4**level,
+                    HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, 4**level,
                 )  # fmt: skip
 
 
@@ -96,7 +98,7 @@ def _join(
     sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
     request: tl.tensor, first_part: tl.tensor, pieces: tl.tensor,
     first_head: tl.tensor, share: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
@@ -109,7 +111,10 @@ def _join(
     live = (piece < pieces) & (head < HEADS)[:, None]
     sink = tl.full(head.shape, -float("inf"), tl.float32)
     if sinks is not None:
-        sink = tl.minimum(tl.load(sinks + head, head < HEADS, 0.0).to(tl.float32) * LOG2E, -NO_PEAK)
+        sink = tl.load(sinks + _token_and_head(head, HEADS, TOKENS)[1], head < HEADS, 0.0).to(
+            tl.float32
+        )
+        sink = tl.minimum(sink * LOG2E, -NO_PEAK)
     wait_for_previous_kernel()
 
     partial_out, partial_lse = scratch
@@ -120,14 +125,21 @@ def _join(
     weight = tl.exp2(lse - peak[:, None])
     factor = reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))
     merged = tl.sum(values.to(tl.float32) * weight[:, :, None], 1) * factor[:, None]
-    _store(out, request, head, dims, merged, HEADS, DIM)
+    _store(out, request, head, dims, merged, HEADS, TOKENS, DIM)
+
+
+@triton.jit
+def _token_and_head(head: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
+    token = head // (HEADS // TOKENS) if TOKENS > 1 else 0
+    return token, head - token * (HEADS // TOKENS)
 
 
 @triton.jit
 def _store(
     out: tl.tuple, request: tl.tensor, head: tl.tensor, dims: tl.tensor, values: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    starts = row_starts(out, request, head)
+    token, its_head = _token_and_head(head, HEADS, TOKENS)
+    starts = row_starts(out, request * TOKENS + token, its_head)
     live = (head < HEADS)[:, None] & (dims < DIM)[None, :]
     tl.store(starts[:, None] + dims[None, :], round_to(values, out[0].dtype.element_ty), live)

@@ -7,7 +7,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class DenseCall:
-    """Request `r` attends to the slots `indices[indptr[r] : indptr[r + 1]]`."""
+    """Request `r` attends to the slots `indices[indptr[r] : indptr[r + 1]]`.
+
+    It has `tokens` rows of `q`, whose own keys end its list. Each sees the list up to its own.
+    """
 
     q: Tensor
     q_rope: Tensor | None
@@ -25,6 +28,13 @@ class DenseCall:
     sinks: Tensor | None = None
     live_scales: tuple[Tensor, Tensor] | None = None
     """More factors on keys and values, read as the kernel runs. A graph freezes the others."""
+    tokens: int = 1
+    window: int = 0
+    """Each token sees only the last so many of its keys, or with 0 all."""
+
+    @property
+    def batch(self) -> int:
+        return len(self.indptr) - 1
 
     @property
     def values(self) -> Tensor:
@@ -35,9 +45,9 @@ class DenseCall:
         return self.q.shape[0], self.q.shape[1], self.values.shape[2]
 
     def requests(self, start: int, stop: int) -> "DenseCall":
-        q_rope = None if self.q_rope is None else self.q_rope[start:stop]
-        indptr = self.indptr[start : stop + 1]
-        return replace(self, q=self.q[start:stop], q_rope=q_rope, indptr=indptr)
+        rows = slice(start * self.tokens, stop * self.tokens)
+        q_rope = None if self.q_rope is None else self.q_rope[rows]
+        return replace(self, q=self.q[rows], q_rope=q_rope, indptr=self.indptr[start : stop + 1])
 
 
 def latent_and_rope(rows: Tensor, v_dim: int) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from ..primitives import INTERPRETED, launch_options, strided
 from .call import DenseCall
 from .plain import dense_plain
 
-KERNEL_NAMES = ("dense_tuned", "dense_plain", "cut_into_parts", "merge_balanced")
+KERNEL_NAMES = ("dense_tuned", "dense_wide", "dense_plain", "cut_into_parts", "merge_balanced")
 # The interpreter's time goes by the tile, and a GPU's shared memory by the key.
 PLAIN_TILE = 128 if INTERPRETED else 16
 
@@ -26,9 +26,10 @@ class DenseLaunch:
     warps: int
     tile: int
     stages: int
+    wide: bool = False
 
     def __str__(self) -> str:
-        kernel = "tuned" if self.tuned else "plain"
+        kernel = ("wide" if self.wide else "tuned") if self.tuned else "plain"
         return f"the {kernel} kernel at BLOCK_H={self.block_h} on {self.parts} parts"
 
 
@@ -51,11 +52,12 @@ def launch_dense(
     `table` must hold the schedule of `call.indptr` on `launch.parts` parts.
     """
     heads, (slots, kv_heads, dim) = call.q.shape[1], call.first.shape
-    partials = partials_in(scratch, 2 * launch.parts, out)
+    partials = partials_in(scratch, 2 * launch.parts * call.tokens, out)
     if launch.tuned:
         from .tuned import dense_tuned  # Late: Gluon's API moves, and plain must not care.
+        from .wide import dense_wide
 
-        attend, block_h = dense_tuned, launch.block_h
+        attend, block_h = dense_wide if launch.wide else dense_tuned, launch.block_h
         tiling = {"TILE": launch.tile, "STAGES": launch.stages, "num_warps": launch.warps}
     else:
         attend, block_h, tiling = dense_plain, 16, {"TILE": PLAIN_TILE, "num_warps": 4}
@@ -65,11 +67,18 @@ def launch_dense(
     kernel = attend.run(
         *map(strided, (call.q, q_rope, call.first, second)), slots,
         call.indptr, call.indices, table, call.sinks, strided(out), partials,
-        call.scale, call.cap, call.v_scale, call.live_scales,
-        HEADS=heads, GROUP=heads // kv_heads, DIM=dim, SECOND_DIM=second_dim, BLOCK_H=block_h,
-        grid=(kv_heads * math.ceil(heads // kv_heads / block_h), launch.parts),
-        num_stages=1, **tiling, **launch_options(compile_only),
+        call.scale, call.cap, call.v_scale, call.live_scales, call.window or None,
+        HEADS=heads, GROUP=heads // kv_heads, TOKENS=call.tokens, DIM=dim, SECOND_DIM=second_dim,
+        grid=(kv_heads * math.ceil(heads // kv_heads * call.tokens / block_h), launch.parts),
+        BLOCK_H=block_h, num_stages=1, **tiling, **launch_options(compile_only),
     )  # fmt: skip
     return kernel, launch_merge(
-        table, launch.parts, call.indptr, call.sinks, out, partials, compile_only=compile_only
+        table,
+        launch.parts,
+        call.indptr,
+        call.sinks,
+        out,
+        partials,
+        call.tokens,
+        compile_only=compile_only,
     )

@@ -8,6 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..fragments import transpose_blocks
+from ..primitives import row_starts
+from .signature import queries_of
 
 
 @gluon.constexpr_function
@@ -82,13 +84,11 @@ def as_rows(parts: gl.tuple, factor: gl.tensor, DTYPE: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def store_rows(
-    first_row: gl.tensor,
-    stride: gl.tensor,
-    live_rows: gl.tensor,
-    rows: gl.tensor,
-    DIM: gl.constexpr,
-) -> None:
-    row = gl.arange(0, rows.shape[0], gl.SliceLayout(1, rows.type.layout))[:, None]
+    target: gl.tuple, request: gl.tensor, tile: gl.tuple, rows: gl.tensor,
+    GROUP: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    lanes = gl.arange(0, rows.shape[0], gl.SliceLayout(1, rows.type.layout))[:, None]
+    token, head, live = queries_of(tile, lanes, GROUP, TOKENS)
     dims = gl.arange(0, rows.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
-    starts = gl.multiple_of(first_row + row.to(gl.int64) * stride, [16, 16])
-    gl.store(starts + dims, rows, (row < live_rows) & (dims < DIM))
+    starts = gl.multiple_of(row_starts(target, request * TOKENS + token, head), [16, 16])
+    gl.store(starts + dims, rows, live & (dims < DIM))

@@ -7,7 +7,7 @@ compile.
 import triton
 import triton.language as tl
 
-from ..balanced.schedule import lse_index, piece_of, read_part, scratch_row
+from ..balanced.schedule import piece_of, read_part, scratch_row
 from ..primitives import (
     INTERPRETED,
     NO_PEAK,
@@ -18,7 +18,16 @@ from ..primitives import (
     sink_mass,
     wait_for_previous_kernel,
 )
-from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile
+from .signature import (
+    UNSPECIALISED,
+    base2_logits,
+    can_see,
+    current_scales,
+    head_tile,
+    in_scratch,
+    queries_of,
+    store_lse,
+)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -26,15 +35,17 @@ def dense_plain(
     q: tl.tuple, q_rope: tl.tuple, first: tl.tuple, second: tl.tuple, slots: tl.tensor,
     indptr: tl.tensor, indices: tl.tensor, table: tl.tensor,
     sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
-    scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SECOND_DIM: tl.constexpr,
+    scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple, window: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr,
+    DIM: tl.constexpr, SECOND_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     DOT: tl.constexpr = tl.float32 if INTERPRETED else DTYPE  # Its bf16 dot is wrong.
     V_DIM: tl.constexpr = SECOND_DIM if q_rope is None else DIM
-    kv_head, first_head, live_heads = head_tile(tl.program_id(0), GROUP, BLOCK_H)
-    head, real = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_H) < live_heads
+    tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
+    own = queries_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
+    kv_head, token, head, real = tile[0], own.token + 0 * own.head, own.head, own.live
     part, dims = tl.program_id(1), tl.arange(0, _padded(V_DIM))[None, :]
     wait_for_previous_kernel()
 
@@ -43,9 +54,10 @@ def dense_plain(
     for request in range(first_request, end_request):
         bounds = tl.load(indptr + request), tl.load(indptr + request + 1)
         start, stop, opens, whole = piece_of(*bounds, span)
-        queries = _load_rows(q, request, head, real, DIM, DOT)
+        list_end, q_row = tl.minimum(bounds[1], span[2]), request * TOKENS + token
+        queries = _load_rows(q, q_row, head, real, DIM, DOT)
         if q_rope is not None:
-            rope_queries = _load_rows(q_rope, request, head, real, SECOND_DIM, DOT)
+            rope_queries = _load_rows(q_rope, q_row, head, real, SECOND_DIM, DOT)
         peak = tl.full([BLOCK_H], NO_PEAK, tl.float32)
         total = tl.zeros([BLOCK_H], tl.float32)
         acc = tl.zeros([BLOCK_H, _padded(V_DIM)], tl.float32)
@@ -59,7 +71,8 @@ def dense_plain(
             if q_rope is not None:
                 dots = tl.dot(rope_queries, tl.trans(values), dots)
                 values = keys
-            logits = tl.where(live[None, :], base2_logits(dots, scale, cap), -float("inf"))
+            seen = can_see(token[:, None], entries[None, :], list_end, window, TOKENS)
+            logits = tl.where(live[None, :] & seen, base2_logits(dots, scale, cap), -float("inf"))
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
             peak, total = new_peak, total * decay + tl.sum(p, 1)
@@ -70,11 +83,12 @@ def dense_plain(
             total += tl.where(whole, sink_mass(tl.load(sinks + head, real, 0.0), peak), 0.0)
         result = round_to(acc * (reciprocal_or_zero(total) * v_scale)[:, None], DTYPE)
         if whole & (start < stop):
-            tl.store(row_starts(out, request, head)[:, None] + dims, result, stored)
+            tl.store(row_starts(out, q_row, head)[:, None] + dims, result, stored)
         elif start < stop:
             row = scratch_row(part, opens)
-            tl.store(scratch[0] + (row * HEADS + head)[:, None] * V_DIM + dims, result, stored)
-            tl.store(scratch[1] + lse_index(row, head), log_sum_exp(peak, total), real)
+            starts = row_starts(in_scratch(scratch, HEADS, V_DIM), row * TOKENS + token, head)
+            tl.store(starts[:, None] + dims, result, stored)
+            store_lse(scratch, row, own, log_sum_exp(peak, total), HEADS)
 
 
 @triton.constexpr_function
@@ -87,7 +101,7 @@ def _load_rows(
     tensor: tl.tuple, outer: tl.tensor, inner: tl.tensor, live: tl.tensor,
     DIM: tl.constexpr, DOT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Zero-padded to a power of two. One of the two indices is a vector."""
+    """Zero-padded to a power of two. At least one of the two indices is a vector."""
     STORED: tl.constexpr = tensor[0].dtype.element_ty
     dims = tl.arange(0, _padded(DIM))[None, :]
     sources, exists = row_starts(tensor, outer, inner)[:, None] + dims, live[:, None] & (dims < DIM)

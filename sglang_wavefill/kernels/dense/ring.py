@@ -12,6 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..fragments import FLAT, copy_async
+from ..primitives import row_starts
+from .signature import queries_of
 
 
 @gluon.constexpr_function
@@ -77,10 +79,9 @@ def start_tile(
     first, second, slots = caches
     live = (tile_slots >= 0) & (tile_slots < slots)
     has_key.index(stage).store(live.to(gl.int32))
-    _copy_rows(first_stages.index(stage), first[0], tile_slots.to(gl.int32), first[1], live, DIM)
-    _copy_rows(
-        second_stages.index(stage), second[0], tile_slots.to(gl.int32), second[1], live, SECOND_DIM
-    )
+    rows = tile_slots.to(gl.int32).to(gl.int64)
+    _copy_rows(first_stages.index(stage), first[0] + rows * first[1], live, DIM)
+    _copy_rows(second_stages.index(stage), second[0] + rows * second[1], live, SECOND_DIM)
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     entries = ahead + gl.arange(0, has_key.shape[1], LANES)
     copy_async(successors.index(stage), indices + entries, entries < end)
@@ -90,15 +91,15 @@ def start_tile(
 @gluon.jit
 def start_request(
     buffers: gl.tuple, sources: gl.tuple, request: gl.tensor,
-    DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
+    GROUP: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     """These join the next tile's group of copies."""
-    indptr, q, q_rope, first_head, live_heads = sources
+    indptr, q, q_rope, tile = sources
     both = gl.arange(0, 2, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     copy_async(buffers[0], indptr + request + both)
-    _copy_queries(buffers[1], q, request, first_head, live_heads, DIM)
+    copy_queries(buffers[1], q, request, tile, GROUP, TOKENS, DIM)
     if len(buffers) == 3:
-        _copy_queries(buffers[2], q_rope, request, first_head, live_heads, SECOND_DIM)
+        copy_queries(buffers[2], q_rope, request, tile, GROUP, TOKENS, SECOND_DIM)
 
 
 @gluon.jit
@@ -109,27 +110,24 @@ def read_bounds(buffers: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _copy_queries(
-    buffer: gl.shared_memory_descriptor, q: gl.tuple, request: gl.tensor,
-    first_head: gl.tensor, live_heads: gl.tensor, DIM: gl.constexpr,
+def copy_queries(
+    buffer: gl.shared_memory_descriptor, q: gl.tuple, request: gl.tensor, tile: gl.tuple,
+    GROUP: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    base, stride_request, stride_head = q
     VECTOR: gl.constexpr = 128 // buffer.dtype.primitive_bitwidth
     ROWS: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [gl.num_warps(), 1], [1, 0])
-    head = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, ROWS))
-    base += gl.cast(request, gl.int64) * stride_request
-    _copy_rows(buffer, base, first_head + head, stride_head, head < live_heads, DIM)
+    lanes = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, ROWS))
+    token, head, live = queries_of(tile, lanes, GROUP, TOKENS)
+    _copy_rows(buffer, row_starts(q, request * TOKENS + token, head), live, DIM)
 
 
 @gluon.jit
 def _copy_rows(
-    buffer: gl.shared_memory_descriptor, base: gl.tensor, rows: gl.tensor, stride: gl.tensor,
-    live: gl.tensor, DIM: gl.constexpr,
-) -> None:  # fmt: skip
+    buffer: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor, DIM: gl.constexpr
+) -> None:
     """Rows that are not live are zero-filled, and never read."""
-    BITS: gl.constexpr = DIM * base.dtype.element_ty.primitive_bitwidth
+    BITS: gl.constexpr = DIM * rows.dtype.element_ty.primitive_bitwidth
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
-    starts = (base + rows.to(gl.int64) * stride).to(gl.pointer_type(buffer.dtype))
-    starts = gl.multiple_of(starts[:, None], [16, 16])
+    starts = gl.multiple_of(rows.to(gl.pointer_type(buffer.dtype))[:, None], [16, 16])
     exists = live[:, None] & (columns < BITS // buffer.dtype.primitive_bitwidth)
     copy_async(buffer, starts + columns, exists, cache_modifier=".cg")

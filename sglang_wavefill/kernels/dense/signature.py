@@ -4,21 +4,64 @@
 Each, like `q` and `out`, is a pointer followed by the strides of its first two axes.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from ..balanced.schedule import lse_index
 from ..primitives import LOG2E
 
 # Triton would otherwise compile anew for another alignment, or a count that is a multiple of 16.
-UNSPECIALISED = ["slots", "indptr", "indices", "sinks"]
+UNSPECIALISED = ["slots", "indptr", "indices", "sinks", "window"]
+
+
+class Queries(NamedTuple):
+    """Some of those that share a KV head: its group's heads, for one draft token after another."""
+
+    token: tl.tensor
+    head: tl.tensor
+    live: tl.tensor
 
 
 @triton.jit
-def head_tile(tile: tl.tensor, GROUP: tl.constexpr, BLOCK_H: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A tile's KV head, its first query head, and how many of its query heads exist."""
-    TILES: tl.constexpr = (GROUP + BLOCK_H - 1) // BLOCK_H
-    kv_head, within = tile // TILES, tile % TILES * BLOCK_H
-    return kv_head, kv_head * GROUP + within, GROUP - within
+def head_tile(
+    tile: tl.tensor, GROUP: tl.constexpr, TOKENS: tl.constexpr, BLOCK_H: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile's KV head, and the first of that head's queries which it takes."""
+    TILES: tl.constexpr = (GROUP * TOKENS + BLOCK_H - 1) // BLOCK_H
+    return tile // TILES, tile % TILES * BLOCK_H
+
+
+@triton.jit
+def queries_of(
+    tile: tl.tuple, lanes: tl.tensor, GROUP: tl.constexpr, TOKENS: tl.constexpr
+) -> Queries:
+    kv_head, first = tile
+    query = first + lanes
+    token = query // GROUP if TOKENS > 1 else 0
+    return Queries(token, kv_head * GROUP + query - token * GROUP, query < GROUP * TOKENS)
+
+
+@triton.jit
+def can_see(
+    token: tl.tensor, entry: tl.tensor, list_end: tl.tensor, window: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tensor:
+    age = list_end - TOKENS + token - entry
+    return age >= 0 if window is None else (age >= 0) & (age < window)
+
+
+@triton.jit
+def in_scratch(scratch: tl.tuple, HEADS: tl.constexpr, V_DIM: tl.constexpr) -> tl.tuple:
+    """The pieces' results, laid out as a contiguous `out` with a piece for each request."""
+    return scratch[0], tl.cast(HEADS * V_DIM, tl.int64), tl.cast(V_DIM, tl.int64)
+
+
+@triton.jit
+def store_lse(
+    scratch: tl.tuple, row: tl.tensor, queries: Queries, lse: tl.tensor, HEADS: tl.constexpr
+) -> None:
+    tl.store(scratch[1] + lse_index(row, queries.token * HEADS + queries.head), lse, queries.live)
 
 
 @triton.jit

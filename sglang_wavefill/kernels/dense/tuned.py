@@ -5,7 +5,8 @@ end, so its copies never pause. A tile that spans requests is used once for each
 
 Tensors are `[slice, token or word, head]`. A warp owns a slice of the dimensions, in `K · q` and in
 `V · p` alike, and repeats the softmax for itself. Heads lie on the MMA's short axis, so a group of
-8 needs no padding. A tile passes two barriers, which the compiler places:
+8 needs no padding, and draft tokens are more heads. A tile passes two barriers, which the compiler
+places:
 
     |  K · q over the warp's slice  |  sum the slices, softmax, V · p, refill the stage
 """
@@ -14,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from ..balanced.schedule import lse_index, piece_of, read_part, scratch_row
+from ..balanced.schedule import piece_of, read_part, scratch_row
 from ..fragments import axis
 from ..primitives import (
     NO_PEAK,
@@ -26,7 +27,16 @@ from ..primitives import (
 )
 from .operands import as_operand, as_rows, by_slice, keep, load_queries, store_rows, unpack
 from .ring import allocate, allocate_lists, allocate_request, read_bounds, start_request, start_tile
-from .signature import UNSPECIALISED, base2_logits, current_scales, head_tile
+from .signature import (
+    UNSPECIALISED,
+    base2_logits,
+    can_see,
+    current_scales,
+    head_tile,
+    in_scratch,
+    queries_of,
+    store_lse,
+)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
@@ -34,8 +44,9 @@ def dense_tuned(
     q: gl.tuple, q_rope: gl.tuple, first: gl.tuple, second: gl.tuple, slots: gl.tensor,
     indptr: gl.tensor, indices: gl.tensor, table: gl.tensor,
     sinks: gl.tensor, out: gl.tuple, scratch: gl.tuple,
-    scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor, live_scales: gl.tuple,
-    HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
+    scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor, live_scales: gl.tuple, window: gl.tensor,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
+    DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
     BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     SLICES: gl.constexpr = gl.num_warps()
@@ -58,10 +69,11 @@ def dense_tuned(
     scores = gl.allocate_shared_memory(gl.float32, [SLICES, TILE, BLOCK_H], EXCHANGE)
     upcoming = allocate_request(CACHE, indptr.dtype.element_ty, ring, BLOCK_H, MLA)
 
-    kv_head, first_head, live_heads = head_tile(gl.program_id(0), GROUP, BLOCK_H)
+    tile = head_tile(gl.program_id(0), GROUP, TOKENS, BLOCK_H)
+    kv_head, own = tile[0], queries_of(tile, axis(BLOCK_H, 2, MMA), GROUP, TOKENS)
     caches = (row_starts(first, 0, kv_head), first[1]), (row_starts(second, 0, kv_head), second[1])
     caches += (slots,)
-    part, rows, head = gl.program_id(1), gl.arange(0, TILE, PER_ROW), axis(BLOCK_H, 2, MMA)
+    part, rows = gl.program_id(1), gl.arange(0, TILE, PER_ROW)
     wait_for_previous_kernel()
 
     scale, v_scale = current_scales(scale, v_scale, live_scales)
@@ -75,9 +87,9 @@ def dense_tuned(
         entries = begin + i * TILE + rows
         first_slots += (gl.load(indices + entries, entries < end, -1),)
     if sinks is not None:
-        sink = gl.load(sinks + first_head + head, head < live_heads, 0.0)
-    sources = (indptr, q, q_rope if MLA else q, first_head, live_heads)
-    start_request(upcoming, sources, first_request, DIM, SECOND_DIM)
+        sink = gl.load(sinks + own.head, own.live, 0.0)
+    sources = (indptr, q, q_rope if MLA else q, tile)
+    start_request(upcoming, sources, first_request, GROUP, TOKENS, DIM, SECOND_DIM)
     for i in gl.static_range(STAGES):
         ahead = begin + (i + STAGES) * TILE
         start_tile(ring, i, first_slots[i], caches, indices, ahead, end, DIM, SECOND_DIM)
@@ -88,12 +100,14 @@ def dense_tuned(
             async_copy.commit_group()
             async_copy.wait_group(0)
         async_copy.wait_group(STAGES - 1)
-        start, stop, opens, whole = piece_of(*read_bounds(upcoming), span)
+        bounds = read_bounds(upcoming)
+        start, stop, opens, whole = piece_of(*bounds, span)
+        list_end = gl.minimum(bounds[1], span[2]).to(gl.int32)
         queries = load_queries(upcoming[1], DTYPE, SLICES, B)
         if MLA:
             rope_queries = load_queries(upcoming[2], DTYPE, SLICES, B)
         if request + 1 < end_request:
-            start_request(upcoming, sources, request + 1, DIM, SECOND_DIM)
+            start_request(upcoming, sources, request + 1, GROUP, TOKENS, DIM, SECOND_DIM)
         upcoming_lands_at = tile_start + STAGES * TILE
 
         peak = gl.full([1, 1, BLOCK_H], NO_PEAK, gl.float32, MMA)
@@ -120,6 +134,8 @@ def dense_tuned(
                 dots += scores.slice(i, 1).load(MMA)
             low, high, token = start - tile_start, stop - tile_start, axis(TILE, 1, MMA)
             live &= (token >= low) & (token < high)
+            if TOKENS > 1 or window is not None:
+                live &= can_see(own.token, token, list_end - tile_start, window, TOKENS)
             logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
             new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
             decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
@@ -141,15 +157,13 @@ def dense_tuned(
             if whole:
                 if sinks is not None:
                     total += sink_mass(sink, peak)
-                target, stride = row_starts(out, request, first_head), gl.cast(out[2], gl.int64)
+                target = out[0], gl.cast(out[1], gl.int64), gl.cast(out[2], gl.int64)
+                row = request
             else:
-                row = scratch_row(part, opens)
-                lse = scratch[1] + lse_index(row, first_head + head)
-                gl.store(lse, log_sum_exp(peak, total), head < live_heads)
-                target = scratch[0] + (row * HEADS + first_head) * V_DIM
-                stride = gl.cast(V_DIM, gl.int64)
+                target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
+                store_lse(scratch, row, own, log_sum_exp(peak, total), HEADS)
             result = as_rows(accs, reciprocal_or_zero(total) * v_scale, DTYPE)
-            store_rows(target, stride, live_heads, result, V_DIM)
+            store_rows(target, row, tile, result, GROUP, TOKENS, V_DIM)
     async_copy.wait_group(0)
 
 

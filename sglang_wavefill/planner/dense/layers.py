@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MAX_HEADS = 256
+MAX_TOKENS = 16
 DIM_GRAIN = 16
 MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64
 
@@ -20,10 +21,14 @@ class DenseLayer:
     fp8: bool = False
     window: int = 0
     """The most keys that a request attends to, or 0 for all."""
+    tokens: int = 1
+    """Of each request in a step. Speculation verifies a chain of several."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.heads <= MAX_HEADS:
             raise ValueError(f"{self.heads} heads is outside 1 to {MAX_HEADS}")
+        if not 1 <= self.tokens <= MAX_TOKENS:
+            raise ValueError(f"{self.tokens} draft tokens is outside 1 to {MAX_TOKENS}")
         if self.kv_heads < 1 or self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
         widths = {
@@ -50,6 +55,16 @@ class DenseLayer:
         return self.heads // self.kv_heads
 
     @property
+    def queries(self) -> int:
+        """That share each key."""
+        return self.group * self.tokens
+
+    @property
+    def masked_window(self) -> int:
+        """One token's list is its window, so only drafts leave the kernel anything to mask."""
+        return self.window if self.tokens > 1 else 0
+
+    @property
     def row_dims(self) -> tuple[int, int]:
         """The two runs of a cache that a key has for each KV head: K and V, or latent and RoPE."""
         return (self.v_dim, self.dim - self.v_dim) if self.mla else (self.dim, self.v_dim)
@@ -67,10 +82,10 @@ class DenseLayer:
         """
         dims = self.dim if self.dim == self.v_dim else f"{self.dim}-{self.v_dim}"
         heads = f"MLA {self.heads}" if self.mla else f"{self.heads}/{self.kv_heads}x{dims}"
-        return heads + " FP8" * self.fp8
+        return heads + " FP8" * self.fp8 + f" verify {self.tokens}" * (self.tokens > 1)
 
     def keys_at(self, context: int) -> int:
-        return min(context, self.window or context)
+        return min(context, self.window + self.tokens - 1) if self.window else context
 
     def __str__(self) -> str:
         return self.shape + (f" window {self.window}" if self.window else "")

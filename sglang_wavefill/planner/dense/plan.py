@@ -13,7 +13,7 @@ from .tiling import Tiling, tiling_for
 
 PINNED_SCRATCH_BYTES = 2 * SCRATCH_BYTES
 # A part with fewer keys costs more in the merge than it saves.
-LEAST_KEYS = 32
+LEAST_KEYS, LEAST_WIDE_KEYS = 32, 128
 CHANGE_KEYS = 48
 # MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
 MOST_MLA_PIECES = 64
@@ -103,7 +103,7 @@ def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) ->
         batch=batch,
         tiling=tiling,
         parts=parts,
-        least_keys=1 if pins.nsplit else LEAST_KEYS,
+        least_keys=1 if pins.nsplit else LEAST_WIDE_KEYS if tiling.wide else LEAST_KEYS,
         target_ctas=pins.target_or(ctas),
         pin_capped=parts < pinned or tiling.block_h < (pins.block_h or 0),
         sms=gpu.sms,
@@ -162,9 +162,9 @@ def _full_wave(
 
 
 def _head_tiles(layer: DenseLayer, tiling: Tiling) -> int:
-    return layer.kv_heads * ceil_div(layer.group, tiling.block_h)
+    return layer.kv_heads * ceil_div(layer.queries, tiling.block_h)
 
 
 def _part_bytes(layer: DenseLayer) -> int:
     """Two pieces, each a 16-bit row and a float32 log-sum-exp for every head."""
-    return 2 * layer.heads * (2 * layer.v_dim + 4)
+    return 2 * layer.tokens * layer.heads * (2 * layer.v_dim + 4)

@@ -6,10 +6,7 @@ from ...errors import Unsupported
 from ..devices import Gpu
 from ..routing import FORCED, HOW_TO_FORCE, Route, is_measured
 from .layers import DenseLayer
-
-# Past this, each further head tile reads and multiplies every key again, and kernels that take 64
-# heads at once are faster.
-MOST_HEADS_PER_KEY = 16
+from .tiling import tiling_for
 
 
 def choose_dense_route(
@@ -18,12 +15,17 @@ def choose_dense_route(
     force_ours: bool = False,
     default_is_triton: bool = False,
 ) -> Route:
-    """One choice for the whole model."""
+    """One choice for the whole model.
+
+    Past one head tile, each further one reads and multiplies every key again, and kernels that take
+    more heads at once are faster.
+    """
     if force_ours:
         return FORCED
-    group = max(layer.group for layer in layers)
-    heads = f"{group} query heads to a KV head"
-    if group <= MOST_HEADS_PER_KEY:
+    widest = max(layers, key=lambda layer: layer.queries)
+    heads = f"{widest.group} query heads to a KV head"
+    heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
+    if widest.queries <= tiling_for(widest, gpu.architecture).block_h:
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than SGLang's Triton backend on an H100")

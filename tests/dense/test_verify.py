@@ -1,0 +1,106 @@
+"""Chains of draft tokens, which share their request's keys."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import pytest
+import torch
+
+from sglang_wavefill import gqa_decode, mla_decode
+from sglang_wavefill.decode.dense.check import check_packing
+from sglang_wavefill.decode.dense.synthetic import joined
+from sglang_wavefill.kernels.dense.reference import dense_decode_reference
+from sglang_wavefill.kernels.primitives import INTERPRETED
+from tests.helpers import DEVICE, KERNELS, assert_matches, ints
+
+from .helpers import E4M3, FP16, assert_right, call_of, drafting, gqa, mla, solve
+
+KINDS = {
+    "16 queries": drafting(gqa(8, 2), 4),
+    "a group of 7": drafting(gqa(14, 2, 64, sinks_dtype=torch.float32), 3),
+    "a window": drafting(gqa(16, 2, 192, 128, capped=True), 5, window=20),
+    "a narrow window": drafting(gqa(2, 2, 80, dtype=FP16), 4, window=2),
+    "dim 256": drafting(gqa(8, 1, 256), 4),
+    "FP8": drafting(gqa(8, 1, cache=E4M3), 4),
+    "MLA": drafting(mla(16), 4),
+    "MLA past a head tile": drafting(mla(24, 128, 32), 3),
+}
+each_kernel = pytest.mark.parametrize("tuned", KERNELS)
+
+
+@each_kernel
+@pytest.mark.parametrize("parts", [1, 7])
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_each_draft_token_matches_the_reference(kind, parts, tuned):
+    call = call_of(kind, [150, 0, kind.layer.tokens, 2, 66, 0])
+    call.indices[3:140:7] = -1
+    assert_right(solve(call, tuned, parts), call)
+
+
+def test_the_reference_is_that_of_single_tokens_on_their_own_lists():
+    call = call_of(drafting(gqa(4, 2, 32), 3, window=4), [9])
+    lists = torch.cat([call.indices[3:7], call.indices[4:8], call.indices[5:9]])
+    singles = replace(call, indptr=ints([0, 4, 8, 12]), indices=lists, tokens=1, window=0)
+    assert torch.equal(dense_decode_reference(call), dense_decode_reference(singles))
+
+
+@pytest.mark.parametrize("heads", [2, 8])
+@pytest.mark.parametrize("window", [0, 128])
+def test_each_row_is_the_mean_of_the_positions_that_it_may_see(window, heads):
+    prefixes, drafts = [0, 62, 4_096 if INTERPRETED else 131_072], 4
+    lengths = [prefix + drafts for prefix in prefixes] + [0]  # The last request is padding.
+    # Counted from each prefix's end and capped, so that one key too many shows in 16 bits.
+    values = [(torch.arange(n + drafts) - n).clamp(min=-1).add(1) * 2.0**10 for n in prefixes]
+    v = torch.cat(values).to(DEVICE, torch.bfloat16)[:, None, None].repeat(1, 1, 16)
+    q = v.new_zeros(len(lengths) * drafts, heads, 16)
+    result = gqa_decode(
+        q, torch.zeros_like(v), v, ints([0, *accumulate(lengths)]), ints(range(len(v))),
+        sm_scale=1.0, draft_tokens=drafts, window=window,
+    )  # fmt: skip
+    means = [
+        each[: prefix + token + 1][-window:].double().mean()
+        for prefix, each in zip(prefixes, values, strict=True)
+        for token in range(drafts)
+    ]
+    expected = torch.tensor(means + [0] * drafts, device=DEVICE)[:, None, None].expand(q.shape)
+    assert_matches(result, expected)
+
+
+def test_one_token_may_have_a_window_too():
+    call = replace(call_of(gqa(), [40, 3]), window=5)
+    lists = call.first, call.second, call.indptr, call.indices
+    assert_right(gqa_decode(call.q, *lists, sm_scale=call.scale, window=5), call)
+
+
+def test_mla_decode_verifies_into_a_strided_out():
+    call = call_of(drafting(mla(8), 3), [70, 5])
+    out = call.q.new_full((6, 12, 512), torch.nan)
+    mla_decode(
+        joined(call.q, call.q_rope), joined(call.first, call.second), call.indptr, call.indices,
+        sm_scale=call.scale, draft_tokens=3, nsplit=2, out=out[:, :8],
+    )  # fmt: skip
+    assert_right(out[:, :8], call)
+    assert out[:, 8:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"draft_tokens": 0}, "draft_tokens"),
+        ({"draft_tokens": 17}, "draft_tokens"),
+        ({"draft_tokens": 3}, "draft_tokens=3 does not divide"),
+        ({"draft_tokens": 2}, "kv_indptr"),
+        ({"window": -1}, "window"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, named):
+    call = call_of(gqa(), [4] * 4)
+    with pytest.raises(ValueError, match=named):
+        gqa_decode(
+            call.q, call.first, call.second, call.indptr, call.indices, sm_scale=1, **options
+        )
+
+
+@pytest.mark.parametrize("drafts", [1, 4])
+def test_lists_are_packed_with_their_drafts(drafts):
+    check_packing(torch.device(DEVICE), translated=True, drafts=drafts)  # It raises if they differ.
