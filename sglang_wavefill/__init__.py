@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .decode.dense.functions import gqa_decode, mla_decode
+    from .decode.indexer.function import indexer_logits
     from .decode.sparse import sparse_decode
     from .kernels.sparse.cache import SparseCache
     from .planner.occupancy import waves
 
 __version__ = "0.1.0"
-__all__ = ["SparseCache", "gqa_decode", "mla_decode", "sparse_decode", "waves"]
+__all__ = ["SparseCache", "gqa_decode", "indexer_logits", "mla_decode", "sparse_decode", "waves"]
 
 _HOMES = {
     "SparseCache": ".kernels.sparse.cache",
     "gqa_decode": ".decode.dense.functions",
+    "indexer_logits": ".decode.indexer.function",
     "mla_decode": ".decode.dense.functions",
     "sparse_decode": ".decode.sparse",
     "waves": ".planner.occupancy",

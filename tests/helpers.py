@@ -17,7 +17,7 @@ from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse,
 from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
 from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
-from sglang_wavefill.planner.tables.table import Entry
+from sglang_wavefill.planner.tables.entries import Entry
 from sglang_wavefill.planner.variants import VARIANTS
 
 ROOT = Path(__file__).parent.parent

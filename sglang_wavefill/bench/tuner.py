@@ -15,7 +15,7 @@ from ..planner.candidates import candidate_grids
 from ..planner.cost import expected_us, price
 from ..planner.grid import Grid
 from ..planner.layers import TYPICAL, Layer
-from ..planner.tables.table import Entry
+from ..planner.tables.entries import Entry
 from .contest import RIVAL_TOLERANCE, require_right
 from .rivals import RIVALS, Attend
 from .sparse import SparseBench

@@ -13,7 +13,8 @@ from ..planner.devices import SM90
 from ..planner.grid import MOST_BALANCED_BATCH
 from ..planner.layers import TYPICAL, Layer
 from ..planner.models import Model, load_model
-from ..planner.tables.table import Entry, add_entry, empty_table, file_name, read_table
+from ..planner.tables.entries import Entry
+from ..planner.tables.table import add_entry, empty_table, file_name, read_table
 from ..serving.ranks import GRAPH_BATCHES
 from ..settings import load_settings
 from .bench.common import chosen, memory_for, require_gpu

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.v4_layout import DIM, TOKEN_BYTES
-from ..planner.layers import MAX_HEADS
+from ..kernels.sparse.v4_layout import DIM, ROPE_DIM
+from ..planner.layers import MAX_HEADS, TOKEN_BYTES
 from .expect import FLOATS, MAX_SLOTS, expect_out, expect_tensor
 
 # These keep the kernels' 32-bit arithmetic exact.
@@ -17,9 +17,10 @@ MAX_HEAD_STRIDE = 1 << 23
 
 
 def validate_sparse(
-    q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor | None
-) -> None:
-    expect_tensor("q", q, FLOATS, ("batch", "heads", DIM.value), None)
+    q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor | None,
+    q_rope: Tensor | None = None,
+) -> None:  # fmt: skip
+    expect_tensor("q", q, FLOATS, ("batch", "heads", "dim"), None)
     batch, heads, _ = q.shape
     if not 1 <= heads <= MAX_HEADS:
         raise ValueError(f"q must have 1 to {MAX_HEADS} heads, not {heads}")
@@ -27,11 +28,19 @@ def validate_sparse(
         raise ValueError("caches must be a list of one or two SparseCaches")
     for position, cache in enumerate(caches):
         _validate_cache(f"caches[{position}]", cache, batch, q.device)
+    if caches[0].stored_as != caches[-1].stored_as:
+        raise ValueError("caches must have the same layout and the same kind of rows")
+    ends_in_rope = caches[0].layout == "dsa" and q_rope is None
+    expect_tensor(
+        "q", q, FLOATS, ("batch", "heads", DIM.value + ROPE_DIM.value * ends_in_rope), None
+    )
+    if q_rope is not None:
+        expect_tensor("q_rope", q_rope, (q.dtype,), (batch, heads, ROPE_DIM.value), q.device)
     if sinks is not None:
         expect_tensor("sinks", sinks, FLOATS, (heads,), q.device)
     if out is not None:
-        expect_out(out, q.shape, q)
-    for name, tensor in (("q", q), ("out", out)):
+        expect_out(out, (batch, heads, DIM.value), q)
+    for name, tensor in (("q", q), ("q_rope", q_rope), ("out", out)):
         if tensor is not None and tensor.stride(1) > MAX_HEAD_STRIDE:
             raise ValueError(f"{name} has heads more than {MAX_HEAD_STRIDE} elements apart")
 
@@ -39,8 +48,8 @@ def validate_sparse(
 def _validate_cache(name: str, cache: SparseCache, batch: int, device: torch.device) -> None:
     if not isinstance(cache, SparseCache):
         raise ValueError(f"caches must hold SparseCaches, but {name} is a {type(cache).__name__}")
-    if cache.layout != "v4":
-        raise ValueError(f"{name}.layout must be 'v4', not {cache.layout!r}")
+    if cache.layout not in ("v4", "dsa"):
+        raise ValueError(f"{name}.layout must be 'v4' or 'dsa', not {cache.layout!r}")
     if not isinstance(cache.page_size, int) or not 1 <= cache.page_size <= MAX_PAGE_SIZE:
         raise ValueError(
             f"{name}.page_size must be an int from 1 to {MAX_PAGE_SIZE}, not {cache.page_size!r}"
@@ -48,11 +57,16 @@ def _validate_cache(name: str, cache: SparseCache, batch: int, device: torch.dev
     expect_tensor(f"{name}.pages", cache.pages, (torch.uint8,), ("pages", "page bytes"), device)
     expect_tensor(f"{name}.indices", cache.indices, (torch.int32,), (batch, "width"), device)
     expect_tensor(f"{name}.lengths", cache.lengths, (torch.int32,), (batch,), device)
-    if cache.pages.shape[1] < cache.page_size * TOKEN_BYTES:
+    size, needed = cache.pages.shape[1], cache.page_size * TOKEN_BYTES[cache.stored_as]
+    # A DSA page's size tells its rows' kind, so one that could hold either is not guessed at.
+    as_bf16 = cache.page_size * TOKEN_BYTES["dsa_bf16"]
+    if size < needed or (cache.layout == "dsa" and size > as_bf16):
         raise ValueError(
-            f"{name}.pages has {cache.pages.shape[1]} bytes to a page, "
-            f"but page_size {cache.page_size} needs {cache.page_size * TOKEN_BYTES}"
+            f"{name}.pages has {size} bytes to a page, but page_size {cache.page_size} needs "
+            f"{needed}{f', or exactly {as_bf16} for bf16 rows' if cache.layout == 'dsa' else ''}"
         )
+    if cache.stored_as == "dsa" and (cache.pages.data_ptr() % 4 or cache.pages.stride(0) % 4):
+        raise ValueError(f"{name}.pages holds float32 scales, so pages must be aligned to 4 bytes")
     if cache.pages.data_ptr() % 2 or cache.pages.stride(0) % 2:
         raise ValueError(f"{name}.pages holds bf16 values, so each page must start on an even byte")
     if cache.slots > MAX_SLOTS:

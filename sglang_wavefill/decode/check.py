@@ -1,6 +1,5 @@
 """The sparse start-up check: each variant on the actual card, against the float64 reference."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -45,7 +44,8 @@ def check_variants(
     discard_damaged_entries()
     window_page, *extra_pages = page_sizes
     # Built and solved on the CPU, so that the card under test does not mark its own work.
-    problems = [_awkward_problem(heads, window_page, page) for page in extra_pages or [window_page]]
+    pages, layout = extra_pages or [window_page], variants[0].layout
+    problems = [_awkward_problem(heads, window_page, page, layout) for page in pages]
     cases = [(problem.to(device), problem.reference()) for problem in problems]
 
     checked, worst = [], 0.0
@@ -59,9 +59,9 @@ def check_variants(
     return tuple(checked), worst
 
 
-def _awkward_problem(heads: int, window_page: int, extra_page: int) -> Problem:
+def _awkward_problem(heads: int, window_page: int, extra_page: int, layout: str) -> Problem:
     lists = ListShape(window_page, 128, _WINDOW_LENGTHS), ListShape(extra_page, 256, _EXTRA_LENGTHS)
-    problem = random_problem(heads, lists, "cpu")
+    problem = random_problem(heads, lists, "cpu", layout=layout)
     for cache in problem.caches:
         cache.indices[3, 3::7] = -1
         cache.indices[0, int(cache.lengths[0]) :] = 0  # Slot 0 is poison, and past the length.
@@ -71,7 +71,7 @@ def _awkward_problem(heads: int, window_page: int, extra_page: int) -> Problem:
 
 def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
     """The interpreter compiles nothing, and so has no footprint."""
-    out, scratch = torch.full_like(problem.q, math.nan), scratch_for(problem.q, launch)
+    out, scratch = problem.new_out(), scratch_for(problem.q, launch)
     scratch.partials.fill_(POISON)
     with running(launch):
         if scratch.table is not None:

@@ -13,10 +13,13 @@ import triton
 
 from ..kernels import token_table
 from ..kernels.dense import launch as dense
+from ..kernels.indexer import launch as indexer
 from ..kernels.sparse import launch as sparse
 from ..log import warn_once
 
-KERNEL_NAMES = (*sparse.KERNEL_NAMES, *dense.KERNEL_NAMES, *token_table.KERNEL_NAMES)
+KERNEL_NAMES = {
+    name for each in (sparse, dense, indexer, token_table) for name in each.KERNEL_NAMES
+}
 INDEX_PREFIX = "__grp__"
 
 

@@ -10,9 +10,10 @@ from ..errors import Unsupported
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.launch import Scratch, launch_balance, launch_sparse, suits_tuned_kernel
 from ..kernels.sparse.schedule import table_size
+from ..kernels.sparse.v4_layout import DIM
 from ..planner.devices import Gpu
 from ..planner.grid import MOST_BALANCED_BATCH, PIECE_BYTES, SCRATCH_BYTES, Grid
-from ..planner.layers import LAYER_KINDS, Layer
+from ..planner.layers import DSA_RATIO, LAYER_KINDS, Layer
 from ..planner.pins import Pins
 from ..planner.plan import Plan, plan_sparse
 from ..planner.tables.shelf import Shelf
@@ -31,10 +32,10 @@ class SparseDecoder:
 
     def __init__(
         self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int], pins: Pins,
-        shelf: Shelf | None = None, variants: Sequence[Variant] = (),
+        shelf: Shelf | None = None, variants: Sequence[Variant] = (), layout: str = "v4",
     ) -> None:  # fmt: skip
         self.gpu, self.pins, self.shelf = gpu, pins, shelf or Shelf()
-        variants = variants or variants_for(gpu.architecture, heads, pins.block_h)
+        variants = variants or variants_for(gpu.architecture, heads, pins.block_h, layout)
         check = partial(check_variants, variants, heads=heads, page_sizes=page_sizes, device=device)
         self.tuned, checked = tuned_or_plain(lambda tuned: check(tuned=tuned), pins)
         self.variants, self.checked_error = checked
@@ -43,7 +44,8 @@ class SparseDecoder:
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         self.counters = zeros(SCRATCH_BYTES // PIECE_BYTES)
         # The kinds alternate within a step, so each keeps a schedule of its own.
-        self._tables = {ratio: zeros(table_size(MOST_BALANCED_BATCH)) for ratio in LAYER_KINDS}
+        ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
+        self._tables = {ratio: zeros(table_size(MOST_BALANCED_BATCH)) for ratio in ratios}
         self._scheduled: dict[int, Grid] = {}
         self._plans: dict[tuple[Layer, int], Plan] = {}
 
@@ -55,26 +57,29 @@ class SparseDecoder:
         return plan
 
     def decode(
-        self, grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor, sm_scale: float,
-        same_lengths: bool = False,
+        self, grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
+        sm_scale: float, same_lengths: bool = False, q_rope: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Raises `Unsupported`, before any launch, for tensors that the check did not cover.
 
         `same_lengths` promises those of the last call on this layer kind, whose schedule is reused.
         """
         try:
-            validate_sparse(q, caches, sinks, None)
+            validate_sparse(q, caches, sinks, None, q_rope)
         except ValueError as error:
             raise Unsupported(str(error)) from None
-        out = q.new_empty(q.shape)
-        if sinks.dtype != torch.float32 or not suits_tuned_kernel(q, caches, out):
+        if (layout := caches[0].stored_as) != grid.variant.layout:
+            raise Unsupported(f"the cache's rows are {layout}, not {grid.variant.layout}")
+        out = q.new_empty(*q.shape[:2], DIM.value)
+        usual_sinks = getattr(sinks, "dtype", None) == (torch.float32 if layout == "v4" else None)
+        if not (usual_sinks and suits_tuned_kernel(q, caches, out, q_rope)):
             raise Unsupported("q must be bf16, sinks float32, and q and the pages 16-byte aligned")
         ratio = grid.layer.ratio
         if not same_lengths or self._scheduled.get(ratio) is not grid:
             self.schedule(grid, caches)
         scratch = Scratch(self.scratch, self._tables[ratio], self.counters)
         launch = launch_of(self.tuned, grid.variant, grid.cut)
-        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch)
+        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch, q_rope=q_rope)
         return out
 
     def schedule(self, grid: Grid, caches: Sequence[SparseCache]) -> None:

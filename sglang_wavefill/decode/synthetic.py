@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..kernels.sparse import dsa_layout
 from ..kernels.sparse.cache import SparseCache
 from ..kernels.sparse.reference import sparse_decode_reference
 from ..kernels.sparse.v4_layout import DIM, GROUP_DIM, page_bytes, write_tokens
+from ..planner.layers import TOKEN_BYTES
 
 SM_SCALE: float = DIM.value**-0.5
 # As FP8 and as half of a bf16 this byte is NaN, and as an exponent it is infinite.
@@ -29,7 +31,10 @@ class ListShape:
 class Problem:
     q: Tensor
     caches: tuple[SparseCache, ...]
-    sinks: Tensor
+    sinks: Tensor | None
+
+    def new_out(self) -> Tensor:
+        return self.q.new_full((*self.q.shape[:2], DIM.value), math.nan)
 
     def reference(self) -> Tensor:
         return sparse_decode_reference(self.q, self.caches, sm_scale=SM_SCALE, sinks=self.sinks)
@@ -39,40 +44,47 @@ class Problem:
         return Problem(self.q[rows], tuple(caches), self.sinks)
 
     def to(self, device: torch.device | str) -> "Problem":
-        caches = tuple(
-            SparseCache(c.pages.to(device), c.page_size, c.indices.to(device), c.lengths.to(device))
-            for c in self.caches
-        )
-        return Problem(self.q.to(device), caches, self.sinks.to(device))
+        tensors = ("pages", "indices", "lengths")
+        caches = (replace(c, **{t: getattr(c, t).to(device) for t in tensors}) for c in self.caches)
+        sinks = None if self.sinks is None else self.sinks.to(device)
+        return Problem(self.q.to(device), tuple(caches), sinks)
 
 
 def random_problem(
-    heads: int, lists: Sequence[ListShape], device: torch.device | str, seed: int = 0
-) -> Problem:
+    heads: int, lists: Sequence[ListShape], device: torch.device | str, seed: int = 0,
+    layout: str = "v4",
+) -> Problem:  # fmt: skip
     """Draws from a private generator, so that an engine's own random stream does not move."""
     generator = torch.Generator(device).manual_seed(seed)
     batch = len(lists[0].lengths)
-    q = torch.randn(batch, heads, DIM.value, generator=generator, device=device).bfloat16()
+    q = torch.randn(batch, heads, _key_dim(layout), generator=generator, device=device).bfloat16()
     sinks = torch.randn(heads, generator=generator, device=device) + 2
-    return Problem(q, tuple(_random_cache(shape, generator) for shape in lists), sinks)
+    caches = tuple(_random_cache(shape, generator, layout) for shape in lists)
+    return Problem(q, caches, sinks if layout == "v4" else None)  # As the models have them.
 
 
-def _random_cache(shape: ListShape, generator: torch.Generator) -> SparseCache:
+def _key_dim(layout: str) -> int:
+    return int(DIM.value) if layout == "v4" else dsa_layout.KEY_DIM
+
+
+def _random_cache(shape: ListShape, generator: torch.Generator, layout: str) -> SparseCache:
     """Keys scattered over a pool in which every other byte is poison."""
     device, keys = generator.device, sum(shape.lengths)
     page_count = math.ceil((keys + 1) / shape.page_size)
-    size = (page_count, page_bytes(shape.page_size))
-    pages = torch.full(size, POISON, dtype=torch.uint8, device=device)
+    v4 = layout == "v4"
+    size = page_bytes(shape.page_size) if v4 else shape.page_size * TOKEN_BYTES[layout]
+    pages = torch.full((page_count, size), POISON, dtype=torch.uint8, device=device)
     # Slot 0 stays poisoned: it is what a kernel that clamps -1 would read.
     slots = 1 + torch.randperm(page_count * shape.page_size - 1, generator=generator, device=device)
     slots = slots[:keys].int()
 
-    groups = (keys, DIM.value // GROUP_DIM.value)
+    groups = (keys, _key_dim(layout) // GROUP_DIM.value)
     values = torch.randn(*groups, GROUP_DIM.value, generator=generator, device=device)
     values *= 2.0 ** torch.randint(-2, 2, (*groups, 1), generator=generator, device=device)
-    write_tokens(pages, shape.page_size, slots, values.flatten(1))
+    write = write_tokens if v4 else dsa_layout.write_tokens
+    write(pages, shape.page_size, slots, values.flatten(1))
 
     lengths = torch.tensor(shape.lengths, dtype=torch.int32, device=device)
     indices = torch.full((len(lengths), shape.width), -1, dtype=torch.int32, device=device)
     indices[torch.arange(shape.width, device=device) < lengths[:, None]] = slots
-    return SparseCache(pages, shape.page_size, indices, lengths)
+    return SparseCache(pages, shape.page_size, indices, lengths, "v4" if v4 else "dsa")

@@ -61,6 +61,14 @@ def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return values.to(dtype)
 
 
+@triton.jit
+def widen_e4m3(byte: tl.tensor) -> tl.tensor:
+    """To float32. Moved into the same fields of a float16, a byte is its value / 256."""
+    byte = byte.to(tl.uint16)
+    bits = (((byte & 0x80) << 8) | ((byte & 0x7F) << 7)).to(tl.uint16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
 def strided(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
     """A pointer and the strides of its first two axes, as `row_starts` takes them."""
     return None if tensor is None else (tensor, tensor.stride(0), tensor.stride(1))

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 from .devices import Gpu
 from .grid import PIECE_BYTES, Grid
-from .layers import Lengths
+from .layers import TOKEN_BYTES, Lengths
 from .occupancy import ceil_div
 from .work import Parts, Work, divide
 
-TOKEN_BYTES = 584
 HEAD_BYTES = 512 * 2
 SCHEDULE_US = 4.7  # The balanced schedule's kernel.
 
@@ -71,7 +70,7 @@ def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
     waves_us = max(_busiest_sm_us(gpu, grid, work), _cta_us(grid, Parts(1, work.longest_part)))
     waves_us += rates.idle_cta_us * (grid.ctas - working) / (gpu.sms * grid.ctas_per_sm)
 
-    traffic = ((grid.batch - 1) * lengths.keys + lengths.longest) * TOKEN_BYTES
+    traffic = ((grid.batch - 1) * lengths.keys + lengths.longest) * TOKEN_BYTES[grid.layer.layout]
     traffic += 2 * grid.batch * heads * HEAD_BYTES + work.pieces * heads * PIECE_BYTES
     memory_us = traffic / (gpu.gigabytes_per_second * 1e3 * rates.achieved_bandwidth)
 

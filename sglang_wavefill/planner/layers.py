@@ -13,6 +13,9 @@ INDEX_WIDTH_GRAIN = 64
 # The engine's compress ratio: tokens of context to one entry of the extra cache.
 LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}
 TYPICAL_CONTEXT = 8_192
+# Of a token in the cache, by layout.
+TOKEN_BYTES = {"v4": 584, "dsa": 656, "dsa_bf16": 1_152}
+DSA_RATIO = 1
 
 
 class Contexts(NamedTuple):
@@ -48,15 +51,16 @@ class Layer:
     capacity: int = 0
     """A bound on the length of the extra cache's index list, which may be far less."""
     ratio: int = 0
+    layout: str = "v4"
 
     @property
     def kind(self) -> str:
-        return LAYER_KINDS[self.ratio]
+        return LAYER_KINDS[self.ratio] if self.layout == "v4" else "dsa"
 
     @property
     def alike(self) -> int:
-        """About so many of a V4 model's layers are of this kind, and share a step's schedule."""
-        return 20 if self.ratio else 2
+        """About so many of a model's layers are of this kind, and share a step's schedule."""
+        return {"swa": 2, "dsa": 60}.get(self.kind, 20)
 
     @property
     def most_keys(self) -> int:
@@ -89,6 +93,11 @@ def heads_per_rank(heads: int, tp: int) -> int:
     if heads % tp:
         raise BadInput(f"--tp {tp} does not divide {heads} heads")
     return heads // tp
+
+
+def dsa_layer(heads: int, top_k: int, fp8: bool) -> Layer:
+    """It has no window: one list holds the keys that the indexer chose."""
+    return Layer(heads, 0, top_k, DSA_RATIO, "dsa" if fp8 else "dsa_bf16")
 
 
 def v4_layers(

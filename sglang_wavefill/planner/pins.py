@@ -20,6 +20,9 @@ class Pins:
     block_h: int | None = None
     ctas_per_sm: int | None = None
     force_ours: bool = False
+    key_block: int | None = None
+    indexer_warps: int | None = None
+    """These two are the indexer's, and the others do not apply to it."""
 
     @property
     def override_tables(self) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from .candidates import candidate_grids
 from .cost import Cost, expected_us, price
@@ -15,6 +15,7 @@ from .routing import Route, choose_route
 from .variants import Variant, variants_for
 
 if TYPE_CHECKING:  # The public function reads no tables, and need not load pydantic.
+    from .tables.entries import Entry
     from .tables.shelf import Found
 
 CAPPED_NOTE = ", pin capped by the keys or the scratch"
@@ -95,13 +96,14 @@ def plan_sparse(
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
-    variants = variants or variants_for(gpu.architecture, layer.heads, pins.block_h)
+    variants = variants or variants_for(gpu.architecture, layer.heads, pins.block_h, layer.layout)
     route = choose_route(gpu, layer, batch, pins.force_ours, tuned)
     if tuned is None or tuned.entry.batch != batch or pins.override_tables:
         return Plan(gpu, cheapest_grid(gpu, layer, batch, pins, variants), pins, route)
-    (variant,) = (variant for variant in variants if variant.name == tuned.entry.variant)
+    entry = cast("Entry", tuned.entry)
+    (variant,) = (variant for variant in variants if variant.name == entry.variant)
     ctas_per_sm = variant.footprint.ctas_per_sm(gpu.architecture)
-    grid = Grid(variant, ctas_per_sm, layer, batch, tuned.entry.cut)
+    grid = Grid(variant, ctas_per_sm, layer, batch, entry.cut)
     return Plan(gpu, grid, pins, route, tuned.file)
 
 

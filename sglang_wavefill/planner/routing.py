@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 UNMEASURED_STOCK_HEADS = 32
 # Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
-# with FlashMLA on an H100. A kind not named always does. The figures are in docs/data.
+# with stock on an H100. A kind not named always does. The figures are in docs/data.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
-    32: {},
-    64: {"swa": 136, "c128": 64},
-    128: {"swa": 32, "c4": 16, "c128": 32},
+    16: {},
+    32: {"dsa_bf16": 8},
+    64: {"swa": 136, "c128": 64, "dsa_bf16": 4},
+    128: {"swa": 32, "c4": 16, "c128": 32, "dsa": 8, "dsa_bf16": 2},
 }
 
 
@@ -39,27 +40,34 @@ def is_measured(gpu: Gpu) -> bool:
     return gpu.architecture == SM90 and gpu.sms == 132
 
 
+def tuned_route(tuned: "Found | None", batch: int) -> Route | None:
+    """`None` if no stock kernel was raced."""
+    if not tuned:
+        return None
+    entry = tuned.entry
+    when = "when tuned" if entry.batch == batch else f"when tuned at batch {entry.batch}"
+    if entry.use_stock:
+        return Route(False, f"{entry.stock or 'stock'} was faster {when}")
+    return Route(True, f"faster than {entry.stock} {when}") if entry.stock else None
+
+
 def choose_route(
     gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False, tuned: "Found | None" = None
 ) -> Route:
     if force_ours:
         return FORCED
-    if tuned:
-        entry = tuned.entry
-        when = "when tuned" if entry.batch == batch else f"when tuned at batch {entry.batch}"
-        if entry.use_stock:
-            return Route(False, f"{entry.stock or 'stock'} was faster {when}")
-        if entry.stock:
-            return Route(True, f"faster than {entry.stock} {when}")
+    if route := tuned_route(tuned, batch):
+        return route
     if not is_measured(gpu):
         if layer.heads >= UNMEASURED_STOCK_HEADS:
             return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")
         return Route(True, f"unmeasured GPU, and under {UNMEASURED_STOCK_HEADS} heads")
     measured_heads = min(heads for heads in _SM90_WINS_UP_TO if heads >= layer.heads)
-    limit = _SM90_WINS_UP_TO[measured_heads].get(layer.kind, batch)
-    if batch > limit:
-        return Route(False, f"FlashMLA can be faster past batch {limit}")
-    return Route(True, "faster than FlashMLA on an H100")
+    name = layer.kind if layer.layout == "v4" else layer.layout
+    stock = "FlashAttention 3" if layer.layout == "dsa_bf16" else "FlashMLA"
+    if batch > (limit := _SM90_WINS_UP_TO[measured_heads].get(name, batch)):
+        return Route(False, f"{stock} can be faster past batch {limit}")
+    return Route(True, f"faster than {stock} on an H100")
 
 
 def require_some_route(gpu: Gpu, layers: Iterable[Layer], force_ours: bool, shelf: "Shelf") -> None:

@@ -1,6 +1,6 @@
 """The tuned kernel's variants, as the planner sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .devices import SM90, Architecture
 from .occupancy import Footprint, ceil_div
@@ -35,6 +35,7 @@ class Variant:
     footprint: Footprint
     """As compiled for sm90. A server replaces it with that of the binary it has loaded."""
     pace: Pace
+    layout: str = "v4"
 
     @property
     def wgmma(self) -> bool:
@@ -72,11 +73,34 @@ VARIANTS = {
     )
 }
 BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))
+
+
+def _for_dsa(name: str, shared_bytes: int, pace: Pace) -> Variant:
+    footprint = replace(VARIANTS[name].footprint, shared_bytes=shared_bytes)
+    return replace(VARIANTS[name], footprint=footprint, pace=pace, layout="dsa")
+
+
+def _for_bf16(name: str, shared_bytes: int, pace: Pace) -> Variant:
+    """Rows are twice as long, so tiles are half."""
+    return replace(_for_dsa(name, shared_bytes, pace), tile_keys=16, stages=3, layout="dsa_bf16")
+
+
+_DSA_VARIANTS = (
+    _for_dsa("mma8", 60_000, Pace(1.88, 0.848, 0.815, 0.432)),
+    _for_dsa("mma16", 75_000, Pace(2.24, 0.957, 0.983, 0.448)),
+    _for_dsa("wgmma16", 181_000, Pace(2.76, 1.84, 1.13)),
+    _for_dsa("wgmma32", 210_000, Pace(3.32, 2.3, 1.4)),
+    _for_dsa("wgmma64", 225_000, Pace(4.75, 3.6, 3.25)),
+    _for_bf16("mma8", 70_000, Pace(1.88, 0.6, 0.815, 0.432)),
+    _for_bf16("mma16", 82_000, Pace(2.24, 0.7, 0.983, 0.448)),
+)
 _ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
 _ELSEWHERE = ("mma8", "mma16", "mma32")
 
 
-def variants_for(sm: Architecture, heads: int, block_h: int | None = None) -> tuple[Variant, ...]:
+def variants_for(
+    sm: Architecture, heads: int, block_h: int | None = None, layout: str = "v4"
+) -> tuple[Variant, ...]:
     """Those nearest the pin, or all but those whose head tile would be half empty.
 
     >>> from .devices import SM120
@@ -85,7 +109,8 @@ def variants_for(sm: Architecture, heads: int, block_h: int | None = None) -> tu
     >>> [variant.name for variant in variants_for(SM120, heads=64, block_h=64)]
     ['mma32']
     """
-    offered = tuple(VARIANTS[name] for name in (_ON_SM90 if sm == SM90 else _ELSEWHERE))
+    names, every = _ON_SM90 if sm == SM90 else _ELSEWHERE, (*VARIANTS.values(), *_DSA_VARIANTS)
+    offered = tuple(each for each in every if each.name in names and each.layout == layout)
     if block_h is not None:
         return tuple(v for v in offered if v.block_h == min(block_h, offered[-1].block_h))
     return tuple(variant for variant in offered if variant.block_h < 2 * heads) or offered[:1]

@@ -20,6 +20,7 @@ from sglang_wavefill.kernels.sparse.launch import (
 )
 from sglang_wavefill.planner.devices import ARCHITECTURES
 from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.planner.layers import TOKEN_BYTES
 from sglang_wavefill.planner.variants import VARIANTS, variants_for
 
 
@@ -41,10 +42,19 @@ def compile_only(
     variant, cut=None, tuned=True, heads=16, lists=((256, 128, [5]), (64, 512, [7])),
     dtype=torch.bfloat16,
 ):  # fmt: skip
-    problem = random_problem(heads, [ListShape(*shape) for shape in lists], "cpu")
-    q, launch = problem.q.to(dtype), launch_of(tuned, VARIANTS[variant], cut or Cut())
+    variant = VARIANTS.get(variant, variant)
+    problem = random_problem(heads, [ListShape(*s) for s in lists], "cpu", layout=variant.layout)
+    q, launch = problem.q.to(dtype), launch_of(tuned, variant, cut or Cut())
     scratch = scratch_for(q, launch)
-    arguments = (q, problem.caches, problem.sinks, torch.empty_like(q), scratch, 1.0, launch)
+    arguments = (
+        q,
+        problem.caches,
+        problem.sinks,
+        problem.new_out().to(dtype),
+        scratch,
+        1.0,
+        launch,
+    )
     kernels = launch_sparse(*arguments, compile_only=True)
     if launch.parts:
         kernels.append(launch_balance(problem.caches, scratch.table, launch, compile_only=True))
@@ -73,10 +83,11 @@ def describe(kernel, **labels):
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     kernels = []
-    for variant in variants_for(ARCHITECTURES[f"sm{capability}"], heads=128):
-        kernels.append(describe(*compile_only(variant.name), variant=variant.name))
-    for dtype in (torch.bfloat16, torch.float32):  # The last variant's is the largest plain one.
-        kernels.append(describe(*compile_only(variant.name, tuned=False, dtype=dtype)))
+    for layout in TOKEN_BYTES:
+        for variant in variants_for(ARCHITECTURES[f"sm{capability}"], 128, layout=layout):
+            kernels.append(describe(*compile_only(variant), variant=variant.name, layout=layout))
+        for dtype in (torch.bfloat16, torch.float32):  # The last variant's plain one is largest.
+            kernels.append(describe(*compile_only(variant, tuned=False, dtype=dtype)))
     for cut in (*map(Cut, MERGE_CHUNKS), Cut(parts=2)):
         kernels += map(describe, compile_only("mma16", cut)[1:])
 

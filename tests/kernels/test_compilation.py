@@ -5,8 +5,9 @@ import json
 import pytest
 
 from sglang_wavefill.planner.devices import ARCHITECTURES
+from sglang_wavefill.planner.layers import TOKEN_BYTES
 from sglang_wavefill.planner.occupancy import Footprint
-from sglang_wavefill.planner.variants import VARIANTS, variants_for
+from sglang_wavefill.planner.variants import variants_for
 from tests.helpers import overlay, run_python
 
 MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
@@ -25,7 +26,8 @@ def test_every_variant_compiles_and_fits(triton, capability):
     assert report["one_binary"], "a shape caused a compile that the start-up check would not see"
 
     tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_tuned"]
-    assert [kernel["variant"] for kernel in tuned] == [v.name for v in variants_for(sm, 128)]
+    variants = [v for layout in TOKEN_BYTES for v in variants_for(sm, 128, layout=layout)]
+    assert [(k["variant"], k["layout"]) for k in tuned] == [(v.name, v.layout) for v in variants]
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
         widest = kernel.get("variant") == "wgmma64"
@@ -33,11 +35,11 @@ def test_every_variant_compiles_and_fits(triton, capability):
         assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] <= spills, kernel
         # A merge may read lengths early: it starts only after the attention kernel's wait.
         assert kernel["name"].startswith("merge") or not kernel["reads_before_wait"], kernel
-    for kernel in tuned:
+    for kernel, variant in zip(tuned, variants, strict=True):
         assert kernel["copies_16_bytes"], kernel
         compiled = Footprint(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
         resident = compiled.ctas_per_sm(sm)
-        assert resident == VARIANTS[kernel["variant"]].footprint.ctas_per_sm(sm), kernel
+        assert resident == variant.footprint.ctas_per_sm(sm), kernel
         assert resident * compiled.warps >= 8, kernel
 
 

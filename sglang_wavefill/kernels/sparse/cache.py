@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from . import dsa_layout, v4_layout
+
 
 @dataclass(frozen=True)
 class SparseCache:
@@ -21,6 +23,13 @@ class SparseCache:
     lengths: Tensor
     """int32 `[batch]`."""
     layout: str = "v4"
+    """Or `"dsa"`, whose rows are bf16 if a page has 1,152 bytes to a token, and else 656 bytes."""
+
+    @property
+    def stored_as(self) -> str:
+        """`"v4"`, `"dsa"` or `"dsa_bf16"`."""
+        wide = self.layout == "dsa" and dsa_layout.holds_bf16(self.pages, self.page_size)
+        return "dsa_bf16" if wide else self.layout
 
     @property
     def slots(self) -> int:
@@ -29,3 +38,9 @@ class SparseCache:
     @property
     def width(self) -> int:
         return self.indices.shape[1]
+
+    def read(self, slots: Tensor) -> Tensor:
+        """The exact float64 keys in these slots."""
+        layout = v4_layout if self.layout == "v4" else dsa_layout
+        keys: Tensor = layout.read_tokens(self.pages, self.page_size, slots)
+        return keys

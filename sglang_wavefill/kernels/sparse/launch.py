@@ -10,12 +10,13 @@ from triton.compiler import CompiledKernel
 
 from ..balanced.merge import launch_merge, partials_in
 from ..balanced.schedule import MOST_PARTS
-from ..primitives import LOG2E, launch_options
+from ..primitives import LOG2E, launch_options, strided
 from .cache import SparseCache
 from .merge import merge_sparse
+from .paging import page_divider
 from .plain import attend_plain
 from .schedule import CUTS, balance_tiles, bounds_offset, table_size
-from .v4_layout import page_divider
+from .v4_layout import DIM
 
 KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse", "balance_tiles")
 # Splits that the merge keeps in flight at once. Each size is a binary of its own.
@@ -74,20 +75,23 @@ class Scratch:
 
 def scratch_for(q: Tensor, launch: Launch) -> Scratch:
     """Just enough for one call."""
-    batch, heads, dim = q.shape
+    batch, heads, _ = q.shape
     rows = launch.partial_rows(batch) * heads
     return Scratch(
-        q.new_empty(max(rows * (dim * q.element_size() + 4), 16), dtype=torch.uint8),
+        q.new_empty(max(rows * (DIM.value * q.element_size() + 4), 16), dtype=torch.uint8),
         q.new_empty(table_size(batch), dtype=torch.int32) if launch.parts else None,
         q.new_zeros(rows, dtype=torch.int32) if launch.one_launch else None,
     )
 
 
-def suits_tuned_kernel(q: Tensor, caches: Sequence[SparseCache], out: Tensor) -> bool:
+def suits_tuned_kernel(
+    q: Tensor, caches: Sequence[SparseCache], out: Tensor, q_rope: Tensor | None = None
+) -> bool:
     """It takes bf16 and moves 16 bytes at a time."""
     return q.dtype == torch.bfloat16 and all(
         tensor.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in tensor.stride()[:-1])
-        for tensor in (q, out, *(cache.pages for cache in caches))
+        for tensor in (q, q_rope, out, *(cache.pages for cache in caches))
+        if tensor is not None
     )
 
 
@@ -114,10 +118,16 @@ def launch_sparse(
     sm_scale: float,
     launch: Launch,
     *,
+    q_rope: Tensor | None = None,
     compile_only: bool = False,
 ) -> list[CompiledKernel]:
-    """Allocates nothing and never synchronises. The arguments must have been validated."""
-    batch, heads, _ = q.shape
+    """Allocates nothing and never synchronises. The arguments must have been validated.
+
+    DSA's RoPE columns are the last of `q`, unless they are given apart.
+    """
+    (batch, heads, _), layout = q.shape, caches[0].stored_as
+    if layout != "v4" and q_rope is None:
+        q_rope = q[..., DIM.value :]
     tiling, rows = launch.tiling, launch.partial_rows(batch)
     partials = partials_in(scratch.partials, rows, out)
     results = (sinks, out, *out.stride()[:2], heads, *partials, rows)
@@ -145,11 +155,12 @@ def launch_sparse(
         raise ValueError(f"scratch lacks the table or the counters for {launch}")
     kernels = [
         attend.run(
-            q, *q.stride()[:2],
+            q, *q.stride()[:2], strided(q_rope),
             *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
             *results, table, int(launch.parts > 0), *cut,
             counters, int(launch.one_launch), sm_scale * LOG2E.value,
-            grid=grid, BLOCK_H=block_h, TILE=tiling.tile_keys, num_stages=1, **shape, **options,
+            LAYOUT=layout, BLOCK_H=block_h, TILE=tiling.tile_keys,
+            grid=grid, num_stages=1, **shape, **options,
         )
     ]  # fmt: skip
     if launch.one_launch or not rows:

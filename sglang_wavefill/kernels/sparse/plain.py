@@ -7,35 +7,18 @@ tuned kernel does not compile.
 import triton
 import triton.language as tl
 
-from ..primitives import INTERPRETED, NO_PEAK, round_to, wait_for_previous_kernel
+from ..primitives import INTERPRETED, NO_PEAK, round_to, row_starts, wait_for_previous_kernel
 from .cursor import Cursor, IndexList, next_piece, piece_tiles, row_pools, tile_entries, window_rows
+from .plain_rows import load_keys
 from .results import Results, close_piece, is_last_to_finish, is_whole, join_pieces, load_sinks
 from .schedule import find_part, parts_of_request, quotient
 from .signature import UNSPECIALISED
-from .v4_layout import DIM, FP8_DIM, FP8_GROUPS, GROUP_DIM, locate
-
-
-@triton.jit
-def load_keys(slots: tl.tensor, pool: tl.tuple, dtype: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A tile's keys, zero where there is none, and which rows have one."""
-    rows, footers, live = locate(slots, pool)
-    rows, footers = rows[:, None, None], footers[:, None, None]
-    group = tl.arange(0, DIM // GROUP_DIM)[None, :, None]
-    dims = tl.arange(0, GROUP_DIM)[None, None, :]
-    in_fp8 = live[:, None, None] & (group < FP8_GROUPS)
-    # An e4m3 byte, moved into the same fields of a float16, is its value / 256.
-    byte = tl.load(rows + group * GROUP_DIM + dims, in_fp8, 0).to(tl.uint16)
-    bits = (((byte & 0x80) << 8) | ((byte & 0x7F) << 7)).to(tl.uint16)
-    fp8 = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    fp8 *= (tl.load(footers + group, in_fp8, 0).to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-    rope = tl.load((rows + FP8_DIM).to(tl.pointer_type(tl.uint16)) + dims, live[:, None, None], 0)
-    rope = (rope.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return tl.where(group < FP8_GROUPS, fp8, rope).to(dtype).reshape([slots.shape[0], DIM]), live
+from .v4_layout import DIM, ROPE_DIM
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def attend_plain(
-    q: tl.tensor, stride_q_request: tl.tensor, stride_q_head: tl.tensor,
+    q: tl.tensor, stride_q_request: tl.tensor, stride_q_head: tl.tensor, q_rope: tl.tuple,
     window_pages: tl.tensor, stride_window_page: tl.tensor, window_slots: tl.tensor,
     window_page_size: tl.tensor, window_multiplier: tl.uint32, window_shift: tl.uint32,
     window_indices: tl.tensor, stride_window_indices: tl.tensor,
@@ -49,7 +32,7 @@ def attend_plain(
     table: tl.tensor, balanced: tl.tensor,
     whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor,
     counters: tl.tensor, one_launch: tl.tensor, log2_scale: tl.tensor,
-    BLOCK_H: tl.constexpr, TILE: tl.constexpr,
+    LAYOUT: tl.constexpr, BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     window = (window_pages, stride_window_page, window_slots)
     window += (window_page_size, window_multiplier, window_shift)
@@ -73,8 +56,12 @@ def attend_plain(
     sink = load_sinks(results, head)
     while piece.left > 0:
         starts = q + piece.request.to(tl.int64) * stride_q_request + head * stride_q_head
-        queries = tl.load(starts + dims, head < heads, 0.0)
-        acc, peak, total = _attend_piece(queries, piece, lists, (window, extra), log2_scale, TILE)
+        queries = (tl.load(starts + dims, head < heads, 0.0),)
+        if q_rope is not None:
+            rope = row_starts(q_rope, piece.request, head) + tl.arange(0, ROPE_DIM)[None, :]
+            queries += (tl.load(rope, head < heads, 0.0),)
+        pools = (window, extra)
+        acc, peak, total = _attend_piece(queries, piece, lists, pools, log2_scale, LAYOUT, TILE)
         to, stride, factor = close_piece(results, part, piece, head, sink, peak, total, TILE)
         result = round_to(acc * factor, out.dtype.element_ty)
         tl.store(to + head * stride + dims, result, head < heads)
@@ -88,29 +75,37 @@ def attend_plain(
 
 @triton.jit
 def _attend_piece(
-    q: tl.tensor, piece: Cursor, lists: tl.tuple, pools: tl.tuple, log2_scale: tl.tensor,
-    TILE: tl.constexpr,
+    q: tl.tuple, piece: Cursor, lists: tl.tuple, pools: tl.tuple, log2_scale: tl.tensor,
+    LAYOUT: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The weighted sum of its keys, and each head's peak and total."""
     DOT: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16  # Its bf16 dot is wrong.
-    # Keys are exact in bf16. A finer q is the sum of two bf16 parts.
-    queries = q.to(tl.float32).to(DOT)
-    remainders = (q.to(tl.float32) - queries.to(tl.float32)).to(DOT)
-
-    peak = tl.full([q.shape[0], 1], NO_PEAK, tl.float32)
-    total, acc = tl.zeros_like(peak), tl.zeros(q.shape, tl.float32)
+    peak = tl.full([q[0].shape[0], 1], NO_PEAK, tl.float32)
+    total, acc = tl.zeros_like(peak), tl.zeros(q[0].shape, tl.float32)
     rows = tl.arange(0, TILE)
     for tile in range(piece.tile, piece.tile + piece_tiles(piece, TILE)):
         at = Cursor(piece.request, tile, piece.window_keys, piece.keys, piece.left)
         entries, listed = tile_entries(at, lists, rows, TILE)
         pool = row_pools(rows < window_rows(at, TILE), pools)
-        keys, live = load_keys(tl.load(entries, listed, -1), pool, DOT)
-        logits = tl.dot(queries, tl.trans(keys))
-        if q.dtype != tl.bfloat16:
-            logits = tl.dot(remainders, tl.trans(keys), logits)
+        keys, rope, live = load_keys(tl.load(entries, listed, -1), pool, LAYOUT)
+        keys = keys.to(DOT)
+        logits = _dots(q[0], keys)
+        if len(q) == 2:
+            logits += _dots(q[1], rope.to(DOT))
         logits = tl.where(live[None, :], logits * log2_scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
         decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak)
         peak, total = new_peak, total * decay + tl.sum(p, 1, keep_dims=True)
         acc = tl.dot(p.to(DOT), keys, acc * decay)
     return acc, peak, total
+
+
+@triton.jit
+def _dots(q: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """A q that is finer than bf16 is the sum of two parts."""
+    rounded = q.to(tl.float32).to(keys.dtype)
+    dots = tl.dot(rounded, tl.trans(keys))
+    if q.dtype != tl.bfloat16:
+        remainders = (q.to(tl.float32) - rounded.to(tl.float32)).to(keys.dtype)
+        dots = tl.dot(remainders, tl.trans(keys), dots)
+    return dots

@@ -31,31 +31,6 @@ def page_bytes(page_size: int) -> int:
     return int(triton.cdiv(page_size * TOKEN_BYTES, ROW_BYTES.value) * ROW_BYTES.value)
 
 
-def page_divider(page_size: int) -> tuple[int, int]:
-    """A multiplier and a shift that divide any slot below 2**31 by the page size.
-
-    With them one binary serves every page size, at the price of one multiplication.
-
-    >>> multiplier, shift = page_divider(7)
-    >>> (2 * 2_000_000_004 * multiplier >> 32) >> shift == 2_000_000_004 // 7
-    True
-    """
-    shift = (page_size - 1).bit_length()
-    return -(-(1 << (31 + shift)) // page_size), shift
-
-
-@triton.jit
-def locate(slots: tl.tensor, pool: tl.tuple) -> tuple[tl.tensor, ...]:
-    """Pointers to each slot's row and footer, and whether the pool has that slot."""
-    pages, stride_page, slot_count, page_size, multiplier, shift = pool
-    unsigned = slots.to(tl.uint32)  # -1 becomes too large for any pool.
-    page = (tl.umulhi(unsigned << 1, multiplier.to(tl.uint32)) >> shift).to(tl.int32)
-    token = slots - page * page_size
-    pages += page.to(tl.int64) * stride_page  # Pools outgrow 2 GiB.
-    footers = pages + (page_size * ROW_BYTES + token * FOOTER_BYTES)
-    return pages + token * ROW_BYTES, footers, unsigned < slot_count.to(tl.uint32)
-
-
 def write_tokens(pages: Tensor, page_size: int, slots: Tensor, values: Tensor) -> None:
     """Quantise `[tokens, 512]` values into their slots."""
     groups = values[:, : FP8_DIM.value].float().unflatten(1, (-1, GROUP_DIM.value))

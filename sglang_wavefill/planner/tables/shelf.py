@@ -9,15 +9,17 @@ from typing import NamedTuple
 from ...errors import BadInput
 from ...log import warn_once
 from ..devices import Gpu
+from ..indexer import Indexer
 from ..layers import Layer
 from ..pins import NO_PINS, Pins
-from .table import Entry, Table, is_other_json, read_table
+from .entries import Entry, IndexerEntry
+from .table import Table, is_other_json, read_table
 
 SHIPPED = Path(__file__).with_name("shipped")
 
 
 class Found(NamedTuple):
-    entry: Entry
+    entry: Entry | IndexerEntry
     file: str
 
 
@@ -30,7 +32,7 @@ class Shelf:
     refused: list[str] = field(default_factory=list)
     """What is wrong with each file that could not be read."""
 
-    def find(self, layer: Layer, batch: int) -> Found | None:
+    def find(self, layer: Layer | Indexer, batch: int) -> Found | None:
         """The batch's own entry, or else a neighbour's, of which only the route applies.
 
         SGLang also captures its request limit, which may be any number. Between two tuned
@@ -45,32 +47,33 @@ class Shelf:
             return None
         return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
 
-    def in_use(self, layers: Iterable[Layer]) -> list[Found]:
+    def in_use(self, layers: Iterable[Layer | Indexer]) -> list[Found]:
         return [found for layer in layers for found in self._entries(layer, self.by_batch)]
 
-    def describe(self, layers: Sequence[Layer], pins: Pins = NO_PINS) -> str:
+    def describe(self, layers: Sequence[Layer | Indexer], pins: Pins = NO_PINS) -> str:
         if not (found := self.in_use(layers)):
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in found))
-        served = {each.entry.ratio for each in found}
-        if missed := [layer.kind for layer in layers if layer.ratio not in served]:
+        served = {each.entry.layer.kind for each in found}
+        if missed := [layer.kind for layer in layers if layer.kind not in served]:
             files += f", but none for {' or '.join(missed)} layers"
         if pins.override_tables:
             return f"pins override the tuned launches, so only routes come from {files}"
         return f"{len(found)} tuned launches from {files}"
 
-    def _entries(self, layer: Layer, batches: Iterable[int]) -> Iterator[Found]:
+    def _entries(self, layer: Layer | Indexer, batches: Iterable[int]) -> Iterator[Found]:
         return filter(None, (self._own(layer, batch) for batch in batches))
 
-    def _own(self, layer: Layer, batch: int) -> Found | None:
+    def _own(self, layer: Layer | Indexer, batch: int) -> Found | None:
         """An entry that raced no stock kernel takes its route from the next that did."""
-        found = [each for each in self.by_batch.get(batch, ()) if _serves(each.entry, layer)]
+        found = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(layer)]
         if not found:
             return None
         entry, file = found[0]
         raced = (each.entry for each in found if each.entry.stock)
         judge = entry if entry.use_stock else next(raced, entry)
-        verdict = {"stock": judge.stock, "use_stock": judge.use_stock or judge.loses_within(layer)}
+        loses = judge.use_stock or (isinstance(judge, Entry) and judge.loses_within(layer))
+        verdict = {"stock": judge.stock, "use_stock": loses}
         return Found(entry.model_copy(update=verdict), file)
 
 
@@ -81,9 +84,10 @@ def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
         ranked = [
             (abs(table.gigabytes_per_second - gpu.gigabytes_per_second), entry, path)
             for table, path in _tables_in(place, shelf.refused)
-            for entry in (table.entries if table.is_for(gpu, triton) else ())
+            for entry in (table.all_entries if table.is_for(gpu, triton) else ())
         ]
-        for _, entry, path in sorted(ranked, key=lambda each: (each[0], each[1].capacity)):
+        ranked.sort(key=lambda each: (each[0], getattr(each[1], "capacity", 0)))
+        for _, entry, path in ranked:
             name = f"the shipped {path.name}" if place == SHIPPED else str(path)
             shelf.by_batch[entry.batch].append(Found(entry, name))
     return shelf
@@ -110,12 +114,3 @@ def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[Table, Path]]
                 warn_once(f"{path} is ignored, because it is not a tuned table")
             else:
                 refused.append(str(error))
-
-
-def _serves(entry: Entry, layer: Layer) -> bool:
-    """A C128 list's width is only the context limit, so an entry also serves lower limits."""
-    wide_enough = layer.capacity == entry.capacity or (
-        layer.kind == "c128" and layer.capacity < entry.capacity
-    )
-    same = (entry.heads, entry.window, entry.ratio) == (layer.heads, layer.window, layer.ratio)
-    return same and wide_enough

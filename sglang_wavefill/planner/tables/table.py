@@ -1,63 +1,17 @@
 """A tuned table, as it is stored. docs/tuning.md describes the format."""
 
 import fcntl
-import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 from ...errors import BadInput
 from ...json_files import read_record
-from ..devices import ARCHITECTURES, Architecture, Gpu
-from ..grid import Cut, Grid
-from ..layers import MAX_CONTEXT, MAX_HEADS, Layer
-from ..variants import variants_for
-
-Width = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
-
-
-class Entry(BaseModel, frozen=True, extra="forbid"):
-    """The winner for one shape and batch."""
-
-    heads: Annotated[int, Field(ge=1, le=MAX_HEADS)]
-    window: Width
-    capacity: Width
-    ratio: Literal[0, 4, 128]
-    batch: PositiveInt
-    variant: str
-    cut: Cut
-    use_stock: bool
-    """Ours are then still the best of ours, for SGLANG_WAVEFILL_ROUTE=ours."""
-    stock: str | None
-    """The stock kernel that was raced, if one could be."""
-    us: dict[str, PositiveFloat]
-    stock_us: dict[str, PositiveFloat]
-
-    @property
-    def layer(self) -> Layer:
-        return Layer(self.heads, self.window, self.capacity, self.ratio)
-
-    def loses_within(self, layer: Layer) -> bool:
-        """Whether stock wins under a lower context limit, on the contexts that still fit."""
-        if layer.capacity >= self.capacity:
-            return False
-        lead = sum(
-            weight * (math.log(self.stock_us[contexts.name]) - math.log(self.us[contexts.name]))
-            for contexts, weight in layer.context_mix().items()
-            if contexts.name in self.us.keys() & self.stock_us.keys()
-            and layer.lengths_at(contexts) == self.layer.lengths_at(contexts)
-        )
-        return lead < 0
-
-    def runs_on(self, sm: Architecture) -> bool:
-        return any(
-            variant.name == self.variant
-            and Grid(variant, 1, self.layer, self.batch, self.cut).is_legal
-            for variant in variants_for(sm, self.heads)
-        )
+from ..devices import ARCHITECTURES, Gpu
+from .entries import Entry, IndexerEntry
 
 
 class Table(BaseModel, extra="forbid"):
@@ -68,12 +22,17 @@ class Table(BaseModel, extra="forbid"):
     gpu: str
     gigabytes_per_second: PositiveFloat
     entries: list[Entry]
+    indexer_entries: list[IndexerEntry] = []
+
+    @property
+    def all_entries(self) -> list[Entry | IndexerEntry]:
+        return [*self.entries, *self.indexer_entries]
 
     @model_validator(mode="after")
     def _every_entry_can_run(self) -> "Table":
         if self.architecture not in ARCHITECTURES:
             raise ValueError(f"architecture is not one of {', '.join(ARCHITECTURES)}")
-        for position, entry in enumerate(self.entries):
+        for position, entry in enumerate(self.all_entries):
             if not entry.runs_on(ARCHITECTURES[self.architecture]):
                 raise ValueError(f"entry {position} is no launch that {self.architecture} can run")
         return self
@@ -93,14 +52,15 @@ def empty_table(gpu: Gpu, triton: str) -> Table:
     )  # fmt: skip
 
 
-def file_name(gpu: Gpu, triton: str, heads: int) -> str:
-    """
+def file_name(gpu: Gpu, triton: str, heads: int, of: str = "") -> str:
+    """`of` is for all but V4's attention: another layout, or the indexer.
+
     >>> from ..devices import GPUS
     >>> file_name(GPUS["rtx-5090"], "3.6.0", 16)
     'rtx-5090-170-sms-triton-3.6.0-16-heads.json'
     """
     words = re.findall(r"[a-z0-9.]+", f"{gpu.name} {gpu.sms} sms triton {triton}".lower())
-    return f"{'-'.join(words)}-{heads}-heads.json"
+    return f"{'-'.join(words + of.split('_') * bool(of))}-{heads}-heads.json"
 
 
 def read_table(path: Path) -> Table:
@@ -120,17 +80,18 @@ def is_other_json(path: Path) -> bool:
         return False
 
 
-def add_entry(entry: Entry, path: Path, blank: Table) -> None:
+def add_entry(entry: Entry | IndexerEntry, path: Path, blank: Table) -> None:
     """Runs on several cards of one kind may share a file, so each reads it again under a lock."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         table = read_table(path) if path.exists() else blank
-        entries = {(each.layer, each.batch): each for each in table.entries}
+        field = "entries" if isinstance(entry, Entry) else "indexer_entries"
+        entries = {(each.layer, each.batch): each for each in getattr(table, field)}
         known = entries.get((entry.layer, entry.batch))
         if entry.stock or not (known and known.stock):  # A race without stock erases no verdict.
             entries[entry.layer, entry.batch] = entry
-            write_table(table.model_copy(update={"entries": [*entries.values()]}), path)
+            write_table(table.model_copy(update={field: [*entries.values()]}), path)
     finally:
         os.close(folder)
 

@@ -10,7 +10,7 @@ from ..results import Results, close_piece, is_last_to_finish, is_whole, join_pi
 from ..schedule import Part, find_part, parts_of_request, quotient
 from ..signature import UNSPECIALISED
 from ..v4_layout import DIM
-from . import mma, wgmma
+from . import mma, mma_dsa, wgmma
 from .gather import gather_part
 from .ring import (
     COPY_WARPS,
@@ -28,7 +28,7 @@ COPY_REGISTERS = gl.constexpr(40)
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def attend_tuned(
-    q: gl.tensor, stride_q_request: gl.tensor, stride_q_head: gl.tensor,
+    q: gl.tensor, stride_q_request: gl.tensor, stride_q_head: gl.tensor, q_rope: gl.tuple,
     window_pages: gl.tensor, stride_window_page: gl.tensor, window_slots: gl.tensor,
     window_page_size: gl.tensor, window_multiplier: gl.uint32, window_shift: gl.uint32,
     window_indices: gl.tensor, stride_window_indices: gl.tensor,
@@ -42,7 +42,8 @@ def attend_tuned(
     table: gl.tensor, balanced: gl.tensor,
     whole: gl.tensor, nsplit: gl.tensor, tiles_per_split: gl.tensor,
     counters: gl.tensor, one_launch: gl.tensor, log2_scale: gl.tensor,
-    BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, WGMMA: gl.constexpr,
+    LAYOUT: gl.constexpr, BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
+    WGMMA: gl.constexpr,
 ) -> None:  # fmt: skip
     window = (window_pages, stride_window_page, window_slots)
     window += (window_page_size, window_multiplier, window_shift)
@@ -55,40 +56,45 @@ def attend_tuned(
     results = Results(
         sinks, out, stride_out_request, stride_out_head, heads, partial_out, partial_lse, rows
     )
-    ring = allocate_ring(STAGES, TILE)
-    request = allocate_request(BLOCK_H, wgmma.QUERIES if WGMMA else mma.QUERIES)
+    ring = allocate_ring(STAGES, TILE, LAYOUT)
+    request = allocate_request(BLOCK_H, WGMMA, LAYOUT)
     head_tiles = gl.cdiv(heads, BLOCK_H)
     unit = quotient(gl.program_id(0), head_tiles)
     head_tile = gl.program_id(0) - unit * head_tiles
     place = (unit, table, balanced, whole, nsplit, tiles_per_split)
     first_head, merging = head_tile * BLOCK_H, (one_launch, counters)
-    queries = (q + first_head * stride_q_head, stride_q_request, stride_q_head, heads - first_head)
+    queries = (q + first_head * stride_q_head, stride_q_request, stride_q_head)
     shared = (ring, request, place, lists)
     gl.warp_specialize(
         [
-            (_attend, (shared, results, merging, head_tile, log2_scale, WGMMA)),
-            (_copy, (shared, (window, extra), queries)),
+            (_attend, (shared, results, merging, head_tile, log2_scale, WGMMA, LAYOUT)),
+            (_copy, (shared, (window, extra), queries, q_rope, first_head, heads, LAYOUT)),
         ],
         [COPY_WARPS], [COPY_REGISTERS],
     )  # fmt: skip
 
 
 @gluon.jit
-def _copy(shared: gl.tuple, pools: gl.tuple, q: gl.tuple) -> None:
+def _copy(
+    shared: gl.tuple, pools: gl.tuple, q: gl.tuple, q_rope: gl.tuple, first_head: gl.tensor,
+    heads: gl.tensor, LAYOUT: gl.constexpr,
+) -> None:  # fmt: skip
     ring, request, place, lists = shared
     wait_for_previous_kernel()
     _, start = find_part(place, lists, ring.has_key.shape[1])
     if start.left > 0:
-        gather_part(ring, request, start, lists, pools, q)
+        queries = (q[0], q[1], q[2], q_rope, first_head, heads - first_head)
+        gather_part(ring, request, start, lists, pools, queries, LAYOUT)
 
 
 @gluon.jit
 def _attend(
     shared: gl.tuple, results: Results, merging: gl.tuple, head_tile: gl.tensor,
-    log2_scale: gl.tensor, WGMMA: gl.constexpr,
+    log2_scale: gl.tensor, WGMMA: gl.constexpr, LAYOUT: gl.constexpr,
 ) -> None:  # fmt: skip
     ring, request, place, lists = shared
-    attend_piece: gl.constexpr = wgmma.attend_piece if WGMMA else mma.attend_piece
+    with_mma: gl.constexpr = mma.attend_piece if LAYOUT == "v4" else mma_dsa.attend_piece
+    attend_piece: gl.constexpr = wgmma.attend_piece if WGMMA else with_mma
     store_heads: gl.constexpr = wgmma.store_heads if WGMMA else mma.store_heads
     TILE: gl.constexpr = ring.has_key.shape[1]
     BLOCK_H: gl.constexpr = request.queries.shape[0]

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...fragments import axis, transpose_blocks
 from ..v4_layout import GROUP_DIM
-from .ring import ROWS, Request, Ring, Turn, hand_back, wait_until_filled
+from .ring import Request, Ring, Turn, hand_back, wait_until_filled
 from .softmax import Softmax, empty_softmax, per_head, per_token, softmax_layout, sum_scores, weigh
 from .unpack import (
     BOOST,
@@ -25,8 +25,14 @@ from .unpack import (
     unpack_last_groups,
 )
 
-QUERIES = ROWS
 GROUPS = gl.constexpr(4)
+EXCHANGE = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 4, [1, 2, 0]))
+
+
+@gluon.constexpr_function
+def mma_layout(warps: int) -> gl.NVMMADistributedLayout:
+    """Of `[group, token or dim, head]`: four warps divide the groups, and any more the heads."""
+    return gl.NVMMADistributedLayout([2, 0], [4, 1, warps // 4], [1, 16, 8])
 
 
 @gluon.jit
@@ -37,16 +43,16 @@ def attend_piece(
     TILE: gl.constexpr = ring.has_key.shape[1]
     BLOCK_H: gl.constexpr = factors.shape[0]
     WARPS: gl.constexpr = gl.num_warps()
-    # Of `[group, token or dim, head]`: four warps divide the groups, and any more the heads.
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [GROUPS, 1, WARPS // GROUPS], [1, 16, 8])
+    MMA: gl.constexpr = mma_layout(WARPS)
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
     SOFTMAX: gl.constexpr = softmax_layout(TILE, BLOCK_H, WARPS)
-    EXCHANGE: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [1, 2, 0])
     scores = gl.allocate_shared_memory(gl.float32, [GROUPS, TILE, BLOCK_H], EXCHANGE)
     probs = gl.allocate_shared_memory(gl.bfloat16, [1, TILE, BLOCK_H], EXCHANGE)
 
     # Queries, keys and results are each four tensors: even and odd, of a row's two halves.
-    q = _load_queries(request.queries, 0, MMA) + _load_queries(request.queries, GROUPS, MMA)
+    HALF: gl.constexpr = GROUPS * GROUP_DIM
+    q = load_queries(request.queries.slice(0, HALF, dim=1), MMA)
+    q += load_queries(request.queries.slice(HALF, HALF, dim=1), MMA)
     request_turn = hand_back(request.handover, request_turn)
     zeros = gl.zeros([GROUPS, PAIRS, BLOCK_H], gl.float32, MMA)
     acc, softmax = (zeros, zeros, zeros, zeros), empty_softmax(TILE, BLOCK_H)
@@ -71,9 +77,9 @@ def attend_piece(
         turn = hand_back(ring.handover, turn)
 
         weights = probs.load(B).broadcast_to([GROUPS, TILE, BLOCK_H])
-        decay, sums = _per_head(factors, MMA), ()
+        decay, sums = head_factors(factors, MMA), ()
         for i in gl.static_range(4):
-            sums += (mma_v2(_transpose(keys[i]), weights, acc[i] * decay),)
+            sums += (mma_v2(as_values(keys[i]), weights, acc[i] * decay),)
         acc = sums
     return acc, softmax, request_turn, turn
 
@@ -85,44 +91,44 @@ def store_heads(
 ) -> None:  # fmt: skip
     """Interleave the even and odd dimensions again and store them, times one factor per head."""
     MMA: gl.constexpr = acc[0].type.layout
-    factor, head = _per_head(factors, MMA) * BOOST, axis(factors.shape[0], 2, MMA)
+    factor, head = head_factors(factors, MMA) * BOOST, axis(factors.shape[0], 2, MMA)
     rows = (first_head + head * stride_head).to(gl.pointer_type(gl.int32))
-    rows += axis(GROUPS, 0, MMA) * PAIRS + axis(PAIRS, 1, MMA)
-    for half in gl.static_range(2):
+    WIDTH: gl.constexpr = acc[0].shape[1]
+    rows += axis(GROUPS, 0, MMA) * WIDTH + axis(WIDTH, 1, MMA)
+    for half in gl.static_range(len(acc) // 2):
         pairs = pack_bf16(acc[2 * half] * factor, acc[2 * half + 1] * factor)
-        gl.store(rows + half * GROUPS * PAIRS, pairs, head < live_heads)
+        gl.store(rows + half * GROUPS * WIDTH, pairs, head < live_heads)
 
 
 @gluon.jit
-def _load_queries(
-    queries: gl.shared_memory_descriptor, FIRST: gl.constexpr, MMA: gl.constexpr
-) -> tuple[gl.tensor, ...]:
+def load_queries(queries: gl.shared_memory_descriptor, MMA: gl.constexpr) -> tuple[gl.tensor, ...]:
     """The even and the odd dimensions of `[group, dim, head]`."""
     BLOCK_H: gl.constexpr = queries.shape[0]
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
-    wanted = gl.zeros([GROUPS, GROUP_DIM, BLOCK_H], gl.bfloat16, gl.DotOperandLayout(1, MMA, 4))
-    half = queries.slice(FIRST * GROUP_DIM, GROUPS * GROUP_DIM, dim=1)
+    WIDTH: gl.constexpr = queries.shape[1] // GROUPS
+    wanted = gl.zeros([GROUPS, WIDTH, BLOCK_H], gl.bfloat16, gl.DotOperandLayout(1, MMA, 4))
     BY_HEAD: gl.constexpr = wanted.permute([0, 2, 1]).type.layout
-    q = load_by_group(half, GROUPS, BY_HEAD)
-    even, odd = gl.split(q.reshape([GROUPS, BLOCK_H, PAIRS, 2]).permute([0, 2, 1, 3]))
+    q = load_by_group(queries, GROUPS, BY_HEAD)
+    even, odd = gl.split(q.reshape([GROUPS, BLOCK_H, WIDTH // 2, 2]).permute([0, 2, 1, 3]))
     even = gl.convert_layout(even, B, assert_trivial=True)
     return even, gl.convert_layout(odd, B, assert_trivial=True)
 
 
 @gluon.jit
-def _transpose(keys: gl.tensor) -> gl.tensor:
+def as_values(keys: gl.tensor) -> gl.tensor:
     """Turn unpacked keys `[group, token, dim]` into values `[group, dim, token]`.
 
     `movmatrix` transposes each 8 x 8 block across the warp; swapping the blocks only renames
     registers. That is cheaper than reading and unpacking the tile a second time.
     """
     T: gl.constexpr = keys.shape[1]
-    blocks = transpose_blocks(keys).reshape([GROUPS, T // 8, 8, PAIRS // 8, 8])
-    values = blocks.permute([0, 3, 2, 1, 4]).reshape([GROUPS, PAIRS, T])
+    D: gl.constexpr = keys.shape[2]
+    blocks = transpose_blocks(keys).reshape([GROUPS, T // 8, 8, D // 8, 8])
+    values = blocks.permute([0, 3, 2, 1, 4]).reshape([GROUPS, D, T])
     return gl.convert_layout(values, keys.type.layout, assert_trivial=True)
 
 
 @gluon.jit
-def _per_head(factors: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
+def head_factors(factors: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
     """Ready to broadcast over a `[group, dim, head]` fragment."""
     return factors.load(per_head(MMA))[None, :][:, None, :]

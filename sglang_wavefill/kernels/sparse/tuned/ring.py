@@ -10,10 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mbarrier
 
 from ...fragments import FLAT
+from ..dsa_layout import SCALES
 from ..v4_layout import DIM, FOOTER_BYTES, ROPE_DIM
 
 COPY_WARPS = gl.constexpr(4)
 ROWS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+# As `wgmma` reads rows of 64 values or more, and of 32.
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+HALF_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
 
 
 class Handover(NamedTuple):
@@ -32,9 +36,11 @@ class Turn(NamedTuple):
 class Ring(NamedTuple):
     """Each buffer is `[stage, row, ...]`. Rows stay packed."""
 
-    fp8_pairs: gl.shared_memory_descriptor
+    words: gl.shared_memory_descriptor
+    """Each is a pair of FP8 values, or one bf16 value."""
     rope: gl.shared_memory_descriptor
-    exponents: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+    """V4's exponents, or DSA's factors."""
     has_key: gl.shared_memory_descriptor
     handover: Handover
 
@@ -43,27 +49,39 @@ class Request(NamedTuple):
     """One stage, for each piece in turn."""
 
     queries: gl.shared_memory_descriptor
+    rope_queries: gl.shared_memory_descriptor
+    """DSA's alone: `[slice of the dimensions and head, dim]`."""
     keys: gl.shared_memory_descriptor
     """Their count."""
     handover: Handover
 
 
 @gluon.jit
-def allocate_ring(STAGES: gl.constexpr, TILE: gl.constexpr) -> Ring:
-    FOOTERS: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 1, [1, 0])
+def allocate_ring(STAGES: gl.constexpr, TILE: gl.constexpr, LAYOUT: gl.constexpr) -> Ring:
+    WORDS: gl.constexpr = DIM if LAYOUT == "dsa_bf16" else DIM // 2
+    SCALE: gl.constexpr = gl.uint8 if LAYOUT == "v4" else gl.float32
+    COUNT: gl.constexpr = FOOTER_BYTES if LAYOUT == "v4" else SCALES
+    FOOTERS: gl.constexpr = gl.SwizzledSharedLayout(COUNT, 1, 1, [1, 0])
     return Ring(
-        gl.allocate_shared_memory(gl.int16, [STAGES, TILE, DIM // 2], ROWS),
+        gl.allocate_shared_memory(gl.int16, [STAGES, TILE, WORDS], ROWS),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, ROPE_DIM], ROWS),
-        gl.allocate_shared_memory(gl.uint8, [STAGES, TILE, FOOTER_BYTES], FOOTERS),
+        gl.allocate_shared_memory(SCALE, [STAGES, TILE, COUNT], FOOTERS),
         gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT),
         _allocate_handover(STAGES),
     )
 
 
 @gluon.jit
-def allocate_request(BLOCK_H: gl.constexpr, LAYOUT: gl.constexpr) -> Request:
-    queries = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, DIM], LAYOUT)
-    return Request(queries, gl.allocate_shared_memory(gl.int32, [1], FLAT), _allocate_handover(1))
+def allocate_request(BLOCK_H: gl.constexpr, WGMMA: gl.constexpr, LAYOUT: gl.constexpr) -> Request:
+    queries = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, DIM], SWIZZLED if WGMMA else ROWS)
+    if LAYOUT == "v4":
+        rope = queries  # Never used.
+    elif WGMMA:
+        rope = gl.allocate_shared_memory(gl.bfloat16, [2 * BLOCK_H, ROPE_DIM // 2], HALF_SWIZZLED)
+    else:
+        rope = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, ROPE_DIM], ROWS)
+    keys = gl.allocate_shared_memory(gl.int32, [1], FLAT)
+    return Request(queries, rope, keys, _allocate_handover(1))
 
 
 @gluon.jit

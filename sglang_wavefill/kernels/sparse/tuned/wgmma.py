@@ -20,16 +20,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...fragments import barrier, own_warp, reinterpret
-from ..v4_layout import GROUP_DIM
-from .ring import Request, Ring, Turn, hand_back, wait_until_filled
+from ..v4_layout import GROUP_DIM, ROPE_DIM
+from .ring import HALF_SWIZZLED, SWIZZLED, Request, Ring, Turn, hand_back, wait_until_filled
 from .softmax import Softmax, empty_softmax, per_token, softmax_layout, sum_scores, weigh
-from .unpack import BOOST, load_groups, pack_bf16, unpack_groups, unpack_last_groups
+from .unpack import (
+    BOOST,
+    load_by_group,
+    load_groups,
+    over_boost,
+    pack_bf16,
+    unpack_groups,
+    unpack_last_groups,
+)
 
 TILE = gl.constexpr(64)
 CHUNKS = gl.constexpr(4)
 CHUNK_DIM = gl.constexpr(128)
-SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-QUERIES = SWIZZLED
 # Of a chunk's `[group, token, dim]`, which a warpgroup holds just as `mma.sync` would.
 CHUNK = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [2, 4, 1], [1, 16, 8]))
 
@@ -65,7 +71,8 @@ def attend_piece(
         barrier()
         wait_until_filled(ring.handover, turn)
         has_key = ring.has_key.index(turn.stage).load(per_token(SOFTMAX))
-        scores.store(_unpack_and_score(ring, turn.stage, q, values).reshape([2, TILE, BLOCK_H]))
+        dots = _unpack_and_score(ring, turn.stage, q, request.rope_queries, values)
+        scores.store(dots.reshape([2, TILE, BLOCK_H]))
 
         if STAGES == 1:  # Otherwise later, where the copies do not hold up the softmax.
             turn = hand_back(ring.handover, turn)
@@ -88,18 +95,27 @@ def attend_piece(
 
 @gluon.jit
 def _unpack_and_score(
-    ring: Ring, stage: gl.tensor, q: gl.shared_memory_descriptor, values: gl.tuple
-) -> gl.tensor:
+    ring: Ring, stage: gl.tensor, q: gl.shared_memory_descriptor,
+    q_rope: gl.shared_memory_descriptor, values: gl.tuple,
+) -> gl.tensor:  # fmt: skip
     """Returns `[warpgroup and token, head]` of K · q / BOOST, and leaves V / BOOST in `values`."""
     BLOCK_H: gl.constexpr = q.shape[1]
     MMA: gl.constexpr = _mma_layout(BLOCK_H)
     dots, warpgroup = gl.zeros([2 * TILE, BLOCK_H], gl.float32, MMA), own_warp() // 4
     packed = load_groups(ring, stage, 2 * (CHUNKS - 1), CHUNK)
+    DSA: gl.constexpr = ring.scales.dtype == gl.float32
+    if DSA:
+        rope = load_by_group(ring.rope.index(stage), 2, gl.DotOperandLayout(0, CHUNK, 2))
+        rope = over_boost(rope).reshape([2 * TILE, ROPE_DIM // 2])
+        rope = gl.convert_layout(rope, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+        halves = reinterpret(q_rope, gl.bfloat16, [2, BLOCK_H, ROPE_DIM // 2], HALF_SWIZZLED)
+        own_half = halves.index(warpgroup).permute([1, 0])
+        dots = warpgroup_mma(rope, own_half, dots, use_acc=False, is_async=True)
     # Backwards, because ptxas would run the products one by one if a branch stood among them.
     for chunk in gl.static_range(CHUNKS - 1, -1, -1):
         if BLOCK_H == 64 and chunk < CHUNKS - 1:
             packed = load_groups(ring, stage, 2 * chunk, CHUNK)
-        if chunk == CHUNKS - 1:
+        if chunk == CHUNKS - 1 and not DSA:
             even, odd = unpack_last_groups(packed, ring, stage)
         else:
             even, odd = unpack_groups(packed)
@@ -108,7 +124,7 @@ def _unpack_and_score(
         keys = _evens_first(gl.join(even, odd).reshape([2 * TILE, GROUP_DIM]))
         keys = gl.convert_layout(keys, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
         own_q = q.index(2 * chunk + warpgroup).permute([1, 0])
-        dots = warpgroup_mma(keys, own_q, dots, use_acc=chunk < CHUNKS - 1, is_async=True)
+        dots = warpgroup_mma(keys, own_q, dots, use_acc=DSA or chunk < CHUNKS - 1, is_async=True)
         by_token = keys.reshape([2, TILE, GROUP_DIM]).permute([1, 0, 2])
         values[chunk].store(by_token.reshape([TILE, CHUNK_DIM]))
         if BLOCK_H == 64:  # Frees the last chunk's registers, which the results leave no room for.

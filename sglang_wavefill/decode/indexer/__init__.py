@@ -1,0 +1,1 @@
+"""The indexer: its public function, and the checked scorer that engines hold."""

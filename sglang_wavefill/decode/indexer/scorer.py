@@ -1,0 +1,61 @@
+"""What an engine's backend holds for the indexer: checked binaries, and a plan for each batch."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from ...errors import Unsupported
+from ...kernels.indexer.call import IndexerCall
+from ...kernels.indexer.launch import launch_indexer
+from ...planner.devices import Gpu
+from ...planner.indexer import Indexer, IndexerPlan, plan_indexer
+from ...planner.occupancy import ceil_div
+from ...planner.pins import Pins
+from ...planner.tables.shelf import Shelf
+from .arguments import validate_indexer
+from .check import check_plan, launch_of
+
+# As DeepGEMM pads its rows, which top-k kernels rely on for their wide loads.
+ROW_GRAIN = 256
+
+
+class Scorer:
+    """Once built, it compiles nothing and allocates only results. Any streams may share it.
+
+    Raises `Unsupported` if the kernel fails the start-up check.
+    """
+
+    def __init__(
+        self, gpu: Gpu, device: torch.device, indexers: Sequence[Indexer], pins: Pins,
+        shelf: Shelf | None = None,
+    ) -> None:  # fmt: skip
+        self.gpu, self.pins = gpu, pins
+        self.plan = cache(partial(plan_indexer, gpu, pins=pins, shelf=shelf))
+        plans = [plan_indexer(gpu, indexer, 1, pins) for indexer in indexers]
+        plans += [
+            self.plan(each, batch) for each in indexers for batch in (shelf or Shelf()).by_batch
+        ]
+        binaries = {(p.indexer, p.tiling.key_block, p.tiling.warps): p for p in plans}
+        self.checked_error = max(check_plan(plan, device) for plan in binaries.values())
+
+    def logits(
+        self, plan: IndexerPlan, q: Tensor, pages: Tensor, weights: Tensor, lengths: Tensor,
+        page_table: Tensor, columns: int,
+    ) -> Tensor:  # fmt: skip
+        """Raises `Unsupported`, before any launch, for tensors that the check did not cover."""
+        call, indexer = IndexerCall(q, pages, weights, lengths, page_table), plan.indexer
+        try:
+            validate_indexer(call)
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
+        if (len(page_table), *q.shape[:2]) != (
+            plan.batch,
+            plan.batch * indexer.tokens,
+            indexer.heads,
+        ):
+            raise Unsupported(f"q is {list(q.shape)}, not {plan.batch} requests of a {indexer}")
+        out = weights.new_empty(len(q), ceil_div(columns, ROW_GRAIN) * ROW_GRAIN)[:, :columns]
+        launch_indexer(call, out, launch_of(plan))
+        return out

@@ -1,0 +1,1 @@
+"""The indexer's logits, from which a sparse layer's top-k keys are chosen."""

@@ -1,0 +1,35 @@
+"""One layer's inputs. A page holds 64 keys of 128 e4m3 values, then their 64 float32 scales."""
+
+from dataclasses import dataclass, replace
+
+import triton.language as tl
+from torch import Tensor
+
+DIM = tl.constexpr(128)
+PAGE_KEYS = tl.constexpr(64)
+SCALES_AT = tl.constexpr(PAGE_KEYS.value * DIM.value)
+PAGE_BYTES: int = SCALES_AT.value + 4 * PAGE_KEYS.value
+
+
+@dataclass(frozen=True)
+class IndexerCall:
+    """Request `r` has the pages `page_table[r]`, and a row of the others for each of its tokens."""
+
+    q: Tensor
+    pages: Tensor
+    weights: Tensor
+    lengths: Tensor
+    page_table: Tensor
+
+    @property
+    def tokens(self) -> int:
+        return len(self.q) // len(self.page_table)
+
+    @property
+    def most_keys(self) -> int:
+        return int(self.page_table.shape[1] * PAGE_KEYS.value)
+
+    def requests(self, start: int, stop: int) -> "IndexerCall":
+        rows = slice(start * self.tokens, stop * self.tokens)
+        by_row = {name: getattr(self, name)[rows] for name in ("q", "weights", "lengths")}
+        return replace(self, page_table=self.page_table[start:stop], **by_row)
