@@ -15,10 +15,11 @@ from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
+from sglang_wavefill.planner.devices import SM90, SM120
 from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.tables.entries import Entry
-from sglang_wavefill.planner.variants import VARIANTS
+from sglang_wavefill.planner.variants import VARIANTS, variants_for
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -71,16 +72,17 @@ def zero_q(batch=1, heads=2):
     return torch.zeros(batch, heads, 512, dtype=torch.bfloat16, device=DEVICE)
 
 
-def launch_for(kernel, cut):
+def launch_for(kernel, cut, layout="v4"):
     """`plain wgmma16` is the plain kernel with that variant's tile."""
     *_, variant = kernel.replace("plain", "mma16").split()
-    return launch_of("plain" not in kernel, VARIANTS[variant], cut)
+    variants = {v.name: v for sm in (SM90, SM120) for v in variants_for(sm, 128, layout=layout)}
+    return launch_of("plain" not in kernel, variants[variant], cut)
 
 
 def launch(q, caches, sinks=None, *, kernel, cut=CUTS["unsplit"]):
     """One exact launch, with NaN in the output and the scratch, and a guard after the scratch."""
-    how = launch_for(kernel, cut)
-    out, scratch = torch.full_like(q, math.nan), scratch_for(q, how)
+    how = launch_for(kernel, cut, caches[0].stored_as)
+    out, scratch = q.new_full((*q.shape[:2], 512), math.nan), scratch_for(q, how)
     size = len(scratch.partials)
     guarded = scratch.partials.new_full((size + 4096,), POISON)
     scratch = replace(scratch, partials=guarded[:size])

@@ -14,7 +14,7 @@ from ..settings import Settings
 from . import stand_ins
 from .read_floor import read_all
 from .results import OURS, READ_FLOOR
-from .timing import LAYERS, Call, Timer, current_device
+from .timing import LAYERS, Call, Timer, copies_for, current_device
 
 FIXED_TARGETS = (256, 512)
 # Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
@@ -64,6 +64,8 @@ class Contest:
             except Exception as failure:  # Whatever another library raises, the rest goes on.
                 self.skipped.setdefault(name, one_line(failure))
         words = ceil_div(key_bytes, 64) * 16
-        zeros = torch.zeros(LAYERS, words, dtype=torch.int32, device=self.device)
-        us[READ_FLOOR] = self.time([partial(read_all, row) for row in zeros])
+        zeros = torch.zeros(copies_for(key_bytes), words, dtype=torch.int32, device=self.device)
+        us[READ_FLOOR] = self.time(
+            [partial(read_all, zeros[i % len(zeros)]) for i in range(LAYERS)]
+        )
         return us, errors

@@ -10,7 +10,7 @@ from pydantic import BaseModel, PositiveFloat, SerializerFunctionWrapHandler, mo
 from ..errors import BadInput
 from ..json_files import read_record
 from ..planner.grid import Cut
-from ..planner.layers import LAYER_KINDS, Contexts, Layer
+from ..planner.layers import DSA_RATIO, LAYER_KINDS, Contexts, Layer
 
 OURS = "wavefill"
 READ_FLOOR = "read_floor"
@@ -74,6 +74,7 @@ class Row(Launched, Timed):
     sms: int | None = None
     tuned: bool | None = None
     schedule_us: float | None = None
+    layout: Literal["v4", "dsa", "dsa_bf16"] = "v4"
 
     @property
     def contexts(self) -> Contexts:
@@ -81,8 +82,8 @@ class Row(Launched, Timed):
 
     def as_layer(self) -> Layer:
         """What the planner was given."""
-        ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()}
-        return Layer(self.heads, self.window, self.capacity, ratios[self.layer])
+        ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()} | {"dsa": DSA_RATIO}
+        return Layer(self.heads, self.window, self.capacity, ratios[self.layer], self.layout)
 
 
 class Provenance(BaseModel):
@@ -109,7 +110,7 @@ Part = TypeVar("Part", bound=Provenance)
 
 
 class _Header(BaseModel):
-    family: Literal["sparse", "dense"] = "sparse"
+    family: Literal["sparse", "dense", "indexer"] = "sparse"
 
 
 def family_of(*paths: Path) -> str:
@@ -127,7 +128,7 @@ def load_results(*paths: Path) -> Results:
         if part.contexts != parts[0].contexts:
             raise BadInput(f"{path} has other contexts than {paths[0]}: load it alone")
     return join_parts(
-        paths, parts, lambda r: (r.layer, r.heads, r.batch), "a layer, heads and batch"
+        paths, parts, lambda r: (r.layer, r.layout, r.heads, r.batch), "a layer, heads and batch"
     )
 
 

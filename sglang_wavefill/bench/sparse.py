@@ -8,6 +8,7 @@ from typing import Any
 from ..decode.decoder import SparseDecoder
 from ..planner.candidates import candidate_grids
 from ..planner.grid import Grid
+from ..planner.layers import Layer
 from ..planner.pins import Pins
 from ..planner.plan import cheapest_grid
 from ..planner.tables.shelf import Shelf
@@ -15,8 +16,8 @@ from ..planner.variants import variants_for
 from ..settings import Settings
 from . import stand_ins
 from .contest import FIXED_TARGETS, Contest
-from .results import Row, Trial
-from .rivals import RIVALS
+from .results import OURS, Row, Trial
+from .rivals import rival_for
 from .timing import LAYERS, Call
 from .workload import PAGE_SIZES, Case, Workload
 
@@ -31,15 +32,18 @@ class SparseBench(Contest):
         super().__init__(settings, rivals, confine)
         self.gpu = stand_ins.as_sm120(self.gpu) if as_sm120 else self.gpu
         self.shelf, self._as_sm120 = Shelf(), as_sm120
-        self.decoder = cache(self._build_decoder)
+        self._decoder = cache(self._build_decoder)
+
+    def decoder(self, layer: Layer) -> SparseDecoder:
+        return self._decoder(layer.heads, layer.layout)
 
     def measure(self, case: Case, sweep: bool) -> Row:
         layer, batch = case.layer, case.batch
-        decoder, workload = self.decoder(layer.heads), Workload(case, self.device)
+        decoder, workload = self.decoder(layer), Workload(case, self.device)
         plan = decoder.plan(layer, batch)
 
         def entrant(name: str) -> tuple[Callable[[], float], list[Call]]:
-            rival = RIVALS.get(name)
+            rival = None if name == OURS else rival_for(name, layer)
             attend = rival(workload.problem) if rival else workload.ours(decoder, plan.grid)
             return partial(workload.error_of, attend), workload.calls(attend)
 
@@ -49,7 +53,7 @@ class SparseBench(Contest):
         us, errors = self.race(entrant, case.key_bytes, case)
         row = Row(
             layer=layer.kind, heads=layer.heads, batch=batch,
-            window=layer.window, capacity=layer.capacity,
+            window=layer.window, capacity=layer.capacity, layout=layer.layout,
             context=case.contexts.most, longest_context=case.contexts.longest,
             route=plan.route.name, us=us, relative_error=errors, **_described(plan.grid),
             sms=self.gpu.sms, tuned=plan.table is not None,
@@ -64,19 +68,19 @@ class SparseBench(Contest):
 
     def schedule_us(self, workload: Workload, grid: Grid) -> float:
         """Paid once a step, by all layers of a kind together."""
-        call = partial(self.decoder(grid.layer.heads).schedule, grid, workload.problem.caches)
+        call = partial(self.decoder(grid.layer).schedule, grid, workload.problem.caches)
         return self.time([call] * LAYERS) if grid.cut.parts else 0.0
 
-    def _build_decoder(self, heads: int) -> SparseDecoder:
-        variants = variants_for(self.gpu.architecture, heads, self.pins.block_h)
+    def _build_decoder(self, heads: int, layout: str) -> SparseDecoder:
+        variants = variants_for(self.gpu.architecture, heads, self.pins.block_h, layout)
         return SparseDecoder(
-            self.gpu, self.device, heads, [*PAGE_SIZES.values()], self.pins, self.shelf,
-            stand_ins.one_to_an_sm(variants) if self._as_sm120 else variants,
+            self.gpu, self.device, heads, [*dict.fromkeys(PAGE_SIZES.values())], self.pins, self.shelf,
+            stand_ins.one_to_an_sm(variants) if self._as_sm120 else variants, layout,
         )  # fmt: skip
 
     def _at_target(self, case: Case, target: int) -> Grid:
         """A fixed target at its best: the planner picks its variant and its merge."""
-        layer, variants = case.layer, self.decoder(case.layer.heads).variants
+        layer, variants = case.layer, self.decoder(case.layer).variants
         filled = replace(layer, capacity=layer.keys_at(case.contexts.longest)[1])
         return cheapest_grid(self.gpu, filled, case.batch, Pins(target_ctas=target), variants)
 

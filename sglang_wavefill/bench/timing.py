@@ -14,6 +14,11 @@ REPLAYS = 5
 EVICTOR_BYTES = 256 << 20  # Twice the largest L2 of any supported card.
 
 
+def copies_for(key_bytes: int) -> int:
+    """Each layer has keys of its own, unless they are so many that they evict themselves."""
+    return LAYERS if key_bytes < 2 * EVICTOR_BYTES else 1
+
+
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
@@ -41,7 +46,7 @@ class Timer:
         self._idle_ms = statistics.median(self._replay_ms(idle) for _ in range(REPLAYS))
 
     def microseconds(self, layers: Sequence[Call]) -> float:
-        """The median time of one call. Each of the `LAYERS` calls must read its own pages."""
+        """The median time of one call. Each of the `LAYERS` calls must find its pages cold."""
         return (self._replay_ms(layers) - self._idle_ms) * 1e3 / LAYERS
 
     def _replay_ms(self, layers: Sequence[Call]) -> float:

@@ -17,7 +17,7 @@ from ..planner.grid import Grid
 from ..planner.layers import TYPICAL, Layer
 from ..planner.tables.entries import Entry
 from .contest import RIVAL_TOLERANCE, require_right
-from .rivals import RIVALS, Attend
+from .rivals import Attend, rival_for
 from .sparse import SparseBench
 from .workload import Case, Workload
 
@@ -58,7 +58,7 @@ def tune(bench: SparseBench, layer: Layer, batch: int, stock: str) -> Entry:
 
 def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
     """The model may misjudge another card, so each variant's best of each family comes first."""
-    grids = candidate_grids(bench.gpu, layer, batch, bench.decoder(layer.heads).variants)
+    grids = candidate_grids(bench.gpu, layer, batch, bench.decoder(layer).variants)
     ranked = sorted(grids, key=lambda grid: expected_us(bench.gpu, grid))
     leaders: dict[object, Grid] = {}
     for grid in ranked:
@@ -67,14 +67,16 @@ def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
 
 
 def _time_ours(bench: SparseBench, workload: Workload, grid: Grid) -> float:
-    attend = workload.ours(bench.decoder(grid.layer.heads), grid)
+    attend = workload.ours(bench.decoder(grid.layer), grid)
     return _time_if_right(bench, workload, attend, f"our kernel ({grid})", TOLERANCE)
 
 
 def _time_rival(bench: SparseBench, workloads: dict[str, Workload], rival: str) -> Times:
     try:
         return {
-            name: _time_if_right(bench, each, RIVALS[rival](each.problem), "it", RIVAL_TOLERANCE)
+            name: _time_if_right(
+                bench, each, rival_for(rival, each.case.layer)(each.problem), "it", RIVAL_TOLERANCE
+            )
             for name, each in workloads.items()
         }
     except torch.OutOfMemoryError:

@@ -8,14 +8,13 @@ import torch
 from ..decode.decoder import SparseDecoder
 from ..decode.synthetic import SM_SCALE, ListShape, random_problem
 from ..decode.verdict import relative_error
-from ..kernels.sparse.v4_layout import TOKEN_BYTES
 from ..planner.grid import Grid
-from ..planner.layers import Contexts, Layer
+from ..planner.layers import DSA_RATIO, TOKEN_BYTES, Contexts, Layer
 from .rivals import Attend
 from .timing import LAYERS, Call
 
 # SGLang's page sizes, by compress ratio.
-PAGE_SIZES = {0: 256, 4: 64, 128: 2}
+PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,14 @@ class Case:
     def lists(self) -> list[ListShape]:
         contexts = [self.contexts.longest] + [self.contexts.most] * (self.batch - 1)
         window, extra = zip(*map(self.layer.keys_at, contexts), strict=True)
-        lists = [ListShape(PAGE_SIZES[0], self.layer.window, window)]
+        lists = [ListShape(PAGE_SIZES[0], self.layer.window, window)] if self.layer.window else []
         if self.layer.ratio:
             lists.append(ListShape(PAGE_SIZES[self.layer.ratio], self.layer.capacity, extra))
         return lists
 
     @property
     def key_bytes(self) -> int:
-        return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES
+        return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES[self.layer.layout]
 
     def __str__(self) -> str:
         layer, (most, longest, _) = self.layer, self.contexts
@@ -49,7 +48,8 @@ class Workload:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case = case
-        self.problem = problem = random_problem(case.layer.heads, case.lists(), device)
+        problem = random_problem(case.layer.heads, case.lists(), device, layout=case.layer.layout)
+        self.problem = problem
         self._layers = [
             [replace(cache, pages=cache.pages.clone()) for cache in problem.caches]
             for _ in range(LAYERS)

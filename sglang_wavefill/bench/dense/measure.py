@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from ...decode.dense.decoder import DenseDecoder
 from ...decode.dense.kind import Kind
@@ -19,7 +20,7 @@ from ...planner.dense.plan import DensePlan, plan_dense
 from ...planner.dense.routing import choose_dense_route
 from ...settings import Settings
 from ..contest import FIXED_TARGETS, Contest
-from ..timing import LAYERS
+from ..timing import LAYERS, copies_for
 from .mixes import Mix
 from .results import DenseRow
 from .rivals import FLASHMLA_PAGE_SIZE, RIVALS, Attend
@@ -41,12 +42,14 @@ class DenseBench(Contest):
         lengths = [layer.keys_at(context) for context in mix.lengths()]
         decoder = self._decoder(kind)
         plan = decoder.plan(layer, len(lengths))
+        key_bytes = sum(lengths) * layer.kv_heads * layer.key_bytes
 
         @cache
         def inputs(page_size: int) -> list[DenseCall]:
             # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
             step = random_call(kind, lengths, self.device, page_size, unused=0)
-            return [step, *(with_caches(step, torch.clone) for _ in range(LAYERS - 1))]
+            copies = [with_caches(step, torch.clone) for _ in range(copies_for(key_bytes) - 1)]
+            return [step, *copies] if copies else [step] * LAYERS
 
         def entrant(name: str) -> tuple[Callable[[], float], list[Callable[[], object]]]:
             # FlashMLA takes only whole pages, which are easier to read than scattered tokens.
@@ -62,7 +65,6 @@ class DenseBench(Contest):
             schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
             return partial(decoder.decode, schedule)
 
-        key_bytes = sum(lengths) * layer.kv_heads * layer.key_bytes
         us, errors = self.race(entrant, key_bytes, f"{layer} at {mix.name}")
         row = DenseRow(
             layer=layer, page_size=self.page_size, mix=mix.name,
@@ -74,12 +76,28 @@ class DenseBench(Contest):
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
             packing_us=self._packing_us(step, max(lengths)),
         )  # fmt: skip
+        if layer.tokens > 1 and not layer.window:
+            row.one_token_us = self._one_token_us(kind, inputs(self.page_size), table)
         for target in FIXED_TARGETS if sweep else ():
             pins = replace(self.pins, nsplit=None, target_ctas=target)
             attend = ours(plan_dense(self.gpu, layer, len(lengths), pins))
             calls = inputs(self.page_size)
             row.fixed_target_us[target] = self.time([partial(attend, call) for call in calls])
         return row
+
+    def _one_token_us(self, kind: Kind, calls: Sequence[DenseCall], table: Tensor) -> float:
+        """Our decode of the same keys, without drafts."""
+        step, single = calls[0], replace(kind, layer=replace(kind.layer, tokens=1))
+        decoder, rows = self._decoder(single), slice(step.batch)
+        plan = decoder.plan(single.layer, step.batch)
+        schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
+        queries = {"q": step.q[rows], "q_rope": None if step.q_rope is None else step.q_rope[rows]}
+        return self.time(
+            [
+                partial(decoder.decode, schedule, replace(call, tokens=1, **queries))
+                for call in calls
+            ]
+        )
 
     def _packing_us(self, step: DenseCall, longest: int) -> float:
         """What a server spends on copying the step's index lists out of the engine's table."""
@@ -92,9 +110,8 @@ class DenseBench(Contest):
 
 def _error(attend: Attend, call: DenseCall) -> float:
     """The worst of the first, middle, last and longest requests."""
-    result, batch = attend(call), len(call.q)
+    result, batch = attend(call).unflatten(0, (-1, call.tokens)), call.batch
     requests = {0, batch // 2, batch - 1, int(call.indptr.diff().argmax())}
     return max(
-        relative_error(result[r : r + 1], dense_decode_reference(call.requests(r, r + 1)))
-        for r in requests
+        relative_error(result[r], dense_decode_reference(call.requests(r, r + 1))) for r in requests
     )

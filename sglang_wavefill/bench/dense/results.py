@@ -24,6 +24,8 @@ class DenseRow(Timed):
     schedule_us: PositiveFloat
     """Once a step for all layers, and not in `us`. So is `packing_us`."""
     packing_us: PositiveFloat
+    one_token_us: PositiveFloat | None = None
+    """For a verify: our decode of one token, on the same keys."""
 
     @property
     def case(self) -> str:

@@ -16,24 +16,24 @@ from ...decode.dense.arguments import FP8S
 from ...decode.dense.synthetic import joined
 from ...errors import Unsupported
 from ...kernels.dense.call import DenseCall
-from ..rivals import OPS, require_architecture
+from ..rivals import FLASHINFER_WORKSPACE_BYTES, OPS, require_architecture
 
 Attend = Callable[[DenseCall], Tensor]
 Rival = Callable[[DenseCall, int], Attend]
 FLASHMLA_PAGE_SIZE = 64
-FLASHINFER_WORKSPACE_BYTES = 384 << 20
 
 
 def fa3(step: DenseCall, page_size: int) -> Attend:
     """On MLA, SGLang has it plan in every call."""
     require_architecture(9, "sm90")
-    batch, heads, dim = step.q.shape
+    batch, (_, heads, dim) = step.batch, step.q.shape
     table, dtype = _page_table(step, page_size), step.first.dtype
     shared = {
         "cache_seqlens": step.indptr.diff(),
-        "cu_seqlens_q": torch.arange(batch + 1, dtype=torch.int32, device=table.device),
-        "max_seqlen_q": 1,
+        "cu_seqlens_q": _query_bounds(step),
+        "max_seqlen_q": step.tokens,
         "causal": True,
+        "window_size": (step.window - 1, 0 if step.window else -1),
     }
     kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
     kernel = partial(kernel, page_table=table, softmax_scale=step.scale, **shared)
@@ -58,7 +58,7 @@ def fa3(step: DenseCall, page_size: int) -> Attend:
 
 def flashinfer(step: DenseCall, page_size: int) -> Attend:
     module = import_module("flashinfer")
-    batch, heads, dim = step.q.shape
+    _, heads, dim = step.q.shape
     lengths, table = step.indptr.diff(), _page_table(step, page_size)
     counts = (lengths + page_size - 1) // page_size
     indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
@@ -66,21 +66,33 @@ def flashinfer(step: DenseCall, page_size: int) -> Attend:
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
     paged, dtypes = partial(_paged, page_size=page_size), (step.q.dtype, step.first.dtype)
     if step.q_rope is not None:
-        lists = (
-            torch.arange(batch + 1, dtype=torch.int32, device=table.device),
-            indptr,
-            pages,
-            lengths,
-        )
+        lists = _query_bounds(step), indptr, pages, lengths
         wrapper = module.mla.BatchMLAPagedAttentionWrapper(
             workspace, True, *(tensor.clone() for tensor in lists)
         )
         wrapper.plan(
-            *lists, heads, dim, step.q_rope.shape[2], page_size, False, step.scale, *dtypes
+            *lists,
+            heads,
+            dim,
+            step.q_rope.shape[2],
+            page_size,
+            step.tokens > 1,
+            step.scale,
+            *dtypes,
         )
         return lambda c: wrapper.run(c.q, c.q_rope, paged(c.first[:, 0]), paged(c.second[:, 0]))
 
     kv_heads, last_page = step.first.shape[1], (lengths - 1) % page_size + 1
+    if step.tokens > 1:
+        lists = _query_bounds(step), indptr, pages, last_page
+        wrapper = module.BatchPrefillWithPagedKVCacheWrapper(
+            workspace, "NHD", True, *(tensor.clone() for tensor in lists), backend="fa2"
+        )
+        wrapper.plan(
+            *lists, heads, kv_heads, dim, page_size, causal=True, window_left=step.window - 1,
+            q_data_type=dtypes[0], kv_data_type=dtypes[1], sm_scale=step.scale,
+        )  # fmt: skip
+        return lambda c: wrapper.run(c.q, (paged(c.first), paged(c.second)))
     wrapper = module.BatchDecodeWithPagedKVCacheWrapper(
         workspace, "NHD", backend="fa2", use_cuda_graph=True,
         use_tensor_cores=heads >= 4 * kv_heads or step.first.dtype in FP8S,
@@ -99,18 +111,20 @@ def flashmla(step: DenseCall, page_size: int) -> Attend:
     if step.q_rope is None or step.first.dtype in FP8S:
         raise Unsupported("it is timed on bf16 MLA only")
     module, lengths = import_module("sgl_kernel.flash_mla"), step.indptr.diff()
-    metadata, num_splits = module.get_mla_metadata(lengths, step.q.shape[1], 1)
+    metadata, num_splits = module.get_mla_metadata(lengths, step.tokens * step.q.shape[1], 1)
     kernel = partial(
-        module.flash_mla_with_kvcache, joined(step.q, step.q_rope)[:, None],
+        module.flash_mla_with_kvcache, joined(step.q, step.q_rope).unflatten(0, (-1, step.tokens)),
         block_table=_page_table(step, page_size), cache_seqlens=lengths,
         head_dim_v=step.q.shape[2], tile_scheduler_metadata=metadata, num_splits=num_splits,
         softmax_scale=step.scale, causal=True,
     )  # fmt: skip
-    return lambda c: kernel(_paged(joined(c.first, c.second), page_size))[0][:, 0]
+    return lambda c: kernel(_paged(joined(c.first, c.second), page_size))[0].flatten(0, 1)
 
 
 def sglang_triton(step: DenseCall, page_size: int, split_cap: int | None = None) -> Attend:
     """As shipped, its cap on splits is 8, and for MLA the SM count rounded up to a power of two."""
+    if step.tokens > 1:
+        raise Unsupported("it verifies with its prefill kernel, which is not timed")
     mla, (batch, heads, _) = step.q_rope is not None, step.out_shape
     sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
     cap = split_cap or (triton.next_power_of_2(sms) if mla else 8)
@@ -143,6 +157,10 @@ RIVALS: dict[str, Rival] = {
     "sglang_triton": sglang_triton,
     "sglang_triton_cap64": partial(sglang_triton, split_cap=64),
 }
+
+
+def _query_bounds(step: DenseCall) -> Tensor:
+    return torch.arange(step.batch + 1, dtype=torch.int32, device=step.q.device) * step.tokens
 
 
 def _paged(cache: Tensor, page_size: int) -> Tensor:

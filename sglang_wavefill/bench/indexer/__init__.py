@@ -1,0 +1,1 @@
+"""The indexer's benchmark and tuner."""

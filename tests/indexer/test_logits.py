@@ -1,0 +1,153 @@
+"""The indexer's kernel against float64, also on inputs that have broken other decode kernels."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_wavefill import indexer_logits
+from sglang_wavefill.decode.indexer.check import comparable, launch_of, run_poisoned
+from sglang_wavefill.decode.indexer.synthetic import random_call
+from sglang_wavefill.kernels.indexer.launch import IndexerLaunch
+from sglang_wavefill.kernels.indexer.reference import indexer_reference
+from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from tests.helpers import DEVICE, assert_matches, ints
+
+# FP8 tensor cores add with fewer bits than float32. Logits this close, over their spread, are ties.
+TIE = 2e-3
+
+
+def call_of(lengths, heads=64, tokens=1, **options):
+    return random_call(Indexer(heads, tokens), lengths, DEVICE, **options)
+
+
+def solve(call, parts=3, key_block=64, at_once=1):
+    return run_poisoned(call, IndexerLaunch(parts, key_block, 4, 5, at_once))
+
+
+def assert_right(result, call):
+    reference = indexer_reference(call)
+    assert torch.equal(result.isnan(), reference.isnan()), "just each row's keys are written"
+    assert_matches(*comparable(result, reference))
+
+
+def test_one_key_worked_by_hand():
+    call = call_of([1], heads=3)
+    page = call.pages[call.page_table[0, 0]]
+    page[:128] = torch.full((128,), 2.0).to(torch.float8_e4m3fn).view(torch.uint8)
+    page[8_192:].view(torch.float32)[0] = 0.25
+    q = torch.tensor([1.0, -1.0, 3.0])[None, :, None].repeat(1, 1, 128).to(DEVICE, call.q.dtype)
+    call = replace(call, q=q, weights=torch.tensor([[1.0, 100.0, -2.0]], device=DEVICE))
+    by_hand = 0.25 * (256 * 1 + 0 * 100 + 768 * -2)
+    assert indexer_reference(call)[0, 0] == by_hand
+    assert indexer_logits(**vars(call))[0, 0] == by_hand
+
+
+@pytest.mark.parametrize(
+    ("key_block", "warps"), [(64, 4), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16)]
+)
+def test_every_tiling_matches_the_reference(key_block, warps):
+    call = call_of([5, 0, 700, 64, 257, 0])
+    out = torch.full((6, call.most_keys), math.nan, device=DEVICE)
+    assert indexer_logits(**vars(call), key_block=key_block, warps=warps, out=out) is out
+    assert_right(out, call)
+
+
+@pytest.mark.parametrize("heads", [1, 12, 32, 33])
+def test_any_count_of_heads(heads):
+    call = call_of([70, 3], heads)
+    assert_right(solve(call), call)
+
+
+@pytest.mark.parametrize(("tokens", "at_once"), [(2, 2), (4, 4), (4, 2), (5, 3)])
+def test_draft_tokens_share_a_requests_pages(tokens, at_once):
+    call = call_of([130, 0, 2, 65], heads=16, tokens=tokens)
+    assert_right(solve(call, at_once=at_once), call)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_schedule_covers_each_key_of_any_batch(seed):
+    draw = random.Random(seed)
+    batch = (1, 7, 32, 33, 256, 257, 600, 20)[seed]
+    lengths = [0] * batch
+    for request in draw.sample(range(batch), min(batch, 9)):
+        lengths[request] = int(2 ** draw.uniform(0, 9))
+    call = call_of(lengths, heads=1)
+    assert_right(solve(call, draw.choice([1, 2, 5, 13]), draw.choice([64, 128, 256])), call)
+
+
+def test_a_batch_without_keys_writes_nothing():
+    assert solve(call_of([0, 0, 0])).isnan().all()
+
+
+def test_junk_past_the_length_changes_no_bit():
+    junk, clean = (call_of([13, 100], width=4, unused=byte) for byte in (0xFF, 0))
+    junk.page_table[:, 2:] = 2**31 - 1
+    assert torch.equal(solve(junk).nan_to_num(), solve(clean).nan_to_num())
+    assert_right(solve(junk), clean)
+
+
+@pytest.mark.parametrize("page", [-1, 10**6])
+def test_a_page_outside_the_pool_is_never_read(page):
+    call = call_of([150])
+    call.page_table[0, 1] = page
+    assert (solve(call, key_block=128)[0, 64:128] == -math.inf).all()
+    assert_right(solve(call, key_block=128), call)
+
+
+def test_lengths_are_held_within_the_table_and_the_result():
+    call = replace(call_of([128, 128]), lengths=ints([10**9, -5]))
+    assert_right(solve(call), call)
+    guarded = torch.full((2, 128), math.nan, device=DEVICE)
+    indexer_logits(**vars(call), out=guarded[:, :70])
+    assert guarded.isnan().sum(1).tolist() == [128 - 70, 128]
+
+
+def test_a_page_past_two_gigabytes_is_found():
+    call = call_of([64])
+    pages = call.pages.new_empty(2**31 // 8_448 + 2, 8_448)
+    pages[-1] = call.pages[1]
+    assert_right(solve(replace(call, pages=pages, page_table=ints([[len(pages) - 1]]))), call)
+
+
+@pytest.mark.parametrize("sms", [1, 7, 48] if INTERPRETED else [1, 7, 48, 188, 1_000])
+def test_neither_the_sm_count_nor_the_batch_changes_a_bit(sms):
+    call = call_of([200, 90, 1], heads=16)
+    plan = plan_indexer(replace(GPUS["h100"], sms=sms), Indexer(16), 3)
+    alone = run_poisoned(call.requests(1, 2), replace(launch_of(plan), parts=1))
+    assert torch.equal(run_poisoned(call, launch_of(plan))[1, :90], alone[0, :90])
+    assert_right(alone, call.requests(1, 2))
+
+
+@pytest.mark.parametrize("top_k", [512, 2_048])
+def test_the_top_k_is_the_references_but_for_ties(top_k):
+    call = call_of([4_096] if INTERPRETED else [65_536] * 8)
+    reference = indexer_reference(call)
+    chosen = indexer_logits(**vars(call), key_block=256).topk(top_k).indices
+    last_in = reference.topk(top_k).values[:, -1]
+    assert (reference.gather(1, chosen).amin(1) >= last_in - TIE * reference.std(1)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("q", lambda q: q.bfloat16()),
+        ("q", lambda q: q[..., :64]),
+        ("pages", lambda pages: pages[:, :8_192]),
+        ("pages", lambda pages: pages.flatten()[4:8_452][None]),
+        ("weights", lambda weights: weights[:, :5]),
+        ("lengths", lambda lengths: lengths.long()),
+        ("page_table", lambda table: table[:2]),
+        ("key_block", lambda _: 32),
+        ("warps", lambda _: 2),
+        ("out", lambda _: torch.empty(1, 64, device=DEVICE).expand(3, 64)),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(name, change):
+    arguments = vars(call_of([5, 7, 9]))
+    with pytest.raises(ValueError, match=f"^{name}"):
+        indexer_logits(**arguments | {name: change(arguments.get(name))})
