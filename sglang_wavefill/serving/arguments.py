@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NoReturn
 
@@ -24,6 +25,7 @@ _WORDS = {
     ("--dtype",): "auto",
     ("--kv-cache-dtype",): "auto",
     ("--speculative-algorithm",): None,
+    ("--speculative-attention-mode",): "prefill",
     ("--rl-on-policy-target",): None,
     ("--dllm-algorithm",): None,
     ("--disaggregation-mode",): None,
@@ -42,12 +44,13 @@ _COUNTS = {
     ("--context-length",): None,
     ("--max-running-requests",): None,
     ("--cuda-graph-max-bs-decode", "--cuda-graph-max-bs"): None,
+    ("--speculative-eagle-topk",): None,
     ("--port",): None,
 }
 _SWITCHES = (
     *("--enable-dp-attention", "--enable-cp-decode-attn-tp", "--enable-prefill-cp", "--use-ray"),
     *("--enable-deterministic-inference", "--enable-two-batch-overlap", "--enable-unified-memory"),
-    "--enable-nvidia-megakernel",
+    *("--enable-nvidia-megakernel", "--speculative-adaptive"),
 )
 
 
@@ -71,6 +74,7 @@ def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
     for name in _SWITCHES:
         parser.add_argument(name, action="store_true")
     parser.add_argument("--cuda-graph-bs-decode", "--cuda-graph-bs", type=_count, nargs="+")
+    parser.add_argument("--speculative-num-steps", type=partial(_count, least=0))
     own = [word for word in words[launch_end(words) or 0 :] if word != "--"]
     args, _ = parser.parse_known_args(own)
     if launch_end(words) and own and not own[0].startswith("-"):
@@ -130,14 +134,14 @@ def wavefill_flags(stock: argparse.Namespace) -> list[str]:
     return [DECODE_FLAG if named or decodes else FLAG, NAME]
 
 
-def _count(text: str) -> int | str:
+def _count(text: str, least: int = 1) -> int | str:
     """SGLang's lengths take a suffix, such as 32k or 1Mi."""
     if UNKNOWN in text:
         return text
     units = {"": 1, "k": 10**3, "Ki": 1 << 10, "M": 10**6, "Mi": 1 << 20}
     digits = text.strip().rstrip("kKMi")
     try:
-        if (number := int(float(digits) * units[text.strip()[len(digits) :]])) >= 1:
+        if (number := int(float(digits) * units[text.strip()[len(digits) :]])) >= least:
             return number
     except (KeyError, ValueError, OverflowError):
         pass

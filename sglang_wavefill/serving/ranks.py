@@ -1,4 +1,4 @@
-"""What SGLang's arguments leave to each rank: its share of the heads, and its batch sizes."""
+"""What SGLang's arguments leave to each rank: its heads, its batch sizes and its drafts."""
 
 import argparse
 
@@ -6,7 +6,12 @@ from ..errors import BadInput
 
 # Those that SGLang captures by default.
 GRAPH_BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
-V4_MOST_REQUESTS = 256
+SPECULATIVE_BATCHES = (
+    *(*range(1, 9), *range(10, 33, 2), *range(40, 65, 4)),
+    *(*range(72, 257, 8), *range(272, 513, 16)),
+)
+V4_MOST_REQUESTS, SPECULATIVE_MOST_REQUESTS = 256, 48
+TREE_BY_DEFAULT = ("LlamaForCausalLM", "Grok1ForCausalLM", "Grok1VForCausalLM")
 
 
 def head_sharers(args: argparse.Namespace) -> int:
@@ -20,10 +25,28 @@ def head_sharers(args: argparse.Namespace) -> int:
 def captured_batches(args: argparse.Namespace, is_v4: bool) -> list[int]:
     """The default limit is that of cards with 60 to 160 GiB. Smaller ones capture fewer."""
     most = args.cuda_graph_max_bs_decode or (256 if args.tp_size < 4 else 512)
-    sizes = args.cuda_graph_bs_decode or [*(size for size in GRAPH_BATCHES if size < most), most]
-    if requests := args.max_running_requests or V4_MOST_REQUESTS * is_v4:
+    speculates = bool(args.speculative_algorithm)
+    usual = SPECULATIVE_BATCHES if speculates else GRAPH_BATCHES
+    sizes = args.cuda_graph_bs_decode or [*(size for size in usual if size < most), most]
+    by_default = V4_MOST_REQUESTS if is_v4 else SPECULATIVE_MOST_REQUESTS * speculates
+    if requests := args.max_running_requests or by_default:
         sizes = [min(size, max(requests // _attention_groups(args), 1)) for size in sizes]
     return sorted(set(sizes))
+
+
+def with_draft_defaults(args: argparse.Namespace, architecture: str) -> argparse.Namespace:
+    """Fills in what SGLang chooses for EAGLE's family. Adaptive speculation starts from these."""
+    algorithm = (args.speculative_algorithm or "").upper()
+    steps, topk = args.speculative_num_steps, args.speculative_eagle_topk
+    if args.speculative_adaptive and algorithm != "STANDALONE":
+        topk = topk or 1
+    if steps is None:
+        tree = architecture in TREE_BY_DEFAULT and algorithm != "STANDALONE"
+        steps, topk = 3, topk or (4 if tree else 1)
+    chosen = {"speculative_algorithm": algorithm, "speculative_eagle_topk": topk}
+    if topk == 1:
+        chosen["speculative_num_draft_tokens"] = steps + 1
+    return argparse.Namespace(**vars(args) | chosen)
 
 
 def _attention_groups(args: argparse.Namespace) -> int:

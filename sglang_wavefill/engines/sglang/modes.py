@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import BadInput, Unsupported
+from ...planner.dense.layers import MAX_TOKENS
 
 NAME = "wavefill"
 TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")
@@ -10,6 +11,8 @@ V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses no
 DENSE_NAMES = ("fa3", "flashinfer", "flashmla", "triton")
 # These read the stock backend's decode metadata themselves, or add to its scores.
 SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
+# These share EAGLE's verify step. NEXTN is an alias, of the first or the last.
+EAGLE_FAMILY = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "FROZEN_KV_MTP")
 FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 IDLE = "a prefill server does not decode"
 
@@ -32,6 +35,32 @@ def flag_obstacle(args: Any) -> str | None:
 def require_served_mode(args: Any) -> None:
     if args.enable_deterministic_inference or args.rl_on_policy_target:
         raise Unsupported("deterministic inference needs bits that do not depend on the batch")
+
+
+def dense_drafts(args: Any, prefill: str | None, decode: str | None) -> int:
+    """The tokens of each request that a dense model verifies at once, or 0 if it decodes.
+
+    `args` has SGLang's defaults filled in, and the others are the names of its backends.
+    """
+    if not (algorithm := args.speculative_algorithm):
+        return 0
+    if algorithm not in EAGLE_FAMILY:
+        raise Unsupported(
+            f"speculative decoding with {algorithm} is not served, only EAGLE, MTP and STANDALONE"
+        )
+    if (topk := args.speculative_eagle_topk) != 1:
+        raise Unsupported(
+            f"speculative decoding with top-k {topk} drafts a tree, and only a chain is served: "
+            "use --speculative-eagle-topk 1"
+        )
+    if (drafts := int(args.speculative_num_draft_tokens)) > MAX_TOKENS:
+        raise Unsupported(f"{drafts} speculative draft tokens are past the limit of {MAX_TOKENS}")
+    if prefill != decode and args.speculative_attention_mode != "decode":
+        raise Unsupported(
+            f"speculative decoding verifies on the prefill backend, {prefill}: "
+            "use --speculative-attention-mode decode"
+        )
+    return drafts
 
 
 def require_plain_architecture(architecture: str) -> None:

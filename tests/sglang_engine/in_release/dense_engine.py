@@ -8,11 +8,15 @@ from . import engine
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_context
+from sglang.srt.speculative.eagle_info import EagleVerifyInput
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
 
 from sglang_wavefill.engines.sglang.plugin import MARK
 
 SLOTS, CONTEXT, REQUESTS = 1_024, 256, 4
+LENGTHS = (200, 1, 37)
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 COMMON = {"page_size": 1, "device": "cpu", "enable_memory_saver": False}
 
@@ -109,3 +113,76 @@ def decode_batch(runner, lengths, padding=0):
     table = runner.req_to_token_pool.req_to_token
     batch.out_cache_loc = table[batch.req_pool_indices, batch.seq_lens - 1].long()
     return batch
+
+
+def speculating(runner, drafts, algorithm="EAGLE", topk=1, **others):
+    """After the kit's runner is made, since that publishes the arguments anew."""
+    runner.spec_algorithm = SpeculativeAlgorithm[algorithm]
+    get_context().override(
+        "wavefill tests", speculative_algorithm=algorithm, speculative_eagle_topk=topk,
+        speculative_num_draft_tokens=drafts, **others,
+    )  # fmt: skip
+    return runner
+
+
+def verify_batch(runner, lengths, drafts, padding=0):
+    """`lengths` count the drafts, and the engine's do not."""
+    batch = decode_batch(runner, [length - drafts for length in lengths], padding)
+    batch.forward_mode = engine.ForwardMode.TARGET_VERIFY
+    batch.spec_info = EagleVerifyInput.create_idle_input(1, drafts - 1, drafts, "cpu")
+    table = runner.req_to_token_pool.req_to_token
+    positions = batch.seq_lens[:, None] + torch.arange(drafts)
+    batch.out_cache_loc = table[batch.req_pool_indices[:, None], positions].flatten().long()
+    return batch
+
+
+class History:
+    """Every token's key and value, of which the pool is given all but each request's newest."""
+
+    def __init__(self, runner, layer, lengths=LENGTHS, tokens=1):
+        self.layer, self.lengths, self.tokens, pool = layer, lengths, tokens, runner.pool_for_us
+        size = len(lengths), max(lengths), layer.tp_k_head_num, layer.qk_head_dim
+        self.k = torch.randn(size).half()
+        self.v = self.k[..., :512] if layer.qk_head_dim == 576 else torch.randn(size).half()
+        self.table = runner.req_to_token_pool.req_to_token[1:].long()
+        if layer.layer_id == 1 and hasattr(pool, "swa_kv_pool"):
+            self.table = pool.full_to_swa_index_mapping[self.table]
+        self.caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        self.scales = float(layer.k_scale or 1), float(layer.v_scale or 1)
+        self.store()
+
+    def store(self):
+        for cache in self.caches:
+            cache.view(torch.uint8).fill_(0xFF)
+        for cache, rows, scale in zip(self.caches, (self.k, self.v), self.scales, strict=True):
+            for request, length in enumerate(self.lengths):
+                older = request, slice(length - self.tokens)
+                narrowed = (rows[older] / scale).to(cache.dtype)
+                cache.view(torch.uint8)[self.table[older]] = narrowed.view(torch.uint8)
+
+    def newest(self):
+        """The request and the position of each row of the step."""
+        back = range(self.tokens, 0, -1)
+        return [(request, end - b) for request, end in enumerate(self.lengths) for b in back]
+
+    def inputs(self, padding=0):
+        newest = tuple(torch.tensor(self.newest()).T)
+        self.q = torch.randn(len(newest[0]), self.layer.tp_q_head_num, self.k.shape[-1]).half()
+        rows = self.q, self.k[newest], self.v[newest]
+        return [torch.cat([x, x.new_full((padding, *x.shape[1:]), torch.nan)]) for x in rows]
+
+    def attention(self, keys=None, sinks=None):
+        """Over the last `keys` tokens up to each row's own."""
+        group, cap, results = self.q.shape[1] // self.k.shape[2], self.layer.logit_cap, []
+        for q, (request, position) in zip(self.q, self.newest(), strict=True):
+            rows, length = (self.k[request], self.v[request]), position + 1
+            k, v = (
+                (x[:length][-(keys or length) :] / s).to(self.caches[0].dtype).double() * s
+                for x, s in zip(rows, self.scales, strict=True)
+            )
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            logits = torch.einsum("hd,thd->ht", q.double(), k) * self.layer.scaling
+            weights = (cap * (logits / cap).tanh() if cap else logits).exp()
+            total = weights.sum(1) + (0 if sinks is None else sinks.double().exp())
+            results.append(torch.einsum("ht,thd->hd", weights, v) / total[:, None])
+        return torch.stack(results).flatten(1)

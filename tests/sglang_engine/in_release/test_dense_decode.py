@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from . import dense_engine, engine
-from .dense_engine import build, decode_batch, gqa_layer, make_runner
+from .dense_engine import LENGTHS, History, build, decode_batch, gqa_layer, make_runner
 
 # isort: split
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
@@ -15,8 +15,6 @@ from sglang_wavefill.decode.dense import decoder
 from sglang_wavefill.kernels.dense.call import latent_and_rope
 from tests.helpers import assert_matches
 
-LENGTHS = (200, 1, 37)
-
 
 @pytest.fixture(autouse=True)
 def strict_and_small(monkeypatch):
@@ -24,53 +22,6 @@ def strict_and_small(monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "3")
     monkeypatch.setattr(TritonAttnBackend, "forward_decode", None)  # Stock must not be what ran.
     torch.manual_seed(0)
-
-
-class History:
-    """Every token's key and value, of which the pool is given all but each request's newest."""
-
-    def __init__(self, runner, layer, lengths=LENGTHS):
-        self.layer, self.lengths, pool = layer, lengths, runner.pool_for_us
-        size = len(lengths), max(lengths), layer.tp_k_head_num, layer.qk_head_dim
-        self.k = torch.randn(size).half()
-        self.v = self.k[..., :512] if layer.qk_head_dim == 576 else torch.randn(size).half()
-        self.table = runner.req_to_token_pool.req_to_token[1:].long()
-        if layer.layer_id == 1 and hasattr(pool, "swa_kv_pool"):
-            self.table = pool.full_to_swa_index_mapping[self.table]
-        self.caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
-        self.scales = float(layer.k_scale or 1), float(layer.v_scale or 1)
-        self.store()
-
-    def store(self):
-        for cache in self.caches:
-            cache.view(torch.uint8).fill_(0xFF)
-        for cache, rows, scale in zip(self.caches, (self.k, self.v), self.scales, strict=True):
-            for request, length in enumerate(self.lengths):
-                narrowed = (rows[request, : length - 1] / scale).to(cache.dtype)
-                cache.view(torch.uint8)[self.table[request, : length - 1]] = narrowed.view(
-                    torch.uint8
-                )
-
-    def inputs(self, padding=0):
-        newest = torch.arange(len(self.lengths)), torch.tensor(self.lengths) - 1
-        self.q = torch.randn(len(self.lengths), self.layer.tp_q_head_num, self.k.shape[-1]).half()
-        rows = self.q, self.k[newest], self.v[newest]
-        return [torch.cat([x, x.new_full((padding, *x.shape[1:]), torch.nan)]) for x in rows]
-
-    def attention(self, keys=None, sinks=None):
-        """Over each request's last `keys` tokens."""
-        group, cap, results = self.q.shape[1] // self.k.shape[2], self.layer.logit_cap, []
-        for q, *rows, length in zip(self.q, self.k, self.v, self.lengths, strict=True):
-            k, v = (
-                (x[:length][-(keys or length) :] / s).to(self.caches[0].dtype).double() * s
-                for x, s in zip(rows, self.scales, strict=True)
-            )
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-            logits = torch.einsum("hd,thd->ht", q.double(), k) * self.layer.scaling
-            weights = (cap * (logits / cap).tanh() if cap else logits).exp()
-            total = weights.sum(1) + (0 if sinks is None else sinks.double().exp())
-            results.append(torch.einsum("ht,thd->hd", weights, v) / total[:, None])
-        return torch.stack(results).flatten(1)
 
 
 def start(layers, pool):

@@ -8,13 +8,13 @@ import sglang
 import torch
 
 from . import dense_engine, engine
-from .dense_engine import LLAMA, build, decode_batch, gqa_layer, make_runner
+from .dense_engine import LLAMA, build, decode_batch, gqa_layer, make_runner, speculating
 
 # isort: split
 from sglang.srt import runtime_context
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache import memory_pool
-from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_wavefill.decode.dense import check
 from sglang_wavefill.engines.sglang import plugin
@@ -61,6 +61,10 @@ def chunked_attention(runner, patch):
     runner.model[0].use_irope, runner.attention_chunk_size = True, 8_192
 
 
+def bidirectional_drafts(runner, patch):
+    speculating(runner, 4).model[0].attn_type = AttentionType.DECODER_BIDIRECTIONAL
+
+
 def scaled_fp8_mla(runner, patch):
     layer, _ = runner.model = torch.nn.Sequential(*dense_engine.mla_layers())
     layer.k_scale = layer.v_scale = 0.5
@@ -74,7 +78,12 @@ def many_mla_heads_where_the_default_wins(runner, patch):
 
 
 CAUSES = {
-    "speculative": lambda r, p: p.setattr(r, "spec_algorithm", SpeculativeAlgorithm.EAGLE),
+    "top-k 4 drafts a tree": lambda r, p: speculating(r, 8, topk=4),
+    "with NGRAM": lambda r, p: speculating(r, 4, "NGRAM"),
+    "with DFLASH": lambda r, p: speculating(r, 4, "DFLASH"),
+    "with DSPARK": lambda r, p: speculating(r, 4, "DSPARK"),
+    "17 speculative draft tokens": lambda r, p: speculating(r, 17),
+    "not causal": bidirectional_drafts,
     "deterministic": with_arguments(enable_deterministic_inference=True),
     "context parallelism": in_context("get_parallel", attn_dcp_size=2),
     "context parallelism is": in_context("get_parallel", enable_prefill_cp=True),

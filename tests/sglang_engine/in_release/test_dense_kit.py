@@ -1,4 +1,4 @@
-"""SGLang's own attention test kit, with our decode in place of its Triton backend's."""
+"""SGLang's own attention test kit, with our kernels in place of its Triton backend's."""
 
 import sys
 import unittest
@@ -12,6 +12,7 @@ import torch
 from . import dense_engine, engine
 
 # isort: split
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as dense
 from sglang.test.kits.attention_unittest.attention_methods import mla_attention as mla
@@ -22,6 +23,9 @@ from sglang_wavefill.decode.dense import decoder
 sys.modules.setdefault("sglang.srt.layers.attention.dual_chunk_flashattention_backend", MagicMock())
 from sglang.test.kits.attention_unittest.runner_modes import (  # noqa: E402
     cuda_graph_decode_runner as graphs,
+)
+from sglang.test.kits.attention_unittest.runner_modes import (  # noqa: E402
+    speculative_target_verify_runner as verifying,
 )
 
 ON_CPU = {"dtype": torch.float16, "device": "cpu"}
@@ -74,6 +78,8 @@ def with_our_backend(monkeypatch):
 
     def build(runner):
         runner.spec_algorithm = SpeculativeAlgorithm.NONE
+        if drafts := get_spec().speculative_num_draft_tokens:
+            dense_engine.speculating(runner, drafts)
         return factory(dense_engine.flag(runner, layers))
 
     def launch(*arguments, real=decoder.launch_dense):
@@ -118,6 +124,43 @@ def test_dense_and_window(case, run, with_our_backend):
 def test_mla(case, run, rank, rope, with_our_backend):
     with_our_backend(engine.RadixAttention(case.num_heads, rank + rope, 1.0, 1, 0, v_head_dim=rank))
     run(unittest.TestCase(), case, kv_lora_rank=rank, qk_rope_head_dim=rope, **ON_CPU)
+
+
+def verify_case(case):
+    changes = {"prefix_lens": (4, 15, 31), "extend_lens": (3, 3, 3)}
+    return replace(case, forward_mode=engine.ForwardMode.TARGET_VERIFY, **changes)
+
+
+@pytest.mark.parametrize(
+    "run", [verifying.run_dense_spec_verify_case, verifying.run_dense_spec_verify_cuda_graph_case]
+)
+@pytest.mark.parametrize("case", [DENSE_CASES[-1], WINDOW_CASES[0]], ids=lambda case: case.name)
+def test_dense_and_window_verify(case, run, with_our_backend):
+    shape = case.num_heads, dense.DEFAULT_HEAD_DIM, 1.0, case.num_kv_heads, 0
+    with_our_backend(engine.RadixAttention(*shape, sliding_window_size=case.sliding_window_size))
+    run(unittest.TestCase(), verify_case(case), topk=1, **ON_CPU)
+
+
+@pytest.mark.parametrize(
+    "run", [verifying.run_mla_eagle_verify_case, verifying.run_mla_eagle_verify_cuda_graph_case]
+)
+def test_mla_verify(run, with_our_backend):
+    case = verify_case(MLA_CASES[-1])
+    with_our_backend(engine.RadixAttention(case.num_heads, 48, 1.0, 1, 0, v_head_dim=32))
+    run(unittest.TestCase(), case, topk=1, kv_lora_rank=32, qk_rope_head_dim=16, **ON_CPU)
+
+
+def test_stock_verifies_rightly_when_it_takes_over_in_mid_step(
+    with_our_backend, monkeypatch, wavefill_log
+):
+    case = verify_case(DENSE_CASES[0])
+    shape = case.num_heads, dense.DEFAULT_HEAD_DIM, 1.0, case.num_kv_heads, 0
+    with_our_backend(engine.RadixAttention(*shape))
+    verifying.run_dense_spec_verify_case(unittest.TestCase(), case, topk=1, **ON_CPU)
+    monkeypatch.delenv("SGLANG_WAVEFILL_STRICT")
+    monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)
+    verifying.run_dense_spec_verify_case(unittest.TestCase(), case, topk=1, **ON_CPU)
+    assert "keeping stock" in wavefill_log()[-1]
 
 
 def test_stock_is_right_when_it_takes_over_in_mid_step(with_our_backend, monkeypatch, wavefill_log):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ....decode.dense.decoder import DenseDecoder
 from ....errors import Unsupported
@@ -24,19 +25,18 @@ from .steps import Step, Steps
 
 
 def take_over_decode(
-    stock: Any, decoder: DenseDecoder, sites: dict[int, Site], pool: Pool, token_table: Tensor,
+    stock: Any, ours: type, decoder: DenseDecoder, sites: dict[int, Site], pool: Pool, steps: Steps,
     settings: Settings,
 ) -> Any:  # fmt: skip
-    stock.__class__ = _extended(stock.__class__)
+    stock.__class__ = _extended(stock.__class__, ours)
     stock.decoder, stock._wavefill_settings = decoder, settings
-    stock._sites, stock._pool = sites, pool
-    stock._steps = Steps(decoder, sites.values(), pool, token_table)
+    stock._sites, stock._pool, stock._steps = sites, pool, steps
     return stock
 
 
 @cache
-def _extended(stock_class: type) -> type:
-    return type(f"Wavefill{stock_class.__name__}", (WavefillDecode, stock_class), {})
+def _extended(stock_class: type, ours: type) -> type:
+    return type(f"Wavefill{stock_class.__name__}", (ours, stock_class), {})
 
 
 def _is_capturing(q: Tensor) -> bool:
@@ -84,26 +84,38 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
             return None  # Stock's come from its metadata.
         return super().get_fused_kv_write_buffers(layer, forward_batch)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward_decode(
         self, q: Tensor, k: Tensor | None, v: Tensor | None, layer: Any, forward_batch: Any,
         save_kv_cache: bool = True, **options: Any,
     ) -> Any:  # fmt: skip
-        if not self._retired:
+        stock = super().forward_decode
+        return self._attend(stock, q, k, v, layer, forward_batch, save_kv_cache, options)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _attend(
+        self, stock: Callable[..., Any], q: Tensor, k: Tensor | None, v: Tensor | None, layer: Any,
+        forward_batch: Any, save_kv_cache: bool, options: dict[str, Any],
+    ) -> Any:  # fmt: skip
+        if self._serves(forward_batch):
             try:
                 site = self._site_of(layer)
                 step = self._step[site]
-                call = self._call(q, layer, step, **options)
+                # To divide among ranks, a batch may end in a few rows that are no request's.
+                spare = len(q) % site.layer.tokens
+                rows = len(q) - spare
+                call = self._call(q[:rows], layer, step, **options)
                 if save_kv_cache and k is not None and v is not None:
                     slots = step.lists.newest if site.own_slots else forward_batch.out_cache_loc
+                    if spare and site.own_slots:
+                        slots = pad(slots, (0, spare))
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
-                out = self.decoder.decode(step.schedule, call)
+                out = self.decoder.decode(step.schedule, call).flatten(1)
                 self._in_a_graph |= _is_capturing(q)
-                return out.flatten(1)
+                return pad(out, (0, 0, 0, spare)) if spare else out
             except Unsupported as error:
                 self._retire(f"a decode call cannot be served: {error}")
-        return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache, **options)
+        return stock(q, k, v, layer, forward_batch, save_kv_cache, **options)
 
     def _serves(self, forward_batch: Any) -> bool:
         return not self._retired and forward_batch.forward_mode.is_decode_or_idle()
@@ -141,7 +153,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
             if q_rope is None:
                 q, q_rope = latent_and_rope(q, layer.v_head_dim)
             elif q_rope.numel():
-                q_rope = q_rope.reshape(rows)
+                q_rope = q_rope[: len(q)].reshape(rows)
         if q.shape[2] != caches[0].shape[2] or q.stride(2) != 1:
             raise Unsupported(f"its queries are not contiguous rows of {caches[0].shape[2]}")
         if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_contiguous()):
@@ -150,6 +162,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         return DenseCall(
             q, q_rope, *caches, step.lists.indptr, step.lists.indices,
             float(layer.scaling) * scales.keys, scales.values, cap, sinks, scales.live,
+            step.schedule.plan.layer.tokens,
         )  # fmt: skip
 
     def _retire(self, reason: str) -> None:

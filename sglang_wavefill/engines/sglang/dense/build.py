@@ -13,10 +13,11 @@ from ....planner.dense.plan import cost_of_pins
 from ....planner.dense.routing import require_dense_route
 from ....settings import Settings
 from ...report import Served
-from ..modes import require_dense_mode
-from .backend import take_over_decode
+from ..modes import dense_drafts, require_dense_mode
+from .backend import WavefillDecode, take_over_decode
 from .model import read_model
 from .pools import Pool
+from .steps import Steps
 
 TRITON = "TritonAttnBackend"
 # By name, because importing them loads their libraries. Models pass other backends more options.
@@ -31,10 +32,9 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
     if stock_name not in EXTENDED:
         raise Unsupported(f"SGLang chose {stock_name}, which we do not extend")
     _require_plain_mode(runner)
-    if not runner.spec_algorithm.is_none():
-        raise Unsupported("speculative decoding verifies in place of decoding, which is not served")
+    ours, drafts = _speculation(runner)
     pool = Pool(runner.token_to_kv_pool)
-    sites, kinds = read_model(runner, pool)
+    sites, kinds = read_model(runner, pool, tokens=drafts or 1)
 
     device = torch.device(runner.device, runner.gpu_id)
     gpu = describe_gpu(device, settings.sm_count)
@@ -42,11 +42,25 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
     require_dense_route(gpu, layers, settings.pins.force_ours, stock_name == TRITON)
     decoder = DenseDecoder(gpu, device, kinds, settings.pins)
     for translated in {site.own_slots for site in sites.values()}:
-        check_packing(device, translated)
-    token_table = runner.req_to_token_pool.req_to_token
-    backend = take_over_decode(stock, decoder, sites, pool, token_table, settings)
+        check_packing(device, translated, drafts)
+    steps = Steps(decoder, sites.values(), pool, runner.req_to_token_pool.req_to_token, drafts)
+    backend = take_over_decode(stock, ours, decoder, sites, pool, steps, settings)
     shapes = " and ".join(map(str, decoder.layers))
     return backend, Served(f"{shapes} within {stock_name}", decoder.layers, cost_of_pins)
+
+
+def _speculation(runner: Any) -> tuple[type, int]:
+    """Our part of the backend's class, and the drafts that it verifies for each request."""
+    if runner.spec_algorithm.is_none():
+        return WavefillDecode, 0
+    from .verify import WavefillVerify
+
+    if getattr(runner, "decode_attention_backend_str", None):
+        names = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
+    else:
+        names = runner.server_args.get_attention_backends()  # 0.5.17
+    # Not the server's arguments: adaptive speculation builds a backend for each number of drafts.
+    return WavefillVerify, dense_drafts(runtime_context.get_spec(), *names)
 
 
 def _require_plain_mode(runner: Any) -> None:

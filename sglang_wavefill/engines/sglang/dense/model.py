@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from ....decode.dense.arguments import FP8S, HALVES, MAX_LOGIT_CAP
 from ....decode.dense.kind import Kind
@@ -30,7 +30,7 @@ class Site:
     own_slots: bool
 
 
-def read_model(runner: Any, pool: Pool) -> tuple[dict[int, Site], list[Kind]]:
+def read_model(runner: Any, pool: Pool, tokens: int) -> tuple[dict[int, Site], list[Kind]]:
     """The site of each layer id, and each kind of kernel that the model will call."""
     architecture = runner.model_config.hf_config.architectures[0]
     require_plain_architecture(architecture)
@@ -39,8 +39,8 @@ def read_model(runner: Any, pool: Pool) -> tuple[dict[int, Site], list[Kind]]:
     sites: dict[int, Site] = {}
     kinds: dict[Kind, None] = {}
     for parent, layer in _decode_layers(runner.model, pool):
-        _require_plain(runner, layer)
-        kind = _kind_of(runner.dtype, pool, parent, layer)
+        _require_plain(runner, layer, tokens)
+        kind = _kind_of(runner.dtype, pool, parent, layer, tokens)
         site = Site(kind.layer, pool.has_own_slots(layer))
         if sites.setdefault(layer.layer_id, site) != site:
             raise Unsupported(f"layer {layer.layer_id} attends in more than one way")
@@ -70,7 +70,7 @@ def _decode_layers(model: torch.nn.Module, pool: Pool) -> Iterator[tuple[torch.n
                 yield parent, layer
 
 
-def _require_plain(runner: Any, layer: Any) -> None:
+def _require_plain(runner: Any, layer: Any, tokens: int) -> None:
     features = [what for name, what in SPECIAL_ATTRIBUTES.items() if getattr(layer, name, None)]
     if layer.xai_temperature_len > 0:
         features.append("a temperature that modifies their scores")
@@ -80,11 +80,15 @@ def _require_plain(runner: Any, layer: Any) -> None:
         features.append("a window that keeps the prompt")
     if layer.logit_cap > MAX_LOGIT_CAP:
         features.append(f"a logit cap above {MAX_LOGIT_CAP}")
+    if tokens > 1 and layer.attn_type != AttentionType.DECODER:
+        features.append("attention that is not causal, in which drafts would see later ones")
     if features:
         raise Unsupported(f"the model has layers with {features[0]}")
 
 
-def _kind_of(dtype: torch.dtype, pool: Pool, parent: torch.nn.Module, layer: Any) -> Kind:
+def _kind_of(
+    dtype: torch.dtype, pool: Pool, parent: torch.nn.Module, layer: Any, tokens: int
+) -> Kind:
     cache = pool.keys(layer)
     if cache.dtype not in (dtype, *FP8S):
         raise Unsupported(f"the KV cache is {cache.dtype}, under a model in {dtype}")
@@ -92,7 +96,7 @@ def _kind_of(dtype: torch.dtype, pool: Pool, parent: torch.nn.Module, layer: Any
         raise Unsupported("SGLang's prefill backends disagree on how to scale an FP8 MLA cache")
     heads, dims = (layer.tp_q_head_num, layer.tp_k_head_num), (layer.qk_head_dim, layer.v_head_dim)
     try:
-        shape = DenseLayer(*heads, *dims, pool.mla, cache.dtype in FP8S, window_of(layer))
+        shape = DenseLayer(*heads, *dims, pool.mla, cache.dtype in FP8S, window_of(layer), tokens)
     except ValueError as error:
         raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
     # Only a guess, to compile early. The decoder checks any other kind at its first call.

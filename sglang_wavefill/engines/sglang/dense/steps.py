@@ -1,4 +1,4 @@
-"""A decode step's index lists and schedules, made once for all layers."""
+"""A decode or verify step's index lists and schedules, made once for all layers."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -22,7 +22,7 @@ class Lists(NamedTuple):
     indptr: Tensor
     indices: Tensor
     newest: Tensor
-    """The slot of each request's new token."""
+    """The slot of each request's new token, or of each of its drafts."""
 
 
 class Step(NamedTuple):
@@ -32,8 +32,11 @@ class Step(NamedTuple):
 
 class Steps:
     def __init__(
-        self, decoder: DenseDecoder, sites: Iterable[Site], pool: Pool, token_table: Tensor
-    ) -> None:
+        self, decoder: DenseDecoder, sites: Iterable[Site], pool: Pool, token_table: Tensor,
+        drafts: int,
+    ) -> None:  # fmt: skip
+        """A request's length counts the token that it decodes, but not `drafts` to verify."""
+        self.drafts = drafts
         self._decoder, self._pool, self._token_table = decoder, pool, token_table
         self._sites = list(dict.fromkeys(sites))
         self._lasting: dict[Site, tuple[Lists, Tensor]] = {}
@@ -50,15 +53,21 @@ class Steps:
     def prepare(self, forward_batch: Any) -> dict[Site, Step]:
         """Launches three small kernels for each site, and never waits for the device."""
         batch, steps = forward_batch.batch_size, {}
+        if self.drafts and forward_batch.forward_mode.is_target_verify():
+            self._require_our_chain(forward_batch.spec_info)
         rows, lengths = forward_batch.req_pool_indices[:batch], forward_batch.seq_lens[:batch]
         for site in self._sites if batch else ():
             if batch <= self._lasting_batch:
                 room, table = self._lasting[site]
             else:
                 room, table = self._allocate(site, batch, forward_batch.seq_lens_sum)
-            lists = Lists(room.indptr[: batch + 1], room.indices, room.newest[:batch])
+            newest = room.newest[: batch * site.layer.tokens]
+            lists = Lists(room.indptr[: batch + 1], room.indices, newest)
             mapping = self._pool.window_slots if site.own_slots else None
-            launch_packing(self._token_table, rows, lengths, site.layer.window, mapping, *lists)
+            launch_packing(
+                self._token_table, rows, lengths, site.layer.window, mapping, *lists,
+                drafts=self.drafts,
+            )  # fmt: skip
             plan = self._decoder.plan(site.layer, batch)
             schedule = self._decoder.schedule(plan, lists.indptr, len(lists.indices), table)
             steps[site] = Step(lists, schedule)
@@ -67,12 +76,21 @@ class Steps:
             report_batch([step.schedule.plan for step in steps.values()])
         return steps
 
+    def _require_our_chain(self, verified: Any) -> None:
+        """An idle rank may replay the graph with nothing to verify."""
+        if verified is not None and (verified.topk, verified.draft_token_num) != (1, self.drafts):
+            raise Unsupported(
+                f"a step verifies {verified.draft_token_num} drafts at top-k {verified.topk}, "
+                f"not a chain of {self.drafts}"
+            )
+
     def _allocate(self, site: Site, batch: int, tokens: int | None) -> tuple[Lists, Tensor]:
         """Room for the lists, and for the schedule's table."""
         entries = batch * site.layer.keys_at(self._token_table.shape[1])
-        entries = min(entries, tokens or entries)
+        if tokens:
+            entries = min(entries, tokens + batch * self.drafts)
         if entries > MAX_ENTRIES:
             raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
         ints = partial(self._token_table.new_empty, dtype=torch.int32)
-        lists = Lists(ints(batch + 1), ints(entries), ints(batch, dtype=torch.int64))
-        return lists, ints(table_size(batch))
+        newest = ints(batch * site.layer.tokens, dtype=torch.int64)
+        return Lists(ints(batch + 1), ints(entries), newest), ints(table_size(batch))
