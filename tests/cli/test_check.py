@@ -15,6 +15,7 @@ LLAMA = {
     "head_dim": 128,
 }
 V4 = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
+CHAIN = "--speculative-algorithm STANDALONE --speculative-eagle-topk 1"
 FP8_SCHEME = {"type": "float", "num_bits": 8, "dynamic": False}
 
 
@@ -67,7 +68,6 @@ def test_a_ranks_heads_follow_the_parallelism(check, words, heads):
     ("model", "words", "said"),
     [
         ("deepseek-v4-flash", "--tp 2", "unmeasured GPU, and 32 heads or more"),
-        ("deepseek-v4-flash", "--tp 4 --speculative-algo EAGLE", "speculative decoding"),
         ("deepseek-v4-flash", "--tp 4 --enable-deterministic-inference", "deterministic"),
         ("deepseek-v4-flash", "--tp 4 --dtype float16", "not bfloat16"),
         ("deepseek-v4-flash", "--tp 4 --use-ray", "Ray"),
@@ -76,6 +76,10 @@ def test_a_ranks_heads_follow_the_parallelism(check, words, heads):
         ("llama-3-8b", "--kv-cache-dtype nvfp4", "a KV cache in nvfp4"),
         ("llama-3-8b", "--enable-two-batch-overlap", "two-batch overlap"),
         ("llama-3-8b", "--attention-backend trtllm_mha", "trtllm_mha"),
+        ("llama-3-8b", "--speculative-algorithm EAGLE3", "top-k 4 drafts a tree"),
+        ("llama-3-8b", "--speculative-algorithm ngram", "with NGRAM"),
+        ("llama-3-8b", f"{CHAIN} --speculative-num-steps 16", "17 speculative draft tokens"),
+        ("llama-3-8b", f"{CHAIN} --prefill-attention-backend triton", "prefill backend, triton"),
         ("deepseek-v3", "--attention-backend flashinfer", "128 query heads"),
     ],
 )
@@ -151,6 +155,22 @@ def test_a_hub_name_is_found_in_the_cache(check, tmp_path, monkeypatch):
 def test_the_index_lists_follow_the_graphs_and_the_context(check):
     found = check("--gpu h100 --model llama-3-8b -- --context-length 4096 --cuda-graph-max-bs 64")
     assert found["index_list_bytes"] == 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("words", "drafts"),
+    [
+        (CHAIN, 4),
+        (f"{CHAIN} --speculative-num-steps 1 --speculative-num-draft-tokens 8", 2),
+        (f"{CHAIN} --prefill-attention-backend triton --speculative-attention-mode decode", 4),
+        ("--speculative-algorithm EAGLE --speculative-adaptive", 4),
+    ],
+)
+def test_a_dense_model_verifies_a_chain_of_drafts(check, words, drafts):
+    found = check(f"--gpu h100 --model llama-3-8b -- --context-length 4096 {words}")
+    assert found["ok"] and f"verify {drafts}" in found["facts"]["attention"]
+    assert found["layers"][0]["batches"] == [1, 48] and found["index_list_bytes"] == 48 * 4096 * 4
+    assert ("adaptive" in words) == any("adaptive" in each for each in found["warnings"])
 
 
 def test_the_engines_release(check):

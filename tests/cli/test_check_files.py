@@ -141,7 +141,7 @@ def test_a_test_is_decided_as_bash_decides_it_or_is_doubted(tmp_path):
         ("#!/bin/sh\nexec ./other.sh", 1, "no serve command with a model was found"),
         (f"[Service]\nExecStart=/bin/bash -lc 'cd / && {SERVE} --use-ray'", 1, "Ray workers"),
         (f"[Service]\nExecStart={SERVE} \\\n# --tp 2 \\\n; a\n --use-ray", 1, "Ray workers"),
-        ("sglang serve --speculative-algorithm EAGLE", 1, "speculative decoding"),
+        ("sglang serve --enable-deterministic-inference", 1, "deterministic inference"),
         (f". /no/such.env\n{SERVE}", 0, "/no/such.env was not found"),
         (f"export $(xargs <a.env)\n{SERVE}", 0, "line 1 sets variables from a command's output"),
         (f'eval "$(direnv export)"\n{SERVE}', 0, "line 1 sets variables from a command's output"),

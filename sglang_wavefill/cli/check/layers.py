@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import metadata
 from itertools import groupby
 
 from ...engines.sglang.modes import (
     DENSE_NAMES,
     NAME,
+    dense_drafts,
     require_dense_mode,
     require_plain_architecture,
 )
@@ -23,7 +25,7 @@ from ...planner.pins import pins_warning
 from ...planner.routing import choose_route, is_measured, require_some_route, unmeasured_warning
 from ...planner.tables.shelf import load_shelf
 from ...serving.checkpoint import Checkpoint
-from ...serving.ranks import captured_batches, head_sharers
+from ...serving.ranks import captured_batches, head_sharers, with_draft_defaults
 from ...settings import Settings
 from .findings import Findings, LayerFinding
 
@@ -105,7 +107,8 @@ def _foresee_dense(
         encoder_decoder=config.is_encoder_decoder, unified_memory=served.enable_unified_memory,
         megakernel=served.enable_nvidia_megakernel,
     )  # fmt: skip
-    require_plain_architecture((config.architectures or [""])[0])
+    preset = "LlamaForCausalLM" if model.model_type == "llama" else ""
+    require_plain_architecture(architecture := (config.architectures or [preset])[0])
     if config.attention_chunk_size and model.model_type.startswith("llama4"):
         raise Unsupported("the model has layers with chunked local attention")
     if served.dtype in ("float", "float32"):
@@ -114,6 +117,17 @@ def _foresee_dense(
         raise Unsupported(f"a KV cache in {served.kv_cache_dtype} is not served")
     if (named := served.attention_backend) not in (None, NAME, *DENSE_NAMES):
         raise Unsupported(f"we do not extend the {named} backend")
+    default = (
+        "fa3" if gpu.architecture == SM90 else "triton" if model.kv_lora_rank else "flashinfer"
+    )
+    stock = default if named in (None, NAME) else named
+    speculation = with_draft_defaults(served, architecture)
+    drafts = dense_drafts(speculation, served.prefill_attention_backend or stock, stock)
+    if drafts and served.speculative_adaptive:
+        found.warnings.append(
+            f"adaptive speculation is checked at {drafts} draft tokens. "
+            "Each other number has its own route, scratch and index lists"
+        )
     asks_for_fp8 = bool(checkpoint.quantisation and checkpoint.quantisation.fp8_cache)
     by_checkpoint = served.kv_cache_dtype == "auto" and asks_for_fp8
     try:
@@ -122,15 +136,13 @@ def _foresee_dense(
         )
     except BadInput as error:
         raise Unsupported(str(error).removeprefix("--model: ")) from None
+    layers = [replace(layer, tokens=drafts or 1) for layer in layers]
     found.facts["attention"] = f"{' and '.join(map(str, layers))} on each rank"
     found.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint
     if layers[0].mla and layers[0].fp8 and asks_for_fp8:
         found.warnings.append("an FP8 MLA cache stays on stock, unless its stored scales are all 1")
 
-    on_triton = named == "triton" or (
-        layers[0].mla and gpu.architecture != SM90 and named in (None, NAME)
-    )
-    route = require_dense_route(gpu, layers, pins.force_ours, default_is_triton=on_triton)
+    route = require_dense_route(gpu, layers, pins.force_ours, default_is_triton=stock == "triton")
     batches = captured_batches(served, is_v4=False)
     found.layers = [
         LayerFinding(layer=layer.kind, batches=(1, batches[-1]), route="ours", reason=route.reason)
