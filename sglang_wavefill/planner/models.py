@@ -2,63 +2,130 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from ..errors import BadInput
 from ..json_files import read_record
-from .dense.models import DENSE_MODELS, DenseModel
-from .layers import MAX_CONTEXT, MAX_HEADS, Layer, heads_per_rank, v4_layers
+from .dense.models import DENSE_MODELS, DenseModel, text_config
+from .devices import SM90, Architecture
+from .indexer import Indexer
+from .layers import DSA_RATIO, MAX_CONTEXT, MAX_HEADS, Layer, dsa_layer, heads_per_rank, v4_layers
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
+Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
+INDEX_DIM, LATENT_DIM, ROPE_DIM = 128, 512, 64
 
 
-class Model(BaseModel, frozen=True):
+class _SparseModel(BaseModel, frozen=True):
+    num_attention_heads: PositiveInt
+    index_n_heads: PositiveInt = 64
+    index_head_dim: PositiveInt = INDEX_DIM
+    index_ratio: ClassVar[int]
+
+    def indexer(self, tokens: int = 1) -> Indexer:
+        """Every rank holds all of its heads. Raises `BadInput` for one that is not served."""
+        if self.index_head_dim != INDEX_DIM:
+            raise BadInput(f"--model: index_head_dim is {self.index_head_dim}, not {INDEX_DIM}")
+        try:
+            return Indexer(self.index_n_heads, tokens, self.index_ratio)
+        except ValueError as error:
+            raise BadInput(f"--model: {error}") from None
+
+    def _heads(self, tp: int) -> int:
+        if (heads := heads_per_rank(self.num_attention_heads, tp)) > MAX_HEADS:
+            raise BadInput(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
+        return heads
+
+
+class Model(_SparseModel, frozen=True):
     """The fields of a DeepSeek-V4 `config.json` that decide a plan. Defaults are V4-Flash's."""
 
     model_type: Literal["deepseek_v4"]
-    num_attention_heads: Annotated[int, Field(ge=1)]
     head_dim: Literal[512] = 512
     sliding_window: Keys = 128
     index_topk: Keys = 512
-    max_position_embeddings: Annotated[int, Field(ge=1, le=MAX_CONTEXT)] = 1_048_576
+    max_position_embeddings: Context = 1_048_576
     compress_ratios: Annotated[frozenset[Literal[0, 4, 128]], Field(min_length=1)] = frozenset(
         {0, 4, 128}
     )
+    index_ratio: ClassVar[int] = 4
 
     def layers(self, tp: int = 1, context_limit: int | None = None) -> list[Layer]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
-        heads = heads_per_rank(self.num_attention_heads, tp)
-        if heads > MAX_HEADS:
-            raise BadInput(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
-        limit = context_limit or self.max_position_embeddings
+        heads, limit = self._heads(tp), context_limit or self.max_position_embeddings
         return v4_layers(heads, self.compress_ratios, self.index_topk, limit, self.sliding_window)
 
+    def indexer(self, tokens: int = 1) -> Indexer:
+        if self.index_ratio not in self.compress_ratios:
+            raise BadInput("--model: it has no c4 layers, and so no indexer")
+        return super().indexer(tokens)
 
+
+class DsaModel(_SparseModel, frozen=True):
+    """MLA on the keys that an indexer chooses. Defaults are DeepSeek-V3.2's."""
+
+    model_type: str
+    kv_lora_rank: PositiveInt = LATENT_DIM
+    qk_rope_head_dim: int = ROPE_DIM
+    index_topk: Keys = 2_048
+    max_position_embeddings: Context = 163_840
+    index_ratio: ClassVar[int] = DSA_RATIO
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_the_text(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return text_config(config)
+
+    def layers(self, tp: int = 1, fp8: bool = False) -> list[Layer]:
+        """Its one kind, as a rank sees it when `tp` ranks share the heads."""
+        if (dims := (self.kv_lora_rank, self.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
+            raise BadInput(
+                f"--model: its latent and RoPE dimensions are {dims}, not {LATENT_DIM, ROPE_DIM}"
+            )
+        return [dsa_layer(self._heads(tp), self.index_topk, fp8)]
+
+
+def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:
+    """For `auto`, SGLang takes bf16 rows on sm90 and FP8 ones on later cards."""
+    if kv_cache_dtype == "fp8_e5m2":
+        raise BadInput("--kv-cache-dtype fp8_e5m2 is not served for DSA, whose FP8 rows are e4m3")
+    return sm != SM90 if kv_cache_dtype in (None, "auto") else kv_cache_dtype in ("fp8", "fp8_e4m3")
+
+
+SparseModel = Model | DsaModel
 MODELS = {
     "deepseek-v4-flash": Model(model_type="deepseek_v4", num_attention_heads=64),
     "deepseek-v4-pro": Model(model_type="deepseek_v4", num_attention_heads=128, index_topk=1024),
 }
-
-
-PRESETS: dict[str, Model | DenseModel] = {**MODELS, **DENSE_MODELS}
+DSA_MODELS = {
+    "deepseek-v3.2": DsaModel(model_type="deepseek_v32", num_attention_heads=128),
+    "glm-5": DsaModel(
+        model_type="glm_moe_dsa", num_attention_heads=64, index_n_heads=32,
+        max_position_embeddings=202_752,
+    ),
+}  # fmt: skip
+PRESETS: dict[str, SparseModel | DenseModel] = {**MODELS, **DSA_MODELS, **DENSE_MODELS}
 
 
 class _Family(BaseModel):
     model_type: str
 
 
-def load_model(name: str) -> Model | DenseModel:
+def load_model(name: str) -> SparseModel | DenseModel:
     """A folder with a `config.json`, that file itself, or a preset in any letter case."""
     path = Path(os.path.expanduser(name))
     config = path / "config.json" if path.is_dir() else path
     if not config.is_file():
-        if preset := PRESETS.get(name.strip().lower().removeprefix("deepseek-ai/")):
-            return preset
+        preset = name.strip().lower().removeprefix("deepseek-ai/").removeprefix("zai-org/")
+        if preset in PRESETS:
+            return PRESETS[preset]
         raise BadInput(
             f"--model {name} is neither a folder with a config.json nor one of {', '.join(PRESETS)}"
         )
     if read_record(config, _Family, "a model's config").model_type == "deepseek_v4":
         return read_record(config, Model, "a DeepSeek-V4 config")
-    return read_record(config, DenseModel, "a dense model's config")
+    dense = read_record(config, DenseModel, "a dense model's config")
+    is_dsa = dense.index_topk and dense.kv_lora_rank
+    return read_record(config, DsaModel, "a DSA model's config") if is_dsa else dense

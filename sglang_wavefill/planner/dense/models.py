@@ -1,5 +1,6 @@
 """The attention shapes of dense models, as their `config.json` gives them."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
@@ -17,6 +18,12 @@ GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim
 KV_HEADS_NAMES = AliasChoices(
     "num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups"
 )
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model nests it."""
+    nested = config.get("text_config")
+    return {"model_type": config.get("model_type")} | nested if isinstance(nested, dict) else config
 
 
 class DenseModel(BaseModel, frozen=True):
@@ -44,23 +51,24 @@ class DenseModel(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _in_the_usual_words(cls, config: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(nested := config.get("text_config"), dict):  # A multimodal model.
-            config = {"model_type": config.get("model_type")} | nested
+        config = text_config(config)
         if config.get("model_type") == "gemma3_text":
             config = GEMMA3_DEFAULTS | config
         if config.get("multi_query") and not config.get("new_decoder_architecture"):  # Falcon.
             config = config | {"num_key_value_heads": 1}
         return config
 
-    def layers(self, tp: int = 1, fp8: bool = False) -> list[DenseLayer]:
+    def layers(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseLayer]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
         if self.index_topk:
             raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
         heads = heads_per_rank(self.num_attention_heads, tp)
         try:
             if rank := self.kv_lora_rank:
-                return [DenseLayer(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
-            return [self._layer(heads, tp, fp8, window) for window in self._windows()]
+                layers = [DenseLayer(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
+            else:
+                layers = [self._layer(heads, tp, fp8, window) for window in self._windows()]
+            return [replace(layer, tokens=tokens) for layer in layers]
         except ValueError as error:
             raise BadInput(f"--model at --tp {tp}: {error}") from None
 
