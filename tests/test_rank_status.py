@@ -53,6 +53,6 @@ def test_the_board_is_bounded_and_survives_its_readers(caplog):
     own = board.Board()
     own.readers.append(Mock(side_effect=RuntimeError("the store is gone")))
     for batch in range(1, 2 * board.MOST_BATCH_SIZES):
-        own.post_plans([plan_sparse(GPUS["h100"], c4(16), batch)])
+        own.post_plans(batch, [plan_sparse(GPUS["h100"], c4(16), batch)])
     assert len(own.status.plans) == board.MOST_BATCH_SIZES
     assert caplog.text.count("the status could not be published") == 1

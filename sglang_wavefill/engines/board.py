@@ -9,12 +9,14 @@ from typing import Literal
 from .. import __version__
 from ..log import one_line, warn_once
 from ..planner.dense.plan import DensePlan
+from ..planner.indexer import IndexerPlan
 from ..planner.plan import Plan
 from ..settings import Settings
 from ..status import LayerStatus, RankStatus
 
 # SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
 MOST_BATCH_SIZES = 128
+AnyPlan = Plan | DensePlan | IndexerPlan
 
 
 @contextmanager
@@ -41,9 +43,9 @@ class Board:
             self.status.state, self.status.detail = state, detail
             self._tell()
 
-    def post_plans(self, plans: Sequence[Plan] | Sequence[DensePlan]) -> None:
+    def post_plans(self, batch: int, plans: Sequence[AnyPlan]) -> None:
         if len(self.status.plans) < MOST_BATCH_SIZES:
-            self.status.plans[plans[0].batch] = [_layer_status(plan) for plan in plans]
+            self.status.plans[batch] = [_layer_status(plan) for plan in plans]
             self._tell()
 
     def _tell(self) -> None:
@@ -52,13 +54,16 @@ class Board:
                 reader(self.status)
 
 
-def _layer_status(plan: Plan | DensePlan) -> LayerStatus:
+def _layer_status(plan: AnyPlan) -> LayerStatus:
     if isinstance(plan, Plan):
         layer, route, nsplit = plan.grid.layer.kind, plan.route.name, plan.grid.nsplit
         waves, utilization = plan.waves.count, plan.waves.utilization
-    else:
+    elif isinstance(plan, DensePlan):
         layer, route, nsplit = str(plan.layer), "ours", plan.nsplit
         waves, utilization = plan.waves, plan.utilization
+    else:
+        layer, route, nsplit = plan.indexer.kind, plan.route.name, plan.nsplit
+        waves, utilization = plan.waves.count, plan.waves.utilization
     return LayerStatus(
         layer=layer, route=route, nsplit=nsplit, target_ctas=plan.target_ctas, waves=waves,
         utilization=round(utilization, 4), summary=plan.summary(),

@@ -12,14 +12,12 @@ from ..decode.decoder import SparseDecoder
 from ..decode.dense.decoder import DenseDecoder
 from ..log import logger, warn_once
 from ..planner.dense.layers import DenseLayer
-from ..planner.dense.plan import DensePlan
 from ..planner.devices import Gpu
 from ..planner.layers import Layer
 from ..planner.pins import Pins, pins_warning
-from ..planner.plan import Plan
 from ..planner.routing import is_measured, unmeasured_warning
 from ..settings import Settings
-from .board import board
+from .board import AnyPlan, board
 
 
 class Tables(NamedTuple):
@@ -35,7 +33,9 @@ class Served:
     layers: Sequence[Layer] | Sequence[DenseLayer]
     cost_of_pins: Callable[[Gpu, Any, int, Pins], float]
     tables: Tables | None = None
-    """Only V4 has tuned tables."""
+    """Only sparse models have tuned tables."""
+    indexer: str | None = None
+    """What scores a sparse model's keys, in words."""
 
 
 def report_start(
@@ -50,6 +50,7 @@ def report_start(
         f"checked to {decoder.checked_error:.1e}; "
         f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
         + (f"; {tables.description}" if tables else "")
+        + (f"; {served.indexer}" if served.indexer else "")
     )
     logger.info(f"wavefill active: {detail}")
     board.post_start(detail, str(decoder.gpu), settings)
@@ -61,6 +62,9 @@ def report_start(
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
 
 
-def report_batch(plans: Sequence[Plan] | Sequence[DensePlan]) -> None:
-    logger.info(f"wavefill plan, batch {plans[0].batch}: {'; '.join(p.summary() for p in plans)}")
-    board.post_plans(plans)
+def report_batch(plans: Sequence[AnyPlan], rows_per_request: int = 1) -> None:
+    """A sparse model's attention, whose plans come first, counts each verified token as a row."""
+    batch, summaries = plans[0].batch // rows_per_request, [plan.summary() for plan in plans]
+    summaries += [f"{rows_per_request} rows to a request"] * (rows_per_request > 1)
+    logger.info(f"wavefill plan, batch {batch}: {'; '.join(summaries)}")
+    board.post_plans(batch, plans)

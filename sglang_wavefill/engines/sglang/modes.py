@@ -8,6 +8,8 @@ from ...planner.dense.layers import MAX_TOKENS
 NAME = "wavefill"
 TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")
 V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
+DSA_NAMES = ("dsa", "nsa")
+DSA_SUB_BACKENDS = ("fa3", "flashinfer_sparse_mla", "flashmla_kv", "flashmla_sparse", "tilelang")
 DENSE_NAMES = ("fa3", "flashinfer", "flashmla", "triton")
 # These read the stock backend's decode metadata themselves, or add to its scores.
 SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
@@ -15,6 +17,7 @@ SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCP
 EAGLE_FAMILY = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "FROZEN_KV_MTP")
 FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 IDLE = "a prefill server does not decode"
+INDEXER_ALONE = "only the indexer is ours"
 
 
 def flagged_fields(args: Any) -> list[str]:
@@ -55,12 +58,18 @@ def dense_drafts(args: Any, prefill: str | None, decode: str | None) -> int:
         )
     if (drafts := int(args.speculative_num_draft_tokens)) > MAX_TOKENS:
         raise Unsupported(f"{drafts} speculative draft tokens are past the limit of {MAX_TOKENS}")
-    if prefill != decode and args.speculative_attention_mode != "decode":
+    require_verifying_backend(args, prefill, decode)
+    return drafts
+
+
+def require_verifying_backend(args: Any, prefill: str | None, decode: str | None) -> None:
+    """We extend only the backend that decodes, which a speculating server may never call."""
+    on_prefill = prefill != decode and args.speculative_attention_mode != "decode"
+    if args.speculative_algorithm and on_prefill:
         raise Unsupported(
             f"speculative decoding verifies on the prefill backend, {prefill}: "
             "use --speculative-attention-mode decode"
         )
-    return drafts
 
 
 def require_plain_architecture(architecture: str) -> None:
@@ -80,6 +89,27 @@ def require_dense_mode(
         "unified KV memory": unified_memory,
         "the NVIDIA megakernel": megakernel,
     }
+    _refuse(modes)
+
+
+def require_dsa_mode(
+    sub_backend: str, *, pooled_indexer: bool, context_parallel: bool, hisparse: bool, sinks: bool,
+    ue8m0_scales: bool, unfused_flashinfer_top_k: bool,
+) -> None:  # fmt: skip
+    modes = {
+        f"--dsa-decode-backend {sub_backend}": sub_backend not in DSA_SUB_BACKENDS,
+        "a pooled indexer": pooled_indexer,
+        "decode context parallelism": context_parallel,
+        "HiSparse": hisparse,
+        "DSA with sinks": sinks,
+        "a cache with UE8M0 scales": ue8m0_scales,
+        # It does not sort, so a short request's slots may lie anywhere in its list.
+        "FlashInfer's unfused top-k": unfused_flashinfer_top_k,
+    }
+    _refuse(modes)
+
+
+def _refuse(modes: dict[str, bool]) -> None:
     for mode, active in modes.items():
         if active:
             raise Unsupported(f"{mode} is not served")

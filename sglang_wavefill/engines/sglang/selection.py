@@ -12,14 +12,15 @@ from ..board import board
 from ..fallback import fall_back
 from ..report import Served, report_start
 from . import missing_hook
-from .modes import IDLE, TESTED_RELEASES, require_served_mode
+from .modes import DSA_NAMES, IDLE, TESTED_RELEASES, require_served_mode
 from .publish import publish_status
+from .runner import backend_names
 
 
 def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     """`stock` is what SGLang's factory `name` has built for this runner, just before `started`."""
     if runner.is_draft_worker:
-        return stock  # The target's own line says why a speculative server is stock.
+        return stock  # Only the target's steps are ours.
     publish_status(runner.server_args.enable_metrics)
     if runner.server_args.disaggregation_mode == "prefill":
         logger.info(f"wavefill idle: {IDLE}")
@@ -46,11 +47,8 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
 
 def _only_prefills(name: str, runner: Any) -> bool:
     """With different prefill and decode backends, SGLang calls a factory for each."""
-    if getattr(runner, "decode_attention_backend_str", None):
-        prefill, decode = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
-    else:
-        prefill, decode = runner.server_args.get_attention_backends()  # 0.5.17
-    return bool(name == prefill != decode)
+    prefill, decode = backend_names(runner)
+    return name == prefill != decode
 
 
 def _build(name: str, stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
@@ -59,6 +57,10 @@ def _build(name: str, stock: Any, runner: Any, settings: Settings) -> tuple[Any,
         from .v4.build import build_v4
 
         return build_v4(stock, runner, settings)
+    if name in DSA_NAMES:
+        from .dsa.build import build_dsa
+
+        return build_dsa(stock, runner, settings)
     from .dense.build import build_dense
 
     return build_dense(stock, runner, settings)

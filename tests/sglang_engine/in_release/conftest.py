@@ -1,6 +1,7 @@
 import pytest
 
 from . import engine
+from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,10 @@ def flagged(tmp_path_factory):
 def wavefill_log(caplog):
     """A function that gives our lines so far."""
     return lambda: [r.getMessage() for r in caplog.records if r.name == "sglang_wavefill"]
+
+
+@pytest.fixture
+def stock_scores(monkeypatch):
+    """The stock scoring kernels that have been called, by their modules' names."""
+    check_each_kernel_once(monkeypatch)
+    return stand_in_for_scoring_kernels(monkeypatch)

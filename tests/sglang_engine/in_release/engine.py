@@ -19,6 +19,7 @@ from sglang.test.kits.attention_unittest.attention_methods import dsv4_attention
 from tests.helpers import ROOT  # noqa: E402
 
 RATIOS = [0, 4, 128]
+INDEX_HEADS = 4
 V4_CONFIG = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
 
 
@@ -44,9 +45,10 @@ def resolved_field(args, name):
     return getattr(args, name)
 
 
-def make_runner(args, heads=4):
+def make_runner(args, heads=4, drafts=0):
+    mode = ForwardMode.TARGET_VERIFY if drafts else ForwardMode.DECODE
     runner = kit.MockDSV4ModelRunner(
-        case=kit.DSV4AttentionCase("wavefill", "dsv4", ForwardMode.DECODE, heads, 256, (1, 1, 1)),
+        case=kit.DSV4AttentionCase("wavefill", "dsv4", mode, heads, 256, (1,) * 3, (drafts,) * 3),
         model_config=kit.TinyDSV4ModelConfig(
             num_heads=heads, context_len=1024, compression_ratios=RATIOS
         ),
@@ -56,7 +58,7 @@ def make_runner(args, heads=4):
         swa_size=1024,
         compression_ratios=RATIOS,
     )
-    runner.server_args = args
+    runner.server_args, runner.model_config.hf_text_config.index_n_heads = args, INDEX_HEADS
     return runner
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import wraps
+from functools import cache, wraps
 
 import pytest
 import sglang
@@ -14,7 +14,8 @@ from sglang_wavefill import SparseCache
 from sglang_wavefill.decode import decoder
 from sglang_wavefill.decode.synthetic import Problem
 from sglang_wavefill.decode.verdict import relative_error
-from sglang_wavefill.engines.sglang.v4 import build
+from sglang_wavefill.engines.sglang.sparse import build
+from sglang_wavefill.engines.sglang.v4 import backend
 from sglang_wavefill.engines.sglang.v4.releases import SEAM
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import GPUS
@@ -25,6 +26,9 @@ from sglang_wavefill.planner.tables.table import empty_table, read_table, write_
 from tests.helpers import assert_matches, ints, tuned_entry
 
 from . import engine
+from .sparse_engine import step_of
+
+pytestmark = pytest.mark.usefixtures("stock_scores")
 
 # By compress ratio: the list's width, the slots that the kit's pools hold, and three lengths.
 SHAPES = {0: (128, 600, [128, 20, 1]), 4: (512, 200, [150, 5, 1]), 128: (64, 40, [9, 1, 1])}
@@ -34,6 +38,22 @@ FIELDS = {
     128: ("c128_page_indices", "c128_topk_lengths_clamp1"),
 }
 HEADS = 4
+
+
+def index_list(ratio):
+    (width, slots, lengths), seeded = SHAPES[ratio], torch.Generator().manual_seed(ratio)
+    indices = torch.full((3, width), -1, dtype=torch.int32)
+    for row, length in enumerate(lengths[:2]):
+        indices[row, :length] = torch.randperm(slots, generator=seeded)[:length]
+    return indices
+
+
+@cache
+def quantised(ratio):
+    """Only the listed slots, and once, since the interpreter is slow over each key."""
+    keys, listed = torch.randn(SHAPES[ratio][1], 512).bfloat16(), index_list(ratio).unique()[1:]
+    packed = engine.kit.quant_to_nope_fp8_rope_bf16_pack_triton(keys[listed])
+    return keys, listed.long(), packed
 
 
 class Step:
@@ -46,23 +66,17 @@ class Step:
         self.q[:, :HEADS] = torch.randn(3, HEADS, 512)
         self.sinks = torch.randn(64)
         self.lists, fields = {}, {}
-        for ratio, (width, slots, lengths) in SHAPES.items():
-            indices = torch.full((3, width), -1, dtype=torch.int32)
-            for row, length in enumerate(lengths[:2]):
-                indices[row, :length] = torch.randperm(slots)[:length]
-            self.lists[ratio] = indices, ints(lengths)
+        for ratio, (_, _, lengths) in SHAPES.items():
+            self.lists[ratio] = index_list(ratio), ints(lengths)
             fields |= zip(FIELDS[ratio], self.lists[ratio], strict=True)
         engine.set_metadata(backend, **fields)
 
     def fill(self, layer_id, ratio):
         """Returns the keys as they were before quantising, and the cache that holds them."""
-        pool, slots = self.pool, SHAPES[ratio][1]
+        pool, (keys, listed, packed) = self.pool, quantised(ratio)
         store = pool.layer_mapping[layer_id].compress_kv_pool if ratio else pool.swa_kv_pool
         index = 0 if ratio else layer_id
-        keys = torch.randn(slots, 512).bfloat16()
-        store.set_key_buffer(
-            index, torch.arange(slots), engine.kit.quant_to_nope_fp8_rope_bf16_pack_triton(keys)
-        )
+        store.set_key_buffer(index, listed, packed)
         return keys, SparseCache(store.kv_buffer[index], store.page_size, *self.lists[ratio])
 
     def forward(self, ratio, mode="DECODE", q=None, layer_id=None, **options):
@@ -70,7 +84,7 @@ class Step:
         layer = engine.attention_layer(layer_id or engine.RATIOS.index(ratio), HEADS)
         options = {"attn_sink": self.sinks, "save_kv_cache": False} | options
         return self.backend.forward(
-            q=q, k=q, v=q, layer=layer, forward_batch=engine.forward_batch(mode),
+            q=q, k=q, v=q, layer=layer, forward_batch=step_of(1, mode=mode),
             compress_ratio=ratio, **options,
         )  # fmt: skip
 
@@ -83,17 +97,20 @@ def step(flagged):
 @pytest.fixture
 def launches(monkeypatch):
     seen, real = [], decoder.launch_sparse
-    monkeypatch.setattr(decoder, "launch_sparse", lambda *a: (seen.append(a[-1]), real(*a)))
+    monkeypatch.setattr(
+        decoder, "launch_sparse", lambda *a, **k: (seen.append(a[-1]), real(*a, **k))
+    )
     stock = getattr(DeepseekV4AttnBackend, SEAM)
     monkeypatch.setattr(DeepseekV4AttnBackend, SEAM, wraps(stock)(lambda *_, **__: "stock"))
     return seen
 
 
+@pytest.mark.parametrize("mode", ["DECODE", "TARGET_VERIFY"])
 @pytest.mark.parametrize("ratio", engine.RATIOS)
-def test_decode_matches_the_reference(step, ratio, launches):
+def test_decode_matches_the_reference(step, ratio, mode, launches):
     filled = [step.fill(engine.RATIOS.index(ratio), kind) for kind in dict.fromkeys((0, ratio))]
     q, sinks = step.q[:, :HEADS], step.sinks[:HEADS]
-    result = step.forward(ratio)
+    result = step.forward(ratio, mode)
     assert len(launches) == 1
     assert_matches(result, Problem(q, tuple(cache for _, cache in filled), sinks).reference())
 
@@ -101,6 +118,25 @@ def test_decode_matches_the_reference(step, ratio, launches):
     keys = torch.cat([k[c.indices[0, : c.lengths[0]].long()] for k, c in filled]).double()
     logits = torch.cat([q[0].double() @ keys.T * 512**-0.5, sinks[:, None]], dim=1)
     assert relative_error(result[:1], (logits.softmax(1)[:, :-1] @ keys)[None]) < 0.15
+
+
+def test_a_verifying_step_is_planned_by_rows_and_logged_by_requests(
+    flagged, launches, wavefill_log
+):
+    fresh = Step(engine.build(engine.make_runner(flagged, HEADS, drafts=3)))
+    for ratio in engine.RATIOS:
+        fresh.forward(ratio, "TARGET_VERIFY")
+    assert len(launches) == 3
+    planned = wavefill_log()[-1]
+    assert planned.startswith("wavefill plan, batch 1: swa") and "; 3 rows to a request" in planned
+
+
+def test_a_breakable_graph_gets_back_as_many_heads_as_it_gave(step, launches, monkeypatch):
+    step.fill(0, 0)
+    usual = step.forward(0, "TARGET_VERIFY")
+    monkeypatch.setattr(backend, "is_in_breakable_cuda_graph", lambda: True)
+    padded = step.forward(0, "TARGET_VERIFY")
+    assert padded.shape == step.q.shape and torch.equal(padded[:, :HEADS], usual)
 
 
 def test_q_may_have_more_or_fewer_rows_than_the_metadata(step, launches):
@@ -116,7 +152,7 @@ def test_the_new_token_is_stored_before_it_is_read(step, launches, monkeypatch):
     assert launches[0] == 2 and len(launches) == 2
 
 
-@pytest.mark.parametrize("mode", ["EXTEND", "MIXED", "IDLE", "TARGET_VERIFY"])
+@pytest.mark.parametrize("mode", ["EXTEND", "MIXED", "IDLE", "DRAFT_EXTEND_V2"])
 def test_other_modes_are_stock(step, launches, mode, wavefill_log):
     assert step.forward(4, mode) == "stock"
     assert not launches and not wavefill_log()
@@ -189,7 +225,7 @@ def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wav
     assert isinstance(results[2], str) and launches[1].parts == 4
     refused, active, planned = wavefill_log()
     assert f"{tuned / 'cut short.json'} is not a tuned table" in refused
-    assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa layers" in active
+    assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa or indexer" in active
     swa, c4, c128 = planned.split("; ")
     assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced parts=4, tuned]")
     assert c128 == "c128 stock (flashmla was faster when tuned)"

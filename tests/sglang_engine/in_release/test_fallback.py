@@ -7,14 +7,15 @@ import pytest
 import sglang
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
-from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from sglang_wavefill.decode import check, device
+from sglang_wavefill.decode import check, decoder, device
 from sglang_wavefill.engines.sglang import plugin
 from sglang_wavefill.engines.sglang.v4 import releases
 from sglang_wavefill.errors import Unsupported
 
 from . import engine
+
+pytestmark = pytest.mark.usefixtures("stock_scores")
 
 
 def with_arguments(runner, **changes):
@@ -29,12 +30,18 @@ def an_a100(runner, patch):
 
 def many_heads_on_an_unmeasured_card(runner, patch):
     patch.setenv("SGLANG_WAVEFILL_SM_COUNT", "188")
+    patch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")  # Or the indexer would be ours.
     runner.model_config.num_attention_heads = 32
 
 
 def another_ratio(runner, patch):
     layers = runner.token_to_kv_pool.layer_mapping
     layers[1] = layers[1]._replace(compress_ratio=2)
+
+
+def a_kernel_that_writes_nothing(runner, patch):
+    patch.setattr(decoder, "check_variants", check.check_variants)
+    patch.setattr(check, "launch_sparse", lambda *_, **__: [None])
 
 
 CAUSES = {
@@ -46,7 +53,6 @@ CAUSES = {
     ),
     "torch.float16": lambda r, p: p.setattr(r, "dtype", torch.float16),
     "256 heads": lambda r, p: p.setattr(r.model_config, "num_attention_heads", 256),
-    "speculative": lambda r, p: p.setattr(r, "spec_algorithm", SpeculativeAlgorithm.EAGLE),
     "deterministic": lambda r, p: with_arguments(r, enable_deterministic_inference=True),
     "lacks store_cache": lambda r, p: p.delattr(DeepseekV4AttnBackend, "store_cache"),
     "other arguments": lambda r, p: p.setattr(
@@ -55,7 +61,7 @@ CAUSES = {
     "lacks a hook.*get_extra_key_page_size": lambda r, p: p.delattr(
         type(r.token_to_kv_pool), "get_extra_key_page_size"
     ),
-    "failed the start-up check": lambda r, p: p.setattr(check, "launch_sparse", lambda *_: [None]),
+    "failed the start-up check": a_kernel_that_writes_nothing,
 }
 
 

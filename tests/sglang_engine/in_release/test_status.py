@@ -8,7 +8,6 @@ from prometheus_client import REGISTRY
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.io_struct import GetInternalStateReq, GetInternalStateReqOutput
-from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_wavefill.bench.ab.arms import parse_arm
 from sglang_wavefill.engines.board import Board, board
@@ -17,6 +16,8 @@ from sglang_wavefill.serving.client import ServerInfo
 
 from . import engine
 from .test_decode import Step
+
+pytestmark = pytest.mark.usefixtures("stock_scores")
 
 
 @pytest.fixture(autouse=True)
@@ -45,9 +46,9 @@ def test_a_fallback_and_a_prefill_server_say_so(flagged):
     runner.server_args = engine.overriding(flagged, disaggregation_mode="prefill")
     engine.build(runner)
     assert server_info().problem == "rank 0 is idle: a prefill server does not decode"
-    runner.server_args, runner.spec_algorithm = flagged, SpeculativeAlgorithm.EAGLE
+    runner.server_args = engine.overriding(flagged, enable_deterministic_inference=True)
     engine.build(runner)
-    assert server_info().problem.startswith("rank 0 is stock: speculative decoding")
+    assert server_info().problem.startswith("rank 0 is stock: deterministic inference")
 
 
 def test_plans_reach_server_info_and_metrics_and_later_steps_publish_nothing(flagged, monkeypatch):

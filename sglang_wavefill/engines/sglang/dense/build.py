@@ -14,6 +14,7 @@ from ....planner.dense.routing import require_dense_route
 from ....settings import Settings
 from ...report import Served
 from ..modes import dense_drafts, require_dense_mode
+from ..runner import backend_names
 from .backend import WavefillDecode, take_over_decode
 from .model import read_model
 from .pools import Pool
@@ -55,12 +56,8 @@ def _speculation(runner: Any) -> tuple[type, int]:
         return WavefillDecode, 0
     from .verify import WavefillVerify
 
-    if getattr(runner, "decode_attention_backend_str", None):
-        names = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
-    else:
-        names = runner.server_args.get_attention_backends()  # 0.5.17
     # Not the server's arguments: adaptive speculation builds a backend for each number of drafts.
-    return WavefillVerify, dense_drafts(runtime_context.get_spec(), *names)
+    return WavefillVerify, dense_drafts(runtime_context.get_spec(), *backend_names(runner))
 
 
 def _require_plain_mode(runner: Any) -> None:

@@ -1,0 +1,1 @@
+"""What the V4 and DSA adapters share."""
