@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -18,6 +18,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from .errors import BadInput
 from .log import warn_once
 from .planner.grid import MAX_NSPLIT
+from .planner.indexer import KEY_BLOCKS, WARP_COUNTS, WARP_KEYS
 from .planner.pins import Pins
 from .planner.variants import BLOCK_HS
 
@@ -56,10 +57,13 @@ def _names(field: str) -> AliasChoices:
     return AliasChoices(name, SECOND_NAMES.get(name, name))
 
 
-def _block_h(value: Any) -> int | None:
-    if (value := _unless_auto(value)) is not None and str(value) not in map(str, BLOCK_HS):
-        raise ValueError(f"should be auto or one of {', '.join(map(str, BLOCK_HS))}")
-    return value and int(value)
+def _one_of(allowed: Sequence[int]) -> BeforeValidator:
+    def parse(value: Any) -> int | None:
+        if (value := _unless_auto(value)) is not None and str(value) not in map(str, allowed):
+            raise ValueError(f"should be auto or one of {', '.join(map(str, allowed))}")
+        return value and int(value)
+
+    return BeforeValidator(parse)
 
 
 Auto = BeforeValidator(_unless_auto)
@@ -76,7 +80,9 @@ class Settings(BaseSettings):
 
     target_ctas: Annotated[Count | None, Auto] = None
     nsplit: Annotated[Splits | None, Auto] = None
-    block_h: Annotated[int | None, BeforeValidator(_block_h)] = None
+    block_h: Annotated[int | None, _one_of(BLOCK_HS)] = None
+    indexer_block: Annotated[int | None, _one_of(KEY_BLOCKS)] = None
+    indexer_warps: Annotated[int | None, _one_of(WARP_COUNTS)] = None
     route: Annotated[Literal["auto", "ours"], _word("auto")] = "auto"
     sm_count: Annotated[Count | None, Auto] = None
     tuned_dir: Annotated[DirectoryPath | None, Auto] = None
@@ -84,7 +90,10 @@ class Settings(BaseSettings):
 
     @property
     def pins(self) -> Pins:
-        return Pins(self.nsplit, self.target_ctas, self.block_h, force_ours=self.route == "ours")
+        return Pins(
+            self.nsplit, self.target_ctas, self.block_h, force_ours=self.route == "ours",
+            key_block=self.indexer_block, indexer_warps=self.indexer_warps,
+        )  # fmt: skip
 
 
 FIELDS = {str(name): field for field in Settings.model_fields for name in _names(field).choices}
@@ -106,9 +115,23 @@ def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
             name, advice = str(failure["loc"][0]), failure["msg"].removeprefix("Value error, ")
             name = name if name in environment else SECOND_NAMES[name]
             problems[name] = f"{name}={environment[name]!r}: {advice}"
+    else:
+        warps = f"{PREFIX}INDEXER_WARPS"
+        if problem := unfit_indexer_pins(settings.pins, f"{PREFIX}INDEXER_BLOCK", warps):
+            problems[warps] = problem
     if problems:
         raise BadSettings(problems)
     return settings
+
+
+def unfit_indexer_pins(pins: Pins, block_name: str, warps_name: str) -> str | None:
+    block, warps = pins.key_block, pins.indexer_warps
+    if not (block and warps) or warps * WARP_KEYS <= block:
+        return None
+    return (
+        f"{warps_name}={warps} cannot go with {block_name}={block}: "
+        f"each warp takes at least {WARP_KEYS} keys of a block"
+    )
 
 
 def _misspelling(name: str) -> str | None:

@@ -24,9 +24,11 @@ def test_defaults(load):
 def test_every_setting(load, tmp_path):
     settings = load(
         TARGET_CTAS="512", NSPLIT="3", BLOCK_H="32", ROUTE="ours", SM_COUNT="94", STRICT="1",
-        TUNED_DIR=str(tmp_path),
+        TUNED_DIR=str(tmp_path), INDEXER_BLOCK="128", INDEXER_WARPS="8",
     )  # fmt: skip
-    assert settings.pins == Pins(nsplit=3, target_ctas=512, block_h=32, force_ours=True)
+    assert settings.pins == Pins(
+        nsplit=3, target_ctas=512, block_h=32, force_ours=True, key_block=128, indexer_warps=8
+    )
     assert (settings.sm_count, settings.tuned_dir, settings.strict) == (94, tmp_path, True)
 
 
@@ -37,11 +39,14 @@ def test_values_as_people_type_them(load, form, case):
         "TARGET_CTAS": "256",
         "NSPLIT": "auto",
         "BLOCK_H": "16",
+        "INDEXER_BLOCK": "64",
+        "INDEXER_WARPS": "auto",
         "ROUTE": "ours",
         "STRICT": "true",
     }
     settings = load(**{name: form.format(case(value)) for name, value in values.items()})
-    assert settings.pins == Pins(target_ctas=256, block_h=16, force_ours=True) and settings.strict
+    assert settings.pins == Pins(target_ctas=256, block_h=16, force_ours=True, key_block=64)
+    assert settings.strict
 
 
 def test_an_empty_value_is_the_default(load):
@@ -76,6 +81,8 @@ def test_a_name_in_lower_case_counts(load):
         ("NSPLIT", "2.5"),
         ("NSPLIT", "257"),
         ("BLOCK_H", "24"),
+        ("INDEXER_BLOCK", "32"),
+        ("INDEXER_WARPS", "6"),
         ("ROUTE", "stock"),
         ("SM_COUNT", "0"),
         ("TUNED_DIR", "/no/such/folder"),
@@ -101,6 +108,15 @@ def test_a_bad_value_is_named(load, name, value):
 def test_a_misspelt_name_is_named(load, name, advice):
     with pytest.raises(BadInput, match=f"{name} is not a setting; {advice}"):
         load(**{name: "1"})
+
+
+@pytest.mark.parametrize(("block", "warps"), [("64", "8"), ("64", "16"), ("128", "16")])
+def test_more_warps_than_a_key_block_can_feed_are_named(load, block, warps):
+    assert load(INDEXER_WARPS=warps).pins == Pins(indexer_warps=int(warps))
+    with pytest.raises(
+        BadInput, match=f"WARPS={warps} cannot go with {PREFIX}INDEXER_BLOCK={block}"
+    ):
+        load(INDEXER_BLOCK=block)
 
 
 def test_other_programs_variables_are_left_alone(load, monkeypatch):

@@ -1,12 +1,16 @@
-"""Draws time against batch, one panel for each layer kind and head count."""
+"""Draws time against batch, in a grid of panels."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .results import OURS, READ_FLOOR, Results
+from .indexer.results import IndexerResults, IndexerRow
+from .results import OURS, READ_FLOOR, Results, Row
 
-STYLES: dict[str, dict[str, str]] = {
+STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "#0b6bcb", "marker": "o"},
     READ_FLOOR: {"color": "#777777", "linestyle": "--"},
     "flashmla": {"color": "#d9480f", "marker": "s"},
@@ -14,33 +18,60 @@ STYLES: dict[str, dict[str, str]] = {
     "fa3": {"color": "#e8a000", "marker": "D"},
     "sglang_triton_cap64": {"color": "#d6336c", "marker": "x"},
     "sglang_triton": {"color": "#862e9c", "marker": "v"},
+    "deepgemm": {"color": "#d9480f", "marker": "s"},
+    "tilelang": {"color": "#2b8a3e", "marker": "^"},
 }
 # A kernel this many times slower than ours would flatten the rest on a linear axis.
 LOG_AXIS_BEYOND = 10
+Rows = Sequence[Row | IndexerRow]
 
 
 def draw_chart(results: Results, path: Path) -> None:
-    kinds = list(dict.fromkeys(row.layer for row in results.rows))
-    head_counts = sorted({row.heads for row in results.rows})
-    figure = Figure(
-        figsize=(1 + 4.5 * len(kinds), 0.6 + 3 * len(head_counts)), layout="constrained"
-    )
-    figure.suptitle(f"Sparse decode on {results.gpu}", parse_math=False)
-    panels = figure.subplots(len(head_counts), len(kinds), squeeze=False)
-    for heads, line_of_panels in zip(head_counts, panels, strict=True):
-        for kind, panel in zip(kinds, line_of_panels, strict=True):
-            rows = [row for row in results.rows if (row.layer, row.heads) == (kind, heads)]
-            rows.sort(key=lambda row: row.batch)
-            for name, style in STYLES.items():
-                if points := [(row.batch, row.us[name]) for row in rows if name in row.us]:
-                    label = name.replace("_", " ")
-                    panel.plot(*zip(*points, strict=True), label=label, markersize=3, **style)
-            if any(max(row.us.values()) > LOG_AXIS_BEYOND * row.us[OURS] for row in rows):
-                panel.set_yscale("log")
-            else:
-                panel.set_ylim(bottom=0)
-            panel.set_title(f"{kind.upper()} layer, {heads} heads", parse_math=False)
-            panel.set(xlabel="Batch", ylabel="µs per layer")
-            panel.grid(alpha=0.3)
-    panels[0, 0].legend()
+    """A column for each layer kind, and a line of panels for each head count."""
+    panels: dict[tuple[str, str], list[Row]] = {}
+    for row in results.rows:
+        panels.setdefault(
+            (f"{row.layer.upper()} layer{row.form}", f"{row.heads} heads"), []
+        ).append(row)
+    lines = [f"{heads} heads" for heads in sorted({row.heads for row in results.rows})]
+    _draw_grid(f"Sparse decode on {results.gpu}", panels, lines, path)
+
+
+def draw_indexer_chart(results: IndexerResults, path: Path) -> None:
+    """A column for each context, and a line of panels for each indexer, even and uneven."""
+    panels: dict[tuple[str, str], list[IndexerRow]] = {}
+    for row in results.rows:
+        panels.setdefault((row.lengths, row.form), []).append(row)
+    lines = list(dict.fromkeys(line for _, line in panels))
+    _draw_grid(f"The indexer on {results.gpu}", panels, lines, path)
+
+
+def _draw_grid(
+    title: str, panels: Mapping[tuple[str, str], Rows], lines: Sequence[str], path: Path
+) -> None:
+    columns = list(dict.fromkeys(column for column, _ in panels))
+    figure = Figure(figsize=(1 + 4.5 * len(columns), 0.6 + 3 * len(lines)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    grid = figure.subplots(len(lines), len(columns), squeeze=False)
+    for panel in grid.flat:
+        panel.set_visible(False)
+    for (column, line), rows in panels.items():
+        panel = grid[lines.index(line), columns.index(column)]
+        panel.set_title(f"{column}, {line}", parse_math=False, wrap=True)
+        _draw_panel(panel, sorted(rows, key=lambda row: row.batch))
+    next(panel for panel in grid.flat if panel.get_visible()).legend()
     figure.savefig(path, dpi=110)
+
+
+def _draw_panel(panel: Axes, rows: Rows) -> None:
+    for name, style in STYLES.items():
+        if points := [(row.batch, row.us[name]) for row in rows if name in row.us]:
+            panel.plot(
+                *zip(*points, strict=True), label=name.replace("_", " "), markersize=3, **style
+            )
+    if any(max(row.us.values()) > LOG_AXIS_BEYOND * row.us[OURS] for row in rows):
+        panel.set_yscale("log")
+    else:
+        panel.set_ylim(bottom=0)
+    panel.set(xlabel="Batch", ylabel="µs per layer", visible=True)
+    panel.grid(alpha=0.3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 
@@ -13,14 +14,26 @@ from ..planner.occupancy import ceil_div
 from ..settings import Settings
 from . import stand_ins
 from .read_floor import read_all
-from .results import OURS, READ_FLOOR
+from .results import OURS, READ_FLOOR, Timed
 from .timing import LAYERS, Call, Timer, copies_for, current_device
 
 FIXED_TARGETS = (256, 512)
+RESOLUTION_US = 0.01
 # Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
 RIVAL_TOLERANCE = 0.1
 # Given a kernel's name: a function that gives its relative error, and its call for each layer.
 Entrant = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
+
+
+class Inputs(Protocol):
+    """A case's tensors. A kernel is a function that takes one layer's share of them."""
+
+    @property
+    def case(self) -> object: ...
+
+    def error_of(self, kernel: Any, /) -> float: ...
+
+    def calls(self, kernel: Any, /) -> list[Call]: ...
 
 
 def require_right(who: str, error: float, tolerance: float, case: object) -> None:
@@ -42,14 +55,25 @@ class Contest:
         self._timer = Timer()
 
     def time(self, layers: Sequence[Call]) -> float:
-        return round(self._timer.microseconds(layers), 2)
+        return max(round(self._timer.microseconds(layers), 2), RESOLUTION_US)
 
-    def race(
-        self, entrant: Entrant, key_bytes: int, case: object
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """The microseconds and the relative error of each kernel."""
+    def time_if_right(self, inputs: Inputs, kernel: object, who: str, tolerance: float) -> float:
+        require_right(who, inputs.error_of(kernel), tolerance, inputs.case)
+        return self.time(inputs.calls(kernel))
+
+    def skip(self, name: str, failure: Exception) -> str:
+        """Returns the reason. Raises `Unsupported` after a fault that CUDA never recovers from."""
+        self.skipped.setdefault(name, reason := one_line(failure))
+        try:
+            torch.zeros(1, device=self.device).item()
+        except RuntimeError:
+            raise Unsupported(f"{name} left the GPU unusable: {reason}") from None
+        return reason
+
+    def race(self, entrant: Entrant, key_bytes: int, case: object) -> Timed:
         us: dict[str, float] = {}
         errors: dict[str, float] = {}
+        skipped: dict[str, str] = {}
 
         def enter(name: str, who: str, tolerance: float) -> None:
             error_of, layers = entrant(name)
@@ -62,10 +86,10 @@ class Contest:
             try:
                 enter(name, "it", RIVAL_TOLERANCE)
             except Exception as failure:  # Whatever another library raises, the rest goes on.
-                self.skipped.setdefault(name, one_line(failure))
+                skipped[name] = self.skip(name, failure)
         words = ceil_div(key_bytes, 64) * 16
         zeros = torch.zeros(copies_for(key_bytes), words, dtype=torch.int32, device=self.device)
         us[READ_FLOOR] = self.time(
             [partial(read_all, zeros[i % len(zeros)]) for i in range(LAYERS)]
         )
-        return us, errors
+        return Timed(us=us, relative_error=errors, skipped=skipped or None)

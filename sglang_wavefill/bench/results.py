@@ -5,7 +5,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, PositiveFloat, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from ..errors import BadInput
 from ..json_files import read_record
@@ -17,7 +23,15 @@ READ_FLOOR = "read_floor"
 DESCRIPTION = "a benchmark result"
 
 
-class Launched(BaseModel):
+class Stored(BaseModel):
+    """What is absent is not written, so a file from before a field was added is saved unchanged."""
+
+    @model_serializer(mode="wrap")
+    def _without_what_is_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if value is not None}
+
+
+class Launched(Stored):
     """A sparse launch. Files from before the balanced schedule lack the optional fields."""
 
     block_h: int
@@ -28,10 +42,6 @@ class Launched(BaseModel):
     parts: int | None = None
     one_launch: bool | None = None
     ctas_per_sm: int | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_what_is_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {name: value for name, value in dump(self).items() if value is not None}
 
     @property
     def cut(self) -> Cut:
@@ -46,18 +56,23 @@ class Trial(Launched):
     us: PositiveFloat
 
 
-class Timed(BaseModel):
+class Timed(Stored):
     """What every family's rows have."""
 
     us: dict[str, PositiveFloat]
     relative_error: dict[str, float]
     fixed_target_us: dict[int, PositiveFloat] = {}
+    skipped: dict[str, str] | None = None
+    """Kernels that could not be timed on this row, and why."""
+
+    @property
+    def stock_us(self) -> dict[str, float]:
+        return {name: us for name, us in self.us.items() if name not in (OURS, READ_FLOOR)}
 
     @property
     def speed_up(self) -> float | None:
         """Over the fastest stock kernel."""
-        stock = [us for name, us in self.us.items() if name not in (OURS, READ_FLOOR)]
-        return min(stock) / self.us[OURS] if stock else None
+        return min(self.stock_us.values()) / self.us[OURS] if self.stock_us else None
 
 
 class Row(Launched, Timed):
@@ -74,7 +89,16 @@ class Row(Launched, Timed):
     sms: int | None = None
     tuned: bool | None = None
     schedule_us: float | None = None
-    layout: Literal["v4", "dsa", "dsa_bf16"] = "v4"
+    layout: Literal["dsa", "dsa_bf16"] | None = None
+    """V4 has none."""
+    tokens: PositiveInt | None = None
+    """Of each request in a verify, whose launch is that of `batch * tokens` requests."""
+
+    @property
+    def form(self) -> str:
+        """What sets it apart from V4's plain decode, to follow a name."""
+        rows = {None: "", "dsa": ", FP8", "dsa_bf16": ", bf16"}[self.layout]
+        return rows + (f", verify {self.tokens}" if self.tokens else "")
 
     @property
     def contexts(self) -> Contexts:
@@ -83,7 +107,8 @@ class Row(Launched, Timed):
     def as_layer(self) -> Layer:
         """What the planner was given."""
         ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()} | {"dsa": DSA_RATIO}
-        return Layer(self.heads, self.window, self.capacity, ratios[self.layer], self.layout)
+        layout = self.layout or "v4"
+        return Layer(self.heads, self.window, self.capacity, ratios[self.layer], layout)
 
 
 class Provenance(BaseModel):
@@ -128,7 +153,7 @@ def load_results(*paths: Path) -> Results:
         if part.contexts != parts[0].contexts:
             raise BadInput(f"{path} has other contexts than {paths[0]}: load it alone")
     return join_parts(
-        paths, parts, lambda r: (r.layer, r.layout, r.heads, r.batch), "a layer, heads and batch"
+        paths, parts, lambda r: (r.layer, r.form, r.heads, r.batch), "a layer, heads and batch"
     )
 
 

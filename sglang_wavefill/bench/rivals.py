@@ -130,7 +130,7 @@ def _flashmla_module() -> Any:
 
 
 def _fp8_pages(cache: SparseCache) -> Tensor:
-    return cache.pages.view(len(cache.pages), cache.page_size, 1, -1)
+    return cache.pages.view(torch.float8_e4m3fn).view(len(cache.pages), cache.page_size, 1, -1)
 
 
 def _bf16_rows(cache: SparseCache) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from ..decode.decoder import SparseDecoder
 from ..planner.candidates import candidate_grids
 from ..planner.grid import Grid
-from ..planner.layers import Layer
+from ..planner.layers import DSA_RATIO, LAYER_KINDS, Layer
 from ..planner.pins import Pins
 from ..planner.plan import cheapest_grid
 from ..planner.tables.shelf import Shelf
@@ -38,9 +38,9 @@ class SparseBench(Contest):
         return self._decoder(layer.heads, layer.layout)
 
     def measure(self, case: Case, sweep: bool) -> Row:
-        layer, batch = case.layer, case.batch
+        layer, rows = case.layer, case.rows
         decoder, workload = self.decoder(layer), Workload(case, self.device)
-        plan = decoder.plan(layer, batch)
+        plan = decoder.plan(layer, rows)
 
         def entrant(name: str) -> tuple[Callable[[], float], list[Call]]:
             rival = None if name == OURS else rival_for(name, layer)
@@ -50,19 +50,19 @@ class SparseBench(Contest):
         def time(grid: Grid) -> float:
             return self.time(workload.calls(workload.ours(decoder, grid)))
 
-        us, errors = self.race(entrant, case.key_bytes, case)
+        timed = self.race(entrant, case.key_bytes, case)
         row = Row(
-            layer=layer.kind, heads=layer.heads, batch=batch,
-            window=layer.window, capacity=layer.capacity, layout=layer.layout,
+            layer=layer.kind, heads=layer.heads, batch=case.batch,
+            window=layer.window, capacity=layer.capacity,
             context=case.contexts.most, longest_context=case.contexts.longest,
-            route=plan.route.name, us=us, relative_error=errors, **_described(plan.grid),
+            route=plan.route.name, **dict(timed), **_form(case), **_described(plan.grid),
             sms=self.gpu.sms, tuned=plan.table is not None,
             schedule_us=self.schedule_us(workload, plan.grid),
         )  # fmt: skip
         if sweep:
             for target in FIXED_TARGETS:
                 row.fixed_target_us[target] = time(self._at_target(case, target))
-            grids = candidate_grids(self.gpu, layer, batch, decoder.variants)
+            grids = candidate_grids(self.gpu, layer, rows, decoder.variants)
             row.sweep = [Trial(**_described(grid), us=time(grid)) for grid in grids]
         return row
 
@@ -73,8 +73,9 @@ class SparseBench(Contest):
 
     def _build_decoder(self, heads: int, layout: str) -> SparseDecoder:
         variants = variants_for(self.gpu.architecture, heads, self.pins.block_h, layout)
+        page_sizes = [PAGE_SIZES[r] for r in (LAYER_KINDS if layout == "v4" else [DSA_RATIO])]
         return SparseDecoder(
-            self.gpu, self.device, heads, [*dict.fromkeys(PAGE_SIZES.values())], self.pins, self.shelf,
+            self.gpu, self.device, heads, page_sizes, self.pins, self.shelf,
             stand_ins.one_to_an_sm(variants) if self._as_sm120 else variants, layout,
         )  # fmt: skip
 
@@ -82,7 +83,13 @@ class SparseBench(Contest):
         """A fixed target at its best: the planner picks its variant and its merge."""
         layer, variants = case.layer, self.decoder(case.layer).variants
         filled = replace(layer, capacity=layer.keys_at(case.contexts.longest)[1])
-        return cheapest_grid(self.gpu, filled, case.batch, Pins(target_ctas=target), variants)
+        return cheapest_grid(self.gpu, filled, case.rows, Pins(target_ctas=target), variants)
+
+
+def _form(case: Case) -> dict[str, Any]:
+    """V4's plain decode leaves both out."""
+    layout = None if case.layer.layout == "v4" else case.layer.layout
+    return {"layout": layout, "tokens": case.tokens if case.tokens > 1 else None}
 
 
 def _described(grid: Grid) -> dict[str, Any]:

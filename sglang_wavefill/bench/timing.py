@@ -3,7 +3,7 @@
 import gc
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -58,10 +58,16 @@ class Timer:
         with torch.cuda.stream(self._stream), _without_collection():
             # One pool serves every graph, or a sweep's thousands would fill the card.
             graph.capture_begin(self._last_graph.pool() if self._last_graph else None)
-            for call in layers:
-                self._separator.add_(1)
-                call()
-            graph.capture_end()
+            try:
+                for call in layers:
+                    self._separator.add_(1)
+                    call()
+                graph.capture_end()
+            except Exception:  # A rival's failure must not leave the stream capturing.
+                self._last_graph = None
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
         self._last_graph = graph
 
         spans = []

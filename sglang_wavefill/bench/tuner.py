@@ -5,33 +5,31 @@ on every context of the planner's mix.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import torch
 
 from ..decode.verdict import TOLERANCE
-from ..log import one_line
 from ..planner.candidates import candidate_grids
 from ..planner.cost import expected_us, price
 from ..planner.grid import Grid
-from ..planner.layers import TYPICAL, Layer
+from ..planner.layers import TYPICAL, Contexts, Layer
 from ..planner.tables.entries import Entry
-from .contest import RIVAL_TOLERANCE, require_right
-from .rivals import Attend, rival_for
+from .contest import RIVAL_TOLERANCE, Contest, Inputs
+from .rivals import rival_for
 from .sparse import SparseBench
 from .workload import Case, Workload
 
 IN_HEAT, IN_FINAL = 16, 4
 Times = dict[str, float]  # By the name of the contexts.
+Work = TypeVar("Work", bound=Inputs)
 
 
 def tune(bench: SparseBench, layer: Layer, batch: int, stock: str) -> Entry:
     mix = layer.context_mix()
     workloads = {c.name: Workload(Case(layer, batch, c), bench.device) for c in mix}
     typical = workloads[TYPICAL.name]
-
-    def mean(times: Times, extra_us: float = 0.0) -> float:
-        return math.prod((times[c.name] + extra_us) ** weight for c, weight in mix.items())
 
     def promise(grid: Grid) -> float:
         """The model's figure for the mix, corrected by its error in the heat."""
@@ -45,15 +43,37 @@ def tune(bench: SparseBench, layer: Layer, batch: int, stock: str) -> Entry:
     }
     balanced = next((grid for grid in final if grid.cut.parts), None)
     schedule_us = bench.schedule_us(typical, balanced) / layer.alike if balanced else 0.0
-    scores = {grid: mean(us, schedule_us if grid.cut.parts else 0) for grid, us in final.items()}
+    scores = {g: mean_us(mix, us, schedule_us if g.cut.parts else 0) for g, us in final.items()}
     winner = min(scores, key=scores.__getitem__)
 
-    stock_us = _time_rival(bench, workloads, stock)
+    stock_us = time_stock(
+        bench, stock, workloads, lambda each: rival_for(stock, layer)(each.problem)
+    )
     return Entry(
         **vars(layer), batch=batch, variant=winner.variant.name, cut=winner.cut,
-        use_stock=bool(stock_us) and mean(stock_us) < scores[winner],
+        use_stock=bool(stock_us) and mean_us(mix, stock_us) < scores[winner],
         stock=stock if stock_us else None, us=final[winner], stock_us=stock_us,
     )  # fmt: skip
+
+
+def mean_us(mix: Mapping[Contexts, float], times: Times, extra_us: float = 0.0) -> float:
+    return math.prod((times[c.name] + extra_us) ** weight for c, weight in mix.items())
+
+
+def time_stock(
+    bench: Contest, name: str, workloads: Mapping[str, Work], bind: Callable[[Work], object]
+) -> Times:
+    """Empty if it fails on any of them."""
+    try:
+        return {
+            contexts: bench.time_if_right(each, bind(each), "it", RIVAL_TOLERANCE)
+            for contexts, each in workloads.items()
+        }
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # Whatever another library raises, the rest goes on.
+        bench.skip(name, failure)
+        return {}
 
 
 def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
@@ -68,26 +88,4 @@ def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
 
 def _time_ours(bench: SparseBench, workload: Workload, grid: Grid) -> float:
     attend = workload.ours(bench.decoder(grid.layer), grid)
-    return _time_if_right(bench, workload, attend, f"our kernel ({grid})", TOLERANCE)
-
-
-def _time_rival(bench: SparseBench, workloads: dict[str, Workload], rival: str) -> Times:
-    try:
-        return {
-            name: _time_if_right(
-                bench, each, rival_for(rival, each.case.layer)(each.problem), "it", RIVAL_TOLERANCE
-            )
-            for name, each in workloads.items()
-        }
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # Whatever another library raises, the rest goes on.
-        bench.skipped.setdefault(rival, one_line(failure))
-        return {}
-
-
-def _time_if_right(
-    bench: SparseBench, workload: Workload, attend: Attend, who: str, tolerance: float
-) -> float:
-    require_right(who, workload.error_of(attend), tolerance, workload.case)
-    return bench.time(workload.calls(attend))
+    return bench.time_if_right(workload, attend, f"our kernel ({grid})", TOLERANCE)

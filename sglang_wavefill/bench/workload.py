@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 from ..decode.decoder import SparseDecoder
-from ..decode.synthetic import SM_SCALE, ListShape, random_problem
+from ..decode.synthetic import SM_SCALE, ListShape, Problem, random_problem
 from ..decode.verdict import relative_error
 from ..planner.grid import Grid
 from ..planner.layers import DSA_RATIO, TOKEN_BYTES, Contexts, Layer
 from .rivals import Attend
-from .timing import LAYERS, Call
+from .timing import LAYERS, Call, copies_for
 
 # SGLang's page sizes, by compress ratio.
 PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}
@@ -23,6 +23,12 @@ class Case:
     batch: int
     contexts: Contexts
     """The longest request is the first."""
+    tokens: int = 1
+    """Of each request. In a verify each has its own lists, which here name the same keys."""
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.tokens
 
     def lists(self) -> list[ListShape]:
         contexts = [self.contexts.longest] + [self.contexts.most] * (self.batch - 1)
@@ -49,12 +55,13 @@ class Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case = case
         problem = random_problem(case.layer.heads, case.lists(), device, layout=case.layer.layout)
-        self.problem = problem
-        self._layers = [
-            [replace(cache, pages=cache.pages.clone()) for cache in problem.caches]
-            for _ in range(LAYERS)
+        self.problem = problem = _for_each_token(problem, case.tokens)
+        copies = copies_for(case.key_bytes)
+        self._layers = [problem.caches] + [
+            tuple(replace(cache, pages=cache.pages.clone()) for cache in problem.caches)
+            for _ in range(copies - 1)
         ]
-        self._checked = sorted({0, case.batch // 3, 2 * case.batch // 3, case.batch - 1})
+        self._checked = sorted({0, case.rows // 3, 2 * case.rows // 3, case.rows - 1})
         self._reference = problem.requests(self._checked).reference()
 
     def ours(self, decoder: SparseDecoder, grid: Grid) -> Attend:
@@ -67,4 +74,11 @@ class Workload:
         return relative_error(attend(self.problem.caches)[self._checked], self._reference)
 
     def calls(self, attend: Attend) -> list[Call]:
-        return [partial(attend, caches) for caches in self._layers]
+        return [partial(attend, self._layers[i % len(self._layers)]) for i in range(LAYERS)]
+
+
+def _for_each_token(problem: Problem, tokens: int) -> Problem:
+    """A request's tokens have its query with the columns rotated, so that their results differ."""
+    repeated = problem.requests([row // tokens for row in range(len(problem.q) * tokens)])
+    queries = torch.stack([problem.q.roll(token, -1) for token in range(tokens)], 1)
+    return replace(repeated, q=queries.flatten(0, 1))

@@ -7,6 +7,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from ..errors import BadInput
+from ..planner.dense.layers import MAX_TOKENS
 from ..planner.layers import MAX_CONTEXT
 from ..planner.models import PRESETS
 from ..settings import MAX_COUNT
@@ -43,6 +44,10 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
 
     return parse
+
+
+def number_in(numbers: Collection[int]) -> Callable[[str], int]:
+    return lambda text: int(one_of([str(number) for number in numbers])(text))
 
 
 def list_of(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
@@ -84,7 +89,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kv-cache-dtype",
         type=one_of(CACHE_DTYPES),
-        help=f"of a dense model: {', '.join(CACHE_DTYPES)} (default: auto, which is 16 bits)",
+        help=f"of a dense or DSA model: {', '.join(CACHE_DTYPES)} (default: auto, as SGLang's)",
+    )
+    parser.add_argument(
+        "--draft-tokens",
+        type=count(MAX_TOKENS),
+        default=1,
+        help="a speculative verify of so many tokens to a request (default: plain decode)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 

@@ -4,91 +4,161 @@ import argparse
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import BadInput
+from ..planner.dense.models import DenseModel
 from ..planner.devices import SM90
 from ..planner.grid import MOST_BALANCED_BATCH
+from ..planner.indexer import Indexer
 from ..planner.layers import TYPICAL, Layer
-from ..planner.models import Model, load_model
-from ..planner.tables.entries import Entry
+from ..planner.models import Model, SparseModel, load_model
+from ..planner.tables.entries import Entry, IndexerEntry
 from ..planner.tables.table import add_entry, empty_table, file_name, read_table
-from ..serving.ranks import GRAPH_BATCHES
-from ..settings import load_settings
-from .bench.common import chosen, memory_for, require_gpu
-from .bench.sparse import KINDS, STOCK_KERNELS
-from .options import add_model_arguments, count, list_of, one_of, refuse
+from ..serving.ranks import GRAPH_BATCHES, SPECULATIVE_BATCHES
+from ..settings import Settings, load_settings
+from .bench import indexer, sparse
+from .bench.common import memory_for, require_gpu
+from .layers import SPARSE_KINDS, chosen_indexers, context_limit, sparse_layers
+from .options import add_model_arguments, count, list_of, one_of
 from .table import say
 
 if TYPE_CHECKING:
-    from ..bench.sparse import SparseBench
+    from ..bench.contest import Contest
 
 FOLDER = Path("wavefill-tuned")
+PINS = ("nsplit", "target_ctas", "block_h", "indexer_block", "indexer_warps")
+MOST_DEFAULT_TOKENS = 1_024  # In one verify. Larger ones take long, and much memory.
+
+
+class Races(NamedTuple):
+    """Those that fill one table."""
+
+    bench: "Contest"
+    of: str
+    """As `file_name` takes it."""
+    cases: Sequence[tuple[Layer | Indexer, int]]
+    stock: str
+    run: Callable[[Any, int, str], Entry | IndexerEntry]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, kinds = parser.add_argument, ", ".join(SPARSE_KINDS)
+    stock = {name for names in sparse.STOCK_KERNELS.values() for name in names}
+    stock_names = list_of(one_of([*sorted(stock), *indexer.STOCK_KERNELS]))
     add("--tp", type=list_of(count()), default=[4], help="ranks that share the heads (default: 4)")
     add("--batch", type=list_of(count(MOST_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
-    add("--layer", type=list_of(one_of(KINDS)), help=f"{', '.join(KINDS)} (default: all)")
+    add("--layer", type=list_of(one_of(SPARSE_KINDS)), help=f"{kinds} (default: attention)")
     add_model_arguments(parser)
-    add("--stock", type=one_of(STOCK_KERNELS), help="default: SGLang's for this GPU")
+    add("--stock", type=stock_names, help="attention's, the indexer's or both (default: SGLang's)")
     add("--out", type=Path, metavar="DIR", help=f"default: SGLANG_WAVEFILL_TUNED_DIR, or {FOLDER}")
     add("--again", action="store_true", help="also race what the table already holds")
 
 
 def run(args: argparse.Namespace) -> None:
     settings, model = load_settings(), load_model(args.model)
-    if not isinstance(model, Model):
-        raise BadInput(f"--model {args.model} is dense, and only DeepSeek-V4 has tuned tables")
-    refuse(args, "is for dense models", "--kv-cache-dtype")
-    ranks = [chosen(args, model.layers(tp, args.context_limit)) for tp in args.tp]
+    if isinstance(model, DenseModel):
+        raise BadInput(f"--model {args.model} is dense, and only sparse models have tuned tables")
+    _require_sound_options(args, model)
     folder = (args.out or settings.tuned_dir or FOLDER).expanduser().absolute()
     require_gpu()
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise BadInput(f"{folder} cannot be written to")
 
-    from ..bench.sparse import SparseBench
-
     # A table records the free choice, whatever is pinned.
-    unpinned = settings.model_copy(update={"nsplit": None, "target_ctas": None, "block_h": None})
-    bench = SparseBench(unpinned, ())
-    args.stock = args.stock or ("flashmla" if bench.gpu.architecture == SM90 else "flashinfer")
-    summaries = [_tune_rank(bench, layers, folder, args) for layers in ranks]
-    if why := bench.skipped.get(args.stock):
-        say(f"{args.stock} could not be raced, so earlier routing stands: {why}")
+    unpinned = settings.model_copy(update=dict.fromkeys(PINS))
+    tables = [*_of_attention(args, model, unpinned), *_of_indexer(args, model, unpinned)]
+    summaries = [_fill_table(races, folder, args.again) for races in tables]
+    stock_names = {races.stock for races in tables}
+    for name, why in {n: why for races in tables for n, why in races.bench.skipped.items()}.items():
+        then = ", so earlier routing stands" * (name in stock_names)
+        say(f"{name} could not be raced{then}: {why}")
     if args.json:
         print(json.dumps(summaries, indent=2))
         return
     for summary in summaries:
         print("{file}: {entries} launches, {raced} raced now, {stock} to stock".format(**summary))
+    if not args.layer:
+        print("To race the indexer too, run this with --layer indexer")
     if not (settings.tuned_dir and settings.tuned_dir.samefile(folder)):
         print(f"To use them, set SGLANG_WAVEFILL_TUNED_DIR to {folder}")
 
 
-def _tune_rank(
-    bench: "SparseBench", layers: Sequence[Layer], folder: Path, args: argparse.Namespace
-) -> dict[str, object]:
+def _require_sound_options(args: argparse.Namespace, model: SparseModel) -> None:
+    """Before the GPU is asked for anything."""
+    layers = [layer for tp in args.tp for layer in sparse_layers(args, model, tp, SM90)]
+    offers = [sparse.stock_kernels(model)] if layers else []
+    offers += [list(indexer.STOCK_KERNELS) for _ in chosen_indexers(args, model)]
+    named = set(args.stock or ())
+    if sum(bool(named.intersection(offer)) for offer in offers) < len(named):
+        choices = " and ".join(f"one of {', '.join(offer)}" for offer in offers)
+        raise BadInput(f"--stock takes {choices} for these layers")
+    if max(_batches(args)) * args.draft_tokens > MOST_BALANCED_BATCH:
+        raise BadInput(f"--batch times --draft-tokens is past {MOST_BALANCED_BATCH}")
+
+
+def _batches(args: argparse.Namespace) -> Sequence[int]:
+    verified = [n for n in SPECULATIVE_BATCHES if n * args.draft_tokens <= MOST_DEFAULT_TOKENS]
+    return args.batch or (verified if args.draft_tokens > 1 else GRAPH_BATCHES)
+
+
+def _stock(args: argparse.Namespace, offered: Sequence[str], default: str) -> str:
+    return next((name for name in args.stock or () if name in offered), default)
+
+
+def _of_attention(
+    args: argparse.Namespace, model: SparseModel, settings: Settings
+) -> Iterator[Races]:
+    """A verified token is planned as a request, so a verify's entries are decode's."""
+    from ..bench.sparse import SparseBench
+    from ..bench.tuner import tune
+
+    bench = SparseBench(settings, ())
+    sm = bench.gpu.architecture
+    for layers in filter(None, (sparse_layers(args, model, tp, sm) for tp in args.tp)):
+        layout = layers[0].layout
+        default = sparse.STOCK_KERNELS[layout][0] if sm == SM90 else "flashinfer"
+        cases = [(layer, n * args.draft_tokens) for n in _batches(args) for layer in layers]
+        stock = _stock(args, sparse.stock_kernels(model), default)
+        yield Races(bench, layout * (layout != "v4"), cases, stock, partial(tune, bench))
+
+
+def _of_indexer(
+    args: argparse.Namespace, model: SparseModel, settings: Settings
+) -> Iterator[Races]:
+    from ..bench.indexer.measure import IndexerBench
+    from ..bench.indexer.tuner import tune_indexer
+
+    for each in chosen_indexers(args, model):
+        bench = IndexerBench(settings, ())
+        on_tilelang = isinstance(model, Model) and bench.gpu.architecture != SM90
+        stock = _stock(args, indexer.STOCK_KERNELS, "tilelang" if on_tilelang else "deepgemm")
+        race = partial(tune_indexer, bench, context_limit=context_limit(args, model))
+        yield Races(bench, each.kind, [(each, batch) for batch in _batches(args)], stock, race)
+
+
+def _fill_table(races: Races, folder: Path, again: bool) -> dict[str, object]:
     """The file is rewritten after each race, so an interrupted run keeps what it finished."""
     import triton
 
-    path = folder / file_name(bench.gpu, triton.__version__, layers[0].heads)
-    held = _entries_in(path, bench, triton.__version__)
-    done = {(e.layer, e.batch) for e in held if e.stock == args.stock and not args.again}
-    cases = [(layer, batch) for batch in args.batch or GRAPH_BATCHES for layer in layers]
-    cases = [case for case in cases if case not in done]
-    say(f"{layers[0].heads} heads on {bench.gpu}: {len(cases)} races, into {path}")
-    for entry in _race_all(bench, cases, args.stock):
-        add_entry(entry, path, empty_table(bench.gpu, triton.__version__))
-    entries = read_table(path).entries
+    gpu, heads = races.bench.gpu, races.cases[0][0].heads
+    path = folder / file_name(gpu, triton.__version__, heads, races.of)
+    held = _entries_in(path, races.bench, triton.__version__)
+    done = {(e.layer, e.batch) for e in held if e.stock == races.stock and not again}
+    cases = [case for case in races.cases if case not in done]
+    say(f"{heads} heads on {gpu}: {len(cases)} races, into {path}")
+    for entry in _race_all(races._replace(cases=cases)):
+        add_entry(entry, path, empty_table(gpu, triton.__version__))
+    entries = read_table(path).all_entries
     stock = sum(entry.use_stock for entry in entries)
     return {"file": str(path), "entries": len(entries), "raced": len(cases), "stock": stock}
 
 
-def _entries_in(path: Path, bench: "SparseBench", triton: str) -> list[Entry]:
+def _entries_in(path: Path, bench: "Contest", triton: str) -> list[Entry | IndexerEntry]:
     if not path.exists():
         return []
     try:
@@ -97,23 +167,19 @@ def _entries_in(path: Path, bench: "SparseBench", triton: str) -> list[Entry]:
         raise BadInput(f"{damage}. Delete it to tune afresh") from None
     if not table.is_for(bench.gpu, triton):
         raise BadInput(f"{path} was tuned for another GPU or Triton than its name says")
-    return table.entries
+    return table.all_entries
 
 
-def _race_all(
-    bench: "SparseBench", cases: Sequence[tuple[Layer, int]], stock: str
-) -> Iterator[Entry]:
-    from ..bench.tuner import tune
-
-    started = time.monotonic()
-    for number, (layer, batch) in enumerate(cases, 1):
+def _race_all(races: Races) -> Iterator[Entry | IndexerEntry]:
+    started, stock, skipped = time.monotonic(), races.stock, races.bench.skipped
+    for number, (layer, batch) in enumerate(races.cases, 1):
         with memory_for(f"batch {batch}"):
-            entry = tune(bench, layer, batch, stock)
+            entry = races.run(layer, batch, stock)
         yield entry
         ours, theirs = (us.get(TYPICAL.name) for us in (entry.us, entry.stock_us))
         say(
-            f"[{number}/{len(cases)}, {time.monotonic() - started:.0f} s] "
-            f"{layer.kind} batch {batch}: {entry.variant} {entry.cut.brief} {ours} us"
-            + (f", {stock} {theirs} us" if theirs else f", no {stock} ({bench.skipped[stock]})")
+            f"[{number}/{len(races.cases)}, {time.monotonic() - started:.0f} s] "
+            f"{layer.kind} batch {batch}: {entry.launch} {ours} us"
+            + (f", {stock} {theirs} us" if theirs else f", no {stock} ({skipped[stock]})")
             + (", stock wins" if entry.use_stock else "")
         )

@@ -28,10 +28,14 @@ class Pins:
     def override_tables(self) -> bool:
         return any((self.nsplit, self.target_ctas, self.block_h, self.ctas_per_sm))
 
+    @property
+    def of_indexer(self) -> str:
+        """Empty if its tiling is free."""
+        return _listed(INDEXER_BLOCK=self.key_block, INDEXER_WARPS=self.indexer_warps)
+
     def __str__(self) -> str:
         """The pins that override the cost model, by the names that operators know."""
-        named = {"NSPLIT": self.nsplit, "TARGET_CTAS": self.target_ctas, "BLOCK_H": self.block_h}
-        pins = " ".join(f"{name}={value}" for name, value in named.items() if value)
+        pins = _listed(NSPLIT=self.nsplit, TARGET_CTAS=self.target_ctas, BLOCK_H=self.block_h)
         return pins + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
 
     def target_or(self, ctas: int) -> int:
@@ -43,6 +47,10 @@ class Pins:
 
 
 NO_PINS = Pins()
+
+
+def _listed(**pins: int | None) -> str:
+    return " ".join(f"{name}={value}" for name, value in pins.items() if value)
 
 
 def pins_warning(

@@ -6,6 +6,8 @@ from sglang_wavefill.planner.devices import GPUS
 from tests.helpers import ROOT, run_python
 
 CONFIG = (ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text()
+GLM_5 = {"model_type": "glm_moe_dsa", "num_attention_heads": 64, "kv_lora_rank": 512}
+GLM_5 |= {"head_dim": 64, "index_topk": 2_048, "index_n_heads": 32}
 STABLE_KEYS = {"layer", "batch", "heads", "nsplit", "target_ctas", "ctas", "waves", "utilization"}
 STABLE_KEYS |= {"block_h", "tiles_per_split", "pin_capped", "working_ctas", "sms", "ctas_per_sm"}
 STABLE_KEYS |= {"scratch_bytes", "predicted_us", "route", "reason", "explanation"}
@@ -117,11 +119,81 @@ def test_a_bad_config_is_named_with_its_cause(wavefill, tmp_path, content, cause
     [
         "--gpu a100", "--model llama", "--tp 3", "--tp 0", "--batch 0", "--batch 8,x", "--batch ,",
         "--batch 999999", "--block-h 24", "--target-ctas 0", "--ctas-per-sm 0", "--sm-count 0",
+        "--draft-tokens 0", "--indexer-block 32", "--indexer-warps 2", "--layer dsa",
     ],
 )  # fmt: skip
 def test_a_bad_option_is_named(wavefill, option):
     done = wavefill(f"plan --gpu h100 {option}")
     assert done.status == 2 and option.split()[0] in done.err.splitlines()[-1] and not done.out
+
+
+def test_the_indexer_is_planned_only_when_asked_for(plans, wavefill):
+    options = "--gpu h100 --batch 8,64 --layer c4,indexer --draft-tokens 3"
+    rows = plans(options)
+    assert [(row["layer"], row["batch"], row["tokens"]) for row in rows] == [
+        ("c4", 8, 3), ("c4", 64, 3), ("indexer", 8, 3), ("indexer", 64, 3),
+    ]  # fmt: skip
+    assert rows[2].keys() >= {"key_block", "warps", "nsplit", "ctas", "waves", "route", "table"}
+    out = wavefill(f"plan {options} --explain").out
+    assert "64 heads per rank, verify 3" in out and "64-head indexer verify 3" in out
+    assert "indexer: The keys of 64 requests" in out
+
+
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v3.2"])
+def test_a_sparse_verify_is_planned_as_a_request_for_each_token(plans, model):
+    verify = plans(f"--gpu h100 --model {model} --tp 8 --batch 34 --draft-tokens 4")
+    decode = plans(f"--gpu h100 --model {model} --tp 8 --batch 136")
+    assert verify == [row | {"batch": 34, "tokens": 4} for row in decode]
+
+
+def test_the_indexers_pins_come_from_variables_and_options(plans, wavefill, monkeypatch):
+    monkeypatch.setenv("SGLANG_WAVEFILL_INDEXER_BLOCK", "128")
+    options = "--gpu h100 --layer indexer --batch 8 --indexer-warps 8"
+    assert [(row["key_block"], row["warps"]) for row in plans(options)] == [(128, 8)]
+    assert "Pinned: INDEXER_BLOCK=128 INDEXER_WARPS=8." in wavefill(f"plan {options}").out
+    assert "Pinned: INDEXER_WARPS=8." in wavefill(f"plan {options} --indexer-block auto").out
+    done = wavefill(f"plan {options} --indexer-block 64")
+    assert done.status == 2 and "--indexer-warps=8 cannot go with --indexer-block=64" in done.err
+
+
+@pytest.mark.parametrize(
+    ("options", "layout"),
+    [
+        ("--gpu h100", "dsa_bf16"),
+        ("--gpu h100 --kv-cache-dtype FP8-E4M3", "dsa"),
+        ("--gpu rtx-5090", "dsa"),
+        ("--gpu rtx-5090 --kv-cache-dtype bf16", "dsa_bf16"),
+    ],
+)
+def test_dsa_has_the_rows_that_sglang_would_give_it(plans, options, layout):
+    (row,) = plans(f"{options} --model DeepSeek-V3.2 --tp 8 --batch 1")
+    assert row.keys() >= STABLE_KEYS
+    assert (row["layer"], row["layout"], row["heads"]) == ("dsa", layout, 16)
+
+
+@pytest.mark.parametrize("config", [GLM_5, {"model_type": "vision", "text_config": GLM_5}])
+def test_a_dsa_folder_plans_like_its_preset(plans, tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = "--gpu h100 --tp 4 --batch 8 --layer dsa,indexer --model"
+    assert [(row["layer"], row["heads"]) for row in plans(options, tmp_path)] == [
+        ("dsa", 16), ("indexer", 32),
+    ]  # fmt: skip
+    assert plans(options, tmp_path) == plans(options, "zai-org/GLM-5")
+
+
+@pytest.mark.parametrize(
+    ("config", "layer", "cause"),
+    [
+        (GLM_5 | {"kv_lora_rank": 256}, "dsa", "dimensions are (256, 64)"),
+        (GLM_5 | {"index_n_heads": 96}, "indexer", "96 heads"),
+        (GLM_5 | {"index_head_dim": 64}, "indexer", "index_head_dim is 64"),
+        (json.loads(CONFIG) | {"compress_ratios": [0]}, "indexer", "no indexer"),
+    ],
+)
+def test_a_shape_that_is_not_served_is_named(wavefill, tmp_path, config, layer, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = wavefill(f"plan --gpu h100 --layer {layer} --model", tmp_path)
+    assert (done.status, done.out) == (2, "") and cause in done.err
 
 
 def test_a_bad_variable_gives_no_traceback():

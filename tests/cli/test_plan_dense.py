@@ -54,7 +54,7 @@ def test_a_model_folder(config, kinds, wavefill, tmp_path):
         ({"model_type": "phi", "head_dim": 72, **HEADS}, "key dim 72"),
         ({"model_type": "llama", "num_key_value_heads": 5, **HEADS}, "among 5 KV heads"),
         ({"model_type": "gemma4", "global_head_dim": 512, **HEADS}, "key dim 512"),
-        ({"model_type": "deepseek_v32", "index_topk": 2_048, **HEADS}, "sparse attention"),
+        ({"model_type": "other", "index_topk": 2_048, **HEADS}, "sparse attention"),
     ],
 )
 def test_a_config_that_is_not_served_is_refused(config, cause, wavefill, tmp_path):
@@ -73,6 +73,17 @@ def test_ranks_share_the_heads_and_repeat_the_kv_heads(wavefill):
     options = "--model llama-3-70b --tp 16 --batch 1 --kv-cache-dtype FP8-E4M3"
     (plan,) = plans(wavefill, *options.split())
     assert (plan["heads"], plan["kv_heads"], plan["fp8"]) == (4, 1, True)
+
+
+def test_a_verify_has_a_route_of_its_own(wavefill):
+    options = ("--model", "qwen3-235b", "--batch", 8, "--draft-tokens")
+    (decode,), (verify,) = (plans(wavefill, *options, tokens) for tokens in (1, 16))
+    assert (decode["route"], verify["route"], verify["tokens"]) == ("ours", "stock", 16)
+
+
+def test_one_kind_of_layer_can_be_chosen(wavefill):
+    found = plans(wavefill, "--model", "gpt-oss-120b", "--batch", 8, "--layer", "window")
+    assert [plan["window"] for plan in found] == [128]
 
 
 def test_the_table_says_why_a_model_stays_stock_and_prices_pins(wavefill):

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.bench import contest, rivals
-from sglang_wavefill.cli import tune
+from sglang_wavefill.bench import rivals
 from sglang_wavefill.decode import decoder
 from sglang_wavefill.decode.synthetic import SM_SCALE
 from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.tables.table import read_table
-from tests.helpers import DEVICE, run_python
+from tests.helpers import run_python
+
+from .stand_ins import use_stopwatch
 
 SMALL = "tune --tp 64 --layer swa --stock flashmla"
 
@@ -42,13 +43,9 @@ def track(monkeypatch, tmp_path):
         return 5.0 if (track.last.nsplit, track.last.one_launch) == (2, True) else 9.0
 
     monkeypatch.setattr(decoder, "launch_sparse", launch)
-    monkeypatch.setattr(decoder, "check_variants", lambda variants, **_: (tuple(variants), 0.0))
     monkeypatch.setitem(rivals.RIVALS, "flashmla", stock)
-    monkeypatch.setattr(contest, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
-    monkeypatch.setattr(contest, "current_device", lambda: torch.device(DEVICE))
-    monkeypatch.setattr(tune, "require_gpu", lambda: None)
+    use_stopwatch(monkeypatch, microseconds)
     monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
-    monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "6")
     return track
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import pytest
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.planner.devices import GPUS, SM121
 from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, plan_indexer
+from sglang_wavefill.planner.layers import Layer, dsa_layer
 from sglang_wavefill.planner.models import MODELS
 from sglang_wavefill.planner.pins import Pins
 from sglang_wavefill.planner.plan import plan_sparse
+from sglang_wavefill.planner.tables.entries import IndexerEntry, IndexerTrial
 from sglang_wavefill.planner.tables.shelf import load_shelf, whole_shelf
-from sglang_wavefill.planner.tables.table import empty_table, read_table, write_table
+from sglang_wavefill.planner.tables.table import add_entry, empty_table, read_table, write_table
 from tests.helpers import c4, tuned_entry
 
 # Never regenerate this: users hold files like it.
@@ -189,6 +192,69 @@ def test_a_damaged_table_is_refused_whole_and_by_name(tmp_path, old, new, cause)
     assert str(tmp_path / "table.json") in problem and cause in problem and not shelf.by_batch
     with pytest.raises(BadInput, match=cause):
         whole_shelf(RTX, "3.6.0", tmp_path)
+
+
+def random_entry(rng):
+    batch, verdict = rng.choice([1, 2, 8]), {"use_stock": rng.random() < 0.5, "stock": "theirs"}
+    if rng.random() < 0.5:
+        layer = dsa_layer(rng.choice([8, 16]), rng.choice([512, 2_048]), fp8=rng.random() < 0.5)
+        return tuned_entry(layer, batch, cut=Cut(rng.randint(1, 4)), **verdict)
+    indexer = Indexer(rng.choice([32, 64]), rng.choice([1, 4]), rng.choice([1, 4]))
+    tiling = rng.choice([*candidate_tilings(indexer, RTX.architecture)])
+    us = {"typical": rng.uniform(1, 9)}
+    return IndexerEntry(
+        layer=indexer, batch=batch, tiling=tiling, us=us, stock_us={},
+        trials=[IndexerTrial(tiling=tiling, us=us)], **verdict,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_shape_and_batch_is_planned_from_its_own_latest_entry(tmp_path, seed):
+    rng, latest = random.Random(seed), {}
+    for entry in (random_entry(rng) for _ in range(30)):
+        add_entry(entry, tmp_path / "t.json", empty_table(RTX, "3.6.0"))
+        latest[entry.layer, entry.batch] = entry
+    shelf = whole_shelf(RTX, "3.6.0", tmp_path)
+    for (layer, batch), entry in latest.items():
+        found = shelf.find(layer, batch)
+        if isinstance(layer, Indexer):
+            plan = plan_indexer(RTX, layer, batch, shelf=shelf)
+            assert plan.tiling == entry.tiling
+        else:
+            plan = plan_sparse(RTX, layer, batch, tuned=found)
+            assert plan.grid.cut == entry.cut
+        assert found.entry == entry and plan.table and plan.route.ours != entry.use_stock
+    assert not shelf.in_use([*FLASH.layers(4), *FLASH.layers(8), Indexer(16)])
+
+
+def indexer_table(folder):
+    entries = (random_entry(random.Random(seed)) for seed in range(99))
+    entry = next(each for each in entries if isinstance(each, IndexerEntry))
+    add_entry(entry, folder / "table.json", empty_table(RTX, "3.6.0"))
+    return entry.layer, json.loads((folder / "table.json").read_text())
+
+
+def test_only_the_indexers_own_pins_override_its_entries(tmp_path):
+    indexer, _ = indexer_table(tmp_path)
+    shelf = whole_shelf(RTX, "3.6.0", tmp_path)
+    assert shelf.describe([indexer], Pins(nsplit=2)).startswith("1 tuned launches")
+    assert shelf.describe([indexer], Pins(key_block=64)).startswith("pins override")
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "value", "cause"),
+    [
+        ("tiling", "key_block", 96, "no launch that sm120 can run"),
+        ("tiling", "ctas_per_sm", 0, "no launch that sm120 can run"),
+        ("layer", "heads", 65, "65 heads"),
+        ("layer", "tokns", 2, "tokns"),
+    ],
+)
+def test_a_damaged_indexer_entry_is_refused(tmp_path, part, field, value, cause):
+    _, table = indexer_table(tmp_path)
+    table["indexer_entries"][0][part][field] = value
+    (problem,) = shelf_of(tmp_path, json.dumps(table)).refused
+    assert cause in problem
 
 
 def test_a_write_that_fails_leaves_the_old_table_and_nothing_else(tmp_path, monkeypatch):

@@ -65,16 +65,15 @@ class DenseBench(Contest):
             schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
             return partial(decoder.decode, schedule)
 
-        us, errors = self.race(entrant, key_bytes, f"{layer} at {mix.name}")
+        timed = self.race(entrant, key_bytes, f"{layer} at {mix.name}")
         row = DenseRow(
             layer=layer, page_size=self.page_size, mix=mix.name,
             batch=len(lengths), keys=sum(lengths),
             block_h=plan.tiling.block_h, parts=plan.parts, ctas=plan.ctas,
             scratch_bytes=plan.scratch_bytes + table.nbytes,
             route=choose_dense_route(self.gpu, [layer], self.pins.force_ours).name,
-            us=us, relative_error=errors,
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
-            packing_us=self._packing_us(step, max(lengths)),
+            packing_us=self._packing_us(step, max(lengths)), **dict(timed),
         )  # fmt: skip
         if layer.tokens > 1 and not layer.window:
             row.one_token_us = self._one_token_us(kind, inputs(self.page_size), table)
@@ -91,13 +90,9 @@ class DenseBench(Contest):
         decoder, rows = self._decoder(single), slice(step.batch)
         plan = decoder.plan(single.layer, step.batch)
         schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
-        queries = {"q": step.q[rows], "q_rope": None if step.q_rope is None else step.q_rope[rows]}
-        return self.time(
-            [
-                partial(decoder.decode, schedule, replace(call, tokens=1, **queries))
-                for call in calls
-            ]
-        )
+        q, q_rope = step.q[rows], None if step.q_rope is None else step.q_rope[rows]
+        singles = (replace(call, tokens=1, q=q, q_rope=q_rope) for call in calls)
+        return self.time([partial(decoder.decode, schedule, call) for call in singles])
 
     def _packing_us(self, step: DenseCall, longest: int) -> float:
         """What a server spends on copying the step's index lists out of the engine's table."""

@@ -1,12 +1,13 @@
 """A dense benchmark's results, as they are stored."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, field_serializer
 
 from ...planner.dense.layers import DenseLayer
-from ..results import Provenance, Timed, join_parts, read_parts
+from ..results import OURS, Provenance, Timed, join_parts, read_parts
 
 
 class DenseRow(Timed):
@@ -26,6 +27,15 @@ class DenseRow(Timed):
     packing_us: PositiveFloat
     one_token_us: PositiveFloat | None = None
     """For a verify: our decode of one token, on the same keys."""
+
+    @field_serializer("layer")
+    def _with_tokens_only_in_a_verify(self, layer: DenseLayer) -> dict[str, Any]:
+        return {name: n for name, n in asdict(layer).items() if (name, n) != ("tokens", 1)}
+
+    @property
+    def verify_cost(self) -> float | None:
+        """In steps of one token."""
+        return self.us[OURS] / self.one_token_us if self.one_token_us else None
 
     @property
     def case(self) -> str:

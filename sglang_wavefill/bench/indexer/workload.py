@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ...decode.indexer.check import comparable
 from ...decode.indexer.scorer import Scorer
@@ -47,12 +48,11 @@ class Case:
 class Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         width = ceil_div(case.context_limit, case.indexer.ratio * PAGE_KEYS.value)
+        self.case = case
         # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
-        self.case, self.step = (
-            case,
-            random_call(case.indexer, case.lengths(), device, width, unused=0),
-        )
-        self._pages = [self.step.pages.clone() for _ in range(copies_for(case.key_bytes))]
+        self.step = random_call(case.indexer, case.lengths(), device, width, unused=0)
+        pages = self.step.pages
+        self._pages = [pages, *(pages.clone() for _ in range(copies_for(case.key_bytes) - 1))]
         checked = {0, case.batch // 2, case.batch - 1}
         self._references = {r: indexer_reference(self.step.requests(r, r + 1)) for r in checked}
 
@@ -62,10 +62,31 @@ class Workload:
         return lambda pages: scorer.logits(plan, step.q, pages, *rest)
 
     def error_of(self, score: Score) -> float:
-        result = score(self.step.pages).unflatten(0, (self.case.batch, -1))
-        return max(
-            relative_error(*comparable(result[r], each)) for r, each in self._references.items()
-        )
+        return max(relative_error(*comparable(*pair)) for pair in self._beside_references(score))
+
+    def top_k_gap(self, score: Score, top_k: int) -> float:
+        pairs = self._beside_references(score)
+        return max(top_k_gap(*row, top_k) for pair in pairs for row in zip(*pair, strict=True))
 
     def calls(self, score: Score) -> list[Call]:
         return [partial(score, self._pages[i % len(self._pages)]) for i in range(LAYERS)]
+
+    def _beside_references(self, score: Score) -> list[tuple[Tensor, Tensor]]:
+        result = score(self.step.pages).unflatten(0, (self.case.batch, -1))
+        return [(result[request], each) for request, each in self._references.items()]
+
+
+def top_k_gap(logits: Tensor, reference: Tensor, top_k: int) -> float:
+    """How far, by the reference, the best key that a row's top-k leaves out is above its worst.
+
+    It is in units of the row's RMS, and 0 if the choice is the reference's own.
+
+    >>> reference = torch.tensor([1.0, -1.0, 1.0, torch.nan])
+    >>> [top_k_gap(torch.tensor(logits), reference, 1) for logits in ([0, 0, 5, 9], [0, 5, 0, 9])]
+    [0.0, 2.0]
+    """
+    if (length := int((~reference.isnan()).sum())) <= top_k:
+        return 0.0
+    ranked = reference[logits[:length].argsort(descending=True)]
+    gap = ranked[top_k:].max() - ranked[:top_k].min()
+    return max(float(gap / ranked.square().mean().sqrt()), 0.0)

@@ -6,35 +6,48 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from ... import __version__
-from ...bench.results import OURS, READ_FLOOR, Provenance, Timed, summarise
+from ...bench.results import OURS, READ_FLOOR, Part, Provenance, Timed, summarise
 from ...errors import BadInput, Unsupported
-from ...planner.layers import TYPICAL_CONTEXT
+from ...planner.layers import TYPICAL_CONTEXT, Contexts
+from ...planner.tables.shelf import Shelf, whole_shelf
+from ...settings import Settings
 
 if TYPE_CHECKING:
     from ...bench.contest import Contest
 
 BATCHES = (1, 2, 4, *range(8, 97, 8), 112, 128, 136, 144, 160, 192, 224, 256)
 PACKAGES = ("torch", "triton", "sglang", "sglang-kernel", "sgl-flash-mla", "flashinfer-python")
-Layer = TypeVar("Layer", bound=Any)
-Row = TypeVar("Row")
 
 
-def contexts(args: argparse.Namespace, limit: int) -> tuple[int, int]:
-    """Of most requests, and of the longest."""
-    context = args.context or min(TYPICAL_CONTEXT, limit)
-    longest = args.longest or context
-    if not context <= longest <= limit:
-        raise BadInput(f"expected --context {context} <= --longest {longest} <= the limit, {limit}")
-    return context, longest
+def each_contexts(args: argparse.Namespace, limit: int) -> Iterator[Contexts]:
+    for context in args.context or [min(TYPICAL_CONTEXT, limit)]:
+        longest = args.longest or context
+        if not context <= longest <= limit:
+            raise BadInput(
+                f"expected --context {context} <= --longest {longest} <= the limit, {limit}"
+            )
+        yield Contexts(context, longest)
 
 
-def chosen(args: argparse.Namespace, layers: Sequence[Layer]) -> list[Layer]:
-    if kept := [layer for layer in layers if not args.layer or layer.kind in args.layer]:
-        return kept
-    raise BadInput(f"--layer: {args.model} has no {' or '.join(args.layer)} layers")
+def contexts(args: argparse.Namespace, limit: int) -> Contexts:
+    if len(args.context or ()) > 1:
+        raise BadInput("--context takes a list only with --layer indexer")
+    return next(each_contexts(args, limit))
+
+
+def rivals(args: argparse.Namespace, offered: Sequence[str], of: str) -> Sequence[str]:
+    if others := [name for name in args.stock or () if name not in offered]:
+        raise BadInput(f"--stock {','.join(others)} has no kernel for {of}")
+    return args.stock or offered
+
+
+def shelf_for(bench: "Contest", settings: Settings) -> Shelf:
+    import triton
+
+    return whole_shelf(bench.gpu, triton.__version__, settings.tuned_dir)
 
 
 def require_gpu() -> None:
@@ -56,25 +69,22 @@ def memory_for(size: str) -> Iterator[None]:
         raise Unsupported(f"the GPU has too little free memory for {size}") from None
 
 
-def measure_all(cases: Sequence[tuple[str, Callable[[], Row]]]) -> list[Row]:
-    """Each case is a name for its size, and what measures it."""
-    rows: list[Row] = []
+def measure_all(
+    kind: type[Part], cases: Sequence[tuple[str, Callable[[], Timed]]], args: argparse.Namespace,
+    bench: "Contest", packages: Sequence[str] = PACKAGES,
+) -> Iterator[Part]:  # fmt: skip
+    """The results so far, after each case. A case is a name for its size, and what measures it."""
+    installed = {name: d.version for name in packages for d in metadata.distributions(name=name)}
+    rows: list[Timed] = []
     for size, measure in cases:
         if sys.stderr.isatty():
             print(f"measuring {len(rows) + 1} of {len(cases)}", end="\r", file=sys.stderr)
         with memory_for(size):
             rows.append(measure())
-    return rows
-
-
-def provenance(args: argparse.Namespace, bench: "Contest") -> dict[str, Any]:
-    installed = {name: d.version for name in PACKAGES for d in metadata.distributions(name=name)}
-    return {
-        "command": shlex.join(["wavefill", *args.words]),
-        "gpu": str(bench.gpu),
-        "versions": {OURS: __version__} | installed,
-        "skipped": bench.skipped,
-    }
+        yield kind(
+            command=shlex.join(["wavefill", *args.words]), gpu=str(bench.gpu),
+            versions={OURS: __version__} | installed, skipped=bench.skipped, rows=rows,
+        )  # fmt: skip
 
 
 def framed(results: Provenance, body: Sequence[str]) -> str:
@@ -96,6 +106,12 @@ def over_stock(label: str, rows: Sequence[Timed]) -> Iterator[str]:
     for name in dict.fromkeys(name for row in rows for name in row.us):
         if lacking := sum(name not in row.us for row in rows):
             yield f"{label}: {lacking} of those rows lack {name}, which may have been the fastest"
+
+
+def over_each_stock(label: str, rows: Sequence[Timed]) -> Iterator[str]:
+    for name in dict.fromkeys(name for row in rows for name in row.stock_us):
+        gains = (row.us[name] / row.us[OURS] for row in rows if name in row.us)
+        yield f"{label}, speed-up over {name}: {summarise(gains)}"
 
 
 def over_fixed_targets(label: str, rows: Sequence[Timed]) -> Iterator[str]:

@@ -1,40 +1,42 @@
 """`wavefill bench` on a GQA, MHA or MLA model."""
 
 import argparse
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from ...bench.dense.mixes import DEFAULT_MIXES, Mix, parse_mix
 from ...bench.dense.results import DenseResults, DenseRow, load_dense_results
+from ...bench.results import summarise
 from ...planner.dense.models import DenseModel
 from ...planner.layers import MAX_CONTEXT
 from ...settings import load_settings
-from ..options import refuse, wants_fp8
+from ..layers import dense_layers
+from ..options import refuse
 from ..table import format_table
 from . import common
 
-KINDS = ("full", "window")
 STOCK_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
 load = load_dense_results
 
 
-def measure(args: argparse.Namespace, model: DenseModel) -> DenseResults:
-    refuse(args, "is for DeepSeek-V4", "--no-tables", "--confine", "--as-sm120")
+def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResults]:
+    refuse(args, "is for sparse models", "--no-tables", "--confine", "--as-sm120")
     settings, mixes = load_settings(), _mixes(args)
-    layers = [layer for tp in args.tp or [1] for layer in model.layers(tp, wants_fp8(args))]
-    layers = common.chosen(args, layers)
+    layers = [layer for tp in args.tp or [1] for layer in dense_layers(args, model, tp)]
+    offered = common.rivals(args, STOCK_KERNELS, "a dense model")
     common.require_gpu()
 
     from ...bench.dense.measure import DenseBench
 
-    rivals = args.stock or [name for name in STOCK_KERNELS if name != "flashmla" or layers[0].mla]
+    rivals = args.stock or [name for name in offered if name != "flashmla" or layers[0].mla]
     bench = DenseBench(settings, rivals, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
     cases = [
         (mix.name, partial(bench.measure, layer, mix, args.sweep))
         for layer in layers
         for mix in mixes
     ]
-    return DenseResults(rows=common.measure_all(cases), **common.provenance(args, bench))
+    return common.measure_all(DenseResults, cases, args, bench)
 
 
 def report(results: DenseResults) -> str:
@@ -42,6 +44,8 @@ def report(results: DenseResults) -> str:
     for case in dict.fromkeys(row.case for row in results.rows):
         rows = [row for row in results.rows if row.case == case]
         lines += [*common.over_stock(case, rows), *common.over_fixed_targets(case, rows)]
+        if costs := [row.verify_cost for row in rows if row.verify_cost]:
+            lines.append(f"{case}, time over our one-token step: {summarise(costs)}")
     return common.framed(results, lines)
 
 
@@ -57,7 +61,7 @@ def _mixes(args: argparse.Namespace) -> list[Mix]:
         return list(args.mix)
     if not (args.batch or args.context or args.longest):
         return [*map(parse_mix, DEFAULT_MIXES)]
-    context, longest = common.contexts(args, args.context_limit or MAX_CONTEXT)
+    context, longest, _ = common.contexts(args, args.context_limit or MAX_CONTEXT)
 
     def name(batch: int) -> str:
         if batch == 1 or longest == context:
@@ -69,5 +73,8 @@ def _mixes(args: argparse.Namespace) -> list[Mix]:
 
 def _as_cells(row: DenseRow) -> dict[str, object]:
     cells: dict[str, object] = {"shape": row.case, "mix": row.mix, "CTAs": row.ctas}
+    cells |= common.time_cells(row)
+    if row.verify_cost:
+        cells |= {"one token": f"{row.one_token_us:.1f}", "cost": f"{row.verify_cost:.2f}x"}
     once_a_step = f"{row.packing_us:.1f}+{row.schedule_us:.1f}"
-    return cells | common.time_cells(row) | {"a step": once_a_step, "route when timed": row.route}
+    return cells | {"a step": once_a_step, "route when timed": row.route}

@@ -1,62 +1,77 @@
-"""`wavefill bench` on a DeepSeek-V4 model."""
+"""`wavefill bench` on the attention of a DeepSeek-V4 or DSA model."""
 
 import argparse
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from ...bench.results import OURS, Results, Row, load_results, summarise
-from ...errors import BadInput
-from ...planner.layers import LAYER_KINDS, Contexts
-from ...planner.models import Model
-from ...planner.tables.shelf import whole_shelf
+from ...planner.devices import SM90, Architecture
+from ...planner.layers import Layer
+from ...planner.models import DsaModel, SparseModel
 from ...settings import load_settings
+from ..layers import context_limit, sparse_layers
 from ..options import refuse
 from ..table import format_table
 from . import common
 
-KINDS = tuple(LAYER_KINDS.values())
-STOCK_KERNELS = ("flashmla", "flashinfer", "sglang_triton")
+# By layout. The first is SGLang's default on sm90.
+STOCK_KERNELS = {
+    "v4": ("flashmla", "flashinfer", "sglang_triton"),
+    "dsa": ("flashmla", "flashinfer"),
+    "dsa_bf16": ("fa3", "flashmla"),
+}
 load = load_results
 
 
-def measure(args: argparse.Namespace, model: Model) -> Results:
-    refuse(args, "is for dense models", "--mix", "--page-size", "--kv-cache-dtype")
-    if others := [name for name in args.stock or () if name not in STOCK_KERNELS]:
-        raise BadInput(f"--stock {','.join(others)} has no kernel for DeepSeek-V4")
+def stock_kernels(model: SparseModel) -> list[str]:
+    """On any of its layouts."""
+    layouts = ("dsa", "dsa_bf16") if isinstance(model, DsaModel) else ("v4",)
+    return list(dict.fromkeys(name for layout in layouts for name in STOCK_KERNELS[layout]))
+
+
+def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[Results]:
+    def layers_on(sm: Architecture) -> list[Layer]:
+        return [layer for tp in args.tp or [4] for layer in sparse_layers(args, model, tp, sm)]
+
+    refuse(args, "is for dense models", "--mix", "--page-size")
+    common.rivals(args, stock_kernels(model), f"the attention of {args.model}")
     if args.confine:
         refuse(args, "cannot be timed with --confine", "--stock")
-    settings, limit = load_settings(), args.context_limit or model.max_position_embeddings
-    contexts = Contexts(*common.contexts(args, limit))
-    layers = common.chosen(args, [x for tp in args.tp or [4] for x in model.layers(tp, limit)])
+    settings, contexts = load_settings(), common.contexts(args, context_limit(args, model))
+    layers_on(SM90)  # A bad option is named even where there is no GPU.
     common.require_gpu()
-
-    import triton
 
     from ...bench.sparse import SparseBench
     from ...bench.workload import Case
 
-    # A stock kernel plans for the whole card, so to confine it would be unfair.
-    rivals = () if args.confine else args.stock or STOCK_KERNELS
-    bench = SparseBench(settings, rivals, args.confine, bool(args.as_sm120))
+    bench = SparseBench(settings, (), args.confine, bool(args.as_sm120))
+    layers = layers_on(bench.gpu.architecture)
+    if not args.confine:  # A stock kernel plans for the whole card, which would be unfair to it.
+        bench.rivals = list(args.stock or STOCK_KERNELS[layers[0].layout])
     if not (args.no_tables or args.confine or args.as_sm120):
-        bench.shelf = whole_shelf(bench.gpu, triton.__version__, settings.tuned_dir)
+        bench.shelf = common.shelf_for(bench, settings)
     cases = [
-        (f"batch {batch}", partial(bench.measure, Case(layer, batch, contexts), args.sweep))
+        Case(layer, batch, contexts, args.draft_tokens)
         for layer in layers
         for batch in args.batch or common.BATCHES
     ]
-    return Results(rows=common.measure_all(cases), **common.provenance(args, bench))
+    sized = [(f"batch {case.batch}", partial(bench.measure, case, args.sweep)) for case in cases]
+    return common.measure_all(Results, sized, args, bench)
 
 
 def report(results: Results) -> str:
     lines = [format_table([_as_cells(row) for row in results.rows])]
-    for heads in sorted({row.heads for row in results.rows}):
-        rows = [row for row in results.rows if row.heads == heads]
-        lines += common.over_stock(f"{heads} heads", rows)
+    for heads, form in sorted({(row.heads, row.form) for row in results.rows}):
+        rows = [row for row in results.rows if (row.heads, row.form) == (heads, form)]
+        label = f"{heads} heads{form}"
+        lines += common.over_stock(label, rows)
+        if rows[0].layout:
+            lines += common.over_each_stock(label, rows)
         if swept := [row for row in rows if row.sweep]:
             gaps = (row.us[OURS] / min(trial.us for trial in row.sweep) for row in swept)
-            lines.append(f"{heads} heads, time over the sweep's best: {summarise(gaps)}")
-        lines += common.over_fixed_targets(f"{heads} heads", rows)
+            lines.append(f"{label}, time over the sweep's best: {summarise(gaps)}")
+        lines += common.over_fixed_targets(label, rows)
     return common.framed(results, lines)
 
 
@@ -67,7 +82,7 @@ def draw(results: Results, path: Path) -> None:
 
 
 def _as_cells(row: Row) -> dict[str, object]:
-    cells: dict[str, object] = {"layer": row.layer, "heads": row.heads, "batch": row.batch}
-    cells |= {"BLOCK_H": row.block_h, "NSPLIT": row.nsplit}
+    cells: dict[str, object] = {"layer": row.layer + row.form, "heads": row.heads}
+    cells |= {"batch": row.batch, "BLOCK_H": row.block_h, "NSPLIT": row.nsplit}
     cells |= {"launch": f"{row.variant} {row.cut.brief}"} if row.variant else {}
     return cells | common.time_cells(row) | {"route when timed": row.route}

@@ -3,14 +3,17 @@
 import argparse
 from dataclasses import asdict, replace
 
+from ...errors import BadInput
 from ...planner.dense.models import DenseModel
 from ...planner.devices import GPUS
 from ...planner.grid import MAX_NSPLIT
+from ...planner.indexer import KEY_BLOCKS, WARP_COUNTS
 from ...planner.models import load_model
 from ...planner.pins import Pins
 from ...planner.variants import BLOCK_HS
-from ...settings import load_settings
-from ..options import add_model_arguments, count, list_of, one_of, or_auto
+from ...settings import load_settings, unfit_indexer_pins
+from ..layers import KINDS
+from ..options import add_model_arguments, count, list_of, number_in, one_of, or_auto
 from . import dense, sparse
 
 
@@ -18,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", type=one_of(GPUS), required=True, help=", ".join(GPUS))
     parser.add_argument("--tp", type=count(), default=1, help="ranks that share the heads")
     parser.add_argument("--batch", type=list_of(count()), default="1,8,32,48,64,80,96,128,256")
+    parser.add_argument(
+        "--layer", type=list_of(one_of(KINDS)), help=f"{', '.join(KINDS)} (default: attention)"
+    )
     add_model_arguments(parser)
     parser.add_argument(
         "--triton", type=str.strip, help="whose tuned tables apply (default: the installed version)"
@@ -29,21 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what_ifs = {
         "--target-ctas": count(),
         "--nsplit": count(MAX_NSPLIT),
-        "--block-h": _block_h,
+        "--block-h": number_in(BLOCK_HS),
         "--ctas-per-sm": count(32),
         "--sm-count": count(),
+        "--indexer-block": number_in(KEY_BLOCKS),
+        "--indexer-warps": number_in(WARP_COUNTS),
     }
     for flag, parse in what_ifs.items():
         what_if.add_argument(flag, type=or_auto(parse), default=argparse.SUPPRESS)
 
 
-def _block_h(text: str) -> int:
-    return int(one_of([str(block_h) for block_h in BLOCK_HS])(text))
-
-
 def run(args: argparse.Namespace) -> None:
     settings, given = load_settings(), vars(args)
+    if "indexer_block" in given:
+        given["key_block"] = given["indexer_block"]
     pins = replace(settings.pins, **{name: given[name] for name in asdict(Pins()) if name in given})
+    if problem := unfit_indexer_pins(pins, "--indexer-block", "--indexer-warps"):
+        raise BadInput(problem)
     gpu = GPUS[args.gpu]
     gpu = replace(gpu, sms=given.get("sm_count", settings.sm_count) or gpu.sms)
     model = load_model(args.model)

@@ -1,9 +1,11 @@
 """What `wavefill plan` prints alike for every kernel family."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from ...planner.indexer import IndexerPlan
 from ...planner.layers import TYPICAL_CONTEXT
 from ...planner.pins import Pins
+from ...planner.plan import Plan
 from ..table import format_table
 
 
@@ -18,3 +20,23 @@ def print_plans(
     print(f"Times are predictions for {TYPICAL_CONTEXT} tokens of context, not measurements.")
     if str(pins):
         print(f"Pinned: {pins}.")
+
+
+def print_notes(
+    tables: str, by_kind: Sequence[tuple[str, Plan | IndexerPlan]], explain: bool
+) -> None:
+    print(f"Tables: {tables}.")
+    for kind, route in dict.fromkeys((kind, plan.route) for kind, plan in by_kind):
+        if not route.ours:
+            print(f"{kind} on stock: {route.reason}.")
+    for kind, plan in by_kind if explain else ():
+        print(f"\n{kind}: {plan.explain()}")
+
+
+def choice_as_json(plan: Plan | IndexerPlan) -> dict[str, object]:
+    return {
+        "table": plan.table,
+        "route": plan.route.name,
+        "reason": plan.route.reason,
+        "explanation": plan.explain(),
+    }

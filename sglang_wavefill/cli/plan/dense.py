@@ -10,14 +10,16 @@ from ...planner.dense.routing import choose_dense_route
 from ...planner.devices import Gpu
 from ...planner.pins import Pins
 from ...planner.routing import Route
+from ..layers import dense_layers
 from ..options import refuse, wants_fp8
 from .common import print_plans
 
 
 def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> None:
     refuse(args, "does not change a dense model's plan", "--context-limit", "--triton")
-    layers = model.layers(args.tp, wants_fp8(args))
-    route = choose_dense_route(gpu, layers, pins.force_ours)
+    layers = dense_layers(args, model, args.tp)
+    whole_model = model.layers(args.tp, wants_fp8(args), args.draft_tokens)
+    route = choose_dense_route(gpu, whole_model, pins.force_ours)
     plans = [plan_dense(gpu, layer, batch, pins) for layer in layers for batch in args.batch]
     if args.json:
         print(json.dumps([_as_json(gpu, plan, route) for plan in plans], indent=2))
@@ -34,7 +36,7 @@ def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> N
 
 def _as_json(gpu: Gpu, plan: DensePlan, route: Route) -> dict[str, Any]:
     layer = plan.layer
-    of_layer = ("heads", "kv_heads", "dim", "v_dim", "mla", "fp8", "window")
+    of_layer = ("heads", "kv_heads", "dim", "v_dim", "mla", "fp8", "window", "tokens")
     of_plan = (
         *("batch", "nsplit", "parts", "target_ctas", "pin_capped", "ctas", "sms", "ctas_per_sm"),
         *("waves", "utilization", "scratch_bytes"),

@@ -1,49 +1,69 @@
-"""`wavefill plan` on a DeepSeek-V4 model."""
+"""`wavefill plan` on a DeepSeek-V4 or DSA model."""
 
 import argparse
 import json
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ...planner.devices import Gpu
-from ...planner.models import Model
+from ...planner.indexer import plan_indexer
+from ...planner.models import DsaModel, SparseModel
 from ...planner.pins import Pins
 from ...planner.plan import Plan, cost_of_pins, plan_sparse
-from ...planner.tables.shelf import whole_shelf
+from ...planner.tables.shelf import Shelf, whole_shelf
+from ..layers import chosen_indexers, sparse_layers
 from ..options import refuse
-from .common import print_plans
+from . import indexer
+from .common import choice_as_json, print_notes, print_plans
+
+ROWS = {"v4": "", "dsa": " on FP8 rows", "dsa_bf16": " on bf16 rows"}
 
 
 def show(
-    args: argparse.Namespace, model: Model, gpu: Gpu, pins: Pins, tuned_dir: Path | None
+    args: argparse.Namespace, model: SparseModel, gpu: Gpu, pins: Pins, tuned_dir: Path | None
 ) -> None:
-    refuse(args, "is for dense models", "--kv-cache-dtype")
-    layers = model.layers(args.tp, args.context_limit)
-    cases = [(layer, batch) for layer in layers for batch in args.batch]
+    if isinstance(model, DsaModel):
+        refuse(args, "does not change a DSA model's plan", "--context-limit")
+    layers, tokens = sparse_layers(args, model, args.tp, gpu.architecture), args.draft_tokens
     triton = args.triton or metadata.version("triton").partition("+")[0]
     shelf = whole_shelf(gpu, triton, tuned_dir)
+    # Each verified token has index lists of its own, and so is planned as a request.
+    cases = [(layer, batch * tokens) for layer in layers for batch in args.batch]
     plans = [plan_sparse(gpu, *case, pins, tuned=shelf.find(*case)) for case in cases]
+    indexers = chosen_indexers(args, model)
+    scoring = [plan_indexer(gpu, each, n, pins, shelf) for each in indexers for n in args.batch]
     if args.json:
-        print(json.dumps([_as_json(plan) for plan in plans], indent=2))
+        objects = [*(_as_json(plan, tokens) for plan in plans), *map(indexer.as_json, scoring)]
+        print(json.dumps(objects, indent=2))
         return
-
-    costs = (cost_of_pins(gpu, layer, batch, pins) for layer, batch in cases)
-    heading = f"{args.model}, {layers[0].heads} heads per rank, on {gpu}"
-    print_plans(heading, [_as_row(plan) for plan in plans], pins, costs)
-    print(f"Tables: {shelf.describe(layers, pins)}.")
-    for route, kind in dict.fromkeys((p.route, p.grid.layer.kind) for p in plans):
-        if not route.ours:
-            print(f"{kind} on stock: {route.reason}.")
-    for plan in plans if args.explain else ():
-        print(f"\n{plan.grid.layer.kind}: {plan.explain()}")
+    if plans:
+        _print(args, plans, pins, shelf)
+    if plans and scoring:
+        print()
+    if scoring:
+        indexer.print_plans(args, scoring, pins, shelf)
 
 
-def _as_json(plan: Plan) -> dict[str, Any]:
+def _print(args: argparse.Namespace, plans: Sequence[Plan], pins: Pins, shelf: Shelf) -> None:
+    gpu, tokens = plans[0].gpu, args.draft_tokens
+    layers = list(dict.fromkeys(plan.grid.layer for plan in plans))
+    costs = (cost_of_pins(gpu, plan.grid.layer, plan.batch, pins) for plan in plans)
+    shape = f"{layers[0].heads} heads per rank{ROWS[layers[0].layout]}"
+    heading = f"{args.model}, {shape}{f', verify {tokens}' * (tokens > 1)}, on {gpu}"
+    print_plans(heading, [_as_row(plan, tokens) for plan in plans], pins, costs)
+    by_kind = [(plan.grid.layer.kind, plan) for plan in plans]
+    print_notes(shelf.describe(layers, pins), by_kind, args.explain)
+
+
+def _as_json(plan: Plan, tokens: int) -> dict[str, Any]:
     grid = plan.grid
     return {
         "layer": grid.layer.kind,
-        "batch": grid.batch,
+        "layout": grid.layer.layout,
+        "batch": grid.batch // tokens,
+        "tokens": tokens,
         "heads": grid.layer.heads,
         "variant": grid.variant.name,
         "block_h": grid.variant.block_h,
@@ -59,18 +79,15 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "utilization": plan.waves.utilization,
         "scratch_bytes": grid.scratch_bytes,
         "predicted_us": round(plan.cost.total_us, 2),
-        "table": plan.table,
-        "route": plan.route.name,
-        "reason": plan.route.reason,
-        "explanation": plan.explain(),
+        **choice_as_json(plan),
     }
 
 
-def _as_row(plan: Plan) -> dict[str, object]:
+def _as_row(plan: Plan, tokens: int) -> dict[str, object]:
     grid = plan.grid
     return {
         "layer": grid.layer.kind,
-        "batch": grid.batch,
+        "batch": grid.batch // tokens,
         "BLOCK_H": grid.variant.block_h,
         "NSPLIT": f"{grid.nsplit} (capped)" if plan.pin_capped else grid.nsplit,
         "TARGET_CTAS": plan.target_ctas,

@@ -70,9 +70,16 @@ class Entry(Race, frozen=True):
         )
 
 
+class IndexerTrial(BaseModel, frozen=True, extra="forbid"):
+    tiling: Tiling
+    us: dict[str, PositiveFloat]
+
+
 class IndexerEntry(Race, frozen=True):
     layer: Indexer
     tiling: Tiling
+    trials: list[IndexerTrial] = []
+    """Every tiling that was timed. A record for people: no plan reads it."""
 
     @property
     def launch(self) -> str:
@@ -82,4 +89,7 @@ class IndexerEntry(Race, frozen=True):
         return layer == self.layer
 
     def runs_on(self, sm: Architecture) -> bool:
-        return self.tiling in candidate_tilings(self.layer, sm)
+        """Any residency is right, so a table outlives a change in the kernel's footprint."""
+        residency = self.tiling.ctas_per_sm
+        fitting = (replace(t, ctas_per_sm=residency) for t in candidate_tilings(self.layer, sm))
+        return 1 <= residency <= sm.ctas and self.tiling in fitting

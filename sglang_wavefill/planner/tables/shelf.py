@@ -55,11 +55,12 @@ class Shelf:
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in found))
         served = {each.entry.layer.kind for each in found}
-        if missed := [layer.kind for layer in layers if layer.kind not in served]:
+        if missed := dict.fromkeys(layer.kind for layer in layers if layer.kind not in served):
             files += f", but none for {' or '.join(missed)} layers"
-        if pins.override_tables:
-            return f"pins override the tuned launches, so only routes come from {files}"
-        return f"{len(found)} tuned launches from {files}"
+        pinned = {Entry: pins.override_tables, IndexerEntry: bool(pins.of_indexer)}
+        if free := sum(not pinned[type(each.entry)] for each in found):
+            return f"{free} tuned launches from {files}"
+        return f"pins override the tuned launches, so only routes come from {files}"
 
     def _entries(self, layer: Layer | Indexer, batches: Iterable[int]) -> Iterator[Found]:
         return filter(None, (self._own(layer, batch) for batch in batches))

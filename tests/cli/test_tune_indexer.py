@@ -1,0 +1,101 @@
+"""`wavefill tune` on the indexer, on DSA and for a verify, with the real kernels."""
+
+import json
+
+import pytest
+
+from sglang_wavefill.bench import tuner
+from sglang_wavefill.bench.indexer import measure
+from sglang_wavefill.decode.indexer import scorer
+from sglang_wavefill.planner.indexer import Tiling
+from sglang_wavefill.planner.tables.table import read_table
+
+from .stand_ins import new_track
+
+INDEXER = "tune --layer indexer --context-limit 256 --batch 1"
+SLOW, FAST = Tiling(64, 4, 1), Tiling(128, 8, 1)
+
+
+@pytest.fixture
+def track(monkeypatch, tmp_path):
+    track = new_track(monkeypatch)
+    track.ours = lambda launch: 5.0 if launch and launch.key_block == FAST.key_block else 9.0
+    monkeypatch.setattr(measure, "candidate_tilings", lambda *_: [SLOW, FAST])
+    monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
+    return track
+
+
+def planned(wavefill, options):
+    return json.loads(wavefill(f"plan --gpu h100 --batch 1 --json {options}").out)
+
+
+def test_every_tiling_is_recorded_and_the_fastest_is_planned(wavefill, track, tmp_path):
+    assert "1 raced now, 0 to stock" in wavefill(INDEXER).out
+    (path,) = tmp_path.glob("*-indexer-64-heads.json")
+    (entry,) = read_table(path).indexer_entries
+    assert [(trial.tiling, trial.us["long"]) for trial in entry.trials] == [(SLOW, 9), (FAST, 5)]
+    (plan,) = planned(wavefill, "--layer indexer")
+    assert (plan["key_block"], plan["warps"], plan["table"]) == (128, 8, str(path))
+    assert plan["reason"] == "faster than deepgemm when tuned"
+    assert "0 raced now" in wavefill(INDEXER).out
+
+
+def test_a_faster_stock_indexer_takes_only_the_steps_that_it_won(wavefill, track):
+    track.us["tilelang"] = 4.0
+    assert "1 to stock" in wavefill(f"{INDEXER} --stock tilelang --draft-tokens 2").out
+    (verify,), (decode,) = (
+        planned(wavefill, f"--layer indexer --draft-tokens {n}") for n in (2, 1)
+    )
+    assert verify["reason"] == "tilelang was faster when tuned" and decode["table"] is None
+
+
+@pytest.mark.parametrize(("wrong", "status"), [({FAST.warps}, 0), ({SLOW.warps, FAST.warps}, 1)])
+def test_a_wrong_tiling_wins_nothing(wavefill, track, tmp_path, monkeypatch, wrong, status):
+    launch = scorer.launch_indexer
+
+    def spoilt(call, out, how):
+        launch(call, out, how)
+        out *= 2 if how.warps in wrong else 1
+
+    monkeypatch.setattr(scorer, "launch_indexer", spoilt)
+    done = wavefill(INDEXER)
+    assert done.status == status and "our kernel is wrong by 1" in done.err
+    saved = [e.tiling for path in tmp_path.iterdir() for e in read_table(path).indexer_entries]
+    assert saved == [SLOW] * (1 - status)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "stock"), [("fp8", "dsa", "flashmla"), ("auto", "dsa-bf16", "fa3")]
+)
+def test_dsa_and_its_indexer_get_a_table_each(
+    wavefill, track, tmp_path, monkeypatch, dtype, name, stock
+):
+    monkeypatch.setattr(tuner, "IN_HEAT", 1)
+    config = {"model_type": "deepseek_v32", "num_attention_heads": 4, "kv_lora_rank": 512}
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(json.dumps(config | {"index_topk": 32, "index_n_heads": 8}))
+    options = f"--model {model} --kv-cache-dtype {dtype} --layer dsa,indexer --draft-tokens 2"
+    track.us[stock] = 1.0
+    done = wavefill(f"tune {options} --tp 1 --batch 1 --context-limit 64 --json")
+    attention, indexer = json.loads(done.out)
+    assert attention["file"].endswith(f"-{name}-4-heads.json"), done.err
+    assert [entry.batch for entry in read_table(tmp_path / attention["file"]).entries] == [2]
+    assert [(plan["table"], plan["reason"]) for plan in planned(wavefill, options)] == [
+        (attention["file"], f"{stock} was faster when tuned"),
+        (indexer["file"], "faster than deepgemm when tuned"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("--stock deepgemm", "--stock takes one of flashmla"),
+        ("--layer indexer --stock flashmla", "--stock takes one of deepgemm"),
+        ("--layer c4,indexer --stock deepgemm,tilelang", "and one of deepgemm"),
+        ("--batch 2000 --draft-tokens 4", "--batch times --draft-tokens"),
+        ("--model llama-3-8b --draft-tokens 4", "is dense"),
+    ],
+)
+def test_a_bad_option_is_named(wavefill, options, named):
+    done = wavefill(f"tune {options}")
+    assert (done.status, done.out) == (2, "") and named in done.err
