@@ -22,6 +22,9 @@ _WORDS = {
     (DECODE_FLAG,): None,
     ("--prefill-attention-backend",): None,
     ("--dsv4-attn-backend",): "auto",
+    ("--dsa-prefill-backend", "--nsa-prefill-backend"): None,
+    ("--dsa-decode-backend", "--nsa-decode-backend"): None,
+    ("--dsa-topk-backend",): "sgl-kernel",
     ("--dtype",): "auto",
     ("--kv-cache-dtype",): "auto",
     ("--speculative-algorithm",): None,
@@ -45,12 +48,14 @@ _COUNTS = {
     ("--max-running-requests",): None,
     ("--cuda-graph-max-bs-decode", "--cuda-graph-max-bs"): None,
     ("--speculative-eagle-topk",): None,
+    ("--speculative-num-draft-tokens",): None,
     ("--port",): None,
 }
 _SWITCHES = (
     *("--enable-dp-attention", "--enable-cp-decode-attn-tp", "--enable-prefill-cp", "--use-ray"),
     *("--enable-deterministic-inference", "--enable-two-batch-overlap", "--enable-unified-memory"),
-    *("--enable-nvidia-megakernel", "--speculative-adaptive"),
+    *("--enable-nvidia-megakernel", "--speculative-adaptive", "--enable-hisparse"),
+    "--enable-deepseek-v4-fp4-indexer",
 )
 
 

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from ..errors import BadInput
 from ..json_files import read_record
 from ..planner.dense.models import DenseModel
-from ..planner.models import Model, load_model
+from ..planner.models import SparseModel, load_model
 
 
 class _Quantisation(BaseModel):
@@ -44,6 +44,8 @@ class _Config(BaseModel):
     max_position_embeddings: int | None = None
     is_encoder_decoder: bool = False
     attention_chunk_size: int | None = None
+    index_kpool: int = 1
+    learnable_sink: bool = False
     quantization_config: _Quantisation | None = None
     text_config: "_Config | None" = None
 
@@ -51,7 +53,7 @@ class _Config(BaseModel):
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    model: Model | DenseModel
+    model: SparseModel | DenseModel
     config: _Config
     """Empty for a preset."""
     quantisation: _Quantisation | None

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..engines.sglang.modes import EAGLE_FAMILY
 from ..errors import BadInput
 
 # Those that SGLang captures by default.
@@ -37,6 +38,8 @@ def captured_batches(args: argparse.Namespace, is_v4: bool) -> list[int]:
 def with_draft_defaults(args: argparse.Namespace, architecture: str) -> argparse.Namespace:
     """Fills in what SGLang chooses for EAGLE's family. Adaptive speculation starts from these."""
     algorithm = (args.speculative_algorithm or "").upper()
+    if algorithm not in EAGLE_FAMILY:
+        return argparse.Namespace(**vars(args) | {"speculative_algorithm": algorithm})
     steps, topk = args.speculative_num_steps, args.speculative_eagle_topk
     if args.speculative_adaptive and algorithm != "STANDALONE":
         topk = topk or 1
@@ -46,6 +49,15 @@ def with_draft_defaults(args: argparse.Namespace, architecture: str) -> argparse
     chosen = {"speculative_algorithm": algorithm, "speculative_eagle_topk": topk}
     if topk == 1:
         chosen["speculative_num_draft_tokens"] = steps + 1
+    return argparse.Namespace(**vars(args) | chosen)
+
+
+def with_sparse_context_parallelism(args: argparse.Namespace) -> argparse.Namespace:
+    """For V4 and DSA, `--enable-prefill-cp` spreads each request over a whole attention group."""
+    if not args.enable_prefill_cp or args.attn_cp_size > 1:
+        return args
+    groups = max(args.dp_size, args.attn_dp_size)
+    chosen = {"attn_dp_size": groups, "attn_cp_size": max(args.tp_size // groups, 1)}
     return argparse.Namespace(**vars(args) | chosen)
 
 

@@ -67,7 +67,7 @@ def test_a_ranks_heads_follow_the_parallelism(check, words, heads):
 @pytest.mark.parametrize(
     ("model", "words", "said"),
     [
-        ("deepseek-v4-flash", "--tp 2", "unmeasured GPU, and 32 heads or more"),
+        ("deepseek-v4-flash", "--tp 2 --enable-deepseek-v4-fp4", "unmeasured GPU, and 32 heads"),
         ("deepseek-v4-flash", "--tp 4 --enable-deterministic-inference", "deterministic"),
         ("deepseek-v4-flash", "--tp 4 --dtype float16", "not bfloat16"),
         ("deepseek-v4-flash", "--tp 4 --use-ray", "Ray"),

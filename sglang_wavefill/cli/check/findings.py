@@ -45,5 +45,12 @@ class Findings(BaseModel):
         return "\n".join([*lines, passed if self.ok else "The check failed."])
 
 
+def adaptive_warning(drafts: int) -> str:
+    return (
+        f"adaptive speculation is checked at {drafts} draft tokens. "
+        "Each other number has its own route, scratch and index lists"
+    )
+
+
 def _span(first: int, last: int) -> str:
     return f"{first} to {last}" if last > first else str(first)

@@ -25,6 +25,7 @@ from ...serving.arguments import (
     wavefill_flags,
 )
 from ...serving.checkpoint import read_checkpoint
+from ...serving.engine import installed_release
 from ...serving.launch import read_launch
 from ...serving.scope import UNKNOWN, Launch
 from ...serving.secrets import redacted
@@ -72,9 +73,7 @@ def check_offline(args: argparse.Namespace) -> None:
 
 
 def _check_release(found: Findings) -> None:
-    try:
-        release = metadata.version("sglang")
-    except metadata.PackageNotFoundError:
+    if not (release := installed_release()):
         found.warnings.append("SGLang is not installed beside this wavefill, so was not checked")
         return
     found.facts["engine"] = f"SGLang {release}"

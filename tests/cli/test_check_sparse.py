@@ -1,0 +1,153 @@
+"""What `wavefill check` foresees of DSA, the indexer, and a sparse model's speculation."""
+
+import json
+
+import pytest
+
+from sglang_wavefill.cli.check import sparse
+from sglang_wavefill.engines.sglang.sparse import indexers
+from sglang_wavefill.planner.routing import Route
+
+from .test_check import V4, check  # noqa: F401
+
+DSA = {
+    "model_type": "deepseek_v32", "num_attention_heads": 128, "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64, "index_topk": 2048,
+}  # fmt: skip
+MTP = "--speculative-algorithm EAGLE"
+ON_SM120 = "--kv-cache-dtype fp8_e4m3 --dsa-decode-backend flashmla_kv"
+
+
+@pytest.fixture
+def foresee(check, tmp_path):  # noqa: F811
+    def run(model, words="", gpu="h100", **options):
+        if isinstance(model, dict):
+            (tmp_path / "config.json").write_text(json.dumps(model))
+            model = tmp_path
+        return check(f"--gpu {gpu} --model {model} -- {words}", **options)
+
+    return run
+
+
+def routes(found, kind):
+    return [(each["route"], *each["batches"]) for each in found["layers"] if each["layer"] == kind]
+
+
+def indexer_wins(patch, rule):
+    for module in (sparse, indexers):
+        patch.setattr(module, "choose_indexer_route", lambda _, *a: Route(rule(*a[:2]), "a rule"))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "model", "words", "heads", "rows"),
+    [
+        ("h100", "deepseek-v3.2", "", 16, "bf16 rows, in place of fa3"),
+        ("h100", DSA, "--kv-cache-dtype fp8_e4m3", 16, "FP8 rows, in place of flashmla_kv"),
+        ("h100", "glm-5", "--nsa-decode-backend tilelang", 8, "bf16 rows, in place of tilelang"),
+        ("h100", "glm-5", "--enable-prefill-cp", 64, "bf16 rows, in place of fa3"),
+        ("rtx-pro-6000", "glm-5", "", 8, "FP8 rows, in place of flashinfer_sparse_mla"),
+    ],
+)
+def test_a_dsa_model_gets_sglangs_own_cache(foresee, monkeypatch, gpu, model, words, heads, rows):
+    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
+    found = foresee(model, f"--tp 8 {words}", gpu)
+    assert found["ok"] and found["facts"]["attention"].startswith(f"{heads} heads")
+    assert found["facts"]["attention"].endswith(rows)
+    assert routes(found, "dsa") == routes(found, "indexer") == [("ours", 1, 512)]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "changes", "words", "said"),
+    [
+        ("rtx-5090", {}, "", "unscaled FP8 rows"),
+        ("rtx-5090", {}, ON_SM120, "trtllm for prefill"),
+        ("rtx-5090", {}, "--kv-cache-dtype bf16", "--dsa-decode-backend trtllm"),
+        ("h100", {}, "--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
+        ("h100", {}, "--dtype float16", "not bfloat16"),
+        ("h100", {}, "--enable-hisparse", "HiSparse"),
+        ("h100", {}, "--dcp-size 2", "decode context parallelism"),
+        ("h100", {}, "--dsa-topk-backend flashinfer", "unfused top-k"),
+        ("h100", {}, "--attention-backend fa3", "not fa3"),
+        ("h100", {}, "--prefill-attention-backend fa3", "does not choose dsa"),
+        ("h100", {}, f"--attention-backend dsa --prefill-att fa3 {MTP}", "prefill backend, fa3"),
+        ("h100", {"index_kpool": 4}, "", "pooled indexer"),
+        ("h100", {"learnable_sink": True}, "", "sinks"),
+        ("h100", {"kv_lora_rank": 256}, "", "dimensions are (256, 64)"),
+    ],
+)
+def test_a_dsa_server_that_would_keep_stock_fails(foresee, monkeypatch, gpu, changes, words, said):
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
+    (problem,) = foresee(DSA | changes, f"--tp 8 {words}", gpu)["problems"]
+    assert said in problem and "would keep stock" in problem
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "variable", "said"),
+    [
+        (V4, "--enable-deepseek-v4-fp4-indexer", "UNRELATED", "FP4"),
+        (V4, "", "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "PyTorch"),
+        (DSA | {"index_n_heads": 128}, "", "UNRELATED", "128 heads"),
+    ],
+)
+def test_other_indexers_stay_stock_even_under_strict(
+    foresee, monkeypatch, model, words, variable, said
+):
+    for name in (variable, "SGLANG_WAVEFILL_STRICT"):
+        monkeypatch.setenv(name, "1")
+    found = foresee(model, f"--tp 8 {words}")
+    last = found["layers"][-1]
+    assert found["ok"] and (last["layer"], last["route"]) == ("indexer", "stock")
+    assert said in last["reason"]
+
+
+@pytest.mark.parametrize(("release", "route"), [("0.5.17", "ours"), ("1.0.1", "stock")])
+def test_only_later_releases_let_sm120_turn_tilelang_off(foresee, monkeypatch, release, route):
+    monkeypatch.setenv("SGLANG_OPT_USE_TILELANG_INDEXER", "false")
+    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
+    found = foresee(V4, "--tp 4", "rtx-pro-6000", sglang=release)
+    assert routes(found, "indexer") == [(route, 1, 256)]
+
+
+def test_the_indexer_alone_is_enough_to_pass(foresee, monkeypatch):
+    indexer_wins(monkeypatch, lambda _, batch: batch > 64)
+    found = foresee("deepseek-v4-flash", "--tp 2", "rtx-pro-6000")
+    assert found["ok"] and any("only the indexer is ours" in each for each in found["warnings"])
+    assert routes(found, "c4") == [("stock", 1, 256)]
+    assert routes(found, "indexer") == [("stock", 1, 64), ("ours", 72, 256)]
+    (problem,) = foresee(V4, "--tp 2 --cuda-graph-max-bs 64", "rtx-pro-6000")["problems"]
+    assert "at each batch size that is captured" in problem
+
+
+def test_a_v4_model_without_c4_layers_has_no_indexer(foresee):
+    found = foresee(V4 | {"compress_ratios": [0, 128]}, "--tp 8")
+    assert {each["layer"] for each in found["layers"]} == {"swa", "c128"}
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "words", "tokens", "most"),
+    [
+        ("deepseek-v4-flash", "c4", MTP, 4, 256),
+        (V4, "c4", "--speculative-algorithm DSPARK --speculative-num-draft-tokens 6", 6, 256),
+        ("glm-5", "dsa", f"{MTP} --speculative-num-steps 1 --speculative-eagle-topk 1", 2, 48),
+    ],
+)
+def test_verifying_routes_attention_by_rows_and_the_indexer_by_requests(
+    foresee, monkeypatch, model, kind, words, tokens, most
+):
+    monkeypatch.setattr(sparse, "choose_route", lambda *a: Route(a[2] <= 24, "a rule"))
+    indexer_wins(monkeypatch, lambda indexer, batch: indexer.tokens == tokens and batch <= 24)
+    found = foresee(model, f"--tp 8 {words}")
+    assert found["ok"] and found["facts"]["attention"].endswith(f"verify {tokens}")
+    assert routes(found, kind)[0] == ("ours", 1, 24 // tokens)
+    assert routes(found, "indexer") == [("ours", 1, 24), ("stock", 26, most)]
+
+
+def test_ragged_verifying_routes_the_indexer_by_rows(foresee, monkeypatch):
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
+    indexer_wins(monkeypatch, lambda indexer, batch: indexer.tokens == 1 and batch <= 24)
+    assert routes(foresee(V4, f"--tp 8 {MTP}"), "indexer")[0] == ("ours", 1, 6)
+
+
+def test_a_draft_count_that_is_not_known_is_asked_for(foresee):
+    warnings = foresee(V4, "--tp 8 --speculative-algorithm DSPARK")["warnings"]
+    assert any("give --speculative-num-draft-tokens" in each for each in warnings)
