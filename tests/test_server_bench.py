@@ -1,19 +1,55 @@
-"""The server benchmark's saved file, against servers that only report rates."""
+"""The server benchmark's saved file, flags and shim, against stand-ins for servers."""
 
 import gzip
 import json
+import subprocess
 import sys
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from sglang_wavefill.kernels.dense.call import DenseCall
+from sglang_wavefill.kernels.sparse.cache import SparseCache
 from tests.helpers import ROOT
 
 
 @pytest.fixture(autouse=True)
 def scripts(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/server_bench")
+
+
+@pytest.fixture
+def options(monkeypatch, tmp_path):
+    from options import parse_options
+
+    def parse(words):
+        monkeypatch.setattr(sys, "argv", f"x {words} --work {tmp_path} --save out".split())
+        return parse_options("", timed=True)
+
+    return parse
+
+
+@pytest.fixture
+def start(monkeypatch, options):
+    """A `Server` whose process is a line of Python."""
+    import server
+
+    def run(words, program="pass", ours=False, **shape):
+        def launch(command, **how):
+            launched.update(command=" ".join(command), environment=how["env"])
+            return popen([sys.executable, "-c", program], **how)
+
+        launched = {}
+        monkeypatch.setattr(subprocess, "Popen", launch)
+        monkeypatch.setattr(server.signal, "signal", lambda *_: None)
+        arm = server.Server(options(words), "arm", ours=ours, batches=[4], tokens=4_096, **shape)
+        return arm, SimpleNamespace(**launched)
+
+    popen = subprocess.Popen
+    return run
 
 
 def test_v4_throughput_keeps_its_keys_and_profiles_each_fall(monkeypatch, tmp_path):
@@ -26,7 +62,7 @@ def test_v4_throughput_keeps_its_keys_and_profiles_each_fall(monkeypatch, tmp_pa
                 flags="",
                 wait_until_ready=list,
                 generate=lambda *_: None,
-                lines=lambda _: [],
+                reports=list,
             )
         )
 
@@ -55,3 +91,137 @@ def test_a_profile_counts_only_whole_replays(tmp_path):
     trace = tmp_path / "trace.json.gz"
     trace.write_bytes(gzip.compress(json.dumps({"traceEvents": [*events, {"ph": "M"}]}).encode()))
     assert summarise_trace(trace) == {"step_us": 5, "kernel_us": {"b": 4, "a": 3}}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--heads 16 --context 32768 --skip-prefill",
+        "--model deepseek-v3.2 --speculate",
+        "--model llama-3-8b --speculate",
+    ],
+)
+def test_the_arms_differ_only_in_the_backend(start, words):
+    (stock, theirs), (ours, mine) = (start(words, ours=ours) for ours in (False, True))
+    with stock, ours:
+        assert ours.flags == f"--attention-backend wavefill {stock.flags}"
+        assert mine.environment == theirs.environment
+
+
+def test_only_a_check_has_its_drafts_accepted(start, tmp_path):
+    for accept in (False, True):
+        server, launched = start("--model llama-3-8b --speculate", accept_drafts=accept)
+        with server:
+            assert ("SGLANG_SIMULATE_ACC_LEN" in launched.environment) == accept
+    assert f"--speculative-draft-model-path {tmp_path}/arm/draft" in launched.command
+    draft = json.loads((tmp_path / "arm/draft/config.json").read_text())
+    assert (draft["architectures"], draft["num_hidden_layers"]) == (["LlamaForCausalLMEagle"], 1)
+
+
+@pytest.mark.parametrize(
+    "words", ["mixtral --speculate", "llama-3-8b --skip-prefill", "mixtral --bf16-cache"]
+)
+def test_options_that_a_model_lacks_are_refused(options, words):
+    with pytest.raises(SystemExit):
+        options(f"--model {words}")
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("print('out of memory')", r"(?s)did not start\. .*out of memory"),
+        ("import time; time.sleep(60)", "did not start in 0 s"),
+    ],
+)
+def test_a_failed_start_shows_its_log(start, program, message):
+    server, _ = start(f"--heads 64 --timeout {0 if 'sleep' in program else 60}", program)
+    with server, pytest.raises(RuntimeError, match=message):
+        server.wait_until_ready()
+
+
+def test_one_failure_does_not_wait_for_the_other_servers():
+    from server import on_each
+
+    stopped = threading.Event()
+    with pytest.raises(ZeroDivisionError):
+        on_each(lambda job: job(), {"slow": stopped.wait, "failing": lambda: 1 / 0})
+    stopped.set()
+
+
+def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
+    from server_shim import misread_keys, skip_keys
+
+    slots, lengths = torch.arange(80, dtype=torch.int32), torch.tensor([40, 40])
+    for layout, kept in (("v4", 16), ("dsa", 40)):
+        cache = SparseCache(torch.empty(0), 1, slots.view(2, 40), lengths, layout)
+        (*_, (broken,), rest), named = skip_keys(None, None, None, [cache], "rest", q_rope="rope")
+        assert int((broken.indices[:, : broken.lengths[0]] >= 0).sum()) == kept
+        assert (rest, named) == ("rest", {"q_rope": "rope"})
+
+    call = DenseCall(None, None, None, None, torch.tensor([0, 5, 45]), slots, 1.0)
+    (*_, broken), _ = misread_keys(None, None, call)
+    assert broken.indices[:45].tolist() == [0] * 5 + [*range(5, 13)] + [5] * 32
+    assert slots.tolist() == [*range(80)]
+
+
+@pytest.mark.parametrize(
+    ("words", "gaps", "status"),
+    [
+        ("--heads 16", {"broken": 9}, 0),
+        ("--heads 16", {"wavefill": 9, "broken": 9}, 1),
+        ("--heads 16", {}, 1),
+        ("--heads 16 --context 4096", {"broken": 9}, 1),
+        ("--heads 16 --context 4096", {"broken": 9, "broken-indexer": 9}, 0),
+        ("--model llama-3-8b --context 4096", {"broken": 9}, 0),
+    ],
+)
+def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, words, gaps, status):
+    import logprobs
+
+    def server(_, arm, **__):
+        return nullcontext(SimpleNamespace(gap=gaps.get(arm, 1), flags="", reports=list))
+
+    def decode(server, context):
+        return {logprobs.SMALL: 0, logprobs.LARGE: server.gap}
+
+    args = options(words)
+    args.save = tmp_path / "out.json"
+    monkeypatch.setattr(logprobs, "parse_options", lambda _: args)
+    monkeypatch.setattr(logprobs, "Server", server)
+    monkeypatch.setattr(logprobs, "decode", decode)
+    monkeypatch.setattr(logprobs, "step_gaps", lambda ours, theirs: [abs(ours - theirs)])
+    monkeypatch.setattr(logprobs, "provenance", lambda _: {})
+    assert logprobs.main() == status
+
+
+def test_long_prompts_share_all_but_their_ends():
+    from logprobs import CONTEXT, mixed_prompts
+
+    short, first, second, *_ = mixed_prompts(32_768)
+    assert (len(short), len(first), len(second)) == (5, 32_768, 32_768)
+    assert first[:-CONTEXT] == second[:-CONTEXT]
+    assert [first[-CONTEXT:], second[-CONTEXT:]] == mixed_prompts(CONTEXT)[1:3]
+    assert first[-CONTEXT] != second[-CONTEXT]
+
+
+def test_filled_caches_hold_keys_of_unit_scale():
+    from random_caches import FP8, fill_dsa, fill_v4
+
+    def std(data, scale):
+        return float((data.view(FP8).float() * scale).std())
+
+    torch.manual_seed(0)
+    v4, index = (torch.zeros(3, size, dtype=torch.uint8) for size in (37_440, 8_448))
+    dsa = torch.zeros(3 * 64, 1, 656, dtype=torch.uint8)
+    fill_v4(None, SimpleNamespace(page_size=64, kv_buffer=[v4]))
+    bf16 = torch.zeros(3 * 64, 1, 576, dtype=torch.bfloat16)
+    pool = SimpleNamespace(page_size=64, kv_buffer=[dsa, bf16], index_k_with_scale_buffer=[index])
+    fill_dsa(None, pool)
+    stds = [
+        std(v4[:, 576 : 576 + 448], 2.0 ** (v4[:, 576 * 64 + 8, None].float() - 127)),
+        std(dsa[..., :512], dsa[..., 512:516].view(torch.float32)),
+        std(index[:, :8_192], index[:, -4:].view(torch.float32)),
+        float(dsa[..., 528:].view(torch.bfloat16).std()),
+        float(bf16.std()),
+    ]
+    assert stds == pytest.approx([1] * 5, abs=0.1)

@@ -7,7 +7,8 @@ Exits 1 if a layer's worst request differs by more than two kernels' tolerances.
 import json
 import sys
 
-from server import Server, parse_options, prompts, provenance
+from options import parse_options
+from server import Server, prompts, provenance
 
 from sglang_wavefill.decode.verdict import TOLERANCE
 
@@ -23,7 +24,7 @@ def main() -> int:
         "batches": [len(inputs)],
         "graphs": [GRAPHED],
         "tokens": max(LENGTHS),
-        "layers": LAYERS,
+        "layers": args.layers or LAYERS,
     }
     with Server(args, "audit", ours=True, shim="seed audit", route="ours", **shape) as server:
         server.wait_until_ready()

@@ -5,23 +5,32 @@ import json
 import shutil
 from pathlib import Path
 
-from models import DENSE, Config, dense_config, v4_config
+from models import EAGLE, NAMED, Config, named_config, v4_config
+
+DRAFT = "draft"
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("--heads", type=int, choices=(16, 64), help="of a V4-Flash rank")
-    model.add_argument("--model", choices=DENSE, help="a dense model instead")
+    model.add_argument("--model", choices=NAMED, help="a dense or DSA model instead")
+    parser.add_argument("--speculate", action="store_true", help="with EAGLE or MTP chain drafts")
 
 
 def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> Config:
-    config = dense_config(args.model, layers) if args.model else v4_config(args.heads, layers)
+    config = named_config(args.model, layers) if args.model else v4_config(args.heads, layers)
+    if args.speculate and args.model in EAGLE:
+        (folder / DRAFT).mkdir(parents=True, exist_ok=True)
+        (folder / DRAFT / "config.json").write_text(json.dumps(config | EAGLE[args.model]))
+    elif args.speculate:
+        config["num_nextn_predict_layers"] = 1
     # An entry point that only this folder holds, so that the shim is never installed.
     record = folder / "server_shim-0.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
     (record / "entry_points.txt").write_text("[sglang.srt.plugins]\nshim = server_shim:register\n")
-    shutil.copy(Path(__file__).with_name("server_shim.py"), folder)
+    for module in ("server_shim.py", "random_caches.py"):
+        shutil.copy(Path(__file__).with_name(module), folder)
     (folder / "config.json").write_text(json.dumps(config))
     return config
 

@@ -3,17 +3,25 @@
 Each arm decodes the same prompts in large batches and in small ones. Every comparison crosses
 batch sizes, so stock against stock is the noise that an operator already accepts. Exits 1 unless
 our arm is within that noise and an arm with a broken kernel is not.
+
+With a longer --context, the prompts share all but their last tokens, so that one prefill and one
+copy serve them all. A sparse model then gets a second arm that must fail, with a broken indexer.
+
+With --speculate, SGLang is told to accept every draft. It would reject nearly all of a random
+model's, and only the first row of a verify step would ever reach an answer.
 """
 
 import argparse
 import json
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from server import Server, parse_options, prompts, provenance
+from models import DENSE
+from options import parse_options
+from server import Server, on_each, prompts, provenance
 
 SMALL, LARGE = 4, 64
 LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
@@ -25,12 +33,25 @@ ARMS: dict[str, dict[str, Any]] = {
     "wavefill": {"ours": True, "shim": "seed", "route": "ours"},
     "broken": {"ours": True, "shim": "seed break", "route": "ours"},
 }
+BROKEN_INDEXER = {"ours": True, "shim": "seed invert", "route": "ours"}
 
 
-def decode(server: Server) -> dict[int, list[Any]]:
+def shared_tokens(context: int) -> int:
+    return max(context - CONTEXT, 0)
+
+
+def mixed_prompts(context: int) -> list[list[int]]:
+    """Short ones too: they leave the window, the top-k and the C128 list partly empty."""
+    shared = prompts(1, shared_tokens(context), seed=1)[0]
+    own = prompts(LARGE, context - len(shared))
+    return [shared + p if i % 4 else p[: 5 + 9 * i] for i, p in enumerate(own)]
+
+
+def decode(server: Server, context: int) -> dict[int, list[Any]]:
     server.wait_until_ready()
-    # Short prompts too: they leave the window, the top-k and the C128 list partly empty.
-    inputs = [p[: CONTEXT if i % 4 else 5 + 9 * i] for i, p in enumerate(prompts(LARGE, CONTEXT))]
+    inputs = mixed_prompts(context)
+    if shared := shared_tokens(context):
+        server.generate([inputs[1][: shared + 1]], 1)
     server.generate(inputs, 1)  # Prefill once, so that all runs share the cached prefixes.
     options = {"return_logprob": True, "token_ids_logprob": PROBED_TOKENS}
     return {
@@ -57,18 +78,27 @@ def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
 
 def main() -> int:
     args = parse_options(__doc__)
-
-    shape = {"batches": (SMALL, LARGE), "layers": LAYERS, "tokens": CONTEXT + NEW_TOKENS}
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+    context = args.context or CONTEXT
+    shared = shared_tokens(context)
+    shape = {
+        "batches": (SMALL, LARGE),
+        "layers": args.layers or LAYERS,
+        "tokens": context - shared + shared // LARGE + NEW_TOKENS,
+        "accept_drafts": True,
+    }
+    chosen = dict(ARMS)
+    if shared and args.model not in DENSE:
+        chosen["broken-indexer"] = BROKEN_INDEXER
+    with ExitStack() as stack:
         servers = {
             name: stack.enter_context(Server(args, name, **shape, **arm))
-            for name, arm in ARMS.items()
+            for name, arm in chosen.items()
         }
         if args.control:  # It shows how far two stock kernels differ, and decides nothing.
             other = argparse.Namespace(**vars(args) | {"stock": args.control})
             control = Server(other, args.control, **shape, **ARMS["stock"])
             servers[args.control] = stack.enter_context(control)
-        runs = dict(zip(servers, pool.map(decode, servers.values()), strict=True))
+        runs = on_each(partial(decode, context=context), servers)
 
     arms = {}
     for name, run in runs.items():
@@ -85,9 +115,13 @@ def main() -> int:
         )
         print(name, arms[name])
     record = {"flags": servers["wavefill"].flags, "arms": arms}
-    record["log"] = servers["wavefill"].lines("wavefill active")
+    record["log"] = servers["wavefill"].reports()
+    if args.speculate:
+        answers = runs["wavefill"][LARGE]
+        record["verify_steps"] = statistics.fmean(a["spec_verify_ct"] for a in answers)
     args.save.write_text(json.dumps(provenance(args) | record, indent=1) + "\n")
-    return 0 if arms["wavefill"]["agrees"] and not arms["broken"]["agrees"] else 1
+    unnoticed = any(arm["agrees"] for name, arm in arms.items() if name.startswith("broken"))
+    return 0 if arms["wavefill"]["agrees"] and not unnoticed else 1
 
 
 if __name__ == "__main__":

@@ -40,10 +40,37 @@ DENSE: dict[str, Config] = {
         "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512,
     },
 }  # fmt: skip
+# A TP8 rank. Its MLPs are dense, and as wide as that rank's share of a token's nine experts.
+DSA: dict[str, Config] = {
+    "deepseek-v3.2": {
+        "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32",
+        "num_hidden_layers": 61, "hidden_size": 7_168, "vocab_size": 32_768,
+        "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 1_536,
+        "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+        "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2_048,
+        "intermediate_size": 2_304, "first_k_dense_replace": 61, "moe_layer_freq": 1,
+        # Only the MTP layer has experts.
+        "num_nextn_predict_layers": 1, "moe_intermediate_size": 256, "n_routed_experts": 32,
+        "n_shared_experts": 1, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1,
+        "norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc", "max_position_embeddings": 163_840, "rope_theta": 10_000,
+        "rope_scaling": {
+            "type": "yarn", "factor": 40, "original_max_position_embeddings": 4_096,
+            "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0,
+        },
+        "quantization_config": {
+            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
+            "scale_fmt": "ue8m0", "weight_block_size": [128, 128],
+        },
+    },
+}  # fmt: skip
+NAMED = DENSE | DSA
+# The sparse models draft with an MTP layer of their own.
+EAGLE = {"llama-3-8b": {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}}
 
 
-def dense_config(name: str, layers: int | None) -> Config:
-    return _SHARED | DENSE[name] | ({"num_hidden_layers": layers} if layers else {})
+def named_config(name: str, layers: int | None) -> Config:
+    return _SHARED | NAMED[name] | ({"num_hidden_layers": layers} if layers else {})
 
 
 def v4_config(heads: int, layers: int | None) -> Config:

@@ -10,31 +10,24 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from http.client import HTTPException
 from importlib import metadata
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from dummy_model import add_model_arguments, write_model
+from dummy_model import DRAFT, write_model
+from flags import DRAFT_TOKENS, server_flags
+from models import DSA, EAGLE
 
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-TIMEOUT_S = 400
+TAIL_LINES, TAIL_WIDTH = 40, 300
+T = TypeVar("T")
 
 
-def parse_options(description: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    add_model_arguments(parser)
-    parser.add_argument("--stock", help="a backend to name in both arms, in place of the default")
-    parser.add_argument("--control", help="for logprobs.py: a second stock backend to compare")
-    parser.add_argument("--context-limit", type=int, default=4_096)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for models and logs")
-    parser.add_argument("--save", type=Path, required=True)
-    return parser.parse_args()
-
-
-def prompts(count: int, tokens: int) -> list[list[int]]:
-    generator = random.Random(0)
+def prompts(count: int, tokens: int, seed: int = 0) -> list[list[int]]:
+    generator = random.Random(seed)
     return [generator.choices(range(10, 30_000), k=tokens) for _ in range(count)]
 
 
@@ -46,6 +39,7 @@ def provenance(args: argparse.Namespace) -> dict[str, Any]:
         "gpu": subprocess.check_output(query, text=True).strip(),
         "versions": {name: metadata.version(name) for name in packages},
         **({"model": args.model} if args.model else {"heads": args.heads}),
+        **{name: value for name in ("context", "layers") if (value := getattr(args, name))},
     }
 
 
@@ -55,30 +49,19 @@ class Server:
     def __init__(
         self, args: argparse.Namespace, arm: str, *, ours: bool, batches: Sequence[int],
         tokens: int, layers: int | None = None, graphs: Sequence[int] = (),
-        shim: str = "", route: str = "auto",
+        shim: str = "", route: str = "auto", accept_drafts: bool = False,
     ) -> None:  # fmt: skip
         folder = args.work / arm
-        self.ours, self.shim = ours, f"{shim} pad" if args.heads == 16 else shim
+        shim += " pad" * (args.heads == 16) + " fill" * args.skip_prefill
+        self.ours, self.shim, self.timeout = ours, shim, args.timeout
         self.log, self.port = folder / "server.log", _free_port()
         config = write_model(folder, args, layers)
-        backend = f"--attention-backend {args.stock} " if args.stock else ""
-        if ours:
-            backend += f"--{'decode-' if args.stock else ''}attention-backend wavefill "
-        # V4's pages hold 256 tokens, and its window pool is a share of the whole.
-        room = int(max(batches) * (tokens + 256) * (1 if args.model else 1.875))
-        self.flags = (
-            f"{backend}--load-format dummy --skip-tokenizer-init "
-            f"--context-length {args.context_limit} --mem-fraction-static 0.95 --random-seed 1 "
-            f"--max-running-requests {max(batches)} --max-total-tokens {room} "
-            f"--swa-full-tokens-ratio {1 if args.model else 0.6} --decode-log-interval 20 "
-            "--disable-prefill-cuda-graph "
-            f"--cuda-graph-bs-decode {' '.join(map(str, graphs or batches))}"
-        )
-        if "linear_num_key_heads" in config:  # Or its states would take the whole card.
-            self.flags += f" --max-mamba-cache-size {8 * max(batches)}"
+        self.flags = server_flags(args, config, ours, max(batches), tokens, graphs or batches)
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
         command += ["--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--nccl-port", str(_free_port()), *self.flags.split()]
+        if args.speculate and args.model in EAGLE:
+            command += ["--speculative-draft-model-path", str(folder / DRAFT)]
         paths = filter(None, (str(folder), os.environ.get("PYTHONPATH")))
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
@@ -87,6 +70,14 @@ class Server:
             "SGLANG_WAVEFILL_STRICT": "1",
             "SGLANG_DSV4_FP4_EXPERTS": "0",
         }
+        if args.model in DSA:  # Short prompts would take FlashAttention, which nothing else needs.
+            environment["SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"] = "0"
+        if args.speculate and accept_drafts:
+            environment["SGLANG_SIMULATE_ACC_LEN"] = str(DRAFT_TOKENS)
+            environment["SGLANG_SIMULATE_ACC_TOKEN_MODE"] = "real-draft-token"
+        # Servers have sessions of their own, so they would outlive a script that `timeout` ends.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        self.started = time.monotonic()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, env=environment, stdout=log, stderr=log, start_new_session=True
@@ -104,18 +95,29 @@ class Server:
         lines = self.log.read_text(errors="replace").splitlines()
         return [line[line.index(containing) :] for line in lines if containing in line]
 
+    def reports(self) -> list[str]:
+        """What our backend has said that it serves, and how."""
+        return self.lines("wavefill active") + self.lines("wavefill plan")
+
     def wait_until_ready(self) -> None:
         """Also proves that the arm runs the backend and the shim that it names."""
-        deadline = time.monotonic() + TIMEOUT_S
-        while not self.lines("fired up"):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the server did not start: see {self.log}")
+        while not (self.lines("fired up") and self.lines("Uvicorn running")):
+            if self.process.poll() is not None or self.lines("Scheduler hit an exception"):
+                raise self.failure("the server did not start")
+            if time.monotonic() > self.started + self.timeout:
+                raise self.failure(f"the server did not start in {self.timeout} s")
             time.sleep(0.25)
         if bool(self.lines("wavefill active")) != self.ours:
-            raise RuntimeError(f"the server is running the wrong backend: see {self.log}")
-        at_start = {"pad", "seed"}.intersection(self.shim.split())
+            raise self.failure("the server is running the wrong backend")
+        at_start = {"pad", "seed", "fill"}.intersection(self.shim.split())
         if not all(self.lines(f"shim: {name}") for name in at_start):
-            raise RuntimeError(f"the shim did not run: see {self.log}")
+            raise self.failure("the shim did not run")
+        print(f"{self.log.parent}: ready within {time.monotonic() - self.started:.0f} s")
+
+    def failure(self, what: str) -> RuntimeError:
+        lines = self.log.read_text(errors="replace").splitlines()[-TAIL_LINES:]
+        tail = "\n".join(line[:TAIL_WIDTH] for line in lines)
+        return RuntimeError(f"{what}. The end of {self.log}:\n{tail}")
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
@@ -125,8 +127,22 @@ class Server:
     def post(self, path: str, body: dict[str, Any]) -> bytes:
         url, headers = f"http://127.0.0.1:{self.port}/{path}", {"Content-Type": "application/json"}
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-        with HTTP.open(request, timeout=TIMEOUT_S) as reply:
-            return bytes(reply.read())
+        try:
+            with HTTP.open(request, timeout=self.timeout) as reply:
+                return bytes(reply.read())
+        except (OSError, HTTPException) as error:
+            raise self.failure(f"/{path} failed: {error}") from None
+
+
+def on_each(job: Callable[[Server], T], servers: Mapping[str, Server]) -> dict[str, T]:
+    """All at once. The first failure is raised at once: stopping the servers ends the others."""
+    pool = ThreadPoolExecutor(len(servers))
+    try:
+        running = {pool.submit(job, server): arm for arm, server in servers.items()}
+        done = {running[future]: future.result() for future in as_completed(running)}
+        return {arm: done[arm] for arm in servers}
+    finally:
+        pool.shutdown(wait=False)
 
 
 def _free_port() -> int:

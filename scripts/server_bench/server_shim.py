@@ -3,22 +3,25 @@
 pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
 unpad   After `pad`, leave it out of decode steps, as a patch to the model could.
 seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
-break   Make our kernel skip the newest 32 keys, once it has passed the start-up check.
+fill    Fill V4's or DSA's caches with random keys, for a server that skips prefill.
+break   Make our kernel miss the newest 32 keys, or half of DSA's, after the start-up check.
+invert  Make our indexer choose the worst keys, after the start-up check.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
 """
 
 import os
 import zlib
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from random_caches import FILLS
 
 DENSE = "sglang_wavefill.engines.sglang.dense"
+BROKEN_KEYS = 32
 FP8_WEIGHT_STD = 64.0
 # Sharpens attention as training does. With flat scores its output would be near zero.
-KEY_NORM_GAIN = 2.0
+NORM_GAINS = {"kv_norm.weight": 2.0, "compressor.norm.weight": 2.0, "q_a_layernorm.weight": 1.5}
 PROJECTION_GAINS = {"qkv_proj.weight": 1.7, "self_attn.q_proj.weight": 3.0}
 
 
@@ -30,11 +33,17 @@ def register() -> None:
         "pad": [(weights, "AFTER", pad)],
         "unpad": [("sglang.srt.models.deepseek_v4.MQALayer.forward", "BEFORE", unpad)],
         "seed": [(weights, "AFTER", seed)],
+        "fill": [
+            *((f"sglang.srt.mem_cache.{name}", "AFTER", fill) for name, fill in FILLS.items()),
+            # The fake transfer takes requests with no prefill host, then fails to format one.
+            ("sglang.srt.disaggregation.decode._bootstrap_addr", "REPLACE", lambda _: ""),
+        ],
         "audit": [(f"{DENSE}.backend.WavefillDecode.forward_decode", "AROUND", audit)],
         "break": [
-            ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_a_tile),
-            (f"{DENSE}.steps.Steps.prepare", "BEFORE", shorten),
+            ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_keys),
+            ("sglang_wavefill.decode.dense.decoder.DenseDecoder.decode", "BEFORE", misread_keys),
         ],
+        "invert": [("sglang_wavefill.decode.indexer.scorer.Scorer.logits", "AFTER", invert)],
     }
     for name in os.environ["BENCH_SHIM"].split():
         for target, when, hook in hooks[name]:
@@ -59,7 +68,10 @@ def seed(_: None, model: torch.nn.Module) -> None:
     """Each matrix keeps its input's variance, and each norm has a gain near 1."""
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
-        if not parameter.is_floating_point() or parameter.ndim == 0:  # Tables and KV scales.
+        if not parameter.is_floating_point():  # Tables.
+            continue
+        if parameter.ndim == 0:  # KV scales.
+            parameter.fill_(1)
             continue
         generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(parameter.shape, generator=generator, device=parameter.device).float()
@@ -69,27 +81,40 @@ def seed(_: None, model: torch.nn.Module) -> None:
         elif parameter.element_size() == 1:
             values = (values * FP8_WEIGHT_STD).clamp(-448, 448)
         elif "norm" in name:
-            is_key = name.endswith(("kv_norm.weight", "compressor.norm.weight"))
-            values = (1 + 0.1 * values) * (KEY_NORM_GAIN if is_key else 1)
+            values = (1 + 0.1 * values) * gain_of(name, NORM_GAINS)
         elif parameter.ndim > 1 and "embed" not in name:
-            gain = next((g for end, g in PROJECTION_GAINS.items() if name.endswith(end)), 1)
-            values *= gain / parameter.shape[-1] ** 0.5
+            values *= gain_of(name, PROJECTION_GAINS) / parameter.shape[-1] ** 0.5
         elif "hc_" in name or "bias" in name:
             values *= 0.1
         parameter.copy_(values)
+        del values  # An embedding's are gigabytes, and several servers load at once.
     print(f"shim: seed {len(parameters)} parameters", flush=True)
 
 
-def skip_a_tile(decoder: Any, grid: Any, q: Any, caches: Any, *rest: Any) -> Any:
-    window, *extra = caches
-    return (decoder, grid, q, [replace(window, lengths=window.lengths - 32), *extra], *rest), {}
+def gain_of(name: str, gains: dict[str, float]) -> float:
+    return next((gain for end, gain in gains.items() if name.endswith(end)), 1)
 
 
-def shorten(steps: Any, batch: Any) -> Any:
-    kept = {
-        name: getattr(batch, name) for name in ("batch_size", "req_pool_indices", "seq_lens_sum")
-    }
-    return (steps, SimpleNamespace(seq_lens=(batch.seq_lens - 32).clamp(min=1), **kept)), {}
+def skip_keys(decoder: Any, grid: Any, q: Any, caches: Any, *rest: Any, **options: Any) -> Any:
+    first, *extra = caches
+    if first.layout == "v4":
+        first = replace(first, lengths=first.lengths - BROKEN_KEYS)
+    else:  # Rounding alone changes more than a few dozen of the top 2,048.
+        first = replace(first, indices=first.indices.clone())
+        first.indices[:, 1::2] = -1
+    return (decoder, grid, q, [first, *extra], *rest), options
+
+
+def misread_keys(decoder: Any, schedule: Any, call: Any) -> Any:
+    """The schedule has fixed the lengths by now, so each list's oldest key replaces its newest."""
+    starts, ends = call.indptr[:-1, None].long(), call.indptr[1:, None].long()
+    newest = torch.maximum(starts, ends - 1 - torch.arange(BROKEN_KEYS, device=ends.device))
+    indices = call.indices.index_put((newest,), call.indices[starts])
+    return (decoder, schedule, replace(call, indices=indices)), {}
+
+
+def invert(logits: torch.Tensor, *_: Any) -> torch.Tensor:
+    return logits.neg_()
 
 
 def audit(

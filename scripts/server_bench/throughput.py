@@ -1,16 +1,19 @@
 """Decode tokens/s of stock and wavefill servers, taking turns on one GPU."""
 
+import fcntl
 import json
 import random
 import re
 import statistics
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
+from tempfile import TemporaryFile
 from typing import Any
 
-from server import Server, parse_options, prompts, provenance
+from models import DENSE
+from options import parse_options
+from server import Server, on_each, prompts, provenance
 from step_profile import profile_step
 
 V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 112, 128, 136, 144), (1, 8, 32, 64)
@@ -30,15 +33,18 @@ def rates(server: Server, inputs: list[list[int]]) -> list[float]:
     earlier = len(server.lines("Decode batch"))
     server.generate(inputs, NEW_TOKENS)
     found = filter(None, map(DECODE_LINE.search, server.lines("Decode batch")[earlier:]))
-    return [float(match[2]) for match in found if int(match[1]) == len(inputs)][1:]
+    full = [float(match[2]) for match in found if int(match[1]) == len(inputs)][1:]
+    if not full:
+        raise server.failure(f"{len(inputs)} requests never decoded together under a graph")
+    return full
 
 
 def compare(
     servers: dict[str, Server], name: str, lengths: Sequence[int], batches: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
     inputs = [p[:n] for p, n in zip(prompts(len(lengths), max(lengths)), lengths, strict=True)]
-    with ThreadPoolExecutor() as pool:  # Untimed. The timed requests then hit the prefix cache.
-        list(pool.map(lambda server: server.generate(inputs, 2), servers.values()))
+    # Untimed. The timed requests then hit the prefix cache.
+    on_each(lambda server: server.generate(inputs, 2), servers)
     for batch in batches:
         samples: dict[str, list[float]] = {arm: [] for arm in servers}
         for arm in (*servers, *reversed(servers)):  # A B B A, so that drift cancels.
@@ -54,35 +60,48 @@ def around_falls(rows: list[dict[str, Any]]) -> list[int]:
     return sorted({batch for a, b in pairwise(ours) if ours[b] < ours[a] for batch in (a, b)})
 
 
+def accept_length(server: Server) -> float:
+    """Tokens for each verify step. Rates are comparable only if the arms agree on it."""
+    lines = server.lines("accept len: ")
+    return statistics.fmean(float(line.split()[2].rstrip(",")) for line in lines)
+
+
 def main() -> None:
-    args = parse_options(__doc__)
-    batches = DENSE_BATCHES if args.model else V4_BATCHES
-    sets = {"even": ([CONTEXT] * max(batches), batches)}
-    if args.model:
+    args = parse_options(__doc__, timed=True)
+    batches = args.batches or (DENSE_BATCHES if args.model else V4_BATCHES)
+    context = args.context or CONTEXT
+    sets = {"even": ([context] * max(batches), batches)}
+    if args.model in DENSE and not (args.context or args.batches):
         sets["uneven"] = uneven_lengths(max(batches), args.context_limit // 2), batches[1:]
         sets["short"] = [SHORT] * max(batches), (batches[0], batches[-1])
 
     stock = "stock" if args.model else "dsv4"  # A key of the saved file.
-    with ExitStack() as stack:
+    shape = {"batches": batches, "tokens": context + NEW_TOKENS, "layers": args.layers}
+    # With SGLang's own dummy weights, every key ties in the top-k and drafts are all alike.
+    shape["shim"] = "seed" if args.context or args.speculate or args.skip_prefill else ""
+    with args.turns.open("a") if args.turns else TemporaryFile() as turns, ExitStack() as stack:
+        fcntl.flock(turns, fcntl.LOCK_SH)  # Runs load together, and each is then timed alone.
         servers = {
-            arm: stack.enter_context(
-                Server(args, arm, ours=arm != stock, batches=batches, tokens=CONTEXT + NEW_TOKENS)
-            )
+            arm: stack.enter_context(Server(args, arm, ours=arm != stock, **shape))
             for arm in (stock, "wavefill")
         }
-        for server in servers.values():
-            server.wait_until_ready()
+        on_each(lambda server: server.wait_until_ready(), servers)
+        fcntl.flock(turns, fcntl.LOCK_EX)
         rows = [row for name, each in sets.items() for row in compare(servers, name, *each)]
         print(f"geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}x")
 
         ours = servers["wavefill"]
         record = provenance(args) | {"flags": ours.flags, "rows": rows}
-        record["log"] = ours.lines("wavefill active") + ours.lines("wavefill plan")
+        record["log"] = ours.reports()
+        if args.speculate:
+            record["accept_length"] = {arm: accept_length(each) for arm, each in servers.items()}
         args.save.write_text(json.dumps(record) + "\n")  # Already, in case the profiler fails.
-        if not args.model:
-            inputs = prompts(max(batches), CONTEXT)
+        inputs = prompts(max(batches), context)
+        if args.heads:
             record["profiles"] = {b: profile_step(ours, inputs[:b]) for b in around_falls(rows)}
-            args.save.write_text(json.dumps(record) + "\n")
+        if args.profile:
+            record["largest"] = {arm: profile_step(each, inputs) for arm, each in servers.items()}
+        args.save.write_text(json.dumps(record) + "\n")
 
 
 if __name__ == "__main__":

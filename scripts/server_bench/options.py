@@ -1,0 +1,40 @@
+"""The command line that the server benchmarks share."""
+
+import argparse
+from pathlib import Path
+
+from dummy_model import add_model_arguments
+from models import DENSE, DSA, EAGLE
+
+LEAST_LIMIT = 4_096
+
+
+def parse_options(description: str, timed: bool = False) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--stock", help="a backend to name in both arms, in place of the default")
+    add("--control", help="for logprobs.py: a second stock backend to compare")
+    add("--bf16-cache", action="store_true", help="for DSA: Hopper's default, in place of FP8")
+    add("--layers", type=int)
+    add("--context", type=int, help="tokens in a prompt")
+    add("--context-limit", type=int, help=f"default: twice --context, and at least {LEAST_LIMIT}")
+    add("--timeout", type=int, default=400, help="seconds for a start, and for each request")
+    add("--work", type=Path, required=True, help="a folder for models and logs")
+    add("--save", type=Path, required=True)
+    parser.set_defaults(skip_prefill=False)
+    if timed:
+        add("--batches", type=int, nargs="+")
+        add("--skip-prefill", action="store_true", help="decode from caches of random keys")
+        add("--profile", action="store_true", help="both arms, at the largest batch")
+        add("--turns", type=Path, help="a lock file, for runs that share the GPU")
+    args = parser.parse_args()
+
+    if args.speculate and args.model in DENSE and args.model not in EAGLE:
+        parser.error(f"{args.model} has no draft model")
+    if args.skip_prefill and args.model in DENSE:
+        parser.error("--skip-prefill fills only the caches of V4 and DSA")
+    if args.bf16_cache and args.model not in DSA:
+        parser.error("--bf16-cache is for a DSA model")
+    args.context_limit = args.context_limit or max(LEAST_LIMIT, 2 * (args.context or 0))
+    return args
