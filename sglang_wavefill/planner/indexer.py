@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, ClassVar, cast
 
+from ..errors import BadInput
 from .dense.layers import MAX_TOKENS
-from .devices import SM90, Architecture, Gpu
-from .occupancy import Waves, ceil_div, waves
+from .devices import Architecture, Gpu
+from .occupancy import REGISTER_GRAIN, WARP_THREADS, Footprint, Waves, ceil_div, waves
 from .pins import NO_PINS, Pins
 from .routing import FORCED, Route, is_measured, tuned_route
 
@@ -18,6 +20,7 @@ MAX_HEADS = 64
 KEY_BYTES = 132
 KEY_BLOCKS, WARP_COUNTS = (64, 128, 256), (4, 8, 16)
 WARP_KEYS = 16  # The rows of one MMA.
+STAGES = 2  # With four CTAs, an SM then has the 64 KB in flight that saturate an H100's memory.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Indexer:
         if self.ratio not in (1, 4):
             raise ValueError(f"an indexer's ratio is 1 or 4, not {self.ratio}")
 
+    @property
+    def block_h(self) -> int:
+        return max(1 << (self.heads - 1).bit_length(), 16)
+
+    @property
+    def tokens_at_once(self) -> int:
+        """More would leave an SM too few CTAs. Those with the other tokens find the keys in L2."""
+        return 3 if self.tokens == 3 else min(self.tokens, 2)
+
     def __str__(self) -> str:
         return f"{self.heads}-head indexer" + f" verify {self.tokens}" * (self.tokens > 1)
 
@@ -48,25 +60,45 @@ class Tiling:
     warps: int
     ctas_per_sm: int
 
-    @property
-    def stages(self) -> int:
-        return 5
+    def max_registers(self, sm: Architecture) -> int:
+        """The compiler is held to these, so that the CTAs do fit."""
+        threads = self.ctas_per_sm * self.warps * WARP_THREADS
+        return min(sm.registers // threads // REGISTER_GRAIN * REGISTER_GRAIN, 255)
 
     def __str__(self) -> str:
         return f"{self.key_block} keys x {self.warps} warps x {self.ctas_per_sm}"
 
 
-def tokens_at_once(indexer: Indexer, sm: Architecture) -> int:
-    """Each one's weights take registers, and without `wgmma` so do its queries."""
-    return ceil_div(indexer.tokens, ceil_div(indexer.tokens, 4 if sm == SM90 else 2))
+def footprint(indexer: Indexer, key_block: int, warps: int) -> Footprint:
+    """The twin of the kernel's allocations, and the registers that it needs."""
+    ring = STAGES * key_block * (KEY_BYTES + 8)
+    tokens = 2 * indexer.tokens_at_once * (indexer.block_h * KEY_BYTES + 4)
+    return Footprint(warps, 128 if key_block == warps * WARP_KEYS else 255, ring + tokens)
 
 
 def candidate_tilings(indexer: Indexer, sm: Architecture) -> Iterator[Tiling]:
-    yield Tiling(64, 4, 4)
+    """Each pair that fits, with as many CTAs as an SM holds, and the smallest blocks first.
+
+    >>> from .devices import SM90
+    >>> [str(tiling) for tiling in candidate_tilings(Indexer(64), SM90)][:3]
+    ['64 keys x 4 warps x 4', '128 keys x 8 warps x 2', '128 keys x 4 warps x 2']
+    """
+    for key_block, warps in product(KEY_BLOCKS, reversed(WARP_COUNTS)):
+        resident = footprint(indexer, key_block, warps).ctas_per_sm(sm)
+        if resident and warps * WARP_KEYS <= key_block:
+            yield Tiling(key_block, warps, resident)
 
 
 def default_tiling(indexer: Indexer, sm: Architecture, pins: Pins) -> Tiling:
-    return Tiling(64, 4, 4)
+    """Small CTAs hide one another's waits. Raises `BadInput` if the pins leave none."""
+    for tiling in candidate_tilings(indexer, sm):
+        pairs = (pins.key_block, tiling.key_block), (pins.indexer_warps, tiling.warps)
+        if all(pin in (None, value) for pin, value in pairs):
+            return tiling
+    raise BadInput(
+        f"key_block={pins.key_block} with warps={pins.indexer_warps} does not fit the {indexer} "
+        f"on {sm.name}: a warp needs {WARP_KEYS} keys, and a block needs shared memory"
+    )
 
 
 @dataclass(frozen=True)
@@ -78,10 +110,6 @@ class IndexerPlan:
     route: Route
     table: str | None = None
     """The tuned table that the tiling came from."""
-
-    @property
-    def tokens_at_once(self) -> int:
-        return tokens_at_once(self.indexer, self.gpu.architecture)
 
     @property
     def parts(self) -> int:
@@ -106,7 +134,7 @@ class IndexerPlan:
 
     @property
     def _token_groups(self) -> int:
-        return ceil_div(self.indexer.tokens, self.tokens_at_once)
+        return ceil_div(self.indexer.tokens, self.indexer.tokens_at_once)
 
     def summary(self) -> str:
         if not self.route.ours:
@@ -136,8 +164,8 @@ def choose_indexer_route(
     if route := tuned_route(shelf and shelf.find(indexer, batch), batch):
         return route
     if is_measured(gpu):
-        return Route(True, "faster than DeepGEMM on an H100")
-    return Route(True, "unmeasured GPU, and faster than TileLang and DeepGEMM on an H100")
+        return Route(True, "level with DeepGEMM or faster on an H100")
+    return Route(True, "unmeasured GPU, and faster than TileLang on an H100")
 
 
 def plan_indexer(

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from sglang_wavefill import indexer_logits
+from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.indexer.check import comparable, launch_of, run_poisoned
 from sglang_wavefill.decode.indexer.synthetic import random_call
-from sglang_wavefill.kernels.indexer.launch import IndexerLaunch
 from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from sglang_wavefill.planner.pins import Pins
 from tests.helpers import DEVICE, assert_matches, ints
 
 # FP8 tensor cores add with fewer bits than float32. Logits this close, over their spread, are ties.
@@ -25,8 +26,10 @@ def call_of(lengths, heads=64, tokens=1, **options):
     return random_call(Indexer(heads, tokens), lengths, DEVICE, **options)
 
 
-def solve(call, parts=3, key_block=64, at_once=1):
-    return run_poisoned(call, IndexerLaunch(parts, key_block, 4, 5, at_once))
+def solve(call, parts=3, key_block=64):
+    indexer, gpu = Indexer(call.q.shape[1], call.tokens), describe_gpu(call.q.device)
+    plan = plan_indexer(gpu, indexer, len(call.page_table), Pins(key_block=key_block))
+    return run_poisoned(call, replace(launch_of(plan), parts=parts))
 
 
 def assert_right(result, call):
@@ -63,10 +66,10 @@ def test_any_count_of_heads(heads):
     assert_right(solve(call), call)
 
 
-@pytest.mark.parametrize(("tokens", "at_once"), [(2, 2), (4, 4), (4, 2), (5, 3)])
-def test_draft_tokens_share_a_requests_pages(tokens, at_once):
+@pytest.mark.parametrize("tokens", [2, 3, 4, 5])
+def test_draft_tokens_share_a_requests_pages(tokens):
     call = call_of([130, 0, 2, 65], heads=16, tokens=tokens)
-    assert_right(solve(call, at_once=at_once), call)
+    assert_right(solve(call), call)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -78,6 +81,11 @@ def test_the_schedule_covers_each_key_of_any_batch(seed):
         lengths[request] = int(2 ** draw.uniform(0, 9))
     call = call_of(lengths, heads=1)
     assert_right(solve(call, draw.choice([1, 2, 5, 13]), draw.choice([64, 128, 256])), call)
+
+
+def test_one_part_takes_many_requests_shorter_and_longer_than_its_ring():
+    call = call_of([1, 64, 0, 65, 3, 400, 128, 0, 0, 129, 2, 2, 200], heads=16)
+    assert_right(solve(call, parts=1), call)
 
 
 def test_a_batch_without_keys_writes_nothing():
@@ -144,6 +152,7 @@ def test_the_top_k_is_the_references_but_for_ties(top_k):
         ("page_table", lambda table: table[:2]),
         ("key_block", lambda _: 32),
         ("warps", lambda _: 2),
+        ("page_table", lambda table: table[:1].as_strided((1, 1), (2**31, 1))),
         ("out", lambda _: torch.empty(1, 64, device=DEVICE).expand(3, 64)),
     ],
 )
@@ -151,3 +160,8 @@ def test_a_bad_argument_is_refused_by_name(name, change):
     arguments = vars(call_of([5, 7, 9]))
     with pytest.raises(ValueError, match=f"^{name}"):
         indexer_logits(**arguments | {name: change(arguments.get(name))})
+
+
+def test_more_warps_than_a_block_can_feed_are_refused():
+    with pytest.raises(ValueError, match="a warp needs 16 keys"):
+        indexer_logits(**vars(call_of([5])), key_block=64, warps=8)

@@ -10,6 +10,7 @@ from ..expect import expect_tensor
 # These keep the kernel's 32-bit arithmetic exact.
 MAX_ROWS = 1 << 20
 MAX_LISTED_PAGES = 1 << 24
+MAX_SPAN = 2**31 - 1
 
 
 def validate_indexer(call: IndexerCall) -> None:
@@ -29,6 +30,9 @@ def validate_indexer(call: IndexerCall) -> None:
         )
     if table.numel() > MAX_LISTED_PAGES:
         raise ValueError(f"page_table has more than {MAX_LISTED_PAGES} entries")
+    for name, span in (("page_table", len(table) * table.stride(0)), ("pages", pages.stride(0))):
+        if span > MAX_SPAN:
+            raise ValueError(f"{name} has its rows too far apart")
     for name, tensor in (("q", q), ("pages", pages)):
         if any(n % 16 for n in (tensor.data_ptr(), *tensor.stride()[:-1])):
             raise ValueError(f"{name} must have its rows aligned to 16 bytes")

@@ -10,7 +10,9 @@ from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import IndexerLaunch, launch_indexer
 from ...kernels.indexer.reference import indexer_reference
 from ...kernels.indexer.schedule import LANES
-from ...planner.indexer import IndexerPlan
+from ...kernels.primitives import INTERPRETED
+from ...planner.devices import SM90
+from ...planner.indexer import STAGES, IndexerPlan
 from ..compile_cache import discard_damaged_entries
 from ..verdict import require_match, running
 from .synthetic import random_call
@@ -20,9 +22,11 @@ _LENGTHS = (700, 0, 9, 64, 150, 0)
 
 
 def launch_of(plan: IndexerPlan) -> IndexerLaunch:
-    tiling = plan.tiling
-    shape = (tiling.key_block, tiling.warps, tiling.stages, plan.tokens_at_once)
-    return IndexerLaunch(plan.parts, *shape)
+    indexer, tiling, sm = plan.indexer, plan.tiling, plan.gpu.architecture
+    return IndexerLaunch(
+        not INTERPRETED, plan.parts, tiling.key_block, tiling.warps, STAGES, indexer.block_h,
+        indexer.tokens_at_once, tiling.max_registers(sm), wgmma=sm == SM90,
+    )  # fmt: skip
 
 
 def check_plan(plan: IndexerPlan, device: torch.device) -> float:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import product, starmap
 
 import torch
 from torch import Tensor
 
-from ...errors import Unsupported
+from ...errors import BadInput, Unsupported
 from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import launch_indexer
 from ...planner.devices import Gpu
@@ -24,7 +25,7 @@ ROW_GRAIN = 256
 class Scorer:
     """Once built, it compiles nothing and allocates only results. Any streams may share it.
 
-    Raises `Unsupported` if the kernel fails the start-up check.
+    Raises `Unsupported` if the kernel fails the start-up check, or the pins do not fit.
     """
 
     def __init__(
@@ -33,10 +34,11 @@ class Scorer:
     ) -> None:  # fmt: skip
         self.gpu, self.pins = gpu, pins
         self.plan = cache(partial(plan_indexer, gpu, pins=pins, shelf=shelf))
-        plans = [plan_indexer(gpu, indexer, 1, pins) for indexer in indexers]
-        plans += [
-            self.plan(each, batch) for each in indexers for batch in (shelf or Shelf()).by_batch
-        ]
+        try:
+            plans = [plan_indexer(gpu, indexer, 1, pins) for indexer in indexers]
+        except BadInput as error:
+            raise Unsupported(str(error)) from None
+        plans += starmap(self.plan, product(indexers, shelf.by_batch if shelf else ()))
         binaries = {(p.indexer, p.tiling.key_block, p.tiling.warps): p for p in plans}
         self.checked_error = max(check_plan(plan, device) for plan in binaries.values())
 
@@ -50,11 +52,8 @@ class Scorer:
             validate_indexer(call)
         except ValueError as error:
             raise Unsupported(str(error)) from None
-        if (len(page_table), *q.shape[:2]) != (
-            plan.batch,
-            plan.batch * indexer.tokens,
-            indexer.heads,
-        ):
+        planned = plan.batch, plan.batch * indexer.tokens, indexer.heads
+        if (len(page_table), *q.shape[:2]) != planned:
             raise Unsupported(f"q is {list(q.shape)}, not {plan.batch} requests of a {indexer}")
         out = weights.new_empty(len(q), ceil_div(columns, ROW_GRAIN) * ROW_GRAIN)[:, :columns]
         launch_indexer(call, out, launch_of(plan))

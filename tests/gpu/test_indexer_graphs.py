@@ -1,0 +1,91 @@
+"""What only a real GPU can show of the indexer: replay, side streams and dependent launch."""
+
+import math
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import triton
+
+from sglang_wavefill.decode.device import describe_gpu
+from sglang_wavefill.decode.indexer.check import launch_of, run_poisoned
+from sglang_wavefill.decode.indexer.scorer import Scorer
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from sglang_wavefill.planner.pins import NO_PINS
+from tests.helpers import ints
+from tests.indexer.test_logits import assert_right, call_of
+
+from .helpers import allocations_without_sync, capture, rewrite_late, wrong_outputs_when_racing
+
+pytestmark = pytest.mark.gpu
+
+
+def serving(tokens=1):
+    device, indexer = torch.device("cuda", 0), Indexer(64, tokens)
+    scorer = Scorer(describe_gpu(device), device, [indexer], NO_PINS)
+
+    def score(call):
+        plan = scorer.plan(indexer, len(call.page_table))
+        return scorer.logits(plan, *vars(call).values(), call.most_keys)
+
+    return score
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("batch", [3, 300])
+def test_a_graph_captured_at_length_one_follows_any_lengths(batch, tokens, monkeypatch):
+    score, call, draw = serving(tokens), call_of([4_096] * batch, tokens=tokens), random.Random(0)
+    compiles = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **k: compiles.append(k)
+    )
+    call.lengths.fill_(1)
+    graph, result = capture(partial(score, call))
+    for _ in range(3):
+        call.lengths.copy_(ints([int(2 ** draw.uniform(-2, 12)) for _ in call.lengths]))
+        result.fill_(math.nan)
+        graph.replay()
+        assert_right(result, call)
+    assert not compiles
+
+
+def test_a_call_allocates_only_its_result_and_never_synchronises():
+    assert allocations_without_sync(partial(serving(), call_of([700, 3]))) == 1
+
+
+def test_two_streams_share_one_scorer_and_repeat_bit_for_bit():
+    score, calls = serving(), [call_of([2_048] * batch) for batch in (5, 70)]
+
+    def offset_by_drift(value, call, expected):
+        return (score(call) != expected) + value
+
+    racing = {i: partial(offset_by_drift, i, call, score(call)) for i, call in enumerate(calls)}
+    assert wrong_outputs_when_racing(racing) == [0, 0]
+
+
+def test_inputs_are_read_only_after_the_previous_kernel():
+    score, call = serving(), call_of([128], width=128)
+    call.page_table[0, :2], call.lengths[0] = 1, 5
+
+    def step():
+        rewrite_late[(1,)](call.page_table, call.lengths)
+        return score(call)
+
+    rewrite_late[(1,)](call.page_table.clone(), call.lengths.clone())
+    graph, result = capture(step)
+    result.fill_(math.nan)
+    graph.replay()
+    assert call.lengths.item() == 128
+    assert_right(result, call)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_the_launch_for_sm120_is_right_on_this_card(tokens):
+    call = call_of([5, 0, 9_000, 64, 257], tokens=tokens)
+    launch = launch_of(plan_indexer(GPUS["rtx-pro-6000"], Indexer(64, tokens), 5))
+    assert not launch.wgmma
+    for parts in (2, launch.parts):
+        assert_right(run_poisoned(call, replace(launch, parts=parts)), call)

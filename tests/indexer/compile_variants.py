@@ -1,0 +1,44 @@
+"""Compiles the indexer's tilings without a GPU, and prints what each needs as JSON."""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+
+from sglang_wavefill.decode.indexer.check import launch_of
+from sglang_wavefill.decode.indexer.synthetic import random_call
+from sglang_wavefill.kernels.indexer.launch import launch_indexer
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, footprint, plan_indexer
+from tests.kernels.compile_variants import AbsentGpu, describe
+
+
+def compile_only(plan, lengths=(5,)):
+    call = random_call(plan.indexer, lengths, "cpu")
+    out = torch.empty(len(call.q), call.most_keys)
+    return launch_indexer(call, out, launch_of(plan), compile_only=True)
+
+
+def main(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    gpu, kernels = GPUS["h100" if capability == 90 else "rtx-pro-6000"], []
+    usual = plan_indexer(gpu, Indexer(64), 1)
+    plans = [replace(usual, tiling=t) for t in candidate_tilings(Indexer(64), gpu.architecture)]
+    plans += [plan_indexer(gpu, Indexer(*shape), 1) for shape in ((64, 3), (64, 4), (12, 5))]
+    for plan in plans:
+        planned = footprint(plan.indexer, plan.tiling.key_block, plan.tiling.warps)
+        kernel = compile_only(plan, [5] * 33)
+        mma = "wgmma.mma_async" if capability == 90 else "mma.sync"
+        fp8 = any(mma in line and "e4m3.e4m3" in line for line in kernel.asm["ptx"].splitlines())
+        labels = {"planned_bytes": planned.shared_bytes, "resident": plan.tiling.ctas_per_sm}
+        kernels.append(describe(kernel, tiling=str(plan.tiling), fp8=fp8, **labels))
+
+    batches = [15], [1] * 16, [700] * 32, [1] * 33, [3] * 256, [64] * 513
+    binaries = len({compile_only(usual, lengths) for lengths in batches})
+    print(json.dumps({"kernels": kernels, "binaries": binaries}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
