@@ -75,24 +75,27 @@ VARIANTS = {
 BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))
 
 
-def _for_dsa(name: str, shared_bytes: int, pace: Pace) -> Variant:
-    footprint = replace(VARIANTS[name].footprint, shared_bytes=shared_bytes)
-    return replace(VARIANTS[name], footprint=footprint, pace=pace, layout="dsa")
+def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> Variant:
+    """What is not fitted anew is as for V4."""
+    like = VARIANTS[name]
+    footprint = replace(like.footprint, shared_bytes=shared_bytes)
+    return replace(like, footprint=footprint, pace=replace(like.pace, **fitted), layout="dsa")
 
 
-def _for_bf16(name: str, shared_bytes: int, pace: Pace) -> Variant:
+def _for_bf16(name: str, shared_bytes: int, **fitted: float) -> Variant:
     """Rows are twice as long, so tiles are half."""
-    return replace(_for_dsa(name, shared_bytes, pace), tile_keys=16, stages=3, layout="dsa_bf16")
+    variant = _for_dsa(name, shared_bytes, **fitted)
+    return replace(variant, tile_keys=16, stages=3, layout="dsa_bf16")
 
 
 _DSA_VARIANTS = (
-    _for_dsa("mma8", 60_000, Pace(1.88, 0.848, 0.815, 0.432)),
-    _for_dsa("mma16", 75_000, Pace(2.24, 0.957, 0.983, 0.448)),
-    _for_dsa("wgmma16", 181_000, Pace(2.76, 1.84, 1.13)),
-    _for_dsa("wgmma32", 210_000, Pace(3.32, 2.3, 1.4)),
-    _for_dsa("wgmma64", 225_000, Pace(4.75, 3.6, 3.25)),
-    _for_bf16("mma8", 70_000, Pace(1.88, 0.6, 0.815, 0.432)),
-    _for_bf16("mma16", 82_000, Pace(2.24, 0.7, 0.983, 0.448)),
+    _for_dsa("mma8", 59_752, start_us=2.28, tile_us=0.875, crowding=0.598),
+    _for_dsa("mma16", 75_144, start_us=2.54, tile_us=1.17, crowding=0.6),
+    _for_dsa("wgmma16", 180_872, start_us=3.8, tile_us=1.82),
+    _for_dsa("wgmma32", 209_608, start_us=3.97, tile_us=2.12),
+    _for_dsa("wgmma64", 224_840, start_us=4.85, tile_us=3.56),
+    _for_bf16("mma8", 69_192, start_us=2.91, tile_us=0.421, crowding=0.47),
+    _for_bf16("mma16", 80_744, start_us=2.61, tile_us=0.589, crowding=0.627),
 )
 _ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
 _ELSEWHERE = ("mma8", "mma16", "mma32")

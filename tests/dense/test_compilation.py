@@ -26,12 +26,13 @@ def test_every_variant_compiles_and_fits(triton, capability, extent):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["one_binary"], "a batch caused a compile that the start-up check would not see"
-    assert len({kernel["name"] for kernel in report["kernels"]}) == 6
+    names = {kernel["name"] for kernel in report["kernels"]}
+    assert len(names - {"dense_wide"}) == 6 and ("dense_wide" in names) == (capability == 90)
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
         # The merge may read early: it starts only after the attention kernel's wait.
         assert kernel["name"] == "merge_balanced" or not kernel["reads_before_wait"], kernel
-        if kernel["name"] == "dense_tuned":
+        if kernel["name"] in ("dense_tuned", "dense_wide"):
             assert kernel["copies_16_bytes"], kernel
             assert kernel["shared_bytes"] <= kernel["planned_bytes"], kernel
             assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel

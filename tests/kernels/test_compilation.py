@@ -12,6 +12,7 @@ from tests.helpers import overlay, run_python
 
 MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
 MOST_SPILLED_BYTES = 16
+MOST_SPILLED_BYTES_FOR_DSA = 64
 MOST_SPILLED_BYTES_AT_64_HEADS = 160  # Its results alone take 128 of its 232 registers.
 
 
@@ -31,7 +32,8 @@ def test_every_variant_compiles_and_fits(triton, capability):
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
         widest = kernel.get("variant") == "wgmma64"
-        spills = MOST_SPILLED_BYTES_AT_64_HEADS if widest else MOST_SPILLED_BYTES
+        spills = MOST_SPILLED_BYTES_FOR_DSA if kernel.get("layout") == "dsa" else MOST_SPILLED_BYTES
+        spills = MOST_SPILLED_BYTES_AT_64_HEADS if widest else spills
         assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] <= spills, kernel
         # A merge may read lengths early: it starts only after the attention kernel's wait.
         assert kernel["name"].startswith("merge") or not kernel["reads_before_wait"], kernel

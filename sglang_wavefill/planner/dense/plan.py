@@ -17,6 +17,8 @@ LEAST_KEYS, LEAST_WIDE_KEYS = 32, 128
 CHANGE_KEYS = 48
 # MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
 MOST_MLA_PIECES = 64
+# The wide kernel's are larger still. Beyond 64 pieces to a request, its merge takes twice as long.
+FEW_WIDE_PARTS, WIDE_PIECES = 128, 8
 FULL_ENOUGH = 0.9
 
 # From sweeps on an H100: a call's fixed time, a CTA's time for a key when memory does not bind,
@@ -96,6 +98,8 @@ def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) ->
         most = min(most, batch * ceil_div(layer.window, LEAST_KEYS))
     if layer.mla and not pinned:
         most = min(most, max(gpu.sms, batch * MOST_MLA_PIECES))
+    if tiling.wide and not pinned:
+        most = min(most, max(FEW_WIDE_PARTS, batch * WIDE_PIECES))
     parts = min(pinned, most) or _full_wave(gpu.sms, layer, batch, tiling, resident, most)
     ctas = parts * head_tiles
     return DensePlan(
