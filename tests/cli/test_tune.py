@@ -25,9 +25,9 @@ def track(monkeypatch, tmp_path):
     track = SimpleNamespace(stock_us=20.0, last=None, on_stock=lambda batch: None, folder=tmp_path)
     real_launch = decoder.launch_sparse
 
-    def launch(*arguments):
+    def launch(*arguments, **options):
         track.last = arguments[-1]
-        return real_launch(*arguments)
+        return real_launch(*arguments, **options)
 
     def stock(problem):
         def attend(caches):
@@ -131,7 +131,9 @@ def test_two_runs_into_one_folder_keep_each_others_work(wavefill, track):
 
 
 def test_a_wrong_kernel_wins_nothing(wavefill, track, monkeypatch):
-    monkeypatch.setattr(decoder, "launch_sparse", lambda q, caches, sinks, out, *_: out.fill_(1))
+    monkeypatch.setattr(
+        decoder, "launch_sparse", lambda q, caches, sinks, out, *_, **__: out.fill_(1)
+    )
     done = wavefill(f"{SMALL} --batch 1")
     assert done.status == 1 and "is wrong by" in done.err and not [*track.folder.iterdir()]
 
