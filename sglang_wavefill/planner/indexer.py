@@ -161,7 +161,7 @@ def choose_indexer_route(
 ) -> Route:
     if force_ours:
         return FORCED
-    if route := tuned_route(shelf and shelf.find(indexer, batch), batch):
+    if route := tuned_route(shelf.find(indexer, batch) if shelf else None, batch):
         return route
     if is_measured(gpu):
         return Route(True, "level with DeepGEMM or faster on an H100")
