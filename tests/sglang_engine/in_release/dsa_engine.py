@@ -1,6 +1,5 @@
 """A DSA model's runner, pool, indexer and metadata, from the engine's own classes, on a CPU."""
 
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
@@ -11,6 +10,7 @@ from . import engine
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
@@ -70,10 +70,11 @@ class Step:
         self.lengths = [length + each for length in lengths for each in added]
         requests, rows = torch.tensor([1, 2, 0]), len(self.lengths)
         self.slots = runner.req_to_token_pool.req_to_token[requests.repeat_interleave(len(added))]
-        self.batch = SimpleNamespace(
+        self.batch = ForwardBatch(
             forward_mode=engine.ForwardMode["TARGET_VERIFY" if drafts else "DECODE"],
             batch_size=3, req_pool_indices=requests, seq_lens=torch.tensor(lengths),
-            seq_lens_cpu=torch.tensor(lengths), spec_info=None,
+            seq_lens_cpu=torch.tensor(lengths), seq_lens_sum=sum(lengths),
+            input_ids=torch.zeros(rows, dtype=torch.long),
             out_cache_loc=self.slots[range(rows), [n - 1 for n in self.lengths]].long(),
         )  # fmt: skip
         backend.init_cuda_graph_state(3, rows)

@@ -35,6 +35,8 @@ def on_an_h100(stock_scores, monkeypatch):
     start_on_a_small_card(monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(dsa_indexer, "deep_gemm", sys.modules["deep_gemm"], raising=False)
+    if resolver := getattr(dsa_indexer, "resolve_fp8_paged_mqa_logits_fn", None):
+        resolver.cache_clear()  # It would keep an earlier test's stand-in.
     monkeypatch.setattr(dsa_indexer, "get_rope_wrapper", lambda *_, **__: None)
     monkeypatch.setattr(dsa_backend, "concat_mla_absorb_q_general", lambda *q: torch.cat(q, 2))
     for phase in ("decode", "prefill"):
@@ -67,7 +69,8 @@ def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wa
     assert len(launched) == 1 and step.backend.dsa_decode_impl == sub_backend
     assert_matches(result, step.reference(chosen))
     # Apart from FP8 rounding it also matches the keys as they were, the newest included.
-    assert relative_error(result, step.reference(chosen, step.keys)) < 0.15
+    real = 2 * (drafts or 1)  # Later releases never write padding's slot.
+    assert relative_error(result[:real], step.reference(chosen, step.keys)[:real]) < 0.15
 
     active, planned = wavefill_log()
     assert f"DSA on {'FP8' if fp8 else 'bf16'} rows, in place of {sub_backend}" in active
@@ -82,11 +85,11 @@ def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wa
 def test_q_may_be_joined_or_padded_and_the_top_k_may_give_slots():
     step = step_on("flashmla_sparse")
     chosen = step.choose()
-    expected = step.reference(chosen, step.keys)
     step.backend.use_fused_topk, step.backend.dsa_topk_backend = True, DSATopKBackend.SGL_KERNEL
     slots = dsa_engine.slots_of(step.slots, chosen)
     q = torch.cat([step.q, step.q_rope], dim=2).repeat(2, 1, 1)
-    assert_matches(step.attend(slots, q=q, q_rope=None), torch.cat([expected, expected * 0]))
+    result, expected = step.attend(slots, q=q, q_rope=None), step.reference(chosen)
+    assert_matches(result, torch.cat([expected, expected * 0]))
 
 
 def test_a_step_replayed_with_other_lengths_has_a_new_schedule(monkeypatch):
