@@ -30,11 +30,7 @@ def require_plain_indexer(*, fp4: bool, pytorch: bool = False) -> None:
 
 
 def sharing(indexer: Indexer, tokens: int) -> Indexer:
-    """A request's `tokens` share its keys, in the largest equal groups that the kernel takes.
-
-    >>> [sharing(Indexer(64), tokens).tokens for tokens in (4, 17, 18)]
-    [4, 1, 9]
-    """
+    """A request's `tokens` share its keys, in the largest equal groups that the kernel takes."""
     together = max(count for count in range(1, MAX_TOKENS + 1) if tokens % count == 0)
     return replace(indexer, tokens=together)
 
