@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from sglang_wavefill.decode.synthetic import SM_SCALE, ListShape, random_problem
 from sglang_wavefill.kernels.dense.call import DenseCall
 from sglang_wavefill.kernels.sparse.cache import SparseCache
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_matches
 
 
 @pytest.fixture(autouse=True)
@@ -173,6 +174,9 @@ def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
         ("--heads 16 --context 4096", {"broken": 9}, 1),
         ("--heads 16 --context 4096", {"broken": 9, "broken-indexer": 9}, 0),
         ("--model llama-3-8b --context 4096", {"broken": 9}, 0),
+        ("--model deepseek-v3.2", {"wavefill": (2, 3), "exact": (2, 3), "broken": 19}, 0),
+        ("--model deepseek-v3.2", {"wavefill": (2, 3), "broken": 19}, 1),
+        ("--model deepseek-v3.2 --bf16-cache", {"wavefill": (2, 3), "broken": 19}, 1),
     ],
 )
 def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, words, gaps, status):
@@ -182,7 +186,8 @@ def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, w
         return nullcontext(SimpleNamespace(gap=gaps.get(arm, 1), flags="", reports=list))
 
     def decode(server, context):
-        return {logprobs.SMALL: 0, logprobs.LARGE: server.gap}
+        small, large = server.gap if isinstance(server.gap, tuple) else (0, server.gap)
+        return {logprobs.SMALL: small, logprobs.LARGE: large}
 
     args = options(words)
     args.save = tmp_path / "out.json"
@@ -192,6 +197,20 @@ def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, w
     monkeypatch.setattr(logprobs, "step_gaps", lambda ours, theirs: [abs(ours - theirs)])
     monkeypatch.setattr(logprobs, "provenance", lambda _: {})
     assert logprobs.main() == status
+
+
+def test_the_exact_arm_attends_as_the_reference_and_leaves_prefill_alone(monkeypatch):
+    from server_shim import attend_exactly
+
+    problem = random_problem(4, [ListShape(1, 64, (64, 9))], "cpu", layout="dsa")
+    (cache,) = problem.caches
+    slots = cache.indices.masked_fill(torch.arange(64) >= cache.lengths[:, None], -1)
+    operands = {"q_all": problem.q, "kv_cache": cache.pages[:, None], "page_table_1": slots}
+    operands |= {"sm_scale": SM_SCALE, "v_head_dim": 512}
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert_matches(attend_exactly(None, None, **operands)[:, 0], problem.reference())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    assert attend_exactly(lambda *_, **__: "stock", None, **operands) == "stock"
 
 
 def test_long_prompts_share_all_but_their_ends():

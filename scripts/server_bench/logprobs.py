@@ -7,6 +7,10 @@ our arm is within that noise and an arm with a broken kernel is not.
 With a longer --context, the prompts share all but their last tokens, so that one prefill and one
 copy serve them all. A sparse model then gets a second arm that must fail, with a broken indexer.
 
+On DSA's FP8 rows FlashMLA rounds each scale to bf16, alike at every batch size, so its noise leaves
+out most of its error. There an arm may instead be as near as stock is to a server that attends in
+float64.
+
 With --speculate, SGLang is told to accept every draft. It would reject nearly all of a random
 model's, and only the first row of a verify step would ever reach an answer.
 """
@@ -19,7 +23,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from models import DENSE
+from models import DENSE, DSA
 from options import parse_options
 from server import Server, on_each, prompts, provenance
 
@@ -34,6 +38,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "broken": {"ours": True, "shim": "seed break", "route": "ours"},
 }
 BROKEN_INDEXER = {"ours": True, "shim": "seed invert", "route": "ours"}
+EXACT = {"ours": False, "shim": "seed exact"}
 
 
 def shared_tokens(context: int) -> int:
@@ -76,6 +81,23 @@ def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
     return gaps
 
 
+def gaps_across_batches(run: dict[int, list[Any]], baseline: dict[int, list[Any]]) -> list[float]:
+    gaps = step_gaps(run[LARGE], baseline[SMALL])
+    return gaps if run is baseline else gaps + step_gaps(run[SMALL], baseline[LARGE])
+
+
+def judge(runs: dict[str, dict[int, list[Any]]], baseline: str) -> dict[str, dict[str, Any]]:
+    """Each arm's gap from the baseline, and whether that is as small as stock's."""
+    gaps = {name: gaps_across_batches(run, runs[baseline]) for name, run in runs.items()}
+    limit, arms = MOST_OF_STOCK_NOISE * statistics.fmean(gaps["stock"]), {}
+    for name, each in gaps.items():
+        mean = statistics.fmean(each)
+        arms[name] = {"steps": len(each), "mean_gap": mean, "worst_gap": max(each)}
+        arms[name]["agrees"] = mean <= limit
+        print(name, "from", baseline, arms[name])
+    return arms
+
+
 def main() -> int:
     args = parse_options(__doc__)
     context = args.context or CONTEXT
@@ -89,6 +111,8 @@ def main() -> int:
     chosen = dict(ARMS)
     if shared and args.model not in DENSE:
         chosen["broken-indexer"] = BROKEN_INDEXER
+    if args.model in DSA and not args.bf16_cache:
+        chosen["exact"] = EXACT
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(Server(args, name, **shape, **arm))
@@ -100,21 +124,10 @@ def main() -> int:
             servers[args.control] = stack.enter_context(control)
         runs = on_each(partial(decode, context=context), servers)
 
-    arms = {}
-    for name, run in runs.items():
-        gaps = step_gaps(run[LARGE], runs["stock"][SMALL])
-        if name != "stock":
-            gaps += step_gaps(run[SMALL], runs["stock"][LARGE])
-        arms[name] = {
-            "steps": len(gaps),
-            "mean_gap": statistics.fmean(gaps),
-            "worst_gap": max(gaps),
-        }
-        arms[name]["agrees"] = (
-            arms[name]["mean_gap"] <= MOST_OF_STOCK_NOISE * arms["stock"]["mean_gap"]
-        )
-        print(name, arms[name])
+    arms = judge(runs, "stock")
     record = {"flags": servers["wavefill"].flags, "arms": arms}
+    if "exact" in runs:
+        arms = record["from_exact"] = judge(runs, "exact")
     record["log"] = servers["wavefill"].reports()
     if args.speculate:
         answers = runs["wavefill"][LARGE]

@@ -109,7 +109,7 @@ class Server:
             time.sleep(0.25)
         if bool(self.lines("wavefill active")) != self.ours:
             raise self.failure("the server is running the wrong backend")
-        at_start = {"pad", "seed", "fill"}.intersection(self.shim.split())
+        at_start = {"pad", "seed", "fill", "exact"}.intersection(self.shim.split())
         if not all(self.lines(f"shim: {name}") for name in at_start):
             raise self.failure("the shim did not run")
         print(f"{self.log.parent}: ready within {time.monotonic() - self.started:.0f} s")

@@ -12,6 +12,8 @@ import triton
 from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.indexer.check import launch_of, run_poisoned
 from sglang_wavefill.decode.indexer.scorer import Scorer
+from sglang_wavefill.decode.verdict import TOLERANCE
+from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import Indexer, plan_indexer
 from sglang_wavefill.planner.pins import NO_PINS
@@ -34,6 +36,15 @@ def serving(tokens=1):
     return score
 
 
+def assert_each_logit_right(result, call):
+    """Against the typical logit. A row of one key has no such scale: its heads may cancel."""
+    reference = indexer_reference(call)
+    written = ~reference.isnan()
+    assert torch.equal(~result.isnan(), written)
+    typical = reference[written].square().mean().sqrt()
+    assert (result - reference)[written].abs().max() <= TOLERANCE * typical
+
+
 @pytest.mark.parametrize("tokens", [1, 4])
 @pytest.mark.parametrize("batch", [3, 300])
 def test_a_graph_captured_at_length_one_follows_any_lengths(batch, tokens, monkeypatch):
@@ -48,7 +59,7 @@ def test_a_graph_captured_at_length_one_follows_any_lengths(batch, tokens, monke
         call.lengths.copy_(ints([int(2 ** draw.uniform(-2, 12)) for _ in call.lengths]))
         result.fill_(math.nan)
         graph.replay()
-        assert_right(result, call)
+        assert_each_logit_right(result, call)
     assert not compiles
 
 

@@ -109,7 +109,9 @@ def test_a_key_past_two_gigabytes_is_found(layout, kernel):
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_public_function_takes_two_caches_and_any_float(layout, dtype):
-    problem = random_problem(3, [ListShape(1, 8, [8, 0]), ListShape(64, 64, [33, 2])], DEVICE, 0, layout)
+    problem = random_problem(
+        3, [ListShape(1, 8, [8, 0]), ListShape(64, 64, [33, 2])], DEVICE, 0, layout
+    )
     result = sparse_decode(problem.q.to(dtype), problem.caches, sm_scale=SM_SCALE)
     assert result.dtype == dtype
     assert_matches(result, problem.reference())

@@ -17,8 +17,9 @@ from ..compile_cache import discard_damaged_entries
 from ..verdict import require_match, running
 from .synthetic import random_call
 
-# Several blocks, an empty row, a few keys, a whole page, a ragged one, and padding.
-_LENGTHS = (700, 0, 9, 64, 150, 0)
+# Several blocks, an empty row, a few keys, a whole page, a ragged one, and padding. No draft token
+# is left a lone key: its heads may nearly cancel, and rounding would then look like a fault.
+_LENGTHS = (700, 0, 25, 64, 150, 0)
 
 
 def launch_of(plan: IndexerPlan) -> IndexerLaunch:
