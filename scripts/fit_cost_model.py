@@ -1,6 +1,7 @@
 """Fits the planner's constants to saved `wavefill bench --sweep` results from an H100.
 
-Prints values for `planner/variants.py` and `planner/cost.py`. Needs SciPy.
+Prints values for `planner/variants.py` and `planner/cost.py`. Needs SciPy. A fit is for one layout.
+DSA's keep the rates that V4's gave.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from sglang_wavefill.bench.results import Row, Trial, load_results
 from sglang_wavefill.planner.cost import RATES, Rates, price
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.grid import Grid
-from sglang_wavefill.planner.variants import VARIANTS, Pace, Variant
+from sglang_wavefill.planner.variants import EVERY_VARIANT, Pace, Variant
 
 # Launches far slower than their row's best are never chosen, and need only be priced roughly.
 CONTENDER_RANGE, OUTSIDER_WEIGHT = 1.25, 0.2
@@ -25,13 +26,13 @@ MOST = {"achieved_bandwidth": 0.95}
 Constants = tuple[dict[str, Variant], Rates]
 
 
-def unpack(values: Sequence[float]) -> Constants:
+def unpack(values: Sequence[float], fitted: Sequence[Variant]) -> Constants:
     rest = iter(values)
     variants = {
-        name: replace(variant, pace=Pace(*(next(rest) for _ in fields(Pace))))
-        for name, variant in VARIANTS.items()
+        variant.name: replace(variant, pace=Pace(*(next(rest) for _ in fields(Pace))))
+        for variant in fitted
     }
-    return variants, Rates(*rest)
+    return variants, Rates(*([*rest] or astuple(RATES)))
 
 
 def log_error(row: Row, trial: Trial, constants: Constants) -> float:
@@ -50,16 +51,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="+")
     rows = [row for path in parser.parse_args().results for row in load_results(path).rows]
+    layout, *others = {row.as_layer().layout for row in rows}
+    if others or any(row.tokens for row in rows):
+        parser.error("give results of one layout, and none of a verify")
+    fitted = [variant for variant in EVERY_VARIANT if variant.layout == layout]
     trials = [trial for row in rows if row.sweep for trial in weighted_trials(row)]
 
     def residuals(values: Sequence[float]) -> list[float]:
-        constants = unpack(values)
+        constants = unpack(values, fitted)
         return [weight * log_error(row, trial, constants) for row, trial, weight in trials]
 
-    paces = [value for variant in VARIANTS.values() for value in astuple(variant.pace)]
-    most = [20.0] * len(paces) + [MOST.get(field.name, 20.0) for field in fields(Rates)]
-    fit = least_squares(residuals, [*paces, *astuple(RATES)], bounds=(0, most), ftol=1e-4)
-    variants, rates = constants = unpack([float(f"{value:.3g}") for value in fit.x])
+    paces = [value for variant in fitted for value in astuple(variant.pace)]
+    free_rates = vars(RATES) if layout == "v4" else {}
+    most = [20.0] * len(paces) + [MOST.get(name, 20.0) for name in free_rates]
+    fit = least_squares(residuals, [*paces, *free_rates.values()], bounds=(0, most), ftol=1e-4)
+    variants, rates = constants = unpack([float(f"{value:.3g}") for value in fit.x], fitted)
     print(*(f"{name}: {variant.pace}" for name, variant in variants.items()), rates, sep="\n")
     errors = [abs(log_error(row, t, constants)) for row, t, weight in trials if weight == 1]
     print(f"mean error on {len(errors)} contending launches: {statistics.fmean(errors):.1%}")

@@ -53,6 +53,10 @@ def _listed(**pins: int | None) -> str:
     return " ".join(f"{name}={value}" for name, value in pins.items() if value)
 
 
+def indexer_pins_warning(pins: Pins) -> str:
+    return f"pinned {pins.of_indexer} overrides the indexer's plan"
+
+
 def pins_warning(
     pins: Pins, gpu: Gpu, layers: Iterable[Any], cost: Callable[[Gpu, Any, int, Pins], float]
 ) -> str:

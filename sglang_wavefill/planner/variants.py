@@ -97,6 +97,7 @@ _DSA_VARIANTS = (
     _for_bf16("mma8", 69_192, start_us=2.91, tile_us=0.421, crowding=0.47),
     _for_bf16("mma16", 80_744, start_us=2.61, tile_us=0.589, crowding=0.627),
 )
+EVERY_VARIANT = (*VARIANTS.values(), *_DSA_VARIANTS)
 _ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
 _ELSEWHERE = ("mma8", "mma16", "mma32")
 
@@ -112,8 +113,8 @@ def variants_for(
     >>> [variant.name for variant in variants_for(SM120, heads=64, block_h=64)]
     ['mma32']
     """
-    names, every = _ON_SM90 if sm == SM90 else _ELSEWHERE, (*VARIANTS.values(), *_DSA_VARIANTS)
-    offered = tuple(each for each in every if each.name in names and each.layout == layout)
+    names = _ON_SM90 if sm == SM90 else _ELSEWHERE
+    offered = tuple(each for each in EVERY_VARIANT if each.name in names and each.layout == layout)
     if block_h is not None:
         return tuple(v for v in offered if v.block_h == min(block_h, offered[-1].block_h))
     return tuple(variant for variant in offered if variant.block_h < 2 * heads) or offered[:1]

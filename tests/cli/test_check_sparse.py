@@ -151,3 +151,12 @@ def test_ragged_verifying_routes_the_indexer_by_rows(foresee, monkeypatch):
 def test_a_draft_count_that_is_not_known_is_asked_for(foresee):
     warnings = foresee(V4, "--tp 8 --speculative-algorithm DSPARK")["warnings"]
     assert any("give --speculative-num-draft-tokens" in each for each in warnings)
+
+
+@pytest.mark.parametrize(("gpu", "fits"), [("h100", True), ("rtx-pro-6000", False)])
+def test_an_indexer_pin_is_named_and_must_fit(foresee, monkeypatch, gpu, fits):
+    monkeypatch.setenv("SGLANG_WAVEFILL_INDEXER_BLOCK", "256")
+    words = f"--tp 4 {MTP} --speculative-num-draft-tokens 4"
+    found = foresee("deepseek-v4-flash", words, gpu)
+    assert "pinned INDEXER_BLOCK=256 overrides the indexer's plan" in found["warnings"]
+    assert any("key_block=256" in problem for problem in found["problems"]) != fits

@@ -15,9 +15,9 @@ from ...engines.sglang.sparse.indexers import (
 from ...errors import BadInput, Unsupported
 from ...planner.devices import SM90, Gpu
 from ...planner.grid import SCRATCH_BYTES
-from ...planner.indexer import Indexer, choose_indexer_route
+from ...planner.indexer import Indexer, choose_indexer_route, default_tiling
 from ...planner.models import Model, SparseModel
-from ...planner.pins import pins_warning
+from ...planner.pins import Pins, indexer_pins_warning, pins_warning
 from ...planner.plan import cost_of_pins
 from ...planner.routing import (
     Route,
@@ -89,6 +89,17 @@ def foresee_sparse(
         found.warnings.append(unmeasured_warning(gpu, tunable=True))
     if str(pins):
         found.warnings.append(pins_warning(pins, gpu, layers, cost_of_pins))
+    if indexers and pins.of_indexer:
+        _check_indexer_pins(indexers, gpu, pins, found)
+
+
+def _check_indexer_pins(indexers: list[Indexer], gpu: Gpu, pins: Pins, found: Findings) -> None:
+    found.warnings.append(indexer_pins_warning(pins))
+    try:
+        for indexer in indexers:
+            default_tiling(indexer, gpu.architecture, pins)
+    except BadInput as error:
+        found.problems.append(f"the indexer would not be ours: {error}")
 
 
 def _verified_tokens(served: argparse.Namespace, found: Findings) -> int:

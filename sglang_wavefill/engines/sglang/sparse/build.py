@@ -15,6 +15,7 @@ from ....log import warn_once
 from ....planner.devices import Gpu
 from ....planner.indexer import Indexer
 from ....planner.layers import MAX_HEADS, Layer
+from ....planner.pins import indexer_pins_warning
 from ....planner.plan import cost_of_pins
 from ....planner.routing import require_some_route
 from ....planner.tables.shelf import Shelf, load_shelf
@@ -97,4 +98,6 @@ def _build_scoring(
     getattr(site.module, site.name)  # A release without it is refused now, not at its first step.
     indexers = site.indexers(steps)
     require_indexer_route(gpu, indexers, settings.pins.force_ours, shelf)
+    if settings.pins.of_indexer:
+        warn_once(indexer_pins_warning(settings.pins))
     return Scoring(Scorer(gpu, device, indexers, settings.pins, shelf), site, steps, settings)
