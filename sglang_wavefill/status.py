@@ -34,11 +34,11 @@ class RankStatus(BaseModel):
 
     @property
     def problem(self) -> str | None:
-        """Why this rank does not decode with our kernels."""
+        """Why this rank does not attend with our kernels."""
         if self.state != "active":
             return f"rank {self.rank} is {self.state}: {self.detail}"
-        routes = {layer.route for layers in self.plans.values() for layer in layers}
-        if routes == {"stock"}:
+        planned = (each for layers in self.plans.values() for each in layers)
+        if {each.route for each in planned if each.layer != "indexer"} == {"stock"}:
             return f"rank {self.rank} routes every layer to stock, at each batch size that it has"
         return None
 

@@ -43,6 +43,8 @@ class Races(NamedTuple):
     cases: Sequence[tuple[Layer | Indexer, int]]
     stock: str
     run: Callable[[Any, int, str], Entry | IndexerEntry]
+    context_limit: int | None = None
+    """The indexer's. An attention layer's is in its shape."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,8 +139,9 @@ def _of_indexer(
         bench = IndexerBench(settings, ())
         on_tilelang = isinstance(model, Model) and bench.gpu.architecture != SM90
         stock = _stock(args, indexer.STOCK_KERNELS, "tilelang" if on_tilelang else "deepgemm")
-        race = partial(tune_indexer, bench, context_limit=context_limit(args, model))
-        yield Races(bench, each.kind, [(each, batch) for batch in _batches(args)], stock, race)
+        limit, cases = context_limit(args, model), [(each, batch) for batch in _batches(args)]
+        race = partial(tune_indexer, bench, context_limit=limit)
+        yield Races(bench, each.kind, cases, stock, race, limit)
 
 
 def _fill_table(races: Races, folder: Path, again: bool) -> dict[str, object]:
@@ -148,7 +151,8 @@ def _fill_table(races: Races, folder: Path, again: bool) -> dict[str, object]:
     gpu, heads = races.bench.gpu, races.cases[0][0].heads
     path = folder / file_name(gpu, triton.__version__, heads, races.of)
     held = _entries_in(path, races.bench, triton.__version__)
-    done = {(e.layer, e.batch) for e in held if e.stock == races.stock and not again}
+    alike = (e for e in held if getattr(e, "context_limit", None) == races.context_limit)
+    done = {(e.layer, e.batch) for e in alike if e.stock == races.stock and not again}
     cases = [case for case in races.cases if case not in done]
     say(f"{heads} heads on {gpu}: {len(cases)} races, into {path}")
     for entry in _race_all(races._replace(cases=cases)):

@@ -58,12 +58,12 @@ def _validate_cache(name: str, cache: SparseCache, batch: int, device: torch.dev
     expect_tensor(f"{name}.indices", cache.indices, (torch.int32,), (batch, "width"), device)
     expect_tensor(f"{name}.lengths", cache.lengths, (torch.int32,), (batch,), device)
     size, needed = cache.pages.shape[1], cache.page_size * TOKEN_BYTES[cache.stored_as]
-    # A DSA page's size tells its rows' kind, so one that could hold either is not guessed at.
+    # Only its size tells a DSA page's kind of rows, so that must be exact.
     as_bf16 = cache.page_size * TOKEN_BYTES["dsa_bf16"]
-    if size < needed or (cache.layout == "dsa" and size > as_bf16):
+    if size < needed or (cache.layout == "dsa" and size != needed):
         raise ValueError(
             f"{name}.pages has {size} bytes to a page, but page_size {cache.page_size} needs "
-            f"{needed}{f', or exactly {as_bf16} for bf16 rows' if cache.layout == 'dsa' else ''}"
+            f"{needed}{f' for FP8 rows or {as_bf16} for bf16' if cache.layout == 'dsa' else ''}"
         )
     if cache.stored_as == "dsa" and (cache.pages.data_ptr() % 4 or cache.pages.stride(0) % 4):
         raise ValueError(f"{name}.pages holds float32 scales, so pages must be aligned to 4 bytes")

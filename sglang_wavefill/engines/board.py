@@ -43,6 +43,11 @@ class Board:
             self.status.state, self.status.detail = state, detail
             self._tell()
 
+    def amend(self, remark: str) -> None:
+        if remark not in self.status.detail:
+            self.status.detail += f"; {remark}"
+            self._tell()
+
     def post_plans(self, batch: int, plans: Sequence[AnyPlan]) -> None:
         if len(self.status.plans) < MOST_BATCH_SIZES:
             self.status.plans[batch] = [_layer_status(plan) for plan in plans]

@@ -17,6 +17,7 @@ def fall_back_in_indexer(reason: str, settings: Settings) -> None:
     """The same, but attention is still ours, so the rank stays active."""
     _require_lenience(f"in the indexer, {reason}", settings)
     note_stock_indexer(reason)
+    board.amend(f"stock indexer ({reason})")
 
 
 def note_stock_indexer(reason: str) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, cast
 from ..errors import BadInput
 from .dense.layers import MAX_TOKENS
 from .devices import Architecture, Gpu
+from .layers import DSA_RATIO, V4_INDEX_RATIO
 from .occupancy import REGISTER_GRAIN, WARP_THREADS, Footprint, Waves, ceil_div, waves
 from .pins import NO_PINS, Pins
 from .routing import FORCED, Route, is_measured, tuned_route
@@ -30,7 +31,7 @@ class Indexer:
     heads: int
     tokens: int = 1
     """Of each request in a step. They share its keys."""
-    ratio: int = 4
+    ratio: int = V4_INDEX_RATIO
     """Tokens of context to a key: 4 for V4, and 1 for DSA."""
     kind: ClassVar[str] = "indexer"
 
@@ -38,7 +39,7 @@ class Indexer:
         for name, most in (("heads", MAX_HEADS), ("tokens", MAX_TOKENS)):
             if not 1 <= (count := getattr(self, name)) <= most:
                 raise ValueError(f"an indexer with {count} {name} is outside 1 to {most}")
-        if self.ratio not in (1, 4):
+        if self.ratio not in (DSA_RATIO, V4_INDEX_RATIO):
             raise ValueError(f"an indexer's ratio is 1 or 4, not {self.ratio}")
 
     @property
@@ -96,8 +97,8 @@ def default_tiling(indexer: Indexer, sm: Architecture, pins: Pins) -> Tiling:
         if all(pin in (None, value) for pin, value in pairs):
             return tiling
     raise BadInput(
-        f"key_block={pins.key_block} with warps={pins.indexer_warps} does not fit the {indexer} "
-        f"on {sm.name}: a warp needs {WARP_KEYS} keys, and a block needs shared memory"
+        f"{pins.of_indexer} does not fit the {indexer} on {sm.name}, whose keys and warps may be "
+        + " or ".join(f"{t.key_block} and {t.warps}" for t in candidate_tilings(indexer, sm))
     )
 
 
@@ -165,7 +166,7 @@ def choose_indexer_route(
         return route
     if is_measured(gpu):
         return Route(True, "level with DeepGEMM or faster on an H100")
-    return Route(True, "unmeasured GPU, and faster than TileLang on an H100")
+    return Route(True, "unmeasured GPU, and no slower than stock on an H100")
 
 
 def plan_indexer(

@@ -15,7 +15,8 @@ LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}
 TYPICAL_CONTEXT = 8_192
 # Of a token in the cache, by layout.
 TOKEN_BYTES = {"v4": 584, "dsa": 656, "dsa_bf16": 1_152}
-DSA_RATIO = 1
+DSA_RATIO, V4_INDEX_RATIO = 1, 4
+LATENT_DIM, ROPE_DIM = 512, 64
 
 
 class Contexts(NamedTuple):

@@ -11,11 +11,22 @@ from ..json_files import read_record
 from .dense.models import DENSE_MODELS, DenseModel, text_config
 from .devices import SM90, Architecture
 from .indexer import Indexer
-from .layers import DSA_RATIO, MAX_CONTEXT, MAX_HEADS, Layer, dsa_layer, heads_per_rank, v4_layers
+from .layers import (
+    DSA_RATIO,
+    LATENT_DIM,
+    MAX_CONTEXT,
+    MAX_HEADS,
+    ROPE_DIM,
+    V4_INDEX_RATIO,
+    Layer,
+    dsa_layer,
+    heads_per_rank,
+    v4_layers,
+)
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
-INDEX_DIM, LATENT_DIM, ROPE_DIM = 128, 512, 64
+INDEX_DIM = 128
 
 
 class _SparseModel(BaseModel, frozen=True):
@@ -50,7 +61,7 @@ class Model(_SparseModel, frozen=True):
     compress_ratios: Annotated[frozenset[Literal[0, 4, 128]], Field(min_length=1)] = frozenset(
         {0, 4, 128}
     )
-    index_ratio: ClassVar[int] = 4
+    index_ratio: ClassVar[int] = V4_INDEX_RATIO
 
     def layers(self, tp: int = 1, context_limit: int | None = None) -> list[Layer]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""

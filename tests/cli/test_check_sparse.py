@@ -108,14 +108,13 @@ def test_only_later_releases_let_sm120_turn_tilelang_off(foresee, monkeypatch, r
     assert routes(found, "indexer") == [(route, 1, 256)]
 
 
-def test_the_indexer_alone_is_enough_to_pass(foresee, monkeypatch):
+def test_the_indexer_alone_does_not_pass(foresee, monkeypatch):
     indexer_wins(monkeypatch, lambda _, batch: batch > 64)
     found = foresee("deepseek-v4-flash", "--tp 2", "rtx-pro-6000")
-    assert found["ok"] and any("only the indexer is ours" in each for each in found["warnings"])
+    (problem,) = found["problems"]
+    assert problem.startswith("only the indexer is ours: every layer is routed to stock")
     assert routes(found, "c4") == [("stock", 1, 256)]
     assert routes(found, "indexer") == [("stock", 1, 64), ("ours", 72, 256)]
-    (problem,) = foresee(V4, "--tp 2 --cuda-graph-max-bs 64", "rtx-pro-6000")["problems"]
-    assert "at each batch size that is captured" in problem
 
 
 def test_a_v4_model_without_c4_layers_has_no_indexer(foresee):
@@ -159,4 +158,4 @@ def test_an_indexer_pin_is_named_and_must_fit(foresee, monkeypatch, gpu, fits):
     words = f"--tp 4 {MTP} --speculative-num-draft-tokens 4"
     found = foresee("deepseek-v4-flash", words, gpu)
     assert "pinned INDEXER_BLOCK=256 overrides the indexer's plan" in found["warnings"]
-    assert any("key_block=256" in problem for problem in found["problems"]) != fits
+    assert any("INDEXER_BLOCK=256" in problem for problem in found["problems"]) != fits

@@ -38,6 +38,7 @@ def test_every_tiling_is_recorded_and_the_fastest_is_planned(wavefill, track, tm
     assert (plan["key_block"], plan["warps"], plan["table"]) == (128, 8, str(path))
     assert plan["reason"] == "faster than deepgemm when tuned"
     assert "0 raced now" in wavefill(INDEXER).out
+    assert "1 launches, 1 raced now" in wavefill(INDEXER.replace("256", "512")).out
 
 
 def test_a_faster_stock_indexer_takes_only_the_steps_that_it_won(wavefill, track):

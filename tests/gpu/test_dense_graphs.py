@@ -14,7 +14,16 @@ from sglang_wavefill.decode.dense.decoder import DenseDecoder
 from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.kernels.balanced.schedule import table_size
 from sglang_wavefill.planner.pins import Pins
-from tests.dense.helpers import E4M3, FAMILIES, assert_right, call_of, flat_call, gqa, usual
+from tests.dense.helpers import (
+    E4M3,
+    FAMILIES,
+    assert_right,
+    call_of,
+    drafting,
+    flat_call,
+    gqa,
+    usual,
+)
 from tests.helpers import ints
 
 from .helpers import (
@@ -26,7 +35,9 @@ from .helpers import (
 )
 
 pytestmark = pytest.mark.gpu
-families = pytest.mark.parametrize("family", FAMILIES)
+KINDS = {f"{family} x {n}": drafting(usual(family), n) for family in FAMILIES for n in (1, 4)}
+KINDS["wide gqa x 4"] = drafting(gqa(8, 1), 4)
+kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 def serving(kind, sm_count=None, **pins):
@@ -36,7 +47,7 @@ def serving(kind, sm_count=None, **pins):
     table = torch.empty(table_size(4_096), dtype=torch.int32, device=device)
 
     def step(call):
-        plan = decoder.plan(kind.layer, len(call.q))
+        plan = decoder.plan(kind.layer, call.batch)
         return decoder.decode(decoder.schedule(plan, call.indptr, len(call.indices), table), call)
 
     step.decoder = decoder
@@ -47,9 +58,9 @@ def set_lengths(call, lengths):
     call.indptr.copy_(ints([0, *accumulate(lengths)]))
 
 
-@families
-def test_stale_scratch_is_never_read(family):
-    step, call = serving(usual(family), nsplit=8), call_of(usual(family), (4_096, 4_096))
+@kinds
+def test_stale_scratch_is_never_read(kind):
+    step, call = serving(kind, nsplit=8), call_of(kind, (4_096, 4_096))
     graph, result = capture(partial(step, call))
     for lengths in ((4_096, 4_096), (1, 0), (0, 0), (33, 700)):
         set_lengths(call, lengths)
@@ -57,9 +68,9 @@ def test_stale_scratch_is_never_read(family):
         assert_right(result, call)
 
 
-@families
-def test_graphs_captured_at_length_one_follow_any_lengths(family, monkeypatch):
-    step, call = serving(usual(family)), call_of(usual(family), (131_072,) + (1_024,) * 8)
+@kinds
+def test_graphs_captured_at_length_one_follow_any_lengths(kind, monkeypatch):
+    step, call = serving(kind), call_of(kind, (131_072,) + (1_024,) * 8)
     compiles = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **k: compiles.append(k)
@@ -75,10 +86,9 @@ def test_graphs_captured_at_length_one_follow_any_lengths(family, monkeypatch):
     assert not compiles
 
 
-@families
-@pytest.mark.parametrize("cache", [None, E4M3])
-def test_replays_with_random_lengths_are_right_and_repeat_bit_for_bit(family, cache):
-    kind, generator = usual(family, cache=cache), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("kind", [*KINDS.values(), *(usual(each, cache=E4M3) for each in FAMILIES)])
+def test_replays_with_random_lengths_are_right_and_repeat_bit_for_bit(kind):
+    generator = torch.Generator().manual_seed(0)
     step, call = serving(kind), call_of(kind, [1_000] * 200)
     graph, result = capture(partial(step, call))
     for longest in (2, 40, 150, 1_000):
@@ -124,6 +134,14 @@ def test_two_streams_share_nothing(through):
         calls[value] = partial(gqa_decode, *tensors, sm_scale=1.0)
         if through == "decoder":
             calls[value] = partial(serving(gqa()), call)
+    assert wrong_outputs_when_racing(calls) == [0, 0]
+
+
+def test_two_streams_that_verify_share_nothing():
+    kind, calls = KINDS["wide gqa x 4"], {}
+    for value in (1.0, 2.0):
+        call = flat_call(kind, {1: value}, [[1] * 512] * 4)
+        calls[value] = partial(serving(kind), replace(call, q=call.q.repeat(4, 1, 1), tokens=4))
     assert wrong_outputs_when_racing(calls) == [0, 0]
 
 

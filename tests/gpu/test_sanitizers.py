@@ -1,4 +1,4 @@
-"""Every sparse kernel and cut under `compute-sanitizer`. docs/architecture.md has the findings."""
+"""The kernels under `compute-sanitizer`. docs/architecture.md has the findings."""
 
 import ast
 import os
@@ -50,6 +50,24 @@ def races_in_our_buffers(report):
 def test_memcheck_is_clean():
     report = sanitize("memcheck", SPARSE_KERNELS, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "ERROR SUMMARY: 0 errors" in report
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "indexer/test_logits.py::test_every_tiling_matches_the_reference",
+        "kernels/test_dsa.py::test_ragged_empty_and_padded_rows_match_the_reference",
+        "dense/test_verify.py::test_each_draft_token_matches_the_reference",
+    ],
+)
+def test_memcheck_is_clean_on_the_other_families(test):
+    command = ["compute-sanitizer", "--kernel-name", "regex=score_|attend_|dense_|merge_"]
+    command += ["--error-exitcode", "1", sys.executable, "-m", "pytest", f"tests/{test}"]
+    variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(
+        command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout
 
 
 def test_racecheck_is_clean_on_the_plain_kernel_the_schedule_and_the_merges():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sglang_wavefill import indexer_logits
+from sglang_wavefill.bench.indexer.results import TIE
 from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.indexer.check import comparable, launch_of, run_poisoned
 from sglang_wavefill.decode.indexer.synthetic import random_call
@@ -17,9 +18,6 @@ from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import Indexer, plan_indexer
 from sglang_wavefill.planner.pins import Pins
 from tests.helpers import DEVICE, assert_matches, ints
-
-# FP8 tensor cores add with fewer bits than float32. Logits this close, over their spread, are ties.
-TIE = 2e-3
 
 
 def call_of(lengths, heads=64, tokens=1, **options):

@@ -122,9 +122,10 @@ def test_what_could_be_misread_is_refused_by_name():
     refused = [
         (zero_q()[..., :512], [fp8], r"q must be \[batch, heads, 576\]"),
         (zero_q(), [fp8, wide], "caches must have the same"),
-        (zero_q(), [replace(fp8, pages=fp8.pages[:, : 4 * 576])], "needs 2624, or exactly 4608"),
-        (zero_q(), [replace(wide, page_size=2)], "needs 1312, or exactly 2304"),
-        (zero_q(), [replace(wide, pages=wide.pages[:, 2:])], "aligned to 4 bytes"),
+        (zero_q(), [replace(fp8, pages=fp8.pages[:, : 4 * 576])], "needs 2624 for FP8 rows"),
+        (zero_q(), [replace(wide, page_size=2)], "needs 1312 for FP8 rows or 2304"),
+        (zero_q(), [replace(wide, page_size=5)], "has 4608 bytes to a page"),
+        (zero_q(), [replace(wide, pages=wide.pages[:, 2 : 2 + 4 * 656])], "aligned to 4 bytes"),
     ]
     for q, caches, message in refused:
         with pytest.raises(ValueError, match=message):

@@ -36,5 +36,5 @@ def test_each_candidate_can_be_pinned(seed):
 
 
 def test_a_pin_that_outgrows_shared_memory_is_refused():
-    with pytest.raises(BadInput, match=r"key_block=256 .* on sm120"):
+    with pytest.raises(BadInput, match=r"INDEXER_BLOCK=256 .* on sm120"):
         plan_indexer(GPUS["rtx-pro-6000"], Indexer(64, tokens=4), 1, Pins(key_block=256))

@@ -203,7 +203,7 @@ def random_entry(rng):
     tiling = rng.choice([*candidate_tilings(indexer, RTX.architecture)])
     us = {"typical": rng.uniform(1, 9)}
     return IndexerEntry(
-        layer=indexer, batch=batch, tiling=tiling, us=us, stock_us={},
+        layer=indexer, batch=batch, tiling=tiling, us=us, stock_us={}, context_limit=4_096,
         trials=[IndexerTrial(tiling=tiling, us=us)], **verdict,
     )  # fmt: skip
 
@@ -246,6 +246,7 @@ def test_only_the_indexers_own_pins_override_its_entries(tmp_path):
     [
         ("tiling", "key_block", 96, "no launch that sm120 can run"),
         ("tiling", "ctas_per_sm", 0, "no launch that sm120 can run"),
+        ("tiling", "ctas_per_sm", 24, "no launch that sm120 can run"),
         ("layer", "heads", 65, "65 heads"),
         ("layer", "tokns", 2, "tokns"),
     ],

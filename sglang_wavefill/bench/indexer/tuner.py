@@ -35,4 +35,5 @@ def tune_indexer(
     return IndexerEntry(
         layer=indexer, batch=batch, tiling=winner.tiling, us=winner.us, trials=trials,
         use_stock=loses, stock=stock if stock_us else None, stock_us=stock_us,
+        context_limit=context_limit,
     )  # fmt: skip

@@ -67,12 +67,13 @@ def foresee_sparse(
     except StockForm as error:
         scored = dict.fromkeys(batches, Route(False, str(error)))
     found.facts["tables"] = shelf.describe([*layers, *indexers], pins)
+    indexer_alone = None
     try:
         require_some_route(gpu, layers, pins.force_ours, shelf)
     except Unsupported as error:
         if not indexers:
             raise
-        found.warnings.append(f"{INDEXER_ALONE}: {error}")
+        indexer_alone = f"{INDEXER_ALONE}: {error}"
 
     for layer in layers:
         rows = {batch: batch * tokens for batch in batches}
@@ -81,9 +82,11 @@ def foresee_sparse(
             for batch, count in rows.items()
         }
         found.layers += _runs(layer.kind, routes)
-    found.layers += _runs(Indexer.kind, scored)
     if all(each.route == "stock" for each in found.layers):
-        found.problems.append("every layer is routed to stock, at each batch size that is captured")
+        found.problems.append(
+            indexer_alone or "every layer is routed to stock, at each batch size that is captured"
+        )
+    found.layers += _runs(Indexer.kind, scored)
     found.scratch_bytes = SCRATCH_BYTES
     if not is_measured(gpu) and not shelf.in_use(layers):
         found.warnings.append(unmeasured_warning(gpu, tunable=True))

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ...planner.devices import Gpu
+from ...planner.devices import SM90, Gpu
 from ...planner.indexer import plan_indexer
 from ...planner.models import DsaModel, SparseModel
 from ...planner.pins import Pins
@@ -44,6 +44,8 @@ def show(
         print()
     if scoring:
         indexer.print_plans(args, scoring, pins, shelf)
+    if isinstance(model, DsaModel) and gpu.architecture != SM90:
+        print("Here SGLang may choose a cache that we do not read. `wavefill check` tells.")
 
 
 def _print(args: argparse.Namespace, plans: Sequence[Plan], pins: Pins, shelf: Shelf) -> None:

@@ -39,7 +39,7 @@ class Scorer:
         except BadInput as error:
             raise Unsupported(str(error)) from None
         plans += starmap(self.plan, product(indexers, shelf.by_batch if shelf else ()))
-        binaries = {(p.indexer, p.tiling.key_block, p.tiling.warps): p for p in plans}
+        binaries = {(plan.indexer, plan.tiling): plan for plan in plans}
         self.checked_error = max(check_plan(plan, device) for plan in binaries.values())
 
     def logits(

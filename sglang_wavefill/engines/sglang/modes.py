@@ -53,8 +53,8 @@ def dense_drafts(args: Any, prefill: str | None, decode: str | None) -> int:
         )
     if (topk := args.speculative_eagle_topk) != 1:
         raise Unsupported(
-            f"speculative decoding with top-k {topk} drafts a tree, and only a chain is served: "
-            "use --speculative-eagle-topk 1"
+            f"speculative decoding with top-k {topk or 'unset'} drafts a tree, and only a chain is "
+            "served: use --speculative-eagle-topk 1"
         )
     if (drafts := int(args.speculative_num_draft_tokens)) > MAX_TOKENS:
         raise Unsupported(f"{drafts} speculative draft tokens are past the limit of {MAX_TOKENS}")

@@ -23,7 +23,7 @@ class SparseCache:
     lengths: Tensor
     """int32 `[batch]`."""
     layout: str = "v4"
-    """Or `"dsa"`, whose rows are bf16 if a page has 1,152 bytes to a token, and else 656 bytes."""
+    """Or `"dsa"`, whose pages have exactly 656 bytes to a token for FP8, or 1,152 for bf16."""
 
     @property
     def stored_as(self) -> str:

@@ -13,6 +13,7 @@ from ..layers import DSA_RATIO, MAX_CONTEXT, MAX_HEADS, Layer
 from ..variants import variants_for
 
 Width = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
+LEAST_REGISTERS = 64
 
 
 class Race(BaseModel, frozen=True, extra="forbid"):
@@ -77,6 +78,8 @@ class IndexerTrial(BaseModel, frozen=True, extra="forbid"):
 
 class IndexerEntry(Race, frozen=True):
     layer: Indexer
+    context_limit: PositiveInt
+    """The contexts that it was timed on were cut to this."""
     tiling: Tiling
     trials: list[IndexerTrial] = []
     """Every tiling that was timed. A record for people: no plan reads it."""
@@ -89,7 +92,8 @@ class IndexerEntry(Race, frozen=True):
         return layer == self.layer
 
     def runs_on(self, sm: Architecture) -> bool:
-        """Any residency is right, so a table outlives a change in the kernel's footprint."""
+        """Any residency that compiles is right, so a table outlives a change of footprint."""
         residency = self.tiling.ctas_per_sm
         fitting = (replace(t, ctas_per_sm=residency) for t in candidate_tilings(self.layer, sm))
-        return 1 <= residency <= sm.ctas and self.tiling in fitting
+        fits = 1 <= residency <= sm.ctas and self.tiling in fitting
+        return fits and self.tiling.max_registers(sm) >= LEAST_REGISTERS

@@ -138,7 +138,6 @@ def attend(backend):
 def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
     flagged, scored, monkeypatch, wavefill_log
 ):
-    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     for module in (plan, routing):
         monkeypatch.setattr(module, "choose_route", lambda *_: Route(False, "slow"))
     backend = engine.build(engine.make_runner(flagged))
@@ -148,10 +147,10 @@ def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
     assert "only the indexer is ours" in warning and "4 heads (routed to stock)" in active
     assert planned.startswith("wavefill plan, batch 3: swa stock (slow); c4 stock (slow); c128")
     last = board.status.plans[3][-1]
-    assert (last.layer, last.route) == ("indexer", "ours") and board.status.problem is None
-    assert planned.endswith(last.summary)
+    assert (last.layer, last.route) == ("indexer", "ours") and planned.endswith(last.summary)
+    assert "routes every layer to stock" in board.status.problem
 
-    monkeypatch.setattr(indexers, "choose_indexer_route", lambda *_: Route(False, "slow"))
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     with pytest.raises(Unsupported, match="every layer is routed to stock"):
         engine.build(engine.make_runner(flagged))
 
@@ -243,7 +242,7 @@ def test_a_call_that_is_not_ours_is_reported(
         indexing.run(step_of(3))
     *_, warning = wavefill_log()
     assert wavefill_log().count(warning) == 1 and reason in warning and len(stock_scores) == 2
-    assert board.status.state == "active"
+    assert board.status.state == "active" and board.status.detail.count(reason) == 1
     stock = sys.modules["deep_gemm"].fp8_paged_mqa_logits
     with pytest.raises(Unsupported, match=reason):
         strict.run(step_of(3))

@@ -19,6 +19,7 @@ from ....kernels.dense.call import DenseCall, latent_and_rope
 from ....log import one_line
 from ....settings import Settings
 from ...fallback import fall_back
+from ..runner import require_no_options
 from .model import Site, window_of
 from .pools import Pool
 from .steps import Step, Steps
@@ -141,8 +142,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         self, q: Tensor, layer: Any, step: Step, sinks: Tensor | None = None,
         q_rope: Tensor | None = None, k_rope: Tensor | None = None, **others: Any,
     ) -> DenseCall:  # fmt: skip
-        if unknown := [name for name, v in others.items() if v is not None and v is not False]:
-            raise Unsupported(f"it asks for {', '.join(unknown)}")
+        require_no_options(others)
         keys, rows = self._pool.keys(layer), (len(q), layer.tp_q_head_num, -1)
         scales = self._pool.scales(layer, keys)
         q = q.reshape(rows)

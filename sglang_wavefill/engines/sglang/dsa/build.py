@@ -8,7 +8,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 from ....errors import Unsupported
-from ....planner.layers import dsa_layer
+from ....planner.layers import LATENT_DIM, ROPE_DIM, dsa_layer
 from ....settings import Settings
 from ...report import Served
 from ..modes import require_dsa_mode, require_plain_architecture, require_verifying_backend
@@ -18,8 +18,7 @@ from .backend import PAGE_SIZE, WavefillDsaBackend
 from .indexer import find_indexer
 
 FA3_OPERANDS = {"q_nope", "q_rope", "kv_cache", "page_table", "cache_seqlens", "sm_scale"}
-LATENT, ROPE = 512, 64
-FP8_ROWS, BF16_ROWS = (torch.float8_e4m3fn, 656), (torch.bfloat16, LATENT + ROPE)
+FP8_ROWS, BF16_ROWS = (torch.float8_e4m3fn, 656), (torch.bfloat16, LATENT_DIM + ROPE_DIM)
 
 
 def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
@@ -42,8 +41,8 @@ def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]
 
 def _has_fp8_rows(stock: Any) -> bool:
     """The other kind that we read is bf16."""
-    if (shape := (stock.kv_lora_rank, stock.qk_rope_head_dim)) != (LATENT, ROPE):
-        raise Unsupported(f"its latent and RoPE dimensions are {shape}, not {LATENT, ROPE}")
+    if (shape := (stock.kv_lora_rank, stock.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
+        raise Unsupported(f"its latent and RoPE dimensions are {shape}, not {LATENT_DIM, ROPE_DIM}")
     dtype, width = stock.token_to_kv_pool.dtype, stock.kv_cache_dim
     if (dtype, width) not in (FP8_ROWS, BF16_ROWS):
         raise Unsupported(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ....decode.decoder import SparseDecoder
-from ....errors import Unsupported
 from ....kernels.sparse.cache import SparseCache
 from ....planner.layers import Layer
 from ....planner.plan import Plan
@@ -36,11 +35,6 @@ class Attention:
         out = self.decoder.decode(plan.grid, q, caches, sinks, sm_scale, same_step, q_rope)
         self._last_calls[kind] = layer_id, metadata
         return out
-
-
-def require_no_options(options: dict[str, Any]) -> None:
-    if unknown := [name for name, v in options.items() if v is not None and v is not False]:
-        raise Unsupported(f"it asks for {', '.join(unknown)}")
 
 
 def with_rows(metadata: Tensor, rows: int) -> Tensor:

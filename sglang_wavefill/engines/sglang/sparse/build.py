@@ -58,7 +58,10 @@ def build_parts(
     stock: Any, runner: Any, settings: Settings, description: str, layers: Sequence[Layer],
     page_sizes: Sequence[int], find_indexer: Callable[[], CallSite] | None,
 ) -> tuple[Parts, Served]:  # fmt: skip
-    """Raises `Unsupported` if neither part would be ours, or if attention fails its check."""
+    """Raises `Unsupported` if attention fails its check, or if neither part would be ours.
+
+    STRICT is a promise about attention, which an indexer of ours does not keep.
+    """
     device = torch.device(runner.device, runner.gpu_id)
     gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
     shelf = load_shelf(gpu, triton.__version__, settings.tuned_dir)
@@ -76,7 +79,7 @@ def build_parts(
     try:
         require_some_route(gpu, layers, pins.force_ours, shelf)
     except Unsupported as error:
-        if not scoring:
+        if settings.strict or not scoring:
             raise
         warn_once(f"{INDEXER_ALONE}: {error}")
         description += " (routed to stock)"

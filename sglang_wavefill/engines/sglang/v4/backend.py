@@ -14,7 +14,8 @@ from ....errors import Unsupported
 from ....kernels.sparse.cache import SparseCache
 from ....planner.layers import Layer
 from ...fallback import fall_back
-from ..sparse.attention import require_no_options, with_rows
+from ..runner import require_no_options
+from ..sparse.attention import with_rows
 from ..sparse.build import Parts
 from ..sparse.steps import is_served
 from .releases import LIST_FIELDS, SEAM, window_page_size

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from ....errors import Unsupported
-from ....planner.layers import LAYER_KINDS, v4_layers
+from ....planner.layers import LAYER_KINDS, V4_INDEX_RATIO, v4_layers
 from ....settings import Settings
 from ...report import Served
 from ..sparse.build import build_parts, decoded_heads, require_plain_backend
 from . import releases
 from .backend import WavefillV4Backend
-from .indexer import INDEXED_RATIO, find_indexer
+from .indexer import find_indexer
 
 
 def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
@@ -28,6 +28,6 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     layers = v4_layers(heads, kinds, config.hf_text_config.index_topk, config.context_len)
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (releases.window_page_size(pool), *sorted(extra_pages))
-    find = partial(find_indexer, stock, runner) if INDEXED_RATIO in kinds else None
+    find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in kinds else None
     parts, served = build_parts(stock, runner, settings, f"{heads} heads", layers, page_sizes, find)
     return WavefillV4Backend(runner, parts), served

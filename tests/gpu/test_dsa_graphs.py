@@ -1,0 +1,50 @@
+"""What only a real GPU can show of DSA's rows: replay and side streams."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from sglang_wavefill.decode.decoder import SparseDecoder
+from sglang_wavefill.decode.device import describe_gpu
+from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.planner.layers import dsa_layer
+from sglang_wavefill.planner.pins import NO_PINS
+from tests.helpers import assert_matches, each_cut, ints
+from tests.kernels.test_dsa import each_layout, problem_of
+
+from .helpers import capture, wrong_outputs_when_racing
+
+pytestmark = pytest.mark.gpu
+
+
+def serving(problem, cut=None):
+    batch, heads, _ = problem.q.shape
+    device, layout = problem.q.device, problem.caches[0].stored_as
+    decoder = SparseDecoder(describe_gpu(device), device, heads, [64], NO_PINS, layout=layout)
+    grid = decoder.plan(dsa_layer(heads, 2_048, fp8=layout == "dsa"), batch).grid
+    grid = replace(grid, cut=cut) if cut else grid
+    return partial(decoder.decode, grid, problem.q, problem.caches, None, SM_SCALE)
+
+
+@each_cut
+@each_layout
+def test_a_graph_captured_at_length_one_follows_any_lengths(layout, cut):
+    problem, draw = problem_of(layout, [2_048] * 5, heads=16), random.Random(0)
+    lengths = problem.caches[0].lengths.fill_(1)
+    graph, result = capture(serving(problem, cut))
+    for longest in (2_048, 1, 40, 2_048):  # The short ones find the long ones' pieces in scratch.
+        lengths.copy_(ints([draw.randint(0, longest) for _ in lengths]))
+        graph.replay()
+        assert_matches(result, problem.reference())
+
+
+@each_layout
+def test_two_streams_share_nothing_and_repeat_bit_for_bit(layout):
+    def offset_by_drift(value, step, expected):
+        return (step() != expected) + value
+
+    steps = [serving(problem_of(layout, [2_048] * batch, heads=16)) for batch in (3, 9)]
+    racing = {i: partial(offset_by_drift, i, step, step()) for i, step in enumerate(steps)}
+    assert wrong_outputs_when_racing(racing) == [0, 0]
