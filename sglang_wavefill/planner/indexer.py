@@ -97,8 +97,8 @@ def default_tiling(indexer: Indexer, sm: Architecture, pins: Pins) -> Tiling:
         if all(pin in (None, value) for pin, value in pairs):
             return tiling
     raise BadInput(
-        f"{pins.of_indexer} does not fit the {indexer} on {sm.name}, whose keys and warps may be "
-        + " or ".join(f"{t.key_block} and {t.warps}" for t in candidate_tilings(indexer, sm))
+        f"{pins.of_indexer} does not fit the {indexer} on {sm.name}. Its key_block and warps may be "
+        + ", ".join(f"({t.key_block}, {t.warps})" for t in candidate_tilings(indexer, sm))
     )
 
 

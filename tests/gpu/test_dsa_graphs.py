@@ -33,7 +33,8 @@ def serving(problem, cut=None):
 def test_a_graph_captured_at_length_one_follows_any_lengths(layout, cut):
     problem, draw = problem_of(layout, [2_048] * 5, heads=16), random.Random(0)
     lengths = problem.caches[0].lengths.fill_(1)
-    graph, result = capture(serving(problem, cut))
+    step = serving(problem, cut)  # It owns the scratch, and so must outlive the graph.
+    graph, result = capture(step)
     for longest in (2_048, 1, 40, 2_048):  # The short ones find the long ones' pieces in scratch.
         lengths.copy_(ints([draw.randint(0, longest) for _ in lengths]))
         graph.replay()

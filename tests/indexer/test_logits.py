@@ -161,5 +161,5 @@ def test_a_bad_argument_is_refused_by_name(name, change):
 
 
 def test_more_warps_than_a_block_can_feed_are_refused():
-    with pytest.raises(ValueError, match="a warp needs 16 keys"):
+    with pytest.raises(ValueError, match="key_block and warps may be"):
         indexer_logits(**vars(call_of([5])), key_block=64, warps=8)
