@@ -97,7 +97,7 @@ def default_tiling(indexer: Indexer, sm: Architecture, pins: Pins) -> Tiling:
         if all(pin in (None, value) for pin, value in pairs):
             return tiling
     raise BadInput(
-        f"{pins.of_indexer} does not fit the {indexer} on {sm.name}. Its key_block and warps may be "
+        f"{pins.of_indexer} does not fit the {indexer} on {sm.name}: key_block and warps may be "
         + ", ".join(f"({t.key_block}, {t.warps})" for t in candidate_tilings(indexer, sm))
     )
 
