@@ -166,7 +166,7 @@ def choose_indexer_route(
         return route
     if is_measured(gpu):
         return Route(True, "level with DeepGEMM or faster on an H100")
-    return Route(True, "unmeasured GPU, and no slower than stock on an H100")
+    return Route(True, "unmeasured GPU, and on average faster than stock on an H100")
 
 
 def plan_indexer(

@@ -5,15 +5,17 @@ from statistics import fmean, geometric_mean
 
 import pytest
 
+from sglang_wavefill.bench.indexer.results import TIE, load_indexer_results
 from sglang_wavefill.bench.results import load_results
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.indexer import plan_indexer
 from sglang_wavefill.planner.plan import plan_sparse
 from sglang_wavefill.planner.tables.shelf import whole_shelf
 from tests.helpers import ROOT
 
 H100 = GPUS["h100"]
 HEADLINE = ("headline-c4", "headline-c128")
-UNTUNED = ("pro", "context-512", "context-64k", "one-256k")
+UNTUNED = ("pro", "context-512", "context-64k", "one-256k", "dsa")
 CONFINED = ("sms-48", "sms-88", "sms-112")
 
 
@@ -45,6 +47,15 @@ def test_the_published_timings_are_of_todays_plans():
 def test_without_a_table_what_loses_goes_to_stock():
     losers = [row for row in rows_of(*UNTUNED) if row.speed_up < 0.99]
     assert losers and not any(by_the_model(row).route.ours for row in losers)
+
+
+def test_the_indexer_as_planned_today_kept_up_with_deepgemm():
+    rows = load_indexer_results(ROOT / "docs/data/indexer.json").rows
+    assert len(rows) > 100
+    for row in rows:
+        plan = plan_indexer(H100, row.layer, row.batch)
+        assert (row.tiling, row.ctas, row.route) == (plan.tiling, plan.ctas, plan.route.name)
+        assert row.us["deepgemm"] / row.us["wavefill"] > 0.985 and row.top_k_gap["wavefill"] <= TIE
 
 
 @pytest.mark.parametrize("heads", [8, 16, 32, 64])

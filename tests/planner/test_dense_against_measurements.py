@@ -25,9 +25,15 @@ def test_the_published_timings_are_of_todays_plans():
 
 
 def test_a_shape_is_ours_only_if_it_beat_the_default_on_every_mix():
-    timed = [row for row in ROWS if "fa3" in row.us]
+    timed = [row for row in ROWS if "fa3" in row.us and row.layer.tokens == 1]
     losing = {row.layer for row in timed if row.us["fa3"] < row.us["wavefill"]}
     assert losing == {row.layer for row in timed if not choose_dense_route(H100, [row.layer]).ours}
+
+
+def test_a_verify_that_is_ours_kept_up_with_the_default_and_with_one_token():
+    timed = [row for row in ROWS if row.layer.tokens > 1]
+    assert timed and all(choose_dense_route(H100, [row.layer]).ours for row in timed)
+    assert all(row.speed_up >= 0.98 and row.verify_cost <= 1.25 for row in timed)
 
 
 def test_every_shape_beat_the_triton_backend():

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.layers import Layer, dsa_layer
 from sglang_wavefill.planner.routing import choose_route
 from tests.helpers import c4
 
@@ -17,6 +17,12 @@ def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
     few, many = (choose_route(gpu, c4(heads), 1) for heads in (31, 32))
     assert (few.name, many.name) == ("ours", "stock")
     assert "unmeasured" in few.reason and "unmeasured" in many.reason
+
+
+def test_dsas_bf16_rows_are_unmeasured_even_on_an_h100():
+    few, many = (choose_route(H100, dsa_layer(heads, 2_048, fp8=False), 1) for heads in (31, 32))
+    assert (few.name, many.name) == ("ours", "stock") and "unmeasured bf16" in few.reason
+    assert choose_route(H100, dsa_layer(32, 2_048, fp8=True), 1).ours
 
 
 def test_heads_between_two_measured_counts_follow_the_larger():

@@ -29,6 +29,8 @@ def choose_dense_route(
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than SGLang's Triton backend on an H100")
+    if widest.tokens > 1:
+        return Route(False, f"with {heads}, we would read each key more than once")
     return Route(False, f"with {heads}, FlashAttention 3 can be faster on an H100")
 
 
