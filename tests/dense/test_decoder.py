@@ -78,7 +78,9 @@ def test_the_check_catches_a_merge_that_does_nothing(monkeypatch):
 def test_the_check_of_packing_catches_a_short_window(translated, monkeypatch):
     check.check_packing(HERE, translated)
     real = check.launch_packing
-    monkeypatch.setattr(check, "launch_packing", lambda *a: real(*a[:3], a[3] - 1, *a[4:]))
+    monkeypatch.setattr(
+        check, "launch_packing", lambda *a, **k: real(*a[:3], a[3] - 1, *a[4:], **k)
+    )
     with pytest.raises(Unsupported, match="packs index lists failed"):
         check.check_packing(HERE, translated)
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.kernels.sparse.paging import page_divider
 from sglang_wavefill.kernels.sparse.reference import sparse_decode_reference
-from sglang_wavefill.kernels.sparse.v4_layout import page_divider, read_tokens
+from sglang_wavefill.kernels.sparse.v4_layout import read_tokens
 from sglang_wavefill.planner.grid import Cut
 from tests.helpers import (
     CUTS,
