@@ -1,11 +1,14 @@
 """Seeded properties of the balanced schedule, read from the table that the kernel writes."""
 
+import math
 import random
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
+from sglang_wavefill.decode.dense import check
+from sglang_wavefill.kernels.balanced.merge import COARSE, FINE
 from sglang_wavefill.kernels.balanced.schedule import (
     COLUMNS,
     MOST_PARTS,
@@ -109,3 +112,13 @@ def test_packing_lists_each_requests_last_slots(window, translated):
     assert [indices[a:b].tolist() for a, b in pairwise(indptr.tolist())] == wanted
     assert newest.tolist() == [listed[-1] if listed else 0 for listed in wanted]
     assert (indices[indptr[-1] :] == -1).all()
+
+
+@pytest.mark.parametrize("grain", [FINE, COARSE])
+def test_the_start_up_check_reaches_every_level_of_the_merge(grain):
+    levels = set()
+    for parts in check._GPU_PARTS:
+        _, pieces = schedule(check._LENGTHS, Cutting(parts, 1, plan.CHANGE_KEYS))
+        of_the_longest = sum(request == 0 for part in pieces for request, *_ in part)
+        levels.add(math.ceil(math.log(of_the_longest, grain.radix)))
+    assert levels == {*range(grain.levels + 1)}

@@ -37,6 +37,13 @@ def test_each_draft_token_matches_the_reference(kind, parts, tuned):
     assert_right(solve(call, tuned, parts), call)
 
 
+@each_kernel
+@pytest.mark.parametrize("pieces", [2, 3, 8, 9, 32, 33, 128, 129])
+def test_each_level_of_the_wide_kernels_merge(pieces, tuned):
+    call = call_of(drafting(gqa(6, 1, 64, sinks_dtype=torch.float32), 3), [200])
+    assert_right(solve(call, tuned, pieces), call)
+
+
 def test_the_reference_is_that_of_single_tokens_on_their_own_lists():
     call = call_of(drafting(gqa(4, 2, 32), 3, window=4), [9])
     lists = torch.cat([call.indices[3:7], call.indices[4:8], call.indices[5:9]])

@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 
 from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.bench.results import load_results
 from sglang_wavefill.bench.rivals import RIVALS
+from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.planner.tables.table import read_table
 from tests.helpers import run_python
@@ -23,6 +25,13 @@ def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):
     assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *RIVALS}
     assert {trial.cut.brief for trial in large.sweep} >= {"uniform", "uniform+join", "balanced"}
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_timer_goes_on_after_a_call_that_cannot_be_captured():
+    timer, values = Timer(), torch.ones(1 << 24, device="cuda")
+    with pytest.raises(RuntimeError):
+        timer.microseconds([lambda: values.sum().item()] * LAYERS)
+    assert timer.microseconds([lambda: torch.randn_like(values)] * LAYERS) > 1
 
 
 def test_a_confined_kernel_has_fewer_sms(tmp_path):

@@ -22,9 +22,10 @@ from .kind import Kind, cutting_of, launch_of
 from .synthetic import moved, random_call
 
 # Many tiles, an empty row, one key, ragged tiles, a row whose one index is -1, and padding.
-_LENGTHS = (300, 0, 1, 37, 1, 70, 0)
+_LENGTHS = (500, 0, 1, 37, 1, 70, 0)
 # Uncut, then each level of the merge. The interpreter takes seconds for a hundred CTAs.
-_PARTS = (1, 4) if INTERPRETED else (1, 4, 16, 64, 256)
+_GPU_PARTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_PARTS = (1, 4) if INTERPRETED else _GPU_PARTS
 
 
 def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned: bool) -> float:
@@ -32,7 +33,7 @@ def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned:
     discard_damaged_entries()
     # Built and solved on the CPU, so that the card under test does not mark its own work.
     call = replace(random_call(kind, _LENGTHS, "cpu"), v_scale=0.75)
-    call.indices[3:300:7] = -1
+    call.indices[3:500:7] = -1
     call.indices[call.indptr[4]] = -1
     reference, call = dense_decode_reference(call), moved(call, device)
 

@@ -4,6 +4,9 @@ A request of n pieces has n - 1 cuts, and a CTA stands at every cut. They share 
 outputs, so each reads about as much whether n is 2 or 200. The grid does not grow with the batch.
 """
 
+import math
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -26,16 +29,32 @@ from .schedule import (
     FIRST_PART,
     FIRST_REQUEST,
     LAST_PART,
+    MOST_PARTS,
     list_bounds,
     lse_index,
     scratch_row,
 )
 
-# The merge is pure latency, so all that a CTA reads must be in flight at once. It takes up to
-# 4, 16, 64 or 256 pieces, each time of a quarter as many outputs.
-LEVELS = tl.constexpr(4)
-# A CTA is one warp: Triton's sums across warps cost microseconds on tiles this wide.
-BLOCK_OUTPUTS = 512
+
+@dataclass(frozen=True)
+class Grain:
+    """The merge is pure latency, so all that a CTA reads must be in flight at once.
+
+    It takes `radix` pieces of `outputs` values, or at each further level `radix` times as many
+    pieces of that much fewer. It is one warp: Triton's sums across warps would cost microseconds.
+    """
+
+    outputs: int
+    radix: int
+
+    @property
+    def levels(self) -> int:
+        return round(math.log(MOST_PARTS.value, self.radix))
+
+
+FINE = Grain(512, 4)
+# For the wide kernel's large results, which would otherwise take several waves of CTAs.
+COARSE = Grain(2_048, 2)
 
 
 def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,15 +69,17 @@ def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tens
 
 def launch_merge(
     table: Tensor, parts: int, indptr: Tensor, sinks: Tensor | None, out: Tensor,
-    partials: tuple[Tensor, Tensor], tokens: int = 1, *, compile_only: bool = False,
+    partials: tuple[Tensor, Tensor], tokens: int = 1, grain: Grain = FINE, *,
+    compile_only: bool = False,
 ) -> CompiledKernel:  # fmt: skip
     """A request has `tokens` rows of `out`, whose heads are merged as if they were one token's."""
     batch, heads, dim = len(out) // tokens, out.shape[1] * tokens, out.shape[2]
     block_d = triton.next_power_of_2(dim)
-    block_h = BLOCK_OUTPUTS // block_d
+    block_h = grain.outputs // block_d
     return merge_balanced.run(
         table, indptr, sinks, strided(out), partials, batch,
         HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+        RADIX=grain.radix, LEVELS=grain.levels,
         grid=(triton.cdiv(heads, block_h), parts), num_warps=1, **launch_options(compile_only),
     )  # fmt: skip
 
@@ -67,7 +88,7 @@ def launch_merge(
 def merge_balanced(
     table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
     batch: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
     part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
     # This kernel starts only after the attention kernel's own wait, so all before that is done.
@@ -86,10 +107,10 @@ def merge_balanced(
         wait_for_previous_kernel()  # On the next kernel's behalf. Other idle CTAs leave at once.
     elif (share >= 0) & (part <= last_part):
         for level in tl.static_range(LEVELS):
-            if (pieces > 4**level) & (pieces <= 4 ** (level + 1)) & (share < 4**level):
+            if (pieces > RADIX**level) & (pieces <= RADIX ** (level + 1)) & (share < RADIX**level):
                 _join(
                     sinks, out, scratch, request, first_part, pieces, first_head, share,
-                    HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, 4**level,
+                    HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, RADIX**level,
                 )  # fmt: skip
 
 
@@ -99,14 +120,14 @@ def _join(
     request: tl.tensor, first_part: tl.tensor, pieces: tl.tensor,
     first_head: tl.tensor, share: tl.tensor,
     HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, SHARES: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
     OUTPUTS: tl.constexpr = BLOCK_H * BLOCK_D // SHARES
     SHARE_D: tl.constexpr = OUTPUTS if OUTPUTS < BLOCK_D else BLOCK_D
     head = first_head + share * OUTPUTS // BLOCK_D + tl.arange(0, OUTPUTS // SHARE_D)
     dims = share % (BLOCK_D // SHARE_D) * SHARE_D + tl.arange(0, SHARE_D)
-    piece = tl.arange(0, 4 * SHARES)[None, :]
+    piece = tl.arange(0, RADIX * SHARES)[None, :]
     rows = scratch_row(first_part + piece, piece == 0)
     live = (piece < pieces) & (head < HEADS)[:, None]
     sink = tl.full(head.shape, -float("inf"), tl.float32)

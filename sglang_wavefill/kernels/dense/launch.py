@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import launch_merge, partials_in
+from ..balanced.merge import COARSE, FINE, launch_merge, partials_in
 from ..primitives import INTERPRETED, launch_options, strided
 from .call import DenseCall
 from .plain import dense_plain
@@ -73,12 +73,6 @@ def launch_dense(
         BLOCK_H=block_h, num_stages=1, **tiling, **launch_options(compile_only),
     )  # fmt: skip
     return kernel, launch_merge(
-        table,
-        launch.parts,
-        call.indptr,
-        call.sinks,
-        out,
-        partials,
-        call.tokens,
-        compile_only=compile_only,
-    )
+        table, launch.parts, call.indptr, call.sinks, out, partials, call.tokens,
+        COARSE if launch.wide else FINE, compile_only=compile_only,
+    )  # fmt: skip

@@ -63,7 +63,8 @@ def dense_wide(
     SCORES: gl.constexpr = _mma_layout(TILE, WARPS)
     RESULTS: gl.constexpr = _mma_layout(_padded(V_DIM), WARPS)
     PER_KEY: gl.constexpr = gl.SliceLayout(0, SCORES)
-    PER_ROW: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0])
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, ROWS)
 
     first_stages = gl.allocate_shared_memory(DTYPE, [STAGES, TILE, _padded(DIM)], SWIZZLED)
     second_stages = gl.allocate_shared_memory(DTYPE, [STAGES, TILE, _padded(SECOND_DIM)], SWIZZLED)
@@ -122,9 +123,12 @@ def dense_wide(
 
                 ahead = tile_start + STAGES * TILE
                 later = gl.where(ahead + rows < stop, successors.index(stage).load(PER_ROW), -1)
-                barrier()
-                ahead += STAGES * TILE
-                start_tile(ring, stage, later, caches, indices, ahead, stop, DIM, SECOND_DIM)
+                if ahead < stop:
+                    barrier()
+                    ahead += STAGES * TILE
+                    start_tile(ring, stage, later, caches, indices, ahead, stop, DIM, SECOND_DIM)
+                else:
+                    async_copy.commit_group()
                 stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
             total = gl.sum(mass, 1, keep_dims=True)
@@ -137,9 +141,21 @@ def dense_wide(
                 target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
                 store_lse(scratch, row, own, log_sum_exp(peak, total), HEADS)
             acc *= gl.convert_layout(reciprocal_or_zero(total) * v_scale, RESULTS)
-            store_rows(target, row, tile, acc.to(DTYPE), GROUP, TOKENS, V_DIM)
             async_copy.wait_group(0)
+            result = _through(value_stages.index(0), acc.to(DTYPE), ROWS)
+            store_rows(target, row, tile, result, GROUP, TOKENS, V_DIM)
             barrier()
+
+
+@gluon.jit
+def _through(
+    idle_stage: gl.shared_memory_descriptor, result: gl.tensor, ROWS: gl.constexpr
+) -> gl.tensor:
+    """Gives a thread 16 bytes of a row, not 4. MLA leaves `convert_layout` no shared memory."""
+    barrier()
+    idle_stage.store(result)
+    barrier()
+    return idle_stage.load(ROWS)
 
 
 @gluon.jit

@@ -17,7 +17,7 @@ LEAST_KEYS, LEAST_WIDE_KEYS = 32, 128
 CHANGE_KEYS = 48
 # MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
 MOST_MLA_PIECES = 64
-# The wide kernel's are larger still. Beyond 64 pieces to a request, its merge takes twice as long.
+# The wide kernel's are larger still: one request takes half as long again on 256 parts as on 128.
 FEW_WIDE_PARTS, WIDE_PIECES = 128, 8
 FULL_ENOUGH = 0.9
 
