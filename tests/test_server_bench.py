@@ -176,7 +176,6 @@ def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
         ("--model llama-3-8b --context 4096", {"broken": 9}, 0),
         ("--model deepseek-v3.2", {"wavefill": (2, 3), "exact": (2, 3), "broken": 19}, 0),
         ("--model deepseek-v3.2", {"wavefill": (2, 3), "broken": 19}, 1),
-        ("--model deepseek-v3.2 --bf16-cache", {"wavefill": (2, 3), "broken": 19}, 1),
     ],
 )
 def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, words, gaps, status):
@@ -199,18 +198,24 @@ def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, w
     assert logprobs.main() == status
 
 
-def test_the_exact_arm_attends_as_the_reference_and_leaves_prefill_alone(monkeypatch):
-    from server_shim import attend_exactly
+@pytest.mark.parametrize("layout", ["dsa", "dsa_bf16"])
+def test_the_exact_arm_attends_as_the_reference_and_leaves_prefill_alone(monkeypatch, layout):
+    from exact_attention import on_bf16_rows, on_fp8_rows
 
-    problem = random_problem(4, [ListShape(1, 64, (64, 9))], "cpu", layout="dsa")
+    problem = random_problem(4, [ListShape(1, 64, (64, 9))], "cpu", layout=layout)
     (cache,) = problem.caches
     slots = cache.indices.masked_fill(torch.arange(64) >= cache.lengths[:, None], -1)
-    operands = {"q_all": problem.q, "kv_cache": cache.pages[:, None], "page_table_1": slots}
+    q, rows = problem.q, cache.pages[:, None]
+    attend, operands = on_fp8_rows, {"q_all": q, "kv_cache": rows, "page_table_1": slots}
+    if layout == "dsa_bf16":
+        attend, operands = on_bf16_rows, {"q_nope": q[..., :512], "q_rope": q[..., 512:]}
+        operands |= {"page_table": slots, "cache_seqlens": cache.lengths}
+        operands["kv_cache"] = rows.view(torch.bfloat16)
     operands |= {"sm_scale": SM_SCALE, "v_head_dim": 512}
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert_matches(attend_exactly(None, None, **operands)[:, 0], problem.reference())
+    assert_matches(attend(None, None, **operands).squeeze(1), problem.reference())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    assert attend_exactly(lambda *_, **__: "stock", None, **operands) == "stock"
+    assert attend(lambda *_, **__: "stock", None, **operands) == "stock"
 
 
 def test_long_prompts_share_all_but_their_ends():

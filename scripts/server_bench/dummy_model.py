@@ -29,7 +29,7 @@ def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> C
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
     (record / "entry_points.txt").write_text("[sglang.srt.plugins]\nshim = server_shim:register\n")
-    for module in ("server_shim.py", "random_caches.py"):
+    for module in ("server_shim.py", "exact_attention.py", "random_caches.py"):
         shutil.copy(Path(__file__).with_name(module), folder)
     (folder / "config.json").write_text(json.dumps(config))
     return config

@@ -7,9 +7,9 @@ our arm is within that noise and an arm with a broken kernel is not.
 With a longer --context, the prompts share all but their last tokens, so that one prefill and one
 copy serve them all. A sparse model then gets a second arm that must fail, with a broken indexer.
 
-On DSA's FP8 rows FlashMLA rounds each scale to bf16, alike at every batch size, so its noise leaves
-out most of its error. There an arm may instead be as near as stock is to a server that attends in
-float64.
+A kernel shares much of its rounding with itself. On DSA that leaves stock's noise so small that
+even a server which attends in float64 is outside it. There an arm must be as near to that server as
+stock is.
 
 With --speculate, SGLang is told to accept every draft. It would reject nearly all of a random
 model's, and only the first row of a verify step would ever reach an answer.
@@ -111,7 +111,7 @@ def main() -> int:
     chosen = dict(ARMS)
     if shared and args.model not in DENSE:
         chosen["broken-indexer"] = BROKEN_INDEXER
-    if args.model in DSA and not args.bf16_cache:
+    if args.model in DSA:
         chosen["exact"] = EXACT
     with ExitStack() as stack:
         servers = {

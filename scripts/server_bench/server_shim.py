@@ -6,7 +6,7 @@ seed    Give the dummy weights a realistic scale. SGLang's own are nearly all ze
 fill    Fill V4's or DSA's caches with random keys, for a server that skips prefill.
 break   Make our kernel miss the newest 32 keys, or half of DSA's, after the start-up check.
 invert  Make our indexer choose the worst keys, after the start-up check.
-exact   Replace FlashMLA on DSA's FP8 rows with float64 arithmetic, in CUDA graphs only.
+exact   Replace DSA's attention with float64 arithmetic, in CUDA graphs only.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
 """
 
@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from exact_attention import EXACT
 from random_caches import FILLS
 
 DENSE = "sglang_wavefill.engines.sglang.dense"
@@ -41,7 +42,7 @@ def register() -> None:
             ("sglang.srt.disaggregation.decode._bootstrap_addr", "REPLACE", lambda _: ""),
         ],
         "audit": [(f"{DENSE}.backend.WavefillDecode.forward_decode", "AROUND", audit)],
-        "exact": [(f"{DSA_BACKEND}._forward_flashmla_kv", "AROUND", attend_exactly)],
+        "exact": [(f"{DSA_BACKEND}.{name}", "AROUND", hook) for name, hook in EXACT.items()],
         "break": [
             ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_keys),
             ("sglang_wavefill.decode.dense.decoder.DenseDecoder.decode", "BEFORE", misread_keys),
@@ -118,21 +119,6 @@ def misread_keys(decoder: Any, schedule: Any, call: Any) -> Any:
 
 def invert(logits: torch.Tensor, *_: Any) -> torch.Tensor:
     return logits.neg_()
-
-
-def attend_exactly(stock: Any, backend: Any, **operands: Any) -> torch.Tensor:
-    """Prefill is not captured, so it stays the same in every arm."""
-    if not torch.cuda.is_current_stream_capturing():
-        return stock(backend, **operands)
-    from sglang_wavefill.kernels.sparse.dsa_layout import read_tokens
-
-    print("shim: exact layer", flush=True)
-    slots, rows = operands["page_table_1"], operands["kv_cache"].flatten(1).view(torch.uint8)
-    keys = read_tokens(rows, 1, slots.clamp(min=0).flatten()).unflatten(0, slots.shape)
-    keys.masked_fill_(slots[..., None] < 0, 0)
-    q = operands["q_all"].view(len(slots), -1, keys.shape[2])
-    scores = (q.double() @ keys.mT * operands["sm_scale"]).masked_fill(slots[:, None] < 0, -1e30)
-    return (scores.softmax(2) @ keys[..., : operands["v_head_dim"]]).to(q.dtype)[:, None]
 
 
 def audit(
