@@ -165,7 +165,7 @@ def choose_indexer_route(
     if route := tuned_route(shelf.find(indexer, batch) if shelf else None, batch):
         return route
     if is_measured(gpu):
-        return Route(True, "level with DeepGEMM or faster on an H100")
+        return Route(True, "on average faster than DeepGEMM on an H100")
     return Route(True, "unmeasured GPU, and on average faster than stock on an H100")
 
 

@@ -15,9 +15,10 @@ UNMEASURED_STOCK_HEADS = 32
 # Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
 # with stock on an H100. A kind not named always does. The figures are in docs/data.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
-    32: {},
-    64: {"swa": 136, "c128": 64, "dsa": 96},
-    128: {"swa": 32, "c4": 16, "c128": 32, "dsa": 4},
+    16: {},
+    32: {"dsa_bf16": 72},
+    64: {"swa": 136, "c128": 64, "dsa": 96, "dsa_bf16": 8},
+    128: {"swa": 32, "c4": 16, "c128": 32, "dsa": 4, "dsa_bf16": 4},
 }
 
 
@@ -57,15 +58,16 @@ def choose_route(
         return FORCED
     if route := tuned_route(tuned, batch):
         return route
-    if not is_measured(gpu) or layer.layout == "dsa_bf16":
-        unmeasured = "unmeasured bf16 rows" if is_measured(gpu) else "unmeasured GPU"
+    if not is_measured(gpu):
         if layer.heads >= UNMEASURED_STOCK_HEADS:
-            return Route(False, f"{unmeasured}, and {UNMEASURED_STOCK_HEADS} heads or more")
-        return Route(True, f"{unmeasured}, and under {UNMEASURED_STOCK_HEADS} heads")
+            return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")
+        return Route(True, f"unmeasured GPU, and under {UNMEASURED_STOCK_HEADS} heads")
     measured_heads = min(heads for heads in _SM90_WINS_UP_TO if heads >= layer.heads)
-    if batch > (limit := _SM90_WINS_UP_TO[measured_heads].get(layer.kind, batch)):
-        return Route(False, f"FlashMLA can be faster past batch {limit}")
-    return Route(True, "faster than FlashMLA on an H100")
+    bf16 = layer.layout == "dsa_bf16"
+    kind, stock = ("dsa_bf16", "FlashAttention 3") if bf16 else (layer.kind, "FlashMLA")
+    if batch > (limit := _SM90_WINS_UP_TO[measured_heads].get(kind, batch)):
+        return Route(False, f"{stock} can be faster past batch {limit}")
+    return Route(True, f"faster than {stock} on an H100")
 
 
 def require_some_route(gpu: Gpu, layers: Iterable[Layer], force_ours: bool, shelf: "Shelf") -> None:

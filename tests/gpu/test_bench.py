@@ -31,7 +31,9 @@ def test_the_timer_goes_on_after_a_call_that_cannot_be_captured():
     timer, values = Timer(), torch.ones(1 << 24, device="cuda")
     with pytest.raises(RuntimeError):
         timer.microseconds([lambda: values.sum().item()] * LAYERS)
-    assert timer.microseconds([lambda: torch.randn_like(values)] * LAYERS) > 1
+    assert timer.microseconds([values.clone] * LAYERS) > 1
+    torch.cuda.empty_cache()  # These two raise if torch believes that the capture goes on.
+    torch.randn_like(values)
 
 
 def test_a_confined_kernel_has_fewer_sms(tmp_path):

@@ -24,17 +24,31 @@ EACH_THREAD_HANDS_BACK = {
         "async_copy.mbarrier_arrive(handover.emptied.index(turn.stage), increment_count=False)"
     ),
 }
+INDEXER = "indexer/test_logits.py::test_every_tiling_matches_the_reference"
+DSA = "kernels/test_dsa.py::test_ragged_empty_and_padded_rows_match_the_reference"
+VERIFY = "dense/test_verify.py::test_each_draft_token_matches_the_reference"
 
 
-def sanitize(tool, kernels, root=ROOT, **variables):
+def watch(tool, module, root, variables):
     command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0"]
-    command += ["--kernel-name", "regex=attend_|merge_|balance_"]
-    command += [sys.executable, "-m", "tests.gpu.every_launch", *kernels]
+    command += ["--kernel-name", "regex=score_|attend_|dense_|merge_|balance_"]
+    command += [sys.executable, "-m", *module]
     done = subprocess.run(
         command, cwd=root, env=os.environ | variables, capture_output=True, text=True, check=False
     )
-    assert f"{len(kernels) * len(CUTS)} launches matched" in done.stdout, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
+
+
+def sanitize(tool, kernels, root=ROOT, **variables):
+    report = watch(tool, ["tests.gpu.every_launch", *kernels], root, variables)
+    assert f"{len(kernels) * len(CUTS)} launches matched" in report, report
+    return report
+
+
+def sanitize_test(tool, test, root=ROOT, **variables):
+    report = watch(tool, ["pytest", "--quiet", f"tests/{test}"], root, variables)
+    assert re.search(r"^\d+ passed\b", report, re.M), report
+    return report
 
 
 def races_in_our_buffers(report):
@@ -52,22 +66,15 @@ def test_memcheck_is_clean():
     assert "ERROR SUMMARY: 0 errors" in report
 
 
-@pytest.mark.parametrize(
-    "test",
-    [
-        "indexer/test_logits.py::test_every_tiling_matches_the_reference",
-        "kernels/test_dsa.py::test_ragged_empty_and_padded_rows_match_the_reference",
-        "dense/test_verify.py::test_each_draft_token_matches_the_reference",
-    ],
-)
+@pytest.mark.parametrize("test", [INDEXER, DSA, VERIFY])
 def test_memcheck_is_clean_on_the_other_families(test):
-    command = ["compute-sanitizer", "--kernel-name", "regex=score_|attend_|dense_|merge_"]
-    command += ["--error-exitcode", "1", sys.executable, "-m", "pytest", f"tests/{test}"]
-    variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(
-        command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout
+    report = sanitize_test("memcheck", test, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "ERROR SUMMARY: 0 errors" in report
+
+
+@pytest.mark.parametrize("test", [INDEXER, VERIFY])
+def test_racecheck_is_clean_on_the_indexer_and_dense_verify(test):
+    assert "RACECHECK SUMMARY: 0 hazards" in sanitize_test("racecheck", test)
 
 
 def test_racecheck_is_clean_on_the_plain_kernel_the_schedule_and_the_merges():
@@ -79,11 +86,14 @@ def test_racecheck_finds_nothing_among_the_attending_warps():
     assert all("gather.py" in files for files in races), races
 
 
-def test_racecheck_finds_nothing_in_the_ring_when_it_can_follow_the_handover(tmp_path):
+@pytest.mark.parametrize(("run", "what"), [(sanitize, SPARSE_KERNELS[1:]), (sanitize_test, DSA)])
+def test_racecheck_finds_nothing_in_the_ring_when_it_can_follow_the_handover(tmp_path, run, what):
     for package in ("sglang_wavefill", "tests"):
         shutil.copytree(ROOT / package, tmp_path / package)
+    for file in ("conftest.py", "pyproject.toml"):
+        shutil.copy(ROOT / file, tmp_path)
     ring = tmp_path / TUNED / "ring.py"
     for old, new in EACH_THREAD_HANDS_BACK.items():
         assert old in ring.read_text()
         ring.write_text(ring.read_text().replace(old, new))
-    assert races_in_our_buffers(sanitize("racecheck", SPARSE_KERNELS[1:], tmp_path)) == []
+    assert races_in_our_buffers(run("racecheck", what, tmp_path)) == []

@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 
 H100 = GPUS["h100"]
 HEADLINE = ("headline-c4", "headline-c128")
-UNTUNED = ("pro", "context-512", "context-64k", "one-256k", "dsa")
+UNTUNED = ("pro", "context-512", "context-64k", "one-256k", "dsa", "dsa-bf16")
 CONFINED = ("sms-48", "sms-88", "sms-112")
 
 
@@ -50,7 +50,8 @@ def test_without_a_table_what_loses_goes_to_stock():
 
 
 def test_the_indexer_as_planned_today_kept_up_with_deepgemm():
-    rows = load_indexer_results(ROOT / "docs/data/indexer.json").rows
+    files = (ROOT / f"docs/data/{name}.json" for name in ("indexer", "indexer-dsa"))
+    rows = load_indexer_results(*files).rows
     assert len(rows) > 100
     for row in rows:
         plan = plan_indexer(H100, row.layer, row.batch)

@@ -19,10 +19,11 @@ def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
     assert "unmeasured" in few.reason and "unmeasured" in many.reason
 
 
-def test_dsas_bf16_rows_are_unmeasured_even_on_an_h100():
-    few, many = (choose_route(H100, dsa_layer(heads, 2_048, fp8=False), 1) for heads in (31, 32))
-    assert (few.name, many.name) == ("ours", "stock") and "unmeasured bf16" in few.reason
-    assert choose_route(H100, dsa_layer(32, 2_048, fp8=True), 1).ours
+def test_dsas_bf16_rows_have_limits_and_a_rival_of_their_own():
+    bf16, fp8 = (dsa_layer(32, 2_048, fp8=each) for each in (False, True))
+    small, large = (choose_route(H100, bf16, batch) for batch in (72, 73))
+    assert (small.name, large.name) == ("ours", "stock") and "FlashAttention" in large.reason
+    assert choose_route(H100, fp8, 73).ours
 
 
 def test_heads_between_two_measured_counts_follow_the_larger():
