@@ -176,6 +176,11 @@ def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
         ("--model llama-3-8b --context 4096", {"broken": 9}, 0),
         ("--model deepseek-v3.2", {"wavefill": (2, 3), "exact": (2, 3), "broken": 19}, 0),
         ("--model deepseek-v3.2", {"wavefill": (2, 3), "broken": 19}, 1),
+        (
+            "--model deepseek-v3.2 --bf16-cache",
+            {"wavefill": (2, 3), "exact": (2, 3), "broken": 19},
+            0,
+        ),
     ],
 )
 def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, words, gaps, status):

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 UNMEASURED_STOCK_HEADS = 32
 # Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
-# with stock on an H100. A kind not named always does. The figures are in docs/data.
+# with SGLang's default on an H100. A kind not named always does. The figures are in docs/data.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
     16: {},
-    32: {"dsa_bf16": 72},
+    32: {"dsa_bf16": 112},
     64: {"swa": 136, "c128": 64, "dsa": 96, "dsa_bf16": 8},
     128: {"swa": 32, "c4": 16, "c128": 32, "dsa": 4, "dsa_bf16": 4},
 }

@@ -45,7 +45,10 @@ def test_the_published_timings_are_of_todays_plans():
 
 
 def test_without_a_table_what_loses_goes_to_stock():
-    losers = [row for row in rows_of(*UNTUNED) if row.speed_up < 0.99]
+    def default_us(row):
+        return row.us["fa3" if row.as_layer().layout == "dsa_bf16" else "flashmla"]
+
+    losers = [row for row in rows_of(*UNTUNED) if default_us(row) < 0.99 * row.us["wavefill"]]
     assert losers and not any(by_the_model(row).route.ours for row in losers)
 
 
@@ -57,6 +60,12 @@ def test_the_indexer_as_planned_today_kept_up_with_deepgemm():
         plan = plan_indexer(H100, row.layer, row.batch)
         assert (row.tiling, row.ctas, row.route) == (plan.tiling, plan.ctas, plan.route.name)
         assert row.us["deepgemm"] / row.us["wavefill"] > 0.985 and row.top_k_gap["wavefill"] <= TIE
+
+
+def test_the_indexers_verify_beat_deepgemm_on_average_and_never_lost_more_than_the_docs_say():
+    rows = load_indexer_results(ROOT / "docs/data/indexer-verify.json").rows
+    assert geometric_mean(row.speed_up for row in rows) > 1
+    assert all(row.speed_up > 0.93 and row.top_k_gap["wavefill"] <= TIE for row in rows)
 
 
 @pytest.mark.parametrize("heads", [8, 16, 32, 64])

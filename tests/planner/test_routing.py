@@ -21,9 +21,9 @@ def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
 
 def test_dsas_bf16_rows_have_limits_and_a_rival_of_their_own():
     bf16, fp8 = (dsa_layer(32, 2_048, fp8=each) for each in (False, True))
-    small, large = (choose_route(H100, bf16, batch) for batch in (72, 73))
+    small, large = (choose_route(H100, bf16, batch) for batch in (112, 113))
     assert (small.name, large.name) == ("ours", "stock") and "FlashAttention" in large.reason
-    assert choose_route(H100, fp8, 73).ours
+    assert choose_route(H100, fp8, 113).ours
 
 
 def test_heads_between_two_measured_counts_follow_the_larger():
