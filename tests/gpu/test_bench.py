@@ -1,9 +1,11 @@
 import json
+from statistics import fmean
 
 import pytest
 import torch
 
 from sglang_wavefill.bench.dense.results import load_dense_results
+from sglang_wavefill.bench.indexer.results import load_indexer_results
 from sglang_wavefill.bench.results import load_results
 from sglang_wavefill.bench.rivals import RIVALS
 from sglang_wavefill.bench.timing import LAYERS, Timer
@@ -34,6 +36,17 @@ def test_the_timer_goes_on_after_a_call_that_cannot_be_captured():
     assert timer.microseconds([values.clone] * LAYERS) > 1
     torch.cuda.empty_cache()  # These two raise if torch believes that the capture goes on.
     torch.randn_like(values)
+
+
+def test_a_fresh_process_times_as_it_does_later(tmp_path):
+    files = [tmp_path / name for name in ("first.json", "second.json")]
+    options = ["bench", "--layer", "indexer", "--context", "4096", "--batch", "1,2,4", "--save"]
+    calls = "".join(f"assert not main({[*options, str(file)]});" for file in files)
+    done = run_python("-c", f"from sglang_wavefill.cli.main import main; {calls}")
+    assert done.returncode == 0, done.stderr
+    for name in ("wavefill", "read_floor"):
+        first, second = (fmean(r.us[name] for r in load_indexer_results(f).rows) for f in files)
+        assert first == pytest.approx(second, abs=0.15)
 
 
 def test_a_confined_kernel_has_fewer_sms(tmp_path):
