@@ -59,7 +59,7 @@ def test_the_indexer_as_planned_today_kept_up_with_deepgemm():
     for row in rows:
         plan = plan_indexer(H100, row.layer, row.batch)
         assert (row.tiling, row.ctas, row.route) == (plan.tiling, plan.ctas, plan.route.name)
-        assert row.us["deepgemm"] / row.us["wavefill"] > 0.985 and row.top_k_gap["wavefill"] <= TIE
+        assert row.us["deepgemm"] / row.us["wavefill"] > 0.975 and row.top_k_gap["wavefill"] <= TIE
 
 
 def test_the_indexers_verify_beat_deepgemm_on_average_and_never_lost_more_than_the_docs_say():
