@@ -12,12 +12,8 @@ from torch import Tensor
 def on_fp8_rows(stock: Any, backend: Any, **operands: Any) -> Tensor:
     if not torch.cuda.is_current_stream_capturing():
         return stock(backend, **operands)
-    from sglang_wavefill.kernels.sparse.dsa_layout import read_tokens
-
-    slots, rows = operands["page_table_1"], operands["kv_cache"].flatten(1).view(torch.uint8)
-    keys = read_tokens(rows, 1, slots.clamp(min=0).flatten()).unflatten(0, slots.shape)
-    q = operands["q_all"].view(len(slots), -1, keys.shape[2])
-    return _attend(q, keys, slots >= 0, operands["sm_scale"], operands["v_head_dim"])[:, None]
+    slots = operands["page_table_1"]
+    return _attend(operands["q_all"], slots, slots >= 0, operands)[:, None]
 
 
 def on_bf16_rows(stock: Any, backend: Any, **operands: Any) -> Tensor:
@@ -25,16 +21,20 @@ def on_bf16_rows(stock: Any, backend: Any, **operands: Any) -> Tensor:
         return stock(backend, **operands)
     slots = operands["page_table"]
     live = torch.arange(slots.shape[1], device=slots.device) < operands["cache_seqlens"][:, None]
-    keys = operands["kv_cache"][slots * live, 0].double()
     q = torch.cat([operands["q_nope"], operands["q_rope"]], 2)
-    return _attend(q, keys, live, operands["sm_scale"], operands["v_head_dim"])
+    return _attend(q, slots, live, operands)
 
 
-def _attend(q: Tensor, keys: Tensor, live: Tensor, scale: float, v_dim: int) -> Tensor:
+def _attend(q: Tensor, slots: Tensor, live: Tensor, operands: dict[str, Any]) -> Tensor:
+    from sglang_wavefill.kernels.sparse.dsa_layout import read_tokens
+
     print("shim: exact layer", flush=True)
+    rows = operands["kv_cache"].flatten(1).view(torch.uint8)
+    keys = read_tokens(rows, 1, (slots * live).flatten()).unflatten(0, slots.shape)
     keys.masked_fill_(~live[..., None], 0)
-    scores = (q.double() @ keys.mT * scale).masked_fill(~live[:, None], -1e30)
-    return (scores.softmax(2) @ keys[..., :v_dim]).to(q.dtype)
+    q = q.view(len(slots), -1, keys.shape[2])
+    scores = (q.double() @ keys.mT * operands["sm_scale"]).masked_fill(~live[:, None], -1e30)
+    return (scores.softmax(2) @ keys[..., : operands["v_head_dim"]]).to(q.dtype)
 
 
 EXACT = {"_forward_flashmla_kv": on_fp8_rows, "_forward_fa3": on_bf16_rows}
