@@ -36,7 +36,9 @@ def watch(tool, module, root, variables):
     done = subprocess.run(
         command, cwd=root, env=os.environ | variables, capture_output=True, text=True, check=False
     )
-    return done.stdout + done.stderr
+    report = done.stdout + done.stderr
+    assert done.returncode == 0, report  # The program's own: findings leave it alone.
+    return report
 
 
 def sanitize(tool, kernels, root=ROOT, **variables):

@@ -48,6 +48,11 @@ def test_a_verify_at_32k_cost_little_more_than_one_token(shape):
     assert min(row.speed_up for row in rows) >= 0.98
 
 
+def test_a_verify_on_the_one_token_kernel_cost_little_more_on_every_row():
+    timed = [row for row in ROWS if row.layer.tokens > 1 and row.block_h <= 16]
+    assert timed and all(row.speed_up >= 0.98 and row.verify_cost <= 1.25 for row in timed)
+
+
 def test_every_shape_beat_the_triton_backend():
     timed = [(row, us) for row in ROWS for name, us in row.us.items() if "triton" in name]
     assert any(row.layer.heads == 128 for row, _ in timed)
