@@ -11,3 +11,9 @@ class Unsupported(RuntimeError):
 
 class Failed(RuntimeError):
     """A server that did not do what was asked of it, or a check that did not pass."""
+
+
+def refuse_modes(modes: dict[str, bool]) -> None:
+    for mode, active in modes.items():
+        if active:
+            raise Unsupported(f"{mode} is not served")

@@ -48,3 +48,10 @@ class ReplicaStatus(BaseModel):
 
     format_version: Literal[1] = 1
     ranks: list[RankStatus]
+
+
+class ServerStatus(BaseModel):
+    """A vLLM server's answer at `/v1/wavefill`."""
+
+    format_version: Literal[1] = 1
+    replicas: list[ReplicaStatus]

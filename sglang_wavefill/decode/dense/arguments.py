@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from ...kernels.dense.call import DenseCall, latent_and_rope
-from ...planner.dense.layers import MAX_TOKENS, DenseLayer
+from ...planner.dense.layers import MAX_ENTRIES, MAX_TOKENS, DenseLayer
 from ..expect import FLOATS, MAX_SLOTS, expect_number, expect_tensor
 
 HALVES = (torch.bfloat16, torch.float16)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INTEGERS = (torch.int32, torch.int64)
-# These keep the kernels' 32-bit arithmetic exact.
-MAX_ENTRIES = 1 << 30
-MAX_BATCH = 1 << 20
+MAX_BATCH = 1 << 20  # It keeps the kernels' 32-bit arithmetic exact.
 # The kernels' tanh is off by about 1e-7, which the cap multiplies. Models use 30 to 50.
 MAX_LOGIT_CAP = 1_000
 

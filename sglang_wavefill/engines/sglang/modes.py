@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...errors import BadInput, Unsupported
+from ...errors import BadInput, Unsupported, refuse_modes
 from ...planner.dense.layers import MAX_TOKENS
 
 NAME = "wavefill"
@@ -89,7 +89,7 @@ def require_dense_mode(
         "unified KV memory": unified_memory,
         "the NVIDIA megakernel": megakernel,
     }
-    _refuse(modes)
+    refuse_modes(modes)
 
 
 def require_dsa_mode(
@@ -106,10 +106,4 @@ def require_dsa_mode(
         # It does not sort, so a short request's slots may lie anywhere in its list.
         "FlashInfer's unfused top-k": unfused_flashinfer_top_k,
     }
-    _refuse(modes)
-
-
-def _refuse(modes: dict[str, bool]) -> None:
-    for mode, active in modes.items():
-        if active:
-            raise Unsupported(f"{mode} is not served")
+    refuse_modes(modes)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 MAX_HEADS = 256
 MAX_TOKENS = 16
+MAX_ENTRIES = 1 << 30  # Keys in a batch. It keeps the kernels' 32-bit arithmetic exact.
 DIM_GRAIN = 16
 MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64
 

@@ -1,0 +1,1 @@
+"""The vLLM plugin. `plugin.register` is its entry point."""
