@@ -7,7 +7,7 @@ from unittest.mock import Mock
 from sglang_wavefill.engines import board
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import plan_sparse
-from sglang_wavefill.serving.client import ServerInfo
+from sglang_wavefill.serving.sglang.protocol import SglangInfo
 from tests.ab.servers import free_port
 from tests.helpers import c4, run_python
 
@@ -35,7 +35,7 @@ def test_a_rank_without_the_plugin_is_seen_and_hangs_nothing():
         )
     replica = json.loads(done.stdout.splitlines()[-1])
     # Under data-parallel attention, one replica answers once for each of its groups.
-    info = ServerInfo(internal_states=[{"wavefill": replica}] * 2)
+    info = SglangInfo(internal_states=[{"wavefill": replica}] * 2)
     assert [rank.detail for rank in info.ranks[:2]] == ["number 0", "number 1"]
     assert len(info.ranks) == 3 and info.problem.startswith("rank 2 is silent")
 
@@ -44,9 +44,9 @@ def test_every_replica_must_use_wavefill():
     def replica(pid):
         return {"wavefill": {"ranks": [{"state": "active", "host": "a", "pid": pid}]}}
 
-    info = ServerInfo(internal_states=[replica(1), replica(2)])
+    info = SglangInfo(internal_states=[replica(1), replica(2)])
     assert len(info.ranks) == 2 and info.problem is None
-    assert "silent" in ServerInfo(internal_states=[replica(1), {}]).problem
+    assert "silent" in SglangInfo(internal_states=[replica(1), {}]).problem
 
 
 def test_the_board_is_bounded_and_survives_its_readers(caplog):

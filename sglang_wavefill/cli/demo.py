@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import Failed, Unsupported
-from ..serving.arguments import DEFAULT_PORT
+from ..serving.sglang.arguments import DEFAULT_PORT
 from . import ab, plan
 
 BRIEF_BENCH = "--tp 4 --layer c4,c128 --batch 1,8,32,64,96,128,136,256"

@@ -18,7 +18,7 @@ from ..planner.layers import TYPICAL, Layer
 from ..planner.models import Model, SparseModel, load_model
 from ..planner.tables.entries import Entry, IndexerEntry
 from ..planner.tables.table import add_entry, empty_table, file_name, read_table
-from ..serving.ranks import GRAPH_BATCHES, SPECULATIVE_BATCHES
+from ..serving.sglang.ranks import GRAPH_BATCHES, SPECULATIVE_BATCHES
 from ..settings import Settings, load_settings
 from .bench import indexer, sparse
 from .bench.common import memory_for, require_gpu

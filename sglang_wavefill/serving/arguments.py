@@ -1,103 +1,62 @@
-"""The part of SGLang's command line that bears on wavefill, read without importing SGLang."""
+"""What the engines' command lines share. Neither engine is imported to read one."""
 
 import argparse
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NoReturn
 
-from ..engines.sglang.modes import NAME, V4_NAMES
 from ..errors import BadInput
 from .scope import UNKNOWN
 
-FLAG, DECODE_FLAG = "--attention-backend", "--decode-attention-backend"
-DEFAULT_PORT = 30_000
+FLAG = "--attention-backend"
 FLAGS_VARIABLE = "WAVEFILL_FLAGS"
 """A serve script or a unit puts this among its arguments, so that a variable can switch it."""
-
-_WORDS = {
-    ("--model-path", "--model"): None,
-    (FLAG,): None,
-    (DECODE_FLAG,): None,
-    ("--prefill-attention-backend",): None,
-    ("--dsv4-attn-backend",): "auto",
-    ("--dsa-prefill-backend", "--nsa-prefill-backend"): None,
-    ("--dsa-decode-backend", "--nsa-decode-backend"): None,
-    ("--dsa-topk-backend",): "sgl-kernel",
-    ("--dtype",): "auto",
-    ("--kv-cache-dtype",): "auto",
-    ("--speculative-algorithm",): None,
-    ("--speculative-attention-mode",): "prefill",
-    ("--rl-on-policy-target",): None,
-    ("--dllm-algorithm",): None,
-    ("--disaggregation-mode",): None,
-    ("--json-model-override-args",): None,
-    ("--config",): None,
-    ("--host",): "127.0.0.1",
-    ("--api-key",): None,
-    ("--ssl-certfile",): None,
+ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
+"""By the name of the package, which is also that of the program that has a `serve`."""
+SERVER_MODULES = {
+    "sglang.launch_server": "sglang",
+    "vllm.entrypoints.openai.api_server": "vllm",
+    "vllm.entrypoints.launchers.api_server.entry": "vllm",
 }
-_COUNTS = {
-    ("--tp-size", "--tp", "--tensor-parallel-size"): 1,
-    ("--dp-size", "--dp", "--data-parallel-size"): 1,
-    ("--attn-dp-size", "--attention-data-parallel-size"): 1,
-    ("--attn-cp-size", "--attention-context-parallel-size"): 1,
-    ("--dcp-size", "--decode-context-parallel-size"): 1,
-    ("--context-length",): None,
-    ("--max-running-requests",): None,
-    ("--cuda-graph-max-bs-decode", "--cuda-graph-max-bs"): None,
-    ("--speculative-eagle-topk",): None,
-    ("--speculative-num-draft-tokens",): None,
-    ("--port",): None,
-}
-_SWITCHES = (
-    *("--enable-dp-attention", "--enable-cp-decode-attn-tp", "--enable-prefill-cp", "--use-ray"),
-    *("--enable-deterministic-inference", "--enable-two-batch-overlap", "--enable-unified-memory"),
-    *("--enable-nvidia-megakernel", "--speculative-adaptive", "--enable-hisparse"),
-    "--enable-deepseek-v4-fp4-indexer",
+PROGRAMS = {"sglang": "sglang", "vllm": "vllm", "vllm.entrypoints.cli.main": "vllm"}
+QUOTED_LAUNCH = re.compile(
+    rf"\s-m\s+({'|'.join(map(re.escape, SERVER_MODULES))})"
+    rf"|\b({'|'.join(map(re.escape, PROGRAMS))})\s+serve\b"
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False)
+
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"the serve command: {message}")
 
 
-def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
-    """`words` may be a whole command. Names abbreviate as they do for SGLang.
+def find_launch(words: Sequence[str]) -> tuple[str, int] | None:
+    """The engine that this command starts, and where its own arguments begin.
 
-    >>> args = parse_serve_arguments("sglang serve org/model --tp=4 --context-len 32k".split())
-    >>> args.model_path, args.tp_size, args.context_length
-    ('org/model', 4, 32000)
+    >>> find_launch("env A=1 /opt/bin/vllm serve org/model".split())
+    ('vllm', 4)
     """
-    parser = _Parser(add_help=False)
-    for names, word in _WORDS.items():
-        parser.add_argument(*names, default=word)
-    for names, number in _COUNTS.items():
-        parser.add_argument(*names, type=_count, default=number)
-    for name in _SWITCHES:
-        parser.add_argument(name, action="store_true")
-    parser.add_argument("--cuda-graph-bs-decode", "--cuda-graph-bs", type=_count, nargs="+")
-    parser.add_argument("--speculative-num-steps", type=partial(_count, least=0))
-    own = [word for word in words[launch_end(words) or 0 :] if word != "--"]
-    args, _ = parser.parse_known_args(own)
-    if launch_end(words) and own and not own[0].startswith("-"):
-        args.model_path = args.model_path or own[0]
-    return args
-
-
-def launch_end(words: Sequence[str]) -> int | None:
-    """Where SGLang's own arguments begin, if this command starts a server."""
-    for index, word in enumerate(words):
-        if word == "sglang.launch_server" or (
-            word == "serve" and words[index - 1].rpartition("/")[2] == "sglang"
-        ):
-            return index + 1
+    for end, (before, word) in enumerate(pairwise(["", *words]), 1):
+        program = before.rpartition("/")[2] if word == "serve" else ""
+        if engine := SERVER_MODULES.get(word) or PROGRAMS.get(program):
+            return engine, end
     return None
 
 
-def unreadable_arguments(words: Sequence[str]) -> list[str]:
+def launch_end(words: Sequence[str]) -> int | None:
+    return found[1] if (found := find_launch(words)) else None
+
+
+def own_arguments(words: Sequence[str]) -> list[str]:
+    """All of them, if they are not a whole command."""
+    return [word for word in words[launch_end(words) or 0 :] if word != "--"]
+
+
+def unreadable_arguments(words: Sequence[str], switches: Collection[str] = ()) -> list[str]:
     """Those that only running a script would give, and that are no option's value.
 
     >>> unreadable_arguments(["--a", UNKNOWN + "$(a)", UNKNOWN + "$(b)"])
@@ -106,47 +65,21 @@ def unreadable_arguments(words: Sequence[str]) -> list[str]:
     return [
         word.replace(UNKNOWN, "")
         for before, word in pairwise(words[max((launch_end(words) or 0) - 1, 0) :])
-        if word.startswith(UNKNOWN) and (before in _SWITCHES or not re.fullmatch("--[^=]+", before))
+        if word.startswith(UNKNOWN) and (before in switches or not re.fullmatch("-[^=]+", before))
     ]
 
 
-def url_of(args: argparse.Namespace) -> str:
-    if UNKNOWN in f"{args.host}{args.port}":
-        raise BadInput("the script works out its address as it runs, so give --url")
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
-    host = f"[{host}]" if ":" in host else host
-    return f"http{'s' if args.ssl_certfile else ''}://{host}:{args.port or DEFAULT_PORT}"
+def count(text: str, units: Mapping[str, int], least: int = 1) -> int | str:
+    """With any of the engine's suffixes.
 
-
-def without_wavefill(words: Sequence[str]) -> list[str]:
+    >>> count("1.5k", {"k": 1_000})
+    1500
     """
-    >>> without_wavefill(["serve", "--attention-backend", "wavefill", "--tp", "4"])
-    ['serve', '--tp', '4']
-    """
-    kept: list[str] = []
-    for word in words:
-        if word == NAME and kept and kept[-1] in (FLAG, DECODE_FLAG):
-            kept.pop()
-        elif word not in (f"{FLAG}={NAME}", f"{DECODE_FLAG}={NAME}"):
-            kept.append(word)
-    return kept
-
-
-def wavefill_flags(stock: argparse.Namespace) -> list[str]:
-    """Where the operator names a backend it keeps the prefill, so that only decode differs."""
-    named = stock.attention_backend not in (None, NAME)
-    decodes = stock.decode_attention_backend not in (None, NAME, *V4_NAMES)
-    return [DECODE_FLAG if named or decodes else FLAG, NAME]
-
-
-def _count(text: str, least: int = 1) -> int | str:
-    """SGLang's lengths take a suffix, such as 32k or 1Mi."""
     if UNKNOWN in text:
         return text
-    units = {"": 1, "k": 10**3, "Ki": 1 << 10, "M": 10**6, "Mi": 1 << 20}
-    digits = text.strip().rstrip("kKMi")
+    digits = text.strip().rstrip("".join(units))
     try:
-        if (number := int(float(digits) * units[text.strip()[len(digits) :]])) >= least:
+        if (number := int(float(digits) * {"": 1, **units}[text.strip()[len(digits) :]])) >= least:
             return number
     except (KeyError, ValueError, OverflowError):
         pass

@@ -1,72 +1,28 @@
-"""SGLang's HTTP interface: generation, and what the server says of itself."""
+"""A client for either engine: generation, and what the server says of itself."""
 
-import json
 import os
 import re
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
 
 from ..errors import BadInput, Failed
 from ..log import one_line
-from ..status import RankStatus, ReplicaStatus
+from .protocol import EngineProtocol, Prompt, RequestFailed, ServerInfo, Step
+from .sglang.protocol import SglangProtocol
+from .vllm.protocol import VllmProtocol, is_vllm
+
+__all__ = ["Client", "Prompt", "Reply", "RequestFailed", "open_session"]
 
 API_KEY_VARIABLE = "WAVEFILL_API_KEY"
-NO_STATUS = (
-    "it reports no wavefill status, so it was started without `--attention-backend wavefill`, "
-    "or the plugin did not load"
-)
-# An event repeats all of its request's tokens. Parsing each would make the client the bottleneck.
+# Parsing each event would make the client the bottleneck. SGLang's repeat all of their tokens.
 _TOKENS_SO_FAR = re.compile(rb'"completion_tokens": ?(\d+)')
 MAX_EVENT_BYTES = 16 << 20
-# SGLang's mark for "no prefill server", which is never connected to.
-FAKE_PREFILL = {"bootstrap_host": "2.2.2.2"}
-
-Prompt = str | list[int]
-
-
-class RequestFailed(Failed):
-    """One request's failure, after which the server may still serve others."""
-
-    def __init__(self, message: str, http_status: int | None = None) -> None:
-        super().__init__(message)
-        self.http_status = http_status
-
-
-class _SchedulerState(BaseModel):
-    wavefill: ReplicaStatus | None = None
-    last_gen_throughput: float | None = None
-
-
-class ServerInfo(BaseModel):
-    version: str | None = None
-    model_path: str | None = None
-    disaggregation_mode: str | None = None
-    disaggregation_transfer_backend: str | None = None
-    internal_states: list[_SchedulerState]
-
-    @property
-    def ranks(self) -> list[RankStatus]:
-        """None at all means stock. Data-parallel attention has one replica answer many times."""
-        replicas = [state.wavefill for state in self.internal_states]
-        if not any(replicas):
-            return []
-        distinct = {
-            tuple((rank.host, rank.pid) for rank in each.ranks) if each else index: each
-            for index, each in enumerate(replicas)
-        }
-        return [r for each in distinct.values() for r in (each.ranks if each else [RankStatus()])]
-
-    @property
-    def problem(self) -> str | None:
-        """Why the server does not decode with our kernels on every rank."""
-        ranks = self.ranks
-        return next(filter(None, (rank.problem for rank in ranks)), None) if ranks else NO_STATUS
 
 
 @dataclass(frozen=True)
@@ -81,42 +37,66 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self.url = session, url
         self.extra_fields: dict[str, Any] = {}
+        self._known: EngineProtocol | None = None
 
     async def server_info(self) -> ServerInfo:
-        async with self._request("GET", "server_info") as response:
-            body = await response.read()
-        try:
-            return ServerInfo.model_validate_json(body)
-        except ValidationError as error:
-            if "wavefill" in error.errors()[0]["loc"]:
-                raise Failed(f"{self.url} runs a later wavefill, so upgrade this one") from None
-            raise Failed(
-                f"{self.url}/server_info is not an SGLang server's. If that is a router, give the "
-                "URL of the server that decodes"
-            ) from None
+        return await (await self._protocol()).describe(self._get, self.url)
+
+    async def suit(self, decoder: "Client") -> None:
+        """Takes its manner from the server that decodes, since a router may not say what it is."""
+        info = await decoder.server_info()
+        self.extra_fields = info.fields_for_load(decoder.url, routed=self.url != decoder.url)
+        self._known = await decoder._protocol()
 
     async def stream(self, prompt: Prompt, tokens: int) -> Reply:
-        sent, last = time.perf_counter(), b"{}"
-        arrivals: list[tuple[float, int]] = []
-        body = _generation(prompt, tokens) | self.extra_fields | {"stream": True}
-        async with self._request("POST", "generate", json=body) as response:
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    last = line[len(b"data: ") :]
-                    if count := _TOKENS_SO_FAR.search(line):
-                        arrivals.append((time.perf_counter(), int(count[1])))
-        return Reply(sent, arrivals, _meta_of(last))
+        protocol, sent = await self._protocol(), time.perf_counter()
+        events, arrivals = await self._send(protocol.request(prompt, tokens, stream=True), keep=2)
+        return Reply(sent, arrivals, protocol.totals(events))
 
     async def generate(self, prompt: Prompt, tokens: int, **options: Any) -> dict[str, Any]:
-        body = _generation(prompt, tokens) | self.extra_fields | options
-        async with self._request("POST", "generate", json=body) as response:
-            return _meta_of(await response.read())
+        protocol = await self._protocol()
+        events, _ = await self._send(protocol.request(prompt, tokens, stream=False) | options)
+        return protocol.totals(events)
+
+    async def steps(self, prompt: Prompt, tokens: int, top: int) -> list[Step]:
+        protocol = await self._protocol()
+        events, _ = await self._send(protocol.request_for_steps(prompt, tokens, top))
+        try:
+            return protocol.steps(events)
+        except (LookupError, TypeError, ValueError):
+            raise Failed("the server's answer has no log-probabilities; try --no-answers") from None
+
+    async def _protocol(self) -> EngineProtocol:
+        if not self._known:
+            self._known = VllmProtocol() if await is_vllm(self._get) else SglangProtocol()
+        return self._known
+
+    async def _get(self, path: str) -> bytes:
+        async with self._request("GET", path) as response:
+            return await response.read()
+
+    async def _send(
+        self, body: dict[str, Any], keep: int | None = None
+    ) -> tuple[list[bytes], list[tuple[float, int]]]:
+        """The last `keep` events, and the arrivals of all."""
+        events: deque[bytes] = deque(maxlen=keep)
+        arrivals: list[tuple[float, int]] = []
+        path = (await self._protocol()).path
+        async with self._request("POST", path, json=body | self.extra_fields) as response:
+            if not body.get("stream"):
+                return [await response.read()], arrivals
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    events.append(line[len(b"data: ") :])
+                    if count := _TOKENS_SO_FAR.search(line):
+                        arrivals.append((time.perf_counter(), int(count[1])))
+        return list(events) or [b"{}"], arrivals
 
     @asynccontextmanager
     async def _request(
         self, method: str, path: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self.url}/{path}"
+        url = f"{self.url}/{path.removeprefix('/')}"
         try:
             async with self._session.request(method, url, **options) as response:
                 if response.status != 200:
@@ -142,21 +122,3 @@ def open_session(silence_s: float, api_key: str | None = None) -> aiohttp.Client
         timeout=aiohttp.ClientTimeout(sock_connect=silence_s, sock_read=silence_s),
         read_bufsize=MAX_EVENT_BYTES // 2,
     )
-
-
-def _generation(prompt: Prompt, tokens: int) -> dict[str, Any]:
-    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    return {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling}
-
-
-def _meta_of(answer: bytes) -> dict[str, Any]:
-    """Errors and aborts also come with status 200, as a stream's last event."""
-    try:
-        meta: dict[str, Any] = json.loads(answer)["meta_info"]
-        ending = meta["finish_reason"] or {"type": "abort", "message": "the stream was cut short"}
-        if ending["type"] == "abort" or not meta["completion_tokens"]:
-            raise RequestFailed(f"a request was aborted: {ending.get('message')}")
-    except (ValueError, LookupError, TypeError):
-        said = answer[:300].decode(errors="replace").strip()
-        raise RequestFailed(f"the answer is not a generation: {said}") from None
-    return meta

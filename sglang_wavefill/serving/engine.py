@@ -1,18 +1,25 @@
-"""The SGLang that a server would run: its release, and how it reads its own variables."""
+"""Which engine a command starts, and the release of it that is installed here."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from importlib import metadata
 
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "y"), True)
-_BOOLEANS |= dict.fromkeys(("0", "false", "no", "n"), False)
+from .arguments import ENGINES, find_launch
+from .command import Served
+from .sglang.command import SglangServed
+from .vllm.command import VllmServed
+
+SERVED: dict[str, type[Served]] = {"sglang": SglangServed, "vllm": VllmServed}
 
 
-def installed_release() -> str | None:
+def installed_release(engine: str) -> str | None:
     try:
-        return metadata.version("sglang")
+        return metadata.version(engine)
     except metadata.PackageNotFoundError:
         return None
 
 
-def is_on(environment: Mapping[str, str], name: str, *, default: bool) -> bool:
-    return _BOOLEANS.get(environment.get(name, "").strip().lower(), default)
+def engine_of(words: Sequence[str], named: str | None) -> str:
+    """Where neither the command nor the operator says, the first that is installed, or SGLang."""
+    if found := find_launch(words):
+        return found[0]
+    return named or next(filter(installed_release, ENGINES), "sglang")

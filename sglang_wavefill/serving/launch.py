@@ -6,21 +6,21 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..engines.sglang.modes import NAME
 from ..errors import BadInput
-from .arguments import launch_end
+from .arguments import QUOTED_LAUNCH, launch_end
 from .assignments import assignments_in, positionals
 from .env_file import read_env_file
 from .scope import UNKNOWN, Launch, Scope, Variable
-from .shell import QUOTED_LAUNCH, Shell
+from .shell import Shell
 from .unit_file import UNIT_SYNTAX, Entry, command_of, unit_settings
+from .vllm.arguments import is_wavefill
 
 MAX_FILE_CHARACTERS = 1 << 20
 SHEBANG = re.compile(rb"#!.*\b(ba|z|da)?sh\b")
 # What an env file cannot hold.
 SHELL_SYNTAX = re.compile(
     r"\A#!|^[ \t]*(source|\.|if|set|unset|exec|cd)[ \t]|^[ \t]*export[ \t]+\w+=\S*[ \t]+\w+="
-    r"|^[^#\n]*(sglang\.launch_server|sglang serve)",
+    rf"|^[^#\n]*(sglang\.launch_server|{QUOTED_LAUNCH.pattern})",
     re.MULTILINE,
 )
 OWN_FOLDER = r"^\$\(.*\bdirname .*\)/"
@@ -143,4 +143,4 @@ def _script_in(command: Sequence[str]) -> int | None:
 
 def _decodes_with_wavefill(launch: Launch) -> tuple[bool, bool]:
     values = [word.rpartition("=")[2] for word in launch.words]
-    return "prefill" not in values, NAME in values
+    return "prefill" not in values, any(map(is_wavefill, values))

@@ -34,6 +34,10 @@ class Launch:
     doubtful: list[str] = field(default_factory=list)
     """Those that are conditional."""
 
+    @property
+    def exported(self) -> dict[str, str]:
+        return {name: each.text for name, each in self.variables.items() if each.exported}
+
 
 @dataclass
 class Scope:

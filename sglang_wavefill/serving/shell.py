@@ -11,7 +11,7 @@ from tree_sitter import Language, Node, Parser
 
 from ..errors import BadInput
 from . import assignments
-from .arguments import launch_end
+from .arguments import QUOTED_LAUNCH, launch_end
 from .conditions import decide
 from .expansion import Expander, text_of
 from .scope import UNKNOWN, Launch, Scope, is_ours
@@ -19,7 +19,6 @@ from .scope import UNKNOWN, Launch, Scope, is_ours
 MAX_STEPS, MAX_DEPTH = 100_000, 100
 # They start nothing, though they may mention a server.
 NOT_LAUNCHERS = ("echo", "printf", "pkill", "pgrep", "grep", "killall", "logger")
-QUOTED_LAUNCH = re.compile(r"\s-m\s+sglang\.launch_server|\bsglang\s+serve\b")
 RUNS_A_STRING = re.compile(r"-[a-z]*c|(.*/)?(tmux|ssh)")
 # How people comment on one line of a continued command. The grammar ends the command there.
 BACKQUOTED_COMMENT = re.compile(r"`#[^`\n]*`")

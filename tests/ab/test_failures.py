@@ -8,6 +8,7 @@ import pytest
 from sglang_wavefill.bench.ab import process
 from sglang_wavefill.bench.ab.arms import parse_arm
 from sglang_wavefill.bench.ab.hosts import Urls
+from sglang_wavefill.serving.command import Switched
 
 from .servers import stand_in, wait_for
 
@@ -82,7 +83,8 @@ def test_even_kill_9_keeps_the_results_and_stops_the_server(ab):
 def test_a_worker_that_ignores_sigterm_is_killed(ab, monkeypatch):
     monkeypatch.setattr(process, "GRACE_S", 0.2)
     url = f"http://127.0.0.1:{ab.port}"
-    host = process.ServeCommand(ab.server("--worker", "stubborn"), [], Urls(url, url), ab.out)
+    command = Switched(ab.server("--worker", "stubborn"), [])
+    host = process.ServeCommand({"stock": command}, Urls(url, url), ab.out)
     with host.serving(parse_arm("stock"), 1):
         wait_for(lambda: len(ab.survivors) == 2)
     assert not ab.survivors

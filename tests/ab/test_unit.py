@@ -18,8 +18,9 @@ def unit(ab, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(Path(__file__).with_name("stand_ins")), prepend=os.pathsep)
 
-    def install(*flags, running=True):
-        record = {"command": ab.server(*flags), "variables": AS_FOUND}
+    def install(*flags, running=True, text="[Service]"):
+        (file := tmp_path / "sglang.service").write_text(text)
+        record = {"command": ab.server(*flags), "variables": AS_FOUND, "file": str(file)}
         (tmp_path / "unit.json").write_text(json.dumps(record))
         if running:
             subprocess.run(["systemctl", "--user", "restart", "sglang.service"], check=True)
@@ -48,6 +49,16 @@ def test_it_switches_arms_and_puts_the_unit_back(ab, unit, tmp_path):
 def test_a_unit_that_was_stopped_is_left_stopped(ab, unit):
     assert ab.run(*unit(running=False)) == 0, ab.stderr
     assert len(ab.starts) == 2 and not ab.survivors
+
+
+@pytest.mark.parametrize(
+    ("start", "options"),
+    [("/opt/bin/vllm serve m $WAVEFILL_FLAGS", []), ("/missing/serve.sh", ["--engine", "vLLM"])],
+)
+def test_a_vllm_unit_gets_vllms_flag(ab, unit, start, options):
+    words = unit("--vllm", running=False, text=f"[Service]\nExecStart={start}\n")
+    assert ab.run(*words, *options, "--no-answers") == 0, ab.stderr
+    assert [start["backend"] for start in ab.starts] == ["", "wavefill"]
 
 
 def test_it_is_put_back_after_a_crash(ab, unit, tmp_path):

@@ -24,6 +24,8 @@ REPORTS = sorted((ROOT / "docs/ab").glob("*/results.json"))
         ("--arm stock,NSPLIT=2 -- x", "a stock server does not read"),
         ("--arm HF_TOKEN=a -- x", "export HF_TOKEN instead"),
         ("--arm A=1 -- env A=0 sglang serve m", "sets A, which would override arm `A=1`"),
+        ("--arm WAVEFILL_FLAGS=--api-key=k -- x", "put keys in the command"),
+        ("--arm WAVEFILL_FLAGS=-ac.backend=a -- vllm serve m", "only a stock arm can name a"),
         ("--url 127.0.0.1:1", "one --url for each arm, in this order: stock, wavefill"),
         ("--url ftp://x", "is not a URL"),
         ("--unit a -- x", "not both"),
@@ -44,7 +46,9 @@ def test_a_mistake_is_named_before_anything_starts(wavefill, tmp_path, words, sa
 @pytest.mark.parametrize("file", REPORTS, ids=lambda path: path.parent.name)
 def test_the_published_results_open_whole_and_their_reports_are_current(wavefill, tmp_path, file):
     done = wavefill(f"ab --json --out {tmp_path} --load", file)
-    assert json.loads(done.out) == json.loads(file.read_text())
+    saved = json.loads(file.read_text())
+    saved["runs"] = [{"vllm": None} | run for run in saved["runs"]]  # Earlier files lack the key.
+    assert json.loads(done.out) == saved
     pages = [(folder / "report.html").read_text() for folder in (tmp_path, file.parent)]
     assert len({re.sub(r'base64,[^"]+', "", page) for page in pages}) == 1
     assert re.findall(r'(?:src|href)="(\w+)', pages[0]) == ["data"]

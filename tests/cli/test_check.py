@@ -205,11 +205,18 @@ def test_it_asks_the_gpu_without_taking_its_memory():
         ("later", 1, "runs a later wavefill"),
     ],
 )
-def test_a_live_server(wavefill, fault, status, said):
-    with stand_in("--attention-backend", "wavefill", "--fault", fault) as url:
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_a_live_server(wavefill, engine, fault, status, said):
+    flags = ["--vllm"] * (engine == "vllm")
+    with stand_in(*flags, "--attention-backend", "wavefill", "--fault", fault) as url:
         done, as_json = wavefill(f"check --url {url}"), wavefill(f"check --json --url {url}")
     assert done.status == as_json.status == status and said in done.out + done.err
-    assert fault == "later" or json.loads(as_json.out)["active"] == (not fault)
+    if fault != "later":
+        record = json.loads(as_json.out)
+        assert record["active"] == (not fault) and record["engine"] == engine
+        assert (record["sglang"], record["vllm"]) == (
+            (None, "0.26.0") if flags else ("0.5.17", None)
+        )
 
 
 def test_a_model_needs_a_gpu_to_be_checked_for():

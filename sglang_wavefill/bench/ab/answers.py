@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
-from ...errors import Failed
 from ...serving.client import Client, Prompt
+from ...serving.protocol import Step
 from .load import in_slots
 from .results import Agreement
 
@@ -17,26 +17,8 @@ NEW_TOKENS, TOP_TOKENS = 24, 20
 LIGHT_SLOTS, LEAST_HEAVY_SLOTS = 4, 16
 
 
-class Step(NamedTuple):
-    token: int
-    top: dict[int, float]
-    """Log-probabilities by token. JSON's null, which stands for NaN or infinity, is NaN."""
-
-
 async def decode_steps(client: Client, prompts: Sequence[Prompt], slots: int) -> list[list[Step]]:
-    async def send(prompt: Prompt) -> list[Step]:
-        options = {"return_logprob": True, "top_logprobs_num": TOP_TOKENS}
-        meta = await client.generate(prompt, NEW_TOKENS, **options)
-        try:
-            listed = zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
-            return [
-                Step(chosen[1], {e[1]: math.nan if e[0] is None else e[0] for e in top or ()})
-                for chosen, top in listed
-            ]
-        except (LookupError, TypeError, ValueError):
-            raise Failed("the server's answer has no log-probabilities; try --no-answers") from None
-
-    return await in_slots(send, prompts, slots)
+    return await in_slots(partial(client.steps, tokens=NEW_TOKENS, top=TOP_TOKENS), prompts, slots)
 
 
 def agreement(reference: list[list[Step]], answers: list[list[Step]]) -> Agreement:

@@ -9,8 +9,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ...errors import BadInput, Failed
-from ...serving.client import ServerInfo
-from ...serving.secrets import is_secret
+from ...serving.arguments import FLAG, FLAGS_VARIABLE
+from ...serving.protocol import ServerInfo
+from ...serving.secrets import is_secret, redacted
 from ...settings import FIELDS, PREFIX, load_settings
 
 MAX_ARMS = 8
@@ -22,8 +23,14 @@ class Arm(BaseModel, frozen=True):
     backend: Literal["stock", "wavefill"]
     variables: dict[str, str] = {}
 
+    @property
+    def flags(self) -> list[str]:
+        """Further arguments for its server, split as a script would split them."""
+        return self.variables.get(FLAGS_VARIABLE, "").split()
+
     def is_like(self, other: "Arm") -> bool:
-        return (self.backend, self.variables) == (other.backend, other.variables)
+        alike = (self.backend, self.variables) == (other.backend, other.variables)
+        return alike or self.name == other.name
 
     def prove(self, info: ServerInfo, decoded: bool) -> None:
         """Raises `Failed` unless every rank runs this backend, with these settings."""
@@ -50,6 +57,8 @@ def parse_arm(text: str) -> Arm:
 
     >>> parse_arm("target_ctas=256").variables
     {'SGLANG_WAVEFILL_TARGET_CTAS': '256'}
+    >>> parse_arm("stock WAVEFILL_FLAGS=--attention-backend=TRITON_ATTN").name
+    'stock TRITON_ATTN'
     """
     try:
         words = shlex.split(re.sub(r"\s*=\s*", "=", re.sub(r",\s*(?=\w+\s*=)", " ", text)))
@@ -65,8 +74,11 @@ def parse_arm(text: str) -> Arm:
             raise BadInput(f"arm {text!r}: a stock server does not read {name}")
         if is_secret(name):
             raise BadInput(f"an arm's variables go into the report, so export {name} instead")
+        if name == FLAGS_VARIABLE and redacted([match[2]]) != [match[2]]:
+            raise BadInput("an arm's flags go into the report, so put keys in the command instead")
         variables[name] = match[2]
-        shown.append(f"{name.removeprefix(PREFIX)}={match[2]}")
+        named = name == FLAGS_VARIABLE and stock and re.fullmatch(rf"{FLAG}[= ](\w+)", match[2])
+        shown.append(named[1] if named else f"{name.removeprefix(PREFIX)}={match[2]}")
     if not stock:
         load_settings(variables)
     backend: Literal["stock", "wavefill"] = "stock" if stock else "wavefill"
@@ -91,6 +103,6 @@ def choose_arms(baseline: str, others: Sequence[str], control: bool) -> list[Arm
 def _variable_name(typed: str) -> str:
     """Catches `TARGET_CTA=256`, which as another program's variable would change nothing."""
     upper, short_names = typed.upper(), [name.removeprefix(PREFIX) for name in FIELDS]
-    if upper in FIELDS:
+    if upper in (*FIELDS, FLAGS_VARIABLE):
         return upper
     return PREFIX + upper if get_close_matches(upper, short_names, cutoff=0.85) else typed

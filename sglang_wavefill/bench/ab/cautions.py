@@ -15,7 +15,7 @@ def cautions(results: Results) -> Iterator[str]:
         yield "The servers were not restarted, so the intervals leave out how starts differ."
     if results.rounds < 3:
         yield "Under three rounds seldom give a verdict."
-    for what in ("model", "sglang"):
+    for what in ("model", "engine"):
         if len(found := dict.fromkeys(str(getattr(run, what)) for run in results.runs)) > 1:
             yield f"The servers differ in their {what}: {', '.join(found)}."
     for run in results.runs:

@@ -9,7 +9,8 @@ from itertools import cycle, islice
 from aiohttp import ClientSession
 
 from ...errors import Failed
-from ...serving.client import FAKE_PREFILL, Client, Prompt, RequestFailed, ServerInfo
+from ...serving.client import Client, Prompt, RequestFailed
+from ...serving.protocol import ServerInfo, Step
 from . import answers
 from .arms import Arm
 from .hosts import Host
@@ -32,7 +33,7 @@ class Experiment:
     compare_answers: bool
     save: Callable[[], None]
     say: Callable[[str], None]
-    _reference: list[list[answers.Step]] = field(default_factory=list)
+    _reference: list[list[Step]] = field(default_factory=list)
     _doing: str = ""
 
     async def run(self, session: ClientSession) -> None:
@@ -59,11 +60,12 @@ class Experiment:
         await self._warm_up(load)
         before = await self._prove(arm, status)
         run = Run(
-            arm=arm.name, round=round_, ready_s=ready_s, sglang=before.version,
-            model=before.model_path, ranks=len(before.ranks), status=next(iter(before.ranks), None),
+            arm=arm.name, round=round_, ready_s=ready_s, sglang=before.releases["sglang"],
+            vllm=before.releases["vllm"], model=before.model_path, ranks=len(before.ranks),
+            status=next(iter(before.ranks), None),
         )  # fmt: skip
         # Data-parallel ranks divide the requests, so their batches are not the concurrencies.
-        if len(before.internal_states) == 1 and all(map(run.is_all_stock_at, work.concurrency)):
+        if len(before.replicas) == 1 and all(map(run.is_all_stock_at, work.concurrency)):
             raise Failed("every layer is routed to stock at these concurrencies; try ROUTE=ours")
         self.results.runs.append(run)
         for level in work.concurrency:
@@ -76,7 +78,7 @@ class Experiment:
             self.save()
             errors = f", {point.errors} errors" if point.errors else ""
             self.say(f"  concurrency {level}: {point.tokens_per_s:,.0f} tokens/s{errors}")
-        if load.url != status.url and _decode_rates(before) == _decode_rates(after):
+        if load.url != status.url and after.shows_no_load_since(before):
             run.warnings.append(f"{status.url} shows no sign of the load. Is it behind the router?")
         if load.extra_fields:
             run.warnings.append("its KV transfer is fake, so it decodes from no real prompt.")
@@ -102,7 +104,7 @@ class Experiment:
             nonlocal refusal
             while not self.host.death():
                 try:
-                    _suit_disaggregation(load, status, await status.server_info())
+                    await load.suit(status)
                     await load.generate(min(self.prompts, key=len), WARM_UP_TOKENS)
                     return
                 except RequestFailed as error:
@@ -158,19 +160,3 @@ class Experiment:
         while not (death := self.host.death()) and time.monotonic() < deadline:
             await asyncio.sleep(POLL_S)
         return death
-
-
-def _suit_disaggregation(load: Client, status: Client, info: ServerInfo) -> None:
-    """A plain request is refused by half of a pair, and crashes one whose transfer is fake."""
-    mode = info.disaggregation_mode
-    if mode == "decode" and info.disaggregation_transfer_backend == "fake":
-        load.extra_fields = FAKE_PREFILL
-    elif mode == "prefill" or (mode == "decode" and load.url == status.url):
-        raise Failed(
-            f"{status.url} is a {mode} server. Give its router as --url, and the decode server as "
-            "--status-url"
-        )
-
-
-def _decode_rates(info: ServerInfo) -> list[float | None]:
-    return [state.last_gen_throughput for state in info.internal_states]

@@ -58,6 +58,7 @@ async def measure(client: Client, prompts: Sequence[Prompt], slots: int, tokens:
         sum(reply.meta.get(key) or 0 for reply in replies)
         for key in ("prompt_tokens", "cached_tokens")
     )
+    tells_cached = any("cached_tokens" in reply.meta for reply in replies)
     return Point(
         concurrency=slots,
         tokens_per_s=sum(generated) / seconds,
@@ -68,7 +69,7 @@ async def measure(client: Client, prompts: Sequence[Prompt], slots: int, tokens:
         requests=len(prompts),
         errors=len(errors),
         first_error=next(iter(errors), None),
-        cached_share=cached_tokens / max(prompt_tokens, 1),
+        cached_share=cached_tokens / max(prompt_tokens, 1) if tells_cached else None,
         client_busy=computing / seconds,
     )
 

@@ -32,8 +32,8 @@ class Point(BaseModel):
     requests: int
     errors: int = 0
     first_error: str | None = None
-    cached_share: float = 0.0
-    """Of the prompts' tokens, those that the server did not have to prefill."""
+    cached_share: float | None = 0.0
+    """Of the prompts' tokens, those that the server did not have to prefill, if it says."""
     client_busy: float = 0.0
     """The share of the time for which the load generator itself was computing."""
 
@@ -57,6 +57,8 @@ class Run(BaseModel):
     round: int
     ready_s: float
     sglang: str | None = None
+    vllm: str | None = None
+    """The release, of whichever engine it was."""
     model: str | None = None
     ranks: int = 0
     status: RankStatus | None = None
@@ -64,6 +66,10 @@ class Run(BaseModel):
     points: list[Point] = []
     agreement: Agreement | None = None
     warnings: list[str] = []
+
+    @property
+    def engine(self) -> str:
+        return f"vLLM {self.vllm}" if self.vllm else f"SGLang {self.sglang}"
 
     def plans_at(self, batch: int) -> list[LayerStatus]:
         """A batch is padded up to the next size that has a graph."""

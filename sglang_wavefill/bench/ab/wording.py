@@ -35,14 +35,15 @@ def setting(results: Results) -> str:
         f"{results.rounds} round(s); {work.requests_per_slot} request(s) per slot, of "
         f"{work.new_tokens:,} new tokens; {prompts}"
     )
-    if shares := [point.cached_share for run in results.runs for point in run.points]:
+    told = (point.cached_share for run in results.runs for point in run.points)
+    if shares := [share for share in told if share is not None]:
         text += f", {sum(shares) / len(shares):.0%} of them served from the prefix cache"
     return text + "."
 
 
 def machine(results: Results) -> str:
     gpus = [run.status.gpu for run in results.runs if run.status and run.status.gpu]
-    first = [f"{run.model}, SGLang {run.sglang}" for run in results.runs[:1]]
+    first = [f"{run.model}, {run.engine}" for run in results.runs[:1]]
     return "; ".join([*first, *gpus[:1], f"wavefill {results.wavefill}", results.started])
 
 

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from ...planner.layers import MAX_CONTEXT
+from ...serving.arguments import ENGINES
 from ..options import count, list_of, one_of, server_url
 
 MAX_CONCURRENCY = 4_096
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("command", nargs="*", metavar="-- COMMAND", help="your serve command or script")
     add("--unit", help="a systemd unit, which is switched with a drop-in and then put back")
     add("--user", action="store_true", help="the unit is the user's, not the system's")
+    add("--engine", type=one_of(ENGINES), help="sglang or vllm, where the command does not show it")
     each = "with neither a command nor a unit, one for each arm"
     add("--url", type=server_url, action="append", default=[], help=f"takes the load; {each}")
     add("--status-url", type=server_url, action="append", default=[], metavar="URL",
@@ -25,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group(
         "arms",
-        "Each is `stock` or `wavefill` and any variables, or only variables: TARGET_CTAS=256.",
+        "Each is `stock` or `wavefill` and any variables, or only variables: TARGET_CTAS=256. "
+        "WAVEFILL_FLAGS holds further arguments for the arm's server.",
     ).add_argument
     add("--arm", action="append", default=[], help="may be repeated (default: wavefill)")
     add("--baseline", default="stock", metavar="ARM", help="default: %(default)s")

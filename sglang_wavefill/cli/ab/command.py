@@ -55,8 +55,7 @@ def run_ab(args: argparse.Namespace) -> None:
 
 def _conduct(args: argparse.Namespace, results: Results, folder: Path) -> BaseException | None:
     """Gives what ended it early, if it has results to show first. Its servers are gone by then."""
-    served = setup.served_by(args.command)
-    host = setup.host_of(args, results.arms, served, folder)
+    host, api_key = setup.host_of(args, results.arms, folder)
     prompts, save = setup.prompts_of(results.workload), partial(report.save_json, results, folder)
     if (folder / report.JSON_NAME).exists():
         raise BadInput(f"{folder} already holds results: give another --out")
@@ -71,7 +70,7 @@ def _conduct(args: argparse.Namespace, results: Results, folder: Path) -> BaseEx
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with open_session(args.timeout, served.api_key) as session:
+        async with open_session(args.timeout, api_key) as session:
             with host.borrowed() if isinstance(host, SystemdUnit) else nullcontext():
                 await experiment.run(session)
 

@@ -1,6 +1,7 @@
 """Turns the options of `wavefill ab` into a host, prompts and empty results, or refuses them."""
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -12,11 +13,12 @@ from ...bench.ab.hosts import Host, RunningServers, Urls
 from ...bench.ab.process import ServeCommand
 from ...bench.ab.prompts import lengths_of, random_prompts, read_prompts
 from ...bench.ab.results import Results, Workload
+from ...bench.ab.service import Service
 from ...bench.ab.unit import SystemdUnit
-from ...engines.sglang.modes import NAME
 from ...errors import BadInput
-from ...serving.arguments import DECODE_FLAG, parse_serve_arguments, url_of, wavefill_flags
 from ...serving.client import Prompt
+from ...serving.command import Served
+from ...serving.engine import SERVED, engine_of
 from ...serving.launch import read_launch
 from ...serving.scope import UNKNOWN
 from ...serving.secrets import redacted
@@ -56,38 +58,47 @@ def prompts_of(work: Workload) -> list[Prompt]:
     return random_prompts(lengths_of(slots, work.prompt_tokens, work.prompts == "uneven"), "")
 
 
-def served_by(command: Sequence[str]) -> argparse.Namespace:
-    """SGLang's arguments, as far as the command or its script shows them."""
+def served_by(
+    command: Sequence[str], engine: str | None = None, files: Sequence[Path] = ()
+) -> Served:
+    """The engine and its arguments, as far as the command, its script or a unit shows them."""
+    words = command
     try:
-        return parse_serve_arguments(read_launch([], command)[0].words)
-    except BadInput as error:
-        say(f"The script is run as it is, though it could not be read: {error}")
-        return parse_serve_arguments(command)
+        launch, _ = read_launch(files, command)
+        return SERVED[engine_of(words := launch.words, engine)](words, launch.exported)
+    except (BadInput, OSError) as error:
+        what = "unit" if files else "script"
+        say(f"The {what} is run as it is, though it could not be read: {error}")
+        return SERVED[engine_of(words, engine)](command, os.environ)
 
 
-def host_of(
-    args: argparse.Namespace, arms: Sequence[Arm], served: argparse.Namespace, folder: Path
-) -> Host:
+def host_of(args: argparse.Namespace, arms: Sequence[Arm], folder: Path) -> tuple[Host, str | None]:
+    """And the API key that its command shows."""
     if args.command and args.unit:
         raise BadInput("give a serve command or --unit, not both")
     if args.user and not args.unit:
         raise BadInput("--user is for --unit")
     if not (args.command or args.unit):
-        return _running_servers(args, arms)
+        return _running_servers(args, arms), None
     if len(args.url) > 1 or len(args.status_url) > 1:
         raise BadInput("a command or a unit takes one --url, and one --status-url")
     if args.unit and not (args.url or args.status_url):
         raise BadInput("--unit needs the --url at which it serves")
+    service = Service(args.unit.strip(), args.user) if args.unit else None
+    served = served_by(args.command, args.engine, service.files() if service else ())
     # A --url beside a command that has its own port may be a router in front of it.
-    by_command = args.command and (isinstance(served.port, int) or not args.url)
-    status = (args.status_url or ([url_of(served)] if by_command else args.url))[0]
+    by_command = args.command and (served.port or not args.url)
+    status = (args.status_url or ([served.url] if by_command else args.url))[0]
     urls = Urls(load=(args.url or [status])[0], status=status)
-    if args.unit:
-        # Whatever backend the unit names then keeps the prefill, so that only decode differs.
-        return SystemdUnit(args.unit.strip(), args.user, [DECODE_FLAG, NAME], urls)
+    commands = {
+        arm.name: served.switched(args.command, arm.flags, ours=arm.backend == "wavefill")
+        for arm in arms
+    }
+    if service:
+        return SystemdUnit(service, commands, urls), served.api_key
     for arm in arms:
         _require_variables_to_arrive(arm, args.command)
-    return ServeCommand(args.command, wavefill_flags(served), urls, folder / "logs")
+    return ServeCommand(commands, urls, folder / "logs"), served.api_key
 
 
 def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:

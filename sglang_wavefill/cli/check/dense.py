@@ -18,7 +18,7 @@ from ...planner.devices import SM90, Gpu
 from ...planner.pins import pins_warning
 from ...planner.routing import is_measured, unmeasured_warning
 from ...serving.checkpoint import Checkpoint
-from ...serving.ranks import captured_batches, head_sharers, with_draft_defaults
+from ...serving.sglang.ranks import captured_batches, head_sharers, with_draft_defaults
 from ...settings import Settings
 from .findings import Findings, LayerFinding, adaptive_warning
 

@@ -5,7 +5,9 @@ import asyncio
 import json
 
 from ...errors import BadInput, Failed
-from ...serving.client import Client, ServerInfo, open_session
+from ...serving.arguments import ENGINES
+from ...serving.client import Client, open_session
+from ...serving.protocol import ServerInfo
 
 TIMEOUT_S = 30
 
@@ -22,12 +24,12 @@ def check_live(args: argparse.Namespace) -> None:
     if args.json:
         record = {
             "format_version": 1, "ok": not problem, "active": not info.problem, "problem": problem,
-            "sglang": info.version, "model": info.model_path,
+            "engine": info.engine, **info.releases, "model": info.model_path,
             "ranks": [rank.model_dump(mode="json") for rank in ranks],
         }  # fmt: skip
         print(json.dumps(record, indent=2))
     else:
-        print(f"{args.url}: {info.model_path}, SGLang {info.version}")
+        print(f"{args.url}: {info.model_path}, {ENGINES[info.engine]} {info.version}")
         for rank in ranks:
             place = f" on {rank.host}" if rank.host else ""
             print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")

@@ -20,15 +20,14 @@ from ...serving.arguments import (
     FLAG,
     FLAGS_VARIABLE,
     launch_end,
-    parse_serve_arguments,
     unreadable_arguments,
-    wavefill_flags,
 )
 from ...serving.checkpoint import read_checkpoint
 from ...serving.engine import installed_release
 from ...serving.launch import read_launch
 from ...serving.scope import UNKNOWN, Launch
 from ...serving.secrets import redacted
+from ...serving.sglang.arguments import SWITCHES, parse_serve_arguments, wavefill_flags
 from ...settings import Settings
 from .findings import Findings
 from .layers import foresee_layers
@@ -73,7 +72,7 @@ def check_offline(args: argparse.Namespace) -> None:
 
 
 def _check_release(found: Findings) -> None:
-    if not (release := installed_release()):
+    if not (release := installed_release("sglang")):
         found.warnings.append("SGLang is not installed beside this wavefill, so was not checked")
         return
     found.facts["engine"] = f"SGLang {release}"
@@ -104,7 +103,7 @@ def _check_command(launch: Launch, model: str | None, found: Findings) -> argpar
                 f"{launch.where} gives `{word}` as one word. "
                 "Use the variable with no quotes and, in a unit, no braces"
             )
-    for word in unreadable_arguments(launch.words):
+    for word in unreadable_arguments(launch.words, SWITCHES):
         found.warnings.append(f"{launch.where}: the arguments from {word} are not checked")
     try:
         served = parse_serve_arguments(launch.words)

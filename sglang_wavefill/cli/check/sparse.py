@@ -28,8 +28,13 @@ from ...planner.routing import (
 )
 from ...planner.tables.shelf import load_shelf
 from ...serving.checkpoint import Checkpoint
-from ...serving.engine import installed_release, is_on
-from ...serving.ranks import captured_batches, with_draft_defaults, with_sparse_context_parallelism
+from ...serving.engine import installed_release
+from ...serving.sglang.ranks import (
+    captured_batches,
+    with_draft_defaults,
+    with_sparse_context_parallelism,
+)
+from ...serving.sglang.variables import is_on
 from ...settings import Settings
 from .findings import Findings, LayerFinding, adaptive_warning
 from .sparse_layers import sparse_layers
@@ -141,7 +146,7 @@ def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:
     on_sm120 = gpu.architecture != SM90
     tilelang = is_on(environment, "SGLANG_OPT_USE_TILELANG_INDEXER", default=on_sm120)
     pytorch = is_on(environment, "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", default=on_sm120)
-    insists = on_sm120 and installed_release() == "0.5.17"
+    insists = on_sm120 and installed_release("sglang") == "0.5.17"
     return pytorch and not tilelang and not insists
 
 

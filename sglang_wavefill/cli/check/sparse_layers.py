@@ -15,8 +15,8 @@ from ...planner.devices import SM90, Gpu
 from ...planner.layers import Layer
 from ...planner.models import DsaModel, Model, SparseModel, dsa_is_fp8
 from ...serving.checkpoint import Checkpoint
-from ...serving.engine import is_on
-from ...serving.ranks import head_sharers
+from ...serving.sglang.ranks import head_sharers
+from ...serving.sglang.variables import is_on
 
 DSA_CACHES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 

@@ -1,4 +1,4 @@
-"""A server that speaks SGLang's protocol, at a known speed and with the faults that it is told.
+"""A server that speaks an engine's protocol, at a known speed and with the faults that it is told.
 
 A token takes `--stock-ms` or `--wavefill-ms`. Under `/BACKEND/MS/` it is that backend at that pace.
 `--fault` spoils the wavefill arm. `--record` is a file to which each start adds a line.
@@ -18,9 +18,10 @@ from aiohttp import web
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--port", type=int)
-parser.add_argument("--attention-backend")
+parser.add_argument("--vllm", action="store_true")
+parser.add_argument("--attention-backend", "-ac.backend", default="")
 parser.add_argument("--decode-attention-backend")
-parser.add_argument("--api-key")
+parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"))
 parser.add_argument("--disaggregation-mode")
 parser.add_argument("--disaggregation-transfer-backend")
 parser.add_argument("--stock-ms", type=float, default=2)
@@ -31,6 +32,8 @@ parser.add_argument("--fault-after", type=int, default=0, help="so many long str
 parser.add_argument("--worker", choices=("plain", "stubborn"), help="a child that holds on")
 parser.add_argument("--record", type=Path)
 args = parser.parse_args()
+if args.vllm and args.decode_attention_backend:
+    parser.error("unrecognized arguments: --decode-attention-backend")
 OURS = "wavefill" in (args.attention_backend, args.decode_attention_backend)
 TARGET = os.environ.get("SGLANG_WAVEFILL_TARGET_CTAS", "auto")
 WARM_UP_TOKENS = 8
@@ -45,8 +48,7 @@ def fault(request):
     return args.fault if is_ours(request) and state["timed"] >= args.fault_after else ""
 
 
-async def server_info(request):
-    scheduler = {"last_gen_throughput": state["decoded"]}
+def replica(request):
     if is_ours(request) and fault(request) != "unloaded":
         plan = {"layer": "c4", "route": "ours", "nsplit": 2, "target_ctas": 8, "waves": 1}
         plan |= {"utilization": 0.5, "summary": "c4 NSPLIT=2"}
@@ -62,10 +64,29 @@ async def server_info(request):
         ranks = [rank, other | {"rank": 1}]
         if fault(request) == "idle":
             ranks = [{"state": "idle", "detail": "a prefill server does not decode"}]
-        scheduler["wavefill"] = {"format_version": 1 + (fault(request) == "later"), "ranks": ranks}
+        return {"format_version": 1 + (fault(request) == "later"), "ranks": ranks}
+    return None
+
+
+async def server_info(request):
+    scheduler = {"last_gen_throughput": state["decoded"]}
+    scheduler |= {"wavefill": replica(request)} if replica(request) else {}
     info = {"version": "0.5.17", "model_path": "<b>model</b>", "internal_states": [scheduler]}
     info |= {name: value for name, value in vars(args).items() if "disaggregation" in name}
     return web.json_response({"workers": []} if fault(request) == "router" else info)
+
+
+async def vllm_status(request):
+    if not replica(request):
+        raise web.HTTPNotFound()
+    return web.json_response({"format_version": 1, "replicas": [replica(request)]})
+
+
+def answering(record):
+    async def answer(_):
+        return web.json_response(record)
+
+    return answer
 
 
 def log_probabilities(request, prompt, tokens):
@@ -86,7 +107,7 @@ def log_probabilities(request, prompt, tokens):
 
 
 async def generate(request):
-    body, started = await request.json(), time.perf_counter()
+    body = await request.json()
     prompt, tokens = (
         body.get("input_ids") or body["text"],
         body["sampling_params"]["max_new_tokens"],
@@ -101,8 +122,34 @@ async def generate(request):
     if not body.get("stream"):
         extra = log_probabilities(request, prompt, tokens) if body.get("return_logprob") else {}
         return web.json_response({"meta_info": done | extra})
+    events = [meta | {"completion_tokens": token} for token in range(1, tokens)]
+    return await stream(request, [{"meta_info": each} for each in (*events, done)])
 
-    timed = tokens != WARM_UP_TOKENS
+
+async def complete(request):
+    body = await request.json()
+    prompt, tokens = body["prompt"], body["max_tokens"]
+    events = [
+        {
+            "choices": [{"text": "", "finish_reason": "length" if token == tokens else None}],
+            "usage": {"prompt_tokens": len(prompt), "completion_tokens": token},
+        }
+        for token in range(1, tokens + 1)
+    ]
+    if not body.get("stream"):
+        return web.json_response(events[-1])
+    if body.get("logprobs"):
+        steps = log_probabilities(request, prompt, tokens)["output_top_logprobs"]
+        for event, step in zip(events, steps, strict=True):
+            top = {f"token_id:{token}": value for value, token, _ in step}
+            event["choices"][0]["logprobs"] = {"tokens": [*top][:1], "top_logprobs": [top]}
+    closing = [events[-1] | {"choices": []}]
+    return await stream(request, events, closing, timed=not body.get("logprobs"))
+
+
+async def stream(request, events, closing=(), timed=True):
+    started, tokens = time.perf_counter(), len(events)
+    timed &= tokens != WARM_UP_TOKENS
     trouble = fault(request) if timed else ""
     state["timed"] += timed
     state["running"] += 1
@@ -111,10 +158,14 @@ async def generate(request):
     ms *= timed * state["pace"] * (int(TARGET) / 256 if OURS and TARGET != "auto" else 1)
     response = web.StreamResponse()
     await response.prepare(request)
-    for token in range(1, tokens + 1):
+    for token, event in enumerate(events, 1):
         crowd = state["running"] ** 2 if trouble == "falls" else 1
         await asyncio.sleep(started + token * crowd * ms / 1e3 - time.perf_counter())
-        event = {"meta_info": done if token == tokens else meta | {"completion_tokens": token}}
+        if trouble == "crash" and args.vllm:
+            print("(EngineCore pid=2) ERROR 12-29 10:00:00 [core.py:9] RuntimeError: a bad access")
+            print("(APIServer pid=1) INFO shutting down\n" * 20)
+            print("(APIServer pid=1) EngineDeadError: see above for the root cause", flush=True)
+            os._exit(0)
         if trouble == "crash":
             print("RuntimeError: an illegal memory access, with --api-key hunter2")
             print("Waiting for core dumps\n" * 20, flush=True)
@@ -123,16 +174,20 @@ async def generate(request):
             print("hanging", flush=True)
             await asyncio.sleep(600)
         if trouble == "errors" and token == tokens and number % 2:
-            event = {"error": {"message": "out of <memory>"}}
+            event, closing = {"error": {"message": "out of <memory>"}}, ()
         await response.write(f"data: {json.dumps(event)}\n\n".encode())
     state["running"] -= 1
+    for event in closing:
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
     await response.write(b"data: [DONE]\n\n")
     return response
 
 
 @web.middleware
 async def authorise(request, handler):
-    needs_key = args.api_key and "health" not in request.path
+    needs_key = args.api_key and (
+        "/v1" in request.path if args.vllm else "health" not in request.path
+    )
     if needs_key and request.headers.get("Authorization") != f"Bearer {args.api_key}":
         raise web.HTTPUnauthorized()
     return await handler(request)
@@ -149,6 +204,7 @@ def main():
         earlier = len(args.record.read_text().splitlines()) if args.record.exists() else 0
         state["pace"] = args.paces[earlier % len(args.paces)]
         start = {"ours": OURS, "target": TARGET, "pids": pids, "words": sys.argv[1:]}
+        start["backend"] = args.attention_backend
         with args.record.open("a") as record:
             print(json.dumps(start), file=record)
     if OURS and args.fault == "dead":
@@ -156,10 +212,19 @@ def main():
     if args.fault == "slow-start":
         time.sleep(600)
     app = web.Application(middlewares=[authorise])
+    pages = {"/server_info": server_info, "/health_generate": server_info}
+    if args.vllm:
+        model = {"id": "alias", "root": "<b>model</b>", "owned_by": "vllm"}
+        pages = {
+            "/server_info": answering({"vllm_config": "as in development mode"}),
+            "/version": answering({"version": "0.26.0"}),
+            "/v1/models": answering({"data": [model]}),
+            "/v1/wavefill": vllm_status,
+        }
+    load, handler = ("/v1/completions", complete) if args.vllm else ("/generate", generate)
     for prefix in ("", "/{backend}/{ms}"):
-        app.router.add_get(f"{prefix}/server_info", server_info)
-        app.router.add_get(f"{prefix}/health_generate", server_info)
-        app.router.add_post(f"{prefix}/generate", generate)
+        app.add_routes(web.get(prefix + path, page) for path, page in pages.items())
+        app.router.add_post(prefix + load, handler)
     web.run_app(app, host="127.0.0.1", port=args.port, shutdown_timeout=0.1, backlog=1_024)
 
 

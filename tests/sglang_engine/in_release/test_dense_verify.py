@@ -17,13 +17,13 @@ from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import build_replay_fb_view
 from sglang.srt.speculative import eagle_worker_common
 
+from sglang_wavefill.engines import dense
 from sglang_wavefill.engines.sglang import modes
-from sglang_wavefill.engines.sglang.dense import steps
 from sglang_wavefill.engines.sglang.dense.build import build_dense
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.kernels.dense.call import latent_and_rope
-from sglang_wavefill.serving.arguments import parse_serve_arguments
-from sglang_wavefill.serving.ranks import captured_batches, with_draft_defaults
+from sglang_wavefill.serving.sglang.arguments import parse_serve_arguments
+from sglang_wavefill.serving.sglang.ranks import captured_batches, with_draft_defaults
 from sglang_wavefill.settings import load_settings
 from tests.helpers import assert_matches
 
@@ -188,7 +188,7 @@ def test_the_plan_streams_correction_is_stocks_only_once_it_has_taken_over(monke
     backend.update_verify_buffers_to_fill_after_draft("drafts", 4)
     stock.assert_not_called()
 
-    monkeypatch.setattr(steps, "MAX_ENTRIES", 1_000)
+    monkeypatch.setattr(dense, "MAX_ENTRIES", 1_000)
     backend.init_cuda_graph_state(4, 4 * DRAFTS)
     backend.update_verify_buffers_to_fill_after_draft("drafts", 4)
     stock.assert_called_once_with("drafts", 4)

@@ -12,7 +12,7 @@ from sglang.srt.managers.io_struct import GetInternalStateReq, GetInternalStateR
 from sglang_wavefill.bench.ab.arms import parse_arm
 from sglang_wavefill.engines.board import Board, board
 from sglang_wavefill.engines.sglang.v4.releases import SEAM
-from sglang_wavefill.serving.client import ServerInfo
+from sglang_wavefill.serving.sglang.protocol import SglangInfo
 
 from . import engine
 from .test_decode import Step
@@ -33,7 +33,7 @@ def server_info():
     # 0.5.17 builds the reply itself, partly from the scheduler's memory and timings.
     with mock.patch.object(scheduler, "msgspec_to_builtins", lambda _: {}, create=True):
         reply = scheduler.Scheduler.get_internal_state(stub, GetInternalStateReq())
-    return ServerInfo(internal_states=[reply.internal_state])
+    return SglangInfo(internal_states=[reply.internal_state])
 
 
 def test_the_handlers_are_bound_after_the_backend_is_built():

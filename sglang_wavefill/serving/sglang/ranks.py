@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..engines.sglang.modes import EAGLE_FAMILY
-from ..errors import BadInput
+from ...engines.sglang.modes import EAGLE_FAMILY
+from ...errors import BadInput
 
 # Those that SGLang captures by default.
 GRAPH_BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))

@@ -1,0 +1,1 @@
+"""What is particular to an SGLang server, seen from outside and without importing SGLang."""

@@ -1,0 +1,1 @@
+"""What is particular to a vLLM server, seen from outside and without importing vLLM."""

@@ -1,0 +1,120 @@
+"""vLLM's HTTP interface: `/v1/completions`, and the route that our plugin adds."""
+
+import json
+import math
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ...engines.vllm.modes import STATUS_PATH
+from ...status import ReplicaStatus, ServerStatus
+from ..protocol import Get, Prompt, RequestFailed, ServerInfo, Step, read_answer, reading
+
+VERSION_PATH, MODELS_PATH = "/version", "/v1/models"
+MINUS_INFINITY = -9999.0  # As vLLM sends it.
+
+
+class _Version(BaseModel):
+    version: str
+
+
+class _Model(BaseModel):
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+
+
+class _Models(BaseModel):
+    data: list[_Model] = Field(min_length=1)
+
+
+class VllmInfo(ServerInfo):
+    engine: ClassVar[str] = "vllm"
+    status: ServerStatus | None = None
+
+    @property
+    def replicas(self) -> Sequence[ReplicaStatus | None]:
+        return self.status.replicas if self.status else [None]
+
+
+async def is_vllm(get: Get) -> bool:
+    """Not by `/server_info`, which in vLLM's development mode exists, and can be slow."""
+    try:
+        _Version.model_validate_json(await get(VERSION_PATH))
+    except RequestFailed as error:
+        if not error.http_status or error.http_status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise  # It may yet start, as either.
+        return False
+    except ValidationError:
+        return False
+    try:
+        return _Models.model_validate_json(await get(MODELS_PATH)).data[0].owned_by == "vllm"
+    except ValidationError:
+        return False
+
+
+class VllmProtocol:
+    path = "/v1/completions"
+
+    def __init__(self) -> None:
+        self._model: str | None = None
+
+    async def describe(self, get: Get, url: str) -> ServerInfo:
+        version = read_answer(_Version, await get(VERSION_PATH), url, VERSION_PATH).version
+        model = read_answer(_Models, await get(MODELS_PATH), url, MODELS_PATH).data[0]
+        try:
+            status = read_answer(ServerStatus, await get(STATUS_PATH), url, STATUS_PATH)
+        except RequestFailed as error:
+            if error.http_status != HTTPStatus.NOT_FOUND:
+                raise
+            status = None
+        self._model = model.id
+        return VllmInfo(version=version, model_path=model.root or model.id, status=status)
+
+    def request(self, prompt: Prompt, tokens: int, stream: bool) -> dict[str, Any]:
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        if self._model:  # A server needs none, but a router chooses by it.
+            body["model"] = self._model
+        usage = {"include_usage": True, "continuous_usage_stats": True}
+        return body | ({"stream": True, "stream_options": usage} if stream else {})
+
+    def request_for_steps(self, prompt: Prompt, tokens: int, top: int) -> dict[str, Any]:
+        """Streamed, because vLLM refuses to write a whole answer that holds a NaN."""
+        options = {"logprobs": top, "return_tokens_as_token_ids": True}
+        return self.request(prompt, tokens, stream=True) | options
+
+    def totals(self, events: Sequence[bytes]) -> dict[str, Any]:
+        """A stream ends with its usage, in an event after the last token's."""
+        with reading(events[-1]):
+            last = [json.loads(event) for event in events[-2:]]
+            usage = last[-1]["usage"]
+            ending = [choice for event in last for choice in event["choices"]][-1]["finish_reason"]
+            if ending in (None, "abort", "error") or not usage["completion_tokens"]:
+                raise RequestFailed(
+                    f"a request was aborted: {ending or 'the stream was cut short'}"
+                )
+            totals = {name: usage[name] for name in ("completion_tokens", "prompt_tokens")}
+            if details := usage.get("prompt_tokens_details"):
+                totals["cached_tokens"] = details.get("cached_tokens")
+        return totals
+
+    def steps(self, events: Sequence[bytes]) -> list[Step]:
+        self.totals(events)
+        parts = [choice["logprobs"] for event in events for choice in json.loads(event)["choices"]]
+        return [
+            Step(_id_of(token), {_id_of(name): _finite(p) for name, p in (top or {}).items()})
+            for part in parts
+            for token, top in zip(part["tokens"], part["top_logprobs"], strict=True)
+        ]
+
+
+def _id_of(token: str) -> int:
+    return int(token.removeprefix("token_id:"))
+
+
+def _finite(log_probability: float | None) -> float:
+    if log_probability is None or log_probability <= MINUS_INFINITY:
+        return math.nan
+    return log_probability
