@@ -8,19 +8,27 @@ break   Make our kernel miss the newest 32 keys, or half of DSA's, after the sta
 invert  Make our indexer choose the worst keys, after the start-up check.
 exact   Replace DSA's attention with float64 arithmetic, in CUDA graphs only.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
+gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
 """
 
+import gc
 import os
 import zlib
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import psutil
 import torch
+import triton
 from exact_attention import EXACT
 from random_caches import FILLS
 
 DENSE = "sglang_wavefill.engines.sglang.dense"
 DSA_BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
+# Not `get_internal_state`: SGLang patches a target once, and wavefill hooks that one later.
+MEMORY_USAGE = "sglang.srt.managers.scheduler_components.memory_usage.build_memory_usage"
 BROKEN_KEYS = 32
 FP8_WEIGHT_STD = 64.0
 # Sharpens attention as training does. With flat scores its output would be near zero.
@@ -32,6 +40,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     weights = "sglang.srt.model_loader.weight_utils.initialize_dummy_weights"
+    gauges = Gauges()
     hooks = {
         "pad": [(weights, "AFTER", pad)],
         "unpad": [("sglang.srt.models.deepseek_v4.MQALayer.forward", "BEFORE", unpad)],
@@ -48,6 +57,7 @@ def register() -> None:
             ("sglang_wavefill.decode.dense.decoder.DenseDecoder.decode", "BEFORE", misread_keys),
         ],
         "invert": [("sglang_wavefill.decode.indexer.scorer.Scorer.logits", "AFTER", invert)],
+        "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
     }
     for name in os.environ["BENCH_SHIM"].split():
         for target, when, hook in hooks[name]:
@@ -136,3 +146,37 @@ def audit(
             f"audited layer {layer.layer_id} {relative_error(result, theirs.double())}", flush=True
         )
     return result
+
+
+class Gauges:
+    """What only the scheduler's own process can see."""
+
+    def __init__(self) -> None:
+        self.compiles: Counter[str] = Counter()
+        self.multi_stream_calls = 0
+
+    def attach(self, _: None, model: torch.nn.Module) -> None:
+        """The weights load before any backend is built, so no compile of ours is missed."""
+        triton.knobs.compilation.listener = self._count_compile
+        # On the instances: the model's module reads switches as it is imported, so not before now.
+        for layer in model.modules():
+            if prepare := getattr(layer, "_forward_prepare_multi_stream", None):
+                layer._forward_prepare_multi_stream = partial(self._count_call, prepare)
+
+    def report(self, usage: dict[str, Any], **_: Any) -> None:
+        gc.collect()  # Tensors in dead cycles are not growth.
+        usage["gauges"] = {
+            "allocated": torch.cuda.memory_allocated(),
+            "reserved": torch.cuda.memory_reserved(),
+            "scheduler_rss": psutil.Process().memory_info().rss,
+            "compiles": dict(self.compiles),
+            "multi_stream_calls": self.multi_stream_calls,
+        }
+
+    def _count_compile(self, *, src: Any, **_: Any) -> None:
+        """A load from Triton's cache counts too, or a warm cache would hide a late compile."""
+        self.compiles[f"{getattr(src, 'fn', src).__module__}.{src.name}"] += 1
+
+    def _count_call(self, prepare: Any, *arguments: Any, **options: Any) -> Any:
+        self.multi_stream_calls += 1
+        return prepare(*arguments, **options)

@@ -1,0 +1,94 @@
+"""Soaks a V4 server with requests that arrive, finish and abort at random.
+
+Exits 1 on an error, a NaN, growth in memory or a compile of ours after the warm-up. It also does
+so unless the server's own answers and log show each thing that the traffic is meant to cause.
+
+It also takes --overlap on|off, for SGLang's multi-stream overlap, --seconds (default 180) and
+--seed (default 0). Prompts reach up to --context-limit.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from options import parse_options
+from server import Server, provenance
+from soak_gauges import read_gauges
+from soak_load import Load
+from soak_traffic import GRAPHS, MOST_RUNNING, Traffic, pool_tokens, warm_up_batches
+from soak_verdict import gather_evidence, unmet
+
+# Every kind of layer, more than once. Fewer layers make more steps, and so more kinds of batch.
+LAYERS = 8
+# Memory is read after each, which tells a leak from a single step up.
+LEGS = 3
+
+
+def parse_soak_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--overlap", choices=("on", "off"), default="on")
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--seed", type=int, default=0)
+    own, sys.argv[1:] = parser.parse_known_args()
+    args = argparse.Namespace(**vars(parse_options(__doc__)), **vars(own))
+    if args.model or args.speculate:
+        parser.error("the soak is for V4 without speculation: give --heads alone")
+    args.context, args.layers = args.context_limit, args.layers or LAYERS
+    return args
+
+
+def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
+    server.wait_until_ready()
+    readings = [read_gauges(server)]
+    url, limit = f"http://127.0.0.1:{server.port}", args.context_limit
+    warm_up, load = Load(url, limit, args.timeout), Load(url, limit, args.timeout)
+    traffic = Traffic(args.seed, limit)
+    waves, one_round = traffic.waves(), len(traffic.kinds)
+
+    began = time.monotonic()
+    for batch in warm_up_batches(limit):
+        server.generate(batch, 4, return_logprob=True)
+    asyncio.run(warm_up.play(waves, one_round))
+    readings.append(read_gauges(server))
+    warm = time.monotonic()
+    print(f"{server.log.parent}: warm after {warm - began:.0f} s, {readings[-1].memory_mib}")
+
+    for leg in range(1, LEGS + 1):
+        asyncio.run(load.play(waves, one_round, until=warm + args.seconds * leg / LEGS))
+        readings.append(read_gauges(server))
+        print(f"{server.log.parent}: {load.tally.finished} finished, {readings[-1].memory_mib}")
+    seconds = {"warm_up": round(warm - began, 1), "soak": round(time.monotonic() - warm, 1)}
+    evidence = gather_evidence(warm_up.tally, load.tally, readings, server.lines(""))
+    return {"seconds": seconds, **evidence, "unmet": unmet(evidence, args.overlap == "on")}
+
+
+def main() -> int:
+    args = parse_soak_options()
+    record = provenance(args) | {"overlap": args.overlap, "seed": args.seed}
+    os.environ["SGLANG_OPT_USE_MULTI_STREAM_OVERLAP"] = str(int(args.overlap == "on"))
+    shape = {
+        "batches": [MOST_RUNNING],
+        "graphs": GRAPHS,
+        "tokens": pool_tokens(args.context_limit),
+        "layers": args.layers,
+    }
+    arm = f"overlap-{args.overlap}"
+    with Server(args, arm, ours=True, shim="seed gauge", route="ours", **shape) as server:
+        try:
+            outcome = soak(server, args)
+        except (RuntimeError, OSError) as error:
+            first_line = str(error).partition("\n")[0]
+            print(server.failure(first_line), file=sys.stderr)
+            outcome = {"first_errors": [first_line], "unmet": ["a server that lasts"]}
+    record |= {"flags": server.flags, **outcome, "log": server.lines("wavefill active")}
+    args.save.write_text(json.dumps(record, indent=1) + "\n")
+    print(f"{arm}: unmet: {', '.join(outcome['unmet']) or 'nothing'}")
+    return 1 if outcome["unmet"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
