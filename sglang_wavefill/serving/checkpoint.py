@@ -48,6 +48,20 @@ class _Config(BaseModel):
     learnable_sink: bool = False
     quantization_config: _Quantisation | None = None
     text_config: "_Config | None" = None
+    # Models differ in these fields' types, and only their truth matters here.
+    model_type: Any = None
+    alibi: Any = None
+    position_encoding_type: Any = None
+    attn_config: Any = None
+    canvas_length: Any = None
+    rswa_window: Any = None
+    is_mm_prefix_lm: Any = None
+
+    @property
+    def uses_alibi(self) -> bool:
+        nested = isinstance(self.attn_config, dict) and self.attn_config.get("alibi")
+        named = self.position_encoding_type == "alibi" or self.model_type == "bloom"
+        return bool(self.alibi or nested or named)
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,10 @@ class Checkpoint:
     config: _Config
     """Empty for a preset."""
     quantisation: _Quantisation | None
+
+    @property
+    def fp8_cache(self) -> bool:
+        return bool(self.quantisation and self.quantisation.fp8_cache)
 
 
 def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
@@ -72,7 +90,7 @@ def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
     if config.text_config:  # A multimodal model.
         config = config.model_copy(
             update=config.text_config.model_dump(
-                exclude_unset=True, exclude={"quantization_config"}
+                exclude_unset=True, exclude={"quantization_config", "model_type"}
             )
         )
     quantisation = config.quantization_config

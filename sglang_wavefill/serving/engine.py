@@ -1,5 +1,6 @@
 """Which engine a command starts, and the release of it that is installed here."""
 
+import re
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -9,6 +10,8 @@ from .sglang.command import SglangServed
 from .vllm.command import VllmServed
 
 SERVED: dict[str, type[Served]] = {"sglang": SglangServed, "vllm": VllmServed}
+# Its image, and its commonest options that SGLang lacks.
+VLLM_HINT = re.compile(r"(\S*/)?vllm/vllm-openai|-tp(=|$)|--max[-_](model[-_]len|num[-_]seqs)\b")
 
 
 def installed_release(engine: str) -> str | None:
@@ -19,7 +22,8 @@ def installed_release(engine: str) -> str | None:
 
 
 def engine_of(words: Sequence[str], named: str | None) -> str:
-    """Where neither the command nor the operator says, the first that is installed, or SGLang."""
+    """Where nothing says, it is the first that is installed, or else SGLang."""
     if found := find_launch(words):
         return found[0]
-    return named or next(filter(installed_release, ENGINES), "sglang")
+    hinted = "vllm" if any(map(VLLM_HINT.match, words)) else None
+    return named or hinted or next(filter(installed_release, ENGINES), "sglang")

@@ -21,8 +21,8 @@ FP8_SCHEME = {"type": "float", "num_bits": 8, "dynamic": False}
 
 @pytest.fixture
 def check(wavefill, monkeypatch):
-    def run(words, sglang="0.5.17"):
-        versions = {"triton": "3.6.0", "sglang": sglang}
+    def run(words, sglang="0.5.17", vllm="0.35.0"):
+        versions = {"triton": "3.6.0", "sglang": sglang, "vllm": vllm}
         monkeypatch.setattr(metadata, "version", versions.__getitem__)
         done = wavefill(f"check --json {words}")
         found = json.loads(done.out)
@@ -179,10 +179,10 @@ def test_the_engines_release(check):
     assert untested["ok"] and any("only if it has our hooks" in w for w in untested["warnings"])
 
 
-def test_with_a_preset_it_loads_neither_torch_nor_sglang():
+def test_with_a_preset_it_loads_neither_torch_nor_an_engine():
     code = "import sys; from sglang_wavefill.cli.main import main\n"
     code += "main('check --gpu h100 --model deepseek-v4-flash'.split())\n"
-    done = run_python("-c", code + "assert not {'torch', 'sglang'} & sys.modules.keys()")
+    done = run_python("-c", code + "assert not {'torch', 'sglang', 'vllm'} & sys.modules.keys()")
     assert done.returncode == 0 and "c128" in done.stdout, done.stderr
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sglang_wavefill.cli.check import sparse
+from sglang_wavefill.cli.check.sglang import sparse as sglang_sparse
 from sglang_wavefill.engines.sglang.sparse import indexers
 from sglang_wavefill.planner.routing import Route
 
@@ -34,7 +35,7 @@ def routes(found, kind):
 
 
 def indexer_wins(patch, rule):
-    for module in (sparse, indexers):
+    for module in (sglang_sparse, indexers):
         patch.setattr(module, "choose_indexer_route", lambda _, *a: Route(rule(*a[:2]), "a rule"))
 
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ...planner.devices import GPUS
+from ...serving.arguments import ENGINES
 from ..options import one_of, server_url
 
 
@@ -12,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("command", nargs="*", metavar="-- ARGUMENT", help="a serve command, or arguments of one")
     add("--env-file", "--script", "--unit-file", dest="files", type=Path, action="append",
         default=[], metavar="FILE", help="read, never run; may be repeated")  # fmt: skip
-    add("--model", help="a folder or a preset (default: the command's --model-path)")
+    add("--model", help="a folder or a preset (default: the command's)")
+    add("--engine", type=one_of(ENGINES), help="sglang or vllm, where no command shows it")
     add("--gpu", type=one_of(GPUS), help=f"{', '.join(GPUS)} (default: this machine's)")
     add("--url", type=server_url, help="ask a running server instead")
     add("--allow-idle", action="store_true", help="with --url, let a prefill server pass")

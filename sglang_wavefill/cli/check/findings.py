@@ -18,6 +18,7 @@ class LayerFinding(BaseModel):
 class Findings(BaseModel):
     format_version: Literal[1] = 1
     ok: bool = True
+    engine: str
     facts: dict[str, str] = {}
     settings: dict[str, Any] | None = None
     layers: list[LayerFinding] = []

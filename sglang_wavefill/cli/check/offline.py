@@ -6,54 +6,46 @@ import shlex
 from dataclasses import replace
 from importlib import metadata
 
-from ...engines.sglang.modes import (
-    IDLE,
-    NAME,
-    TESTED_RELEASES,
-    flag_obstacle,
-    flagged_fields,
-    require_served_mode,
-)
+from ...engines.sglang.modes import NAME
 from ...errors import BadInput, Failed, Unsupported
+from ...planner.dense.models import DenseModel
 from ...planner.devices import GPUS, Gpu
-from ...serving.arguments import (
-    FLAG,
-    FLAGS_VARIABLE,
-    launch_end,
-    unreadable_arguments,
-)
+from ...serving.arguments import ENGINES, FLAG, FLAGS_VARIABLE, launch_end, unreadable_arguments
 from ...serving.checkpoint import read_checkpoint
-from ...serving.engine import installed_release
+from ...serving.engine import SERVED, engine_of, installed_release
 from ...serving.launch import read_launch
 from ...serving.scope import UNKNOWN, Launch
 from ...serving.secrets import redacted
-from ...serving.sglang.arguments import SWITCHES, parse_serve_arguments, wavefill_flags
 from ...settings import Settings
 from .findings import Findings
-from .layers import foresee_layers
+from .foresight import Foresight
+from .prospect import Prospect
+from .sglang import SglangForesight
 from .variables import check_variables
+from .vllm import VllmForesight
 
+FORESIGHT: dict[str, Foresight] = {"sglang": SglangForesight(), "vllm": VllmForesight()}
 IRRELEVANT_OPTIONS = ("host", "port", "api_key", "ssl_certfile")
-UNSPLIT_OPTION = re.compile(r"--[\w-]+\s")
-UNREAD_OPTIONS = ("config", "json_model_override_args")
+UNSPLIT_OPTION = re.compile(r"--?[a-z][\w.-]*\s")
 
 
 def check_offline(args: argparse.Namespace) -> None:
     launch, scope = read_launch(args.files, args.command)
-    found = Findings(warnings=scope.warnings, problems=scope.mistakes)
-    exported = {name: v.text for name, v in launch.variables.items() if v.exported}
-    settings = check_variables(launch, found)
-    _check_release(found)
+    engine = engine_of(launch.words, args.engine)
+    found = Findings(engine=engine, warnings=scope.warnings, problems=scope.mistakes)
+    foresight, exported = FORESIGHT[engine], launch.exported
+    settings = check_variables(launch, foresight, found)
+    _check_release(engine, found)
     try:
-        served = _check_command(launch, args.model, found)
-        if served.disaggregation_mode == "prefill":
-            found.facts["mode"] = f"idle: {IDLE}"
+        served = _check_command(engine, launch, args.model, found)
+        if idle := foresight.why_idle(served):
+            found.facts["mode"] = f"idle: {idle}"
         elif settings:
-            require_served_mode(served)
+            foresight.require_mode(served, exported)
             if served.model_path:
                 checkpoint = read_checkpoint(served.model_path, exported)
                 found.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
-                foresee_layers(checkpoint, served, gpu, settings, exported, found)
+                _foresee(foresight, Prospect(checkpoint, served, exported, gpu, settings), found)
             elif scope.programs:
                 found.problems.append(
                     f"no serve command with a model was found in {scope.programs[0]}. Give the "
@@ -71,22 +63,36 @@ def check_offline(args: argparse.Namespace) -> None:
         raise Failed("\nwavefill: ".join(found.problems))
 
 
-def _check_release(found: Findings) -> None:
-    if not (release := installed_release("sglang")):
-        found.warnings.append("SGLang is not installed beside this wavefill, so was not checked")
+def _foresee(foresight: Foresight, prospect: Prospect, found: Findings) -> None:
+    checkpoint = prospect.checkpoint
+    weights = f"; weights in {checkpoint.quantisation}" if checkpoint.quantisation else ""
+    found.facts["model"] = checkpoint.name + weights
+    if isinstance(checkpoint.model, DenseModel):
+        foresight.dense(checkpoint.model, prospect, found)
+    else:
+        foresight.sparse(checkpoint.model, prospect, found)
+
+
+def _check_release(engine: str, found: Findings) -> None:
+    title, releases = ENGINES[engine], FORESIGHT[engine].tested_releases
+    if not (release := installed_release(engine)):
+        found.warnings.append(f"{title} is not installed beside this wavefill, so was not checked")
         return
-    found.facts["engine"] = f"SGLang {release}"
-    numbers = [[int(n) for n in re.findall(r"\d+", r)[:3]] for r in (release, TESTED_RELEASES[0])]
-    tested = f"the tested ones are {', '.join(TESTED_RELEASES)}"
+    found.facts["engine"] = f"{title} {release}"
+    numbers = [[int(n) for n in re.findall(r"\d+", r)[:3]] for r in (release, releases[0])]
+    tested = f"the tested ones are {', '.join(releases)}"
     if [0, 0, 0] < numbers[0] < numbers[1]:  # A build from source may call itself 0.0.0.
-        found.problems.append(f"SGLang {release} is too old: {tested}")
-    elif release not in TESTED_RELEASES:
-        found.warnings.append(f"SGLang {release} is served only if it has our hooks: {tested}")
-    if not metadata.entry_points(group="sglang.srt.plugins", name=NAME):
-        found.problems.append("SGLang will not find the plugin: install it here with pip")
+        found.problems.append(f"{title} {release} is too old: {tested}")
+    elif release not in releases:
+        found.warnings.append(f"{title} {release} is served only if it has our hooks: {tested}")
+    if not metadata.entry_points(group=FORESIGHT[engine].plugin_group, name=NAME):
+        found.problems.append(f"{title} will not find the plugin: install it here with pip")
 
 
-def _check_command(launch: Launch, model: str | None, found: Findings) -> argparse.Namespace:
+def _check_command(
+    engine: str, launch: Launch, model: str | None, found: Findings
+) -> argparse.Namespace:
+    foresight = FORESIGHT[engine]
     unset = [f"${name}" for name in dict.fromkeys(launch.unset) if name != FLAGS_VARIABLE]
     hint = f"{launch.where} uses {', '.join(unset)}, which nothing here sets" if unset else ""
     found.warnings += [hint] * bool(hint)
@@ -103,35 +109,34 @@ def _check_command(launch: Launch, model: str | None, found: Findings) -> argpar
                 f"{launch.where} gives `{word}` as one word. "
                 "Use the variable with no quotes and, in a unit, no braces"
             )
-    for word in unreadable_arguments(launch.words, SWITCHES):
+    for word in unreadable_arguments(launch.words, foresight.switches):
         found.warnings.append(f"{launch.where}: the arguments from {word} are not checked")
     try:
-        served = parse_serve_arguments(launch.words)
+        served = SERVED[engine].parse(launch.words)
     except BadInput as error:
         hint = hint or "if the script takes arguments, give them as `-- SCRIPT ARGUMENTS`"
         in_a_file = launch.where != Launch.where
         raise BadInput(f"{error}; {hint}" if in_a_file else str(error)) from None
     served.model_path = model or served.model_path
     for name, value in vars(served).items():
-        option = "--" + name.replace("_", "-")
-        words = value if isinstance(value, list) else [value]
-        if name not in IRRELEVANT_OPTIONS and any(UNKNOWN in str(word) for word in words):
+        option = foresight.model_option if name == "model_path" else "--" + name.replace("_", "-")
+        if name not in IRRELEVANT_OPTIONS and _is_unknown(value):
             raise BadInput(f"only running the script would give {option}: add `-- {option} VALUE`")
-        if name in UNREAD_OPTIONS and value:
+        if name in foresight.unread_options and value:
             found.warnings.append(f"{option} is not read, so what it sets is left out here")
-    try:
-        flagged = flagged_fields(served)
-    except BadInput as error:
-        raise Unsupported(str(error)) from None
-    if launch_end(launch.words) and not flagged:
+    if not foresight.is_flagged(served) and launch_end(launch.words):
         found.warnings.append(
             f"{launch.where} lacks `{FLAG} {NAME}`, and is checked as if it had it"
         )
-        added = parse_serve_arguments(wavefill_flags(served))
-        vars(served).update(dict.fromkeys(flagged_fields(added), NAME))
-    if obstacle := flag_obstacle(served):
-        raise Unsupported(obstacle)
+        foresight.add_flag(served)
+    foresight.require_flag_to_arrive(served)
     return served
+
+
+def _is_unknown(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return any(map(_is_unknown, value)) if isinstance(value, list) else UNKNOWN in str(value)
 
 
 def _gpu(preset: str | None, settings: Settings) -> Gpu:

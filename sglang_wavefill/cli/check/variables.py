@@ -6,9 +6,10 @@ from ...engines.sglang.modes import NAME
 from ...serving.scope import UNKNOWN, Launch, is_ours
 from ...settings import FIELDS, BadSettings, Settings, load_settings
 from .findings import Findings
+from .foresight import Foresight
 
 
-def check_variables(launch: Launch, found: Findings) -> Settings | None:
+def check_variables(launch: Launch, foresight: Foresight, found: Findings) -> Settings | None:
     """`None` if one of them is bad."""
     usable = {}
     for name, variable in launch.variables.items():
@@ -26,10 +27,9 @@ def check_variables(launch: Launch, found: Findings) -> Settings | None:
         if variable.exported and UNKNOWN not in variable.text:
             usable[name] = variable.text
 
-    plugins = [name.strip() for name in usable.get("SGLANG_PLUGINS", "").split(",")]
-    if any(plugins) and NAME not in plugins:
-        where = launch.variables["SGLANG_PLUGINS"].where
-        found.problems.append(f"{where}: SGLANG_PLUGINS must list {NAME}, or it is not loaded")
+    if (name := foresight.plugins_variable) in usable and not foresight.loads_plugin(usable[name]):
+        where = launch.variables[name].where
+        found.problems.append(f"{where}: {name} must list {NAME}, or it is not loaded")
     try:
         # An empty value is the default, so it hides a variable of ours that the script unsets.
         settings = load_settings(dict.fromkeys(os.environ.keys() & FIELDS, "") | usable)

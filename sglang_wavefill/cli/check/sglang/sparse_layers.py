@@ -3,20 +3,22 @@
 import argparse
 from collections.abc import Mapping
 
-from ...engines.sglang.modes import (
+from ....engines.sglang.modes import (
     DSA_NAMES,
     NAME,
     require_dsa_mode,
     require_plain_architecture,
     require_verifying_backend,
 )
-from ...errors import BadInput, Unsupported
-from ...planner.devices import SM90, Gpu
-from ...planner.layers import Layer
-from ...planner.models import DsaModel, Model, SparseModel, dsa_is_fp8
-from ...serving.checkpoint import Checkpoint
-from ...serving.sglang.ranks import head_sharers
-from ...serving.sglang.variables import is_on
+from ....errors import Unsupported
+from ....planner.devices import SM90, Gpu
+from ....planner.layers import Layer
+from ....planner.models import DsaModel, Model, SparseModel, dsa_is_fp8
+from ....serving.checkpoint import Checkpoint
+from ....serving.sglang.ranks import head_sharers
+from ....serving.sglang.variables import is_on
+from ..prospect import shapes_may_be_unserved
+from ..sparse import V4_CACHE, require_bfloat16, require_v4_cache
 
 DSA_CACHES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 
@@ -27,22 +29,18 @@ def sparse_layers(
 ) -> tuple[list[Layer], str]:  # fmt: skip
     """Also returns the cache, in words."""
     dtype = served.dtype if served.dtype != "auto" else checkpoint.config.dtype or "bfloat16"
-    if dtype != "bfloat16":
-        raise Unsupported(f"the model runs in {dtype}, not bfloat16")
-    try:
+    require_bfloat16(dtype)
+    with shapes_may_be_unserved():
         if isinstance(model, Model):
             return _v4_layers(model, served)
         return _dsa_layers(model, checkpoint, served, gpu, environment)
-    except BadInput as error:
-        raise Unsupported(str(error).removeprefix("--model: ")) from None
 
 
 def _v4_layers(model: Model, served: argparse.Namespace) -> tuple[list[Layer], str]:
     if served.dsv4_attn_backend not in ("auto", "flashmla"):
         raise Unsupported(f"we do not extend --dsv4-attn-backend {served.dsv4_attn_backend}")
-    if served.kv_cache_dtype not in ("auto", "fp8_e4m3"):
-        raise Unsupported(f"the KV cache is {served.kv_cache_dtype}, not V4's packed FP8")
-    return model.layers(head_sharers(served), served.context_length), "V4's packed FP8 cache"
+    require_v4_cache(served.kv_cache_dtype, packed=("auto", "fp8_e4m3"))
+    return model.layers(head_sharers(served), served.context_length), V4_CACHE
 
 
 def _dsa_layers(

@@ -1,0 +1,159 @@
+"""What `wavefill check` foresees of a vLLM server, and how it finds one's command."""
+
+import json
+
+import pytest
+
+from .test_check import LLAMA, check  # noqa: F401
+from .test_check_sparse import routes
+
+FLAG = "--attention-backend wavefill"
+MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":2}'
+
+
+@pytest.fixture
+def foresee(check, tmp_path):  # noqa: F811
+    def run(model, words=FLAG, gpu="h100", **options):
+        if isinstance(model, dict):
+            (tmp_path / "config.json").write_text(json.dumps(model))
+            model = tmp_path
+        return check(f"--gpu {gpu} -- vllm serve {model} {words}", **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flag", "ours"),
+    [
+        ("--attention_backend=Custom", True),
+        ("-ac.backend WAVEFILL", True),
+        ('--attention-config {"backend":"wavefill"}', True),
+        ("--attention-backend FLASHINFER", False),
+    ],
+)
+def test_the_flag_in_any_spelling(foresee, flag, ours):
+    found = foresee("llama-3-70b", f"-tp 8 {flag}")
+    assert found["ok"] and (found["engine"], found["facts"]["engine"]) == ("vllm", "vLLM 0.35.0")
+    assert found["facts"]["attention"].startswith("8/1x128")
+    assert any("lacks" in warning for warning in found["warnings"]) != ours
+
+
+@pytest.mark.parametrize(
+    ("words", "entries"),
+    [
+        ("--max-model-len 32k", 512 * 32_000),
+        ("--max_model_len=32K --max-num-seqs 100", 100 * 32_768),
+        ("--max-model-len auto -cc.max_cudagraph_capture_size 70", 64 * 8_192),
+        ("--cudagraph-capture-sizes 3 9", 9 * 8_192),
+        ("--enforce-eager", 0),
+    ],
+)
+def test_index_lists_follow_the_graphs(foresee, words, entries):
+    found = foresee(LLAMA | {"max_position_embeddings": 8_192}, words)
+    assert found["ok"] and found["index_list_bytes"] == 4 * entries
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "said"),
+    [
+        ("llama-3-8b", "-dcp 2", "context parallelism"),
+        ("llama-3-8b", "--ubatch-size 2", "dual batch overlap"),
+        ("llama-3-8b", "--worker-cls my.Worker", "worker"),
+        ("llama-3-8b", "-sc.method ngram", "speculative decoding"),
+        ("llama-3-8b", "--kv-sharing-fast-prefill", "fast-prefill"),
+        ("llama-3-8b", "--kv-cache-dtype nvfp4", "a KV cache in nvfp4"),
+        ("llama-3-8b", "--dtype float32", "float32"),
+        ("llama-3-8b", "--max-model-len 2M", "lower --max-num-seqs"),
+        ("llama-3-8b", "-tp 3", "heads"),
+        ("gemma-3-12b", "", "not simply causal"),
+        ({"model_type": "paligemma", "text_config": LLAMA}, "", "not simply causal"),
+        (LLAMA | {"rswa_window": 128}, "", "not simply causal"),
+        (LLAMA | {"attn_config": {"alibi": True}}, "", "ALiBi"),
+        (LLAMA | {"model_type": "llama4_text", "attention_chunk_size": 8}, "", "chunked"),
+        ("deepseek-v3", "", "128 query heads"),
+        ("deepseek-v3.2", "-tp 8", "DSA is served in SGLang only"),
+        ("deepseek-v4-flash", "-tp 4 --dtype half", "not bfloat16"),
+        ("deepseek-v4-flash", "-tp 4 --kv-cache-dtype bfloat16", "not V4's packed FP8"),
+    ],
+)
+def test_a_server_that_would_keep_stock_fails(foresee, model, words, said):
+    (problem,) = foresee(model, words)["problems"]
+    assert said in problem and "would keep stock" in problem
+
+
+def test_what_the_card_or_the_release_decides(foresee):
+    assert "Triton" in foresee("deepseek-v3", gpu="rtx-pro-6000")["layers"][0]["reason"]
+    assert foresee("gemma-3-12b", "--language-model-only")["ok"]
+    assert not foresee("gemma-3-12b", "--language-model-only", vllm="0.26.0")["ok"]
+    assert "vLLM 0.20.1 is too old" in foresee("llama-3-8b", vllm="0.20.1")["problems"][0]
+
+
+def test_v4_is_routed_as_in_sglang_but_for_its_indexer(foresee, check, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    found = foresee("deepseek-v4-flash", "--kv-cache-dtype fp8 --max-num-seqs 256")
+    sizes = " ".join(map(str, (1, 2, 4, *range(8, 257, 8))))
+    theirs = check(f"--gpu h100 --model deepseek-v4-flash -- --cuda-graph-bs {sizes}")
+    assert found["ok"] and routes(found, "indexer") == [("stock", 1, 256)]
+    assert len(routes(found, "c4") + routes(found, "c128")) > 2
+    assert all(routes(found, kind) == routes(theirs, kind) for kind in ("c4", "c128"))
+    verifying = foresee("deepseek-v4-flash", f"-tp 4 {MTP}")
+    assert "verify 3" in verifying["facts"]["attention"]
+    assert routes(verifying, "indexer") == [("stock", 1, 512 // 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("VLLM_PLUGINS", "", "VLLM_PLUGINS must list wavefill"),
+        ("VLLM_PLUGINS", "other, wavefill", "VLLM_PLUGINS must list wavefill"),
+        ("VLLM_PLUGINS", "other,wavefill", None),
+        ("SGLANG_PLUGINS", "other", None),
+        ("VLLM_BATCH_INVARIANT", "1", "VLLM_BATCH_INVARIANT"),
+        ("VLLM_BATCH_INVARIANT", "0", None),
+    ],
+)
+def test_vllms_variables(foresee, monkeypatch, name, value, said):
+    monkeypatch.setenv(name, value)
+    problems = foresee("llama-3-8b")["problems"]
+    assert said in problems[0] if said else not problems
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#!/bin/sh\nTP=2\nexec /opt/bin/vllm serve llama-3-8b -tp $TP --api-key one two\n",
+        "python3 -m vllm.entrypoints.openai.api_server --model llama-3-8b --tensor-parallel 2\n",
+        "[Service]\nEnvironment=TP=2\nExecStart=/bin/sh -c 'vllm serve -tp ${TP} llama-3-8b'\n",
+        "[Service]\nExecStart=/opt/bin/vllm serve llama-3-8b \\\n -tp=2 $WAVEFILL_FLAGS\n",
+    ],
+)
+def test_scripts_and_units(check, tmp_path, text):  # noqa: F811
+    (file := tmp_path / "serve").write_text(text)
+    found = check(f"--gpu h100 --script {file}")
+    assert found["ok"] and found["engine"] == "vllm" and "two" not in found["facts"]["arguments"]
+    assert found["facts"]["attention"].startswith("16/4x128")
+
+
+@pytest.mark.parametrize(
+    ("words", "engine"),
+    [("-- -tp 2", "vllm"), ("--engine vllm", "vllm"), ("-- --tensor-parallel-size 2", "sglang")],
+)
+def test_arguments_alone(check, words, engine):  # noqa: F811
+    assert check(f"--gpu h100 --model llama-3-8b {words}")["engine"] == engine
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (f"{FLAG} -ac.backend FLASHINFER", "vLLM refuses --attention-backend beside"),
+        ("-cc {broken", "is not a JSON object"),
+        ("-cc.cudagraph_capture_sizes '[1,\"a\"]'", "has 'a', which is not a positive number"),
+        ("--max-model-len 32x", "'32x' is not a positive number"),
+        ("-sc.method", "-sc.method needs a value"),
+        ("-cc.cudagraph_mode $(mode)", "only running the script would give --compilation-config"),
+    ],
+)
+def test_a_mistake_is_named(wavefill, tmp_path, words, said):
+    (file := tmp_path / "serve.sh").write_text(f"vllm serve llama-3-8b {words}\n")
+    done = wavefill(f"check --gpu h100 --script {file}")
+    assert done.status == 2 and said in done.err
