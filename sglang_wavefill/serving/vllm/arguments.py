@@ -12,7 +12,7 @@ from .spelling import UNITS, json_option, plainly_spelt
 
 DEFAULT_PORT = 8_000
 
-_WORDS = {
+_WORDS: dict[tuple[str, ...], str | None] = {
     (FLAG,): None,
     ("--dtype",): "auto",
     ("--kv-cache-dtype",): "auto",

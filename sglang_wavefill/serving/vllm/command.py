@@ -20,7 +20,8 @@ class VllmServed(Served):
 
     @property
     def api_key(self) -> str | None:
-        return (self.args.api_key or [self.environment.get("VLLM_API_KEY")])[0]
+        keys: list[str] | None = self.args.api_key
+        return keys[0] if keys else self.environment.get("VLLM_API_KEY")
 
     def switched(self, typed: Sequence[str], flags: Sequence[str], ours: bool) -> Switched:
         """vLLM has one backend for prefill and decode, so an arm's replaces the command's."""

@@ -7,7 +7,6 @@ import shlex
 import socket
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from vllm.entrypoints.openai.api_server import build_app
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
-from vllm.platforms import current_platform
 from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -31,6 +29,7 @@ from vllm.v1.outputs import LogprobsLists
 from sglang_wavefill.bench.ab.answers import TOP_TOKENS
 from sglang_wavefill.bench.ab.load import measure
 from sglang_wavefill.cli.ab.setup import served_by
+from sglang_wavefill.engines.vllm.modes import STATUS_PATH
 from sglang_wavefill.serving.client import Client, RequestFailed, open_session
 from sglang_wavefill.serving.vllm.arguments import DEFAULT_PORT, parse_serve_arguments
 from sglang_wavefill.serving.vllm.ranks import captured_batches, most_requests
@@ -46,10 +45,9 @@ NAN, ABORT, ERROR, DEATH = [1], [2], [3], [4]
 
 @pytest.fixture(scope="module")
 def parser():
-    with mock.patch.object(type(current_platform), "device_type", "cpu"):
-        top = FlexibleArgumentParser()
-        serve = ServeSubcommand().subparser_init(top.add_subparsers(dest="subparser"))
-        yield SimpleNamespace(parse=lambda words: top.parse_args(words[1:]), options=serve._actions)
+    top = FlexibleArgumentParser()
+    serve = ServeSubcommand().subparser_init(top.add_subparsers(dest="subparser"))
+    return SimpleNamespace(parse=lambda words: top.parse_args(words[1:]), options=serve._actions)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +78,8 @@ class Engine:
         assert sampling.temperature == 0 and sampling.ignore_eos
         request = self.input_processor.process_inputs(request_id, prompt, sampling, ("generate",))
         self.input_processor.assign_request_id(request)
-        outputs = OutputProcessor(None, log_stats=False)
+        stats = "log_stats" if vllm.__version__ == "0.26.0" else "collect_stats"
+        outputs = OutputProcessor(None, **{stats: False})
         outputs.add_request(request, None)
         asked = request.prompt_token_ids
         ending = {ABORT[0]: FinishReason.ABORT, ERROR[0]: FinishReason.ERROR}.get(asked[0])
@@ -112,6 +111,8 @@ def serving(parser, model):
     args.model = args.model_tag
     config = vllm.config.VllmConfig(AsyncEngineArgs.from_cli_args(args).create_model_config())
     engine, app = Engine(config), build_app(args, ("generate",))
+    # A flagged config that an earlier test made in this process would have added our route.
+    app.routes[:] = [route for route in app.routes if getattr(route, "path", "") != STATUS_PATH]
     models = OpenAIServingModels(engine, [BaseModelPath("alias", model)])
     renderer = OnlineRenderer(
         engine.model_config, engine.renderer, request_logger=None, chat_template=None,
@@ -173,7 +174,7 @@ def test_log_probabilities_come_by_token_and_a_nan_gets_through(serving):
     ("prompt", "said"),
     [
         (ABORT, "aborted"),
-        (ERROR, "error"),
+        (ERROR, "Internal server error"),
         (DEATH, "the core has died"),
         ([7] * 5_000, "maximum context length"),
         ("some text", "skip_tokenizer_init"),
@@ -247,7 +248,6 @@ def test_the_captured_batches_are_vllms(parser, model, words):
     args, ours = parser.parse(command), parse_serve_arguments(command)
     args.model, args.max_num_seqs = model, most_requests(ours)
     args.max_num_batched_tokens = 8_192
-    with mock.patch.object(type(current_platform), "support_static_graph_mode", lambda _: True):
-        config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
     sizes = config.compilation_config.cudagraph_capture_sizes
     assert captured_batches(ours) == [size for size in sizes if size <= args.max_num_seqs]
