@@ -10,6 +10,22 @@ NO_GPU = "needs a GPU"
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
+MARKERS = {
+    "host_only": "runs no kernel on the card, so scripts/test-gpu leaves it out",
+    "timing": "needs true timings, so scripts/test-gpu runs it last and alone",
+    "big": "takes gigabytes of the card, so scripts/test-gpu runs one at a time",
+    "slow": "takes a minute or so, so scripts/test-gpu starts it first",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if HAS_GPU:
+        from tests.gpu.locks import compile_each_kernel_once
+
+        compile_each_kernel_once()
+
 
 @pytest.fixture(autouse=True)
 def clean_settings_and_log(monkeypatch):

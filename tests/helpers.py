@@ -4,20 +4,25 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from sglang_wavefill import SparseCache
+from sglang_wavefill.decode import verdict
+from sglang_wavefill.decode.decoder import SparseDecoder
+from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.launches import launch_of
 from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
 from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.kernels.sparse import dsa_layout, v4_layout
 from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
-from sglang_wavefill.kernels.sparse.v4_layout import page_bytes, write_tokens
 from sglang_wavefill.planner.devices import SM90, SM120
 from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import Layer
+from sglang_wavefill.planner.layers import DSA_RATIO, TOKEN_BYTES, Layer
+from sglang_wavefill.planner.pins import Pins
 from sglang_wavefill.planner.tables.entries import Entry
 from sglang_wavefill.planner.variants import VARIANTS, variants_for
 
@@ -31,6 +36,14 @@ SPARSE_KERNELS = [
     "plain",
     *(name for name, v in VARIANTS.items() if not INTERPRETED and (ON_SM90 or not v.wgmma)),
 ]
+DSA_LAYOUTS = ("dsa", "dsa_bf16")
+DSA_KERNELS = [(layout, "plain") for layout in DSA_LAYOUTS] + [
+    (layout, variant.name)
+    for layout in DSA_LAYOUTS
+    for variant in variants_for(SM90 if ON_SM90 else SM120, 128, layout=layout)
+    if not INTERPRETED
+]
+LAYOUTS_AND_KERNELS = [("v4", kernel) for kernel in SPARSE_KERNELS] + DSA_KERNELS
 CUTS = {
     "unsplit": Cut(),
     "uniform": Cut(4),
@@ -39,6 +52,11 @@ CUTS = {
     "balanced+join": Cut(parts=5, one_launch=True),
 }
 each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+
+
+def on_gpu(*cases):
+    """Cases that would cost the interpreter seconds, and show it little that others do not."""
+    return [] if INTERPRETED else [*cases]
 
 
 def c4(heads):
@@ -50,26 +68,49 @@ def tuned_entry(layer, batch, **changes):
     return Entry(**vars(layer), batch=batch, **{"us": {}, "stock_us": {}} | launch | changes)
 
 
-def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), seed=0):
+def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), layout="v4"):
     lists = [ListShape(*s) for s in zip(pages, widths, (window, extra), strict=True) if s[2]]
-    return random_problem(heads, lists, DEVICE, seed)
+    return random_problem(heads, lists, DEVICE, layout=layout)
 
 
-def cache_of(values, indices, lengths, page_size=4):
-    """A poisoned pool in which each slot of `values` holds 512 copies of its number."""
-    size = (max(values) // page_size + 1, page_bytes(page_size))
+def page_bytes(page_size, layout):
+    return v4_layout.page_bytes(page_size) if layout == "v4" else page_size * TOKEN_BYTES[layout]
+
+
+def write_tokens(pages, page_size, slots, rows, layout):
+    (v4_layout if layout == "v4" else dsa_layout).write_tokens(pages, page_size, slots, rows)
+
+
+def write_numbers(pages, page_size, values, layout):
+    """Fills each slot of `values` with copies of its number."""
+    slots, numbers = ints([*values]), torch.tensor([*values.values()], device=DEVICE).float()
+    rows = numbers[:, None].expand(-1, key_dim(layout))
+    if layout != "dsa":
+        return write_tokens(pages, page_size, slots, rows, layout)
+    # DSA's own scales are not powers of two, and would make results inexact.
+    fp8, scales = (rows[:, :512] / 4).to(torch.float8_e4m3fn), rows.new_full((len(rows), 4), 4)
+    pieces = [piece.view(torch.uint8) for piece in (fp8, scales, rows[:, 512:].bfloat16())]
+    pages.view(-1, TOKEN_BYTES[layout])[slots.long()] = torch.cat(pieces, 1)
+
+
+def cache_of(values, indices, lengths, layout="v4"):
+    """A poisoned pool in which each slot of `values` holds copies of its number."""
+    size = (max(values) // 4 + 1, page_bytes(4, layout))
     pages = torch.full(size, POISON, dtype=torch.uint8, device=DEVICE)
-    rows = torch.tensor([*values.values()], device=DEVICE).float()[:, None].expand(-1, 512)
-    write_tokens(pages, page_size, ints([*values]), rows)
-    return SparseCache(pages, page_size, ints(indices), ints(lengths))
+    write_numbers(pages, 4, values, layout)
+    return SparseCache(pages, 4, ints(indices), ints(lengths), layout.removesuffix("_bf16"))
 
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def zero_q(batch=1, heads=2):
-    return torch.zeros(batch, heads, 512, dtype=torch.bfloat16, device=DEVICE)
+def key_dim(layout):
+    return 512 if layout == "v4" else 576
+
+
+def zero_q(batch=1, heads=2, layout="v4"):
+    return torch.zeros(batch, heads, key_dim(layout), dtype=torch.bfloat16, device=DEVICE)
 
 
 def launch_for(kernel, cut, layout="v4"):
@@ -96,6 +137,31 @@ def launch(q, caches, sinks=None, *, kernel, cut=CUTS["unsplit"]):
 
 def solve(problem, **how):
     return launch(problem.q, problem.caches, problem.sinks, **how)
+
+
+def with_kernel(tuned, build, *arguments, **options):
+    """A decoder that checks and serves the tuned kernel, or the plain one even on a GPU."""
+    with mock.patch.object(verdict, "INTERPRETED", not tuned):
+        decoder = build(*arguments, **options)
+    assert decoder.tuned == tuned
+    return decoder
+
+
+def sparse_decoder(layout="v4", tuned=not INTERPRETED, heads=16, sms=None, **pins):
+    gpu = describe_gpu(device := torch.device(DEVICE), sms)
+    # The plain kernel takes only its tile from a variant, so one spares the others' compiles.
+    variants = () if tuned else variants_for(gpu.architecture, heads, 16, layout)[:1]
+    return with_kernel(
+        tuned, SparseDecoder, gpu, device, heads, (256, 2), Pins(**pins), None, variants, layout
+    )
+
+
+def layer_of(problem, ratio=128):
+    """DSA has no choice of ratio."""
+    *window, extra = (cache.width for cache in problem.caches)
+    layout = problem.caches[0].stored_as
+    ratio = ratio if layout == "v4" else DSA_RATIO
+    return Layer(problem.q.shape[1], sum(window), extra, ratio, layout)
 
 
 def assert_matches(result, reference):

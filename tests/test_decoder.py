@@ -14,7 +14,16 @@ from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.layers import Layer
 from sglang_wavefill.planner.pins import Pins
 from sglang_wavefill.planner.plan import plan_sparse
-from tests.helpers import DEVICE, assert_matches, problem_of, run_python
+from tests.helpers import (
+    DEVICE,
+    DSA_LAYOUTS,
+    KERNELS,
+    assert_matches,
+    layer_of,
+    on_gpu,
+    problem_of,
+    sparse_decoder,
+)
 
 C4 = Layer(heads=2, window=128, capacity=512, ratio=4)
 
@@ -23,12 +32,15 @@ def build(**pins):
     return SparseDecoder(GPUS["h100"], torch.device(DEVICE), 2, (256, 64, 2), Pins(**pins))
 
 
-def test_plans_for_a_wrong_sm_count_give_right_values():
-    problem, serving = problem_of((128, 40, 0), (512, 9, 0), heads=2), build()
+@pytest.mark.parametrize("tuned", KERNELS)
+@pytest.mark.parametrize("layout", ["v4", *on_gpu(*DSA_LAYOUTS)])
+def test_plans_for_a_wrong_sm_count_give_right_values(layout, tuned):
+    problem = problem_of((128, 40, 0), (512, 9, 0), heads=2, layout=layout)
+    serving, layer = sparse_decoder(layout, tuned, heads=2), layer_of(problem, ratio=4)
     assert 0 < serving.checked_error <= verdict.TOLERANCE
     splits = set()
     for sms in (1, 7, 48, 188, 1000):
-        grid = plan_sparse(replace(serving.gpu, sms=sms), C4, 3, variants=serving.variants).grid
+        grid = plan_sparse(replace(serving.gpu, sms=sms), layer, 3, variants=serving.variants).grid
         splits.add(grid.nsplit)
         result = serving.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE)
         assert_matches(result, problem.reference())
@@ -53,6 +65,22 @@ def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
     ):
         arguments = (problem.q, problem.caches, problem.sinks, SM_SCALE, promised)
         assert_matches(serving.decode(grid_now, *arguments), problem.reference())
+
+
+@pytest.mark.parametrize("tuned", KERNELS)
+def test_layer_kinds_that_alternate_each_keep_their_own_plan_and_schedule(tuned):
+    serving = sparse_decoder(tuned=tuned, heads=2)
+    problems = {
+        Layer(2, 128): problem_of((128, 4), heads=2),
+        C4: problem_of((3, 70), (0, 90), heads=2),
+        Layer(2, 128, 512, 128): problem_of((40, 0), (130, 0), heads=2),
+    }
+    grids = [replace(serving.plan(layer, 2).grid, cut=Cut(parts=3)) for layer in problems]
+    assert [grid.layer for grid in grids] == [*problems]
+    for grid in grids * 2:
+        problem = problems[grid.layer]
+        result = serving.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE, True)
+        assert_matches(result, problem.reference())
 
 
 def test_tensors_that_the_check_did_not_cover_are_declined():
@@ -131,29 +159,3 @@ def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplo
     assert not build(force_ours=True).tuned
     (warning,) = caplog.messages
     assert "plain kernel" in warning and "no module named gluon" in warning
-
-
-@pytest.mark.parametrize(
-    "name", ["attend_tuned.cubin", "attend_tuned.json", "__grp__attend_tuned.json"]
-)
-def test_a_truncated_compile_cache_entry_is_named_and_rebuilt(name, tmp_path):
-    code = (
-        "from tests.kernels.compile_variants import *\n"
-        "from sglang_wavefill.decode.compile_cache import discard_damaged_entries\n"
-        "triton.runtime.driver.set_active(AbsentGpu(90))\n"
-        "discard_damaged_entries()\n"
-        "print(len(compile_only('mma8')[0].asm['cubin']))\n"
-        "discard_damaged_entries.__wrapped__()"
-    )
-
-    def start():
-        return run_python("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
-
-    first = start()
-    assert first.returncode == 0 and "damaged" not in first.stderr, first.stderr
-    (path,) = tmp_path.glob(f"*/{name}")
-    whole = path.read_bytes()
-    path.write_bytes(whole[:-40])
-    second = start()
-    assert f"{path} is damaged" in second.stderr
-    assert second.stdout == first.stdout and len(path.read_bytes()) == len(whole)

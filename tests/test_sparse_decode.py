@@ -125,6 +125,7 @@ def test_a_bad_argument_is_named(name, changes):
         decode(problem, **changes(problem))
 
 
+@pytest.mark.host_only
 def test_cpu_tensors_need_the_interpreter():
     code = (
         "from sglang_wavefill import sparse_decode\n"

@@ -7,6 +7,8 @@ import pytest
 from tests.helpers import overlay, run_python
 from tests.kernels.test_compilation import MOST_SHARED_BYTES
 
+pytestmark = pytest.mark.host_only
+
 # A few registers outside the loop over tiles. An operand in local memory would be hundreds.
 MOST_SPILLED_BYTES = 64
 

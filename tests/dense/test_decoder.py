@@ -12,33 +12,37 @@ from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.kernels.balanced.schedule import table_size
 from sglang_wavefill.planner.pins import Pins
-from tests.helpers import DEVICE, ints
+from tests.helpers import DEVICE, KERNELS, ints, on_gpu, with_kernel
 
-from .helpers import assert_right, call_of, gqa
+from .helpers import KINDS, assert_right, call_of, drafting, each_kind, gqa
 
 HERE = torch.device(DEVICE)
 KIND = gqa(4, 1, 64, capped=True, sinks_dtype=torch.float32)
 
 
-def build(*kinds, sms=None, **pins):
-    return DenseDecoder(describe_gpu(HERE, sms), HERE, kinds, Pins(**pins))
+def build(*kinds, sms=None, tuned=KERNELS[-1], **pins):
+    return with_kernel(tuned, DenseDecoder, describe_gpu(HERE, sms), HERE, kinds, Pins(**pins))
 
 
 def decode(decoder, call, layer=KIND.layer):
-    table, plan = ints([-1] * table_size(len(call.q))), decoder.plan(layer, len(call.q))
+    table, plan = ints([-1] * table_size(call.batch)), decoder.plan(layer, call.batch)
     return decoder.decode(decoder.schedule(plan, call.indptr, len(call.indices), table), call)
 
 
+@pytest.mark.parametrize("tuned", KERNELS)
+@each_kind([KIND, *on_gpu(*KINDS[1:])])
 @pytest.mark.parametrize("sms", [1, 7, 48, 188, 1_000])
-def test_any_sm_count_gives_right_values(sms):
-    decoder, call = build(KIND, sms=sms), call_of(KIND, (300, 0, 41))
+def test_any_sm_count_gives_right_values(sms, kind, tuned):
+    decoder, call = build(kind, sms=sms, tuned=tuned), call_of(kind, (300, 0, 41))
     assert 0 < decoder.checked_error <= verdict.TOLERANCE
-    assert_right(decode(decoder, call), call)
+    assert_right(decode(decoder, call, kind.layer), call)
 
 
-def test_each_layer_kind_has_its_own_plan_and_they_share_scratch():
-    kinds = gqa(4, 1, 64), gqa(4, 4, 64)
-    decoder = build(*kinds, sms=2)
+@pytest.mark.parametrize("tuned", KERNELS)
+@pytest.mark.parametrize("tokens", [1, *on_gpu(4)])
+def test_each_layer_kind_has_its_own_plan_and_they_share_scratch(tokens, tuned):
+    kinds = [drafting(gqa(4, kv_heads, 64), tokens) for kv_heads in (1, 4)]
+    decoder = build(*kinds, sms=2, tuned=tuned)
     assert [decoder.plan(kind.layer, 1).parts for kind in kinds] == [4, 2]
     for kind in kinds:
         call = call_of(kind, [200])

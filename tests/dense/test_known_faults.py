@@ -7,51 +7,71 @@ import torch
 
 from sglang_wavefill.decode.dense.synthetic import with_caches
 from sglang_wavefill.kernels.dense.call import latent_and_rope
-from tests.helpers import DEVICE, KERNELS, ints
+from tests.helpers import DEVICE, KERNELS, ints, on_gpu
 
-from .helpers import BF16, E4M3, FAMILIES, assert_right, call_of, flat_call, gqa, solve, usual
+from .helpers import (
+    BF16,
+    E4M3,
+    FAMILIES,
+    FP8_KINDS,
+    KINDS,
+    assert_right,
+    call_of,
+    drafting,
+    each_kind,
+    flat_call,
+    gqa,
+    mla,
+    solve,
+    usual,
+)
 
 pytestmark = pytest.mark.parametrize("tuned", KERNELS)
 families = pytest.mark.parametrize("family", FAMILIES)
 
 
-@families
+@each_kind(KINDS)
 @pytest.mark.parametrize("lengths", [(5, 7, 9, 0), (0, 0, 5, 0, 0, 7)])
-def test_empty_rows_are_exact_zeros(family, lengths, tuned):
-    call = call_of(usual(family), lengths)
+def test_empty_rows_are_exact_zeros(kind, lengths, tuned):
+    call = call_of(kind, lengths)
     for parts in (1, 4):
         result = solve(call, tuned, parts)
         assert_right(result, call)
-        assert (result[ints(lengths) == 0] == 0).all()
+        assert (result[ints(lengths).repeat_interleave(call.tokens) == 0] == 0).all()
 
 
-@families
-def test_a_batch_with_no_keys_at_all(family, tuned):
-    call = replace(call_of(usual(family), (5, 7)), indptr=ints([0, 0, 0]))
+@each_kind(KINDS)
+def test_a_batch_with_no_keys_at_all(kind, tuned):
+    call = replace(call_of(kind, (5, 7)), indptr=ints([0, 0, 0]))
     assert (solve(call, tuned, 3) == 0).all()
 
 
-@families
-def test_one_key_on_twenty_parts(family, tuned):
-    assert (solve(flat_call(usual(family), {3: 2.5}, [[3]]), tuned, 20) == 2.5).all()
+@each_kind(KINDS)
+def test_one_key_on_twenty_parts(kind, tuned):
+    assert (solve(flat_call(kind, {3: 2.5}, [[3]]), tuned, 20) == 2.5).all()
 
 
-@families
-@pytest.mark.parametrize("cache", [BF16, E4M3])
-def test_junk_beyond_the_length_changes_no_bit(family, cache, tuned):
-    kind = usual(family, cache=cache)
-    dirty, clean = (call_of(kind, [13], page_size=4, unused=byte) for byte in (0xFF, 0))
+@each_kind(KINDS + FP8_KINDS)
+@pytest.mark.parametrize("junk", [0xFF, *on_gpu(0x7F)])
+def test_junk_beyond_the_length_changes_no_bit(kind, junk, tuned):
+    dirty, clean = (call_of(kind, [13], page_size=4, unused=byte) for byte in (junk, 0))
     dirty = replace(dirty, indices=torch.cat([dirty.indices, ints([0] * 40)]))
     assert torch.equal(solve(dirty, tuned, 2), solve(clean, tuned, 2))
 
 
-@families
+@each_kind(KINDS)
 @pytest.mark.parametrize("absent", [-1, 6, 1 << 30])
-def test_an_index_outside_the_cache_is_no_key(family, absent, tuned):
-    call = flat_call(usual(family), {5: 3.0}, [[5] + [absent] * 63, [absent]])
+def test_an_index_outside_the_cache_is_no_key(kind, absent, tuned):
+    call = flat_call(kind, {5: 3.0}, [[5] + [absent] * 63, [absent]])
     for parts in (1, 4):
-        first, second = solve(call, tuned, parts)
+        first, second = solve(call, tuned, parts).chunk(2)
         assert (first == 3).all() and (second == 0).all()
+
+
+@each_kind(KINDS)
+def test_repeats_are_bit_equal(kind, tuned):
+    call = call_of(kind, (150, 11))
+    assert torch.equal(solve(call, tuned, 3), solve(call, tuned, 3))
 
 
 def test_an_int64_index_does_not_wrap_into_the_cache(tuned):
@@ -61,21 +81,30 @@ def test_an_int64_index_does_not_wrap_into_the_cache(tuned):
     assert (solve(call, tuned, 1) == 3).all()
 
 
+@each_kind(on_gpu(*KINDS) or [gqa()])
 @pytest.mark.parametrize("parts", [1, 2, 8, 33])
-def test_a_sink_counts_once(parts, tuned):
-    call = flat_call(gqa(), {1: 1.0}, [[1, 1, 1]])
-    call = replace(call, sinks=torch.zeros(8, device=DEVICE))
+def test_a_sink_counts_once(kind, parts, tuned):
+    call = flat_call(kind, {1: 1.0}, [[1, 1, 1]])
+    call = replace(call, sinks=torch.zeros(kind.layer.heads, device=DEVICE))
     assert (solve(call, tuned, parts) == 0.75).all()
 
 
+@pytest.mark.parametrize("tokens", [1, *on_gpu(4)])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 32])
-def test_each_head_reads_its_own_kv_head(group, dim, tuned):
-    call = flat_call(gqa(4 * group, 4, dim), {1: 0.0}, [[1] * 9])
+def test_each_head_reads_its_own_kv_head(group, dim, tokens, tuned):
+    call = flat_call(drafting(gqa(4 * group, 4, dim), tokens), {1: 0.0}, [[1] * 9])
     numbers = torch.arange(4, device=DEVICE)
     call.second[1] = numbers[:, None]
     for parts in (1, 2):
-        assert (solve(call, tuned, parts)[0] == numbers.repeat_interleave(group)[:, None]).all()
+        assert (solve(call, tuned, parts) == numbers.repeat_interleave(group)[:, None]).all()
+
+
+@pytest.mark.parametrize("heads", [7, *on_gpu(3, 5, 6, 12, 32)])
+def test_each_head_of_mla_has_its_own_result(heads, tuned):
+    call = call_of(mla(heads), [9, 2])
+    for parts in (1, 3):
+        assert_right(solve(call, tuned, parts), call)
 
 
 @families
@@ -89,10 +118,11 @@ def test_one_requests_nan_stays_out_of_its_neighbours(family, cache, tuned):
         assert (before == 1).all() and spoilt.isnan().all() and (after == 3).all()
 
 
-@families
-def test_a_key_past_two_to_the_31_elements(family, tuned):
-    call = flat_call(usual(family, cache=E4M3), {2: 3.0}, [[2]])
-    pool = torch.empty((1 << 31) + 4_096, dtype=E4M3, device=DEVICE)  # Barely touched.
+@pytest.mark.big
+@each_kind(FP8_KINDS + on_gpu(*KINDS))
+def test_a_key_past_two_to_the_31_elements(kind, tuned):
+    call = flat_call(kind, {2: 3.0}, [[2]])
+    pool = call.first.new_empty((1 << 31) + 4_096)  # Barely touched.
 
     def spread(cache):
         return pool.as_strided(cache.shape, (1 << 30, *cache.stride()[1:])).copy_(cache)

@@ -9,11 +9,23 @@ import torch
 from sglang_wavefill import gqa_decode, mla_decode
 from sglang_wavefill.decode.dense.check import check_packing
 from sglang_wavefill.decode.dense.synthetic import joined
+from sglang_wavefill.kernels.dense.call import DenseCall, latent_and_rope
 from sglang_wavefill.kernels.dense.reference import dense_decode_reference
 from sglang_wavefill.kernels.primitives import INTERPRETED
-from tests.helpers import DEVICE, KERNELS, assert_matches, ints
+from tests.helpers import DEVICE, KERNELS, assert_matches, ints, on_gpu
 
-from .helpers import E4M3, FP16, assert_right, call_of, drafting, gqa, mla, solve
+from .helpers import (
+    E4M3,
+    FP16,
+    assert_right,
+    by_public_function,
+    call_of,
+    drafting,
+    each_kind,
+    gqa,
+    mla,
+    solve,
+)
 
 KINDS = {
     "16 queries": drafting(gqa(8, 2), 4),
@@ -51,26 +63,35 @@ def test_the_reference_is_that_of_single_tokens_on_their_own_lists():
     assert torch.equal(dense_decode_reference(call), dense_decode_reference(singles))
 
 
-@pytest.mark.parametrize("heads", [2, 8])
-@pytest.mark.parametrize("window", [0, 128])
-def test_each_row_is_the_mean_of_the_positions_that_it_may_see(window, heads):
-    prefixes, drafts = [0, 62, 4_096 if INTERPRETED else 131_072], 4
+@each_kind(
+    [
+        *(drafting(gqa(heads, 1, 16), 4, window) for heads in (2, 8) for window in (0, 128)),
+        drafting(gqa(2, 1, 16), 1, 128),
+        *on_gpu(drafting(mla(), 4)),
+    ]
+)
+@pytest.mark.parametrize("through", ["function", *on_gpu("plain")])
+def test_each_row_is_the_mean_of_the_positions_that_it_may_see(kind, through):
+    layer, window = kind.layer, kind.layer.window
+    prefixes, drafts = [0, 62, 4_096 if INTERPRETED else 131_072], layer.tokens
     lengths = [prefix + drafts for prefix in prefixes] + [0]  # The last request is padding.
     # Counted from each prefix's end and capped, so that one key too many shows in 16 bits.
     values = [(torch.arange(n + drafts) - n).clamp(min=-1).add(1) * 2.0**10 for n in prefixes]
-    v = torch.cat(values).to(DEVICE, torch.bfloat16)[:, None, None].repeat(1, 1, 16)
-    q = v.new_zeros(len(lengths) * drafts, heads, 16)
-    result = gqa_decode(
-        q, torch.zeros_like(v), v, ints([0, *accumulate(lengths)]), ints(range(len(v))),
-        sm_scale=1.0, draft_tokens=drafts, window=window,
-    )  # fmt: skip
+    v = torch.cat(values).to(DEVICE, torch.bfloat16)[:, None, None].repeat(1, 1, layer.dim)
+    q = v.new_zeros(len(lengths) * drafts, layer.heads, layer.dim)
+    tensors = q, None, torch.zeros_like(v), v
+    if layer.mla:
+        tensors = *latent_and_rope(q, layer.v_dim), *latent_and_rope(v, layer.v_dim)
+    lists = ints([0, *accumulate(lengths)]), ints(range(len(v)))
+    call = DenseCall(*tensors, *lists, 1.0, tokens=drafts, window=window)
+    result = by_public_function(call) if through == "function" else solve(call, False, 1)
     means = [
         each[: prefix + token + 1][-window:].double().mean()
         for prefix, each in zip(prefixes, values, strict=True)
         for token in range(drafts)
     ]
-    expected = torch.tensor(means + [0] * drafts, device=DEVICE)[:, None, None].expand(q.shape)
-    assert_matches(result, expected)
+    expected = torch.tensor(means + [0] * drafts, device=DEVICE)
+    assert_matches(result, expected[:, None, None].expand(call.out_shape))
 
 
 def test_one_token_may_have_a_window_too():

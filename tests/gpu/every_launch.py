@@ -5,8 +5,11 @@ import sys
 from sglang_wavefill.decode.synthetic import ListShape, random_problem
 from tests.helpers import CUTS, assert_matches, solve
 
+from .locks import compile_each_kernel_once
+
 
 def main():
+    compile_each_kernel_once()
     lists = ListShape(256, 128, (128, 0, 37, 1)), ListShape(2, 320, (300, 0, 5, 0))
     on_cpu = random_problem(24, lists, "cpu")
     on_cpu.caches[1].indices[0, ::5] = -1

@@ -13,7 +13,7 @@ from sglang_wavefill.cli.main import main
 from sglang_wavefill.planner.tables.table import read_table
 from tests.helpers import run_python
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
 
 def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):

@@ -5,17 +5,24 @@ from functools import partial
 
 import pytest
 import torch
-import triton
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.decode.decoder import SparseDecoder
-from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.synthetic import SM_SCALE, Problem
 from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import Layer
-from sglang_wavefill.planner.pins import Pins
-from tests.helpers import assert_matches, cache_of, each_cut, ints, problem_of, zero_q
+from tests.helpers import (
+    CUTS,
+    DSA_LAYOUTS,
+    KERNELS,
+    assert_matches,
+    cache_of,
+    each_cut,
+    ints,
+    layer_of,
+    problem_of,
+    sparse_decoder,
+    zero_q,
+)
 
 from .helpers import (
     allocations_without_sync,
@@ -26,42 +33,52 @@ from .helpers import (
 )
 
 pytestmark = pytest.mark.gpu
-
-
-def serving(heads=16, **pins):
-    device = torch.device("cuda", 0)
-    return SparseDecoder(describe_gpu(device), device, heads, (256, 2), Pins(**pins))
+each_layout = pytest.mark.parametrize("layout", ["v4", *DSA_LAYOUTS])
+each_kernel = pytest.mark.parametrize("tuned", KERNELS)
 
 
 def decode(decoder, problem, cut=None, same_lengths=False):
     """With the planner's cut, or the one given."""
-    window, extra = problem.caches
-    plan = decoder.plan(Layer(problem.q.shape[1], window.width, extra.width, 128), len(problem.q))
+    plan = decoder.plan(layer_of(problem), len(problem.q))
     grid = replace(plan.grid, cut=cut) if cut else plan.grid  # A copy would be scheduled anew.
     return decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE, same_lengths)
 
 
-def c128(window, extra, width=8192):
-    return problem_of(window, extra, heads=16, pages=(256, 2), widths=(128, width))
-
-
-@each_cut
-def test_stale_scratch_is_never_read(cut):
-    decoder, problem = serving(), c128((128, 128), (4096, 4096))
-    graph, result = capture(lambda: decode(decoder, problem, cut))
-    for window, extra in (((128, 128), (4096, 4096)), ((1, 0), (0, 0)), ((128, 33), (0, 70))):
-        problem.caches[0].lengths.copy_(ints(window))
-        problem.caches[1].lengths.copy_(ints(extra))
-        graph.replay()
-        assert_matches(result, problem.reference())
-
-
-def test_graphs_captured_at_length_one_follow_any_lengths(monkeypatch):
-    decoder, problem = serving(), c128((128,) * 9, (131_072,) + (1024,) * 8, width=131_072)
-    compiles = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **k: compiles.append(k)
+def c128(window, extra, width=8192, layout="v4", heads=16):
+    """DSA has no window."""
+    return problem_of(
+        window if layout == "v4" else None, extra, heads, (256, 2), (128, width), layout
     )
+
+
+def flat_problem(values, indices, lengths, layout):
+    cache = cache_of(values, indices, lengths, layout)
+    sinks = torch.full((16,), -1e30, device=cache.pages.device) if layout == "v4" else None
+    return Problem(zero_q(len(lengths), 16, layout), (cache, cache), sinks)
+
+
+@each_kernel
+@each_layout
+def test_stale_scratch_is_never_read(layout, tuned):
+    decoder, problem = sparse_decoder(layout, tuned), c128((128, 128), (4096, 4096), layout=layout)
+    steps = ((128, 128), (4096, 4096)), ((1, 0), (0, 0)), ((0, 0), (1, 0)), ((128, 33), (0, 70))
+    for cut in (Cut(8), *CUTS.values()):
+        graph, result = capture(partial(decode, decoder, problem, cut))
+        for lengths in steps:
+            for cache, each in zip(problem.caches[::-1], lengths[::-1], strict=False):
+                cache.lengths.copy_(ints(each))
+            graph.replay()
+            assert_matches(result, problem.reference())
+
+
+@pytest.mark.big
+@each_kernel
+@each_layout
+def test_graphs_captured_at_length_one_follow_any_lengths(layout, tuned, compiles):
+    decoder = sparse_decoder(layout, tuned)
+    problem = c128((128,) * 9, (131_072,) + (1024,) * 8, 131_072, layout)
+    address = decoder.scratch.data_ptr()
+    compiles.clear()
     for cache in problem.caches:
         cache.lengths.fill_(1)
     graphs = {
@@ -69,30 +86,33 @@ def test_graphs_captured_at_length_one_follow_any_lengths(monkeypatch):
     }
     problem.caches[0].lengths.fill_(128)
     for rows, longest in ((1, 131_072), (8, 5), (1, 0), (4, 40_000)):
-        problem.caches[1].lengths.copy_(ints([longest, 1024, 0, 1, 33, 700, 64, 1024, 9]))
+        problem.caches[-1].lengths.copy_(ints([longest, 1024, 0, 1, 33, 700, 64, 1024, 9]))
         graph, result = graphs[rows]
         graph.replay()
         reference = problem.reference()
         assert_matches(result, reference[:rows])
         assert_matches(decode(decoder, problem), reference)
-    assert not compiles
+    assert not compiles and decoder.scratch.data_ptr() == address
 
 
-@each_cut
-def test_a_call_allocates_only_its_result_and_never_synchronises(cut):
-    decoder, problem = serving(), c128((128, 5), (900, 0))
-    assert allocations_without_sync(partial(decode, decoder, problem, cut)) == 1
+@each_kernel
+@each_layout
+def test_a_call_allocates_only_its_result_and_never_synchronises(layout, tuned):
+    decoder, problem = sparse_decoder(layout, tuned), c128((128, 5), (900, 0), layout=layout)
+    for cut in CUTS.values():
+        assert allocations_without_sync(partial(decode, decoder, problem, cut)) == 1, cut
 
 
 def test_the_check_leaves_only_scratch_behind():
     before, random_state = torch.cuda.memory_allocated(), torch.cuda.get_rng_state()
-    decoder = serving()
+    decoder = sparse_decoder()
     assert torch.cuda.memory_allocated() - before <= decoder.scratch.nbytes + (1 << 19)
     assert decoder.tuned and torch.equal(torch.cuda.get_rng_state(), random_state)
 
 
+@pytest.mark.timing
 def test_work_follows_the_request_and_not_the_context_limit():
-    decoder, timer = serving(), Timer()
+    decoder, timer = sparse_decoder(), Timer()
 
     def per_layer(width):
         """As in a server, the step's first layer makes the schedule and the rest share it."""
@@ -104,33 +124,50 @@ def test_work_follows_the_request_and_not_the_context_limit():
     assert at_1m < at_4k + 1.5  # Walking the wider list would take hundreds.
 
 
-def test_batch_512_stays_within_scratch():
-    decoder = serving(heads=64, nsplit=256, force_ours=True)
+@each_kernel
+@each_layout
+@pytest.mark.parametrize("nsplit", [None, 256])  # Unbounded, 256 would take 8 GiB of scratch.
+def test_batch_512_on_188_sms_stays_within_scratch(nsplit, layout, tuned):
+    decoder = sparse_decoder(layout, tuned, heads=64, sms=188, nsplit=nsplit, force_ours=True)
     size = len(decoder.scratch)
     guarded = decoder.scratch.new_full((size + 4096,), 7)
     decoder.scratch = guarded[:size]
     for batch, heads in ((512, 64), (512, 16), (100, 64)):
-        problem = problem_of((128,) * batch, (64,) * batch, heads, (256, 2), (128, 8192))
-        assert_matches(decode(decoder, problem)[-3:], problem.reference()[-3:])
+        problem = c128((128,) * batch, (64,) * batch, layout=layout, heads=heads)
+        assert_matches(decode(decoder, problem)[-3:], problem.requests(slice(-3, None)).reference())
     assert (guarded[size:] == 7).all()
 
 
-@pytest.mark.parametrize("cut", [None, Cut(8), Cut(parts=9, one_launch=True)], ids=str)
-def test_two_streams_share_nothing(cut):
+@each_layout
+def test_two_streams_that_call_the_function_share_nothing(layout):
     calls = {}
     for value in (1.0, 2.0):
-        cache = cache_of({1: value}, [[1] * 512] * 4, [512] * 4)
-        problem = Problem(zero_q(4, 16), (cache, cache), torch.full((16,), -1e30, device="cuda"))
+        problem = flat_problem({1: value}, [[1] * 512] * 4, [512] * 4, layout)
         calls[value] = partial(sparse_decode, problem.q, problem.caches, sm_scale=1.0, nsplit=8)
-        if cut:
-            calls[value] = partial(decode, serving(), problem, cut)
     assert wrong_outputs_when_racing(calls) == [0, 0]
 
 
+@each_kernel
+@each_layout
+def test_two_streams_share_nothing(layout, tuned):
+    lanes = {
+        value: (
+            sparse_decoder(layout, tuned),
+            flat_problem({1: value}, [[1] * 512] * 4, [512] * 4, layout),
+        )
+        for value in (1.0, 2.0)
+    }
+    for cut in (Cut(8), Cut(parts=9, one_launch=True)):
+        calls = {value: partial(decode, *lane, cut) for value, lane in lanes.items()}
+        assert wrong_outputs_when_racing(calls) == [0, 0], cut
+
+
 @each_cut
-def test_inputs_rewritten_by_the_kernel_just_before_are_used(cut):
-    cache, decoder = cache_of({1: 1.0, 2: 5.0}, [[1] * 128], [1]), serving()
-    problem = Problem(zero_q(1, 16), (cache, cache), torch.full((16,), -1e30, device="cuda"))
+@each_kernel
+@each_layout
+def test_inputs_rewritten_by_the_kernel_just_before_are_used(layout, tuned, cut):
+    problem = flat_problem({1: 1.0, 2: 5.0}, [[1] * 128], [1], layout)
+    cache, decoder = problem.caches[0], sparse_decoder(layout, tuned)
 
     def step():
         cache.indices.fill_(1)
@@ -145,8 +182,8 @@ def test_inputs_rewritten_by_the_kernel_just_before_are_used(cut):
 
 @pytest.mark.parametrize("cut", [Cut(4, 1000), Cut(parts=8)], ids=str)
 def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel(cut):
-    decoder, problem = serving(), c128((128,) * 8, (4096,) * 8)
-    grid = replace(decoder.plan(Layer(16, 128, 8192, 128), 8).grid, cut=cut)
+    decoder, problem = sparse_decoder(), c128((128,) * 8, (4096,) * 8)
+    grid = replace(decoder.plan(layer_of(problem), 8).grid, cut=cut)
 
     def two_layers():
         first = decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE)

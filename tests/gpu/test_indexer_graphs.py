@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 import torch
-import triton
 
+from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.decode.indexer.check import launch_of, run_poisoned
 from sglang_wavefill.decode.indexer.scorer import Scorer
@@ -17,7 +17,7 @@ from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import Indexer, plan_indexer
 from sglang_wavefill.planner.pins import NO_PINS
-from tests.helpers import ints
+from tests.helpers import DEVICE, ints
 from tests.indexer.test_logits import assert_right, call_of
 
 from .helpers import allocations_without_sync, capture, rewrite_late, wrong_outputs_when_racing
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 
 
 def serving(tokens=1):
-    device, indexer = torch.device("cuda", 0), Indexer(64, tokens)
+    device, indexer = torch.device(DEVICE), Indexer(64, tokens)
     scorer = Scorer(describe_gpu(device), device, [indexer], NO_PINS)
 
     def score(call):
@@ -42,17 +42,14 @@ def assert_each_logit_right(result, call):
     written = ~reference.isnan()
     assert torch.equal(~result.isnan(), written)
     typical = reference[written].square().mean().sqrt()
-    assert (result - reference)[written].abs().max() <= TOLERANCE * typical
+    assert ((result - reference)[written].abs() <= TOLERANCE * typical).all()
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
 @pytest.mark.parametrize("batch", [3, 300])
-def test_a_graph_captured_at_length_one_follows_any_lengths(batch, tokens, monkeypatch):
+def test_a_graph_captured_at_length_one_follows_any_lengths(batch, tokens, compiles):
     score, call, draw = serving(tokens), call_of([4_096] * batch, tokens=tokens), random.Random(0)
-    compiles = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **k: compiles.append(k)
-    )
+    compiles.clear()
     call.lengths.fill_(1)
     graph, result = capture(partial(score, call))
     for _ in range(3):
@@ -61,6 +58,34 @@ def test_a_graph_captured_at_length_one_follows_any_lengths(batch, tokens, monke
         graph.replay()
         assert_each_logit_right(result, call)
     assert not compiles
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_graphs_of_several_batches_take_turns_with_an_eager_one(tokens, compiles):
+    score, call = serving(tokens), call_of([131_072] + [1_024] * 8, tokens=tokens)
+    compiles.clear()
+    call.lengths.fill_(1)
+    graphs = {rows: capture(partial(score, call.requests(0, rows))) for rows in (8, 4, 1)}
+    for rows, longest in ((1, 131_072), (8, 5), (1, 0), (4, 40_000)):
+        lengths = ints([longest, 1_024, 0, 1, 33, 700, 64, 1_024, 9])
+        call.lengths.copy_(lengths.repeat_interleave(tokens))
+        graph, result = graphs[rows]
+        result.fill_(math.nan)
+        graph.replay()
+        assert_each_logit_right(result, call.requests(0, rows))
+        written = torch.arange(call.most_keys, device=DEVICE) < call.lengths[:, None]
+        assert_each_logit_right(score(call).where(written, math.nan), call)
+    assert not compiles
+
+
+@pytest.mark.timing
+def test_work_follows_the_request_and_not_the_width_of_the_table():
+    score, timer = serving(), Timer()
+    calls = (call_of([1_024], width=limit // 64) for limit in (1 << 12, 1 << 20))
+    at_4k, at_1m = (
+        min(timer.microseconds([partial(score, call)] * LAYERS) for _ in range(5)) for call in calls
+    )
+    assert at_1m < at_4k + 1.5
 
 
 def test_a_call_allocates_only_its_result_and_never_synchronises():

@@ -1,4 +1,4 @@
-"""The kernels under `compute-sanitizer`. docs/architecture.md has the findings."""
+"""The kernels under `compute-sanitizer`. docs/testing.md has the findings."""
 
 import ast
 import os
@@ -11,7 +11,7 @@ import pytest
 
 from tests.helpers import CUTS, ROOT, SPARSE_KERNELS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 TUNED = "sglang_wavefill/kernels/sparse/tuned"
 # One attending thread hands a stage back for all, after their barrier. racecheck does not follow
@@ -48,6 +48,8 @@ def sanitize(tool, kernels, root=ROOT, **variables):
 
 
 def sanitize_test(tool, test, root=ROOT, **variables):
+    # Other plugins take long to import, and these tests need none.
+    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     report = watch(tool, ["pytest", "--quiet", f"tests/{test}"], root, variables)
     assert re.search(r"^\d+ passed\b", report, re.M), report
     return report

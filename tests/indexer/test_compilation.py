@@ -9,6 +9,8 @@ from sglang_wavefill.planner.occupancy import Footprint
 from tests.helpers import overlay, run_python
 from tests.kernels.test_compilation import MOST_SHARED_BYTES
 
+pytestmark = pytest.mark.host_only
+
 # With 64 keys to a warp, or several tokens on sm120. An operand in local memory would be hundreds.
 MOST_SPILLED_BYTES = 128
 

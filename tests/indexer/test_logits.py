@@ -58,7 +58,7 @@ def test_every_tiling_matches_the_reference(key_block, warps):
     assert_right(out, call)
 
 
-@pytest.mark.parametrize("heads", [1, 12, 32, 33])
+@pytest.mark.parametrize("heads", [1, 3, 5, 6, 7, 12, 32, 33])
 def test_any_count_of_heads(heads):
     call = call_of([70, 3], heads)
     assert_right(solve(call), call)
@@ -68,6 +68,21 @@ def test_any_count_of_heads(heads):
 def test_draft_tokens_share_a_requests_pages(tokens):
     call = call_of([130, 0, 2, 65], heads=16, tokens=tokens)
     assert_right(solve(call), call)
+
+
+def test_each_draft_token_scores_just_the_positions_that_it_may_see():
+    prefixes = [0, 62, 600 if INTERPRETED else 131_072]
+    call = call_of([prefix + 4 for prefix in prefixes] + [0], heads=16, tokens=4)  # And padding.
+    positions = torch.arange(call.most_keys, device=DEVICE).float()
+    # Keys and queries are ones, and the weights undo their sum, so a logit is its key's scale.
+    for ones in (call.q.view(torch.uint8), call.pages[:, :8_192]):
+        ones.fill_(0x38)
+    call.weights.fill_(1 / (16 * 128))
+    for listed in call.page_table.long():
+        scales = call.pages[:, 8_192:].view(torch.float32)
+        scales[listed[listed > 0]] = positions.view(-1, 64)[listed > 0]
+    seen = ints([prefix + token + 1 for prefix in prefixes for token in range(4)] + [0] * 4)
+    assert torch.equal(solve(call).nan_to_num(-1), positions.where(positions < seen[:, None], -1))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -113,6 +128,7 @@ def test_lengths_are_held_within_the_table_and_the_result():
     assert guarded.isnan().sum(1).tolist() == [128 - 70, 128]
 
 
+@pytest.mark.big
 def test_a_page_past_two_gigabytes_is_found():
     call = call_of([64])
     pages = call.pages.new_empty(2**31 // 8_448 + 2, 8_448)
@@ -127,6 +143,15 @@ def test_neither_the_sm_count_nor_the_batch_changes_a_bit(sms):
     alone = run_poisoned(call.requests(1, 2), replace(launch_of(plan), parts=1))
     assert torch.equal(run_poisoned(call, launch_of(plan))[1, :90], alone[0, :90])
     assert_right(alone, call.requests(1, 2))
+
+
+def test_a_long_row_has_the_same_bits_alone_and_among_others():
+    call = call_of([4_097 if request == 5 else 70 * (request % 9 == 0) for request in range(64)])
+    alone = solve(call.requests(5, 6), key_block=256)
+    assert_right(alone, call.requests(5, 6))
+    for batch in (7, 64):
+        among = solve(call.requests(0, batch), parts=batch, key_block=256)
+        assert torch.equal(among[5, :4_097], alone[0, :4_097])
 
 
 @pytest.mark.parametrize("top_k", [512, 2_048])

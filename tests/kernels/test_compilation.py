@@ -10,6 +10,8 @@ from sglang_wavefill.planner.occupancy import Footprint
 from sglang_wavefill.planner.variants import variants_for
 from tests.helpers import overlay, run_python
 
+pytestmark = pytest.mark.host_only
+
 MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
 MOST_SPILLED_BYTES = 16
 MOST_SPILLED_BYTES_FOR_DSA = 64

@@ -6,41 +6,29 @@ import pytest
 import torch
 
 from sglang_wavefill import SparseCache, sparse_decode
-from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
+from sglang_wavefill.decode.synthetic import SM_SCALE, ListShape, random_problem
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.kernels.sparse.dsa_layout import write_tokens
-from sglang_wavefill.planner.devices import SM90, SM120
 from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import TOKEN_BYTES
-from sglang_wavefill.planner.variants import variants_for
-from tests.helpers import DEVICE, ON_SM90, assert_matches, each_cut, ints, launch, solve
+from tests.helpers import (
+    DEVICE,
+    DSA_KERNELS,
+    DSA_LAYOUTS,
+    assert_matches,
+    cache_of,
+    each_cut,
+    ints,
+    launch,
+    solve,
+    zero_q,
+)
 
-LAYOUTS = ("dsa", "dsa_bf16")
-KERNELS = [(layout, "plain") for layout in LAYOUTS] + [
-    (layout, variant.name)
-    for layout in LAYOUTS
-    for variant in variants_for(SM90 if ON_SM90 else SM120, 128, layout=layout)
-    if not INTERPRETED
-]
-each_kernel = pytest.mark.parametrize(("layout", "kernel"), KERNELS)
-each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+each_kernel = pytest.mark.parametrize(("layout", "kernel"), DSA_KERNELS)
+each_layout = pytest.mark.parametrize("layout", DSA_LAYOUTS)
 
 
 def problem_of(layout, lengths, heads=4, page_size=64):
     return random_problem(heads, [ListShape(page_size, 2_048, lengths)], DEVICE, layout=layout)
-
-
-def cache_of(layout, values, indices, lengths):
-    """A poisoned pool in which each slot of `values` holds 576 copies of its number."""
-    size = (max(values) // 4 + 1, 4 * TOKEN_BYTES[layout])
-    pages = torch.full(size, POISON, dtype=torch.uint8, device=DEVICE)
-    rows = torch.tensor([*values.values()], device=DEVICE).float()[:, None].expand(-1, 576)
-    write_tokens(pages, 4, ints([*values]), rows)
-    return SparseCache(pages, 4, ints(indices), ints(lengths), "dsa")
-
-
-def zero_q(batch=1):
-    return torch.zeros(batch, 2, 576, dtype=torch.bfloat16, device=DEVICE)
 
 
 def test_a_row_is_512_bytes_then_four_scales_then_the_rope_values():
@@ -48,9 +36,10 @@ def test_a_row_is_512_bytes_then_four_scales_then_the_rope_values():
     pieces = fp8, torch.tensor([0.3, 1.7, 5.0, 0.011]), torch.arange(64.0).bfloat16()
     row = torch.cat([piece.view(torch.uint8) for piece in pieces])[None].to(DEVICE)
     cache = SparseCache(row, 1, ints([[0]]), ints([1]), "dsa")
+    q = zero_q(layout="dsa")
     value = (2 * pieces[1]).repeat_interleave(128).to(DEVICE)
     assert cache.read(ints([0])).tolist() == [value.tolist() + list(range(64))]
-    assert_matches(sparse_decode(zero_q(), [cache], sm_scale=1), value.expand(1, 2, 512))
+    assert_matches(sparse_decode(q, [cache], sm_scale=1), value.expand(1, 2, 512))
 
 
 @each_cut
@@ -82,8 +71,8 @@ def test_keys_far_from_one_keep_their_precision(layout, kernel, magnitude):
 
 @each_kernel
 def test_one_key_among_missing_ones_gives_its_value_at_20_splits(layout, kernel):
-    cache = cache_of(layout, {5: 7.0}, [[5] + [-1] * 63, [-1] * 64], [64, 1])
-    result = launch(zero_q(2), [cache], kernel=kernel, cut=Cut(20))
+    cache = cache_of({5: 7.0}, [[5] + [-1] * 63, [-1] * 64], [64, 1], layout)
+    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, cut=Cut(20))
     assert (result[0] == 7).all()
     assert (result[1] == 0).all()
 
@@ -92,18 +81,9 @@ def test_one_key_among_missing_ones_gives_its_value_at_20_splits(layout, kernel)
 @pytest.mark.parametrize("nsplit", [1, 2, 8, 33])
 def test_a_sink_counts_once(layout, kernel, nsplit):
     listed = [1, *[-1] * 70, 2, *[-1] * 70, 3]
-    cache = cache_of(layout, dict.fromkeys((1, 2, 3), 448.0), [listed], [len(listed)])
-    sinks = torch.zeros(2, device=DEVICE)
-    assert (launch(zero_q(), [cache], sinks, kernel=kernel, cut=Cut(nsplit)) == 0.75 * 448).all()
-
-
-@each_kernel
-def test_a_key_past_two_gigabytes_is_found(layout, kernel):
-    slot = 2**31 // TOKEN_BYTES[layout] + 70
-    pages = torch.empty(slot // 64 + 1, 64 * TOKEN_BYTES[layout], dtype=torch.uint8, device=DEVICE)
-    write_tokens(pages, 64, ints([slot]), torch.full((1, 576), 7.0, device=DEVICE))
-    cache = SparseCache(pages, 64, ints([[slot]]), ints([1]), "dsa")
-    assert (launch(zero_q(), [cache], kernel=kernel) == 7).all()
+    cache = cache_of(dict.fromkeys((1, 2, 3), 448.0), [listed], [len(listed)], layout)
+    q, sinks = zero_q(layout=layout), torch.zeros(2, device=DEVICE)
+    assert (launch(q, [cache], sinks, kernel=kernel, cut=Cut(nsplit)) == 0.75 * 448).all()
 
 
 @each_layout
@@ -118,15 +98,16 @@ def test_the_public_function_takes_two_caches_and_any_float(layout, dtype):
 
 
 def test_what_could_be_misread_is_refused_by_name():
-    fp8, wide = (cache_of(layout, {1: 1.0}, [[1]], [1]) for layout in LAYOUTS)
+    fp8, wide = (cache_of({1: 1.0}, [[1]], [1], layout) for layout in DSA_LAYOUTS)
+    q = zero_q(layout="dsa")
     refused = [
-        (zero_q()[..., :512], [fp8], r"q must be \[batch, heads, 576\]"),
-        (zero_q(), [fp8, wide], "caches must have the same"),
-        (zero_q(), [replace(fp8, pages=fp8.pages[:, : 4 * 576])], "needs 2624 for FP8 rows"),
-        (zero_q(), [replace(wide, page_size=2)], "needs 1312 for FP8 rows or 2304"),
-        (zero_q(), [replace(wide, page_size=5)], "has 4608 bytes to a page"),
-        (zero_q(), [replace(wide, pages=wide.pages[:, 2 : 2 + 4 * 656])], "aligned to 4 bytes"),
+        (q[..., :512], [fp8], r"q must be \[batch, heads, 576\]"),
+        (q, [fp8, wide], "caches must have the same"),
+        (q, [replace(fp8, pages=fp8.pages[:, : 4 * 576])], "needs 2624 for FP8 rows"),
+        (q, [replace(wide, page_size=2)], "needs 1312 for FP8 rows or 2304"),
+        (q, [replace(wide, page_size=5)], "has 4608 bytes to a page"),
+        (q, [replace(wide, pages=wide.pages[:, 2 : 2 + 4 * 656])], "aligned to 4 bytes"),
     ]
-    for q, caches, message in refused:
+    for queries, caches, message in refused:
         with pytest.raises(ValueError, match=message):
-            sparse_decode(q, caches, sm_scale=1)
+            sparse_decode(queries, caches, sm_scale=1)

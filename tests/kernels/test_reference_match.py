@@ -11,11 +11,13 @@ from sglang_wavefill.planner.grid import Cut
 from tests.helpers import (
     CUTS,
     DEVICE,
+    LAYOUTS_AND_KERNELS,
     ON_SM90,
     SPARSE_KERNELS,
     assert_matches,
     each_cut,
     launch,
+    on_gpu,
     problem_of,
     solve,
 )
@@ -37,11 +39,11 @@ def test_every_variant_and_cut_on_a_c4_layer(kernel, cut):
     assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
-@each_kernel
+@pytest.mark.parametrize(("layout", "kernel"), on_gpu(*LAYOUTS_AND_KERNELS) or [("v4", "plain")])
 @pytest.mark.parametrize("heads", [1, 3, 5, 6, 7, 12, 32, 33, 128])
 @pytest.mark.parametrize("cut", [Cut(), Cut(2), Cut(parts=2, one_launch=True)], ids=str)
-def test_any_head_count(kernel, heads, cut):
-    problem = problem_of((60,), (10,), heads=heads)
+def test_any_head_count(layout, kernel, heads, cut):
+    problem = problem_of((60,), (10,), heads=heads, layout=layout)
     assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
@@ -97,6 +99,7 @@ def test_every_finite_fp8_byte_is_unpacked_exactly(kernel):
     assert torch.equal(result[0, 0].double(), read_tokens(cache.pages, 2, cache.indices[0, :1])[0])
 
 
+@pytest.mark.host_only
 def test_the_reference_reads_the_documented_layout():
     pages = torch.zeros(2, 1728, dtype=torch.uint8, device=DEVICE)
     pages[1, 576 + 64] = 0x3C  # Slot 3's value 64 is 1.5 in e4m3,
@@ -106,6 +109,7 @@ def test_the_reference_reads_the_documented_layout():
     assert {i: row[i].item() for i in row.nonzero().flatten().tolist()} == {64: 6.0, 449: -2.0}
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("page_size", [1, 2, 3, 7, 64, 255, 256, 1000, (1 << 20) - 1, 1 << 20])
 def test_the_page_divider_is_exact_at_page_edges(page_size):
     multiplier, shift = page_divider(page_size)

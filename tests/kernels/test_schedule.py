@@ -102,5 +102,6 @@ def test_one_long_request_is_spread_over_the_card():
     assert max(tiles.values()) <= 5  # Of 575.
 
 
+@pytest.mark.host_only
 def test_the_planner_and_the_kernels_agree_on_their_constants():
     assert (MOST_PARTS.value, CHANGE_TILES.value) == (grid.MOST_PARTS, work.CHANGE_TILES)

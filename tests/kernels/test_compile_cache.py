@@ -1,0 +1,86 @@
+"""A damaged entry in Triton's compile cache is named, and compiled again."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sglang_wavefill.decode import compile_cache
+from sglang_wavefill.decode.dense.decoder import DenseDecoder
+from sglang_wavefill.decode.device import describe_gpu
+from sglang_wavefill.decode.indexer.scorer import Scorer
+from sglang_wavefill.planner.indexer import Indexer
+from sglang_wavefill.planner.pins import NO_PINS
+from tests.dense.helpers import gqa
+from tests.helpers import DEVICE, run_python, sparse_decoder
+
+START = """
+import triton
+from sglang_wavefill.decode.compile_cache import discard_damaged_entries
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from tests.dense import compile_variants as dense
+from tests.dense.helpers import drafting, gqa
+from tests.indexer import compile_variants as indexer
+from tests.kernels import compile_variants as sparse
+
+triton.runtime.driver.set_active(sparse.AbsentGpu(90))
+discard_damaged_entries()
+gpu = GPUS["h100"]
+print([len(kernel.asm["cubin"]) for kernel in {}])
+discard_damaged_entries.__wrapped__()
+"""
+SPARSE = "sparse.compile_only('mma8')"
+OTHERS = """[
+    dense.compile_only(gpu, gqa(8, 1, 16))[1][0],
+    *dense.compile_only(gpu, drafting(gqa(8, 1, 16), 4))[1],
+    indexer.compile_only(plan_indexer(gpu, Indexer(16), 1)),
+]"""
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    ("kernels", "pattern", "count"),
+    [
+        (SPARSE, "attend_tuned.cubin", 1),
+        (SPARSE, "attend_tuned.json", 1),
+        (SPARSE, "__grp__attend_tuned.json", 1),
+        (OTHERS, "*.cubin", 6),
+    ],
+    ids=["binary", "metadata", "index", "dense, wide, merges, schedule and indexer"],
+)
+def test_a_truncated_entry_is_named_and_rebuilt(kernels, pattern, count, tmp_path):
+    def start():
+        code = START.format(kernels)
+        return run_python("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
+
+    first = start()
+    assert first.returncode == 0 and "damaged" not in first.stderr, first.stderr
+    wholes = {path: path.read_bytes() for path in tmp_path.glob(f"*/{pattern}")}
+    assert len(wholes) == count
+    for path, whole in wholes.items():
+        path.write_bytes(whole[:-40])
+    second = start()
+    assert second.stdout == first.stdout
+    for path, whole in wholes.items():
+        assert f"{path} is damaged" in second.stderr and len(path.read_bytes()) == len(whole)
+
+
+STARTS = {
+    "attend_plain": lambda *_: sparse_decoder(heads=2),
+    "dense_plain": lambda *where: DenseDecoder(*where, [gqa(4, 1, 64)], NO_PINS),
+    "score_tuned": lambda *where: Scorer(*where, [Indexer(16)], NO_PINS),
+}
+
+
+@pytest.mark.parametrize("kernel", STARTS)
+def test_each_start_up_check_mends_the_cache(kernel, tmp_path, monkeypatch, caplog):
+    index = tmp_path / "entry" / f"__grp__{kernel}.json"
+    index.parent.mkdir()
+    index.write_text('{"child_pa')
+    # Triton itself keeps its own folder, or it would compile everything anew.
+    knobs = SimpleNamespace(cache=SimpleNamespace(dir=tmp_path))
+    monkeypatch.setattr(compile_cache, "triton", SimpleNamespace(knobs=knobs))
+    compile_cache.discard_damaged_entries.cache_clear()
+    STARTS[kernel](describe_gpu(device := torch.device(DEVICE)), device)
+    assert f"{index} is damaged" in caplog.text and not index.exists()
