@@ -184,3 +184,12 @@ def run_python(*arguments, path=(), **variables):
         env={name: str(value) for name, value in environment.items() if value is not None},
         cwd=ROOT, capture_output=True, text=True, timeout=900, check=False,
     )  # fmt: skip
+
+
+def run_in_release(folder, overlays, **variables):
+    done = run_python(
+        *("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", folder),
+        path=[*map(overlay, overlays), ROOT / "tests/stand_ins"],
+        TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="", **variables,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -8,6 +8,12 @@ from pathlib import Path
 from models import EAGLE, NAMED, Config, named_config, v4_config
 
 DRAFT = "draft"
+ENTRY_POINTS = """\
+[sglang.srt.plugins]
+shim = server_shim:register
+[vllm.general_plugins]
+shim = server_shim:register_in_vllm
+"""
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +34,7 @@ def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> C
     record = folder / "server_shim-0.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
-    (record / "entry_points.txt").write_text("[sglang.srt.plugins]\nshim = server_shim:register\n")
+    (record / "entry_points.txt").write_text(ENTRY_POINTS)
     for module in ("server_shim.py", "exact_attention.py", "random_caches.py"):
         shutil.copy(Path(__file__).with_name(module), folder)
     (folder / "config.json").write_text(json.dumps(config))

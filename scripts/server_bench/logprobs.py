@@ -26,6 +26,7 @@ from typing import Any
 from models import DENSE, DSA
 from options import parse_options
 from server import Server, on_each, prompts, provenance
+from vllm_server import VllmServer
 
 SMALL, LARGE = 4, 64
 LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
@@ -99,7 +100,8 @@ def judge(runs: dict[str, dict[int, list[Any]]], baseline: str) -> dict[str, dic
 
 
 def main() -> int:
-    args = parse_options(__doc__)
+    args = parse_options(__doc__, vllm=True)
+    start = VllmServer if args.engine == "vllm" else Server
     context = args.context or CONTEXT
     shared = shared_tokens(context)
     shape = {
@@ -115,12 +117,12 @@ def main() -> int:
         chosen["exact"] = EXACT
     with ExitStack() as stack:
         servers = {
-            name: stack.enter_context(Server(args, name, **shape, **arm))
+            name: stack.enter_context(start(args, name, **shape, **arm))
             for name, arm in chosen.items()
         }
         if args.control:  # It shows how far two stock kernels differ, and decides nothing.
             other = argparse.Namespace(**vars(args) | {"stock": args.control})
-            control = Server(other, args.control, **shape, **ARMS["stock"])
+            control = start(other, args.control, **shape, **ARMS["stock"])
             servers[args.control] = stack.enter_context(control)
         runs = on_each(partial(decode, context=context), servers)
 

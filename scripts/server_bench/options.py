@@ -9,7 +9,7 @@ from models import DENSE, DSA, EAGLE
 LEAST_LIMIT = 4_096
 
 
-def parse_options(description: str, timed: bool = False) -> argparse.Namespace:
+def parse_options(description: str, timed: bool = False, vllm: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     add_model_arguments(parser)
     add = parser.add_argument
@@ -22,7 +22,9 @@ def parse_options(description: str, timed: bool = False) -> argparse.Namespace:
     add("--timeout", type=int, default=400, help="seconds for a start, and for each request")
     add("--work", type=Path, required=True, help="a folder for models and logs")
     add("--save", type=Path, required=True)
-    parser.set_defaults(skip_prefill=False)
+    parser.set_defaults(skip_prefill=False, engine="sglang")
+    if vllm:
+        add("--engine", choices=("sglang", "vllm"), default="sglang")
     if timed:
         add("--batches", type=int, nargs="+")
         add("--skip-prefill", action="store_true", help="decode from caches of random keys")
@@ -34,6 +36,8 @@ def parse_options(description: str, timed: bool = False) -> argparse.Namespace:
         parser.error(f"{args.model} has no draft model")
     if args.skip_prefill and args.model in DENSE:
         parser.error("--skip-prefill fills only the caches of V4 and DSA")
+    if args.engine == "vllm" and (args.speculate or args.model in DSA or args.context):
+        parser.error("--speculate, --context and DSA are for SGLang")
     if args.bf16_cache and args.model not in DSA:
         parser.error("--bf16-cache is for a DSA model")
     args.context_limit = args.context_limit or max(LEAST_LIMIT, 2 * (args.context or 0))

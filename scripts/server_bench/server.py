@@ -15,11 +15,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from http.client import HTTPException
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from dummy_model import DRAFT, write_model
 from flags import DRAFT_TOKENS, server_flags
-from models import DSA, EAGLE
+from models import DSA, EAGLE, Config
 
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TAIL_LINES, TAIL_WIDTH = 40, 300
@@ -33,7 +33,7 @@ def prompts(count: int, tokens: int, seed: int = 0) -> list[list[int]]:
 
 def provenance(args: argparse.Namespace) -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    packages = ("sglang-wavefill", "sglang", "torch", "triton")
+    packages = ("sglang-wavefill", args.engine, "torch", "triton")
     return {
         "format_version": 1,
         "gpu": subprocess.check_output(query, text=True).strip(),
@@ -46,30 +46,30 @@ def provenance(args: argparse.Namespace) -> dict[str, Any]:
 class Server:
     """Starts on construction, so that several can load at once. Stops as its `with` block ends."""
 
+    VARIABLES: ClassVar[dict[str, str]] = {"SGLANG_DSV4_FP4_EXPERTS": "0"}
+    READY: tuple[str, ...] = ("fired up", "Uvicorn running")
+
     def __init__(
         self, args: argparse.Namespace, arm: str, *, ours: bool, batches: Sequence[int],
         tokens: int, layers: int | None = None, graphs: Sequence[int] = (),
         shim: str = "", route: str = "auto", accept_drafts: bool = False,
     ) -> None:  # fmt: skip
         folder = args.work / arm
-        shim += " pad" * (args.heads == 16) + " fill" * args.skip_prefill
         self.ours, self.shim, self.timeout = ours, shim, args.timeout
         self.log, self.port = folder / "server.log", _free_port()
         config = write_model(folder, args, layers)
-        self.flags = server_flags(args, config, ours, max(batches), tokens, graphs or batches)
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
-        command += ["--host", "127.0.0.1", "--port", str(self.port)]
-        command += ["--nccl-port", str(_free_port()), *self.flags.split()]
-        if args.speculate and args.model in EAGLE:
-            command += ["--speculative-draft-model-path", str(folder / DRAFT)]
+        command = self._command(args, config, max(batches), tokens, graphs or batches)
         paths = filter(None, (str(folder), os.environ.get("PYTHONPATH")))
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(paths),
-            "BENCH_SHIM": self.shim,
-            "SGLANG_WAVEFILL_ROUTE": route,
-            "SGLANG_WAVEFILL_STRICT": "1",
-            "SGLANG_DSV4_FP4_EXPERTS": "0",
-        }
+        environment = (
+            os.environ
+            | self.VARIABLES
+            | {
+                "PYTHONPATH": os.pathsep.join(paths),
+                "BENCH_SHIM": self.shim,
+                "SGLANG_WAVEFILL_ROUTE": route,
+                "SGLANG_WAVEFILL_STRICT": "1",
+            }
+        )
         if args.model in DSA:  # Short prompts would take FlashAttention, which nothing else needs.
             environment["SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"] = "0"
         if args.speculate and accept_drafts:
@@ -82,6 +82,21 @@ class Server:
             self.process = subprocess.Popen(
                 command, env=environment, stdout=log, stderr=log, start_new_session=True
             )
+
+    def _command(
+        self, args: argparse.Namespace, config: Config, batch: int, tokens: int,
+        graphs: Sequence[int],
+    ) -> list[str]:  # fmt: skip
+        """Also settles `flags` and `shim`."""
+        folder = self.log.parent
+        self.shim += " pad" * (args.heads == 16) + " fill" * args.skip_prefill
+        self.flags = server_flags(args, config, self.ours, batch, tokens, graphs)
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
+        command += ["--host", "127.0.0.1", "--port", str(self.port)]
+        command += ["--nccl-port", str(_free_port()), *self.flags.split()]
+        if args.speculate and args.model in EAGLE:
+            command += ["--speculative-draft-model-path", str(folder / DRAFT)]
+        return command
 
     def __enter__(self) -> "Server":
         return self
@@ -101,7 +116,7 @@ class Server:
 
     def wait_until_ready(self) -> None:
         """Also proves that the arm runs the backend and the shim that it names."""
-        while not (self.lines("fired up") and self.lines("Uvicorn running")):
+        while not all(map(self.lines, self.READY)):
             if self.process.poll() is not None or self.lines("Scheduler hit an exception"):
                 raise self.failure("the server did not start")
             if time.monotonic() > self.started + self.timeout:

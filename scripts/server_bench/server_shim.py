@@ -1,4 +1,4 @@
-"""A benchmark-only SGLang plugin, loaded in every arm. `BENCH_SHIM` lists what it does.
+"""A benchmark-only plugin, loaded in every arm. `BENCH_SHIM` lists what it does.
 
 pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
 unpad   After `pad`, leave it out of decode steps, as a patch to the model could.
@@ -9,6 +9,8 @@ invert  Make our indexer choose the worst keys, after the start-up check.
 exact   Replace DSA's attention with float64 arithmetic, in CUDA graphs only.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
+
+In vLLM it has only `seed` and `break`.
 """
 
 import gc
@@ -62,6 +64,35 @@ def register() -> None:
     for name in os.environ["BENCH_SHIM"].split():
         for target, when, hook in hooks[name]:
             HookRegistry.register(target, hook, HookType[when])
+
+
+def register_in_vllm() -> None:
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    wanted, load = os.environ["BENCH_SHIM"].split(), DummyModelLoader.load_weights
+
+    def load_weights(loader: Any, model: torch.nn.Module, *rest: Any) -> None:
+        load(loader, model, *rest)
+        if "seed" in wanted:
+            seed(None, model)
+            # V4 derives these as it reads a checkpoint, and dummy weights skip that.
+            getattr(model.model, "finalize_mhc_broadcast_weights", lambda: None)()
+        if "break" in wanted:
+            from sglang_wavefill.decode.decoder import SparseDecoder
+            from sglang_wavefill.decode.dense.decoder import DenseDecoder
+
+            SparseDecoder.decode = before(SparseDecoder.decode, skip_keys)
+            DenseDecoder.decode = before(DenseDecoder.decode, misread_keys)
+
+    DummyModelLoader.load_weights = load_weights
+
+
+def before(function: Any, hook: Any) -> Any:
+    def hooked(*arguments: Any) -> Any:
+        changed, options = hook(*arguments)
+        return function(*changed, **options)
+
+    return hooked
 
 
 def pad(_: None, model: torch.nn.Module) -> None:
@@ -119,12 +150,12 @@ def skip_keys(decoder: Any, grid: Any, q: Any, caches: Any, *rest: Any, **option
     return (decoder, grid, q, [first, *extra], *rest), options
 
 
-def misread_keys(decoder: Any, schedule: Any, call: Any) -> Any:
+def misread_keys(decoder: Any, schedule: Any, call: Any, *rest: Any) -> Any:
     """The schedule has fixed the lengths by now, so each list's oldest key replaces its newest."""
     starts, ends = call.indptr[:-1, None].long(), call.indptr[1:, None].long()
     newest = torch.maximum(starts, ends - 1 - torch.arange(BROKEN_KEYS, device=ends.device))
     indices = call.indices.index_put((newest,), call.indices[starts])
-    return (decoder, schedule, replace(call, indices=indices)), {}
+    return (decoder, schedule, replace(call, indices=indices), *rest), {}
 
 
 def invert(logits: torch.Tensor, *_: Any) -> torch.Tensor:

@@ -11,15 +11,14 @@ from pathlib import Path
 
 import triton
 
-from ..kernels import token_table
+from ..kernels import block_table, token_table
 from ..kernels.dense import launch as dense
 from ..kernels.indexer import launch as indexer
 from ..kernels.sparse import launch as sparse
 from ..log import warn_once
 
-KERNEL_NAMES = {
-    name for each in (sparse, dense, indexer, token_table) for name in each.KERNEL_NAMES
-}
+LAUNCHERS = sparse, dense, indexer, token_table, block_table
+KERNEL_NAMES = {name for each in LAUNCHERS for name in each.KERNEL_NAMES}
 INDEX_PREFIX = "__grp__"
 
 

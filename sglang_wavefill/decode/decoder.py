@@ -59,18 +59,20 @@ class SparseDecoder:
     def decode(
         self, grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
         sm_scale: float, same_lengths: bool = False, q_rope: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Raises `Unsupported`, before any launch, for tensors that the check did not cover.
 
         `same_lengths` promises those of the last call on this layer kind, whose schedule is reused.
         """
         try:
-            validate_sparse(q, caches, sinks, None, q_rope)
+            validate_sparse(q, caches, sinks, out, q_rope)
         except ValueError as error:
             raise Unsupported(str(error)) from None
         if (layout := caches[0].stored_as) != grid.variant.layout:
             raise Unsupported(f"the cache's rows are {layout}, not {grid.variant.layout}")
-        out = q.new_empty(*q.shape[:2], DIM.value)
+        if out is None:
+            out = q.new_empty(*q.shape[:2], DIM.value)
         usual_sinks = getattr(sinks, "dtype", None) == (torch.float32 if layout == "v4" else None)
         if not (usual_sinks and suits_tuned_kernel(q, caches, out, q_rope)):
             raise Unsupported("q must be bf16, sinks float32, and q and the pages 16-byte aligned")

@@ -1,6 +1,6 @@
 """The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,9 +62,31 @@ def report_start(
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
 
 
-def report_batch(plans: Sequence[AnyPlan], rows_per_request: int = 1) -> None:
-    """A sparse model's attention, whose plans come first, counts each verified token as a row."""
-    batch, summaries = plans[0].batch // rows_per_request, [plan.summary() for plan in plans]
-    summaries += [f"{rows_per_request} rows to a request"] * (rows_per_request > 1)
-    logger.info(f"wavefill plan, batch {batch}: {'; '.join(summaries)}")
-    board.post_plans(batch, plans)
+class Shape(NamedTuple):
+    """A step's rows. Where requests bring unequal numbers of tokens, each row counts as one."""
+
+    batch: int
+    tokens: int = 1
+
+
+class PlanLog:
+    """One line for each shape of step, once each kind of attention has met it."""
+
+    def __init__(self, kinds: Iterable[Hashable]) -> None:
+        self._kinds = dict.fromkeys(kinds)
+        self._plans: dict[Shape, dict[Hashable, AnyPlan]] = {}
+
+    def note(self, shape: Shape, kind: Hashable, plan: AnyPlan) -> None:
+        """An indexer is no kind of attention. It runs sooner, and is listed last."""
+        plans = self._plans.setdefault(shape, {})
+        if kind not in plans:
+            plans[kind] = plan
+            if plans.keys() >= self._kinds.keys():
+                _report_batch(shape, [plans[each] for each in self._kinds | plans])
+
+
+def _report_batch(shape: Shape, plans: Sequence[AnyPlan]) -> None:
+    summaries = [plan.summary() for plan in plans]
+    summaries += [f"{shape.tokens} rows to a request"] * (shape.tokens > 1)
+    logger.info(f"wavefill plan, batch {shape.batch}: {'; '.join(summaries)}")
+    board.post_plans(shape.batch, plans)

@@ -28,18 +28,26 @@ def launch_packing(
     `drafts` more slots follow each length. The list then covers each one's window, and `newest`
     gets them all.
     """
-    batch, options = len(rows), launch_options(compile_only)
     most = window + max(drafts - 1, 0) if window else NO_WINDOW
-    counted = count_keys.run(
-        rows, lengths, indptr, batch, most, DRAFTS=drafts, grid=(1,), num_warps=8, **options
-    )
-    shares = min(
-        triton.cdiv(window or table.shape[1], BLOCK.value), triton.cdiv(COPYING_CTAS, batch)
-    )
-    return counted, copy_slots.run(
+    return launch_counting(rows, lengths, most, indptr, drafts, compile_only), copy_slots.run(
         table, table.stride(0), rows, lengths, mapping, indptr, indices, len(indices), newest,
-        DRAFTS=drafts, grid=(batch, shares), num_warps=8, **options,
+        DRAFTS=drafts, grid=copying_grid(len(rows), window or table.shape[1]), num_warps=8,
+        **launch_options(compile_only),
     )  # fmt: skip
+
+
+def launch_counting(
+    rows: Tensor | None, lengths: Tensor, most: int, indptr: Tensor, drafts: int, compile_only: bool
+) -> object:
+    """Without `rows`, padding is known by its length of 0."""
+    return count_keys.run(
+        rows, lengths, indptr, len(lengths), most,
+        DRAFTS=drafts, grid=(1,), num_warps=8, **launch_options(compile_only),
+    )  # fmt: skip
+
+
+def copying_grid(batch: int, longest: int) -> tuple[int, int]:
+    return batch, min(triton.cdiv(longest, BLOCK.value), triton.cdiv(COPYING_CTAS, batch))
 
 
 @triton.jit(do_not_specialize=["rows", "lengths", "batch", "window"])
@@ -53,9 +61,11 @@ def count_keys(
     for first in range(0, batch, BLOCK):
         request = first + tl.arange(0, BLOCK)
         length = tl.load(lengths + request, request < batch, 0).to(tl.int32)
-        # Padding follows the real requests, so the first is taken for one whatever its row.
-        padding = (tl.load(rows + request, request < batch, 0) == 0) & (length <= 1) & (request > 0)
-        keys = tl.where(padding, 0, tl.minimum(length + DRAFTS, window))
+        keys = tl.minimum(length + DRAFTS, window)
+        if rows is not None:
+            # Padding follows the real requests, so the first is taken for one whatever its row.
+            unowned = tl.load(rows + request, request < batch, 0) == 0
+            keys = tl.where(unowned & (length <= 1) & (request > 0), 0, keys)
         tl.store(indptr + request + 1, total + tl.cumsum(keys, 0), request < batch)
         total += tl.sum(keys, 0)
 

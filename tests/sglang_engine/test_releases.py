@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import overlay, run_python
+from tests.helpers import run_in_release
 
-HERE = Path(__file__).parent
 OVERLAYS = {
     "0.5.17": ("sglang-0.5.17", "triton-3.6"),
     "0.5.23": ("sglang-0.5.23", "transformers-5.19"),
@@ -16,11 +15,6 @@ OVERLAYS = {
 
 @pytest.mark.parametrize("release", OVERLAYS)
 def test_release(release):
-    done = run_python(
-        *("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / "in_release"),
-        path=[*map(overlay, OVERLAYS[release]), HERE / "stand_ins"],
-        EXPECTED_SGLANG=release,
-        TRITON_INTERPRET=1,
-        CUDA_VISIBLE_DEVICES="",
+    run_in_release(
+        Path(__file__).with_name("in_release"), OVERLAYS[release], EXPECTED_SGLANG=release
     )
-    assert done.returncode == 0, done.stdout + done.stderr

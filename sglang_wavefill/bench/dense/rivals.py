@@ -1,4 +1,4 @@
-"""The stock dense decode kernels, each called as SGLang calls it under a CUDA graph.
+"""The stock dense decode kernels, each called as its engine calls it under a CUDA graph.
 
 A rival does its once-per-step planning when it is built, which is not timed. It returns the call
 that each layer makes.
@@ -21,6 +21,7 @@ from ..rivals import FLASHINFER_WORKSPACE_BYTES, OPS, require_architecture
 Attend = Callable[[DenseCall], Tensor]
 Rival = Callable[[DenseCall, int], Attend]
 FLASHMLA_PAGE_SIZE = 64
+DEEPSEEK_CONTEXT_LIMIT = 163_840
 
 
 def fa3(step: DenseCall, page_size: int) -> Attend:
@@ -150,12 +151,38 @@ def sglang_triton(step: DenseCall, page_size: int, split_cap: int | None = None)
     return attend
 
 
+def vllm_triton_mla(step: DenseCall, page_size: int, context_limit: int | None = None) -> Attend:
+    """Under graphs it splits by the server's context limit: here that, or the longest request."""
+    if step.q_rope is None or step.tokens > 1:
+        raise Unsupported("it is timed on MLA's decode only")
+    backend = import_module("vllm.v1.attention.backends.mla.triton_mla")
+    sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
+    lengths, table = step.indptr.diff(), _page_table(step, page_size)
+    splits = backend._compute_num_kv_splits(context_limit or int(lengths.max()), sms)
+    q, out = joined(step.q, step.q_rope), step.q.new_zeros(step.out_shape)
+    batch, heads, rank = step.out_shape
+    partials = q.new_empty(batch, heads, splits, rank + 1, dtype=torch.float32)
+    lse, unscaled = partials.new_empty(batch, heads), partials.new_ones(())
+
+    def attend(call: DenseCall) -> Tensor:
+        keys = _paged(joined(call.first, call.second), page_size)
+        backend.decode_attention_fwd(
+            q, keys, keys[..., :rank], out, lse, table, lengths, partials, splits, step.scale,
+            page_size, k_scale=unscaled, v_scale=unscaled, is_mla=True,
+        )  # fmt: skip
+        return out
+
+    return attend
+
+
 RIVALS: dict[str, Rival] = {
     "fa3": fa3,
     "flashinfer": flashinfer,
     "flashmla": flashmla,
     "sglang_triton": sglang_triton,
     "sglang_triton_cap64": partial(sglang_triton, split_cap=64),
+    "vllm_triton": partial(vllm_triton_mla, context_limit=DEEPSEEK_CONTEXT_LIMIT),
+    "vllm_triton_fitted": vllm_triton_mla,
 }
 
 

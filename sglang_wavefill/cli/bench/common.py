@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from ...bench.contest import Contest
 
 BATCHES = (1, 2, 4, *range(8, 97, 8), 112, 128, 136, 144, 160, 192, 224, 256)
-PACKAGES = ("torch", "triton", "sglang", "sglang-kernel", "sgl-flash-mla", "flashinfer-python")
+PACKAGES = (
+    "torch",
+    "triton",
+    "sglang",
+    "sglang-kernel",
+    "sgl-flash-mla",
+    "flashinfer-python",
+    "vllm",
+)
 
 
 def each_contexts(args: argparse.Namespace, limit: int) -> Iterator[Contexts]:

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from ...bench.dense.mixes import DEFAULT_MIXES, Mix, parse_mix
@@ -16,7 +17,9 @@ from ..options import refuse
 from ..table import format_table
 from . import common
 
-STOCK_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
+SGLANG_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
+VLLM_KERNELS = ("vllm_triton", "vllm_triton_fitted")
+STOCK_KERNELS = (*SGLANG_KERNELS, *VLLM_KERNELS)
 load = load_dense_results
 
 
@@ -24,12 +27,12 @@ def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResult
     refuse(args, "is for sparse models", "--no-tables", "--confine", "--as-sm120")
     settings, mixes = load_settings(), _mixes(args)
     layers = [layer for tp in args.tp or [1] for layer in dense_layers(args, model, tp)]
-    offered = common.rivals(args, STOCK_KERNELS, "a dense model")
+    common.rivals(args, STOCK_KERNELS, "a dense model")
     common.require_gpu()
 
     from ...bench.dense.measure import DenseBench
 
-    rivals = args.stock or [name for name in offered if name != "flashmla" or layers[0].mla]
+    rivals = args.stock or _default_rivals(layers[0].mla)
     bench = DenseBench(settings, rivals, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
     cases = [
         (mix.name, partial(bench.measure, layer, mix, args.sweep))
@@ -53,6 +56,11 @@ def draw(results: DenseResults, path: Path) -> None:
     from ...bench.dense.chart import draw_dense_chart
 
     draw_dense_chart(results, path)
+
+
+def _default_rivals(mla: bool) -> list[str]:
+    rivals = [name for name in SGLANG_KERNELS if name != "flashmla" or mla]
+    return [*rivals, *VLLM_KERNELS] if mla and find_spec("vllm") else rivals
 
 
 def _mixes(args: argparse.Namespace) -> list[Mix]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...errors import Unsupported
 from ...kernels.balanced.schedule import launch_schedule, table_size
+from ...kernels.block_table import Paging, launch_page_packing
 from ...kernels.dense.call import DenseCall
 from ...kernels.dense.launch import launch_dense
 from ...kernels.dense.reference import dense_decode_reference
@@ -26,6 +27,7 @@ _LENGTHS = (500, 0, 1, 37, 1, 70, 0)
 # Uncut, then each level of the merge. The interpreter takes seconds for a hundred CTAs.
 _GPU_PARTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _PARTS = (1, 4) if INTERPRETED else _GPU_PARTS
+PACKING = "the kernel that packs index lists"
 
 
 def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned: bool) -> float:
@@ -57,7 +59,7 @@ def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> No
     rows, lengths = (torch.tensor(each, device=device) for each in requests)
     indptr, indices = (rows.new_zeros(size, dtype=torch.int32) for size in (4, len(long + short)))
     newest = rows.new_ones(3 * new)
-    with running("the kernel that packs index lists"):
+    with running(PACKING):
         launch_packing(
             table.to(device), rows, lengths, window, mapping.to(device) if translated else None,
             indptr, indices, newest, drafts=drafts,
@@ -65,7 +67,20 @@ def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> No
     bounds = [0, len(long), len(indices), len(indices)]
     expected = bounds, long + short, long[-new:] + short[-new:] + [0] * new
     if (indptr.tolist(), indices.tolist(), newest.tolist()) != expected:
-        raise Unsupported("the kernel that packs index lists failed the start-up check")
+        raise Unsupported(f"{PACKING} failed the start-up check")
+
+
+def check_page_packing(device: torch.device) -> None:
+    """The same three rows, out of a block table."""
+    table, window = torch.arange(3 * 320, dtype=torch.int32).flip(0).view(3, -1), 4_500
+    slots = (table[:, :, None] * 100 + torch.arange(16) * 3).flatten(1)
+    listed = slots[0, 5_001 - window : 5_001].tolist() + slots[1, :3].tolist()
+    lengths = torch.tensor([5_001, 3, 0], dtype=torch.int32, device=device)
+    indptr, indices = lengths.new_zeros(4), lengths.new_zeros(len(listed))
+    with running(PACKING):
+        launch_page_packing(table.to(device), lengths, window, Paging(16, 100, 3), indptr, indices)
+    if (indptr.tolist(), indices.tolist()) != ([0, window, len(listed), len(listed)], listed):
+        raise Unsupported(f"{PACKING} failed the start-up check")
 
 
 def run_poisoned(call: DenseCall, plan: DensePlan, tuned: bool) -> Tensor:

@@ -55,7 +55,7 @@ class DenseDecoder:
         launch_schedule(indptr, entries, table, cutting_of(plan))
         return Schedule(plan, table)
 
-    def decode(self, schedule: Schedule, call: DenseCall) -> Tensor:
+    def decode(self, schedule: Schedule, call: DenseCall, out: Tensor | None = None) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
         plan, kind = schedule.plan, kind_of(call, schedule.plan.layer.window)
         rows = plan.batch * plan.layer.tokens
@@ -66,7 +66,10 @@ class DenseDecoder:
         call = replace(call, window=plan.layer.masked_window)
         if kind not in self._errors:  # Such as sinks that the model did not announce.
             self._errors[kind] = self._check(kind, tuned=self.tuned)
-        out = call.q.new_empty(call.out_shape)
+        if out is None:
+            out = call.q.new_empty(call.out_shape)
+        elif (out.shape, out.dtype, out.stride(2)) != (call.out_shape, call.q.dtype, 1):
+            raise Unsupported(f"its result is not {call.out_shape} in {call.q.dtype}")
         if not suits_tuned_kernel(call, out):
             raise Unsupported("its queries or its cache are not aligned to 16 bytes")
         launch_dense(call, out, schedule.table, self.scratch, launch_of(plan, self.tuned))

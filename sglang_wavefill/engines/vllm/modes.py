@@ -18,7 +18,7 @@ def require_served_mode(
     *, worker_class: object, batch_invariant: bool, context_parallel: bool, microbatches: bool
 ) -> None:
     if worker_class not in STOCK_WORKERS:
-        raise Unsupported("--worker-cls names another worker, and wavefill needs its own")
+        raise Unsupported(f"vLLM's worker is {worker_class}, and we extend only its GPU worker")
     if batch_invariant:
         raise Unsupported("VLLM_BATCH_INVARIANT needs bits that do not depend on the batch")
     refuse_modes({"context parallelism": context_parallel, "dual batch overlap": microbatches})

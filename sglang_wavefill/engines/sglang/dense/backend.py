@@ -5,7 +5,7 @@ Prefill, the page size and the cache stay the stock backend's, and so does its c
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ....errors import Unsupported
 from ....kernels.dense.call import DenseCall, latent_and_rope
 from ....log import one_line
 from ....settings import Settings
+from ...extend import extended
 from ...fallback import fall_back
 from ..runner import require_no_options
 from .model import Site, window_of
@@ -29,15 +30,10 @@ def take_over_decode(
     stock: Any, ours: type, decoder: DenseDecoder, sites: dict[int, Site], pool: Pool, steps: Steps,
     settings: Settings,
 ) -> Any:  # fmt: skip
-    stock.__class__ = _extended(stock.__class__, ours)
+    stock.__class__ = extended(stock.__class__, ours)
     stock.decoder, stock._wavefill_settings = decoder, settings
     stock._sites, stock._pool, stock._steps = sites, pool, steps
     return stock
-
-
-@cache
-def _extended(stock_class: type, ours: type) -> type:
-    return type(f"Wavefill{stock_class.__name__}", (ours, stock_class), {})
 
 
 def _is_capturing(q: Tensor) -> bool:

@@ -6,12 +6,9 @@ import torch
 from sglang.srt import runtime_context
 
 from ....decode.dense.check import check_packing
-from ....decode.dense.decoder import DenseDecoder
-from ....decode.device import describe_gpu
 from ....errors import Unsupported
-from ....planner.dense.plan import cost_of_pins
-from ....planner.dense.routing import require_dense_route
 from ....settings import Settings
+from ...dense import build_decoder
 from ...report import Served
 from ..modes import dense_drafts, require_dense_mode
 from ..runner import backend_names
@@ -38,16 +35,11 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Serve
     sites, kinds = read_model(runner, pool, tokens=drafts or 1)
 
     device = torch.device(runner.device, runner.gpu_id)
-    gpu = describe_gpu(device, settings.sm_count)
-    layers = [kind.layer for kind in kinds]
-    require_dense_route(gpu, layers, settings.pins.force_ours, stock_name == TRITON)
-    decoder = DenseDecoder(gpu, device, kinds, settings.pins)
+    decoder, served = build_decoder(device, kinds, settings, stock_name, stock_name == TRITON)
     for translated in {site.own_slots for site in sites.values()}:
         check_packing(device, translated, drafts)
     steps = Steps(decoder, sites.values(), pool, runner.req_to_token_pool.req_to_token, drafts)
-    backend = take_over_decode(stock, ours, decoder, sites, pool, steps, settings)
-    shapes = " and ".join(map(str, decoder.layers))
-    return backend, Served(f"{shapes} within {stock_name}", decoder.layers, cost_of_pins)
+    return take_over_decode(stock, ours, decoder, sites, pool, steps, settings), served
 
 
 def _speculation(runner: Any) -> tuple[type, int]:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-from ....decode.dense.arguments import FP8S, HALVES, MAX_LOGIT_CAP
+from ....decode.dense.arguments import FP8S, MAX_LOGIT_CAP
 from ....decode.dense.kind import Kind
 from ....errors import Unsupported
 from ....planner.dense.layers import DenseLayer
+from ...dense import require_half, served_shape
 from ..modes import require_plain_architecture
 from .pools import Pool
 
@@ -34,8 +35,7 @@ def read_model(runner: Any, pool: Pool, tokens: int) -> tuple[dict[int, Site], l
     """The site of each layer id, and each kind of kernel that the model will call."""
     architecture = runner.model_config.hf_config.architectures[0]
     require_plain_architecture(architecture)
-    if runner.dtype not in HALVES:
-        raise Unsupported(f"the model runs in {runner.dtype}, not bfloat16 or float16")
+    require_half(runner.dtype)
     sites: dict[int, Site] = {}
     kinds: dict[Kind, None] = {}
     for parent, layer in _decode_layers(runner.model, pool):
@@ -95,10 +95,7 @@ def _kind_of(
     if pool.mla and cache.dtype in FP8S and layer.k_scale is not None and layer.k_scale != 1:
         raise Unsupported("SGLang's prefill backends disagree on how to scale an FP8 MLA cache")
     heads, dims = (layer.tp_q_head_num, layer.tp_k_head_num), (layer.qk_head_dim, layer.v_head_dim)
-    try:
-        shape = DenseLayer(*heads, *dims, pool.mla, cache.dtype in FP8S, window_of(layer), tokens)
-    except ValueError as error:
-        raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
+    shape = served_shape(heads, dims, pool.mla, cache.dtype in FP8S, window_of(layer), tokens)
     # Only a guess, to compile early. The decoder checks any other kind at its first call.
     parameters = parent.named_parameters(recurse=False)
     sinks = next((p.dtype for name, p in parameters if name in SINK_NAMES), None)

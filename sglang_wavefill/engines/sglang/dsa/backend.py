@@ -19,9 +19,8 @@ from ....kernels.sparse.cache import SparseCache
 from ....planner.plan import Plan
 from ...fallback import fall_back
 from ..runner import require_no_options
-from ..sparse.attention import with_rows
 from ..sparse.build import Parts
-from ..sparse.steps import is_served
+from ..sparse.steps import is_served, with_rows
 from .indexer import mark
 
 # Slots are all that the lists name, so each row of the cache can be a page.
@@ -36,7 +35,7 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
 
     def __init__(self, runner: Any, parts: Parts) -> None:
         super().__init__(runner)
-        self._attention, self._scoring, self.settings = parts
+        self._attention, self._steps, self._scoring, self.settings = parts
         self.decoder = parts.attention.decoder
 
     def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> Any:
@@ -71,7 +70,7 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
         if layer.logit_cap > 0:
             raise Unsupported("it caps its logits")
         kind = replace(self._attention.layers[0], heads=layer.tp_q_head_num)
-        plan = self._attention.plan(kind, rows, forward_batch)
+        plan = self._attention.plan(kind, self._steps.shape(forward_batch, rows))
         if not plan.route.ours:
             return None
         chosen = self.dsa_decode_impl

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from sglang.srt.runtime_context import get_parallel
 
 from ....decode.decoder import SparseDecoder
@@ -14,17 +13,17 @@ from ....errors import Unsupported
 from ....log import warn_once
 from ....planner.devices import Gpu
 from ....planner.indexer import Indexer
-from ....planner.layers import MAX_HEADS, Layer
+from ....planner.layers import Layer
 from ....planner.pins import indexer_pins_warning
 from ....planner.plan import cost_of_pins
 from ....planner.routing import require_some_route
-from ....planner.tables.shelf import Shelf, load_shelf
+from ....planner.tables.shelf import Shelf
 from ....settings import Settings
 from ...fallback import note_stock_indexer
 from ...report import Served, Tables
+from ...sparse import Attention, open_shelf, require_bf16, require_served_heads
 from .. import missing_hook
 from ..modes import INDEXER_ALONE
-from .attention import Attention
 from .indexers import StockForm, require_indexer_route
 from .scoring import CallSite, Scoring
 from .steps import Steps
@@ -32,13 +31,13 @@ from .steps import Steps
 
 class Parts(NamedTuple):
     attention: Attention
+    steps: Steps
     scoring: Scoring | None
     settings: Settings
 
 
 def require_plain_backend(stock: Any, runner: Any, extended: type | None) -> None:
-    if runner.dtype != torch.bfloat16:
-        raise Unsupported(f"the model runs in {runner.dtype}, not bfloat16")
+    require_bf16(runner.dtype)
     if type(stock) is not extended:
         raise Unsupported(f"SGLang chose {type(stock).__name__}, which we do not extend")
 
@@ -49,8 +48,7 @@ def decoded_heads(runner: Any) -> int:
     heads: int = runner.model_config.num_attention_heads // parallel.attn_tp_size
     if parallel.enable_cp_decode_attn_tp:  # Context-parallel ranks then share decode's heads too.
         heads //= parallel.attn_cp_size
-    if heads > MAX_HEADS:
-        raise Unsupported(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
+    require_served_heads(heads)
     return heads
 
 
@@ -64,9 +62,7 @@ def build_parts(
     """
     device = torch.device(runner.device, runner.gpu_id)
     gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
-    shelf = load_shelf(gpu, triton.__version__, settings.tuned_dir)
-    for problem in shelf.refused:
-        warn_once(f"a tuned table is refused: {problem}")
+    shelf = open_shelf(gpu, settings)
 
     steps, scoring, obstacle = Steps(stock, layers), None, None
     try:
@@ -92,7 +88,7 @@ def build_parts(
     tunable: list[Layer | Indexer] = [*layers, *(scoring.indexers if scoring else ())]
     tables = Tables(shelf.describe(tunable, pins), found=bool(shelf.in_use(layers)))
     served = Served(description, layers, cost_of_pins, tables, indexer)
-    return Parts(Attention(decoder, layers, steps), scoring, settings), served
+    return Parts(Attention(decoder, layers, steps.log), steps, scoring, settings), served
 
 
 def _build_scoring(

@@ -100,4 +100,4 @@ class Scoring:
             plan = replace(plan, route=Route(False, str(error)))
             raise
         finally:
-            self._steps.report(shape, indexer.kind, plan)
+            self._steps.log.note(shape, indexer.kind, plan)

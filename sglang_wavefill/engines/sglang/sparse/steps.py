@@ -1,21 +1,14 @@
-"""Which steps of a sparse model are ours, how their rows fall into requests, and their plans."""
+"""Which steps of a sparse model are ours, and how their rows fall into requests."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
+from torch import Tensor
 
-from ....planner.indexer import IndexerPlan
 from ....planner.layers import Layer
-from ....planner.plan import Plan
-from ...report import report_batch
-
-
-class Shape(NamedTuple):
-    """A step's rows. Where requests bring unequal numbers of tokens, each row counts as one."""
-
-    batch: int
-    tokens: int
+from ...report import PlanLog, Shape
 
 
 def is_served(forward_batch: Any) -> bool:
@@ -24,24 +17,21 @@ def is_served(forward_batch: Any) -> bool:
     return bool(mode.is_decode() or mode.is_target_verify())
 
 
+def with_rows(metadata: Tensor, rows: int) -> Tensor:
+    """Data-parallel padding can leave q with other rows than its metadata. Added ones are empty."""
+    if len(metadata) >= rows:
+        return metadata[:rows]
+    return torch.cat([metadata, metadata.new_zeros(rows - len(metadata), *metadata.shape[1:])])
+
+
 class Steps:
     def __init__(self, stock: Any, layers: Sequence[Layer]) -> None:
         drafts = stock.speculative_num_draft_tokens
         self.verified_tokens: int = drafts if drafts and not ragged_verify_compact_enabled() else 1
-        self._kinds = [layer.kind for layer in layers]
-        self._plans: dict[Shape, dict[str, Plan | IndexerPlan]] = {}
+        self.log = PlanLog(layer.kind for layer in layers)
 
     def shape(self, forward_batch: Any, rows: int) -> Shape:
         verifies = forward_batch.forward_mode.is_target_verify()
         if verifies and rows == forward_batch.batch_size * self.verified_tokens:
             return Shape(forward_batch.batch_size, self.verified_tokens)
         return Shape(rows, 1)
-
-    def report(self, shape: Shape, kind: str, plan: Plan | IndexerPlan) -> None:
-        """One line for each shape, once each kind of attention has met it. Indexers run sooner."""
-        plans = self._plans.setdefault(shape, {})
-        if kind not in plans:
-            plans[kind] = plan
-            if plans.keys() >= set(self._kinds):
-                in_order = [plans[each] for each in dict.fromkeys([*self._kinds, *plans])]
-                report_batch(in_order, shape.tokens)

@@ -12,21 +12,18 @@ from torch import Tensor
 
 from ....errors import Unsupported
 from ....kernels.sparse.cache import SparseCache
-from ....planner.layers import Layer
 from ...fallback import fall_back
 from ..runner import require_no_options
-from ..sparse.attention import with_rows
 from ..sparse.build import Parts
-from ..sparse.steps import is_served
+from ..sparse.steps import is_served, with_rows
 from .releases import LIST_FIELDS, SEAM, window_page_size
 
 
 class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
     def __init__(self, runner: Any, parts: Parts) -> None:
         super().__init__(runner)
-        self._attention, self._scoring, self.settings = parts
+        self._attention, self._steps, self._scoring, self.settings = parts
         self.decoder = parts.attention.decoder
-        self._capacities = {layer.ratio: layer.capacity for layer in parts.attention.layers}
 
     def forward_c4_indexer(
         self, x: Tensor, q_lora: Tensor, c4_indexer: Any, forward_batch: Any, *args: Any,
@@ -77,10 +74,8 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         # Heads past the real ones are uninitialised padding, and the model drops their results.
         rows, heads = len(q), layer.tp_q_head_num
         caches = self._caches(layer.layer_id, ratio, rows)
-        # SGLang pads its lists past the context limit, to widths that no tuned table has.
-        capacity = min(caches[-1].width, self._capacities[ratio])
-        kind = Layer(heads, caches[0].width, capacity, ratio)
-        plan = self._attention.plan(kind, rows, forward_batch)
+        kind = self._attention.v4_layer(heads, ratio, caches)
+        plan = self._attention.plan(kind, self._steps.shape(forward_batch, rows))
         if not plan.route.ours:
             return None
         out = self._attention.run(

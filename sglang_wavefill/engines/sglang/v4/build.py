@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any
 
 from ....errors import Unsupported
-from ....planner.layers import LAYER_KINDS, V4_INDEX_RATIO, v4_layers
+from ....planner.layers import V4_INDEX_RATIO, v4_layers
 from ....settings import Settings
 from ...report import Served
+from ...sparse import require_served_ratios
 from ..sparse.build import build_parts, decoded_heads, require_plain_backend
 from . import releases
 from .backend import WavefillV4Backend
@@ -19,8 +20,7 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     pool = stock.token_to_kv_pool
     ratios = releases.layer_ratios(pool)
     kinds = set(ratios.values())
-    if others := kinds - set(LAYER_KINDS):
-        raise Unsupported(f"layers with compress ratio {sorted(others)} are not served")
+    require_served_ratios(kinds)
     if others_named := releases.cache_layouts(pool) - {"v4"}:
         raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
 

@@ -1,4 +1,4 @@
-"""SGLang imports torchvision for images only, and its wheels need one exact build of torch."""
+"""The engines import torchvision for images only, and its wheels need one exact build of torch."""
 
 import sys
 from unittest.mock import MagicMock

@@ -1,0 +1,59 @@
+"""A local vLLM server with dummy weights, which answers in the form that SGLang's does."""
+
+import argparse
+import json
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar
+
+from models import Config
+from server import Server
+
+CACHE_BYTES = 3 << 30
+ARRIVAL_S = 0.01
+
+
+class VllmServer(Server):
+    VARIABLES: ClassVar[dict[str, str]] = {"VLLM_SERVER_DEV_MODE": "1"}  # For /pause.
+    READY = ("Application startup complete",)
+
+    def _command(
+        self, args: argparse.Namespace, config: Config, batch: int, tokens: int,
+        graphs: Sequence[int],
+    ) -> list[str]:  # fmt: skip
+        self.flags = "--attention-backend CUSTOM " * self.ours + (
+            f"--load-format dummy --skip-tokenizer-init --max-model-len {args.context_limit} "
+            f"--max-num-seqs {batch} --kv-cache-memory-bytes {CACHE_BYTES} "
+            "--gpu-memory-utilization 0.1 -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY "
+            f"--cudagraph-capture-sizes {' '.join(map(str, graphs))}"
+        )
+        if args.stock:
+            kind = "mla_attention" if "kv_lora_rank" in config else "full_attention"
+            self.flags += f" -ac.backend_per_kind.{kind}={args.stock}"
+        if args.heads:
+            self.flags += ' --kv-cache-dtype fp8 --hf-overrides {"expert_dtype":"fp8"}'
+        address = ["--host", "127.0.0.1", "--port", str(self.port)]
+        return ["vllm", "serve", str(self.log.parent), *address, *self.flags.split()]
+
+    def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
+        """vLLM waits for the whole batch. Else its steps would be mixed, and those are stock's."""
+        body = {"prompt": inputs, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        if probed := options.get("token_ids_logprob"):
+            body |= {"logprobs": 1, "logprob_token_ids": probed, "return_tokens_as_token_ids": True}
+        self.post("pause?mode=keep&clear_cache=false", {})
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(self.post, "v1/completions", body)
+            time.sleep(ARRIVAL_S * (10 + len(inputs)))
+            self.post("resume", {})
+        choices = sorted(json.loads(reply.result())["choices"], key=lambda each: each["index"])
+        return [_as_sglangs(choice["logprobs"], probed) for choice in choices if probed]
+
+
+def _as_sglangs(steps: dict[str, Any], probed: Sequence[int]) -> dict[str, Any]:
+    return {
+        "output_token_logprobs": [*zip(steps["token_logprobs"], steps["tokens"], strict=True)],
+        "output_token_ids_logprobs": [
+            [(top[f"token_id:{token}"], token) for token in probed] for top in steps["top_logprobs"]
+        ],
+    }

@@ -1,0 +1,1 @@
+"""The adapter for GQA, MHA and MLA models."""

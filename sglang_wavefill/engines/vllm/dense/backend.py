@@ -1,0 +1,52 @@
+"""The stock backend and metadata builder, which also prepare our steps and claim less."""
+
+from typing import Any
+
+from vllm.v1.attention.backend import AttentionCGSupport
+
+from ....errors import Unsupported
+from ...extend import extended
+from ...fallback import fall_back
+from .steps import Steps
+
+
+class WavefillBackend:
+    @classmethod
+    def get_builder_cls(cls) -> type:
+        return extended(super().get_builder_cls(), WavefillBuilder)  # type: ignore[misc]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return False
+
+
+class WavefillBuilder:
+    """Stock's metadata is still built at every step, so any call can be left to stock."""
+
+    # Either would change the table or the lengths without a new `build`.
+    supports_update_block_table = supports_draft_decode_metadata_update = False
+
+    def __init__(self, spec: Any, names: list[str], config: Any, *rest: Any, **options: Any):
+        super().__init__(spec, names, config, *rest, **options)  # type: ignore[call-arg]
+        layers = [config.compilation_config.static_forward_context[name] for name in names]
+        decoder, log, self._wavefill_settings = layers[0].impl.shared
+        self._steps = Steps(decoder, log, layers, spec.block_size, config)
+        for layer in layers:
+            layer.impl.steps = self._steps
+
+    @classmethod
+    def get_cudagraph_support(cls, *args: Any, **options: Any) -> Any:
+        """A graph for mixed batches would freeze the choice between us and stock."""
+        stock = super().get_cudagraph_support(*args, **options)  # type: ignore[misc]
+        return min(stock, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE, key=lambda it: it.value)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, *rest: Any, **options: Any
+    ) -> Any:
+        stock = super().build  # type: ignore[misc]
+        metadata = stock(common_prefix_len, common_attn_metadata, *rest, **options)
+        try:
+            self._steps.prepare(common_attn_metadata, metadata)
+        except Unsupported as error:
+            fall_back(f"a decode step cannot be served: {error}", self._wavefill_settings)
+        return metadata

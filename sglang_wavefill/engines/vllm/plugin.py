@@ -1,0 +1,93 @@
+"""Makes `--attention-backend wavefill` an alias for "the stock choice, with our decode".
+
+vLLM has no fallback for a backend that is named, skips its per-model defaults for one, and ignores
+it on V4. So the name is taken off the arguments before they are resolved, and our subclass of the
+GPU worker is named instead. It takes over decode once the stock model is loaded.
+
+Every vLLM process loads this module, flag or no flag, so it imports the rest late.
+"""
+
+import os
+from collections.abc import Callable
+from copy import copy
+from functools import wraps
+from typing import Any
+
+from ...errors import Unsupported
+from . import log_as_vllm_does, missing_hook
+from .modes import NAME, SHARED_NAME, require_served_mode
+
+ALIAS = f"{__package__}.alias.WavefillAlias"
+WORKER = f"{__package__}.worker.WavefillWorker"
+RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+
+
+def register() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if not AttentionBackendEnum.CUSTOM.is_overridden():
+        register_backend(AttentionBackendEnum.CUSTOM, ALIAS)
+    takes_new_names = hasattr(AttentionBackendEnum, "register")
+    if takes_new_names and NAME.upper() not in AttentionBackendEnum.__members__:
+        register_backend(NAME.upper(), ALIAS)
+    # Without this hook the flag reaches the alias, which refuses it.
+    resolve = getattr(EngineArgs, "create_engine_config", None)
+    if resolve and not hasattr(resolve, "takes_wavefill"):
+        EngineArgs.create_engine_config = _taking_flag(resolve)
+
+
+def _taking_flag(resolve: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(resolve)
+    def create_engine_config(args: Any, *rest: Any, **options: Any) -> Any:
+        given = named, attention = args.attention_backend, args.attention_config
+        if not (_is_ours(named) or _is_ours(attention.backend)):
+            return resolve(args, *rest, **options)
+        if named and attention.backend:
+            return resolve(args, *rest, **options)  # vLLM refuses two names.
+        args.attention_backend, args.attention_config = None, copy(attention)
+        args.attention_config.backend = None
+        try:
+            return _with_our_worker(resolve(args, *rest, **options))
+        finally:
+            args.attention_backend, args.attention_config = given
+
+    create_engine_config.takes_wavefill = True  # type: ignore[attr-defined]
+    return create_engine_config
+
+
+def _is_ours(backend: Any) -> bool:
+    """It is a word or a member of vLLM's enum, or None."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    name = str(getattr(backend, "name", backend)).strip().lower()
+    return name == NAME or (name == SHARED_NAME and AttentionBackendEnum.CUSTOM.get_path() == ALIAS)
+
+
+def _with_our_worker(config: Any) -> Any:
+    from vllm import envs
+
+    from ...settings import PREFIX, SECOND_PREFIX, load_settings
+    from ..fallback import fall_back
+    from .publish import publish_status
+
+    log_as_vllm_does()
+    settings = load_settings()  # A bad one stops start-up here, before any weights load.
+    parallel = config.parallel_config
+    try:
+        sharers = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        require_served_mode(
+            worker_class=parallel.worker_cls, batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            context_parallel=sharers > 1, microbatches=parallel.use_ubatching,
+        )  # fmt: skip
+    except Unsupported as error:
+        fall_back(str(error), settings)
+    except AttributeError as error:
+        fall_back(missing_hook(error), settings)
+    else:
+        parallel.worker_cls = WORKER
+        # Ray's workers get only the variables that vLLM is told of.
+        prefixes = {*os.environ.get(RAY_PREFIXES, "").split(","), PREFIX, SECOND_PREFIX}
+        os.environ[RAY_PREFIXES] = ",".join(sorted(prefixes - {""}))
+    publish_status(ask_workers=parallel.worker_cls == WORKER)
+    return config

@@ -1,0 +1,48 @@
+"""Adds the ranks' statuses to the HTTP server of a flagged vLLM."""
+
+import asyncio
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from ...status import RankStatus, ReplicaStatus, ServerStatus
+from ..board import board, never_fatal
+from .modes import STATUS_PATH
+
+ROUTERS = "vllm.entrypoints.serve", "register_vllm_serve_api_routers"
+
+
+@cache
+@never_fatal()
+def publish_status(ask_workers: bool) -> None:
+    """vLLM resolves its arguments before it builds its application."""
+    module, name = import_module(ROUTERS[0]), ROUTERS[1]
+    register_stock = getattr(module, name)
+
+    async def answer(request: Request) -> JSONResponse:
+        if ask_workers:
+            replicas = await _ask_workers(request.app.state.engine_client.engine_core)
+        else:
+            replicas = [ReplicaStatus(ranks=[board.status])]
+        return JSONResponse(ServerStatus(replicas=replicas).model_dump(mode="json"))
+
+    def register(app: Any) -> None:
+        register_stock(app)
+        app.add_api_route(STATUS_PATH, answer, methods=["GET"], include_in_schema=False)
+
+    setattr(module, name, register)
+
+
+async def _ask_workers(client: Any) -> list[ReplicaStatus]:
+    """The client's public call would give only the first data-parallel replica's answer."""
+    asked = (
+        client._call_utility_async("collective_rpc", "wavefill_status", engine=engine)
+        for engine in client.core_engines
+    )
+    return [
+        ReplicaStatus(ranks=[*map(RankStatus.model_validate_json, ranks)])
+        for ranks in await asyncio.gather(*asked)
+    ]

@@ -1,0 +1,1 @@
+"""The adapter for DeepSeek-V4."""

@@ -1,0 +1,66 @@
+"""vLLM's GPU worker, which hands the loaded model's decode to our kernels, or says why not."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import vllm
+from vllm.v1.worker.gpu_worker import Worker
+
+from ...errors import Unsupported
+from ...log import warn_once
+from ...settings import Settings, load_settings
+from ..board import board
+from ..fallback import fall_back
+from ..report import report_start
+from . import log_as_vllm_does, missing_hook
+from .modes import DSA_UNSERVED, TESTED_RELEASES
+from .takeover import Seam, Takeover
+
+
+class WavefillWorker(Worker):  # type: ignore[misc]
+    _seams: Sequence[Seam] = ()
+
+    def load_model(self, *args: Any, **options: Any) -> None:
+        """vLLM sizes its KV cache afterwards, and so allows for our scratch."""
+        super().load_model(*args, **options)
+        log_as_vllm_does()
+        started, settings = time.monotonic(), load_settings()
+        try:
+            decoder, served, self._seams = self._take_over(settings)
+        except Unsupported as error:
+            fall_back(str(error), settings)
+        except (ImportError, AttributeError) as error:
+            fall_back(missing_hook(error), settings)
+        else:
+            if vllm.__version__ not in TESTED_RELEASES:
+                warn_once(f"vLLM {vllm.__version__} is untested, but has the hooks that we need")
+            seconds = time.monotonic() - started
+            report_start(f"vLLM {vllm.__version__}", decoder, served, settings, seconds)
+
+    def compile_or_warm_up_model(self, *args: Any, **options: Any) -> Any:
+        """A model may decode by a path of its own, which would leave us off without a word."""
+        result = super().compile_or_warm_up_model(*args, **options)
+        missed = sum(not seam.reached for seam in self._seams)
+        if missed and self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+            layers = f"{missed} of {len(self._seams)} attention layers"
+            fall_back(f"vLLM's graphs decode {layers} without calling us", load_settings())
+        return result
+
+    def wavefill_status(self) -> str:
+        return board.status.model_copy(update={"rank": self.rank}).model_dump_json()
+
+    def _take_over(self, settings: Settings) -> Takeover:
+        """Each adapter imports parts of vLLM that the other's models need not have."""
+        model = self.vllm_config.model_config.hf_text_config
+        if model.model_type == "deepseek_v4":
+            from .v4.build import take_over_v4
+
+            return take_over_v4(self.get_model(), self.vllm_config, self.device, settings)
+        if model.model_type.startswith("deepseek_v4"):
+            raise Unsupported(f"{model.model_type} is not served")
+        if getattr(model, "index_topk", None):
+            raise Unsupported(DSA_UNSERVED)
+        from .dense.build import take_over_dense
+
+        return take_over_dense(self.vllm_config, self.device, settings)

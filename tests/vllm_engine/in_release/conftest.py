@@ -1,0 +1,41 @@
+from functools import cache
+
+import pytest
+
+from sglang_wavefill.decode import decoder as sparse
+from sglang_wavefill.decode.dense import decoder as dense
+from sglang_wavefill.engines import report
+from sglang_wavefill.engines.board import Board, board
+from sglang_wavefill.kernels.primitives import INTERPRETED
+
+NAME = report.logger.name
+if INTERPRETED:
+    from . import cpu_platform
+
+    cpu_platform.install()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def check_each_kernel_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dense, "check_kind", cache(dense.check_kind))
+        checked = cache(sparse.check_variants)
+        patch.setattr(sparse, "check_variants", lambda each, **how: checked(tuple(each), **how))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_status(monkeypatch):
+    monkeypatch.setattr(board, "status", Board().status)
+    monkeypatch.setattr(report, "is_measured", lambda _: True)
+    if INTERPRETED:  # It runs CTAs one by one, and they fill the card.
+        monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
+
+
+@pytest.fixture
+def wavefill_log(caplog):
+    """A function that gives our lines so far."""
+    report.logger.addHandler(caplog.handler)
+    # vLLM's logger may pass a record on to the same handler.
+    yield lambda: [r.getMessage() for r in dict.fromkeys(caplog.records) if r.name == NAME]
+    report.logger.removeHandler(caplog.handler)

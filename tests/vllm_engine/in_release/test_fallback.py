@@ -1,0 +1,128 @@
+"""What we do not serve stays stock with one line that says why, or under STRICT stops start-up."""
+
+import pytest
+import torch
+from vllm.model_executor.layers.attention import Attention
+
+from sglang_wavefill.decode.dense import check, decoder
+from sglang_wavefill.engines.board import board
+from sglang_wavefill.engines.vllm.dense import layers
+from sglang_wavefill.errors import Unsupported
+from tests.helpers import assert_matches
+
+from . import dense_engine as dense
+from . import engine
+
+
+class SpecialAttention(Attention):
+    pass
+
+
+def with_flags(*flags, **options):
+    return lambda folder, _: dense.gqa_server(folder, *flags, **options)
+
+
+def batch_invariant(folder, patch):
+    patch.setenv("VLLM_BATCH_INVARIANT", "1")
+    return dense.gqa_server(folder)
+
+
+def unknown_backend(folder, patch):
+    patch.setattr(layers, "EXTENDED", ())
+    return dense.gqa_server(folder)
+
+
+def faster_stock(folder, patch):
+    patch.setattr("sglang_wavefill.engines.vllm.dense.build.TRITON", ())
+    return dense.gqa_server(folder, layers=[{"num_heads": 64, "num_kv_heads": 1}])
+
+
+def wrong_kernel(folder, patch):
+    real = check.run_poisoned
+    patch.setattr(decoder, "check_kind", check.check_kind)
+    patch.setattr(check, "run_poisoned", lambda *arguments: real(*arguments) * 1.02)
+    return dense.gqa_server(folder)
+
+
+def wrong_lists(folder, patch):
+    real = check.launch_page_packing
+    patch.setattr(check, "launch_page_packing", lambda t, n, w, *rest: real(t, n, w - 1, *rest))
+    return dense.gqa_server(folder)
+
+
+def another_model(**changes):
+    def start(folder, _):
+        config = engine.resolve(folder, engine.LLAMA | changes, *engine.FLAG)
+        return engine.Server(config, lambda _: [])
+
+    return start
+
+
+def lacking_a_hook(folder, patch):
+    patch.setattr(layers, "AttentionType", object())
+    return dense.gqa_server(folder)
+
+
+NGRAM = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}'
+OBSTACLES = {
+    "VLLM_BATCH_INVARIANT": batch_invariant,
+    "we extend only its GPU worker": with_flags("--worker-cls", f"{__name__}.OtherWorker"),
+    "speculative decoding of a dense model": with_flags("--speculative-config", NGRAM),
+    "runs in torch.float32": with_flags("--dtype", "float32"),
+    "KV cache in fp8_per_token_head": with_flags("--kv-cache-dtype", "fp8_per_token_head"),
+    "lower --max-num-seqs": with_flags(
+        "--max-model-len", "1M", "--max-num-seqs", "2048", "--max-num-batched-tokens", "2048"
+    ),
+    "layers with ALiBi": with_flags(layers=[{}, {"alibi_slopes": [0.5] * dense.HEADS}]),
+    "shape that we lack": with_flags(layers=[{"head_size": 72}]),
+    "SpecialAttention layers": with_flags(kind=SpecialAttention),
+    "which we do not extend": unknown_backend,
+    "64 query heads to a KV head": faster_stock,
+    "failed the start-up check: relative error": wrong_kernel,
+    "packs index lists failed the start-up check": wrong_lists,
+    "DSA is served in SGLang only": another_model(index_topk=2_048),
+    "no attention layer that decodes": another_model(),
+    "lacks a hook": lacking_a_hook,
+}
+
+
+class OtherWorker(engine.Worker):
+    pass
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_stock_stays_with_one_line_that_says_why(tmp_path, monkeypatch, wavefill_log, reason):
+    server = OBSTACLES[reason](tmp_path, monkeypatch)
+    (line,) = wavefill_log()
+    assert line.startswith("wavefill: keeping stock attention: ") and reason in line
+    assert reason in board.status.problem
+    for layer in server.layers:
+        assert "Wavefill" not in type(layer.impl).__name__ + layer.attn_backend.__name__
+
+
+@pytest.mark.parametrize("reason", ["VLLM_BATCH_INVARIANT", "layers with ALiBi"])
+def test_strict_stops_start_up_instead(tmp_path, monkeypatch, reason):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(Unsupported, match=f"STRICT forbids.*{reason}"):
+        OBSTACLES[reason](tmp_path, monkeypatch)
+
+
+def test_a_call_that_we_cannot_serve_gets_stocks_answer(tmp_path, monkeypatch, wavefill_log):
+    server = dense.fill_caches(dense.gqa_server(tmp_path, "--dtype", "float16"))
+    monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)
+    layer, batch, inputs = server.layers[0], server.batch([20]), dense.gqa_inputs(server, 1)
+    with server.running(batch):
+        out = layer(*inputs)
+    reference = dense.gqa_reference(layer, batch, inputs[0].view(1, dense.HEADS, -1))
+    assert_matches(out.view_as(reference), reference)
+    assert "a decode call cannot be served" in wavefill_log()[-1]
+    assert board.status.state == "stock"
+
+
+def test_a_layer_whose_pages_lie_otherwise_is_not_read_by_anothers_lists(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    server = dense.fill_caches(dense.gqa_server(tmp_path))
+    layer = server.layers[0]
+    layer.kv_cache = torch.empty_like(layer.kv_cache, memory_format=torch.contiguous_format)
+    with server.running(server.batch([20])), pytest.raises(Unsupported, match="with strides"):
+        layer(*dense.gqa_inputs(server, 1))

@@ -1,0 +1,115 @@
+"""Decode through vLLM's own V4 layers, which take no backend from its registry."""
+
+import pytest
+import torch
+from vllm.models.deepseek_v4.nvidia import flashinfer_sparse
+from vllm.models.deepseek_v4.nvidia.flashmla import DeepseekV4FlashMLAAttention
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils import flashinfer
+
+from sglang_wavefill.decode import decoder
+from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
+from sglang_wavefill.engines.board import board
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.planner import plan
+from sglang_wavefill.planner.routing import Route
+from tests.helpers import DEVICE, assert_matches
+
+from . import engine
+from . import v4_engine as v4
+
+# Past the window and a C128 page, one key, and a graph's padding.
+LENGTHS = [390, 1, 9, 0]
+FLASHMLA, SM120 = DeepseekV4FlashMLAAttention, flashinfer_sparse.DeepseekV4FlashInferSM120Attention
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    return engine.spy(monkeypatch, decoder, "launch_sparse")
+
+
+@pytest.fixture
+def stock_decodes(monkeypatch):
+    return engine.spy(monkeypatch, FLASHMLA, "_forward_decode", result=None)
+
+
+@pytest.mark.parametrize("kind", [FLASHMLA] if DEVICE == "cuda" else [FLASHMLA, SM120])
+def test_each_kind_of_layer_matches_the_reference(
+    tmp_path, monkeypatch, launches, wavefill_log, kind
+):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    for probe in ("has_flashinfer_sparse_mla_sm120", "has_flashinfer_sparse_mla_sm120_config"):
+        monkeypatch.setattr(flashinfer, probe, lambda *_: True, raising=False)
+    if kind is SM120:
+        monkeypatch.setattr(type(current_platform), "capability", DeviceCapability(12, 0))
+    server = v4.v4_server(tmp_path, kind=kind).allocate_caches(v4.CACHE_BYTES)
+    batch = server.batch(LENGTHS)
+    for layer in server.layers:
+        seen, q = v4.prepare(layer, batch), v4.queries(layer, len(LENGTHS))
+        assert_matches(v4.attend(server, layer, batch, q), v4.reference(layer, q, seen))
+    assert len(launches) == len(server.layers)
+
+    server.finish_warming_up()
+    active, planned = wavefill_log()
+    assert f"8 heads within {kind.__name__}" in active and "stock indexer" in active
+    assert planned.startswith("wavefill plan, batch 4: swa")
+    assert [layer.layer for layer in board.status.plans[4]] == ["swa", "c4", "c128"]
+
+
+def test_a_mixed_batch_is_stocks(tmp_path, monkeypatch, launches, stock_decodes):
+    engine.spy(monkeypatch, FLASHMLA, "_forward_prefill", result=None)
+    server = v4.v4_server(tmp_path).allocate_caches(v4.CACHE_BYTES)
+    layer = server.layers[0]
+    v4.attend(server, layer, server.batch([30, 12], queries=[1, 5]), v4.queries(layer, 6))
+    assert (len(stock_decodes), launches, board.status.state) == (1, [], "active")
+
+
+def test_a_batch_that_the_plan_routes_to_stock_goes_there(
+    tmp_path, monkeypatch, launches, stock_decodes, wavefill_log
+):
+    server = v4.v4_server(tmp_path).allocate_caches(v4.CACHE_BYTES)
+    monkeypatch.setattr(plan, "choose_route", lambda *_: Route(False, "it is faster"))
+    batch = server.batch([5])
+    for layer in server.layers:
+        v4.attend(server, layer, batch, v4.queries(layer, 1))
+    assert (len(stock_decodes), launches) == (len(server.layers), [])
+    assert "stock" in wavefill_log()[-1]
+    assert "routes every layer to stock" in board.status.problem
+
+
+def test_graphs_that_never_reached_our_hook_are_reported(tmp_path, monkeypatch):
+    server = v4.v4_server(tmp_path)
+    server.finish_warming_up()
+    assert board.status.problem.endswith("decode 4 of 4 attention layers without calling us")
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    with pytest.raises(Unsupported, match="without calling us"):
+        server.finish_warming_up()
+
+
+def test_a_seam_with_other_arguments_is_left_alone(tmp_path, monkeypatch, wavefill_log):
+    monkeypatch.setattr(FLASHMLA, "_forward_decode", lambda self, q, cache, output: None)
+    server = v4.v4_server(tmp_path)
+    assert {type(layer) for layer in server.layers} == {FLASHMLA}
+    assert wavefill_log() == [
+        "wavefill: keeping stock attention: this vLLM's V4 `_forward_decode` takes other "
+        "arguments: ('q', 'cache', 'output')"
+    ]
+
+
+@pytest.mark.gpu
+def test_a_graph_agrees_with_flashmla_on_later_steps(tmp_path, launches):
+    server = v4.v4_server(tmp_path).allocate_caches(v4.CACHE_BYTES)
+    layer, graph = server.layers[2], torch.cuda.CUDAGraph()
+    q, batch = v4.queries(layer, 4).nan_to_num(), server.batch([1] * 4, capturing=True)
+    v4.attend(server, layer, batch, q)
+    with torch.cuda.graph(graph):
+        out = v4.attend(server, layer, batch, q)
+    batch = server.batch([engine.CONTEXT, 130, 5, 1])
+    seen = v4.prepare(layer, batch)
+    graph.replay()
+    assert_matches(out, v4.reference(layer, q, seen))
+
+    layer.__class__, ours = FLASHMLA, len(launches)
+    assert relative_error(out, v4.attend(server, layer, batch, q).double()) <= 2 * TOLERANCE
+    assert len(launches) == ours == 2
