@@ -28,7 +28,7 @@ def options(monkeypatch, tmp_path):
 
     def parse(words):
         monkeypatch.setattr(sys, "argv", f"x {words} --work {tmp_path} --save out".split())
-        return parse_options("", timed=True)
+        return parse_options("", timed=True, vllm=True)
 
     return parse
 
@@ -37,6 +37,7 @@ def options(monkeypatch, tmp_path):
 def start(monkeypatch, options):
     """A `Server` whose process is a line of Python."""
     import server
+    from vllm_server import VllmServer
 
     def run(words, program="pass", ours=False, **shape):
         def launch(command, **how):
@@ -46,7 +47,8 @@ def start(monkeypatch, options):
         launched = {}
         monkeypatch.setattr(subprocess, "Popen", launch)
         monkeypatch.setattr(server.signal, "signal", lambda *_: None)
-        arm = server.Server(options(words), "arm", ours=ours, batches=[4], tokens=4_096, **shape)
+        kind = VllmServer if "vllm" in words else server.Server
+        arm = kind(options(words), "arm", ours=ours, batches=[4], tokens=4_096, **shape)
         return arm, SimpleNamespace(**launched)
 
     popen = subprocess.Popen
@@ -195,7 +197,7 @@ def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, w
 
     args = options(words)
     args.save = tmp_path / "out.json"
-    monkeypatch.setattr(logprobs, "parse_options", lambda _: args)
+    monkeypatch.setattr(logprobs, "parse_options", lambda _, **__: args)
     monkeypatch.setattr(logprobs, "Server", server)
     monkeypatch.setattr(logprobs, "decode", decode)
     monkeypatch.setattr(logprobs, "step_gaps", lambda ours, theirs: [abs(ours - theirs)])
@@ -254,3 +256,12 @@ def test_filled_caches_hold_keys_of_unit_scale():
         float(bf16.std()),
     ]
     assert stds == pytest.approx([1] * 5, abs=0.1)
+
+
+def test_vllms_arms_differ_only_in_the_flag(start):
+    words = "--engine vllm --model deepseek-v2-lite --stock TRITON_MLA"
+    (stock, launched), (ours, _) = start(words), start(words, ours=True)
+    with stock, ours:
+        assert launched.command.startswith("vllm serve ")
+        assert "-ac.backend_per_kind.mla_attention=TRITON_MLA" in stock.flags
+        assert ours.flags == f"--attention-backend CUSTOM {stock.flags}"

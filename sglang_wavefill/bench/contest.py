@@ -15,7 +15,7 @@ from ..settings import Settings
 from . import stand_ins
 from .read_floor import read_all
 from .results import OURS, READ_FLOOR, Timed
-from .timing import LAYERS, Call, Timer, copies_for, current_device
+from .timing import LAYERS, Call, Timer, copies_for, current_device, settle_driver
 
 FIXED_TARGETS = (256, 512)
 RESOLUTION_US = 0.01
@@ -49,6 +49,7 @@ class Contest:
         self.device = current_device()
         self.gpu, self.pins = describe_gpu(self.device, settings.sm_count), settings.pins
         if confine:
+            settle_driver()  # Its streams are not the green context's.
             self.gpu = stand_ins.confine(self.gpu, self.device, confine)
         self.rivals = list(rivals)
         self.skipped: dict[str, str] = {}

@@ -4,6 +4,7 @@ import gc
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import torch
 
@@ -24,6 +25,20 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+@cache
+def settle_driver() -> None:
+    """Until a process has used many streams, the driver's launches are faster, and unevenly so.
+
+    Its first graphs gain 0.35 us a kernel and dependent launches 0.7, which would favour ours.
+    """
+    cell = torch.zeros(1, device="cuda")
+    for _ in range(SETTLING_STREAMS):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            cell.add_(0)
+    torch.cuda.synchronize()
+
+
 @contextmanager
 def _without_collection() -> Iterator[None]:
     """To free another graph would break a capture."""
@@ -38,10 +53,11 @@ class Timer:
     """A tiny kernel stands between calls, so that none overlap. Its time is subtracted."""
 
     def __init__(self) -> None:
+        settle_driver()
         self._evictor = torch.ones(EVICTOR_BYTES // 4, dtype=torch.int32, device="cuda")
         self._separator = torch.zeros(1, device="cuda")
         stream = torch.cuda.current_stream()  # The default one cannot be captured.
-        self._stream = self._settled_stream() if stream == torch.cuda.default_stream() else stream
+        self._stream = torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream
         self._last_graph: torch.cuda.CUDAGraph | None = None
         idle = [lambda: None] * LAYERS
         self._idle_ms = statistics.median(self._replay_ms(idle) for _ in range(REPLAYS))
@@ -49,17 +65,6 @@ class Timer:
     def microseconds(self, layers: Sequence[Call]) -> float:
         """The median time of one call. Each of the `LAYERS` calls must find its pages cold."""
         return (self._replay_ms(layers) - self._idle_ms) * 1e3 / LAYERS
-
-    def _settled_stream(self) -> torch.cuda.Stream:
-        """Until a process has used many streams, the driver's launches are faster, and unevenly so.
-
-        Its first graphs gain 0.35 us a kernel and dependent launches 0.7, which would favour ours.
-        """
-        for _ in range(SETTLING_STREAMS):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                self._separator.add_(0)
-            torch.cuda.synchronize()
-        return torch.cuda.Stream()
 
     def _replay_ms(self, layers: Sequence[Call]) -> float:
         self._separator.add_(1)

@@ -11,6 +11,7 @@ import triton
 from sglang_wavefill.decode.dense.kind import cutting_of, launch_of
 from sglang_wavefill.decode.dense.synthetic import random_call
 from sglang_wavefill.kernels.balanced.schedule import launch_schedule, table_size
+from sglang_wavefill.kernels.block_table import Paging, launch_page_packing
 from sglang_wavefill.kernels.dense.launch import launch_dense
 from sglang_wavefill.kernels.token_table import launch_packing
 from sglang_wavefill.planner.dense.plan import plan_dense
@@ -61,7 +62,8 @@ def main(capability, extent):
     ints = torch.zeros(4, 4, dtype=torch.int32)
     lists = ints[0], ints[0], ints[0].long()
     packing = launch_packing(ints, ints[0], ints[0], 9, ints[0], *lists, compile_only=True)
-    kernels += map(describe, packing)
+    paged = launch_page_packing(ints, ints[0], 9, Paging(16, 16, 1), *lists[:2], compile_only=True)
+    kernels += map(describe, (*packing, *paged))
 
     usual = compile_only(gpu, SAMPLE[0])[1]
     others = (compile_only(gpu, SAMPLE[0], lengths)[1] for lengths in ([15], [1] * 16, [3] * 300))

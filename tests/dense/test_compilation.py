@@ -29,7 +29,7 @@ def test_every_variant_compiles_and_fits(triton, capability, extent):
     report = json.loads(done.stdout)
     assert report["one_binary"], "a batch caused a compile that the start-up check would not see"
     names = {kernel["name"] for kernel in report["kernels"]}
-    assert len(names - {"dense_wide"}) == 6 and ("dense_wide" in names) == (capability == 90)
+    assert len(names - {"dense_wide"}) == 7 and ("dense_wide" in names) == (capability == 90)
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
         # The merge may read early: it starts only after the attention kernel's wait.

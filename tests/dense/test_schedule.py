@@ -16,6 +16,7 @@ from sglang_wavefill.kernels.balanced.schedule import (
     launch_schedule,
     table_size,
 )
+from sglang_wavefill.kernels.block_table import Paging, launch_page_packing
 from sglang_wavefill.kernels.token_table import launch_packing
 from sglang_wavefill.planner.dense import plan
 from tests.helpers import DEVICE, ints
@@ -112,6 +113,34 @@ def test_packing_lists_each_requests_last_slots(window, translated):
     assert [indices[a:b].tolist() for a, b in pairwise(indptr.tolist())] == wanted
     assert newest.tolist() == [listed[-1] if listed else 0 for listed in wanted]
     assert (indices[indptr[-1] :] == -1).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_page_packing_lists_each_requests_last_slots(seed):
+    draw = random.Random(seed)
+    size, window = draw.choice([1, 16, 48, 64]), draw.choice([0, 0, 3, 128, 2_100])
+    paging = Paging(
+        size, page_stride=size * 3 + draw.randrange(9), token_stride=draw.choice([1, 3])
+    )
+    lengths = [4_200, 0, 1, *(draw.randrange(300) for _ in range(3)), 0]
+    table = torch.randperm(7 * 4_300, device=DEVICE).int().view(7, -1)[:, : -(-4_200 // size)]
+    indptr, indices = ints([-2] * 8), ints([-2] * 5_200)
+    launch_page_packing(table, ints(lengths), window, paging, indptr, indices)
+
+    wanted = [
+        [row[p // size] * paging.page_stride + p % size * paging.token_stride for p in range(n)]
+        for row, n in zip(table.tolist(), lengths, strict=True)
+    ]
+    listed = [indices[a:b].tolist() for a, b in pairwise(indptr.tolist())]
+    assert listed == [slots[-window:] for slots in wanted]
+    assert (indices[indptr[-1] :] == -2).all()
+
+
+def test_page_packing_stays_within_the_table_and_the_lists():
+    indptr, guarded = ints([0] * 3), ints([-2] * 9)
+    table = ints([[5, -1, 9], [7, 7, 9]])[:, :2]
+    launch_page_packing(table, ints([6, 4]), 0, Paging(2, 2, 1), indptr, guarded[:7])
+    assert guarded.tolist() == [10, 11, -1, -1, -1, -1, 14, -2, -2]
 
 
 @pytest.mark.parametrize("grain", [FINE, COARSE])

@@ -28,7 +28,7 @@ def choose_dense_route(
     if widest.queries <= tiling_for(widest, gpu.architecture).block_h:
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
-        return Route(True, "faster than SGLang's Triton backend on an H100")
+        return Route(True, "faster than the Triton backend on an H100")
     if widest.tokens > 1:
         return Route(False, f"with {heads}, we would read each key more than once")
     return Route(False, f"with {heads}, FlashAttention 3 can be faster on an H100")

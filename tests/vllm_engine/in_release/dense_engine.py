@@ -25,6 +25,10 @@ def within(backend):
     return [f"-ac.backend_per_kind.{kind}={backend}" for kind in kinds]
 
 
+# A stock kernel that is right in the interpreter too, whose bf16 products are wrong.
+EXACT_STOCK = *within("TRITON_ATTN"), "--dtype", "float16"
+
+
 def gqa_server(folder, *flags, layers=({}, {}), kind=Attention):
     """`layers` holds each one's further arguments."""
 

@@ -108,7 +108,7 @@ def test_strict_stops_start_up_instead(tmp_path, monkeypatch, reason):
 
 
 def test_a_call_that_we_cannot_serve_gets_stocks_answer(tmp_path, monkeypatch, wavefill_log):
-    server = dense.fill_caches(dense.gqa_server(tmp_path, "--dtype", "float16"))
+    server = dense.fill_caches(dense.gqa_server(tmp_path, *dense.EXACT_STOCK))
     monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)
     layer, batch, inputs = server.layers[0], server.batch([20]), dense.gqa_inputs(server, 1)
     with server.running(batch):
