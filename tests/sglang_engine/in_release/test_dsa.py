@@ -168,6 +168,9 @@ CAUSES = {
     r"dimensions are \(512, 0\)": on_the_backend(qk_rope_head_dim=0),
     "--dsa-decode-backend trtllm": on_the_backend(dsa_decode_impl="trtllm"),
     "pooled indexer": on_the_backend(dsa_index_kpool=4),
+    "deterministic": lambda r, p: p.setattr(
+        r, "server_args", engine.overriding(r.server_args, enable_deterministic_inference=True)
+    ),
     "UE8M0": on_the_backend(kv_scale_ue8m0=True),
     "unfused top-k": on_the_backend(dsa_topk_backend=DSATopKBackend.FLASHINFER),
     "decode context parallelism": with_context_parallel_decode,
