@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .decode.dense.functions import gqa_decode, mla_decode
     from .decode.indexer.function import indexer_logits
-    from .decode.sparse import sparse_decode
+    from .decode.sparse.function import sparse_decode
     from .kernels.sparse.cache import SparseCache
     from .planner.occupancy import waves
 
@@ -21,7 +21,7 @@ _HOMES = {
     "gqa_decode": ".decode.dense.functions",
     "indexer_logits": ".decode.indexer.function",
     "mla_decode": ".decode.dense.functions",
-    "sparse_decode": ".decode.sparse",
+    "sparse_decode": ".decode.sparse.function",
     "waves": ".planner.occupancy",
 }
 

@@ -11,10 +11,11 @@ import torch
 
 from sglang_wavefill import SparseCache
 from sglang_wavefill.decode import verdict
-from sglang_wavefill.decode.decoder import SparseDecoder
 from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.launches import launch_of
-from sglang_wavefill.decode.synthetic import POISON, SM_SCALE, ListShape, random_problem
+from sglang_wavefill.decode.poison import POISON
+from sglang_wavefill.decode.sparse.decoder import SparseDecoder
+from sglang_wavefill.decode.sparse.launches import launch_of
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
 from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.kernels.sparse import dsa_layout, v4_layout

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode import check, verdict
-from sglang_wavefill.decode.decoder import SparseDecoder
-from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.decode import verdict
+from sglang_wavefill.decode.sparse import check
+from sglang_wavefill.decode.sparse.decoder import SparseDecoder
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.grid import Cut

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_wavefill.decode.synthetic import SM_SCALE, ListShape, random_problem
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
 from sglang_wavefill.kernels.dense.call import DenseCall
 from sglang_wavefill.kernels.sparse.cache import SparseCache
 from tests.helpers import ROOT, assert_matches

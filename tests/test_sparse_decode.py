@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.decode import sparse
-from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.decode.sparse import function
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.planner.grid import Cut
 from tests.helpers import assert_matches, problem_of, run_python
 
@@ -52,8 +52,8 @@ def test_out_may_interleave_its_requests_and_heads():
 
 
 def test_a_balanced_call_makes_its_own_schedule(monkeypatch):
-    real, cut = sparse.cheapest_grid, Cut(parts=5)
-    monkeypatch.setattr(sparse, "cheapest_grid", lambda *a, **k: replace(real(*a, **k), cut=cut))
+    real, cut = function.cheapest_grid, Cut(parts=5)
+    monkeypatch.setattr(function, "cheapest_grid", lambda *a, **k: replace(real(*a, **k), cut=cut))
     problem = problem_of((9, 0, 9), (300, 0, 1))
     assert_matches(decode(problem, q=problem.q.float()), problem.reference())
 
@@ -129,7 +129,7 @@ def test_a_bad_argument_is_named(name, changes):
 def test_cpu_tensors_need_the_interpreter():
     code = (
         "from sglang_wavefill import sparse_decode\n"
-        "from sglang_wavefill.decode.synthetic import *\n"
+        "from sglang_wavefill.decode.sparse.synthetic import *\n"
         "p = random_problem(2, [ListShape(4, 8, [3])], 'cpu')\n"
         "sparse_decode(p.q, p.caches, sm_scale=1.0)"
     )

@@ -55,7 +55,7 @@ def register() -> None:
         "audit": [(f"{DENSE}.backend.WavefillDecode.forward_decode", "AROUND", audit)],
         "exact": [(f"{DSA_BACKEND}.{name}", "AROUND", hook) for name, hook in EXACT.items()],
         "break": [
-            ("sglang_wavefill.decode.decoder.SparseDecoder.decode", "BEFORE", skip_keys),
+            ("sglang_wavefill.decode.sparse.decoder.SparseDecoder.decode", "BEFORE", skip_keys),
             ("sglang_wavefill.decode.dense.decoder.DenseDecoder.decode", "BEFORE", misread_keys),
         ],
         "invert": [("sglang_wavefill.decode.indexer.scorer.Scorer.logits", "AFTER", invert)],
@@ -78,8 +78,8 @@ def register_in_vllm() -> None:
             # V4 derives these as it reads a checkpoint, and dummy weights skip that.
             getattr(model.model, "finalize_mhc_broadcast_weights", lambda: None)()
         if "break" in wanted:
-            from sglang_wavefill.decode.decoder import SparseDecoder
             from sglang_wavefill.decode.dense.decoder import DenseDecoder
+            from sglang_wavefill.decode.sparse.decoder import SparseDecoder
 
             SparseDecoder.decode = before(SparseDecoder.decode, skip_keys)
             DenseDecoder.decode = before(DenseDecoder.decode, misread_keys)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..decode.synthetic import SM_SCALE, Problem
+from ..decode.sparse.synthetic import SM_SCALE, Problem
 from ..errors import Unsupported
 from ..kernels.dense.call import latent_and_rope
 from ..kernels.sparse.cache import SparseCache

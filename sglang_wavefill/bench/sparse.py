@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from ..decode.decoder import SparseDecoder
+from ..decode.sparse.decoder import SparseDecoder
 from ..planner.candidates import candidate_grids
 from ..planner.grid import Grid
 from ..planner.layers import DSA_RATIO, LAYER_KINDS, Layer

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from ..decode.decoder import SparseDecoder
-from ..decode.synthetic import SM_SCALE, ListShape, Problem, random_problem
+from ..decode.sparse.decoder import SparseDecoder
+from ..decode.sparse.synthetic import SM_SCALE, ListShape, Problem, random_problem
 from ..decode.verdict import relative_error
 from ..planner.grid import Grid
 from ..planner.layers import DSA_RATIO, TOKEN_BYTES, Contexts, Layer

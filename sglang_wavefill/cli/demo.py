@@ -84,8 +84,8 @@ def _show(name: str, command: ModuleType, options: str) -> None:
 
 def _interpret() -> None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined, just below.
-    from ..decode.sparse import sparse_decode
-    from ..decode.synthetic import SM_SCALE, ListShape, random_problem
+    from ..decode.sparse.function import sparse_decode
+    from ..decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
     from ..decode.verdict import TOLERANCE, relative_error
 
     print("\nA C4 layer at 16 heads, in Triton's interpreter: requests of 640, 46 and 0 keys.")

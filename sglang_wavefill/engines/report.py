@@ -8,8 +8,8 @@ import torch
 import triton
 
 from .. import __version__
-from ..decode.decoder import SparseDecoder
 from ..decode.dense.decoder import DenseDecoder
+from ..decode.sparse.decoder import SparseDecoder
 from ..log import logger, warn_once
 from ..planner.dense.layers import DenseLayer
 from ..planner.devices import Gpu

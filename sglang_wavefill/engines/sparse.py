@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..decode.decoder import SparseDecoder
+from ..decode.sparse.decoder import SparseDecoder
 from ..errors import Unsupported
 from ..kernels.sparse.cache import SparseCache
 from ..log import warn_once

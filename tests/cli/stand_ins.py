@@ -13,9 +13,9 @@ from sglang_wavefill.bench import contest
 from sglang_wavefill.bench.rivals import OPS
 from sglang_wavefill.cli import tune
 from sglang_wavefill.cli.bench import common
-from sglang_wavefill.decode import decoder
 from sglang_wavefill.decode.dense import decoder as dense_decoder
 from sglang_wavefill.decode.indexer import scorer
+from sglang_wavefill.decode.sparse import decoder
 from sglang_wavefill.kernels.indexer.call import IndexerCall
 from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.kernels.sparse.reference import sparse_decode_reference

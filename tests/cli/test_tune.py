@@ -8,8 +8,8 @@ import torch
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench import rivals
-from sglang_wavefill.decode import decoder
-from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.decode.sparse import decoder
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.tables.table import read_table
 from tests.helpers import run_python

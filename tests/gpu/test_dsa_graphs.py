@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from sglang_wavefill.decode.decoder import SparseDecoder
 from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.decode.sparse.decoder import SparseDecoder
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.planner.layers import dsa_layer
 from sglang_wavefill.planner.pins import NO_PINS
 from tests.helpers import assert_matches, each_cut, ints

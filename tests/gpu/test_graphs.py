@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.decode.synthetic import SM_SCALE, Problem
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, Problem
 from sglang_wavefill.planner.grid import Cut
 from tests.helpers import (
     CUTS,

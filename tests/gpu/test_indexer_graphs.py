@@ -10,7 +10,8 @@ import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.indexer.check import launch_of, run_poisoned
+from sglang_wavefill.decode.indexer.check import run_poisoned
+from sglang_wavefill.decode.indexer.launches import launch_of
 from sglang_wavefill.decode.indexer.scorer import Scorer
 from sglang_wavefill.decode.verdict import TOLERANCE
 from sglang_wavefill.kernels.indexer.reference import indexer_reference

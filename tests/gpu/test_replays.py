@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.planner.grid import Cut
 from tests.helpers import SPARSE_KERNELS, assert_matches, ints, launch_for, problem_of

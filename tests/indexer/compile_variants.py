@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from sglang_wavefill.decode.indexer.check import launch_of
+from sglang_wavefill.decode.indexer.launches import launch_of
 from sglang_wavefill.decode.indexer.synthetic import random_call
 from sglang_wavefill.kernels.indexer.launch import launch_indexer
 from sglang_wavefill.planner.devices import GPUS

@@ -10,7 +10,8 @@ import torch
 from sglang_wavefill import indexer_logits
 from sglang_wavefill.bench.indexer.results import TIE
 from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.indexer.check import comparable, launch_of, run_poisoned
+from sglang_wavefill.decode.indexer.check import comparable, run_poisoned
+from sglang_wavefill.decode.indexer.launches import launch_of
 from sglang_wavefill.decode.indexer.synthetic import random_call
 from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.kernels.primitives import INTERPRETED

@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_wavefill.decode.launches import launch_of
-from sglang_wavefill.decode.synthetic import ListShape, random_problem
+from sglang_wavefill.decode.sparse.launches import launch_of
+from sglang_wavefill.decode.sparse.synthetic import ListShape, random_problem
 from sglang_wavefill.kernels.sparse.launch import (
     MERGE_CHUNKS,
     launch_balance,

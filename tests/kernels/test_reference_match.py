@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sglang_wavefill.decode.synthetic import SM_SCALE
+from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.kernels.sparse.paging import page_divider
 from sglang_wavefill.kernels.sparse.reference import sparse_decode_reference
 from sglang_wavefill.kernels.sparse.v4_layout import read_tokens

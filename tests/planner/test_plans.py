@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_wavefill.decode.launches import launch_of
+from sglang_wavefill.decode.sparse.launches import launch_of
 from sglang_wavefill.planner.candidates import candidate_grids
 from sglang_wavefill.planner.cost import price
 from sglang_wavefill.planner.devices import GPUS

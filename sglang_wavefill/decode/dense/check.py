@@ -18,6 +18,7 @@ from ...planner.dense.plan import DensePlan, most_parts, plan_dense
 from ...planner.devices import Gpu
 from ...planner.pins import Pins
 from ..compile_cache import discard_damaged_entries
+from ..poison import POISON
 from ..verdict import require_match, running
 from .kind import Kind, cutting_of, launch_of
 from .synthetic import moved, random_call
@@ -87,7 +88,7 @@ def run_poisoned(call: DenseCall, plan: DensePlan, tuned: bool) -> Tensor:
     """One exact launch, with NaN wherever a kernel could read what it has not written."""
     out = call.q.new_full(call.out_shape, math.nan)
     table = call.q.new_full((table_size(call.batch),), -1, dtype=torch.int32)
-    scratch = call.q.new_full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
+    scratch = call.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
     launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan))
     launch_dense(call, out, table, scratch, launch_of(plan, tuned))
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.dense.call import DenseCall, latent_and_rope
 from ...planner.occupancy import ceil_div
-from ..synthetic import POISON
+from ..poison import POISON
 from .kind import Kind
 
 # Low enough to bend the logits of random data.

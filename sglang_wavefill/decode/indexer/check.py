@@ -10,24 +10,15 @@ from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import IndexerLaunch, launch_indexer
 from ...kernels.indexer.reference import indexer_reference
 from ...kernels.indexer.schedule import LANES
-from ...kernels.primitives import INTERPRETED
-from ...planner.devices import SM90
-from ...planner.indexer import STAGES, IndexerPlan
+from ...planner.indexer import IndexerPlan
 from ..compile_cache import discard_damaged_entries
 from ..verdict import require_match, running
+from .launches import launch_of
 from .synthetic import random_call
 
 # Several blocks, an empty row, a few keys, a whole page, a ragged one, and padding. No draft token
 # is left a lone key: its heads may nearly cancel, and rounding would then look like a fault.
 _LENGTHS = (700, 0, 25, 64, 150, 0)
-
-
-def launch_of(plan: IndexerPlan) -> IndexerLaunch:
-    indexer, tiling, sm = plan.indexer, plan.tiling, plan.gpu.architecture
-    return IndexerLaunch(
-        not INTERPRETED, plan.parts, tiling.key_block, tiling.warps, STAGES, indexer.block_h,
-        indexer.tokens_at_once, tiling.max_registers(sm), wgmma=sm == SM90,
-    )  # fmt: skip
 
 
 def check_plan(plan: IndexerPlan, device: torch.device) -> float:

@@ -10,7 +10,7 @@ from ...planner.pins import Pins
 from ..compile_cache import discard_damaged_entries
 from ..expect import expect_gpu, expect_tensor
 from .arguments import validate_indexer
-from .check import launch_of
+from .launches import launch_of
 
 
 def indexer_logits(

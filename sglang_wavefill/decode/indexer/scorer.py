@@ -16,7 +16,8 @@ from ...planner.occupancy import ceil_div
 from ...planner.pins import Pins
 from ...planner.tables.shelf import Shelf
 from .arguments import validate_indexer
-from .check import check_plan, launch_of
+from .check import check_plan
+from .launches import launch_of
 
 # As DeepGEMM pads its rows, which top-k kernels rely on for their wide loads.
 ROW_GRAIN = 256

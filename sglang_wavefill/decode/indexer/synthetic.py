@@ -8,7 +8,7 @@ import torch
 from ...kernels.indexer.call import DIM, PAGE_BYTES, PAGE_KEYS, SCALES_AT, IndexerCall
 from ...planner.indexer import Indexer
 from ...planner.occupancy import ceil_div
-from ..synthetic import POISON
+from ..poison import POISON
 
 
 def random_call(

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ...decode.decoder import SparseDecoder
 from ...decode.dense.decoder import DenseDecoder
+from ...decode.sparse.decoder import SparseDecoder
 from ..report import Served
 
 

@@ -6,10 +6,10 @@ from types import ModuleType
 
 import torch
 
-from sglang_wavefill.decode import decoder
-from sglang_wavefill.decode.check import check_variants
 from sglang_wavefill.decode.indexer import scorer
 from sglang_wavefill.decode.indexer.check import check_plan
+from sglang_wavefill.decode.sparse import decoder
+from sglang_wavefill.decode.sparse.check import check_variants
 from sglang_wavefill.engines import report
 from sglang_wavefill.engines.board import Board, board
 from sglang_wavefill.planner.devices import GPUS

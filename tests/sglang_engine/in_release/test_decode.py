@@ -11,8 +11,8 @@ import triton
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.decode import decoder
-from sglang_wavefill.decode.synthetic import Problem
+from sglang_wavefill.decode.sparse import decoder
+from sglang_wavefill.decode.sparse.synthetic import Problem
 from sglang_wavefill.decode.verdict import relative_error
 from sglang_wavefill.engines.sglang.sparse import build
 from sglang_wavefill.engines.sglang.v4 import backend

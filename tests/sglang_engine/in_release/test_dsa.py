@@ -11,8 +11,8 @@ from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 
 from sglang_wavefill.cli.main import main
-from sglang_wavefill.decode import decoder
 from sglang_wavefill.decode.indexer.scorer import Scorer
+from sglang_wavefill.decode.sparse import decoder
 from sglang_wavefill.decode.verdict import relative_error
 from sglang_wavefill.engines.board import board
 from sglang_wavefill.engines.sglang import modes, plugin

@@ -8,7 +8,8 @@ import sglang
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
-from sglang_wavefill.decode import check, decoder, device
+from sglang_wavefill.decode import device
+from sglang_wavefill.decode.sparse import check, decoder
 from sglang_wavefill.engines.sglang import plugin
 from sglang_wavefill.engines.sglang.v4 import releases
 from sglang_wavefill.errors import Unsupported

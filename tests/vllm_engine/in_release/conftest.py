@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from sglang_wavefill.decode import decoder as sparse
 from sglang_wavefill.decode.dense import decoder as dense
+from sglang_wavefill.decode.sparse import decoder as sparse
 from sglang_wavefill.engines import report
 from sglang_wavefill.engines.board import Board, board
 from sglang_wavefill.kernels.primitives import INTERPRETED

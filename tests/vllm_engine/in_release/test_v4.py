@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils import flashinfer
 
-from sglang_wavefill.decode import decoder
+from sglang_wavefill.decode.sparse import decoder
 from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
 from sglang_wavefill.engines.board import board
 from sglang_wavefill.errors import Unsupported

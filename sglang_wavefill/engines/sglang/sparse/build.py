@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from ....decode.decoder import SparseDecoder
 from ....decode.device import describe_gpu
 from ....decode.indexer.scorer import Scorer
+from ....decode.sparse.decoder import SparseDecoder
 from ....errors import Unsupported
 from ....log import warn_once
 from ....planner.devices import Gpu

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
-from ....decode.decoder import SparseDecoder
 from ....decode.device import describe_gpu
+from ....decode.sparse.decoder import SparseDecoder
 from ....errors import Unsupported
 from ....planner.layers import v4_layers
 from ....planner.plan import cost_of_pins

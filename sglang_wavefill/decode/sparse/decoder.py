@@ -1,4 +1,4 @@
-"""What an engine's backend holds: checked kernels, its own scratch, and a plan for each batch."""
+"""What an engine's sparse backend holds: checked kernels, scratch, and a plan for each batch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,22 +6,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
-from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.launch import Scratch, launch_balance, launch_sparse, suits_tuned_kernel
-from ..kernels.sparse.schedule import table_size
-from ..kernels.sparse.v4_layout import DIM
-from ..planner.devices import Gpu
-from ..planner.grid import MOST_BALANCED_BATCH, PIECE_BYTES, SCRATCH_BYTES, Grid
-from ..planner.layers import DSA_RATIO, LAYER_KINDS, Layer
-from ..planner.pins import Pins
-from ..planner.plan import Plan, plan_sparse
-from ..planner.tables.shelf import Shelf
-from ..planner.variants import Variant, variants_for
+from ...errors import Unsupported
+from ...kernels.sparse.cache import SparseCache
+from ...kernels.sparse.launch import Scratch, launch_balance, launch_sparse, suits_tuned_kernel
+from ...kernels.sparse.schedule import table_size
+from ...kernels.sparse.v4_layout import DIM
+from ...planner.devices import Gpu
+from ...planner.grid import MOST_BALANCED_BATCH, PIECE_BYTES, SCRATCH_BYTES, Grid
+from ...planner.layers import DSA_RATIO, LAYER_KINDS, Layer
+from ...planner.pins import Pins
+from ...planner.plan import Plan, plan_sparse
+from ...planner.tables.shelf import Shelf
+from ...planner.variants import Variant, variants_for
+from ..verdict import tuned_or_plain
 from .arguments import validate_sparse
 from .check import check_variants
 from .launches import launch_of
-from .verdict import tuned_or_plain
 
 
 class SparseDecoder:

@@ -6,22 +6,22 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..kernels.primitives import INTERPRETED
-from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.launch import launch_balance, launch_sparse, scratch_for, suits_tuned_kernel
-from ..kernels.sparse.v4_layout import DIM
-from ..log import one_line
-from ..planner.grid import Cut
-from ..planner.layers import DSA_RATIO, Layer
-from ..planner.pins import Pins
-from ..planner.plan import cheapest_grid
-from ..planner.variants import Variant, variants_for
+from ...kernels.primitives import INTERPRETED
+from ...kernels.sparse.cache import SparseCache
+from ...kernels.sparse.launch import launch_balance, launch_sparse, scratch_for, suits_tuned_kernel
+from ...kernels.sparse.v4_layout import DIM
+from ...log import one_line
+from ...planner.grid import Cut
+from ...planner.layers import DSA_RATIO, Layer
+from ...planner.pins import Pins
+from ...planner.plan import cheapest_grid
+from ...planner.variants import Variant, variants_for
+from ..compile_cache import discard_damaged_entries
+from ..expect import expect_gpu, expect_nsplit, expect_number
+from ..verdict import warn_of_plain_kernel
 from .arguments import validate_sparse
-from .compile_cache import discard_damaged_entries
-from .expect import expect_gpu, expect_nsplit, expect_number
 from .launches import launch_of
 from .synthetic import SM_SCALE, ListShape, random_problem
-from .verdict import warn_of_plain_kernel
 
 # A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
 # be sized by the context limit, as a C128 list is.

@@ -1,4 +1,4 @@
-"""Seeded inputs for the start-up check, the benchmark and the tests."""
+"""Seeded sparse inputs for the start-up check, the benchmark and the tests."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..kernels.sparse import dsa_layout
-from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.reference import sparse_decode_reference
-from ..kernels.sparse.v4_layout import DIM, GROUP_DIM, page_bytes, write_tokens
-from ..planner.layers import TOKEN_BYTES
+from ...kernels.sparse import dsa_layout
+from ...kernels.sparse.cache import SparseCache
+from ...kernels.sparse.reference import sparse_decode_reference
+from ...kernels.sparse.v4_layout import DIM, GROUP_DIM, page_bytes, write_tokens
+from ...planner.layers import TOKEN_BYTES
+from ..poison import POISON
 
 SM_SCALE: float = DIM.value**-0.5
-# As FP8 and as half of a bf16 this byte is NaN, and as an exponent it is infinite.
-POISON = 0xFF
 
 
 @dataclass(frozen=True)

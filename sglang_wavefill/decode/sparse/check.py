@@ -6,14 +6,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.sparse.launch import MERGE_CHUNKS, Launch, launch_balance, launch_sparse, scratch_for
-from ..planner.grid import Cut
-from ..planner.occupancy import Footprint
-from ..planner.variants import Variant
-from .compile_cache import discard_damaged_entries
+from ...kernels.sparse.launch import (
+    MERGE_CHUNKS,
+    Launch,
+    launch_balance,
+    launch_sparse,
+    scratch_for,
+)
+from ...planner.grid import Cut
+from ...planner.occupancy import Footprint
+from ...planner.variants import Variant
+from ..compile_cache import discard_damaged_entries
+from ..poison import POISON
+from ..verdict import require_match, running
 from .launches import launch_of
-from .synthetic import POISON, SM_SCALE, ListShape, Problem, random_problem
-from .verdict import require_match, running
+from .synthetic import SM_SCALE, ListShape, Problem, random_problem
 
 # Ragged tiles, an empty row, one key, a full row, and a padded one, whose one index is -1.
 _WINDOW_LENGTHS = (37, 0, 1, 128, 1)

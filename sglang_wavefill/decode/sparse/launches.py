@@ -1,8 +1,8 @@
 """Turns the planner's choice into the kernels' terms. Neither package imports the other."""
 
-from ..kernels.sparse.launch import Launch, Tiling
-from ..planner.grid import Cut
-from ..planner.variants import Variant
+from ...kernels.sparse.launch import Launch, Tiling
+from ...planner.grid import Cut
+from ...planner.variants import Variant
 
 
 def launch_of(tuned: bool, variant: Variant, cut: Cut) -> Launch:

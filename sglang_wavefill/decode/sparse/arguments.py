@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.sparse.cache import SparseCache
-from ..kernels.sparse.v4_layout import DIM, ROPE_DIM
-from ..planner.layers import MAX_HEADS, TOKEN_BYTES
-from .expect import FLOATS, MAX_SLOTS, expect_out, expect_tensor
+from ...kernels.sparse.cache import SparseCache
+from ...kernels.sparse.v4_layout import DIM, ROPE_DIM
+from ...planner.layers import MAX_HEADS, TOKEN_BYTES
+from ..expect import FLOATS, MAX_SLOTS, expect_out, expect_tensor
 
 # These keep the kernels' 32-bit arithmetic exact.
 MAX_WIDTH = 1 << 24

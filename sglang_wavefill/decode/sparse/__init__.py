@@ -1,0 +1,1 @@
+"""V4 and DSA: the public function, and the checked decoder that engines hold."""
