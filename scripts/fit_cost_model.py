@@ -13,7 +13,7 @@ from pathlib import Path
 
 from scipy.optimize import least_squares
 
-from sglang_wavefill.bench.results import Row, Trial, load_results
+from sglang_wavefill.bench.sparse.results import SparseRow, Trial, load_sparse_results
 from sglang_wavefill.planner.cost import RATES, Rates, price
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.grid import Grid
@@ -35,14 +35,14 @@ def unpack(values: Sequence[float], fitted: Sequence[Variant]) -> Constants:
     return variants, Rates(*([*rest] or astuple(RATES)))
 
 
-def log_error(row: Row, trial: Trial, constants: Constants) -> float:
+def log_error(row: SparseRow, trial: Trial, constants: Constants) -> float:
     (variants, rates), layer = constants, row.as_layer()
     grid = Grid(variants[trial.variant], trial.ctas_per_sm, layer, row.batch, trial.cut)
     cost = price(replace(GPUS["h100"], sms=row.sms), grid, layer.lengths_at(row.contexts), rates)
     return math.log(cost.total_us / trial.us)
 
 
-def weighted_trials(row: Row) -> list[tuple[Row, Trial, float]]:
+def weighted_trials(row: SparseRow) -> list[tuple[SparseRow, Trial, float]]:
     contending = CONTENDER_RANGE * min(trial.us for trial in row.sweep)
     return [(row, t, 1 if t.us < contending else OUTSIDER_WEIGHT) for t in row.sweep]
 
@@ -50,7 +50,7 @@ def weighted_trials(row: Row) -> list[tuple[Row, Trial, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="+")
-    rows = [row for path in parser.parse_args().results for row in load_results(path).rows]
+    rows = [row for path in parser.parse_args().results for row in load_sparse_results(path).rows]
     layout, *others = {row.as_layer().layout for row in rows}
     if others or any(row.tokens for row in rows):
         parser.error("give results of one layout, and none of a verify")

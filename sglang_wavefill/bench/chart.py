@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .indexer.results import IndexerResults, IndexerRow
-from .results import OURS, READ_FLOOR, Results, Row
+from .results import OURS, READ_FLOOR
 
 STYLES: dict[str, dict[str, Any]] = {
     OURS: {"color": "#0b6bcb", "marker": "o"},
@@ -23,30 +22,19 @@ STYLES: dict[str, dict[str, Any]] = {
 }
 # A kernel this many times slower than ours would flatten the rest on a linear axis.
 LOG_AXIS_BEYOND = 10
-Rows = Sequence[Row | IndexerRow]
 
 
-def draw_chart(results: Results, path: Path) -> None:
-    """A column for each layer kind, and a line of panels for each head count."""
-    panels: dict[tuple[str, str], list[Row]] = {}
-    for row in results.rows:
-        panels.setdefault(
-            (f"{row.layer.upper()} layer{row.form}", f"{row.heads} heads"), []
-        ).append(row)
-    lines = [f"{heads} heads" for heads in sorted({row.heads for row in results.rows})]
-    _draw_grid(f"Sparse decode on {results.gpu}", panels, lines, path)
+class Point(Protocol):
+    """A row of sparse decode's results, or of the indexer's."""
+
+    batch: int
+    us: dict[str, float]
 
 
-def draw_indexer_chart(results: IndexerResults, path: Path) -> None:
-    """A column for each context, and a line of panels for each indexer, even and uneven."""
-    panels: dict[tuple[str, str], list[IndexerRow]] = {}
-    for row in results.rows:
-        panels.setdefault((row.lengths, row.form), []).append(row)
-    lines = list(dict.fromkeys(line for _, line in panels))
-    _draw_grid(f"The indexer on {results.gpu}", panels, lines, path)
+Rows = Sequence[Point]
 
 
-def _draw_grid(
+def draw_grid(
     title: str, panels: Mapping[tuple[str, str], Rows], lines: Sequence[str], path: Path
 ) -> None:
     columns = list(dict.fromkeys(column for column, _ in panels))

@@ -1,22 +1,14 @@
-"""A benchmark's results, as they are stored."""
+"""What every family's stored results share, and how their files are read and joined."""
 
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import (
-    BaseModel,
-    PositiveFloat,
-    PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-)
+from pydantic import BaseModel, PositiveFloat, SerializerFunctionWrapHandler, model_serializer
 
 from ..errors import BadInput
 from ..json_files import read_record
-from ..planner.grid import Cut
-from ..planner.layers import DSA_RATIO, LAYER_KINDS, Contexts, Layer
 
 OURS = "wavefill"
 READ_FLOOR = "read_floor"
@@ -29,31 +21,6 @@ class Stored(BaseModel):
     @model_serializer(mode="wrap")
     def _without_what_is_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {name: value for name, value in dump(self).items() if value is not None}
-
-
-class Launched(Stored):
-    """A sparse launch. Files from before the balanced schedule lack the optional fields."""
-
-    block_h: int
-    nsplit: int
-    tiles_per_split: int | None = None
-    variant: str | None = None
-    whole: int | None = None
-    parts: int | None = None
-    one_launch: bool | None = None
-    ctas_per_sm: int | None = None
-
-    @property
-    def cut(self) -> Cut:
-        nsplit, least = 1 if self.parts else self.nsplit, self.tiles_per_split or 1
-        return Cut(nsplit, least, self.whole or 0, self.parts or 0, bool(self.one_launch))
-
-
-class Trial(Launched):
-    """One launch of a sweep."""
-
-    tiles_per_split: int
-    us: PositiveFloat
 
 
 class Timed(Stored):
@@ -75,42 +42,6 @@ class Timed(Stored):
         return min(self.stock_us.values()) / self.us[OURS] if self.stock_us else None
 
 
-class Row(Launched, Timed):
-    layer: str
-    heads: int
-    batch: int
-    window: int
-    capacity: int
-    context: int
-    longest_context: int
-    route: Literal["ours", "stock"]
-    """What a server would then have run. Our kernel is timed either way."""
-    sweep: list[Trial] = []
-    sms: int | None = None
-    tuned: bool | None = None
-    schedule_us: float | None = None
-    layout: Literal["dsa", "dsa_bf16"] | None = None
-    """V4 has none."""
-    tokens: PositiveInt | None = None
-    """Of each request in a verify, whose launch is that of `batch * tokens` requests."""
-
-    @property
-    def form(self) -> str:
-        """What sets it apart from V4's plain decode, to follow a name."""
-        rows = {None: "", "dsa": ", FP8", "dsa_bf16": ", bf16"}[self.layout]
-        return rows + (f", verify {self.tokens}" if self.tokens else "")
-
-    @property
-    def contexts(self) -> Contexts:
-        return Contexts(self.context, self.longest_context)
-
-    def as_layer(self) -> Layer:
-        """What the planner was given."""
-        ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()} | {"dsa": DSA_RATIO}
-        layout = self.layout or "v4"
-        return Layer(self.heads, self.window, self.capacity, ratios[self.layer], layout)
-
-
 class Provenance(BaseModel):
     format_version: Literal[1] = 1
     command: str
@@ -119,16 +50,6 @@ class Provenance(BaseModel):
     skipped: dict[str, str]
     """Stock kernels that could not be timed, and why."""
     rows: list[Any]
-
-
-class Results(Provenance):
-    """Of sparse decode."""
-
-    rows: list[Row]
-
-    @property
-    def contexts(self) -> set[Contexts]:
-        return {row.contexts for row in self.rows}
 
 
 Part = TypeVar("Part", bound=Provenance)
@@ -144,17 +65,6 @@ def family_of(*paths: Path) -> str:
         if family != families[0]:
             raise BadInput(f"{path} is of {family} decode, unlike {paths[0]}: load it alone")
     return families[0]
-
-
-def load_results(*paths: Path) -> Results:
-    """Several files are joined, if they have the same GPU, versions and contexts."""
-    parts = read_parts(paths, Results)
-    for path, part in zip(paths, parts, strict=True):
-        if part.contexts != parts[0].contexts:
-            raise BadInput(f"{path} has other contexts than {paths[0]}: load it alone")
-    return join_parts(
-        paths, parts, lambda r: (r.layer, r.form, r.heads, r.batch), "a layer, heads and batch"
-    )
 
 
 def read_parts(paths: Sequence[Path], kind: type[Part]) -> list[Part]:

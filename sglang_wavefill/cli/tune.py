@@ -116,8 +116,8 @@ def _of_attention(
     args: argparse.Namespace, model: SparseModel, settings: Settings
 ) -> Iterator[Races]:
     """A verified token is planned as a request, so a verify's entries are decode's."""
-    from ..bench.sparse import SparseBench
-    from ..bench.tuner import tune
+    from ..bench.sparse.measure import SparseBench
+    from ..bench.sparse.tuner import tune_sparse
 
     bench = SparseBench(settings, ())
     sm = bench.gpu.architecture
@@ -126,7 +126,7 @@ def _of_attention(
         default = sparse.STOCK_KERNELS[layout][0] if sm == SM90 else "flashinfer"
         cases = [(layer, n * args.draft_tokens) for n in _batches(args) for layer in layers]
         stock = _stock(args, sparse.stock_kernels(model), default)
-        yield Races(bench, layout * (layout != "v4"), cases, stock, partial(tune, bench))
+        yield Races(bench, layout * (layout != "v4"), cases, stock, partial(tune_sparse, bench))
 
 
 def _of_indexer(

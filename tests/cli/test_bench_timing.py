@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_wavefill.bench import rivals
 from sglang_wavefill.bench.indexer import measure
 from sglang_wavefill.bench.indexer.workload import top_k_gap
+from sglang_wavefill.bench.sparse import rivals
 from sglang_wavefill.decode.dense.decoder import DenseDecoder
 from sglang_wavefill.decode.indexer import scorer
 from sglang_wavefill.planner.indexer import Tiling

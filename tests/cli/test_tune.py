@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.bench import rivals
+from sglang_wavefill.bench.sparse import rivals
 from sglang_wavefill.decode.sparse import decoder
 from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.planner.grid import Cut

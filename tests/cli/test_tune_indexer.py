@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sglang_wavefill.bench import tuner
 from sglang_wavefill.bench.indexer import measure
+from sglang_wavefill.bench.sparse import tuner
 from sglang_wavefill.decode.indexer import scorer
 from sglang_wavefill.planner.indexer import Tiling
 from sglang_wavefill.planner.tables.table import read_table

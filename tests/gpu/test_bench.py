@@ -6,8 +6,8 @@ import torch
 
 from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.bench.indexer.results import load_indexer_results
-from sglang_wavefill.bench.results import load_results
-from sglang_wavefill.bench.rivals import RIVALS
+from sglang_wavefill.bench.sparse.results import load_sparse_results
+from sglang_wavefill.bench.sparse.rivals import RIVALS
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.planner.tables.table import read_table
@@ -20,7 +20,7 @@ def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):
     saved, chart = tmp_path / "results.json", tmp_path / "chart.png"
     options = f"--layer c4 --batch 2,64 --sweep --json --save {saved} --chart {chart}"
     assert main(["bench", *options.split()]) == 0
-    results = load_results(saved)
+    results = load_sparse_results(saved)
     assert json.loads(capsys.readouterr().out) == results.model_dump(mode="json")
     small, large = results.rows
     assert 0 < large.us["read_floor"] < large.us["wavefill"] > small.us["wavefill"]
@@ -54,7 +54,7 @@ def test_a_confined_kernel_has_fewer_sms(tmp_path):
     for sms in (8, 32):
         options = f"bench --layer c4 --batch 64 --confine {sms} --save {tmp_path}/results.json"
         assert run_python("-m", "sglang_wavefill", *options.split()).returncode == 0
-        rows += load_results(tmp_path / "results.json").rows
+        rows += load_sparse_results(tmp_path / "results.json").rows
     assert [row.sms for row in rows] == [8, 32]
     assert rows[0].us["wavefill"] > 2.5 * rows[1].us["wavefill"]
 
@@ -65,7 +65,11 @@ def test_what_tune_saves_is_what_then_runs(tmp_path, monkeypatch):
     (table,) = map(read_table, tmp_path.iterdir())
     saved = tmp_path / "results.txt"
     assert main(["bench", "--batch", "3,70", "--stock", "flashmla", "--save", str(saved)]) == 0
-    ran = {(r.as_layer(), r.batch, r.variant, r.cut) for r in load_results(saved).rows if r.tuned}
+    ran = {
+        (r.as_layer(), r.batch, r.variant, r.cut)
+        for r in load_sparse_results(saved).rows
+        if r.tuned
+    }
     assert len(ran) == 6 and ran == {(e.layer, e.batch, e.variant, e.cut) for e in table.entries}
 
 

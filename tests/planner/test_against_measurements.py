@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 import pytest
 
 from sglang_wavefill.bench.indexer.results import TIE, load_indexer_results
-from sglang_wavefill.bench.results import load_results
+from sglang_wavefill.bench.sparse.results import load_sparse_results
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import plan_indexer
 from sglang_wavefill.planner.plan import plan_sparse
@@ -20,7 +20,9 @@ CONFINED = ("sms-48", "sms-88", "sms-112")
 
 
 def rows_of(*names):
-    return [row for name in names for row in load_results(ROOT / f"docs/data/{name}.json").rows]
+    return [
+        row for name in names for row in load_sparse_results(ROOT / f"docs/data/{name}.json").rows
+    ]
 
 
 def by_the_model(row):

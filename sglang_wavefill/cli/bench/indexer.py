@@ -65,7 +65,7 @@ def report(results: IndexerResults) -> str:
 
 
 def draw(results: IndexerResults, path: Path) -> None:
-    from ...bench.chart import draw_indexer_chart
+    from ...bench.indexer.chart import draw_indexer_chart
 
     draw_indexer_chart(results, path)
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from ...bench.results import OURS, Results, Row, load_results, summarise
+from ...bench.results import OURS, summarise
+from ...bench.sparse.results import SparseResults, SparseRow, load_sparse_results
 from ...planner.devices import SM90, Architecture
 from ...planner.layers import Layer
 from ...planner.models import DsaModel, SparseModel
@@ -21,7 +22,7 @@ STOCK_KERNELS = {
     "dsa": ("flashmla", "flashinfer"),
     "dsa_bf16": ("fa3", "flashmla"),
 }
-load = load_results
+load = load_sparse_results
 
 
 def stock_kernels(model: SparseModel) -> list[str]:
@@ -30,7 +31,7 @@ def stock_kernels(model: SparseModel) -> list[str]:
     return list(dict.fromkeys(name for layout in layouts for name in STOCK_KERNELS[layout]))
 
 
-def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[Results]:
+def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[SparseResults]:
     def layers_on(sm: Architecture) -> list[Layer]:
         return [layer for tp in args.tp or [4] for layer in sparse_layers(args, model, tp, sm)]
 
@@ -42,8 +43,8 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[Results]:
     layers_on(SM90)  # A bad option is named even where there is no GPU.
     common.require_gpu()
 
-    from ...bench.sparse import SparseBench
-    from ...bench.workload import Case
+    from ...bench.sparse.measure import SparseBench
+    from ...bench.sparse.workload import Case
 
     bench = SparseBench(settings, (), args.confine, bool(args.as_sm120))
     layers = layers_on(bench.gpu.architecture)
@@ -57,10 +58,10 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[Results]:
         for batch in args.batch or common.BATCHES
     ]
     sized = [(f"batch {case.batch}", partial(bench.measure, case, args.sweep)) for case in cases]
-    return common.measure_all(Results, sized, args, bench)
+    return common.measure_all(SparseResults, sized, args, bench)
 
 
-def report(results: Results) -> str:
+def report(results: SparseResults) -> str:
     lines = [format_table([_as_cells(row) for row in results.rows])]
     for heads, form in sorted({(row.heads, row.form) for row in results.rows}):
         rows = [row for row in results.rows if (row.heads, row.form) == (heads, form)]
@@ -75,13 +76,13 @@ def report(results: Results) -> str:
     return common.framed(results, lines)
 
 
-def draw(results: Results, path: Path) -> None:
-    from ...bench.chart import draw_chart
+def draw(results: SparseResults, path: Path) -> None:
+    from ...bench.sparse.chart import draw_sparse_chart
 
-    draw_chart(results, path)
+    draw_sparse_chart(results, path)
 
 
-def _as_cells(row: Row) -> dict[str, object]:
+def _as_cells(row: SparseRow) -> dict[str, object]:
     cells: dict[str, object] = {"layer": row.layer + row.form, "heads": row.heads}
     cells |= {"batch": row.batch, "BLOCK_H": row.block_h, "NSPLIT": row.nsplit}
     cells |= {"launch": f"{row.variant} {row.cut.brief}"} if row.variant else {}

@@ -5,20 +5,21 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from ..decode.sparse.decoder import SparseDecoder
-from ..planner.candidates import candidate_grids
-from ..planner.grid import Grid
-from ..planner.layers import DSA_RATIO, LAYER_KINDS, Layer
-from ..planner.pins import Pins
-from ..planner.plan import cheapest_grid
-from ..planner.tables.shelf import Shelf
-from ..planner.variants import variants_for
-from ..settings import Settings
-from . import stand_ins
-from .contest import FIXED_TARGETS, Contest
-from .results import OURS, Row, Trial
+from ...decode.sparse.decoder import SparseDecoder
+from ...planner.candidates import candidate_grids
+from ...planner.grid import Grid
+from ...planner.layers import DSA_RATIO, LAYER_KINDS, Layer
+from ...planner.pins import Pins
+from ...planner.plan import cheapest_grid
+from ...planner.tables.shelf import Shelf
+from ...planner.variants import variants_for
+from ...settings import Settings
+from .. import stand_ins
+from ..contest import FIXED_TARGETS, Contest
+from ..results import OURS
+from ..timing import LAYERS, Call
+from .results import SparseRow, Trial
 from .rivals import rival_for
-from .timing import LAYERS, Call
 from .workload import PAGE_SIZES, Case, Workload
 
 
@@ -37,7 +38,7 @@ class SparseBench(Contest):
     def decoder(self, layer: Layer) -> SparseDecoder:
         return self._decoder(layer.heads, layer.layout)
 
-    def measure(self, case: Case, sweep: bool) -> Row:
+    def measure(self, case: Case, sweep: bool) -> SparseRow:
         layer, rows = case.layer, case.rows
         decoder, workload = self.decoder(layer), Workload(case, self.device)
         plan = decoder.plan(layer, rows)
@@ -51,7 +52,7 @@ class SparseBench(Contest):
             return self.time(workload.calls(workload.ours(decoder, grid)))
 
         timed = self.race(entrant, case.key_bytes, case)
-        row = Row(
+        row = SparseRow(
             layer=layer.kind, heads=layer.heads, batch=case.batch,
             window=layer.window, capacity=layer.capacity,
             context=case.contexts.most, longest_context=case.contexts.longest,

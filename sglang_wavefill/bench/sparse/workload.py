@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
-from ..decode.sparse.decoder import SparseDecoder
-from ..decode.sparse.synthetic import SM_SCALE, ListShape, Problem, random_problem
-from ..decode.verdict import relative_error
-from ..planner.grid import Grid
-from ..planner.layers import DSA_RATIO, TOKEN_BYTES, Contexts, Layer
+from ...decode.sparse.decoder import SparseDecoder
+from ...decode.sparse.synthetic import SM_SCALE, ListShape, Problem, random_problem
+from ...decode.verdict import relative_error
+from ...planner.grid import Grid
+from ...planner.layers import DSA_RATIO, TOKEN_BYTES, Contexts, Layer
+from ..timing import LAYERS, Call, copies_for
 from .rivals import Attend
-from .timing import LAYERS, Call, copies_for
 
 # SGLang's page sizes, by compress ratio.
 PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}

@@ -1,0 +1,1 @@
+"""The benchmark and tuner of V4's and DSA's attention."""
