@@ -7,8 +7,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from ..errors import BadInput
-from ..planner.dense.layers import MAX_TOKENS
-from ..planner.layers import MAX_CONTEXT
+from ..planner.layers import MAX_CONTEXT, MAX_TOKENS
 from ..planner.models import PRESETS
 from ..settings import MAX_COUNT
 

@@ -9,7 +9,7 @@ from typing import Literal
 from .. import __version__
 from ..log import one_line, warn_once
 from ..planner.dense.plan import DensePlan
-from ..planner.indexer import IndexerPlan
+from ..planner.indexer_plan import IndexerPlan
 from ..planner.plan import Plan
 from ..settings import Settings
 from ..status import LayerStatus, RankStatus

@@ -9,6 +9,7 @@ from .occupancy import ceil_div
 
 MAX_HEADS = 128
 MAX_CONTEXT = 1 << 24
+MAX_TOKENS = 16  # Of one request, in a verify.
 INDEX_WIDTH_GRAIN = 64
 # The engine's compress ratio: tokens of context to one entry of the extra cache.
 LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}

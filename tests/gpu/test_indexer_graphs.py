@@ -16,7 +16,8 @@ from sglang_wavefill.decode.indexer.scorer import Scorer
 from sglang_wavefill.decode.verdict import TOLERANCE
 from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from sglang_wavefill.planner.indexer import Indexer
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 from sglang_wavefill.planner.pins import NO_PINS
 from tests.helpers import DEVICE, ints
 from tests.indexer.test_logits import assert_right, call_of

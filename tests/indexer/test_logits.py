@@ -16,7 +16,8 @@ from sglang_wavefill.decode.indexer.synthetic import random_call
 from sglang_wavefill.kernels.indexer.reference import indexer_reference
 from sglang_wavefill.kernels.primitives import INTERPRETED
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from sglang_wavefill.planner.indexer import Indexer
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 from sglang_wavefill.planner.pins import Pins
 from tests.helpers import DEVICE, assert_matches, ints
 

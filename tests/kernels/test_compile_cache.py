@@ -18,7 +18,8 @@ START = """
 import triton
 from sglang_wavefill.decode.compile_cache import discard_damaged_entries
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from sglang_wavefill.planner.indexer import Indexer
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 from tests.dense import compile_variants as dense
 from tests.dense.helpers import drafting, gqa
 from tests.indexer import compile_variants as indexer

@@ -8,7 +8,7 @@ import pytest
 from sglang_wavefill.bench.indexer.results import TIE, load_indexer_results
 from sglang_wavefill.bench.sparse.results import load_sparse_results
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import plan_indexer
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 from sglang_wavefill.planner.plan import plan_sparse
 from sglang_wavefill.planner.tables.shelf import whole_shelf
 from tests.helpers import ROOT

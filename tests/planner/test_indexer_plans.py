@@ -7,7 +7,8 @@ import pytest
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, footprint, plan_indexer
+from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, footprint
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 from sglang_wavefill.planner.pins import Pins
 
 

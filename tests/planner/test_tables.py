@@ -11,7 +11,8 @@ import pytest
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.planner.devices import GPUS, SM121
 from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, plan_indexer
+from sglang_wavefill.planner.indexer import Indexer, candidate_tilings
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 from sglang_wavefill.planner.layers import Layer, dsa_layer
 from sglang_wavefill.planner.models import MODELS
 from sglang_wavefill.planner.pins import Pins

@@ -12,7 +12,8 @@ from ...decode.indexer.synthetic import random_call
 from ...decode.verdict import relative_error
 from ...kernels.indexer.call import PAGE_KEYS
 from ...kernels.indexer.reference import indexer_reference
-from ...planner.indexer import KEY_BYTES, Indexer, IndexerPlan
+from ...planner.indexer import KEY_BYTES, Indexer
+from ...planner.indexer_plan import IndexerPlan
 from ...planner.layers import Contexts
 from ...planner.occupancy import ceil_div
 from ..timing import LAYERS, Call, copies_for

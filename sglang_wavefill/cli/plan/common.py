@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...planner.indexer import IndexerPlan
+from ...planner.indexer_plan import IndexerPlan
 from ...planner.layers import TYPICAL_CONTEXT
 from ...planner.pins import Pins
 from ...planner.plan import Plan

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ...planner.indexer import IndexerPlan
+from ...planner.indexer_plan import IndexerPlan
 from ...planner.pins import Pins
 from ...planner.tables.shelf import Shelf
 from ..table import format_table

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...planner.devices import SM90, Gpu
-from ...planner.indexer import plan_indexer
+from ...planner.indexer_plan import plan_indexer
 from ...planner.models import DsaModel, SparseModel
 from ...planner.pins import Pins
 from ...planner.plan import Plan, cost_of_pins, plan_sparse

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.dense.call import DenseCall, latent_and_rope
-from ...planner.dense.layers import MAX_ENTRIES, MAX_TOKENS, DenseLayer
+from ...planner.dense.layers import MAX_ENTRIES, DenseLayer
+from ...planner.layers import MAX_TOKENS
 from ..expect import FLOATS, MAX_SLOTS, expect_number, expect_tensor
 
 HALVES = (torch.bfloat16, torch.float16)

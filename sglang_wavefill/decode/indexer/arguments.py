@@ -3,8 +3,8 @@
 import torch
 
 from ...kernels.indexer.call import DIM, PAGE_BYTES, IndexerCall
-from ...planner.dense.layers import MAX_TOKENS
 from ...planner.indexer import MAX_HEADS
+from ...planner.layers import MAX_TOKENS
 from ..expect import expect_tensor
 
 # These keep the kernel's 32-bit arithmetic exact.

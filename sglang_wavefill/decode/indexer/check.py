@@ -10,7 +10,7 @@ from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import IndexerLaunch, launch_indexer
 from ...kernels.indexer.reference import indexer_reference
 from ...kernels.indexer.schedule import LANES
-from ...planner.indexer import IndexerPlan
+from ...planner.indexer_plan import IndexerPlan
 from ..compile_cache import discard_damaged_entries
 from ..verdict import require_match, running
 from .launches import launch_of

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import launch_indexer
-from ...planner.indexer import KEY_BLOCKS, WARP_COUNTS, Indexer, plan_indexer
+from ...planner.indexer import KEY_BLOCKS, WARP_COUNTS, Indexer
+from ...planner.indexer_plan import plan_indexer
 from ...planner.pins import Pins
 from ..compile_cache import discard_damaged_entries
 from ..expect import expect_gpu, expect_tensor

@@ -3,7 +3,8 @@
 from ...kernels.indexer.launch import IndexerLaunch
 from ...kernels.primitives import INTERPRETED
 from ...planner.devices import SM90
-from ...planner.indexer import STAGES, IndexerPlan
+from ...planner.indexer import STAGES
+from ...planner.indexer_plan import IndexerPlan
 
 
 def launch_of(plan: IndexerPlan) -> IndexerLaunch:

@@ -11,7 +11,8 @@ from ...errors import BadInput, Unsupported
 from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import launch_indexer
 from ...planner.devices import Gpu
-from ...planner.indexer import Indexer, IndexerPlan, plan_indexer
+from ...planner.indexer import Indexer
+from ...planner.indexer_plan import IndexerPlan, plan_indexer
 from ...planner.occupancy import ceil_div
 from ...planner.pins import Pins
 from ...planner.tables.shelf import Shelf

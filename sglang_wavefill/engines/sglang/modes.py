@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...errors import BadInput, Unsupported, refuse_modes
-from ...planner.dense.layers import MAX_TOKENS
+from ...planner.layers import MAX_TOKENS
 
 NAME = "wavefill"
 TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from ..layers import MAX_TOKENS
+
 MAX_HEADS = 256
-MAX_TOKENS = 16
 MAX_ENTRIES = 1 << 30  # Keys in a batch. It keeps the kernels' 32-bit arithmetic exact.
 DIM_GRAIN = 16
 MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64

@@ -13,7 +13,8 @@ from sglang_wavefill.decode.sparse.check import check_variants
 from sglang_wavefill.engines import report
 from sglang_wavefill.engines.board import Board, board
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, plan_indexer
+from sglang_wavefill.planner.indexer import Indexer
+from sglang_wavefill.planner.indexer_plan import plan_indexer
 
 from . import engine
 

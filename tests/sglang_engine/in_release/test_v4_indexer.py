@@ -13,7 +13,7 @@ from sglang_wavefill.decode.indexer import check, scorer
 from sglang_wavefill.engines.board import board
 from sglang_wavefill.engines.sglang.sparse import indexers
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.planner import indexer, plan, routing
+from sglang_wavefill.planner import indexer_plan, plan, routing
 from sglang_wavefill.planner.routing import Route
 from tests.helpers import ints
 
@@ -163,7 +163,7 @@ def test_an_indexer_that_wins_only_at_large_batches_is_built(flagged, monkeypatc
 
 def test_a_batch_that_is_routed_to_stock_says_so(flagged, stock_scores, monkeypatch, wavefill_log):
     backend = engine.build(engine.make_runner(flagged))
-    monkeypatch.setattr(indexer, "choose_indexer_route", lambda *_: Route(False, "slow"))
+    monkeypatch.setattr(indexer_plan, "choose_indexer_route", lambda *_: Route(False, "slow"))
     decoding(backend).run(step_of(3))
     attend(backend)
     assert stock_scores == ["deep_gemm"] and wavefill_log()[-1].endswith("indexer stock (slow)")

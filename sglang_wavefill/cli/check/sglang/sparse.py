@@ -13,7 +13,8 @@ from ....engines.sglang.sparse.indexers import (
 )
 from ....errors import BadInput
 from ....planner.devices import SM90, Gpu
-from ....planner.indexer import Indexer, choose_indexer_route, default_tiling
+from ....planner.indexer import Indexer, default_tiling
+from ....planner.indexer_plan import choose_indexer_route
 from ....planner.models import Model, SparseModel
 from ....planner.pins import Pins, indexer_pins_warning
 from ....planner.routing import Route

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....errors import Unsupported
-from ....planner.dense.layers import MAX_TOKENS
 from ....planner.devices import Gpu
-from ....planner.indexer import Indexer, choose_indexer_route
+from ....planner.indexer import Indexer
+from ....planner.indexer_plan import choose_indexer_route
+from ....planner.layers import MAX_TOKENS
 from ....planner.pins import SAMPLE_BATCHES
 from ....planner.tables.shelf import Shelf
 
