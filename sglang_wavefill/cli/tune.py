@@ -15,7 +15,7 @@ from ..planner.devices import SM90
 from ..planner.grid import MOST_BALANCED_BATCH
 from ..planner.indexer import Indexer
 from ..planner.layers import TYPICAL, Layer
-from ..planner.models import Model, SparseModel, load_model
+from ..planner.models import SparseModel, V4Model, load_model
 from ..planner.tables.entries import Entry, IndexerEntry
 from ..planner.tables.table import add_entry, empty_table, file_name, read_table
 from ..serving.sglang.ranks import GRAPH_BATCHES, SPECULATIVE_BATCHES
@@ -137,7 +137,7 @@ def _of_indexer(
 
     for each in chosen_indexers(args, model):
         bench = IndexerBench(settings, ())
-        on_tilelang = isinstance(model, Model) and bench.gpu.architecture != SM90
+        on_tilelang = isinstance(model, V4Model) and bench.gpu.architecture != SM90
         stock = _stock(args, indexer.STOCK_KERNELS, "tilelang" if on_tilelang else "deepgemm")
         limit, cases = context_limit(args, model), [(each, batch) for batch in _batches(args)]
         race = partial(tune_indexer, bench, context_limit=limit)

@@ -50,7 +50,7 @@ class _SparseModel(BaseModel, frozen=True):
         return heads
 
 
-class Model(_SparseModel, frozen=True):
+class V4Model(_SparseModel, frozen=True):
     """The fields of a DeepSeek-V4 `config.json` that decide a plan. Defaults are V4-Flash's."""
 
     model_type: Literal["deepseek_v4"]
@@ -105,10 +105,10 @@ def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:
     return sm != SM90 if kv_cache_dtype in (None, "auto") else kv_cache_dtype in ("fp8", "fp8_e4m3")
 
 
-SparseModel = Model | DsaModel
-MODELS = {
-    "deepseek-v4-flash": Model(model_type="deepseek_v4", num_attention_heads=64),
-    "deepseek-v4-pro": Model(model_type="deepseek_v4", num_attention_heads=128, index_topk=1024),
+SparseModel = V4Model | DsaModel
+V4_MODELS = {
+    "deepseek-v4-flash": V4Model(model_type="deepseek_v4", num_attention_heads=64),
+    "deepseek-v4-pro": V4Model(model_type="deepseek_v4", num_attention_heads=128, index_topk=1024),
 }
 DSA_MODELS = {
     "deepseek-v3.2": DsaModel(model_type="deepseek_v32", num_attention_heads=128),
@@ -117,7 +117,7 @@ DSA_MODELS = {
         max_position_embeddings=202_752,
     ),
 }  # fmt: skip
-PRESETS: dict[str, SparseModel | DenseModel] = {**MODELS, **DSA_MODELS, **DENSE_MODELS}
+PRESETS: dict[str, SparseModel | DenseModel] = {**V4_MODELS, **DSA_MODELS, **DENSE_MODELS}
 
 
 class _Family(BaseModel):
@@ -136,7 +136,7 @@ def load_model(name: str) -> SparseModel | DenseModel:
             f"--model {name} is neither a folder with a config.json nor one of {', '.join(PRESETS)}"
         )
     if read_record(config, _Family, "a model's config").model_type == "deepseek_v4":
-        return read_record(config, Model, "a DeepSeek-V4 config")
+        return read_record(config, V4Model, "a DeepSeek-V4 config")
     dense = read_record(config, DenseModel, "a dense model's config")
     is_dsa = dense.index_topk and dense.kv_lora_rank
     return read_record(config, DsaModel, "a DSA model's config") if is_dsa else dense

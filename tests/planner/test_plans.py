@@ -13,7 +13,7 @@ from sglang_wavefill.planner.cost import price
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.grid import Cut, Grid
 from sglang_wavefill.planner.layers import Contexts, Layer, Lengths
-from sglang_wavefill.planner.models import MODELS
+from sglang_wavefill.planner.models import V4_MODELS
 from sglang_wavefill.planner.pins import Pins
 from sglang_wavefill.planner.plan import cheapest_grid, cost_of_pins, plan_sparse
 from sglang_wavefill.planner.variants import BLOCK_HS, VARIANTS, variants_for
@@ -106,7 +106,7 @@ def test_the_plan_follows_the_sm_count_and_the_compiled_residency():
 @pytest.mark.parametrize("gpu", [H100, RTX], ids=str)
 @pytest.mark.parametrize("batch", [8, 64, 96, 136, 256])
 def test_a_c128_plan_spreads_one_long_request(gpu, batch):
-    layer = MODELS["deepseek-v4-flash"].layers(4)[2]
+    layer = V4_MODELS["deepseek-v4-flash"].layers(4)[2]
     grid = plan_sparse(gpu, layer, batch).grid
     work = divide(grid, layer.lengths_at(Contexts(4096, 1 << 20)))
     assert work.most_pieces >= 8
@@ -121,7 +121,7 @@ def test_a_call_alone_needs_no_counters():
 
 
 def test_a_batch_too_large_for_the_balanced_table_is_cut_uniformly():
-    layer = MODELS["deepseek-v4-flash"].layers(4)[2]
+    layer = V4_MODELS["deepseek-v4-flash"].layers(4)[2]
     assert not any(g.cut.parts for g in candidate_grids(H100, layer, 4_097, [VARIANTS["mma16"]]))
 
 

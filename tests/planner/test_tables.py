@@ -14,7 +14,7 @@ from sglang_wavefill.planner.grid import Cut
 from sglang_wavefill.planner.indexer import Indexer, candidate_tilings
 from sglang_wavefill.planner.indexer_plan import plan_indexer
 from sglang_wavefill.planner.layers import Layer, dsa_layer
-from sglang_wavefill.planner.models import MODELS
+from sglang_wavefill.planner.models import V4_MODELS
 from sglang_wavefill.planner.pins import Pins
 from sglang_wavefill.planner.plan import plan_sparse
 from sglang_wavefill.planner.tables.entries import IndexerEntry, IndexerTrial
@@ -24,7 +24,7 @@ from tests.helpers import c4, tuned_entry
 
 # Never regenerate this: users hold files like it.
 FORMAT_1 = Path(__file__).with_name("table_format_1.json").read_text()
-H100, RTX, FLASH = GPUS["h100"], GPUS["rtx-pro-6000"], MODELS["deepseek-v4-flash"]
+H100, RTX, FLASH = GPUS["h100"], GPUS["rtx-pro-6000"], V4_MODELS["deepseek-v4-flash"]
 
 
 def shelf_of(folder, content=FORMAT_1, gpu=RTX, triton="3.6.0"):

@@ -15,7 +15,7 @@ from ....errors import BadInput
 from ....planner.devices import SM90, Gpu
 from ....planner.indexer import Indexer, default_tiling
 from ....planner.indexer_plan import choose_indexer_route
-from ....planner.models import Model, SparseModel
+from ....planner.models import SparseModel, V4Model
 from ....planner.pins import Pins, indexer_pins_warning
 from ....planner.routing import Route
 from ....planner.tables.shelf import Shelf
@@ -35,7 +35,7 @@ OVERLAP = "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP"
 
 
 def foresee_sparse(model: SparseModel, prospect: Prospect, found: Findings) -> None:
-    gpu, environment, is_v4 = prospect.gpu, prospect.environment, isinstance(model, Model)
+    gpu, environment, is_v4 = prospect.gpu, prospect.environment, isinstance(model, V4Model)
     if is_v4 and gpu.architecture != SM90 and is_on(environment, OVERLAP, default=True):
         found.warnings.append(
             f"on sm120, operators have cured V4's corrupt output under load with {OVERLAP}=0. "
@@ -98,7 +98,7 @@ def _indexers(
     environment: Mapping[str, str],
 ) -> list[Indexer]:  # fmt: skip
     """The last is the one that captured graphs run. Raises `StockForm` as the server does."""
-    if isinstance(model, Model):
+    if isinstance(model, V4Model):
         if model.index_ratio not in model.compress_ratios:
             return []
         pytorch = _scores_in_pytorch(gpu, environment)

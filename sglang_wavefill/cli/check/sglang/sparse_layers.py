@@ -13,7 +13,7 @@ from ....engines.sglang.modes import (
 from ....errors import Unsupported
 from ....planner.devices import SM90, Gpu
 from ....planner.layers import Layer
-from ....planner.models import DsaModel, Model, SparseModel, dsa_is_fp8
+from ....planner.models import DsaModel, SparseModel, V4Model, dsa_is_fp8
 from ....serving.checkpoint import Checkpoint
 from ....serving.sglang.ranks import head_sharers
 from ....serving.sglang.variables import is_on
@@ -31,12 +31,12 @@ def sparse_layers(
     dtype = served.dtype if served.dtype != "auto" else checkpoint.config.dtype or "bfloat16"
     require_bfloat16(dtype)
     with shapes_may_be_unserved():
-        if isinstance(model, Model):
+        if isinstance(model, V4Model):
             return _v4_layers(model, served)
         return _dsa_layers(model, checkpoint, served, gpu, environment)
 
 
-def _v4_layers(model: Model, served: argparse.Namespace) -> tuple[list[Layer], str]:
+def _v4_layers(model: V4Model, served: argparse.Namespace) -> tuple[list[Layer], str]:
     if served.dsv4_attn_backend not in ("auto", "flashmla"):
         raise Unsupported(f"we do not extend --dsv4-attn-backend {served.dsv4_attn_backend}")
     require_v4_cache(served.kv_cache_dtype, packed=("auto", "fp8_e4m3"))

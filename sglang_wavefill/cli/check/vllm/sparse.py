@@ -4,7 +4,7 @@ import argparse
 
 from ....engines.vllm.modes import DSA_UNSERVED, FP8_CACHES, STOCK_INDEXER
 from ....errors import Unsupported
-from ....planner.models import Model, SparseModel
+from ....planner.models import SparseModel, V4Model
 from ....planner.routing import Route
 from ....serving.vllm.ranks import (
     captured_batches,
@@ -19,7 +19,7 @@ from ..sparse import V4_CACHE, Scoring, require_bfloat16, require_v4_cache, rout
 
 
 def foresee_sparse(model: SparseModel, prospect: Prospect, found: Findings) -> None:
-    if not isinstance(model, Model):
+    if not isinstance(model, V4Model):
         raise Unsupported(DSA_UNSERVED)
     served = prospect.served
     # vLLM narrows a float32 checkpoint, unless it is told not to.
