@@ -53,9 +53,9 @@ class Client:
         events, arrivals = await self._send(protocol.request(prompt, tokens, stream=True), keep=2)
         return Reply(sent, arrivals, protocol.totals(events))
 
-    async def generate(self, prompt: Prompt, tokens: int, **options: Any) -> dict[str, Any]:
+    async def generate(self, prompt: Prompt, tokens: int) -> dict[str, Any]:
         protocol = await self._protocol()
-        events, _ = await self._send(protocol.request(prompt, tokens, stream=False) | options)
+        events, _ = await self._send(protocol.request(prompt, tokens, stream=False))
         return protocol.totals(events)
 
     async def steps(self, prompt: Prompt, tokens: int, top: int) -> list[Step]:

@@ -16,7 +16,6 @@ class Switched(NamedTuple):
 
 
 class Served(ABC):
-    engine: ClassVar[str]
     default_port: ClassVar[int]
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:

@@ -1,7 +1,6 @@
 """Foresees the routes of a V4 or DSA model, by the planner calls that a server makes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib import metadata
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from ...planner.routing import (
     require_some_route,
     unmeasured_warning,
 )
-from ...planner.tables.shelf import Shelf, load_shelf
+from ...planner.tables.shelf import Shelf, installed_triton, load_shelf
 from .findings import Findings, LayerFinding
 from .prospect import Prospect
 
@@ -53,7 +52,7 @@ def route_sparse(
     gpu, settings, pins = prospect.gpu, prospect.settings, prospect.settings.pins
     found.facts["attention"] = f"{layers[0].heads} heads on each rank, on {cache}"
     found.facts["attention"] += f"; verify {tokens}" * (tokens > 1)
-    shelf = load_shelf(gpu, metadata.version("triton").partition("+")[0], settings.tuned_dir)
+    shelf = load_shelf(gpu, installed_triton(), settings.tuned_dir)
     found.problems += [f"a tuned table would be refused: {problem}" for problem in shelf.refused]
 
     scoring = score(shelf)

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from ...planner.indexer_plan import plan_indexer
 from ...planner.models import DsaModel, SparseModel
 from ...planner.pins import Pins
 from ...planner.plan import Plan, cost_of_pins, plan_sparse
-from ...planner.tables.shelf import Shelf, whole_shelf
+from ...planner.tables.shelf import Shelf, installed_triton, whole_shelf
 from ..layers import chosen_indexers, sparse_layers
 from ..options import refuse
 from . import indexer
@@ -27,7 +26,7 @@ def show(
     if isinstance(model, DsaModel):
         refuse(args, "does not change a DSA model's plan", "--context-limit")
     layers, tokens = sparse_layers(args, model, args.tp, gpu.architecture), args.draft_tokens
-    triton = args.triton or metadata.version("triton").partition("+")[0]
+    triton = args.triton or installed_triton()
     shelf = whole_shelf(gpu, triton, tuned_dir)
     # Each verified token has index lists of its own, and so is planned as a request.
     cases = [(layer, batch * tokens) for layer in layers for batch in args.batch]

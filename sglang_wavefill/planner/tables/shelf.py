@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +77,11 @@ class Shelf:
         loses = judge.use_stock or (isinstance(judge, Entry) and judge.loses_within(layer))
         verdict = {"stock": judge.stock, "use_stock": loses}
         return Found(entry.model_copy(update=verdict), file)
+
+
+def installed_triton() -> str:
+    """As `triton.__version__` gives it, for commands that do not import Triton."""
+    return metadata.version("triton").partition("+")[0]
 
 
 def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:

@@ -14,7 +14,7 @@ from .arguments import (
 
 
 class SglangServed(Served):
-    engine, default_port = "sglang", DEFAULT_PORT
+    default_port = DEFAULT_PORT
     parse = staticmethod(parse_serve_arguments)
 
     @property

@@ -15,7 +15,7 @@ BACKEND_OPTIONS = (FLAG, *(f"{option}.backend" for option in ATTENTION_CONFIG))
 
 
 class VllmServed(Served):
-    engine, default_port = "vllm", DEFAULT_PORT
+    default_port = DEFAULT_PORT
     parse = staticmethod(parse_serve_arguments)
 
     @property
