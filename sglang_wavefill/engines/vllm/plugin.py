@@ -45,6 +45,8 @@ def _taking_flag(resolve: Callable[..., Any]) -> Callable[..., Any]:
             return resolve(args, *rest, **options)
         if named and attention.backend:
             return resolve(args, *rest, **options)  # vLLM refuses two names.
+        if attention.backend:  # Further API servers unpickle it before our member is in their enum.
+            attention.backend = NAME
         args.attention_backend, args.attention_config = None, copy(attention)
         args.attention_config.backend = None
         try:

@@ -39,10 +39,16 @@ def publish_status(ask_workers: bool) -> None:
 async def _ask_workers(client: Any) -> list[ReplicaStatus]:
     """The client's public call would give only the first data-parallel replica's answer."""
     asked = (
-        client._call_utility_async("collective_rpc", "wavefill_status", engine=engine)
+        client._call_utility_async("collective_rpc", "check_health", engine=engine)
         for engine in client.core_engines
     )
     return [
-        ReplicaStatus(ranks=[*map(RankStatus.model_validate_json, ranks)])
-        for ranks in await asyncio.gather(*asked)
+        ReplicaStatus(ranks=[_read(rank, said) for rank, said in enumerate(answers)])
+        for answers in await asyncio.gather(*asked)
     ]
+
+
+def _read(rank: int, said: str | None) -> RankStatus:
+    if said is None:
+        return RankStatus(rank=rank, detail="its node was started without wavefill")
+    return RankStatus.model_validate_json(said)

@@ -18,3 +18,5 @@ class Takeover(NamedTuple):
     decoder: SparseDecoder | DenseDecoder
     served: Served
     seams: Sequence[Seam]
+    later_bytes: int = 0
+    """What we will allocate once vLLM has sized its KV cache."""

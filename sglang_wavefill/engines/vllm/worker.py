@@ -20,6 +20,7 @@ from .takeover import Seam, Takeover
 
 class WavefillWorker(Worker):  # type: ignore[misc]
     _seams: Sequence[Seam] = ()
+    _later_bytes = 0
 
     def load_model(self, *args: Any, **options: Any) -> None:
         """vLLM sizes its KV cache afterwards, and so allows for our scratch."""
@@ -27,7 +28,7 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         log_as_vllm_does()
         started, settings = time.monotonic(), load_settings()
         try:
-            decoder, served, self._seams = self._take_over(settings)
+            decoder, served, self._seams, self._later_bytes = self._take_over(settings)
         except Unsupported as error:
             fall_back(str(error), settings)
         except (ImportError, AttributeError) as error:
@@ -38,6 +39,11 @@ class WavefillWorker(Worker):  # type: ignore[misc]
             seconds = time.monotonic() - started
             report_start(f"vLLM {vllm.__version__}", decoder, served, settings, seconds)
 
+    def determine_available_memory(self, *args: Any, **options: Any) -> int:
+        available: int = super().determine_available_memory(*args, **options)
+        given = self.vllm_config.cache_config.kv_cache_memory_bytes
+        return available if given else available - self._later_bytes
+
     def compile_or_warm_up_model(self, *args: Any, **options: Any) -> Any:
         """A model may decode by a path of its own, which would leave us off without a word."""
         result = super().compile_or_warm_up_model(*args, **options)
@@ -47,7 +53,9 @@ class WavefillWorker(Worker):  # type: ignore[misc]
             fall_back(f"vLLM's graphs decode {layers} without calling us", load_settings())
         return result
 
-    def wavefill_status(self) -> str:
+    def check_health(self) -> str:
+        """Carries our status. A call of our own would fail on a node that lacks the flag."""
+        super().check_health()
         return board.status.model_copy(update={"rank": self.rank}).model_dump_json()
 
     def _take_over(self, settings: Settings) -> Takeover:

@@ -7,6 +7,7 @@ from vllm.v1.attention.backends import utils
 
 from sglang_wavefill.decode.dense import decoder
 from sglang_wavefill.engines.board import board
+from sglang_wavefill.errors import Unsupported
 from tests.helpers import DEVICE, assert_matches
 
 from . import dense_engine as dense
@@ -139,6 +140,23 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
     captured = addresses([1] * engine.MOST_GRAPHED)
     assert addresses([9] * (engine.MOST_GRAPHED + 1))[1] != captured[1]
     assert addresses([engine.CONTEXT, 3]) == captured
+
+
+def test_vllm_leaves_room_for_the_lists_when_it_sizes_its_cache(tmp_path, monkeypatch):
+    server = dense.gqa_server(tmp_path)
+    monkeypatch.setattr(engine.Worker, "determine_available_memory", lambda _: 1 << 30)
+    left = (1 << 30) - server.worker.determine_available_memory()
+    impl = server.allocate_caches().layers[0].impl
+    step = impl.steps.find(impl.kind.layer, server.batch([5]).metadata[server.layers[0].layer_name])
+    assert left == step.indices.nbytes
+
+
+def test_graphs_that_skipped_a_layer_are_reported(tmp_path):
+    server = dense.fill_caches(dense.gqa_server(tmp_path))
+    with server.running(server.batch([1], capturing=True)):
+        server.layers[0](*dense.gqa_inputs(server, 1))
+    with pytest.raises(Unsupported, match="1 of 2 attention layers without calling us"):
+        server.finish_warming_up()
 
 
 @pytest.mark.gpu

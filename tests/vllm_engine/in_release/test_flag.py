@@ -1,6 +1,7 @@
 """Discovery, and the flag on vLLM's own command line."""
 
 import os
+import pickle
 from importlib import metadata
 
 import pytest
@@ -44,6 +45,8 @@ def test_the_flag_leaves_the_choice_of_backend_to_vllm(tmp_path, flags):
         config = args.create_engine_config()
         assert config.attention_config.backend is None
         assert config.parallel_config.worker_cls == plugin.WORKER
+    # Another API server gets them before it has loaded any plugin.
+    assert plugin.ALIAS.encode() not in pickle.dumps(args.attention_config)
 
 
 @pytest.mark.parametrize("flags", [[], ["--attention-backend", "TRITON_ATTN"]])

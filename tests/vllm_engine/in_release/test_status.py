@@ -67,3 +67,11 @@ def test_a_server_that_kept_vllms_own_worker_says_why(tmp_path, monkeypatch):
 def test_a_server_without_the_flag_has_no_such_route(tmp_path):
     engine.resolve(tmp_path, engine.LLAMA)
     assert ask([]).status_code == 404
+
+
+def test_a_node_that_was_started_without_the_flag_is_named(tmp_path):
+    ours = dense.gqa_server(tmp_path).worker
+    replicas = ServerStatus.model_validate(
+        ask([ours, object.__new__(engine.Worker)]).json()
+    ).replicas
+    assert [replica.ranks[0].state for replica in replicas] == ["active", "silent"]

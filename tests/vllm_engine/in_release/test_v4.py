@@ -57,6 +57,21 @@ def test_each_kind_of_layer_matches_the_reference(
     assert [layer.layer for layer in board.status.plans[4]] == ["swa", "c4", "c128"]
 
 
+def test_each_token_of_a_verify_is_a_row(tmp_path, launches, wavefill_log):
+    ngram = '{"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}'
+    server = v4.v4_server(tmp_path, "--speculative-config", ngram).allocate_caches(v4.CACHE_BYTES)
+    batch = server.batch([40, 9], queries=[2, 2])
+    for layer in server.layers[:3]:
+        seen, q = v4.prepare(layer, batch), v4.queries(layer, 4)
+        out = v4.attend(server, layer, batch, q)
+        if layer.compress_ratio != 4:  # Whose choices are made for one token to a request.
+            each_tokens = [keys[: len(keys) - later] for keys in seen for later in (1, 0)]
+            assert_matches(out, v4.reference(layer, q, each_tokens))
+    assert len(launches) == 3
+    assert wavefill_log()[-1].startswith("wavefill plan, batch 2: ")
+    assert wavefill_log()[-1].endswith("2 rows to a request")
+
+
 def test_a_mixed_batch_is_stocks(tmp_path, monkeypatch, launches, stock_decodes):
     engine.spy(monkeypatch, FLASHMLA, "_forward_prefill", result=None)
     server = v4.v4_server(tmp_path).allocate_caches(v4.CACHE_BYTES)

@@ -23,11 +23,10 @@ class WavefillBackend:
 class WavefillBuilder:
     """Stock's metadata is still built at every step, so any call can be left to stock."""
 
-    # Either would change the table or the lengths without a new `build`.
-    supports_update_block_table = supports_draft_decode_metadata_update = False
-
     def __init__(self, spec: Any, names: list[str], config: Any, *rest: Any, **options: Any):
         super().__init__(spec, names, config, *rest, **options)  # type: ignore[call-arg]
+        # Either would change the table or the lengths without a new `build`.
+        self.supports_update_block_table = self.supports_draft_decode_metadata_update = False
         layers = [config.compilation_config.static_forward_context[name] for name in names]
         decoder, log, self._wavefill_settings = layers[0].impl.shared
         self._steps = Steps(decoder, log, layers, spec.block_size, config)

@@ -15,6 +15,7 @@ from ..takeover import Takeover
 from .backend import WavefillBackend
 from .impl import Shared, WavefillGqa, WavefillMla
 from .layers import TRITON, decode_layers, kind_of
+from .steps import largest_graphed_batch
 
 
 def take_over_dense(config: Any, device: torch.device, settings: Settings) -> Takeover:
@@ -40,7 +41,9 @@ def take_over_dense(config: Any, device: torch.device, settings: Settings) -> Ta
         impl.__class__ = extended(impl.__class__, WavefillMla if kind.layer.mla else WavefillGqa)
         impl.kind, impl.shared = kind, shared
         layer.attn_backend = extended(layer.attn_backend, WavefillBackend)
-    return Takeover(decoder, served, [layer.impl for layer in kinds])
+    keys = sum(shape.keys_at(model.max_model_len) for shape in decoder.layers)
+    list_bytes = torch.int32.itemsize * largest_graphed_batch(config) * keys
+    return Takeover(decoder, served, [layer.impl for layer in kinds], list_bytes)
 
 
 def _require_plain_mode(config: Any) -> None:

@@ -22,6 +22,11 @@ class Step(NamedTuple):
     schedule: Schedule
 
 
+def largest_graphed_batch(config: Any) -> int:
+    graphed = config.compilation_config.max_cudagraph_capture_size or 0
+    return int(min(graphed, config.scheduler_config.max_num_seqs))
+
+
 class Steps:
     def __init__(
         self, decoder: DenseDecoder, log: PlanLog, layers: Sequence[Any], page_size: int,
@@ -33,8 +38,7 @@ class Steps:
         self._examples = {layer.impl.kind.layer: layer for layer in layers}
         self._metadata: Any = None
         self._steps: dict[DenseLayer, Step] = {}
-        graphed = config.compilation_config.max_cudagraph_capture_size or 0
-        self._lasting_batch = batch = min(graphed, config.scheduler_config.max_num_seqs)
+        self._lasting_batch = batch = largest_graphed_batch(config)
         self._lasting = {shape: self._allocate(shape, batch) for shape in self._examples if batch}
         if batch:
             report_rooms(self._lasting.values(), batch)
