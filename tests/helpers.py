@@ -187,6 +187,11 @@ def run_python(*arguments, path=(), **variables):
     )  # fmt: skip
 
 
+def inherited_path():
+    """For a subprocess that needs what this one has, when that is not all in the environment."""
+    return [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+
+
 def run_in_release(folder, overlays, **variables):
     done = run_python(
         *("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", folder),
