@@ -1,4 +1,4 @@
-"""Wave-aware decode attention for SGLang.
+"""Wave-aware decode attention for SGLang and vLLM.
 
 Every engine process imports this package, so the public names load on first use.
 """

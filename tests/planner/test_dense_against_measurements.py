@@ -26,6 +26,14 @@ def test_the_published_timings_are_of_todays_plans():
         assert (row.block_h, row.parts, row.ctas) == (plan.tiling.block_h, plan.parts, plan.ctas)
 
 
+def test_mla_beat_vllms_triton_kernel_at_every_head_count_with_todays_plans():
+    rows = load_dense_results(*(ROOT / "docs/data/vllm").glob("mla-*.json")).rows
+    for row in rows:
+        assert row.parts == plan_dense(H100, row.layer, row.batch).parts and row.speed_up > 1
+    for heads in (16, 32, 128):
+        assert geometric_mean(row.speed_up for row in rows if row.layer.heads == heads) >= 2
+
+
 def test_a_shape_is_ours_only_if_it_beat_the_default_on_every_mix():
     timed = [row for row in ROWS if "fa3" in row.us and row.layer.tokens == 1]
     losing = {row.layer for row in timed if row.us["fa3"] < row.us["wavefill"]}
