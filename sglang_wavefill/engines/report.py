@@ -40,8 +40,11 @@ class Served:
 
 def report_start(
     engine: str, decoder: SparseDecoder | DenseDecoder, served: Served, settings: Settings,
-    seconds: float,
+    seconds: float, *, tested: bool,
 ) -> None:  # fmt: skip
+    """`engine` is its name and release."""
+    if not tested:
+        warn_once(f"{engine} is untested, but has the hooks that we need")
     tables = served.tables
     detail = (
         f"version {__version__}, {engine}, torch {torch.__version__}, "

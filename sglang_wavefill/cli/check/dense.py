@@ -51,7 +51,3 @@ def route_dense(
         found.warnings.append(unmeasured_warning(gpu, tunable=False))
     if str(pins):
         found.warnings.append(pins_warning(pins, gpu, layers, dense.cost_of_pins))
-
-
-def index_list_bytes(layers: Sequence[DenseLayer], requests: int, context: int) -> int:
-    return sum(4 * requests * layer.keys_at(context) for layer in layers)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ...errors import BadInput, Unsupported
 from ...log import warn_once
-from . import missing_hook
+from .. import missing_hook
 from .modes import NAME, flag_obstacle, flagged_fields
 
 MARK = "_wavefill"
@@ -29,11 +29,11 @@ def register() -> None:
     try:
         _wrap_factories()
     except (ImportError, AttributeError) as error:
-        obstacle = missing_hook(error)
+        obstacle = missing_hook("SGLang", error)
     try:
         _hook_arguments(lambda args, *_, **__: _take_flag(args, obstacle))
     except (ImportError, AttributeError) as error:
-        _give_up(missing_hook(error))
+        _give_up(missing_hook("SGLang", error))
 
 
 def _wrap_factories() -> None:

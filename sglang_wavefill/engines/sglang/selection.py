@@ -6,12 +6,12 @@ from typing import Any
 import sglang
 
 from ...errors import Unsupported
-from ...log import logger, warn_once
+from ...log import logger
 from ...settings import Settings, load_settings
+from .. import missing_hook
 from ..board import board
 from ..fallback import fall_back
 from ..report import Served, report_start
-from . import missing_hook
 from .modes import DSA_NAMES, IDLE, TESTED_RELEASES, require_served_mode
 from .publish import publish_status
 from .runner import backend_names
@@ -35,12 +35,11 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     except Unsupported as error:
         fall_back(str(error), settings)
     except (ImportError, AttributeError) as error:
-        fall_back(missing_hook(error), settings)
+        fall_back(missing_hook("SGLang", error), settings)
     else:
-        if sglang.__version__ not in TESTED_RELEASES:
-            warn_once(f"SGLang {sglang.__version__} is untested, but has the hooks that we need")
-        seconds = time.monotonic() - started
-        report_start(f"SGLang {sglang.__version__}", backend.decoder, served, settings, seconds)
+        release, seconds = sglang.__version__, time.monotonic() - started
+        tested = release in TESTED_RELEASES
+        report_start(f"SGLang {release}", backend.decoder, served, settings, seconds, tested=tested)
         return backend
     return stock
 

@@ -14,7 +14,8 @@ from functools import wraps
 from typing import Any
 
 from ...errors import Unsupported
-from . import log_as_vllm_does, missing_hook
+from .. import missing_hook
+from . import log_as_vllm_does
 from .modes import NAME, SHARED_NAME, require_served_mode
 
 ALIAS = f"{__package__}.alias.WavefillAlias"
@@ -40,11 +41,10 @@ def register() -> None:
 def _taking_flag(resolve: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(resolve)
     def create_engine_config(args: Any, *rest: Any, **options: Any) -> Any:
-        given = named, attention = args.attention_backend, args.attention_config
-        if not (_is_ours(named) or _is_ours(attention.backend)):
+        named, attention = args.attention_backend, args.attention_config
+        # vLLM itself refuses two names.
+        if (named and attention.backend) or not _is_ours(named or attention.backend):
             return resolve(args, *rest, **options)
-        if named and attention.backend:
-            return resolve(args, *rest, **options)  # vLLM refuses two names.
         if attention.backend:  # Further API servers unpickle it before our member is in their enum.
             attention.backend = NAME
         args.attention_backend, args.attention_config = None, copy(attention)
@@ -52,7 +52,7 @@ def _taking_flag(resolve: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return _with_our_worker(resolve(args, *rest, **options))
         finally:
-            args.attention_backend, args.attention_config = given
+            args.attention_backend, args.attention_config = named, attention
 
     create_engine_config.takes_wavefill = True  # type: ignore[attr-defined]
     return create_engine_config
@@ -85,7 +85,7 @@ def _with_our_worker(config: Any) -> Any:
     except Unsupported as error:
         fall_back(str(error), settings)
     except AttributeError as error:
-        fall_back(missing_hook(error), settings)
+        fall_back(missing_hook("vLLM", error), settings)
     else:
         parallel.worker_cls = WORKER
         # Ray's workers get only the variables that vLLM is told of.

@@ -8,12 +8,12 @@ import vllm
 from vllm.v1.worker.gpu_worker import Worker
 
 from ...errors import Unsupported
-from ...log import warn_once
 from ...settings import Settings, load_settings
+from .. import missing_hook
 from ..board import board
 from ..fallback import fall_back
 from ..report import report_start
-from . import log_as_vllm_does, missing_hook
+from . import log_as_vllm_does
 from .modes import DSA_UNSERVED, TESTED_RELEASES
 from .takeover import Seam, Takeover
 
@@ -32,12 +32,11 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         except Unsupported as error:
             fall_back(str(error), settings)
         except (ImportError, AttributeError) as error:
-            fall_back(missing_hook(error), settings)
+            fall_back(missing_hook("vLLM", error), settings)
         else:
-            if vllm.__version__ not in TESTED_RELEASES:
-                warn_once(f"vLLM {vllm.__version__} is untested, but has the hooks that we need")
-            seconds = time.monotonic() - started
-            report_start(f"vLLM {vllm.__version__}", decoder, served, settings, seconds)
+            release, seconds = vllm.__version__, time.monotonic() - started
+            tested = release in TESTED_RELEASES
+            report_start(f"vLLM {release}", decoder, served, settings, seconds, tested=tested)
 
     def determine_available_memory(self, *args: Any, **options: Any) -> int:
         available: int = super().determine_available_memory(*args, **options)

@@ -1,5 +1,6 @@
 """A kind of dense attention layer, as one rank sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..layers import MAX_TOKENS
@@ -91,3 +92,8 @@ class DenseLayer:
 
     def __str__(self) -> str:
         return self.shape + (f" window {self.window}" if self.window else "")
+
+
+def index_list_bytes(layers: Iterable[DenseLayer], requests: int, context: int) -> int:
+    """What a server keeps for its graphs: an int32 slot for each key of each kind of layer."""
+    return sum(4 * requests * layer.keys_at(context) for layer in layers)

@@ -8,10 +8,11 @@ from ....engines.sglang.modes import (
     require_plain_architecture,
 )
 from ....errors import Unsupported
+from ....planner.dense.layers import index_list_bytes
 from ....planner.dense.models import DenseModel
 from ....planner.devices import SM90
 from ....serving.sglang.ranks import captured_batches, head_sharers, with_draft_defaults
-from ..dense import dense_layers, index_list_bytes, require_plain_layers, route_dense
+from ..dense import dense_layers, require_plain_layers, route_dense
 from ..findings import Findings, adaptive_warning
 from ..prospect import Prospect, shapes_may_be_unserved
 

@@ -2,11 +2,12 @@
 
 from ....engines.vllm.modes import is_fp8, require_dense_mode, require_room_for_lists
 from ....errors import Unsupported
+from ....planner.dense.layers import index_list_bytes
 from ....planner.dense.models import DenseModel
 from ....planner.devices import SM90
 from ....serving.engine import installed_release
 from ....serving.vllm.ranks import captured_batches, most_requests, speculation
-from ..dense import dense_layers, index_list_bytes, require_plain_layers, route_dense
+from ..dense import dense_layers, require_plain_layers, route_dense
 from ..findings import Findings
 from ..prospect import Prospect
 

@@ -19,10 +19,10 @@ from ....planner.plan import cost_of_pins
 from ....planner.routing import require_some_route
 from ....planner.tables.shelf import Shelf
 from ....settings import Settings
+from ... import missing_hook
 from ...fallback import note_stock_indexer
 from ...report import Served, Tables
 from ...sparse import Attention, open_shelf, require_bf16, require_served_heads
-from .. import missing_hook
 from ..modes import INDEXER_ALONE
 from .indexers import StockForm, require_indexer_route
 from .scoring import CallSite, Scoring
@@ -71,7 +71,7 @@ def build_parts(
     except (Unsupported, ImportError, AttributeError) as error:
         if settings.strict and not isinstance(error, StockForm):
             raise
-        obstacle = str(error) if isinstance(error, Unsupported) else missing_hook(error)
+        obstacle = str(error) if isinstance(error, Unsupported) else missing_hook("SGLang", error)
     try:
         require_some_route(gpu, layers, pins.force_ours, shelf)
     except Unsupported as error:

@@ -6,6 +6,7 @@ import torch
 
 from ....decode.dense.check import check_page_packing
 from ....errors import Unsupported
+from ....planner.dense.layers import index_list_bytes
 from ....settings import Settings
 from ...dense import build_decoder, require_half
 from ...extend import extended
@@ -41,8 +42,9 @@ def take_over_dense(config: Any, device: torch.device, settings: Settings) -> Ta
         impl.__class__ = extended(impl.__class__, WavefillMla if kind.layer.mla else WavefillGqa)
         impl.kind, impl.shared = kind, shared
         layer.attn_backend = extended(layer.attn_backend, WavefillBackend)
-    keys = sum(shape.keys_at(model.max_model_len) for shape in decoder.layers)
-    list_bytes = torch.int32.itemsize * largest_graphed_batch(config) * keys
+    list_bytes = index_list_bytes(
+        decoder.layers, largest_graphed_batch(config), model.max_model_len
+    )
     return Takeover(decoder, served, [layer.impl for layer in kinds], list_bytes)
 
 

@@ -12,10 +12,10 @@ from ....errors import Unsupported
 from ....kernels.sparse.cache import SparseCache
 from ....planner.layers import TOKEN_BYTES, V4_INDEX_RATIO
 from ....settings import Settings
+from ... import missing_hook
 from ...fallback import fall_back
 from ...report import Shape
 from ...sparse import Attention
-from .. import missing_hook
 
 SEAM_PARAMETERS = ("q", "kv_cache", "swa_metadata", "attn_metadata", "swa_only", "output")
 
@@ -42,7 +42,7 @@ class WavefillV4Attention(torch.nn.Module):
             except Unsupported as error:
                 fall_back(f"a decode call cannot be served: {error}", settings)
             except AttributeError as error:
-                fall_back(missing_hook(error), settings)
+                fall_back(missing_hook("vLLM", error), settings)
         stock = super()._forward_decode  # type: ignore[misc]
         stock(q, kv_cache, swa_metadata, attn_metadata, swa_only, output)
 
