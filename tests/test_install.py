@@ -51,5 +51,5 @@ def test_an_install_runs_the_demo_and_has_its_data(tmp_path, source):
     assert "from the shipped" in run(
         "env/bin/wavefill", "plan", "--gpu", "h100", "--triton", "3.6.0"
     )
-    run("env/bin/wavefill", "ab", "--load", ROOT / "docs/ab/v4", "--out", "report")
+    run("env/bin/wavefill", "ab", "--load", ROOT / "tests/cli/ab_format_1.json", "--out", "report")
     assert "faster" in (tmp_path / "report/report.html").read_text()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,8 @@ from sglang_wavefill.bench.ab import prompts
 from sglang_wavefill.errors import BadInput
 from tests.helpers import ROOT
 
+# Never regenerate this: users hold files like it.
+FORMAT_1 = Path(__file__).with_name("ab_format_1.json")
 REPORTS = sorted((ROOT / "docs/ab").glob("*/results.json"))
 
 
@@ -43,12 +46,16 @@ def test_a_mistake_is_named_before_anything_starts(wavefill, tmp_path, words, sa
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("file", REPORTS, ids=lambda path: path.parent.name)
-def test_the_published_results_open_whole_and_their_reports_are_current(wavefill, tmp_path, file):
-    done = wavefill(f"ab --json --out {tmp_path} --load", file)
+@pytest.mark.parametrize("file", [FORMAT_1, *REPORTS], ids=lambda path: path.parent.name)
+def test_saved_results_open_whole(wavefill, file):
     saved = json.loads(file.read_text())
     saved["runs"] = [{"vllm": None} | run for run in saved["runs"]]  # Earlier files lack the key.
-    assert json.loads(done.out) == saved
+    assert json.loads(wavefill("ab --json --load", file).out) == saved
+
+
+@pytest.mark.parametrize("file", REPORTS, ids=lambda path: path.parent.name)
+def test_the_published_reports_are_current(wavefill, tmp_path, file):
+    assert wavefill(f"ab --out {tmp_path} --load", file).status == 0
     pages = [(folder / "report.html").read_text() for folder in (tmp_path, file.parent)]
     assert len({re.sub(r'base64,[^"]+', "", page) for page in pages}) == 1
     assert re.findall(r'(?:src|href)="(\w+)', pages[0]) == ["data"]
@@ -56,7 +63,7 @@ def test_the_published_results_open_whole_and_their_reports_are_current(wavefill
 
 def test_an_arms_name_stays_text(wavefill, tmp_path):
     name = "<script>$_{</script>"
-    results = (ROOT / "docs/ab/v4/results.json").read_text().replace(': "stock"', f': "{name}"')
+    results = FORMAT_1.read_text().replace(': "stock"', f': "{name}"')
     (tmp_path / "results.json").write_text(
         results.replace(f'"backend": "{name}"', '"backend": "stock"')
     )
