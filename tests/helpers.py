@@ -178,18 +178,14 @@ def overlay(name):
 
 
 def run_python(*arguments, path=(), **variables):
-    """A variable given as None is removed."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (*path, ROOT)))} | variables
+    """`path` goes before this process's own. A variable given as None is removed."""
+    folders = filter(None, (*path, ROOT, os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={name: str(value) for name, value in environment.items() if value is not None},
         cwd=ROOT, capture_output=True, text=True, timeout=900, check=False,
     )  # fmt: skip
-
-
-def inherited_path():
-    """For a subprocess that needs what this one has, when that is not all in the environment."""
-    return [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
 
 
 def run_in_release(folder, overlays, **variables):

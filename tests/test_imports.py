@@ -4,12 +4,12 @@ import ast
 from collections import defaultdict
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
 
+from tests.helpers import ROOT
+
 PACKAGE = "sglang_wavefill"
-ROOT = Path(__file__).parents[1]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in (ROOT / PACKAGE).rglob("*.py")

@@ -11,9 +11,8 @@ from sglang_wavefill.bench.sparse.rivals import RIVALS
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.planner.tables.table import read_table
-from tests.helpers import inherited_path, run_python
+from tests.helpers import run_python
 
-PATH = inherited_path()
 pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
 
@@ -43,7 +42,7 @@ def test_a_fresh_process_times_as_it_does_later(tmp_path):
     files = [tmp_path / name for name in ("first.json", "second.json")]
     options = ["bench", "--layer", "indexer", "--context", "4096", "--batch", "1,2,4", "--save"]
     calls = "".join(f"assert not main({[*options, str(file)]});" for file in files)
-    done = run_python("-c", f"from sglang_wavefill.cli.main import main; {calls}", path=PATH)
+    done = run_python("-c", f"from sglang_wavefill.cli.main import main; {calls}")
     assert done.returncode == 0, done.stderr
     for name in ("wavefill", "read_floor"):
         first, second = (fmean(r.us[name] for r in load_indexer_results(f).rows) for f in files)
@@ -54,7 +53,7 @@ def test_a_confined_kernel_has_fewer_sms(tmp_path):
     rows = []
     for sms in (8, 32):
         options = f"bench --layer c4 --batch 64 --confine {sms} --save {tmp_path}/results.json"
-        assert run_python("-m", "sglang_wavefill", *options.split(), path=PATH).returncode == 0
+        assert run_python("-m", "sglang_wavefill", *options.split()).returncode == 0
         rows += load_sparse_results(tmp_path / "results.json").rows
     assert [row.sms for row in rows] == [8, 32]
     assert rows[0].us["wavefill"] > 2.5 * rows[1].us["wavefill"]

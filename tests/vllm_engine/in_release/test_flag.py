@@ -10,7 +10,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 
 from sglang_wavefill.engines.vllm import modes, plugin
 from sglang_wavefill.errors import BadInput
-from tests.helpers import inherited_path, run_python
+from tests.helpers import run_python
 
 from . import engine
 
@@ -33,7 +33,7 @@ def test_a_new_process_finds_the_plugin_and_loads_no_kernel():
         "print(E.CUSTOM.get_path(), 'WAVEFILL' in E.__members__)\n"
         "print('sglang_wavefill.kernels' in sys.modules)"
     )
-    done = run_python("-c", code, path=inherited_path())
+    done = run_python("-c", code)
     assert done.stdout.split()[-3:] == [plugin.ALIAS, str(not engine.OLDEST), "False"], done.stderr
     assert metadata.entry_points(group="vllm.general_plugins", name=modes.NAME)
 
