@@ -32,7 +32,7 @@ def clean_settings_and_log(monkeypatch):
     from sglang_wavefill.log import warn_once
 
     for name in [*os.environ]:
-        if name.upper().startswith(("SGLANG_WAVEFILL_", "SGLANG_SM120_MMA_")):
+        if name.upper().startswith("SGLANG_WAVEFILL_"):
             monkeypatch.delenv(name)
     warn_once.cache_clear()
 

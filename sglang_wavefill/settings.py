@@ -5,30 +5,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AliasChoices,
-    AliasGenerator,
-    BeforeValidator,
-    DirectoryPath,
-    Field,
-    ValidationError,
-)
+from pydantic import AliasGenerator, BeforeValidator, DirectoryPath, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from .errors import BadInput
-from .log import warn_once
 from .planner.grid import MAX_NSPLIT
 from .planner.indexer import KEY_BLOCKS, WARP_COUNTS, WARP_KEYS
 from .planner.pins import Pins
 from .planner.variants import BLOCK_HS
 
 PREFIX = "SGLANG_WAVEFILL_"
-# From the serve scripts of an older sm120 kernel. Ours win where both are set.
-SECOND_NAMES = {
-    "SGLANG_WAVEFILL_TARGET_CTAS": "SGLANG_SM120_MMA_TARGET_CTAS",
-    "SGLANG_WAVEFILL_BLOCK_H": "SGLANG_SM120_MMA_BLOCK_H",
-}
-SECOND_PREFIX = "SGLANG_SM120_MMA_"
 MAX_COUNT = 65_536
 
 
@@ -52,9 +38,8 @@ def _unless_auto(value: Any) -> Any:
     return None if value is None or _bare(str(value)).lower() in ("", "auto") else _bare(value)
 
 
-def _names(field: str) -> AliasChoices:
-    name = PREFIX + field.upper()
-    return AliasChoices(name, SECOND_NAMES.get(name, name))
+def _variable(field: str) -> str:
+    return PREFIX + field.upper()
 
 
 def _one_of(allowed: Sequence[int]) -> BeforeValidator:
@@ -75,7 +60,7 @@ class Settings(BaseSettings):
     """`None` is `auto`."""
 
     model_config = SettingsConfigDict(
-        frozen=True, extra="ignore", alias_generator=AliasGenerator(validation_alias=_names)
+        frozen=True, extra="ignore", alias_generator=AliasGenerator(validation_alias=_variable)
     )
 
     target_ctas: Annotated[Count | None, Auto] = None
@@ -96,7 +81,7 @@ class Settings(BaseSettings):
         )  # fmt: skip
 
 
-FIELDS = {str(name): field for field in Settings.model_fields for name in _names(field).choices}
+FIELDS = {_variable(field): field for field in Settings.model_fields}
 """The field that each variable sets."""
 
 
@@ -104,16 +89,12 @@ def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
     """`variables` override the environment. Raises `BadSettings` for misspelt or bad ones."""
     environment = {name.upper(): v for name, v in {**os.environ, **(variables or {})}.items()}
     problems = {name: problem for name in environment if (problem := _misspelling(name))}
-    for name in environment.keys() - SECOND_NAMES.values():
-        if name.startswith(SECOND_PREFIX):  # Perhaps a slip, perhaps meant for that older kernel.
-            warn_once(f"{name} is ignored; only {' and '.join(SECOND_NAMES.values())} are read")
     try:
         given: dict[str, Any] = {name: environment[name] for name in environment.keys() & FIELDS}
         settings = Settings(**given)
     except ValidationError as error:
         for failure in error.errors():
             name, advice = str(failure["loc"][0]), failure["msg"].removeprefix("Value error, ")
-            name = name if name in environment else SECOND_NAMES[name]
             problems[name] = f"{name}={environment[name]!r}: {advice}"
     else:
         warps = f"{PREFIX}INDEXER_WARPS"
@@ -135,12 +116,11 @@ def unfit_indexer_pins(pins: Pins, block_name: str, warps_name: str) -> str | No
 
 
 def _misspelling(name: str) -> str | None:
-    known = [PREFIX + field.upper() for field in Settings.model_fields]
-    if name in known:
+    if name in FIELDS:
         return None
     # The close match also catches a slip in the prefix, such as SGLANG_WAVEFIL_STRICT.
-    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.9):
+    if close := difflib.get_close_matches(name, FIELDS, n=1, cutoff=0.9):
         return f"{name} is not a setting; did you mean {close[0]}?"
     if name.startswith(PREFIX):
-        return f"{name} is not a setting; the settings are {', '.join(known)}"
+        return f"{name} is not a setting; the settings are {', '.join(FIELDS)}"
     return None

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from sglang_wavefill.settings import PREFIX, SECOND_NAMES, Settings
+from sglang_wavefill.settings import FIELDS
 from tests.helpers import ROOT, run_python
 
 DOCS = ROOT / "docs"
@@ -39,5 +39,5 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_settings_page_names_every_variable():
-    names = {PREFIX + field.upper() for field in Settings.model_fields} | {*SECOND_NAMES.values()}
-    assert {*re.findall(r"`(SGLANG_\w+[A-Z])`", (DOCS / "settings.md").read_text())} == names
+    page = (DOCS / "settings.md").read_text()
+    assert {*re.findall(r"`(SGLANG_\w+[A-Z])`", page)} == FIELDS.keys()

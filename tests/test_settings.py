@@ -55,18 +55,6 @@ def test_an_empty_value_is_the_default(load):
     )
 
 
-def test_second_names_are_accepted_and_ours_win(load):
-    older = {"SGLANG_SM120_MMA_TARGET_CTAS": "256", "SGLANG_SM120_MMA_BLOCK_H": "32"}
-    assert load(**older).pins == Pins(target_ctas=256, block_h=32)
-    assert load(TARGET_CTAS="auto", BLOCK_H="8").pins == Pins(block_h=8)
-
-
-def test_an_unknown_second_name_draws_a_warning(load, caplog):
-    assert load(SGLANG_SM120_MMA_TARGET_CTA="256").pins == Pins()
-    (warning,) = caplog.messages
-    assert "SGLANG_SM120_MMA_TARGET_CTA is ignored" in warning
-
-
 def test_a_name_in_lower_case_counts(load):
     assert load(sglang_wavefill_nsplit="4").nsplit == 4
 
@@ -87,8 +75,6 @@ def test_a_name_in_lower_case_counts(load):
         ("SM_COUNT", "0"),
         ("TUNED_DIR", "/no/such/folder"),
         ("STRICT", "2"),
-        ("SGLANG_SM120_MMA_TARGET_CTAS", "many"),
-        ("SGLANG_SM120_MMA_BLOCK_H", "[16]"),
     ],
 )
 def test_a_bad_value_is_named(load, name, value):
@@ -119,9 +105,13 @@ def test_more_warps_than_a_key_block_can_feed_are_named(load, block, warps):
         load(INDEXER_BLOCK=block)
 
 
-def test_other_programs_variables_are_left_alone(load, monkeypatch):
+def test_other_programs_variables_are_left_alone(load, monkeypatch, caplog):
     monkeypatch.setenv("NSPLIT", "5")
-    assert load(SGLANG_SM120_FLASHMLA_BACKEND="triton", SGLANG_PLUGINS="wavefill").pins == Pins()
+    settings = load(
+        SGLANG_SM120_MMA_TARGET_CTAS="512", SGLANG_SM120_MMA_BLOCK_H="many",
+        SGLANG_SM120_MMA_NSPLIT="4", SGLANG_PLUGINS="wavefill",
+    )  # fmt: skip
+    assert settings.pins == Pins() and not caplog.messages
 
 
 def test_the_example_file_names_every_setting_and_loads(load):

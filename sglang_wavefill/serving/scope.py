@@ -79,4 +79,4 @@ class Scope:
 
 
 def is_ours(name: str) -> bool:
-    return "WAVEFIL" in name.upper() or name.upper().startswith("SGLANG_SM120_MMA_")
+    return "WAVEFIL" in name.upper()

@@ -103,7 +103,7 @@ def test_v4_on_sm120_gets_the_overlap_note_and_a_pin_its_cost(check, monkeypatch
     note = "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP=0"
     assert note in warnings("rtx-pro-6000") and note not in warnings("h100")
     monkeypatch.setenv(*note.split("="))
-    monkeypatch.setenv("SGLANG_SM120_MMA_TARGET_CTAS", "256")
+    monkeypatch.setenv("SGLANG_WAVEFILL_TARGET_CTAS", "256")
     assert note not in warnings("rtx-pro-6000")
     assert "pinned TARGET_CTAS=256 overrides the planner; predicted" in warnings("rtx-pro-6000")
 

@@ -16,7 +16,7 @@ ALIKE = {
     "plain": "SGLANG_WAVEFILL_TARGET_CTAS=256\nSGLANG_WAVEFILL_STRICT=1",
     "windows": '\ufeff# it\'s ours\r\n\r\nexport SGLANG_WAVEFILL_TARGET_CTAS="256" # x\r\n'
     "  sglang_wavefill_strict = 'True' \r\nARGS=--tp 4 --x\r\nWHO=it's me\r\n; note\r\n",
-    "overridden": "SGLANG_WAVEFILL_STRICT=0\nN=256\nSGLANG_SM120_MMA_TARGET_CTAS=${N}\n"
+    "overridden": "SGLANG_WAVEFILL_STRICT=0\nN=256\nSGLANG_WAVEFILL_TARGET_CTAS=${N}\n"
     "#SGLANG_WAVEFILL_NSPLIT=2\nSGLANG_WAVEFILL_STRICT=1\n",
     "one line": "export SGLANG_WAVEFILL_TARGET_CTAS=256 SGLANG_WAVEFILL_STRICT=1\n",
     "script": "#!/bin/bash\r\nN=${N:-256}\r\nexport SGLANG_WAVEFILL_TARGET_CTAS=$N\r\n"

@@ -69,7 +69,7 @@ def _is_ours(backend: Any) -> bool:
 def _with_our_worker(config: Any) -> Any:
     from vllm import envs
 
-    from ...settings import PREFIX, SECOND_PREFIX, load_settings
+    from ...settings import PREFIX, load_settings
     from ..fallback import fall_back
     from .publish import publish_status
 
@@ -89,7 +89,7 @@ def _with_our_worker(config: Any) -> Any:
     else:
         parallel.worker_cls = WORKER
         # Ray's workers get only the variables that vLLM is told of.
-        prefixes = {*os.environ.get(RAY_PREFIXES, "").split(","), PREFIX, SECOND_PREFIX}
+        prefixes = {*os.environ.get(RAY_PREFIXES, "").split(","), PREFIX}
         os.environ[RAY_PREFIXES] = ",".join(sorted(prefixes - {""}))
     publish_status(ask_workers=parallel.worker_cls == WORKER)
     return config

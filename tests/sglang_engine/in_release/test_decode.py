@@ -177,7 +177,7 @@ def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
     from sglang_wavefill.planner import plan
 
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "131")
-    monkeypatch.setenv("SGLANG_SM120_MMA_TARGET_CTAS", "6")
+    monkeypatch.setenv("SGLANG_WAVEFILL_TARGET_CTAS", "6")
     monkeypatch.setattr(plan, "choose_route", lambda _, layer, *__: Route(layer.ratio != 4, "slow"))
     fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
     results = [fresh.forward(ratio) for ratio in engine.RATIOS * 2]
