@@ -60,6 +60,7 @@ def _compare_servers() -> None:
         print("\nThe A/B needs SGLang, which scripts/demo installs.")
         return
     print("\nSix starts of a small Llama with dummy weights take a few minutes.")
+    print("Dummy weights show speed only. To test answers, run `wavefill ab` on a trained model.")
     port = next(port for port in range(DEFAULT_PORT, 1 << 16) if _is_free(port))
     with tempfile.TemporaryDirectory(prefix="wavefill-demo-") as model:
         Path(model, "config.json").write_text(json.dumps(SMALL_MODEL))

@@ -13,7 +13,7 @@ from sglang_wavefill.bench.ab.experiment import Experiment
 from sglang_wavefill.bench.ab.hosts import RunningServers, Urls
 from sglang_wavefill.bench.ab.intervals import compare
 from sglang_wavefill.bench.ab.results import Agreement, Point, Results, Run, Workload
-from sglang_wavefill.bench.ab.summary import gate_failures, summarise
+from sglang_wavefill.bench.ab.summary import speed_failures, summarise
 from sglang_wavefill.serving.client import open_session
 
 from .servers import stand_in
@@ -82,7 +82,7 @@ def test_the_verdicts_and_the_gate_are_usually_right(ratio, verdict):
     generator = random.Random(1)
     trials = [simulated(generator, ratio) for _ in range(100)]
     assert sum(all(r.verdict == verdict for r in ratios(trial)) for trial in trials) >= 90
-    passes = sum(not any(gate_failures(trial, summarise(trial), 1)) for trial in trials)
+    passes = sum(not any(speed_failures(trial, summarise(trial), 1)) for trial in trials)
     assert passes >= 95 if verdict == "faster" else passes <= 3
 
 
@@ -90,7 +90,7 @@ def test_failed_requests_withhold_a_verdict():
     results = simulated(random.Random(0), 2)
     results.runs[0].points[1].errors = 1
     assert [r.verdict == "faster" for r in ratios(results)] == [False, True, False, True, True]
-    assert list(gate_failures(results, summarise(results), 1)) == ["stock had 1 failed requests"]
+    assert list(speed_failures(results, summarise(results), 1)) == ["stock had 1 failed requests"]
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,6 @@ def test_only_decode_differs_between_the_arms(ab, given, stock, added):
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("wrong", "Answers of wavefill differ: log-probability gap"),
-        ("garbage", "Answers of wavefill differ: its worst step's gap"),
-        ("nan", "Answers of wavefill differ: 16 steps had a NaN"),
         ("flat", "Answers of wavefill are untested: even unrelated ones would pass"),
         ("falls", "Throughput of wavefill falls by"),
         ("errors", "had failed requests, so it gets no verdict. The first: the answer is not"),
@@ -99,9 +96,17 @@ def test_what_is_wrong_with_an_arm_is_said(ab, fault, said):
         urls = "--url", f"{url}/stock/10", "--url", f"{url}/wavefill/10"
         assert ab.run(*urls, "--rounds", 1, "--requests", 3, "--gate") == 1
     assert said in ab.stdout, ab.stdout + ab.stderr
-    assert ("answers differ" in ab.stderr) == (fault in ("wrong", "garbage", "nan"))
+    assert ("answers are untested" in ab.stderr) == (fault == "flat")
     page = (ab.out / "report.html").read_text()
     assert "<b>" not in page and "<memory>" not in page and "&lt;b&gt;model" in page
+
+
+@pytest.mark.parametrize("fault", ["wrong", "garbage", "unrelated", "nan"])
+def test_wrong_answers_fail_without_the_gate(ab, fault):
+    with stand_in("--fault", fault) as url:
+        assert ab.run("--url", f"{url}/stock/1", "--url", f"{url}/wavefill/1", "--rounds", 1) == 1
+    assert "Answers of wavefill differ" in ab.stdout and "wavefill's answers differ" in ab.stderr
+    assert ab.stdout.endswith("but its answers differ\n")
 
 
 def test_load_may_go_to_a_router_while_the_decode_server_restarts(ab):

@@ -49,8 +49,29 @@ def test_a_mistake_is_named_before_anything_starts(wavefill, tmp_path, words, sa
 @pytest.mark.parametrize("file", [FORMAT_1, *REPORTS], ids=lambda path: path.parent.name)
 def test_saved_results_open_whole(wavefill, file):
     saved = json.loads(file.read_text())
-    saved["runs"] = [{"vllm": None} | run for run in saved["runs"]]  # Earlier files lack the key.
-    assert json.loads(wavefill("ab --json --load", file).out) == saved
+    for run in saved["runs"]:  # Earlier files lack these keys.
+        run.setdefault("vllm", None)
+        run["agreement"].setdefault("cut_short", 0)
+    done = wavefill("ab --json --load", file)
+    assert done.status == 0 and json.loads(done.out) == saved
+
+
+def test_untested_answers_pass_the_gate_only_when_waived(wavefill):
+    shown = wavefill("ab --load", FORMAT_1)
+    assert shown.status == 0 and shown.out.endswith("but its answers are untested\n")
+    gated = wavefill("ab --gate 0.5 --load", FORMAT_1)
+    assert gated.status == 1 and "wavefill's answers are untested (--no-answers" in gated.err
+    assert wavefill("ab --gate 0.5 --no-answers --load", FORMAT_1).status == 0
+
+
+@pytest.mark.parametrize("options", ["", "--no-answers", "--gate 0.5 --no-answers"])
+@pytest.mark.parametrize(("run", "arm"), [(0, "stock"), (1, "wavefill")])
+def test_answers_that_differ_always_fail(wavefill, tmp_path, options, run, arm):
+    saved = json.loads(FORMAT_1.read_text())
+    saved["runs"][run]["agreement"]["broken_steps"] = 1
+    (tmp_path / "results.json").write_text(json.dumps(saved))
+    done = wavefill(f"ab {options} --load", tmp_path)
+    assert done.status == 1 and f"{arm}'s answers differ" in done.err
 
 
 @pytest.mark.parametrize("file", REPORTS, ids=lambda path: path.parent.name)

@@ -4,17 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle, islice
 
 from aiohttp import ClientSession
 
 from ...errors import Failed
 from ...serving.client import Client, Prompt, RequestFailed
-from ...serving.protocol import ServerInfo, Step
+from ...serving.protocol import ServerInfo
 from . import answers
 from .arms import Arm
 from .hosts import Host
-from .load import measure
+from .load import in_slots, measure
 from .prompts import random_prompts
 from .results import Agreement, Results, Run
 
@@ -33,7 +34,7 @@ class Experiment:
     compare_answers: bool
     save: Callable[[], None]
     say: Callable[[str], None]
-    _reference: list[list[Step]] = field(default_factory=list)
+    _reference: list[answers.Answer] = field(default_factory=list)
     _doing: str = ""
 
     async def run(self, session: ClientSession) -> None:
@@ -91,9 +92,14 @@ class Experiment:
         self._doing = "comparing answers"
         slots = max(*self.results.workload.concurrency, answers.LEAST_HEAVY_SLOTS)
         probes = list(islice(cycle(self.prompts), slots))
+        ask = partial(load.steps, tokens=answers.NEW_TOKENS, top=answers.TOP_TOKENS)
+        broken_reference = 0
         if not self._reference:
-            self._reference = await answers.decode_steps(load, probes, answers.LIGHT_SLOTS)
-        return answers.agreement(self._reference, await answers.decode_steps(load, probes, slots))
+            self._reference = await in_slots(ask, probes, answers.LIGHT_SLOTS)
+            broken_reference = answers.broken_steps(self._reference)
+        agreement = answers.agreement(self._reference, await in_slots(ask, probes, slots))
+        agreement.broken_steps += broken_reference
+        return agreement
 
     async def _wait_until_ready(self, load: Client, status: Client) -> float:
         """Ready means that a real generation has come back, through the router if there is one."""

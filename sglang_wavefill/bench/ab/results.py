@@ -42,10 +42,13 @@ class Agreement(BaseModel):
     """One run's log-probabilities under load, against the baseline's at a light load."""
 
     steps: int
+    """The decode steps that were compared."""
     mean_gap: float
     worst_gap: float
     broken_steps: int
     """Those with a NaN or an infinity."""
+    cut_short: int = 0
+    """The answers that matched the reference's tokens, but ended before it did."""
     spread: float
     """Between the reference's first and last listed tokens. Dummy weights leave almost none."""
 

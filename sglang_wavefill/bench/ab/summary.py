@@ -1,22 +1,16 @@
-"""The verdicts: on speed at each concurrency and overall, on the answers, and on the gate."""
+"""The verdicts: on speed at each concurrency and overall, and on the gate."""
 
 import statistics
 from collections.abc import Iterator
-from typing import Literal
 
 from pydantic import BaseModel
 
+from .answer_verdict import Answers, judge_answers
 from .arms import Arm
 from .cautions import cautions
 from .intervals import Ratio, compare
 from .results import Results
 
-# Two correct kernels round differently, so they differ by more than one does from itself. The
-# allowance is for a baseline that repeats itself almost exactly.
-MOST_GAP_OVER_OWN, GAP_ALLOWANCE = 2.5, 0.02
-# Most of a list lies near its last token, so two lists that share nothing are only so far apart.
-UNRELATED_GAP_OVER_SPREAD = 0.25
-LEAST_STEPS = 16
 LEAST_FALL = 0.02  # A saturated server's throughput wanders by less.
 MEDIANS = ("request_tokens_per_s", "latency_p50_s", "itl_p50_ms", "itl_p99_ms")
 
@@ -37,12 +31,6 @@ class Row(BaseModel):
     """Throughput is lower than at the concurrency before."""
 
 
-class Answers(BaseModel):
-    verdict: Literal["agree", "differ", "untested"]
-    reason: str
-    mean_gap: float | None = None
-
-
 class ArmSummary(BaseModel):
     name: str
     rows: list[Row]
@@ -61,15 +49,21 @@ def summarise(results: Results) -> Summary:
     return Summary(arms=arms, cautions=list(dict.fromkeys(cautions(results))))
 
 
-def gate_failures(results: Results, summary: Summary, least: float) -> Iterator[str]:
+def answer_failures(summary: Summary, must_agree: bool) -> Iterator[str]:
+    for arm in summary.arms:
+        if arm.answers.verdict == "differ":
+            yield f"{arm.name}'s answers differ"
+        elif arm.answers.verdict == "untested" and must_agree and arm is not summary.arms[0]:
+            yield f"{arm.name}'s answers are untested (--no-answers gates on speed alone)"
+
+
+def speed_failures(results: Results, summary: Summary, least: float) -> Iterator[str]:
     """Each arm but the baseline and its control must be shown to reach `least` times its speed."""
     if results.stopped:
         yield "it did not finish"
     for arm, found in zip(results.arms, summary.arms, strict=True):
         if errors := sum(row.errors for row in found.rows):
             yield f"{arm.name} had {errors} failed requests"
-        if found.answers.verdict == "differ":
-            yield f"{arm.name}'s answers differ"
         if arm.is_like(results.arms[0]):
             continue
         if not (found.overall and found.overall.low and found.overall.low >= least):
@@ -96,7 +90,8 @@ def _summarise_arm(results: Results, arm: Arm) -> ArmSummary:
         row.falls = bool(rows) and row.tokens_per_s < (1 - LEAST_FALL) * rows[-1].tokens_per_s
         rows.append(row)
     overall = _speed(results, arm, levels)
-    return ArmSummary(name=arm.name, rows=rows, overall=overall, answers=_answers(results, arm))
+    answers = judge_answers(results.runs_of(results.arms[0]), results.runs_of(arm))
+    return ArmSummary(name=arm.name, rows=rows, overall=overall, answers=answers)
 
 
 def _speed(results: Results, arm: Arm, levels: list[int]) -> Ratio | None:
@@ -114,34 +109,3 @@ def _speed(results: Results, arm: Arm, levels: list[int]) -> Ratio | None:
     count = len(results.workload.concurrency)
     speed = compare(samples[0], samples[1], family=count + (count > 1))
     return speed.model_copy(update={"verdict": "inconclusive"}) if errors else speed
-
-
-def _answers(results: Results, arm: Arm) -> Answers:
-    own, found = (
-        [run.agreement for run in results.runs_of(each) if run.agreement]
-        for each in (results.arms[0], arm)
-    )
-    if broken := sum(each.broken_steps for each in found):
-        return Answers(verdict="differ", reason=f"{broken} steps had a NaN or an infinity")
-    if not (own and found):
-        return Answers(verdict="untested", reason="they were not compared")
-    if (own_steps := min(each.steps for each in own)) < LEAST_STEPS:
-        return Answers(verdict="untested", reason="the baseline does not repeat its own tokens")
-    if min(each.steps for each in found) < min(LEAST_STEPS, own_steps / 4):
-        return Answers(verdict="differ", reason="its first tokens are not the baseline's")
-    # The worst run counts, since corruption under load may come and go.
-    gap, noise = max(e.mean_gap for e in found), statistics.median(e.mean_gap for e in own)
-    limit = MOST_GAP_OVER_OWN * noise + GAP_ALLOWANCE
-    reason = f"log-probability gap {gap:.3g}; the baseline's own is {noise:.3g}, limit {limit:.3g}"
-    if gap > limit:
-        return Answers(verdict="differ", reason=reason, mean_gap=gap)
-    unrelated = UNRELATED_GAP_OVER_SPREAD * statistics.median(each.spread for each in own)
-    # A corrupt request leaves the comparison after one step, so it hardly moves the mean.
-    worst, own_worst = (max(e.worst_gap for e in each) for each in (found, own))
-    if worst > max(MOST_GAP_OVER_OWN * own_worst, unrelated / 2) + GAP_ALLOWANCE:
-        reason = f"its worst step's gap is {worst:.3g}, and the baseline's own is {own_worst:.3g}"
-        return Answers(verdict="differ", reason=reason, mean_gap=gap)
-    if limit > unrelated:
-        reason = f"even unrelated ones would pass, as is usual with dummy weights ({reason})"
-        return Answers(verdict="untested", reason=reason, mean_gap=gap)
-    return Answers(verdict="agree", reason=reason, mean_gap=gap)

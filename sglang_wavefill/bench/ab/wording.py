@@ -67,14 +67,20 @@ def cells(summary: Summary) -> list[dict[str, object]]:
 
 
 def speed_verdict(arm: ArmSummary, baseline: ArmSummary) -> str:
-    if not arm.overall:
-        return f"{arm.name} against {baseline.name}: no verdict, for want of a whole run of each"
-    return f"{arm.name} against {baseline.name}: {arm.overall.verdict}, {ratio_text(arm.overall)}"
+    """It is often read alone, so it also says when the answers are not known to agree."""
+    speed = "no verdict, for want of a whole run of each"
+    if arm.overall:
+        speed = f"{arm.overall.verdict}, {ratio_text(arm.overall)}"
+    doubt = f", but its answers {_answers_verb(arm)}" * (arm.answers.verdict != "agree")
+    return f"{arm.name} against {baseline.name}: {speed}{doubt}"
 
 
 def answers_verdict(arm: ArmSummary) -> str:
-    verb = "are untested" if arm.answers.verdict == "untested" else arm.answers.verdict
-    return f"Answers of {arm.name} {verb}: {arm.answers.reason}."
+    return f"Answers of {arm.name} {_answers_verb(arm)}: {arm.answers.reason}."
+
+
+def _answers_verb(arm: ArmSummary) -> str:
+    return "are untested" if arm.answers.verdict == "untested" else arm.answers.verdict
 
 
 def alarms(summary: Summary) -> Iterator[str]:

@@ -48,12 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--prompt-tokens", type=count(MAX_CONTEXT), help="their mean length (default: 2049)")
     add("--fresh-prompts", action="store_true", help="never repeat one, so that all are prefilled")
-    add("--no-answers", action="store_true", help="do not compare log-probabilities")
+    add("--no-answers", action="store_true",
+        help="do not compare log-probabilities, and let --gate judge speed alone")  # fmt: skip
 
     add = parser.add_argument_group("results").add_argument
     add("--out", type=Path, metavar="DIR", help="default: wavefill-ab-DATE-TIME")
     add("--gate", type=_least_ratio, nargs="?", const=1.0, metavar="RATIO",
-        help="exit 1 unless each arm is shown to reach it (default: 1)")  # fmt: skip
+        help="exit 1 unless each arm agrees and is shown to reach it (default: 1)")  # fmt: skip
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--chart", type=Path, metavar="FILE", help="also draw to a .png, .svg or .pdf")
     add("--load", type=Path, metavar="FILE", help="show saved results, and start nothing")

@@ -12,7 +12,7 @@ from ...bench.ab import report, wording
 from ...bench.ab.chart import draw
 from ...bench.ab.experiment import Experiment
 from ...bench.ab.results import Results
-from ...bench.ab.summary import Summary, gate_failures, summarise
+from ...bench.ab.summary import Summary, answer_failures, speed_failures, summarise
 from ...bench.ab.unit import SystemdUnit
 from ...errors import BadInput, Failed
 from ...json_files import read_record
@@ -44,13 +44,21 @@ def run_ab(args: argparse.Namespace) -> None:
         say(f"The report is {folder / report.HTML_NAME}")
     if args.chart:
         draw(results, summary).savefig(args.chart, dpi=110)
-    if not stop and args.gate and (failures := list(gate_failures(results, summary, args.gate))):
-        stop = Failed(f"the gate failed: {'; '.join(failures)}")
+    stop = stop or _failure(args, results, summary)
     try:
         print(report.as_json(results) if args.json else _as_text(results, summary), end="")
     finally:
         if stop:  # Even if the reader has closed the pipe.
             raise stop
+
+
+def _failure(args: argparse.Namespace, results: Results, summary: Summary) -> Failed | None:
+    """Only this command's --no-answers excuses untested answers, also in saved results."""
+    failures = [*answer_failures(summary, must_agree=bool(args.gate) and not args.no_answers)]
+    if args.gate:
+        failures += speed_failures(results, summary, args.gate)
+    prefix = "the gate failed: " if args.gate else ""
+    return Failed(prefix + "; ".join(failures)) if failures else None
 
 
 def _conduct(args: argparse.Namespace, results: Results, folder: Path) -> BaseException | None:

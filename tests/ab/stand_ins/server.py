@@ -101,6 +101,8 @@ def log_probabilities(request, prompt, tokens):
     if fault(request) == "garbage" and state["answered"] % 16 == 0:
         for top in steps[1:]:
             top[:] = [[value, token + 20, None] for value, token, _ in top]
+    if fault(request) == "unrelated" and state["answered"] % 16:
+        steps = [[[value, token + 20, None] for value, token, _ in top] for top in steps]
     if fault(request) == "nan":
         steps[-1][0][0] = None
     return {"output_token_logprobs": [top[0] for top in steps], "output_top_logprobs": steps}
