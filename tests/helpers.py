@@ -170,6 +170,12 @@ def assert_matches(result, reference):
     assert relative_error(result, reference) <= TOLERANCE
 
 
+def assert_splitting_costs_little(unsplit, split, reference):
+    least = (unsplit.double() - reference).norm()
+    for result in split:
+        assert (result.double() - reference).norm() <= 1.05 * least
+
+
 def overlay(name):
     """A folder of packages that `scripts/test` installs, to put before the environment's own."""
     folder = Path(sys.prefix, "overlays", name)

@@ -57,6 +57,9 @@ def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = values.to(tl.uint32, bitcast=True)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif dtype == tl.int16:
+        # This sum ends in the nearest integer's bits. A conversion would be eight times slower.
+        return (values + 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int16)
     else:
         return values.to(dtype)
 

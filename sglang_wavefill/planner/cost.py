@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from .devices import Gpu
-from .grid import PIECE_BYTES, Grid
+from .grid import Grid
 from .layers import TOKEN_BYTES, Lengths
 from .occupancy import ceil_div
 from .work import Parts, Work, divide
@@ -71,7 +71,7 @@ def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
     waves_us += rates.idle_cta_us * (grid.ctas - working) / (gpu.sms * grid.ctas_per_sm)
 
     traffic = ((grid.batch - 1) * lengths.keys + lengths.longest) * TOKEN_BYTES[grid.layer.layout]
-    traffic += 2 * grid.batch * heads * HEAD_BYTES + work.pieces * heads * PIECE_BYTES
+    traffic += (2 * grid.batch + work.pieces) * heads * HEAD_BYTES
     memory_us = traffic / (gpu.gigabytes_per_second * 1e3 * rates.achieved_bandwidth)
 
     attend_us = (waves_us**rates.overlap + memory_us**rates.overlap) ** (1 / rates.overlap)

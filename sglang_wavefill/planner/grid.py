@@ -6,9 +6,10 @@ from .layers import Layer
 from .occupancy import ceil_div
 from .variants import Variant
 
-# Scratch comes out of the engine's small reserve.
-SCRATCH_BYTES = 32 << 20
-PIECE_BYTES = 512 * 2 + 4  # One head of one piece in scratch: a bf16 row and its log-sum-exp.
+STATISTICS_BYTES = 8
+PIECE_BYTES = 512 * 2 + STATISTICS_BYTES  # One head of one piece in scratch.
+# About 32 MiB, out of the engine's small reserve. Stored tables may use all of these pieces.
+SCRATCH_BYTES = 32_640 * PIECE_BYTES
 MAX_NSPLIT = 256
 MOST_PARTS = 256
 # The balanced schedule has a table of fixed size, and counts tiles in 32 bits.

@@ -7,12 +7,12 @@ outputs, so each reads about as much whether n is 2 or 200. The grid does not gr
 import math
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from ..partials import NO_PIECE, unpack_statistics
 from ..primitives import (
     LOG2E,
     NO_PEAK,
@@ -31,8 +31,8 @@ from .schedule import (
     LAST_PART,
     MOST_PARTS,
     list_bounds,
-    lse_index,
     scratch_row,
+    statistics_index,
 )
 
 
@@ -55,16 +55,6 @@ class Grain:
 FINE = Grain(512, 4)
 # For the wide kernel's large results, which would otherwise take several waves of CTAs.
 COARSE = Grain(2_048, 2)
-
-
-def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tensor]:
-    """Each piece's heads, in `out`'s dtype, and their log-sum-exps. `scratch` is bytes."""
-    _, heads, dim = out.shape
-    rows = pieces * heads
-    middle = rows * dim * out.element_size()
-    if len(scratch) < middle + 4 * rows:
-        raise ValueError(f"scratch is too small for {pieces} pieces of {heads} heads")
-    return scratch[:middle].view(out.dtype), scratch[middle : middle + 4 * rows].view(torch.float32)
 
 
 def launch_merge(
@@ -138,14 +128,15 @@ def _join(
         sink = tl.minimum(sink * LOG2E, -NO_PEAK)
     wait_for_previous_kernel()
 
-    partial_out, partial_lse = scratch
+    partial_out, statistics = scratch
     values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
     values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
-    lse = tl.load(partial_lse + lse_index(rows, head[:, None]), live, -float("inf"))
+    statistics += statistics_index(rows, head[:, None])
+    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
     peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
     weight = tl.exp2(lse - peak[:, None])
-    factor = reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))
-    merged = tl.sum(values.to(tl.float32) * weight[:, :, None], 1) * factor[:, None]
+    merged = tl.sum(values.to(tl.float32) * (weight * factor)[:, :, None], 1)
+    merged *= reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))[:, None]
     _store(out, request, head, dims, merged, HEADS, TOKENS, DIM)
 
 

@@ -182,6 +182,6 @@ def scratch_row(part: tl.tensor, opens_request: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def lse_index(row: tl.tensor, head: tl.tensor) -> tl.tensor:
+def statistics_index(row: tl.tensor, head: tl.tensor) -> tl.tensor:
     """A head's are together, as the merge reads them. Parts are the grid's second axis."""
     return head * (2 * tl.num_programs(1)) + row

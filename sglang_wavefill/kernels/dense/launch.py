@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import COARSE, FINE, launch_merge, partials_in
+from ..balanced.merge import COARSE, FINE, launch_merge
+from ..partials import partials_in
 from ..primitives import INTERPRETED, launch_options, strided
 from .call import DenseCall
 from .plain import dense_plain

@@ -8,8 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..fragments import transpose_blocks
-from ..primitives import row_starts
+from ..partials import bound_of, scale_for
+from ..primitives import round_to, row_starts
 from .signature import queries_of
+
+EXPONENT_BITS = gl.constexpr(0x7F80_0000)
 
 
 @gluon.constexpr_function
@@ -38,16 +41,38 @@ def unpack(words: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def load_queries(
-    buffer: gl.shared_memory_descriptor, DTYPE: gl.constexpr, SLICES: gl.constexpr, B: gl.constexpr
-) -> gl.tuple:
-    elements = by_slice(buffer, SLICES).permute([0, 2, 1]).load(B)
-    if buffer.dtype == gl.int16:
-        return (elements.to(DTYPE, bitcast=True),)
+def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
+    """Each buffer's parts, and the factor that each head's dot products then lack."""
+    SLICES: gl.constexpr = MMA.warps_per_cta[0]
+    B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
+    queries = ()
+    for i in gl.static_range(len(buffers)):
+        elements = by_slice(buffers[i], SLICES).permute([0, 2, 1]).load(B)
+        parts = (elements.to(gl.int16).to(DTYPE, bitcast=True),)
+        if elements.dtype == gl.int32:
+            parts += ((elements >> 16).to(gl.int16).to(DTYPE, bitcast=True),)
+        queries += (parts,)
+    if len(queries[0]) == 2 and DTYPE.is_bf16():
+        queries, lacking = _as_float16(queries)
+        return queries, gl.convert_layout(lacking, MMA)
     else:
-        even = elements.to(gl.int16).to(DTYPE, bitcast=True)
-        odd = (elements >> 16).to(gl.int16).to(DTYPE, bitcast=True)
-        return even.to(gl.float32).to(gl.float16), odd.to(gl.float32).to(gl.float16)
+        return queries, 1.0
+
+
+@gluon.jit
+def _as_float16(queries: gl.tuple) -> gl.tuple:
+    """bf16 has the wider range, so each head is first moved by a power of two, which is exact."""
+    bound = 0.0
+    for i in gl.static_range(len(queries)):
+        even, odd = queries[i]
+        bound += gl.sum(gl.abs(even.to(gl.float32)) + gl.abs(odd.to(gl.float32)), 1, keep_dims=True)
+    row_scale = scale_for(gl.sum(bound, 0, keep_dims=True))
+    row_scale = (row_scale.to(gl.int32, bitcast=True) & EXPONENT_BITS).to(gl.float32, bitcast=True)
+    inverse, moved = 1 / row_scale, ()
+    for i in gl.static_range(len(queries)):
+        even, odd = queries[i]
+        moved += (((even * inverse).to(gl.float16), (odd * inverse).to(gl.float16)),)
+    return moved, row_scale
 
 
 @gluon.jit
@@ -69,17 +94,28 @@ def as_operand(weights: gl.tensor, B: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_rows(parts: gl.tuple, factor: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`[head, dim]`, 16 bytes to a thread. Stored from the MMA's layout, they would be 2 or 4."""
-    values = (parts[0] * factor).to(DTYPE)
+def row_scales(parts: gl.tuple, PARTIAL: gl.constexpr) -> gl.tensor:
+    """Of each head's partial result."""
+    sizes = gl.abs(parts[0]) + gl.abs(parts[1]) if len(parts) == 2 else parts[0]
+    return scale_for(bound_of(bound_of(sizes, 1, PARTIAL), 0, PARTIAL))
+
+
+@gluon.jit
+def as_words(parts: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """`[head, dim]`, rounded and still in the MMA's registers."""
+    values = parts[0] * factor
     if len(parts) == 2:
-        values = gl.join(values, (parts[1] * factor).to(DTYPE)).permute([2, 0, 1, 3])
+        values = gl.join(values, parts[1] * factor).permute([2, 0, 1, 3])
     else:
         values = values.permute([2, 0, 1])
     HEADS: gl.constexpr = factor.shape[2]
-    DIM: gl.constexpr = len(parts) * parts[0].shape[0] * parts[0].shape[1]
-    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, gl.num_warps()], [1, 0])
-    return gl.convert_layout(values.reshape([HEADS, DIM]), ROWS)
+    return round_to(values.reshape([HEADS, values.numel // HEADS]), HALF).to(gl.int16, bitcast=True)
+
+
+@gluon.jit
+def as_rows(words: gl.tensor) -> gl.tensor:
+    """16 bytes to a thread. Stored from the MMA's layout, they would be 2 or 4."""
+    return gl.convert_layout(words, gl.BlockedLayout([1, 8], [4, 8], [1, gl.num_warps()], [1, 0]))
 
 
 @gluon.jit

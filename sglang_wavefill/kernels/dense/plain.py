@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..balanced.schedule import piece_of, read_part, scratch_row
+from ..partials import bound_of, scale_for
 from ..primitives import (
     INTERPRETED,
     NO_PEAK,
@@ -26,7 +27,8 @@ from .signature import (
     head_tile,
     in_scratch,
     queries_of,
-    store_lse,
+    raise_peak,
+    store_statistics,
 )
 
 
@@ -41,7 +43,9 @@ def dense_plain(
     BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = q[0].dtype.element_ty
-    DOT: tl.constexpr = tl.float32 if INTERPRETED else DTYPE  # Its bf16 dot is wrong.
+    PARTIAL: tl.constexpr = scratch[0].dtype.element_ty
+    # The interpreter's bf16 dot is wrong.
+    DOT: tl.constexpr = tl.float32 if INTERPRETED and DTYPE.is_bf16() else DTYPE
     V_DIM: tl.constexpr = SECOND_DIM if q_rope is None else DIM
     tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
     own = queries_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
@@ -73,22 +77,24 @@ def dense_plain(
                 values = keys
             seen = can_see(token[:, None], entries[None, :], list_end, window, TOKENS)
             logits = tl.where(live[None, :] & seen, base2_logits(dots, scale, cap), -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(logits, 1))
+            new_peak = raise_peak(peak, tl.max(logits, 1), DOT)
             decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
             peak, total = new_peak, total * decay + tl.sum(p, 1)
             acc = tl.dot(p.to(DOT), values, acc * decay[:, None])
 
         stored = real[:, None] & (dims < V_DIM)
-        if sinks is not None:
-            total += tl.where(whole, sink_mass(tl.load(sinks + head, real, 0.0), peak), 0.0)
-        result = round_to(acc * (reciprocal_or_zero(total) * v_scale)[:, None], DTYPE)
         if whole & (start < stop):
+            if sinks is not None:
+                total += sink_mass(tl.load(sinks + head, real, 0.0), peak)
+            result = round_to(acc * (reciprocal_or_zero(total) * v_scale)[:, None], DTYPE)
             tl.store(row_starts(out, q_row, head)[:, None] + dims, result, stored)
         elif start < stop:
-            row = scratch_row(part, opens)
+            row, row_scale = scratch_row(part, opens), scale_for(bound_of(acc, 1, PARTIAL))
+            factor = row_scale.reshape(total.shape) * reciprocal_or_zero(total) * v_scale
+            store_statistics(scratch, row, own, log_sum_exp(peak, total), factor, HEADS)
+            words = round_to(acc * (1 / row_scale), PARTIAL).to(tl.int16, bitcast=True)
             starts = row_starts(in_scratch(scratch, HEADS, V_DIM), row * TOKENS + token, head)
-            tl.store(starts[:, None] + dims, result, stored)
-            store_lse(scratch, row, own, log_sum_exp(peak, total), HEADS)
+            tl.store(starts[:, None] + dims, words, stored)
 
 
 @triton.constexpr_function

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..balanced.schedule import lse_index
+from ..balanced.schedule import statistics_index
+from ..partials import pack_statistics
 from ..primitives import LOG2E
 
 # Triton would otherwise compile anew for another alignment, or a count that is a multiple of 16.
@@ -52,16 +53,26 @@ def can_see(
 
 
 @triton.jit
-def in_scratch(scratch: tl.tuple, HEADS: tl.constexpr, V_DIM: tl.constexpr) -> tl.tuple:
-    """The pieces' results, laid out as a contiguous `out` with a piece for each request."""
-    return scratch[0], tl.cast(HEADS * V_DIM, tl.int64), tl.cast(V_DIM, tl.int64)
+def in_output(out: tl.tuple) -> tl.tuple:
+    """In the same types as `in_scratch`, so that one store can serve both."""
+    words = out[0].to(tl.pointer_type(tl.int16))
+    return words, tl.cast(out[1], tl.int64), tl.cast(out[2], tl.int64)
 
 
 @triton.jit
-def store_lse(
-    scratch: tl.tuple, row: tl.tensor, queries: Queries, lse: tl.tensor, HEADS: tl.constexpr
-) -> None:
-    tl.store(scratch[1] + lse_index(row, queries.token * HEADS + queries.head), lse, queries.live)
+def in_scratch(scratch: tl.tuple, HEADS: tl.constexpr, V_DIM: tl.constexpr) -> tl.tuple:
+    """The pieces' results, laid out as a contiguous `out` with a piece for each request."""
+    words = scratch[0].to(tl.pointer_type(tl.int16))
+    return words, tl.cast(HEADS * V_DIM, tl.int64), tl.cast(V_DIM, tl.int64)
+
+
+@triton.jit
+def store_statistics(
+    scratch: tl.tuple, row: tl.tensor, queries: Queries, lse: tl.tensor, factor: tl.tensor,
+    HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    index = statistics_index(row, queries.token * HEADS + queries.head)
+    tl.store(scratch[1] + index, pack_statistics(lse, factor), queries.live)
 
 
 @triton.jit
@@ -80,3 +91,15 @@ def base2_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor
     else:
         tanh = 1 - 2 / (tl.exp2(dots * (2 * LOG2E * scale / cap)) + 1)
         return tanh * (cap * LOG2E)
+
+
+@triton.jit
+def raise_peak(peak: tl.tensor, top: tl.tensor, WEIGHT: tl.constexpr) -> tl.tensor:
+    """The logit whose weight is 1, once a tile whose greatest is `top` has been seen.
+
+    float16 has too little room below 1 for many faint keys, so there the greatest weight is 2**15.
+    """
+    if tl.float16 == WEIGHT:
+        # Among huge logits the difference could be rounded up to 16, and the weight overflow.
+        top -= tl.where(tl.abs(top) < 2.0**22, 15.0, 0.0)
+    return tl.maximum(peak, top)

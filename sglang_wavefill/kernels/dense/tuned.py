@@ -25,7 +25,17 @@ from ..primitives import (
     sink_mass,
     wait_for_previous_kernel,
 )
-from .operands import as_operand, as_rows, by_slice, keep, load_queries, store_rows, unpack
+from .operands import (
+    as_operand,
+    as_rows,
+    as_words,
+    by_slice,
+    keep,
+    load_queries,
+    row_scales,
+    store_rows,
+    unpack,
+)
 from .ring import allocate, allocate_lists, allocate_request, read_bounds, start_request, start_tile
 from .signature import (
     UNSPECIALISED,
@@ -33,9 +43,11 @@ from .signature import (
     can_see,
     current_scales,
     head_tile,
+    in_output,
     in_scratch,
     queries_of,
-    store_lse,
+    raise_peak,
+    store_statistics,
 )
 
 
@@ -58,6 +70,8 @@ def dense_tuned(
     EXCHANGE: gl.constexpr = gl.SwizzledSharedLayout(8, 32 // BLOCK_H, BLOCK_H // 8, [2, 1, 0])
     CACHE: gl.constexpr = first[0].dtype.element_ty
     DTYPE: gl.constexpr = q[0].dtype.element_ty
+    OPERAND: gl.constexpr = gl.float16 if CACHE.is_fp8() else DTYPE
+    PARTIAL: gl.constexpr = scratch[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
     V_DIM: gl.constexpr = DIM if MLA else SECOND_DIM
 
@@ -103,9 +117,7 @@ def dense_tuned(
         bounds = read_bounds(upcoming)
         start, stop, opens, whole = piece_of(*bounds, span)
         list_end = gl.minimum(bounds[1], span[2]).to(gl.int32)
-        queries = load_queries(upcoming[1], DTYPE, SLICES, B)
-        if MLA:
-            rope_queries = load_queries(upcoming[2], DTYPE, SLICES, B)
+        queries, q_scale = load_queries(upcoming[1:], DTYPE, MMA)
         if request + 1 < end_request:
             start_request(upcoming, sources, request + 1, GROUP, TOKENS, DIM, SECOND_DIM)
         upcoming_lands_at = tile_start + STAGES * TILE
@@ -113,15 +125,15 @@ def dense_tuned(
         peak = gl.full([1, 1, BLOCK_H], NO_PEAK, gl.float32, MMA)
         mass = gl.zeros([1, TILE, BLOCK_H], gl.float32, MMA)
         accs = ()
-        for _ in gl.static_range(len(queries)):
+        for _ in gl.static_range(len(queries[0])):
             accs += (gl.zeros([SLICES, value_stages.shape[2] // SLICES, BLOCK_H], gl.float32, MMA),)
         position = start
         while position < stop:
             async_copy.wait_group(STAGES - 1)
             dots = gl.zeros([SLICES, TILE, BLOCK_H], gl.float32, MMA)
-            dots = _add_dots(dots, first_stages.index(stage), queries, CACHE)
+            dots = _add_dots(dots, first_stages.index(stage), queries[0], CACHE)
             if MLA:
-                dots = _add_dots(dots, second_stages.index(stage), rope_queries, CACHE)
+                dots = _add_dots(dots, second_stages.index(stage), queries[1], CACHE)
             # Take the rest from the stage before the barrier, so that refilling needs no other.
             words = by_slice(value_stages.index(stage), SLICES).permute([0, 2, 1]).load(A)
             live = has_key.index(stage).load(PER_TOKEN)[None, :][:, :, None] != 0
@@ -136,11 +148,11 @@ def dense_tuned(
             live &= (token >= low) & (token < high)
             if TOKENS > 1 or window is not None:
                 live &= can_see(own.token, token, list_end - tile_start, window, TOKENS)
-            logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
-            new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
+            logits = gl.where(live, base2_logits(dots, scale * q_scale, cap), -float("inf"))
+            new_peak = raise_peak(peak, gl.max(logits, 1, keep_dims=True), OPERAND)
             decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
             peak, mass = new_peak, mass * decay + p
-            weights = as_operand(p.to(queries[0].dtype), B).broadcast_to([SLICES, TILE, BLOCK_H])
+            weights = as_operand(p.to(OPERAND), B).broadcast_to([SLICES, TILE, BLOCK_H])
             # A weight of zero would not keep out another request's NaN.
             key = axis(TILE, 2, A)
             values = unpack(keep(words, (key >= low) & (key < high)), CACHE)
@@ -157,13 +169,15 @@ def dense_tuned(
             if whole:
                 if sinks is not None:
                     total += sink_mass(sink, peak)
-                target = out[0], gl.cast(out[1], gl.int64), gl.cast(out[2], gl.int64)
-                row = request
+                target, row = in_output(out), request
+                words = as_words(accs, reciprocal_or_zero(total) * v_scale, DTYPE)
             else:
                 target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
-                store_lse(scratch, row, own, log_sum_exp(peak, total), HEADS)
-            result = as_rows(accs, reciprocal_or_zero(total) * v_scale, DTYPE)
-            store_rows(target, row, tile, result, GROUP, TOKENS, V_DIM)
+                row_scale = row_scales(accs, PARTIAL)
+                factor = row_scale * reciprocal_or_zero(total) * v_scale
+                store_statistics(scratch, row, own, log_sum_exp(peak, total), factor, HEADS)
+                words = as_words(accs, 1 / row_scale, PARTIAL)
+            store_rows(target, row, tile, as_rows(words), GROUP, TOKENS, V_DIM)
     async_copy.wait_group(0)
 
 

@@ -12,10 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..balanced.schedule import list_bounds, piece_of, read_part, scratch_row
 from ..fragments import barrier
+from ..partials import bound_of, scale_for
 from ..primitives import (
     NO_PEAK,
     log_sum_exp,
     reciprocal_or_zero,
+    round_to,
     row_starts,
     sink_mass,
     wait_for_previous_kernel,
@@ -28,9 +30,11 @@ from .signature import (
     can_see,
     current_scales,
     head_tile,
+    in_output,
     in_scratch,
     queries_of,
-    store_lse,
+    raise_peak,
+    store_statistics,
 )
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -57,6 +61,7 @@ def dense_wide(
     BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = q[0].dtype.element_ty
+    PARTIAL: gl.constexpr = scratch[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
     V_DIM: gl.constexpr = DIM if MLA else SECOND_DIM
     WARPS: gl.constexpr = gl.num_warps()
@@ -115,7 +120,7 @@ def dense_wide(
                 live = has_key.index(stage).load(PER_KEY)[None, :] != 0
                 live &= can_see(own.token, key, bounds[1] - tile_start, window, TOKENS)
                 logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
-                new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
+                new_peak = raise_peak(peak, gl.max(logits, 1, keep_dims=True), DTYPE)
                 decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
                 peak, mass = new_peak, mass * decay + p
                 acc *= gl.convert_layout(decay, RESULTS)
@@ -135,14 +140,17 @@ def dense_wide(
             if whole:
                 if sinks is not None:
                     total += sink_mass(gl.load(sinks + own.head, own.live, 0.0), peak)
-                target = out[0], gl.cast(out[1], gl.int64), gl.cast(out[2], gl.int64)
-                row = request
+                target, row = in_output(out), request
+                acc *= gl.convert_layout(reciprocal_or_zero(total) * v_scale, RESULTS)
+                words = acc.to(DTYPE)
             else:
                 target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
-                store_lse(scratch, row, own, log_sum_exp(peak, total), HEADS)
-            acc *= gl.convert_layout(reciprocal_or_zero(total) * v_scale, RESULTS)
+                row_scale = scale_for(bound_of(acc, 1, PARTIAL))
+                factor = gl.convert_layout(row_scale, SCORES) * reciprocal_or_zero(total) * v_scale
+                store_statistics(scratch, row, own, log_sum_exp(peak, total), factor, HEADS)
+                words = round_to(acc * (1 / row_scale), PARTIAL).to(DTYPE, bitcast=True)
             async_copy.wait_group(0)
-            result = _through(value_stages.index(0), acc.to(DTYPE), ROWS)
+            result = _through(value_stages.index(0), words, ROWS).to(gl.int16, bitcast=True)
             store_rows(target, row, tile, result, GROUP, TOKENS, V_DIM)
             barrier()
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import launch_merge, partials_in
+from ..balanced.merge import launch_merge
 from ..balanced.schedule import MOST_PARTS
+from ..partials import STATISTICS_BYTES, partials_in
 from ..primitives import LOG2E, launch_options, strided
 from .cache import SparseCache
 from .merge import merge_sparse
@@ -66,7 +67,7 @@ class Launch:
 @dataclass(frozen=True)
 class Scratch:
     partials: Tensor
-    """Bytes. Each head of each piece leaves a normalised row and its log-sum-exp there."""
+    """Bytes. Each head of each piece leaves a row and its statistics there."""
     table: Tensor | None = None
     """int32, for the balanced schedule. `launch_balance` fills it."""
     counters: Tensor | None = None
@@ -77,8 +78,9 @@ def scratch_for(q: Tensor, launch: Launch) -> Scratch:
     """Just enough for one call."""
     batch, heads, _ = q.shape
     rows = launch.partial_rows(batch) * heads
+    row_bytes = DIM.value * q.element_size() + STATISTICS_BYTES
     return Scratch(
-        q.new_empty(max(rows * (DIM.value * q.element_size() + 4), 16), dtype=torch.uint8),
+        q.new_empty(max(rows * row_bytes, 16), dtype=torch.uint8),
         q.new_empty(table_size(batch), dtype=torch.int32) if launch.parts else None,
         q.new_zeros(rows, dtype=torch.int32) if launch.one_launch else None,
     )

@@ -16,7 +16,7 @@ def merge_sparse(
     window_width: tl.tensor, window_lengths: tl.tensor,
     extra_width: tl.tensor, extra_lengths: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
-    heads: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor, rows: tl.tensor,
+    heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor, rows: tl.tensor,
     whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor, tile_keys: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -24,7 +24,7 @@ def merge_sparse(
     request, head = whole + tl.program_id(0), tl.program_id(1)
     lists = lists_of_lengths(window_width, window_lengths, extra_width, extra_lengths)
     results = Results(
-        sinks, out, stride_out_request, stride_out_head, heads, partial_out, partial_lse, rows
+        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
     )
     # This kernel starts only after the attention kernel's own wait, so the lengths are final.
     _, keys = count_keys(lists, request)

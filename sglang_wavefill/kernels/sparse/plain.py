@@ -7,10 +7,19 @@ tuned kernel does not compile.
 import triton
 import triton.language as tl
 
+from ..partials import bound_of, scale_for
 from ..primitives import INTERPRETED, NO_PEAK, round_to, row_starts, wait_for_previous_kernel
 from .cursor import Cursor, IndexList, next_piece, piece_tiles, row_pools, tile_entries, window_rows
 from .plain_rows import load_keys
-from .results import Results, close_piece, is_last_to_finish, is_whole, join_pieces, load_sinks
+from .results import (
+    Results,
+    close_piece,
+    close_request,
+    is_last_to_finish,
+    is_whole,
+    join_pieces,
+    load_sinks,
+)
 from .schedule import find_part, parts_of_request, quotient
 from .signature import UNSPECIALISED
 from .v4_layout import DIM, ROPE_DIM
@@ -28,12 +37,13 @@ def attend_plain(
     extra_indices: tl.tensor, stride_extra_indices: tl.tensor,
     extra_width: tl.tensor, extra_lengths: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
-    heads: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor, rows: tl.tensor,
+    heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor, rows: tl.tensor,
     table: tl.tensor, balanced: tl.tensor,
     whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor,
     counters: tl.tensor, one_launch: tl.tensor, log2_scale: tl.tensor,
     LAYOUT: tl.constexpr, BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    PARTIAL: tl.constexpr = partial_out.dtype.element_ty
     window = (window_pages, stride_window_page, window_slots)
     window += (window_page_size, window_multiplier, window_shift)
     extra = (extra_pages, stride_extra_page, extra_slots)
@@ -43,7 +53,7 @@ def attend_plain(
         IndexList(extra_indices, stride_extra_indices, extra_width, extra_lengths),
     )
     results = Results(
-        sinks, out, stride_out_request, stride_out_head, heads, partial_out, partial_lse, rows
+        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
     )
     head_tiles = tl.cdiv(heads, BLOCK_H)
     unit = quotient(tl.program_id(0), head_tiles)
@@ -62,14 +72,20 @@ def attend_plain(
             queries += (tl.load(rope, head < heads, 0.0),)
         pools = (window, extra)
         acc, peak, total = _attend_piece(queries, piece, lists, pools, log2_scale, LAYOUT, TILE)
-        to, stride, factor = close_piece(results, part, piece, head, sink, peak, total, TILE)
-        result = round_to(acc * factor, out.dtype.element_ty)
-        tl.store(to + head * stride + dims, result, head < heads)
-        if one_launch != 0 and not is_whole(piece, TILE):
-            first, pieces = parts_of_request(part, piece, TILE)
-            tl.debug_barrier()
-            if is_last_to_finish(counters + first * head_tiles + head_tile, pieces):
-                join_pieces(results, piece.request, balanced, first, pieces, head, dims, sink, 1)
+        if is_whole(piece, TILE):
+            to, factor = close_request(results, piece, sink, peak, total)
+            result = round_to(acc * factor, out.dtype.element_ty)
+            tl.store(to + head * stride_out_head + dims, result, head < heads)
+        else:
+            row_scale = scale_for(bound_of(acc, 1, PARTIAL))
+            row = close_piece(results, part, piece, head, peak, total, row_scale)
+            partial = round_to(acc * (1 / row_scale), PARTIAL)
+            tl.store(row + head * DIM + dims, partial, head < heads)
+            if one_launch != 0:
+                first, count = parts_of_request(part, piece, TILE)
+                tl.debug_barrier()
+                if is_last_to_finish(counters + first * head_tiles + head_tile, count):
+                    join_pieces(results, piece.request, balanced, first, count, head, dims, sink, 1)
         piece = next_piece(piece, lists, TILE)
 
 

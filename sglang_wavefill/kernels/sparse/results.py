@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..partials import NO_PIECE, pack_statistics, unpack_statistics
 from ..primitives import (
     LOG2E,
     NO_PEAK,
@@ -29,8 +30,8 @@ class Results(NamedTuple):
     stride_head: tl.tensor
     heads: tl.tensor
     partial_out: tl.tensor
-    """`[rows, heads, DIM]`, normalised, in the output's dtype."""
-    partial_lse: tl.tensor
+    """`[rows, heads, DIM]`."""
+    statistics: tl.tensor
     """`[heads, rows]`."""
     rows: tl.tensor
 
@@ -50,18 +51,24 @@ def load_sinks(results: Results, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def close_request(
+    results: Results, piece: Cursor, sink: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Head 0's row of the output, and the factor that normalises each head."""
+    factor = reciprocal_or_zero(total + sink_mass(sink, peak))
+    return results.out + piece.request.to(tl.int64) * results.stride_request, factor
+
+
+@triton.jit
 def close_piece(
     results: Results, part: Part, piece: Cursor, head: tl.tensor,
-    sink: tl.tensor, peak: tl.tensor, total: tl.tensor, TILE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Stores what a merge needs. Returns head 0's row, the stride of heads, and their factors."""
-    whole, row = is_whole(piece, TILE), partial_row(part.balanced, part.index, piece.tile == 0)
-    lse = results.partial_lse + (head * results.rows + row)
-    tl.store(lse, log_sum_exp(peak, total), head < tl.where(whole, 0, results.heads))
-    in_out = results.out + piece.request.to(tl.int64) * results.stride_request
-    in_scratch = results.partial_out + row * results.heads * DIM
-    factor = reciprocal_or_zero(total + tl.where(whole, sink_mass(sink, peak), 0.0))
-    return tl.where(whole, in_out, in_scratch), tl.where(whole, results.stride_head, DIM), factor
+    peak: tl.tensor, total: tl.tensor, row_scale: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Stores the statistics, and returns head 0's row of scratch."""
+    row = partial_row(part.balanced, part.index, piece.tile == 0)
+    statistics = pack_statistics(log_sum_exp(peak, total), row_scale * reciprocal_or_zero(total))
+    tl.store(results.statistics + (head * results.rows + row), statistics, head < results.heads)
+    return results.partial_out + row * results.heads * DIM
 
 
 @triton.jit
@@ -86,23 +93,25 @@ def join_pieces(
     for first in range(0, pieces, CHUNK):
         # A merge is pure latency, so all of a chunk's loads must be in flight together. Volatile
         # keeps them in this order, and out of L1: ptxas would move each value's down to its use.
-        rows, heads, values, lses = (), (), (), ()
+        rows, heads, values, statistics = (), (), (), ()
         for i in tl.static_range(CHUNK):
             rows += (partial_row(balanced, first_part + first + i, first + i == 0),)
             heads += (tl.where(first + i < pieces, results.heads, 0),)
             row = results.partial_out + (rows[i] * results.heads + head) * DIM
             values += (tl.load(row + dims, each_head < heads[i], 0.0, volatile=True),)
         for i in tl.static_range(CHUNK):
-            lse = results.partial_lse + (head * results.rows + rows[i])
-            lses += (tl.load(lse, head < heads[i], -float("inf"), volatile=True),)
+            word = results.statistics + (head * results.rows + rows[i])
+            word = tl.load(word, head < heads[i], NO_PIECE, volatile=True)
+            statistics += (unpack_statistics(word),)
         old_peak = peak
         for i in tl.static_range(CHUNK):
-            peak = tl.maximum(peak, lses[i])
+            peak = tl.maximum(peak, statistics[i][0])
         decay = tl.exp2(old_peak - peak)
         total, acc = total * decay, acc * decay
         for i in tl.static_range(CHUNK):
-            weight = tl.exp2(lses[i] - peak)
-            total, acc = total + weight, acc + weight * values[i].to(tl.float32)
+            lse, factor = statistics[i]
+            weight = tl.exp2(lse - peak)
+            total, acc = total + weight, acc + weight * factor * values[i].to(tl.float32)
 
     out = results.out + (request.to(tl.int64) * results.stride_request + head * results.stride_head)
     result = round_to(acc * reciprocal_or_zero(total), out.dtype.element_ty)

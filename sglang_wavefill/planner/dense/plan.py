@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..devices import Gpu
-from ..grid import MOST_PARTS, SCRATCH_BYTES
+from ..grid import MOST_PARTS, SCRATCH_BYTES, STATISTICS_BYTES
 from ..layers import TYPICAL_CONTEXT
 from ..occupancy import ceil_div, waves
 from ..pins import NO_PINS, Pins
@@ -170,5 +170,5 @@ def _head_tiles(layer: DenseLayer, tiling: Tiling) -> int:
 
 
 def _part_bytes(layer: DenseLayer) -> int:
-    """Two pieces, each a 16-bit row and a float32 log-sum-exp for every head."""
-    return 2 * layer.tokens * layer.heads * (2 * layer.v_dim + 4)
+    """Two pieces, each a 16-bit row and its statistics for every head."""
+    return 2 * layer.tokens * layer.heads * (2 * layer.v_dim + STATISTICS_BYTES)

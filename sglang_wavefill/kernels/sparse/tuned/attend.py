@@ -4,9 +4,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...fragments import FLAT, afresh, barrier
+from ...partials import scale_for
 from ...primitives import wait_for_previous_kernel
 from ..cursor import Cursor, IndexList, piece_tiles
-from ..results import Results, close_piece, is_last_to_finish, is_whole, join_pieces, load_sinks
+from ..results import (
+    Results,
+    close_piece,
+    close_request,
+    is_last_to_finish,
+    is_whole,
+    join_pieces,
+    load_sinks,
+)
 from ..schedule import Part, find_part, parts_of_request, quotient
 from ..signature import UNSPECIALISED
 from ..v4_layout import DIM
@@ -20,6 +29,7 @@ from .ring import (
     wait_until_filled,
 )
 from .softmax import per_head, softmax_layout, total_mass
+from .unpack import BOOST
 
 # Pieces that a merge within this kernel keeps in flight.
 JOIN_CHUNK = gl.constexpr(2)
@@ -38,7 +48,7 @@ def attend_tuned(
     extra_indices: gl.tensor, stride_extra_indices: gl.tensor,
     extra_width: gl.tensor, extra_lengths: gl.tensor,
     sinks: gl.tensor, out: gl.tensor, stride_out_request: gl.tensor, stride_out_head: gl.tensor,
-    heads: gl.tensor, partial_out: gl.tensor, partial_lse: gl.tensor, rows: gl.tensor,
+    heads: gl.tensor, partial_out: gl.tensor, statistics: gl.tensor, rows: gl.tensor,
     table: gl.tensor, balanced: gl.tensor,
     whole: gl.tensor, nsplit: gl.tensor, tiles_per_split: gl.tensor,
     counters: gl.tensor, one_launch: gl.tensor, log2_scale: gl.tensor,
@@ -54,7 +64,7 @@ def attend_tuned(
         IndexList(extra_indices, stride_extra_indices, extra_width, extra_lengths),
     )
     results = Results(
-        sinks, out, stride_out_request, stride_out_head, heads, partial_out, partial_lse, rows
+        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
     )
     ring = allocate_ring(STAGES, TILE, LAYOUT)
     request = allocate_request(BLOCK_H, WGMMA, LAYOUT)
@@ -95,6 +105,8 @@ def _attend(
     ring, request, place, lists = shared
     with_mma: gl.constexpr = mma.attend_piece if LAYOUT == "v4" else mma_dsa.attend_piece
     attend_piece: gl.constexpr = wgmma.attend_piece if WGMMA else with_mma
+    head_factors: gl.constexpr = wgmma.head_factors if WGMMA else mma.head_factors
+    round_heads: gl.constexpr = wgmma.round_heads if WGMMA else mma.round_heads
     store_heads: gl.constexpr = wgmma.store_heads if WGMMA else mma.store_heads
     TILE: gl.constexpr = ring.has_key.shape[1]
     BLOCK_H: gl.constexpr = request.queries.shape[0]
@@ -116,14 +128,38 @@ def _attend(
         acc, softmax, request_turn, turn = attend_piece(
             request, request_turn, tiles, ring, turn, factors, log2_scale
         )
-        to, stride, factor = close_piece(
-            results, part, piece, own_heads, sink, softmax.peak, total_mass(softmax), TILE
-        )
-        factors.store(factor)
-        store_heads(to + first_head * stride, stride, afresh(live_heads), acc, factors)
-        if one_launch != 0 and not is_whole(piece, TILE):
+        whole, peak, total = is_whole(piece, TILE), softmax.peak, total_mass(softmax)
+        if whole:
+            to, factor = close_request(results, piece, sink, peak, total)
+            factors.store(factor * BOOST)
+            stride = results.stride_head
+            words = round_heads(acc, head_factors(factors, acc), gl.bfloat16)
+        else:
+            row_scale = _common_scale(acc, factors)
+            row = close_piece(results, part, piece, own_heads, peak, total, row_scale * BOOST)
+            to, stride = row.to(results.out.dtype), gl.cast(DIM, results.stride_head.dtype)
+            words = round_heads(acc, 1 / row_scale, gl.float16)
+        store_heads(to + first_head * stride, stride, afresh(live_heads), words)
+        if one_launch != 0 and not whole:
             _join_if_last(results, part, piece, counters, afresh(head_tile), BLOCK_H, TILE)
         piece = Cursor(piece.request + 1, 0 * tiles, piece.window_keys, keys, piece.left - tiles)
+
+
+@gluon.jit
+def _common_scale(acc: gl.tuple, exchange: gl.shared_memory_descriptor) -> gl.tensor:
+    """One for all heads' partial results, which saves a reduction for each.
+
+    The heads weigh the same rows, and float16's range covers what their totals differ by.
+    """
+    WARPS: gl.constexpr = gl.num_warps()
+    sizes = gl.abs(acc[0])
+    for i in gl.static_range(1, len(acc)):
+        sizes += gl.abs(acc[i])
+    # A warp compares integers in one instruction. Triton's own way across warps takes two barriers.
+    bits = sizes.reshape([WARPS, sizes.numel // WARPS]).to(gl.int32, bitcast=True)
+    by_warp = exchange.slice(0, WARPS)
+    by_warp.store(gl.max(bits, 1).to(gl.float32, bitcast=True))
+    return scale_for(gl.sum(by_warp.load(gl.BlockedLayout([WARPS], [32], [WARPS], [0])), 0))
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from .unpack import (
     PAIRS,
     load_by_group,
     load_groups,
-    pack_bf16,
+    pack,
     unpack_groups,
     unpack_last_groups,
 )
@@ -77,7 +77,7 @@ def attend_piece(
         turn = hand_back(ring.handover, turn)
 
         weights = probs.load(B).broadcast_to([GROUPS, TILE, BLOCK_H])
-        decay, sums = head_factors(factors, MMA), ()
+        decay, sums = head_factors(factors, acc), ()
         for i in gl.static_range(4):
             sums += (mma_v2(as_values(keys[i]), weights, acc[i] * decay),)
         acc = sums
@@ -85,19 +85,25 @@ def attend_piece(
 
 
 @gluon.jit
+def round_heads(acc: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
+    """Interleaves the even and odd dimensions again, times `factor`."""
+    pairs = ()
+    for i in gl.static_range(0, len(acc), 2):
+        pairs += (pack(acc[i] * factor, acc[i + 1] * factor, HALF),)
+    return pairs
+
+
+@gluon.jit
 def store_heads(
-    first_head: gl.tensor, stride_head: gl.tensor, live_heads: gl.tensor,
-    acc: gl.tuple, factors: gl.shared_memory_descriptor,
-) -> None:  # fmt: skip
-    """Interleave the even and odd dimensions again and store them, times one factor per head."""
-    MMA: gl.constexpr = acc[0].type.layout
-    factor, head = head_factors(factors, MMA) * BOOST, axis(factors.shape[0], 2, MMA)
+    first_head: gl.tensor, stride_head: gl.tensor, live_heads: gl.tensor, pairs: gl.tuple
+) -> None:
+    MMA: gl.constexpr = pairs[0].type.layout
+    WIDTH: gl.constexpr = pairs[0].shape[1]
+    head = axis(pairs[0].shape[2], 2, MMA)
     rows = (first_head + head * stride_head).to(gl.pointer_type(gl.int32))
-    WIDTH: gl.constexpr = acc[0].shape[1]
     rows += axis(GROUPS, 0, MMA) * WIDTH + axis(WIDTH, 1, MMA)
-    for half in gl.static_range(len(acc) // 2):
-        pairs = pack_bf16(acc[2 * half] * factor, acc[2 * half + 1] * factor)
-        gl.store(rows + half * GROUPS * WIDTH, pairs, head < live_heads)
+    for half in gl.static_range(len(pairs)):
+        gl.store(rows + half * GROUPS * WIDTH, pairs[half], head < live_heads)
 
 
 @gluon.jit
@@ -129,6 +135,6 @@ def as_values(keys: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def head_factors(factors: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
+def head_factors(factors: gl.shared_memory_descriptor, acc: gl.tuple) -> gl.tensor:
     """Ready to broadcast over a `[group, dim, head]` fragment."""
-    return factors.load(per_head(MMA))[None, :][:, None, :]
+    return factors.load(per_head(acc[0].type.layout))[None, :][:, None, :]

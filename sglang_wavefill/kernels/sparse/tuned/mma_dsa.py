@@ -59,7 +59,7 @@ def attend_piece(
         turn = hand_back(ring.handover, turn)
 
         weights = probs.load(B).broadcast_to([GROUPS, TILE, BLOCK_H])
-        decay = head_factors(factors, MMA)
+        decay = head_factors(factors, acc)
         even = mma_v2(as_values(keys[0]), weights, acc[0] * decay)
         acc = even, mma_v2(as_values(keys[1]), weights, acc[1] * decay)
     return acc, softmax, request_turn, turn

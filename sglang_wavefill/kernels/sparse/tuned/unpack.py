@@ -114,8 +114,7 @@ def over_boost(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def pack_bf16(even: gl.tensor, odd: gl.tensor) -> gl.tensor:
+def pack(even: gl.tensor, odd: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
     """Rounds two float32 neighbours into one int32."""
-    return gl.inline_asm_elementwise(
-        "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1
-    )
+    PTX: gl.constexpr = f"cvt.rn.{'bf16' if HALF.is_bf16() else 'f16'}x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(PTX, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)

@@ -28,7 +28,7 @@ from .unpack import (
     load_by_group,
     load_groups,
     over_boost,
-    pack_bf16,
+    pack,
     unpack_groups,
     unpack_last_groups,
 )
@@ -84,7 +84,7 @@ def attend_piece(
         if STAGES > 1:
             turn = hand_back(ring.handover, turn)
 
-        decay, sums = factors.load(gl.SliceLayout(0, MMA))[None, :], ()
+        decay, sums = head_factors(factors, acc), ()
         for chunk in gl.static_range(CHUNKS):
             v = values[chunk].permute([1, 0])  # type: ignore[var-annotated]
             weights = probs.permute([1, 0])
@@ -133,20 +133,33 @@ def _unpack_and_score(
 
 
 @gluon.jit
-def store_heads(
-    first_head: gl.tensor, stride_head: gl.tensor, live_heads: gl.tensor,
-    accumulators: gl.tuple, factors: gl.shared_memory_descriptor,
-) -> None:  # fmt: skip
-    """Interleave the even and odd dimensions again and store them, times one factor per head."""
-    BLOCK_H: gl.constexpr = factors.shape[0]
-    factor = factors.load(gl.SliceLayout(0, _mma_layout(BLOCK_H)))[None, :] * BOOST
+def round_heads(acc: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
+    """Interleaves the even and odd dimensions again, times `factor`."""
+    BLOCK_H: gl.constexpr = acc[0].shape[1]
+    pairs = ()
     for chunk in gl.static_range(CHUNKS):
-        result = (accumulators[chunk] * factor).reshape([8, 2, 8, BLOCK_H]).permute([3, 0, 2, 1])
+        result = (acc[chunk] * factor).reshape([8, 2, 8, BLOCK_H]).permute([3, 0, 2, 1])
         even, odd = gl.split(result.reshape([BLOCK_H, CHUNK_DIM // 2, 2]))
-        head = gl.arange(0, BLOCK_H, gl.SliceLayout(1, even.type.layout))[:, None]
-        pair = gl.arange(0, CHUNK_DIM // 2, gl.SliceLayout(0, even.type.layout))[None, :]
+        pairs += (pack(even, odd, HALF),)
+    return pairs
+
+
+@gluon.jit
+def store_heads(
+    first_head: gl.tensor, stride_head: gl.tensor, live_heads: gl.tensor, pairs: gl.tuple
+) -> None:
+    LAYOUT: gl.constexpr = pairs[0].type.layout
+    head = gl.arange(0, pairs[0].shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    pair = gl.arange(0, CHUNK_DIM // 2, gl.SliceLayout(0, LAYOUT))[None, :]
+    for chunk in gl.static_range(CHUNKS):
         rows = (first_head + head * stride_head + chunk * CHUNK_DIM).to(gl.pointer_type(gl.int32))
-        gl.store(rows + pair, pack_bf16(even, odd), head < live_heads)
+        gl.store(rows + pair, pairs[chunk], head < live_heads)
+
+
+@gluon.jit
+def head_factors(factors: gl.shared_memory_descriptor, acc: gl.tuple) -> gl.tensor:
+    """Ready to broadcast over a `[dim, head]` fragment."""
+    return factors.load(gl.SliceLayout(0, acc[0].type.layout))[None, :]
 
 
 @gluon.jit

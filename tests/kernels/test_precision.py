@@ -1,0 +1,41 @@
+"""What splitting a request may add to the error: next to nothing."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.planner.grid import Cut
+from tests.helpers import (
+    CUTS,
+    LAYOUTS_AND_KERNELS,
+    assert_splitting_costs_little,
+    cache_of,
+    launch,
+    on_gpu,
+    problem_of,
+    solve,
+    zero_q,
+)
+
+pytestmark = pytest.mark.parametrize(("layout", "kernel"), LAYOUTS_AND_KERNELS)
+
+
+def test_splitting_adds_under_5_percent_to_the_error(layout, kernel):
+    batch, keys = (1, 128) if INTERPRETED else (4, 8_192)
+    problem = problem_of([keys] * batch, heads=16, widths=(keys, 0), layout=layout)
+    cuts = [Cut(4), Cut(parts=3, one_launch=True), *on_gpu(Cut(16), Cut(64), Cut(parts=132))]
+    unsplit, *split = (solve(problem, kernel=kernel, cut=cut) for cut in (Cut(), *cuts))
+    assert_splitting_costs_little(unsplit, split, problem.reference())
+
+
+@pytest.mark.parametrize("value", [2.0**-30, 2.0**30])
+def test_partial_results_reach_past_the_range_of_fp16(layout, kernel, value):
+    cache = cache_of({1: 1.0}, [[1] * 128], [128], layout)
+    if layout == "dsa":  # Its helper has one fixed scale.
+        cache.pages.view(-1, 656)[1, 512:528].view(torch.float32).mul_(value)
+    else:
+        cache = replace(cache, pages=cache_of({1: value}, [[1]], [1], layout).pages)
+    for cut in (CUTS["uniform"], *on_gpu(CUTS["balanced+join"])):
+        assert (launch(zero_q(layout=layout), [cache], kernel=kernel, cut=cut) == value).all()
