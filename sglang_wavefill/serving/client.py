@@ -14,6 +14,7 @@ import aiohttp
 from ..errors import BadInput, Failed
 from ..log import one_line
 from .protocol import EngineProtocol, Prompt, RequestFailed, ServerInfo, Step
+from .secrets import redacted_url
 from .sglang.protocol import SglangProtocol
 from .vllm.protocol import VllmProtocol, is_vllm
 
@@ -36,16 +37,18 @@ class Reply:
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self.url = session, url
+        self.name = redacted_url(url)
+        """Its URL, as messages show it."""
         self.extra_fields: dict[str, Any] = {}
         self._known: EngineProtocol | None = None
 
     async def server_info(self) -> ServerInfo:
-        return await (await self._protocol()).describe(self._get, self.url)
+        return await (await self._protocol()).describe(self._get, self.name)
 
     async def suit(self, decoder: "Client") -> None:
         """Takes its manner from the server that decodes, since a router may not say what it is."""
         info = await decoder.server_info()
-        self.extra_fields = info.fields_for_load(decoder.url, routed=self.url != decoder.url)
+        self.extra_fields = info.fields_for_load(decoder.name, routed=self.url != decoder.url)
         self._known = await decoder._protocol()
 
     async def stream(self, prompt: Prompt, tokens: int) -> Reply:
@@ -96,19 +99,21 @@ class Client:
     async def _request(
         self, method: str, path: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self.url}/{path.removeprefix('/')}"
+        """A failure is told in our words. Whatever it quotes follows the first colon and space."""
+        url, name = (f"{base}/{path.removeprefix('/')}" for base in (self.url, self.name))
         try:
             async with self._session.request(method, url, **options) as response:
                 if response.status != 200:
                     said = (await response.content.read(300)).decode(errors="replace")
-                    hint = f" Set {API_KEY_VARIABLE}." if response.status == 401 else ""
-                    message = f"{url} answered {response.status}: {' '.join(said.split())}{hint}"
+                    hint = f". Set {API_KEY_VARIABLE}" if response.status == 401 else ""
+                    message = f"{name} answered {response.status}{hint}: {' '.join(said.split())}"
                     raise RequestFailed(message, response.status)
                 yield response
         except aiohttp.ServerTimeoutError:
-            raise Failed(f"{url} sent nothing for {self._session.timeout.sock_read:g} s") from None
+            raise Failed(f"{name} sent nothing for {self._session.timeout.sock_read:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise RequestFailed(f"{url} failed: {one_line(error)}") from None
+            connecting = "connecting to " * isinstance(error, aiohttp.ClientConnectorError)
+            raise RequestFailed(f"{connecting}{name} failed: {one_line(error)}") from None
 
 
 def open_session(silence_s: float, api_key: str | None = None) -> aiohttp.ClientSession:

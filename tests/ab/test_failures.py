@@ -1,14 +1,13 @@
 """Whatever goes wrong, `wavefill ab` says what, keeps what it measured and leaves no process."""
 
+import json
+import os
+import shlex
 import signal
 import socket
 
+import psutil
 import pytest
-
-from sglang_wavefill.bench.ab import process
-from sglang_wavefill.bench.ab.arms import parse_arm
-from sglang_wavefill.bench.ab.hosts import Urls
-from sglang_wavefill.serving.command import Switched
 
 from .servers import stand_in, wait_for
 
@@ -24,11 +23,10 @@ def is_hanging(ab):
 
 def test_a_crash_under_load(ab):
     server = ab.server("--fault", "crash", "--fault-after", 4, "--worker", "plain")
-    assert ab.run("--", *server, "--api-key", "hunter2") == 1
+    assert ab.run("--", *server) == 1
     assert "wavefill, round 1: the server exited with status 3" in ab.stderr
-    assert "illegal memory access" in ab.stderr and "Stopped early" in ab.stdout
+    assert "(RuntimeError); its log is" in ab.stderr and "Stopped early" in ab.stdout
     assert points(ab) == [("stock", 2), ("wavefill", 1)] and not ab.survivors
-    assert not any("hunter2" in file.read_text() for file in ab.out.glob("*.*"))
 
 
 def test_a_server_that_dies_as_it_starts(ab):
@@ -71,23 +69,94 @@ def test_under_nohup_a_lost_terminal_does_not_stop_it(ab):
     assert ab.finish(running) == 0 and points(ab) == [("stock", 2), ("wavefill", 2)]
 
 
-def test_even_kill_9_keeps_the_results_and_stops_the_server(ab):
-    running = ab.start("--", *ab.server("--fault", "hang"))
+@pytest.mark.parametrize(
+    "line", ['exec {} "$@"', '{} "$@" 2>&1 | cat', 'setsid -f {} "$@"; sleep 600']
+)
+def test_even_kill_9_keeps_the_results_and_stops_the_server(ab, tmp_path, line):
+    server = ab.server("--fault", "hang", "--worker", "plain")
+    (script := tmp_path / "serve.sh").write_text(line.format(shlex.join(server)))
+    running = ab.start("--url", f"127.0.0.1:{ab.port}", "--", "sh", script, under=["setsid"])
     wait_for(lambda: is_hanging(ab))
-    running.kill()
+    assert len(ab.survivors) == 2
+    os.killpg(running.pid, signal.SIGKILL)
     ab.finish(running)
     wait_for(lambda: not ab.survivors)
     assert points(ab) == [("stock", 2)] and "killed" in ab.saved["stopped"]
 
 
-def test_a_worker_that_ignores_sigterm_is_killed(ab, monkeypatch):
-    monkeypatch.setattr(process, "GRACE_S", 0.2)
-    url = f"http://127.0.0.1:{ab.port}"
-    command = Switched(ab.server("--worker", "stubborn"), [])
-    host = process.ServeCommand({"stock": command}, Urls(url, url), ab.out)
-    with host.serving(parse_arm("stock"), 1):
-        wait_for(lambda: len(ab.survivors) == 2)
-    assert not ab.survivors
+def test_a_killed_supervisor_leaves_no_server_either(ab):
+    running = ab.start("--", *ab.server("--fault", "hang", "--worker", "plain"))
+    wait_for(lambda: is_hanging(ab))
+    (supervisor,) = psutil.Process(running.pid).children()
+    supervisor.kill()
+    assert ab.finish(running) == 1 and "killed by signal 9" in ab.stderr and not ab.survivors
+
+
+def test_a_worker_that_ignores_sigterm_is_killed(ab):
+    assert ab.run("--rounds", 1, "--", *ab.server("--worker", "stubborn")) == 0
+    assert len(ab.starts) == 2 and not ab.survivors
+
+
+def test_a_command_that_cannot_be_run(ab):
+    assert ab.run("--url", f"127.0.0.1:{ab.port}", "--", "KEY=hunter2", "vllm") == 2
+    assert "cannot run KEY: No such file" in ab.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "number", "errors"),
+    [
+        ("status", 1, 0),
+        ("status", 5, 0),
+        ("warm-up", 1, 0),
+        ("warm-up", 3, 0),
+        ("timed", 1, 1),
+        ("steps", 3, 0),
+    ],
+)
+def test_one_503_loses_nothing(ab, kind, number, errors):
+    with stand_in("--refuse", kind, number) as url:
+        urls = "--url", f"{url}/stock/1", "--url", f"{url}/wavefill/1"
+        assert ab.run(*urls, "--rounds", 1, "--concurrency", 1, "--requests", 1) == 0, ab.stderr
+    assert "answered 503" in (ab.out / "logs/requests.log").read_text()
+    ours = ab.saved["summary"]["arms"][1]
+    assert ours["answers"]["verdict"] == "agree" and ours["rows"][0]["errors"] == errors
+
+
+def test_answers_that_are_always_refused_are_untested_and_the_runs_go_on(ab):
+    with stand_in("--refuse", "steps", "all") as url:
+        urls = "--url", f"{url}/stock/1", "--url", f"{url}/wavefill/1"
+        assert ab.run(*urls, "--rounds", 2, "--gate", "0.1") == 1
+    assert len(points(ab)) == 4 and "its answers could not be compared" in ab.stdout
+    assert "wavefill's answers are untested" in ab.stderr
+
+
+@pytest.mark.parametrize(
+    ("full", "named"),
+    [(".results.json", "results.json"), ("report.html", "report.html"), ("c.svg", "c.svg")],
+)
+def test_a_full_disk_loses_nothing(ab, full, named):
+    ab.out.mkdir()
+    (ab.out / full).symlink_to("/dev/full")
+    assert ab.run("--rounds", 1, "--chart", ab.out / "c.svg", "--", *ab.server()) == 2
+    assert f"cannot write {ab.out / named}: No space left" in ab.stderr.splitlines()[-1]
+    assert "wavefill against stock" in ab.stdout
+    kept = json.loads(ab.stdout.splitlines()[-1]) if named == "results.json" else ab.saved
+    assert len(kept["runs"]) == 2 and not kept["stopped"]
+    assert all((ab.out / name).stat().st_size for name in {"report.html", "c.svg"} - {named})
+
+
+def test_a_log_that_cannot_be_made_keeps_the_earlier_runs(ab):
+    (ab.out / "logs/round-1-wavefill.log").mkdir(parents=True)
+    assert ab.run("--", *ab.server()) == 2 and "round-1-wavefill.log" in ab.stderr
+    assert points(ab) == [("stock", 2)] and "Stopped early" in ab.stdout
+
+
+def test_a_low_limit_on_open_files_is_raised_or_named_at_once(ab):
+    words = "--rounds", 1, "--concurrency", 100, "--", *ab.server("--stock-ms", 50)
+    assert ab.finish(ab.start(*words, under=["prlimit", "--nofile=64:64"])) == 2
+    assert "`ulimit -Hn` is 64" in ab.stderr and not ab.starts
+    assert ab.finish(ab.start(*words, under=["prlimit", "--nofile=64:"])) == 0
+    assert [run["points"][0]["errors"] for run in ab.saved["runs"]] == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,9 @@ class NoisyStarts(RunningServers):
 def test_coverage_against_the_stand_in():
     async def run_all(url):
         experiments = [
-            Experiment(empty_results([2], 4), NoisyStarts(url, seed), [[1]], 60, False, list, str)
+            Experiment(
+                empty_results([2], 4), NoisyStarts(url, seed), [[1]], 60, False, list, str, str
+            )
             for seed in range(40)
         ]
         async with open_session(60) as session:

@@ -77,6 +77,21 @@ def test_it_is_put_back_after_ctrl_c_twice(ab, unit, tmp_path):
     assert_put_back(ab, tmp_path, starts=4)
 
 
+@pytest.mark.parametrize("was_running", [True, False])
+def test_it_is_put_back_after_kill_9(ab, unit, tmp_path, was_running):
+    running = ab.start(*unit("--fault", "hang", running=was_running), "--arm", "KEY=hunter2")
+    wait_for(lambda: len(ab.starts) == 2 + was_running)
+    variables = tmp_path / "systemd/user/sglang.service.d/zz-wavefill-ab.env"
+    assert 'KEY="hunter2"' in variables.read_text() and variables.stat().st_mode & 0o077 == 0
+    running.kill()
+    ab.finish(running)
+    if was_running:
+        assert_put_back(ab, tmp_path, starts=4)
+    else:
+        wait_for(lambda: not ab.survivors)
+        assert not variables.parent.exists()
+
+
 def test_it_touches_neither_an_unknown_unit_nor_one_that_another_ab_has(ab, unit, tmp_path):
     words = unit()
     assert ab.run(*words, "--unit", "slang") == 2 and "not-found" in ab.stderr

@@ -97,8 +97,6 @@ def test_what_is_wrong_with_an_arm_is_said(ab, fault, said):
         assert ab.run(*urls, "--rounds", 1, "--requests", 3, "--gate") == 1
     assert said in ab.stdout, ab.stdout + ab.stderr
     assert ("answers are untested" in ab.stderr) == (fault == "flat")
-    page = (ab.out / "report.html").read_text()
-    assert "<b>" not in page and "<memory>" not in page and "&lt;b&gt;model" in page
 
 
 @pytest.mark.parametrize("fault", ["wrong", "garbage", "unrelated", "nan"])

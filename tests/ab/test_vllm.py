@@ -27,7 +27,7 @@ def test_each_arm_gets_its_backend_and_the_key_is_read(ab, vllm):
     assert [start["backend"] for start in ab.starts] == ["FLASHINFER", "TRITON_ATTN", "wavefill"]
     assert ["FLASHINFER" in start["words"] for start in ab.starts] == [True, False, False]
     assert {(run["vllm"], run["sglang"]) for run in ab.saved["runs"]} == {("0.26.0", None)}
-    assert "<b>model</b>, vLLM 0.26.0" in ab.stdout and "prefix cache" not in ab.stdout
+    assert "org/model, vLLM 0.26.0" in ab.stdout and "prefix cache" not in ab.stdout
     assert "hunter2" not in (ab.out / "results.json").read_text()
 
 
@@ -44,7 +44,7 @@ def test_three_running_servers(ab):
 
 def test_a_dead_engine_is_reported_by_its_cause(ab, vllm):
     assert ab.run("--no-answers", "--", *vllm, "--fault", "crash") == 1
-    assert "\n    RuntimeError: a bad access" in ab.stderr and "foreground" not in ab.stderr
+    assert "status 0 (RuntimeError); its log is" in ab.stderr and "foreground" not in ab.stderr
 
 
 @pytest.mark.parametrize(

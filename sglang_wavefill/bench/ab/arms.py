@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ...errors import BadInput, Failed
 from ...serving.arguments import FLAG, FLAGS_VARIABLE
 from ...serving.protocol import ServerInfo
-from ...serving.secrets import is_secret, redacted
+from ...serving.secrets import HIDDEN, redacted, redacted_value
 from ...settings import FIELDS, PREFIX, load_settings
 
 MAX_ARMS = 8
@@ -22,11 +22,14 @@ class Arm(BaseModel, frozen=True):
     name: str
     backend: Literal["stock", "wavefill"]
     variables: dict[str, str] = {}
+    """As they are recorded, with only harmless values."""
+    environment: dict[str, str] = Field({}, exclude=True, repr=False)
+    """As its server gets them. They are never saved."""
 
     @property
     def flags(self) -> list[str]:
         """Further arguments for its server, split as a script would split them."""
-        return self.variables.get(FLAGS_VARIABLE, "").split()
+        return self.environment.get(FLAGS_VARIABLE, "").split()
 
     def is_like(self, other: "Arm") -> bool:
         alike = (self.backend, self.variables) == (other.backend, other.variables)
@@ -40,7 +43,7 @@ class Arm(BaseModel, frozen=True):
             return
         if problem := info.problem:
             raise Failed(f"the server is not using wavefill: {problem}")
-        meant = load_settings(self.variables).model_dump(mode="json")
+        meant = load_settings(self.environment).model_dump(mode="json")
         for rank in info.ranks:
             if decoded and not rank.plans:
                 raise Failed(f"rank {rank.rank} has wavefill, but has not decoded with it")
@@ -52,42 +55,47 @@ class Arm(BaseModel, frozen=True):
                     )
 
 
-def parse_arm(text: str) -> Arm:
+def parse_arm(text: str, number: int = 1) -> Arm:
     """`stock` or `wavefill`, then any variables. Ours may leave out their prefix.
+
+    Hidden values carry the arm's `number`, so that arms which differ only in them stay apart.
 
     >>> parse_arm("target_ctas=256").variables
     {'SGLANG_WAVEFILL_TARGET_CTAS': '256'}
     >>> parse_arm("stock WAVEFILL_FLAGS=--attention-backend=TRITON_ATTN").name
     'stock TRITON_ATTN'
+    >>> parse_arm("HF_TOKEN=abc", 2).name
+    'HF_TOKEN=REDACTED-2'
     """
+    quoted = f"arm {number}, {' '.join(redacted(text.split()))!r}"
     try:
         words = shlex.split(re.sub(r"\s*=\s*", "=", re.sub(r",\s*(?=\w+\s*=)", " ", text)))
     except ValueError as error:
-        raise BadInput(f"arm {text!r}: {error}") from None
+        raise BadInput(f"{quoted}: {error}") from None
     stock = bool(words) and words[0].lower() == "stock"
-    variables, shown = {}, ["stock"] * stock
+    variables, environment, shown = {}, {}, ["stock"] * stock
     for word in words[bool(words) and words[0].lower() in ("stock", "wavefill") :]:
         if not (match := _ASSIGNMENT.fullmatch(word)):
-            raise BadInput(f"arm {text!r}: {word!r} is not `stock`, `wavefill` or NAME=value")
+            raise BadInput(f"{quoted}: a word is not `stock`, `wavefill` or NAME=value")
         name = _variable_name(match[1])
         if stock and name in FIELDS:
-            raise BadInput(f"arm {text!r}: a stock server does not read {name}")
-        if is_secret(name):
-            raise BadInput(f"an arm's variables go into the report, so export {name} instead")
-        if name == FLAGS_VARIABLE and redacted([match[2]]) != [match[2]]:
-            raise BadInput("an arm's flags go into the report, so put keys in the command instead")
-        variables[name] = match[2]
-        named = name == FLAGS_VARIABLE and stock and re.fullmatch(rf"{FLAG}[= ](\w+)", match[2])
-        shown.append(named[1] if named else f"{name.removeprefix(PREFIX)}={match[2]}")
+            raise BadInput(f"{quoted}: a stock server does not read {name}")
+        environment[name] = match[2]
+        value = redacted_value(name, match[2]).replace(HIDDEN, f"{HIDDEN}-{number}")
+        variables[name] = value
+        named = name == FLAGS_VARIABLE and stock and re.fullmatch(rf"{FLAG}[= ](\w+)", value)
+        shown.append(named[1] if named else f"{name.removeprefix(PREFIX)}={value}")
     if not stock:
-        load_settings(variables)
+        load_settings(environment)
     backend: Literal["stock", "wavefill"] = "stock" if stock else "wavefill"
-    return Arm(name=" ".join(shown) or backend, backend=backend, variables=variables)
+    name = " ".join(shown) or backend
+    return Arm(name=name, backend=backend, variables=variables, environment=environment)
 
 
 def choose_arms(baseline: str, others: Sequence[str], control: bool) -> list[Arm]:
     """The baseline comes first. A control is the baseline again, and comes last."""
-    arms = [parse_arm(text) for text in (baseline, *(others or ["wavefill"] * (not control)))]
+    texts = baseline, *(others or ["wavefill"] * (not control))
+    arms = [parse_arm(text, number) for number, text in enumerate(texts, 1)]
     if not control and all(arm.backend == "stock" for arm in arms):
         raise BadInput("every arm is stock. For an A/A control, give --control")
     for index, arm in enumerate(arms):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
@@ -12,10 +12,11 @@ from aiohttp import ClientSession
 from ...errors import Failed
 from ...serving.client import Client, Prompt, RequestFailed
 from ...serving.protocol import ServerInfo
+from ...serving.secrets import redacted_value
 from . import answers
 from .arms import Arm
 from .hosts import Host
-from .load import in_slots, measure
+from .load import ATTEMPTS, RETRY_AFTER_S, Answer, in_slots, measure
 from .prompts import random_prompts
 from .results import Agreement, Results, Run
 
@@ -34,6 +35,9 @@ class Experiment:
     compare_answers: bool
     save: Callable[[], None]
     say: Callable[[str], None]
+    describe: Callable[[Failed], str]
+    """Puts a failure in words that are safe to share."""
+    _warnings: list[str] = field(default_factory=list)
     _reference: list[answers.Answer] = field(default_factory=list)
     _doing: str = ""
 
@@ -48,23 +52,26 @@ class Experiment:
                 try:
                     await self._run_arm(arm, round_, *(Client(session, url) for url in urls))
                 except Failed as error:
-                    cause = await self._death_within(DYING_S) or error
+                    cause = await self._death_within(DYING_S) or self.describe(error)
                     raise Failed(f"{arm.name}, round {round_}: {cause}") from None
                 finally:
                     progress.cancel()
 
     async def _run_arm(self, arm: Arm, round_: int, load: Client, status: Client) -> None:
+        self._warnings = []
         work, ready_s = self.results.workload, await self._wait_until_ready(load, status)
         await self._prove(arm, status, decoded=False)
         self.say(f"  ready after {ready_s:.0f} s")
         self._doing = "warming up"
         await self._warm_up(load)
         before = await self._prove(arm, status)
+        model = before.model_path and redacted_value("model", before.model_path)
         run = Run(
             arm=arm.name, round=round_, ready_s=ready_s, sglang=before.releases["sglang"],
-            vllm=before.releases["vllm"], model=before.model_path, ranks=len(before.ranks),
+            vllm=before.releases["vllm"], model=model, ranks=len(before.ranks),
             status=next(iter(before.ranks), None),
         )  # fmt: skip
+        run.warnings = self._warnings
         # Data-parallel ranks divide the requests, so their batches are not the concurrencies.
         if len(before.replicas) == 1 and all(map(run.is_all_stock_at, work.concurrency)):
             raise Failed("every layer is routed to stock at these concurrencies; try ROUTE=ours")
@@ -72,7 +79,7 @@ class Experiment:
         for level in work.concurrency:
             self._doing = f"measuring concurrency {level}"
             prompts = self._prompts_for(level * work.requests_per_slot, f"{round_} {level}")
-            point = await measure(load, prompts, level, work.new_tokens)
+            point = await measure(load, prompts, level, work.new_tokens, self.describe)
             after = await self._prove(arm, status)  # A point counts only if no fallback came.
             run.points.append(point)
             run.status = next(iter(after.ranks), None)
@@ -80,25 +87,37 @@ class Experiment:
             errors = f", {point.errors} errors" if point.errors else ""
             self.say(f"  concurrency {level}: {point.tokens_per_s:,.0f} tokens/s{errors}")
         if load.url != status.url and after.shows_no_load_since(before):
-            run.warnings.append(f"{status.url} shows no sign of the load. Is it behind the router?")
+            doubt = f"{status.name} shows no sign of the load. Is it behind the router?"
+            run.warnings.append(doubt)
         if load.extra_fields:
             run.warnings.append("its KV transfer is fake, so it decodes from no real prompt.")
         elif self.compare_answers:
-            run.agreement = await self._compare_answers(load)
+            agreement = await self._compare_answers(arm, load)
+            await self._prove(arm, status)
+            run.agreement = agreement
         self.save()
 
-    async def _compare_answers(self, load: Client) -> Agreement:
-        """The first run is the baseline's, so it also gives the reference."""
+    async def _compare_answers(self, arm: Arm, load: Client) -> Agreement | None:
+        """The baseline's first run that can do so also gives the reference."""
         self._doing = "comparing answers"
+        if not self._reference and arm is not self.results.arms[0]:
+            return None
         slots = max(*self.results.workload.concurrency, answers.LEAST_HEAVY_SLOTS)
         probes = list(islice(cycle(self.prompts), slots))
-        ask = partial(load.steps, tokens=answers.NEW_TOKENS, top=answers.TOP_TOKENS)
-        broken_reference = 0
+
+        def ask(prompt: Prompt) -> Awaitable[answers.Answer]:
+            steps = partial(load.steps, prompt, answers.NEW_TOKENS, answers.TOP_TOKENS)
+            return self._retrying(steps)
+
+        try:
+            reference = self._reference or await in_slots(ask, probes, answers.LIGHT_SLOTS)
+            agreement = answers.agreement(reference, await in_slots(ask, probes, slots))
+        except RequestFailed as error:
+            self._warnings.append(f"its answers could not be compared: {self.describe(error)}")
+            return None
         if not self._reference:
-            self._reference = await in_slots(ask, probes, answers.LIGHT_SLOTS)
-            broken_reference = answers.broken_steps(self._reference)
-        agreement = answers.agreement(self._reference, await in_slots(ask, probes, slots))
-        agreement.broken_steps += broken_reference
+            self._reference = reference
+            agreement.broken_steps += answers.broken_steps(reference)
         return agreement
 
     async def _wait_until_ready(self, load: Client, status: Client) -> float:
@@ -106,24 +125,26 @@ class Experiment:
         started = time.monotonic()
         refusal = "no answer"
 
+        async def ask() -> None:
+            await load.suit(status)
+            await load.generate(min(self.prompts, key=len), WARM_UP_TOKENS)
+
         async def keep_asking() -> None:
             nonlocal refusal
             while not self.host.death():
                 try:
-                    await load.suit(status)
-                    await load.generate(min(self.prompts, key=len), WARM_UP_TOKENS)
-                    return
+                    return await (ask() if self.host.restarts else self._retrying(ask))
                 except RequestFailed as error:
                     if not self.host.restarts or error.http_status in FINAL_REFUSALS:
                         raise
-                    refusal = str(error)
+                    refusal = self.describe(error)
                     self._doing = f"not ready: {refusal}"
                 await asyncio.sleep(POLL_S)
             raise Failed("the server ended")
 
-        self._doing = f"waiting for a generation from {load.url}"
+        self._doing = f"waiting for a generation from {load.name}"
         if not self.results.runs:
-            self.say(f"  load goes to {load.url}, and the status comes from {status.url}")
+            self.say(f"  load goes to {load.name}, and the status comes from {status.name}")
         try:
             await asyncio.wait_for(keep_asking(), self.start_timeout_s)
         except asyncio.TimeoutError:
@@ -142,7 +163,7 @@ class Experiment:
         batches = [(self.prompts, max(levels))]
         batches += [(self._prompts_for(level, f"warm-up {level}"), level) for level in levels]
         for prompts, slots in batches:
-            await measure(load, prompts, slots, WARM_UP_TOKENS)
+            await measure(load, prompts, slots, WARM_UP_TOKENS, self.describe)
 
     def _prompts_for(self, count: int, occasion: str) -> list[Prompt]:
         prompts = list(islice(cycle(self.prompts), count))
@@ -153,12 +174,26 @@ class Experiment:
         return random_prompts([len(prompt) for prompt in prompts], seed)
 
     async def _prove(self, arm: Arm, status: Client, decoded: bool = True) -> ServerInfo:
-        info = await status.server_info()
+        info = await self._retrying(status.server_info)
         try:
             arm.prove(info, decoded)
         except Failed as error:
             raise Failed(f"{error}. {self.host.advice}") from None
         return info
+
+    async def _retrying(self, request: Callable[[], Awaitable[Answer]]) -> Answer:
+        """For requests that are not timed."""
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return await request()
+            except RequestFailed as error:
+                if error.http_status in FINAL_REFUSALS:
+                    raise
+                warning = f"a request was sent again: {self.describe(error)}"
+                if warning not in self._warnings:
+                    self._warnings.append(warning)
+            await asyncio.sleep(RETRY_AFTER_S)
+        return await request()
 
     async def _death_within(self, seconds: float) -> str | None:
         """A crash shows first as failed requests, while the server is still on its way down."""

@@ -13,6 +13,7 @@ from ...errors import Failed
 from ...serving.client import Client, Prompt, Reply, RequestFailed
 from .results import Point
 
+ATTEMPTS, RETRY_AFTER_S = 3, 1
 Answer = TypeVar("Answer")
 
 
@@ -35,21 +36,28 @@ async def in_slots(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def measure(client: Client, prompts: Sequence[Prompt], slots: int, tokens: int) -> Point:
+async def measure(
+    client: Client, prompts: Sequence[Prompt], slots: int, tokens: int,
+    describe: Callable[[Failed], str] = str,
+) -> Point:  # fmt: skip
+    """A pass in which every request fails is made again, and its failures still count."""
     errors: list[str] = []
 
     async def send(prompt: Prompt) -> Reply | None:
         try:
             return await client.stream(prompt, tokens)
         except RequestFailed as error:
-            errors.append(str(error))
+            errors.append(describe(error))
             return None
 
-    started, computed = time.perf_counter(), time.thread_time()
-    replies = list(filter(None, await in_slots(send, prompts, slots)))
-    seconds, computing = time.perf_counter() - started, time.thread_time() - computed
-    if not replies:
+    for _ in range(ATTEMPTS):
+        started, computed = time.perf_counter(), time.thread_time()
+        if replies := list(filter(None, await in_slots(send, prompts, slots))):
+            break
+        await asyncio.sleep(RETRY_AFTER_S)
+    else:
         raise Failed(f"every request failed at concurrency {slots}: {errors[0]}")
+    seconds, computing = time.perf_counter() - started, time.thread_time() - computed
 
     latencies = [reply.arrivals[-1][0] - reply.sent for reply in replies]
     generated = [reply.meta["completion_tokens"] for reply in replies]
@@ -66,7 +74,7 @@ async def measure(client: Client, prompts: Sequence[Prompt], slots: int, tokens:
         latency_p50_s=statistics.median(latencies),
         itl_p50_ms=1e3 * statistics.median(gaps),
         itl_p99_ms=1e3 * gaps[math.ceil(0.99 * len(gaps)) - 1],
-        requests=len(prompts),
+        requests=len(replies) + len(errors),
         errors=len(errors),
         first_error=next(iter(errors), None),
         cached_share=cached_tokens / max(prompt_tokens, 1) if tells_cached else None,

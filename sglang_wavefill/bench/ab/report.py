@@ -21,22 +21,23 @@ def as_json(results: Results) -> str:
     return json.dumps(record | {"summary": summarise(results).model_dump(mode="json")}) + "\n"
 
 
-def save_json(results: Results, folder: Path) -> None:
-    draft = folder / f".{JSON_NAME}"
+def save_json(results: Results, path: Path) -> None:
+    draft = path.with_name(f".{path.name}")
     draft.write_text(as_json(results), encoding="utf-8")
-    draft.replace(folder / JSON_NAME)  # Whole or not at all, however we are stopped.
+    draft.replace(path)  # Whole or not at all, however we are stopped.
 
 
-def as_html(results: Results, summary: Summary) -> str:
+def save_html(results: Results, summary: Summary, path: Path) -> None:
     chart = io.BytesIO()
     draw(results, summary).savefig(chart, format="svg", metadata={"Date": None})
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True,
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
     )  # fmt: skip
-    return templates.get_template("report.html.jinja").render(
+    page = templates.get_template("report.html.jinja").render(
         results=results,
         summary=summary,
         say=wording,
         chart=base64.b64encode(chart.getvalue()).decode(),
     )
+    path.write_text(page, encoding="utf-8")

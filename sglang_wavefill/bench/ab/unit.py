@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from ...errors import BadInput, Failed
@@ -11,7 +12,9 @@ from ...serving.arguments import FLAGS_VARIABLE
 from ...serving.command import Switched
 from .arms import Arm
 from .hosts import Urls, require_free_port
+from .logs import create_private
 from .service import Service
+from .watchdog import wait_for_owner, watchdog
 
 # Drop-ins apply in the order of their names. Those under /run do not outlast a reboot.
 STEM = "zz-wavefill-ab"
@@ -40,25 +43,23 @@ class SystemdUnit:
         if state["LoadState"] != "loaded":
             raise BadInput(f"systemd has no usable {self._name}: it is {state['LoadState']}")
         self._claim()
-        try:
-            yield
-        finally:
-            self._drop_in.unlink(missing_ok=True)
-            self._variables.unlink(missing_ok=True)
-            with suppress(OSError):  # Other drop-ins keep the folder.
-                self._drop_in.parent.rmdir()
-            self._service.systemctl("daemon-reload")
-            if state["ActiveState"] in RUNNING:
-                self._service.start()
+        was_running = state["ActiveState"] in RUNNING
+        with watchdog(partial(self._put_back_if_killed, was_running)) as standby:
+            try:
+                yield
+            finally:
+                self._put_back(was_running)
+                standby.kill()
 
     @contextmanager
     def serving(self, arm: Arm, round_: int) -> Iterator[Urls]:
         self._service.systemctl("stop", self._name)
         require_free_port(self._urls.status)
         flags = " ".join(self._commands[arm.name].flags)
-        variables = arm.variables | {FLAGS_VARIABLE: flags}
+        variables = arm.environment | {FLAGS_VARIABLE: flags}
         escaped = {name: re.sub(r'([\\"$`])', r"\\\1", value) for name, value in variables.items()}
-        self._variables.write_text("".join(f'{n}="{value}"\n' for n, value in escaped.items()))
+        lines = (f'{name}="{value}"\n' for name, value in escaped.items())
+        create_private(self._variables).write_text("".join(lines))
         self._service.systemctl("daemon-reload")
         try:
             self._service.start()
@@ -72,6 +73,21 @@ class SystemdUnit:
             return None
         journal = " ".join(["journalctl", *self._service.scope, "-u", self._name])
         return f"{self._name} is {state['ActiveState']} ({state['Result']}): see `{journal}`"
+
+    def _put_back(self, was_running: bool) -> None:
+        self._drop_in.unlink(missing_ok=True)
+        self._variables.unlink(missing_ok=True)
+        with suppress(OSError):  # Other drop-ins keep the folder.
+            self._drop_in.parent.rmdir()
+        self._service.systemctl("daemon-reload")
+        if was_running:
+            self._service.start()
+        else:
+            self._service.systemctl("stop", self._name)
+
+    def _put_back_if_killed(self, was_running: bool) -> None:
+        wait_for_owner()
+        self._put_back(was_running)
 
     def _claim(self) -> None:
         """A file, because an EnvironmentFile overrides every `Environment=`, wherever that is."""

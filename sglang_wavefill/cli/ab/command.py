@@ -3,12 +3,13 @@
 import argparse
 import asyncio
 import signal
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from ...bench.ab import report, wording
+from ...bench.ab import logs, report, wording
 from ...bench.ab.chart import draw
 from ...bench.ab.experiment import Experiment
 from ...bench.ab.results import Results
@@ -22,6 +23,7 @@ from ..table import format_table, say
 from . import setup
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+Writer = Callable[[Path], None]
 
 
 def run_ab(args: argparse.Namespace) -> None:
@@ -38,18 +40,43 @@ def run_ab(args: argparse.Namespace) -> None:
         stop = _conduct(args, results, folder)
 
     summary = summarise(results)
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / report.HTML_NAME).write_text(report.as_html(results, summary), encoding="utf-8")
+    # Each output is tried whatever became of the others, so that a full disk loses no result.
+    errors = {path: _write(path, write) for path, write in _files(args, results, summary, folder)}
+    lost = "; ".join(filter(None, errors.values()))
+    text = "" if args.json else _as_text(results, summary)
+    if args.json or (folder and errors.get(folder / report.JSON_NAME)):
+        text += report.as_json(results)
+    if folder and not errors[folder / report.HTML_NAME]:
         say(f"The report is {folder / report.HTML_NAME}")
-    if args.chart:
-        draw(results, summary).savefig(args.chart, dpi=110)
     stop = stop or _failure(args, results, summary)
     try:
-        print(report.as_json(results) if args.json else _as_text(results, summary), end="")
-    finally:
-        if stop:  # Even if the reader has closed the pipe.
-            raise stop
+        print(text, end="", flush=True)
+    finally:  # Even if the reader has closed the pipe.
+        if stop and lost:
+            say(f"wavefill: {lost}")
+        if stop or lost:
+            raise stop or OSError(lost)
+
+
+def _files(
+    args: argparse.Namespace, results: Results, summary: Summary, folder: Path | None
+) -> Iterator[tuple[Path, Writer]]:
+    if folder:
+        if not args.load:
+            yield folder / report.JSON_NAME, partial(report.save_json, results)
+        yield folder / report.HTML_NAME, partial(report.save_html, results, summary)
+    if args.chart:
+        yield args.chart, partial(draw(results, summary).savefig, dpi=110)
+
+
+def _write(path: Path, write: Writer) -> str | None:
+    """Gives the error, if there is one."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path)
+    except OSError as error:
+        return f"cannot write {path}: {error.strerror}"
+    return None
 
 
 def _failure(args: argparse.Namespace, results: Results, summary: Summary) -> Failed | None:
@@ -63,13 +90,21 @@ def _failure(args: argparse.Namespace, results: Results, summary: Summary) -> Fa
 
 def _conduct(args: argparse.Namespace, results: Results, folder: Path) -> BaseException | None:
     """Gives what ended it early, if it has results to show first. Its servers are gone by then."""
-    host, api_key = setup.host_of(args, results.arms, folder)
-    prompts, save = setup.prompts_of(results.workload), partial(report.save_json, results, folder)
-    if (folder / report.JSON_NAME).exists():
+    file, log_folder = folder / report.JSON_NAME, folder / "logs"
+    host, api_key = setup.host_of(args, results.arms, log_folder)
+    prompts = setup.prompts_of(results.workload)
+    if file.exists():
         raise BadInput(f"{folder} already holds results: give another --out")
-    folder.mkdir(parents=True, exist_ok=True)
+    setup.allow_open_files(results.workload)
+    logs.create_folder(log_folder)
+
+    def save() -> None:
+        if error := _write(file, partial(report.save_json, results)):
+            say(f"  {error}. It will be tried again, and printed at the end if it still fails.")
+
+    describe = partial(logs.describe, logs=log_folder)
     experiment = Experiment(
-        results, host, prompts, args.start_timeout, not args.no_answers, save, say
+        results, host, prompts, args.start_timeout, not args.no_answers, save, say, describe
     )
 
     async def until_stopped() -> None:
@@ -89,13 +124,11 @@ def _conduct(args: argparse.Namespace, results: Results, folder: Path) -> BaseEx
     except asyncio.CancelledError:
         stop = KeyboardInterrupt("it was interrupted")
         say("Interrupted.")
-    except Failed as error:
+    except (BadInput, Failed, OSError) as error:
         stop = error
     if stop and not results.runs:
         raise stop
-    # Only the first line: the rest quotes the server's log, which may hold its secrets.
-    results.stopped = str(stop).splitlines()[0] if stop else None
-    save()
+    results.stopped = str(stop) if stop else None
     return stop
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import resource
 import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -27,6 +28,7 @@ from ..table import say
 # One past the end of a page, so that a prefix cache can serve all but the last token.
 PROMPT_TOKENS = 2_049
 MAX_TOKENS_IN_ALL = 1 << 27
+SPARE_FILES = 128
 
 
 def empty_results(args: argparse.Namespace) -> Results:
@@ -44,6 +46,16 @@ def empty_results(args: argparse.Namespace) -> Results:
         restarts=bool(args.command or args.unit), rounds=args.rounds, workload=workload,
         arms=choose_arms(args.baseline, args.arm, args.control),
     )  # fmt: skip
+
+
+def allow_open_files(work: Workload) -> None:
+    """Each slot holds a socket. A server that we start inherits the limit, and needs it too."""
+    slots = max(work.concurrency)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # A slot may open its next socket before its last has closed.
+    if hard < (needed := 2 * slots + SPARE_FILES):
+        raise BadInput(f"concurrency {slots} needs {needed} open files, but `ulimit -Hn` is {hard}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 
 
 def prompts_of(work: Workload) -> list[Prompt]:
@@ -72,7 +84,7 @@ def served_by(
         return SERVED[engine_of(words, engine)](command, os.environ)
 
 
-def host_of(args: argparse.Namespace, arms: Sequence[Arm], folder: Path) -> tuple[Host, str | None]:
+def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[Host, str | None]:
     """And the API key that its command shows."""
     if args.command and args.unit:
         raise BadInput("give a serve command or --unit, not both")
@@ -98,16 +110,16 @@ def host_of(args: argparse.Namespace, arms: Sequence[Arm], folder: Path) -> tupl
         return SystemdUnit(service, commands, urls), served.api_key
     for arm in arms:
         _require_variables_to_arrive(arm, args.command)
-    return ServeCommand(commands, urls, folder / "logs"), served.api_key
+    return ServeCommand(commands, urls, logs), served.api_key
 
 
 def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
     """A server reports only our settings, so other variables are followed through its script."""
     try:
-        launch, _ = read_launch([], [*map("=".join, arm.variables.items()), *command])
+        launch, _ = read_launch([], [*map("=".join, arm.environment.items()), *command])
     except BadInput:
         return
-    for name, value in arm.variables.items():
+    for name, value in arm.environment.items():
         found = launch.variables.get(name)
         if found and found.text != value and not (found.conditional or UNKNOWN in found.text):
             raise BadInput(f"{found.where} sets {name}, which would override arm `{arm.name}`")

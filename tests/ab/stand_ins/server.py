@@ -12,6 +12,7 @@ import random
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 from aiohttp import web
@@ -31,6 +32,9 @@ parser.add_argument("--fault", default="")
 parser.add_argument("--fault-after", type=int, default=0, help="so many long streamed requests")
 parser.add_argument("--worker", choices=("plain", "stubborn"), help="a child that holds on")
 parser.add_argument("--record", type=Path)
+parser.add_argument("--model-path", default="org/model")
+parser.add_argument("--refuse", nargs=2, metavar=("KIND", "NUMBER"), help="or `all` as NUMBER")
+parser.add_argument("--ignored", action="append")
 args = parser.parse_args()
 if args.vllm and args.decode_attention_backend:
     parser.error("unrecognized arguments: --decode-attention-backend")
@@ -38,6 +42,7 @@ OURS = "wavefill" in (args.attention_backend, args.decode_attention_backend)
 TARGET = os.environ.get("SGLANG_WAVEFILL_TARGET_CTAS", "auto")
 WARM_UP_TOKENS = 8
 state = {"timed": 0, "running": 0, "decoded": 0, "answered": 0, "pace": 1.0, "seen": set()}
+asked = Counter()
 
 
 def is_ours(request):
@@ -71,7 +76,7 @@ def replica(request):
 async def server_info(request):
     scheduler = {"last_gen_throughput": state["decoded"]}
     scheduler |= {"wavefill": replica(request)} if replica(request) else {}
-    info = {"version": "0.5.17", "model_path": "<b>model</b>", "internal_states": [scheduler]}
+    info = {"version": "0.5.17", "model_path": args.model_path, "internal_states": [scheduler]}
     info |= {name: value for name, value in vars(args).items() if "disaggregation" in name}
     return web.json_response({"workers": []} if fault(request) == "router" else info)
 
@@ -176,7 +181,7 @@ async def stream(request, events, closing=(), timed=True):
             print("hanging", flush=True)
             await asyncio.sleep(600)
         if trouble == "errors" and token == tokens and number % 2:
-            event, closing = {"error": {"message": "out of <memory>"}}, ()
+            event, closing = {"error": {"message": "out of memory, hunter2"}}, ()
         await response.write(f"data: {json.dumps(event)}\n\n".encode())
     state["running"] -= 1
     for event in closing:
@@ -192,6 +197,20 @@ async def authorise(request, handler):
     )
     if needs_key and request.headers.get("Authorization") != f"Bearer {args.api_key}":
         raise web.HTTPUnauthorized()
+    return await handler(request)
+
+
+@web.middleware
+async def refuse(request, handler):
+    """Answers 503 to the wavefill arm's request of one kind that has the given number."""
+    body = await request.json() if request.can_read_body else {}
+    tokens = body.get("sampling_params", {}).get("max_new_tokens")
+    kind = "steps" if body.get("return_logprob") else "timed" if body else "status"
+    kind = "warm-up" if tokens == WARM_UP_TOKENS else kind
+    if is_ours(request) and args.refuse and args.refuse[0] == kind:
+        asked[kind] += 1
+        if args.refuse[1] in ("all", str(asked[kind])):
+            raise web.HTTPServiceUnavailable(text="no upstream for Bearer hunter2")
     return await handler(request)
 
 
@@ -213,10 +232,10 @@ def main():
         sys.exit("wavefill: SGLANG_WAVEFILL_STRICT forbids keeping stock")
     if args.fault == "slow-start":
         time.sleep(600)
-    app = web.Application(middlewares=[authorise])
+    app = web.Application(middlewares=[authorise, refuse])
     pages = {"/server_info": server_info, "/health_generate": server_info}
     if args.vllm:
-        model = {"id": "alias", "root": "<b>model</b>", "owned_by": "vllm"}
+        model = {"id": "alias", "root": args.model_path, "owned_by": "vllm"}
         pages = {
             "/server_info": answering({"vllm_config": "as in development mode"}),
             "/version": answering({"version": "0.26.0"}),
