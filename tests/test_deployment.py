@@ -1,6 +1,7 @@
 """The unit, the drop-in, the scripts and the recipes in configs/ and scripts/."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -43,6 +44,41 @@ def test_the_serve_script_names_windows_line_ends(tmp_path):
     (tmp_path / "serve.env").write_bytes(b"MODEL=m\r\n")
     done = run(ROOT / "scripts/serve", SERVE_ENV=str(tmp_path / "serve.env"))
     assert done.returncode == 2 and "serve.env has Windows line ends" in done.stderr
+
+
+@pytest.mark.parametrize("spelt", [str, os.path.relpath])
+def test_the_engine_finds_the_tools_of_its_virtual_environment(tmp_path, spelt):
+    program(tmp_path / "my venv/ninja", "echo its own ninja")
+    # As in a real environment, its Python is a link to one elsewhere.
+    (python := tmp_path / "my venv/python").symlink_to(program(tmp_path / "real", "cd /; ninja"))
+    done = run(ROOT / "scripts/serve", PYTHON=spelt(python), MODEL="m")
+    assert done.stdout == "its own ninja\n"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """One start, as the unit makes it, of an engine that fails. Says if systemd would try again."""
+    unit = (ROOT / "configs/sglang.service").read_text()
+    final = re.search(r"^RestartPreventExitStatus=(.*)", unit, re.MULTILINE)[1].split()
+    variables = {
+        re.search(r"^Environment=(\w+)=%t/", unit, re.MULTILINE)[1]: str(tmp_path / "attempts"),
+        "PYTHON": program(tmp_path / "python", "exit 1"),
+        "MODEL": "m",
+    }
+
+    def once(**changes):
+        return str(run(ROOT / "scripts/serve", **variables | changes).returncode) not in final
+
+    return once
+
+
+@pytest.mark.parametrize("mistake", [{}, {"MODEL": ""}, {"PYTHON": "/missing/bin/python"}])
+def test_a_start_that_always_fails_is_given_up_until_the_next_restart(start, mistake):
+    assert [start(**mistake) for _ in range(7)] == [True] * 5 + [False, True]
+
+
+def test_a_rollback_starts_however_many_starts_have_failed(start):
+    assert all(start(WAVEFILL_FLAGS=FLAG) for _ in range(5)) and start(WAVEFILL_FLAGS="")
 
 
 def test_systemd_verifies_the_unit_and_its_drop_in(installed):
@@ -93,8 +129,10 @@ def test_ready_means_generating_with_the_backend_asked_for(tmp_path, flags, faul
     done = run(
         "bash", "-c", f"cd {ROOT}; {as_systemd}", PYTHON=python, MODEL="m", WAVEFILL_FLAGS=flags,
         SERVE_PORT=str(free_port()), SERVE_ARGS=f"--fault={fault} --api-key k",
+        SERVE_ATTEMPTS=str(attempts := tmp_path / "attempts"),
     )  # fmt: skip
     assert done.returncode == status and said in done.stdout + done.stderr
+    assert attempts.exists() == bool(status)
 
 
 @pytest.mark.parametrize(("card", "heads"), [("h100", 8), ("rtx-pro-6000", 16)])
