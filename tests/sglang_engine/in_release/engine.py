@@ -3,6 +3,7 @@
 import argparse
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from sglang.srt.plugins import load_plugins
@@ -62,8 +63,13 @@ def make_runner(args, heads=4, drafts=0):
     return runner
 
 
+def on_an_h100():
+    return mock.patch("torch.cuda.get_device_capability", return_value=(9, 0))
+
+
 def build(runner):
-    return ATTENTION_BACKENDS["dsv4"](runner)
+    with on_an_h100():  # 0.5.21 asks.
+        return ATTENTION_BACKENDS["dsv4"](runner)
 
 
 def backend_name_in_this_process(args):

@@ -8,7 +8,9 @@ import pytest
 import sglang
 import torch
 import triton
+from sglang.srt.environ import envs
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sglang_wavefill import SparseCache
 from sglang_wavefill.decode.sparse import decoder
@@ -118,6 +120,21 @@ def test_decode_matches_the_reference(step, ratio, mode, launches):
     keys = torch.cat([k[c.indices[0, : c.lengths[0]].long()] for k, c in filled]).double()
     logits = torch.cat([q[0].double() @ keys.T * 512**-0.5, sinks[:, None]], dim=1)
     assert relative_error(result[:1], (logits.softmax(1)[:, :-1] @ keys)[None]) < 0.15
+
+
+def test_the_window_is_read_in_the_pages_that_store_it(flagged, launches, monkeypatch):
+    """On sm120, later releases can store each of the allocator's pages of 256 keys as four."""
+    can_cut = hasattr(envs, "SGLANG_OPT_SM120_DIRECT_SWA_KV")
+    if can_cut:
+        monkeypatch.setenv("SGLANG_OPT_SM120_DIRECT_SWA_KV", "1")
+        sm120 = engine.overriding(deepseek_v4_memory_pool.get_platform(), is_sm120=True)
+        monkeypatch.setattr(deepseek_v4_memory_pool, "get_platform", lambda: sm120)
+    step = Step(engine.build(engine.make_runner(flagged, HEADS)))
+    _, window = step.fill(0, 0)
+    assert (window.page_size < step.pool.swa_page_size) == can_cut
+    reference = Problem(step.q[:, :HEADS], (window,), step.sinks[:HEADS]).reference()
+    assert_matches(step.forward(0), reference)
+    assert len(launches) == 1
 
 
 def test_a_verifying_step_is_planned_by_rows_and_logged_by_requests(

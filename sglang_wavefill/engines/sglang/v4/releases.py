@@ -7,7 +7,7 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 
 from ....errors import Unsupported
 
-# From 0.5.23, `forward` commits the request window after calling `_forward_attention`.
+# From 0.5.21, `forward` commits the request window after calling `_forward_attention`.
 SEAM = "_forward_attention" if hasattr(DeepseekV4AttnBackend, "_forward_attention") else "forward"
 SEAM_PARAMETERS = (
     *("self", "q", "k", "v", "layer", "forward_batch"),
@@ -47,7 +47,8 @@ def layer_ratios(pool: Any) -> dict[int, int]:
 def window_page_size(pool: Any) -> int:
     if hasattr(pool, "get_swa_key_page_size"):
         return int(pool.get_swa_key_page_size())
-    return int(pool.swa_window_size)  # In 0.5.17 this is the page, despite its name.
+    # Before 0.5.22. The pool's `swa_page_size` is the allocator's page, which may hold several.
+    return int(pool.swa_kv_pool.page_size)
 
 
 def cache_layouts(pool: Any) -> set[str]:
@@ -57,6 +58,6 @@ def cache_layouts(pool: Any) -> set[str]:
     if getattr(pool, "uniform_fp8", False):
         return {"uniform FP8"}
     if not hasattr(pool, "get_swa_key_layout"):
-        return {"v4"}  # 0.5.17 has no other.
+        return {"v4"}  # Releases before 0.5.21 have no other.
     extras = (pool.get_extra_key_layout(i) for i, ratio in layer_ratios(pool).items() if ratio)
     return {layout.value for layout in (pool.get_swa_key_layout(), *extras)}
