@@ -1,4 +1,4 @@
-"""This process's status. It changes only at start-up, at a fallback and at a new batch size."""
+"""This process's status. It changes at start-up, a fallback, a new batch size or a new role."""
 
 import os
 import socket
@@ -32,6 +32,7 @@ class Board:
     def __init__(self) -> None:
         self.status = RankStatus(host=socket.gethostname(), pid=os.getpid(), version=__version__)
         self.readers: list[Callable[[RankStatus], None]] = []
+        self._detail_before_idle = ""
 
     def post_start(self, detail: str, gpu: str, settings: Settings) -> None:
         self.status.gpu, self.status.settings = gpu, settings.model_dump(mode="json")
@@ -42,6 +43,13 @@ class Board:
         if self.status.state != "stock":
             self.status.state, self.status.detail = state, detail
             self._tell()
+
+    def post_idle(self, reason: str) -> None:
+        self._detail_before_idle = self.status.detail
+        self.post_state("idle", reason)
+
+    def post_resumed(self) -> None:
+        self.post_state("active", self._detail_before_idle)
 
     def amend(self, remark: str) -> None:
         if remark not in self.status.detail:

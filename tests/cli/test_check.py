@@ -92,7 +92,8 @@ def test_a_server_that_would_keep_stock_fails(check, monkeypatch, model, words, 
 
 
 def test_a_prefill_server_and_mla_on_sm120_pass(check):
-    assert check("--gpu h100 --model deepseek-v3 -- --disaggregation-mode prefill")["ok"]
+    prefill = "--gpu h100 --model deepseek-v3 -- --disaggregation-mode prefill"
+    assert check(prefill)["ok"] and not check(f"{prefill} --enable-pd-role-switch")["ok"]
     assert "Triton" in check("--gpu rtx-5090 --model deepseek-v3")["layers"][0]["reason"]
 
 

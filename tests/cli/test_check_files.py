@@ -121,6 +121,7 @@ def test_a_test_is_decided_as_bash_decides_it_or_is_doubted(tmp_path):
         ("A=1\n\nSGLANG_WAVEFILL_NSPLIT=lots", 1, "file, line 3: SGLANG_WAVEFILL_NSPLIT='lots'"),
         ("SGLANG_WAVEFIL_STRICT=1", 1, "did you mean SGLANG_WAVEFILL_STRICT"),
         ("SGLANG_WAVEFILL_STRICT: 1", 1, "line 1 is not NAME=value"),
+        ("SGLANG_PLATFORM=other", 1, "with SGLANG_PLATFORM set, SGLang does not load our plugin"),
         ("SGLANG_PLUGINS=other", 1, "SGLANG_PLUGINS must list wavefill"),
         (f"SGLANG_WAVEFILL_STRICT=1\n{SERVE}", 1, "line 1: SGLANG_WAVEFILL_STRICT is not exported"),
         (f"export SGLANG_WAVEFILL_STRICT = 1\n{SERVE}", 1, "allows no space"),

@@ -6,7 +6,7 @@ from ...errors import BadInput, Unsupported, refuse_modes
 from ...planner.layers import MAX_TOKENS
 
 NAME = "wavefill"
-TESTED_RELEASES = ("0.5.17", "0.5.23", "1.0.1")
+TESTED_RELEASES = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
 V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
 DSA_NAMES = ("dsa", "nsa")
 DSA_SUB_BACKENDS = ("fa3", "flashinfer_sparse_mla", "flashmla_kv", "flashmla_sparse", "tilelang")
@@ -17,6 +17,7 @@ SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCP
 EAGLE_FAMILY = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "FROZEN_KV_MTP")
 FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 IDLE = "a prefill server does not decode"
+ON_RAY = "SGLang's Ray workers load no plugins"
 INDEXER_ALONE = "only the indexer is ours"
 
 
@@ -29,10 +30,15 @@ def flagged_fields(args: Any) -> list[str]:
 def flag_obstacle(args: Any) -> str | None:
     """Why the flag would never reach the process that decodes."""
     if getattr(args, "use_ray", False):
-        return "SGLang's Ray workers load no plugins"
+        return ON_RAY
     if args.decode_attention_backend not in (None, NAME, *V4_NAMES):
         return f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
     return None
+
+
+def never_decodes(args: Any) -> bool:
+    may_switch = getattr(args, "enable_pd_role_switch", False)
+    return args.disaggregation_mode == "prefill" and not may_switch
 
 
 def require_served_mode(args: Any) -> None:

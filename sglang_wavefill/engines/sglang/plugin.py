@@ -1,8 +1,8 @@
 """Makes `--attention-backend wavefill` an alias for "the stock choice, with our decode".
 
 SGLang replaces a backend name that it does not know on V4, and skips its per-model defaults on
-other models. So the name is taken off the arguments before they are resolved, and a mark is left
-in its place. The mark travels to the scheduler processes, where the backend factories read it.
+other models. So the name is taken off the arguments before those steps, and a mark is left in its
+place. The mark travels to the scheduler processes, where the backend factories read it.
 
 Every SGLang process loads this module, flag or no flag, so it imports the rest late.
 """
@@ -16,22 +16,40 @@ from typing import Any
 from ...errors import BadInput, Unsupported
 from ...log import warn_once
 from .. import missing_hook
-from .modes import NAME, flag_obstacle, flagged_fields
+from .bypasses import watch_for_no_backend, watch_for_ray
+from .flag import MARK, is_flagged, is_marked, mark_if_flagged, take_flag
+from .modes import NAME
 
-MARK = "_wavefill"
+ARGUMENTS = "sglang.srt.server_args.ServerArgs"
+
+_obstacle: str | None = None
+"""Why the backend factories could not be wrapped."""
+
+
+def watch_arguments() -> None:
+    """SGLang calls this as it looks for hardware platforms. Returning None says that we are none.
+
+    A program may resolve its `ServerArgs` before SGLang loads general plugins. On V4 that would
+    erase our name, and only a platform's entry point runs soon enough to see it.
+    """
+    from sglang.srt.platforms.interface import SRTPlatform
+
+    _hook_defaults(SRTPlatform)
 
 
 def register() -> None:
-    from sglang.srt.server_args import add_attention_backend_choices
+    from sglang.srt.platforms import current_platform
+    from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
+    global _obstacle
     add_attention_backend_choices([NAME])
-    obstacle = None
     try:
         _wrap_factories()
     except (ImportError, AttributeError) as error:
-        obstacle = missing_hook("SGLang", error)
+        _obstacle = missing_hook("SGLang", error)
     try:
-        _hook_arguments(lambda args, *_, **__: _take_flag(args, obstacle))
+        _hook_defaults(type(current_platform))
+        _hook_arguments(ServerArgs)
     except (ImportError, AttributeError) as error:
         _give_up(missing_hook("SGLang", error))
 
@@ -44,34 +62,9 @@ def _wrap_factories() -> None:
         ATTENTION_BACKENDS[name] = partial(_build_backend, name, factory)
 
 
-def _hook_arguments(hook: Callable[..., None]) -> None:
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-    from sglang.srt.server_args import ServerArgs
-
-    # 0.5.17 resolves its arguments as they are constructed; later releases, on request.
-    resolver = "resolve_once" if hasattr(ServerArgs, "resolve_once") else "__post_init__"
-    getattr(ServerArgs, resolver)  # The registry would swallow a missing target.
-    HookRegistry.register(f"sglang.srt.server_args.ServerArgs.{resolver}", hook, HookType.BEFORE)
-
-
-def _take_flag(args: Any, obstacle: str | None) -> None:
-    if not (fields := flagged_fields(args)):
-        return
-    from ...settings import load_settings
-    from ..fallback import fall_back
-
-    settings = load_settings()  # A bad one stops start-up here, before any weights load.
-    for field in fields:
-        setattr(args, field, None)
-    if obstacle := flag_obstacle(args) or obstacle:
-        fall_back(obstacle, settings)
-    else:
-        setattr(args, MARK, True)
-
-
 def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
     stock = stock_factory(runner)
-    if not getattr(runner.server_args, MARK, False):
+    if not is_marked(runner.server_args):
         return stock
     started = time.monotonic()
     from .selection import choose_backend
@@ -79,8 +72,41 @@ def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) 
     return choose_backend(name, stock, runner, started)
 
 
+def _hook_defaults(platform_class: Any) -> None:
+    """SGLang lets its platform change the arguments just before it applies the model's defaults."""
+    stock = platform_class.apply_server_args_defaults
+    if hasattr(stock, MARK):
+        return
+
+    def apply_defaults(platform: Any, args: Any) -> None:
+        if is_flagged(args):
+            from sglang.srt.plugins import load_plugins
+
+            load_plugins()
+            take_flag(args, _obstacle)
+        stock(platform, args)
+
+    setattr(apply_defaults, MARK, True)
+    platform_class.apply_server_args_defaults = apply_defaults
+
+
+def _hook_arguments(arguments_class: type) -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(f"{ARGUMENTS}.check_server_args", watch_for_ray, HookType.BEFORE)
+    if hasattr(arguments_class, "resolve_once"):
+        HookRegistry.register(f"{ARGUMENTS}.resolve_once", _mark, HookType.AFTER)
+
+
+def _mark(_result: None, args: Any) -> None:
+    """From 0.5.19 each process calls `resolve_once`, even on arguments that arrive resolved."""
+    mark_if_flagged(args)
+    if is_marked(args):
+        watch_for_no_backend()
+
+
 def _give_up(reason: str) -> None:
-    """Without the argument hook, only the command line shows whether wavefill was asked for."""
+    """Without the argument hooks, only the command line shows whether wavefill was asked for."""
     from ...settings import load_settings
     from ..fallback import fall_back
 

@@ -6,14 +6,14 @@ from typing import Any
 import sglang
 
 from ...errors import Unsupported
-from ...log import logger
 from ...settings import Settings, load_settings
 from .. import missing_hook
 from ..board import board
 from ..fallback import fall_back
 from ..report import Served, report_start
-from .modes import DSA_NAMES, IDLE, TESTED_RELEASES, require_served_mode
+from .modes import DSA_NAMES, TESTED_RELEASES, never_decodes, require_served_mode
 from .publish import publish_status
+from .roles import follow_role, take_role
 from .runner import backend_names
 
 
@@ -22,9 +22,8 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     if runner.is_draft_worker:
         return stock  # Only the target's steps are ours.
     publish_status(runner.server_args.enable_metrics)
-    if runner.server_args.disaggregation_mode == "prefill":
-        logger.info(f"wavefill idle: {IDLE}")
-        board.post_state("idle", IDLE)
+    if never_decodes(runner.server_args):
+        take_role("prefill")
         return stock
     settings = load_settings()
     try:
@@ -40,8 +39,17 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
         release, seconds = sglang.__version__, time.monotonic() - started
         tested = release in TESTED_RELEASES
         report_start(f"SGLang {release}", backend.decoder, served, settings, seconds, tested=tested)
+        follow_role(runner.server_args)
         return backend
     return stock
+
+
+def require_a_choice(runner: Any) -> None:
+    """Called once the runner has its backend, which for a pure Mamba model no factory builds."""
+    if not runner.is_draft_worker and board.status.state == "silent":
+        publish_status(runner.server_args.enable_metrics)
+        reason = f"SGLang chose {type(runner.attn_backend).__name__}, which we do not extend"
+        fall_back(reason, load_settings())
 
 
 def _only_prefills(name: str, runner: Any) -> bool:

@@ -51,7 +51,7 @@ SWITCHES = (
     *("--enable-dp-attention", "--enable-cp-decode-attn-tp", "--enable-prefill-cp", "--use-ray"),
     *("--enable-deterministic-inference", "--enable-two-batch-overlap", "--enable-unified-memory"),
     *("--enable-nvidia-megakernel", "--speculative-adaptive", "--enable-hisparse"),
-    "--enable-deepseek-v4-fp4-indexer",
+    *("--enable-deepseek-v4-fp4-indexer", "--enable-pd-role-switch"),
 )
 
 

@@ -1,5 +1,7 @@
 import pytest
 
+from sglang_wavefill.engines.board import Board, board
+
 from . import engine
 from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
 
@@ -7,6 +9,11 @@ from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
 @pytest.fixture(scope="session")
 def flagged(tmp_path_factory):
     return engine.server_args(tmp_path_factory.mktemp("v4"), "--attention-backend", "wavefill")
+
+
+@pytest.fixture(autouse=True)
+def fresh_status(monkeypatch):
+    monkeypatch.setattr(board, "status", Board().status)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from sglang_wavefill.decode.indexer.check import check_plan
 from sglang_wavefill.decode.sparse import decoder
 from sglang_wavefill.decode.sparse.check import check_variants
 from sglang_wavefill.engines import report
-from sglang_wavefill.engines.board import Board, board
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import Indexer
 from sglang_wavefill.planner.indexer_plan import plan_indexer
@@ -64,7 +63,6 @@ def start_on_a_small_card(patch):
     patch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
     patch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")  # Whatever the default routes are.
     patch.setattr(report, "is_measured", lambda _: True)
-    patch.setattr(board, "status", Board().status)
 
 
 def spy(patch, owner, name):

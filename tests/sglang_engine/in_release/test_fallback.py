@@ -112,26 +112,24 @@ def test_ray_keeps_stock_because_its_workers_load_no_plugins(tmp_path, monkeypat
         engine.server_args(tmp_path, *flags)
 
 
-def test_a_missing_registry_is_reported_to_those_who_give_the_flag(monkeypatch, wavefill_log):
-    hooks = []
+def test_a_missing_registry_is_reported_to_those_who_give_the_flag(
+    tmp_path, monkeypatch, wavefill_log
+):
     monkeypatch.setitem(sys.modules, "sglang.srt.layers.attention.attention_registry", None)
-    monkeypatch.setattr(plugin, "_hook_arguments", hooks.append)
+    monkeypatch.setattr(plugin, "_obstacle", None)
+    monkeypatch.setattr(plugin, "_hook_arguments", lambda _: None)  # They are hooked already.
     plugin.register()
 
-    def resolve(name):
-        args = SimpleNamespace(
-            attention_backend=name, decode_attention_backend=None, prefill_attention_backend=None
-        )
-        hooks[0](args)
-        return args.attention_backend
+    def resolve(*flags):
+        return engine.resolved_field(engine.server_args(tmp_path, *flags), "attention_backend")
 
-    assert resolve("triton") == "triton" and not wavefill_log()
-    assert resolve("wavefill") is None
+    assert resolve() == "dsv4" and not wavefill_log()
+    assert resolve("--attention-backend", "wavefill") == "dsv4"
     (warning,) = wavefill_log()
     assert "keeping stock" in warning and "attention_registry" in warning
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     with pytest.raises(Unsupported, match="attention_registry"):
-        resolve("wavefill")
+        resolve("--attention-backend", "wavefill")
 
 
 def test_a_missing_argument_hook_is_reported_as_the_plugin_loads(monkeypatch, wavefill_log):

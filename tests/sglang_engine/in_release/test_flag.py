@@ -33,23 +33,6 @@ def test_without_the_flag_nothing_changes(tmp_path, monkeypatch, wavefill_log):
     assert wavefill_log() == []
 
 
-def test_the_embedded_engine_takes_the_name(flagged, monkeypatch):
-    from sglang.srt.entrypoints.engine import Engine
-
-    class Launching(Exception):
-        pass
-
-    def stop_at_launch(*_, server_args, **__):
-        raise Launching(server_args)
-
-    monkeypatch.setattr(Engine, "_launch_subprocesses", stop_at_launch)
-    monkeypatch.setattr(Engine, "shutdown", lambda self: None)
-    with pytest.raises(Launching) as launch:
-        Engine(model_path=flagged.model_path, device="cuda", attention_backend="wavefill")
-    args = engine.resolved(launch.value.args[0])
-    assert engine.backend_name_in_this_process(args) == "WavefillV4Backend"
-
-
 def test_the_decode_flag_is_the_same_alias(tmp_path):
     args = engine.server_args(tmp_path, "--decode-attention-backend", "wavefill")
     assert engine.resolved_field(args, "decode_attention_backend") in (None, "dsv4")

@@ -22,7 +22,9 @@ from tests.helpers import ROOT
 from . import engine
 
 # They are newer than 0.5.17.
-NOT_IN_EVERY_RELEASE = {"attn_dp_size", "dsv4_attn_backend", "enable_nvidia_megakernel"}
+NOT_IN_EVERY_RELEASE = {
+    *("attn_dp_size", "dsv4_attn_backend", "enable_nvidia_megakernel", "enable_pd_role_switch")
+}
 
 
 def parse_as_sglang(words):
@@ -68,4 +70,4 @@ def test_check_knows_this_release_and_agrees_with_the_backend(flagged, capsys, m
     assert f"SGLang {sglang.__version__}\n" in said and "hooks" not in said
     backend = engine.build(engine.make_runner(flagged, heads=4))
     assert "4 heads on each rank" in said
-    assert f"{backend.decoder.scratch.nbytes >> 20} MiB on each rank" in said
+    assert f"{backend.decoder.scratch.nbytes / 2**20:.3g} MiB on each rank" in said

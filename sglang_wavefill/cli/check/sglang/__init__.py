@@ -9,6 +9,7 @@ from ....engines.sglang.modes import (
     TESTED_RELEASES,
     flag_obstacle,
     flagged_fields,
+    never_decodes,
     require_served_mode,
 )
 from ....errors import BadInput, Unsupported
@@ -39,11 +40,13 @@ class SglangForesight:
         vars(served).update(dict.fromkeys(flagged_fields(added), NAME))
 
     def why_idle(self, served: argparse.Namespace) -> str | None:
-        return IDLE if served.disaggregation_mode == "prefill" else None
+        return IDLE if never_decodes(served) else None
 
     def require_flag_to_arrive(self, served: argparse.Namespace) -> None:
         if obstacle := flag_obstacle(served):
             raise Unsupported(obstacle)
 
     def require_mode(self, served: argparse.Namespace, environment: Mapping[str, str]) -> None:
+        if environment.get("SGLANG_PLATFORM"):
+            raise Unsupported("with SGLANG_PLATFORM set, SGLang does not load our plugin")
         require_served_mode(served)
