@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 KEY = "wavefill"
 """In each of the `internal_states` of SGLang's `/server_info`."""
+RUST_PREFIX = f"{KEY}:"
+"""SGLang's Rust server drops `KEY`. There the status is JSON, in a key of `memory_usage.graph`."""
 
 
 class LayerStatus(BaseModel):
@@ -55,3 +57,12 @@ class ServerStatus(BaseModel):
 
     format_version: Literal[1] = 1
     replicas: list[ReplicaStatus]
+
+
+class EngineStatus(BaseModel):
+    """One vLLM engine core's answer, behind the Rust front end."""
+
+    format_version: Literal[1] = 1
+    engines: list[int]
+    """The data-parallel ranks that the same front end serves."""
+    replica: ReplicaStatus

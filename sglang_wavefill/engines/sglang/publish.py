@@ -3,9 +3,10 @@
 from functools import cache
 from typing import Any
 
+from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from ...status import KEY
+from ...status import KEY, RUST_PREFIX
 from ..board import board, never_fatal
 from ..peers import replica_status, share_with_peers
 
@@ -26,4 +27,11 @@ def publish_status(with_metrics: bool) -> None:
 
 @never_fatal()
 def _add_status(reply: Any, *_: object) -> None:
-    reply.internal_state[KEY] = replica_status().model_dump(mode="json")
+    state, status = reply.internal_state, replica_status()
+    state[KEY] = status.model_dump(mode="json")
+    if envs.SGLANG_RUST_SERVER.get():
+        # That server passes on only the fields that it knows. The names in this map of gigabytes
+        # are the one free text that every release lets through.
+        usage = state.get("memory_usage") or {}
+        graphs = usage.get("graph", {}) | {RUST_PREFIX + status.model_dump_json(): 0.0}
+        state["memory_usage"] = usage | {"graph": graphs}

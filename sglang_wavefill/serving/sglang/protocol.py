@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from ...errors import Failed
-from ...status import ReplicaStatus
+from ...status import KEY, RUST_PREFIX, ReplicaStatus
 from ..protocol import Get, Prompt, RequestFailed, ServerInfo, Step, read_answer, reading
 
 # SGLang's mark for "no prefill server", which is never connected to.
@@ -18,6 +18,16 @@ FAKE_PREFILL = {"bootstrap_host": "2.2.2.2"}
 class _SchedulerState(BaseModel):
     wavefill: ReplicaStatus | None = None
     last_gen_throughput: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_rust_status(cls, state: Any) -> Any:
+        match state:
+            case {"memory_usage": {"graph": dict(graphs)}}:
+                for name in graphs:
+                    if name.startswith(RUST_PREFIX):
+                        return state | {KEY: json.loads(name.removeprefix(RUST_PREFIX))}
+        return state
 
 
 class SglangInfo(ServerInfo):
