@@ -38,11 +38,24 @@ def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tens
 def bound_of(values: tl.tensor, axis: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
     """At least the largest magnitude along an axis. A sum is quicker, and costs a float nothing."""
     if PARTIAL.is_int():
-        # Compared as integers, so that a NaN wins and reaches the result through the factor.
-        bits = values.to(tl.int32, bitcast=True) & 0x7FFF_FFFF
-        return tl.max(bits, axis, keep_dims=True).to(tl.float32, bitcast=True)
+        return tl.max(_magnitude_bits(values), axis, keep_dims=True).to(tl.float32, bitcast=True)
     else:
         return tl.sum(tl.abs(values), axis, keep_dims=True)
+
+
+@triton.jit
+def joint_bound(a: tl.tensor, b: tl.tensor, PARTIAL: tl.constexpr) -> tl.tensor:
+    """The same, of two tensors' elements in pairs."""
+    if PARTIAL.is_int():
+        return tl.maximum(_magnitude_bits(a), _magnitude_bits(b)).to(tl.float32, bitcast=True)
+    else:
+        return tl.abs(a) + tl.abs(b)
+
+
+@triton.jit
+def _magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Compared as integers a NaN wins, and so reaches the result through the factor."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFF_FFFF
 
 
 @triton.jit

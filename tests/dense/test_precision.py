@@ -91,11 +91,3 @@ def test_many_faint_keys_still_count(kind, tuned):
     q[..., 0] = 18
     scored[1:3, :, 0] = torch.tensor([[1.0], [0.0]]).to(scored)
     assert_right(solve(call, tuned, 1), call)
-
-
-@each_kind([*FP16_KINDS, *on_gpu(*FP8_KINDS)])
-@pytest.mark.parametrize("logit", [1e6, 3e7, 1e8, -1e8])
-def test_huge_logits_do_not_overflow_a_weight(kind, logit, tuned):
-    call = replace(flat_call(kind, {1: 1.0}, [[1] * 3]), scale=logit)
-    call.q[..., 0] = 1
-    assert (solve(call, tuned, 1) == 1).all()

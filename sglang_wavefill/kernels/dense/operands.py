@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..fragments import transpose_blocks
-from ..partials import bound_of, scale_for
+from ..partials import bound_of, joint_bound, scale_for
 from ..primitives import round_to, row_starts
 from .signature import queries_of
 
@@ -42,7 +42,7 @@ def unpack(words: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
-    """Each buffer's parts, and the factor that each head's dot products then lack."""
+    """Each buffer's parts, and the factor that each slice's dot products then lack."""
     SLICES: gl.constexpr = MMA.warps_per_cta[0]
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
     queries = ()
@@ -52,7 +52,7 @@ def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> g
         if elements.dtype == gl.int32:
             parts += ((elements >> 16).to(gl.int16).to(DTYPE, bitcast=True),)
         queries += (parts,)
-    if len(queries[0]) == 2 and DTYPE.is_bf16():
+    if buffers[0].dtype == gl.int32 and DTYPE.is_bf16():
         queries, lacking = _as_float16(queries)
         return queries, gl.convert_layout(lacking, MMA)
     else:
@@ -61,12 +61,12 @@ def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> g
 
 @gluon.jit
 def _as_float16(queries: gl.tuple) -> gl.tuple:
-    """bf16 has the wider range, so each head is first moved by a power of two, which is exact."""
+    """bf16 has the wider range, so each slice of a head is first scaled by a power of two."""
     bound = 0.0
     for i in gl.static_range(len(queries)):
         even, odd = queries[i]
         bound += gl.sum(gl.abs(even.to(gl.float32)) + gl.abs(odd.to(gl.float32)), 1, keep_dims=True)
-    row_scale = scale_for(gl.sum(bound, 0, keep_dims=True))
+    row_scale = scale_for(bound)
     row_scale = (row_scale.to(gl.int32, bitcast=True) & EXPONENT_BITS).to(gl.float32, bitcast=True)
     inverse, moved = 1 / row_scale, ()
     for i in gl.static_range(len(queries)):
@@ -94,10 +94,26 @@ def as_operand(weights: gl.tensor, B: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def row_scales(parts: gl.tuple, PARTIAL: gl.constexpr) -> gl.tensor:
-    """Of each head's partial result."""
-    sizes = gl.abs(parts[0]) + gl.abs(parts[1]) if len(parts) == 2 else parts[0]
-    return scale_for(bound_of(bound_of(sizes, 1, PARTIAL), 0, PARTIAL))
+def row_scales(
+    parts: gl.tuple, exchange: gl.shared_memory_descriptor, PARTIAL: gl.constexpr
+) -> gl.tensor:
+    """Of each head's partial result.
+
+    The slices meet in the scores' buffer, at addresses that the main loop holds already. Those of
+    Triton's own reduction would crowd its registers, and slow it by a tenth.
+    """
+    MMA: gl.constexpr = parts[0].type.layout
+    SLICES: gl.constexpr = exchange.shape[0]
+    SHAPE: gl.constexpr = [SLICES, 16, exchange.shape[2]]
+    sizes = joint_bound(parts[0], parts[1], PARTIAL) if len(parts) == 2 else parts[0]
+    sizes = sizes.reshape([SLICES, sizes.shape[1] // 16, 16, SHAPE[2]])
+    sizes = gl.convert_layout(bound_of(sizes, 1, PARTIAL).reshape(SHAPE), MMA, assert_trivial=True)
+    exchange = exchange.slice(0, 16, dim=1)
+    exchange.store(sizes)
+    sizes = exchange.slice(0, 1).load(MMA)
+    for i in gl.static_range(1, SLICES):
+        sizes = joint_bound(sizes, exchange.slice(i, 1).load(MMA), PARTIAL)
+    return scale_for(bound_of(sizes, 1, PARTIAL))
 
 
 @gluon.jit

@@ -27,8 +27,8 @@ from .signature import (
     head_tile,
     in_scratch,
     queries_of,
-    raise_peak,
     store_statistics,
+    weight_boost,
 )
 
 
@@ -46,6 +46,7 @@ def dense_plain(
     PARTIAL: tl.constexpr = scratch[0].dtype.element_ty
     # The interpreter's bf16 dot is wrong.
     DOT: tl.constexpr = tl.float32 if INTERPRETED and DTYPE.is_bf16() else DTYPE
+    BOOST: tl.constexpr = weight_boost(DOT)
     V_DIM: tl.constexpr = SECOND_DIM if q_rope is None else DIM
     tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
     own = queries_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
@@ -53,7 +54,7 @@ def dense_plain(
     part, dims = tl.program_id(1), tl.arange(0, _padded(V_DIM))[None, :]
     wait_for_previous_kernel()
 
-    scale, v_scale = current_scales(scale, v_scale, live_scales)
+    scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
     span, first_request, end_request = read_part(table, part)
     for request in range(first_request, end_request):
         bounds = tl.load(indptr + request), tl.load(indptr + request + 1)
@@ -77,10 +78,10 @@ def dense_plain(
                 values = keys
             seen = can_see(token[:, None], entries[None, :], list_end, window, TOKENS)
             logits = tl.where(live[None, :] & seen, base2_logits(dots, scale, cap), -float("inf"))
-            new_peak = raise_peak(peak, tl.max(logits, 1), DOT)
+            new_peak = tl.maximum(peak, tl.max(logits, 1))
             decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
             peak, total = new_peak, total * decay + tl.sum(p, 1)
-            acc = tl.dot(p.to(DOT), values, acc * decay[:, None])
+            acc = tl.dot((p * BOOST).to(DOT), values, acc * decay[:, None])
 
         stored = real[:, None] & (dims < V_DIM)
         if whole & (start < stop):

@@ -93,13 +93,7 @@ def base2_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor
         return tanh * (cap * LOG2E)
 
 
-@triton.jit
-def raise_peak(peak: tl.tensor, top: tl.tensor, WEIGHT: tl.constexpr) -> tl.tensor:
-    """The logit whose weight is 1, once a tile whose greatest is `top` has been seen.
-
-    float16 has too little room below 1 for many faint keys, so there the greatest weight is 2**15.
-    """
-    if tl.float16 == WEIGHT:
-        # Among huge logits the difference could be rounded up to 16, and the weight overflow.
-        top -= tl.where(tl.abs(top) < 2.0**22, 15.0, 0.0)
-    return tl.maximum(peak, top)
+@triton.constexpr_function
+def weight_boost(dtype: tl.dtype) -> float:
+    """float16 has too little room below 1 for many faint keys, so its weights start at its top."""
+    return 2.0**15 if dtype.is_fp16() else 1.0

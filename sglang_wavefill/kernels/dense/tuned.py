@@ -46,8 +46,8 @@ from .signature import (
     in_output,
     in_scratch,
     queries_of,
-    raise_peak,
     store_statistics,
+    weight_boost,
 )
 
 
@@ -71,6 +71,7 @@ def dense_tuned(
     CACHE: gl.constexpr = first[0].dtype.element_ty
     DTYPE: gl.constexpr = q[0].dtype.element_ty
     OPERAND: gl.constexpr = gl.float16 if CACHE.is_fp8() else DTYPE
+    BOOST: gl.constexpr = weight_boost(OPERAND)
     PARTIAL: gl.constexpr = scratch[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
     V_DIM: gl.constexpr = DIM if MLA else SECOND_DIM
@@ -90,7 +91,7 @@ def dense_tuned(
     part, rows = gl.program_id(1), gl.arange(0, TILE, PER_ROW)
     wait_for_previous_kernel()
 
-    scale, v_scale = current_scales(scale, v_scale, live_scales)
+    scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
     span, first_request, end_request = read_part(table, part)
     begin, end = span[0], span[1]
     if begin >= end:
@@ -139,7 +140,7 @@ def dense_tuned(
             live = has_key.index(stage).load(PER_TOKEN)[None, :][:, :, None] != 0
             ahead = tile_start + STAGES * TILE
             next_slots = gl.where(ahead + rows < end, successors.index(stage).load(PER_ROW), -1)
-            scores.store(dots)
+            scores.store(dots * q_scale)
 
             dots = scores.slice(0, 1).load(MMA)
             for i in gl.static_range(1, SLICES):
@@ -148,11 +149,11 @@ def dense_tuned(
             live &= (token >= low) & (token < high)
             if TOKENS > 1 or window is not None:
                 live &= can_see(own.token, token, list_end - tile_start, window, TOKENS)
-            logits = gl.where(live, base2_logits(dots, scale * q_scale, cap), -float("inf"))
-            new_peak = raise_peak(peak, gl.max(logits, 1, keep_dims=True), OPERAND)
+            logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
+            new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
             decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
             peak, mass = new_peak, mass * decay + p
-            weights = as_operand(p.to(OPERAND), B).broadcast_to([SLICES, TILE, BLOCK_H])
+            weights = as_operand((p * BOOST).to(OPERAND), B).broadcast_to(scores.shape)
             # A weight of zero would not keep out another request's NaN.
             key = axis(TILE, 2, A)
             values = unpack(keep(words, (key >= low) & (key < high)), CACHE)
@@ -173,7 +174,7 @@ def dense_tuned(
                 words = as_words(accs, reciprocal_or_zero(total) * v_scale, DTYPE)
             else:
                 target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
-                row_scale = row_scales(accs, PARTIAL)
+                row_scale = row_scales(accs, scores, PARTIAL)
                 factor = row_scale * reciprocal_or_zero(total) * v_scale
                 store_statistics(scratch, row, own, log_sum_exp(peak, total), factor, HEADS)
                 words = as_words(accs, 1 / row_scale, PARTIAL)

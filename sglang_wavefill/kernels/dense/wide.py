@@ -33,8 +33,8 @@ from .signature import (
     in_output,
     in_scratch,
     queries_of,
-    raise_peak,
     store_statistics,
+    weight_boost,
 )
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -61,6 +61,7 @@ def dense_wide(
     BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = q[0].dtype.element_ty
+    BOOST: gl.constexpr = weight_boost(DTYPE)
     PARTIAL: gl.constexpr = scratch[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
     V_DIM: gl.constexpr = DIM if MLA else SECOND_DIM
@@ -81,13 +82,14 @@ def dense_wide(
     ring = (first_stages, second_stages, has_key, successors)
 
     tile = head_tile(gl.program_id(0), GROUP, TOKENS, BLOCK_H)
-    own = queries_of(tile, gl.arange(0, BLOCK_H, gl.SliceLayout(1, SCORES))[:, None], GROUP, TOKENS)
+    lanes = gl.arange(0, BLOCK_H, gl.SliceLayout(1, SCORES))
+    own = queries_of(tile, lanes[:, None], GROUP, TOKENS)
     caches = (row_starts(first, 0, tile[0]), first[1]), (row_starts(second, 0, tile[0]), second[1])
     caches += (slots,)
     part, rows = gl.program_id(1), gl.arange(0, TILE, PER_ROW)
     wait_for_previous_kernel()
 
-    scale, v_scale = current_scales(scale, v_scale, live_scales)
+    scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
     span, first_request, end_request = read_part(table, part)
     for request in range(first_request, end_request):
         bounds = list_bounds(indptr, request, span[2])
@@ -120,11 +122,11 @@ def dense_wide(
                 live = has_key.index(stage).load(PER_KEY)[None, :] != 0
                 live &= can_see(own.token, key, bounds[1] - tile_start, window, TOKENS)
                 logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
-                new_peak = raise_peak(peak, gl.max(logits, 1, keep_dims=True), DTYPE)
+                new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
                 decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
                 peak, mass = new_peak, mass * decay + p
                 acc *= gl.convert_layout(decay, RESULTS)
-                acc = _add_values(acc, p.to(DTYPE), value_stages.index(stage))
+                acc = _add_values(acc, (p * BOOST).to(DTYPE), value_stages.index(stage))
 
                 ahead = tile_start + STAGES * TILE
                 later = gl.where(ahead + rows < stop, successors.index(stage).load(PER_ROW), -1)
@@ -147,7 +149,10 @@ def dense_wide(
                 target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
                 row_scale = scale_for(bound_of(acc, 1, PARTIAL))
                 factor = gl.convert_layout(row_scale, SCORES) * reciprocal_or_zero(total) * v_scale
-                store_statistics(scratch, row, own, log_sum_exp(peak, total), factor, HEADS)
+                # As a column, each word would be stored once for every register of a row.
+                lse, factor = gl.sum(log_sum_exp(peak, total), 1), gl.sum(factor, 1)
+                in_a_row = queries_of(tile, lanes, GROUP, TOKENS)
+                store_statistics(scratch, row, in_a_row, lse, factor, HEADS)
                 words = round_to(acc * (1 / row_scale), PARTIAL).to(DTYPE, bitcast=True)
             async_copy.wait_group(0)
             result = _through(value_stages.index(0), words, ROWS).to(gl.int16, bitcast=True)

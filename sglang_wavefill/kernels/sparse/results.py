@@ -109,7 +109,7 @@ def join_pieces(
         decay = tl.exp2(old_peak - peak)
         total, acc = total * decay, acc * decay
         for i in tl.static_range(CHUNK):
-            lse, factor = statistics[i]
+            lse, factor = statistics[i]  # type: ignore[var-annotated]
             weight = tl.exp2(lse - peak)
             total, acc = total + weight, acc + weight * factor * values[i].to(tl.float32)
 
