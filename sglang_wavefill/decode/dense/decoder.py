@@ -1,5 +1,6 @@
 """What an engine's dense backend holds: checked kernels, and scratch of its own."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from ...errors import Unsupported
 from ...kernels.balanced.schedule import launch_schedule
 from ...kernels.dense.call import DenseCall
 from ...kernels.dense.launch import launch_dense, suits_tuned_kernel
+from ...kernels.dispatch import Dispatcher, layout_of
 from ...planner.dense.layers import DenseLayer
 from ...planner.dense.plan import DensePlan, plan_dense, scratch_bound
 from ...planner.devices import Gpu
@@ -43,6 +45,8 @@ class DenseDecoder:
         )
         size = max(scratch_bound(layer, pins) for layer in self.layers)
         self.scratch = torch.empty(size, dtype=torch.uint8, device=device)
+        # By window, because full and window layers alternate.
+        self._dispatchers: dict[int, Dispatcher] = defaultdict(Dispatcher)
 
     @property
     def checked_error(self) -> float:
@@ -57,20 +61,28 @@ class DenseDecoder:
 
     def decode(self, schedule: Schedule, call: DenseCall, out: Tensor | None = None) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
-        plan, kind = schedule.plan, kind_of(call, schedule.plan.layer.window)
-        rows = plan.batch * plan.layer.tokens
+        plan = schedule.plan
+        if call.window != plan.layer.masked_window:
+            call = replace(call, window=plan.layer.masked_window)
+        if out is None:
+            out = call.q.new_empty(call.out_shape)
+        dispatcher = self._dispatchers[plan.layer.window]
+        if dispatcher.expected != (layout := (plan, call.layout, layout_of(out, schedule.table))):
+            self._require_servable(plan, call, out)
+            dispatcher.expect(layout)
+        launch = launch_of(plan, self.tuned)
+        launch_dense(call, out, schedule.table, self.scratch, launch, run=dispatcher.run)
+        return out
+
+    def _require_servable(self, plan: DensePlan, call: DenseCall, out: Tensor) -> None:
+        kind, rows = kind_of(call, plan.layer.window), plan.batch * plan.layer.tokens
         if (kind.layer, len(call.q)) != (plan.layer, rows):
             raise Unsupported(
                 f"it is {len(call.q)} rows of {kind.layer}, not {rows} of {plan.layer}"
             )
-        call = replace(call, window=plan.layer.masked_window)
         if kind not in self._errors:  # Such as sinks that the model did not announce.
             self._errors[kind] = self._check(kind, tuned=self.tuned)
-        if out is None:
-            out = call.q.new_empty(call.out_shape)
-        elif (out.shape, out.dtype, out.stride(2)) != (call.out_shape, call.q.dtype, 1):
+        if (out.shape, out.dtype, out.stride(2)) != (call.out_shape, call.q.dtype, 1):
             raise Unsupported(f"its result is not {call.out_shape} in {call.q.dtype}")
         if not suits_tuned_kernel(call, out):
             raise Unsupported("its queries or its cache are not aligned to 16 bytes")
-        launch_dense(call, out, schedule.table, self.scratch, launch_of(plan, self.tuned))
-        return out

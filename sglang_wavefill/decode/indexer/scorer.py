@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import BadInput, Unsupported
+from ...kernels.dispatch import Dispatcher, layout_of
 from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import launch_indexer
 from ...planner.devices import Gpu
@@ -35,6 +36,7 @@ class Scorer:
         shelf: Shelf | None = None,
     ) -> None:  # fmt: skip
         self.gpu, self.pins = gpu, pins
+        self._dispatcher = Dispatcher()
         self.plan = cache(partial(plan_indexer, gpu, pins=pins, shelf=shelf))
         try:
             plans = [plan_indexer(gpu, indexer, 1, pins) for indexer in indexers]
@@ -49,14 +51,22 @@ class Scorer:
         page_table: Tensor, columns: int,
     ) -> Tensor:  # fmt: skip
         """Raises `Unsupported`, before any launch, for tensors that the check did not cover."""
-        call, indexer = IndexerCall(q, pages, weights, lengths, page_table), plan.indexer
-        try:
-            validate_indexer(call)
-        except ValueError as error:
-            raise Unsupported(str(error)) from None
-        planned = plan.batch, plan.batch * indexer.tokens, indexer.heads
-        if (len(page_table), *q.shape[:2]) != planned:
-            raise Unsupported(f"q is {list(q.shape)}, not {plan.batch} requests of a {indexer}")
+        call = IndexerCall(q, pages, weights, lengths, page_table)
+        layout = plan, columns, layout_of(q, pages, weights, lengths, page_table)
+        if self._dispatcher.expected != layout:
+            _require_servable(plan, call)
+            self._dispatcher.expect(layout)
         out = weights.new_empty(len(q), ceil_div(columns, ROW_GRAIN) * ROW_GRAIN)[:, :columns]
-        launch_indexer(call, out, launch_of(plan))
+        launch_indexer(call, out, launch_of(plan), run=self._dispatcher.run)
         return out
+
+
+def _require_servable(plan: IndexerPlan, call: IndexerCall) -> None:
+    try:
+        validate_indexer(call)
+    except ValueError as error:
+        raise Unsupported(str(error)) from None
+    q, indexer = call.q, plan.indexer
+    planned = plan.batch, plan.batch * indexer.tokens, indexer.heads
+    if (len(call.page_table), *q.shape[:2]) != planned:
+        raise Unsupported(f"q is {list(q.shape)}, not {plan.batch} requests of a {indexer}")

@@ -1,5 +1,6 @@
 """What an engine's sparse backend holds: checked kernels, scratch, and a plan for each batch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
+from ...kernels.dispatch import Dispatcher, layout_of
 from ...kernels.sparse.cache import SparseCache
 from ...kernels.sparse.launch import Scratch, launch_balance, launch_sparse, suits_tuned_kernel
 from ...kernels.sparse.schedule import table_size
@@ -46,6 +48,7 @@ class SparseDecoder:
         # The kinds alternate within a step, so each keeps a schedule of its own.
         ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
         self._tables = {ratio: zeros(table_size(MOST_BALANCED_BATCH)) for ratio in ratios}
+        self._dispatchers: dict[int, Dispatcher] = defaultdict(Dispatcher)
         self._scheduled: dict[int, Grid] = {}
         self._plans: dict[tuple[Layer, int], Plan] = {}
 
@@ -65,23 +68,20 @@ class SparseDecoder:
 
         `same_lengths` promises those of the last call on this layer kind, whose schedule is reused.
         """
-        try:
-            validate_sparse(q, caches, sinks, out, q_rope)
-        except ValueError as error:
-            raise Unsupported(str(error)) from None
-        if (layout := caches[0].stored_as) != grid.variant.layout:
-            raise Unsupported(f"the cache's rows are {layout}, not {grid.variant.layout}")
         if out is None:
             out = q.new_empty(*q.shape[:2], DIM.value)
-        usual_sinks = getattr(sinks, "dtype", None) == (torch.float32 if layout == "v4" else None)
-        if not (usual_sinks and suits_tuned_kernel(q, caches, out, q_rope)):
-            raise Unsupported("q must be bf16, sinks float32, and q and the pages 16-byte aligned")
-        ratio = grid.layer.ratio
+        ratio, dispatcher = grid.layer.ratio, self._dispatchers[grid.layer.ratio]
+        layout = grid, layout_of(q, q_rope, sinks, out), *map(_layout_of_cache, caches)
+        if dispatcher.expected != layout:
+            _require_servable(grid, q, caches, sinks, out, q_rope)
+            dispatcher.expect(layout)
         if not same_lengths or self._scheduled.get(ratio) is not grid:
             self.schedule(grid, caches)
         scratch = Scratch(self.scratch, self._tables[ratio], self.counters)
         launch = launch_of(self.tuned, grid.variant, grid.cut)
-        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch, q_rope=q_rope)
+        launch_sparse(
+            q, caches, sinks, out, scratch, sm_scale, launch, q_rope=q_rope, run=dispatcher.run
+        )
         return out
 
     def schedule(self, grid: Grid, caches: Sequence[SparseCache]) -> None:
@@ -90,3 +90,22 @@ class SparseDecoder:
         if grid.cut.parts:
             launch = launch_of(self.tuned, grid.variant, grid.cut)
             launch_balance(caches, self._tables[grid.layer.ratio], launch)
+
+
+def _layout_of_cache(cache: SparseCache) -> object:
+    return cache.layout, cache.page_size, layout_of(cache.pages, cache.indices, cache.lengths)
+
+
+def _require_servable(
+    grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor,
+    q_rope: Tensor | None,
+) -> None:  # fmt: skip
+    try:
+        validate_sparse(q, caches, sinks, out, q_rope)
+    except ValueError as error:
+        raise Unsupported(str(error)) from None
+    if (rows := caches[0].stored_as) != grid.variant.layout:
+        raise Unsupported(f"the cache's rows are {rows}, not {grid.variant.layout}")
+    usual_sinks = getattr(sinks, "dtype", None) == (torch.float32 if rows == "v4" else None)
+    if not (usual_sinks and suits_tuned_kernel(q, caches, out, q_rope)):
+        raise Unsupported("q must be bf16, sinks float32, and q and the pages 16-byte aligned")

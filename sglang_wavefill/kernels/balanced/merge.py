@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from ..dispatch import Run, dispatch
 from ..partials import NO_PIECE, unpack_statistics
 from ..primitives import (
     LOG2E,
@@ -60,17 +61,17 @@ COARSE = Grain(2_048, 2)
 def launch_merge(
     table: Tensor, parts: int, indptr: Tensor, sinks: Tensor | None, out: Tensor,
     partials: tuple[Tensor, Tensor], tokens: int = 1, grain: Grain = FINE, *,
-    compile_only: bool = False,
+    compile_only: bool = False, run: Run = dispatch,
 ) -> CompiledKernel:  # fmt: skip
     """A request has `tokens` rows of `out`, whose heads are merged as if they were one token's."""
     batch, heads, dim = len(out) // tokens, out.shape[1] * tokens, out.shape[2]
-    block_d = triton.next_power_of_2(dim)
+    block_d = 1 << (dim - 1).bit_length()
     block_h = grain.outputs // block_d
-    return merge_balanced.run(
-        table, indptr, sinks, strided(out), partials, batch,
+    return run(
+        merge_balanced, table, indptr, sinks, strided(out), partials, batch,
         HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
         RADIX=grain.radix, LEVELS=grain.levels,
-        grid=(triton.cdiv(heads, block_h), parts), num_warps=1, **launch_options(compile_only),
+        grid=(math.ceil(heads / block_h), parts), num_warps=1, **launch_options(compile_only),
     )  # fmt: skip
 
 
@@ -130,9 +131,10 @@ def _join(
 
     partial_out, statistics = scratch
     values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
-    values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
+    # Volatile keeps the loads in this order. ptxas would issue some only once others had landed.
+    values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0, volatile=True)
     statistics += statistics_index(rows, head[:, None])
-    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
+    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE, volatile=True))
     peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
     weight = tl.exp2(lse - peak[:, None])
     merged = tl.sum(values.to(tl.float32) * (weight * factor)[:, :, None], 1)

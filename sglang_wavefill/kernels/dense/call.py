@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ..dispatch import layout_of
+
 
 @dataclass(frozen=True)
 class DenseCall:
@@ -43,6 +45,13 @@ class DenseCall:
     @property
     def out_shape(self) -> tuple[int, int, int]:
         return self.q.shape[0], self.q.shape[1], self.values.shape[2]
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Calls that have the same pass the same checks, and run the same binaries."""
+        tensors = self.q, self.q_rope, self.first, self.second, self.indptr, self.indices
+        layouts = layout_of(*tensors, self.sinks, *self.live_scales or ())
+        return layouts, self.cap, self.tokens, self.window
 
     def requests(self, start: int, stop: int) -> "DenseCall":
         rows = slice(start * self.tokens, stop * self.tokens)

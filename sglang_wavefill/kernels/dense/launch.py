@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from ..balanced.merge import COARSE, FINE, launch_merge
+from ..dispatch import Run, dispatch
 from ..partials import partials_in
 from ..primitives import INTERPRETED, launch_options, strided
 from .call import DenseCall
@@ -46,7 +47,7 @@ def suits_tuned_kernel(call: DenseCall, out: Tensor) -> bool:
 
 def launch_dense(
     call: DenseCall, out: Tensor, table: Tensor, scratch: Tensor, launch: DenseLaunch, *,
-    compile_only: bool = False,
+    compile_only: bool = False, run: Run = dispatch,
 ) -> tuple[CompiledKernel, CompiledKernel]:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated.
 
@@ -65,15 +66,15 @@ def launch_dense(
     # An MLA without RoPE columns reads none, but needs something to point at.
     second_dim = call.second.shape[2]
     q_rope, second = (call.q_rope, call.second) if second_dim else (call.q, call.first)
-    kernel = attend.run(
-        *map(strided, (call.q, q_rope, call.first, second)), slots,
+    kernel = run(
+        attend, *map(strided, (call.q, q_rope, call.first, second)), slots,
         call.indptr, call.indices, table, call.sinks, strided(out), partials,
-        call.scale, call.cap, call.v_scale, call.live_scales, call.window or None,
+        float(call.scale), call.cap, float(call.v_scale), call.live_scales, call.window or None,
         HEADS=heads, GROUP=heads // kv_heads, TOKENS=call.tokens, DIM=dim, SECOND_DIM=second_dim,
         grid=(kv_heads * math.ceil(heads // kv_heads * call.tokens / block_h), launch.parts),
         BLOCK_H=block_h, num_stages=1, **tiling, **launch_options(compile_only),
     )  # fmt: skip
     return kernel, launch_merge(
         table, launch.parts, call.indptr, call.sinks, out, partials, call.tokens,
-        COARSE if launch.wide else FINE, compile_only=compile_only,
+        COARSE if launch.wide else FINE, compile_only=compile_only, run=run,
     )  # fmt: skip

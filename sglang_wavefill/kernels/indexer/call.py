@@ -30,6 +30,8 @@ class IndexerCall:
         return int(self.page_table.shape[1] * PAGE_KEYS.value)
 
     def requests(self, start: int, stop: int) -> "IndexerCall":
+        if start == 0 and stop >= len(self.page_table):
+            return self
         rows = slice(start * self.tokens, stop * self.tokens)
         by_row = {name: getattr(self, name)[rows] for name in ("q", "weights", "lengths")}
         return replace(self, page_table=self.page_table[start:stop], **by_row)

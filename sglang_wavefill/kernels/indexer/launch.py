@@ -1,12 +1,13 @@
 """Launches the indexer's one kernel."""
 
+import math
 from dataclasses import dataclass
 
 import torch
-import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from ..dispatch import Run, dispatch
 from ..primitives import launch_options, strided
 from .call import IndexerCall
 from .plain import score_plain
@@ -34,8 +35,9 @@ class IndexerLaunch:
 
 
 def launch_indexer(
-    call: IndexerCall, out: Tensor, launch: IndexerLaunch, *, compile_only: bool = False
-) -> CompiledKernel:
+    call: IndexerCall, out: Tensor, launch: IndexerLaunch, *,
+    compile_only: bool = False, run: Run = dispatch,
+) -> CompiledKernel:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated."""
     if launch.tuned:
         from .tuned import score_tuned  # Late: Gluon's API moves, and plain must not care.
@@ -48,15 +50,15 @@ def launch_indexer(
     for first in range(0, len(call.page_table), LANES[-1]):
         some, rows = call.requests(first, first + LANES[-1]), out[first * tokens :]
         batch = len(some.page_table)
-        kernel = score.run(
-            strided(some.q.view(torch.uint8)), some.weights, some.weights.stride(0), some.lengths,
-            some.page_table, some.page_table.stride(0),
+        kernel = run(
+            score, strided(some.q.view(torch.uint8)), some.weights, some.weights.stride(0),
+            some.lengths, some.page_table, some.page_table.stride(0),
             call.pages, call.pages.stride(0), len(call.pages),
             rows, rows.stride(0), batch, min(out.shape[1], call.most_keys),
             HEADS=heads, TOKENS=tokens, BLOCK_H=launch.block_h,
             AT_ONCE=launch.tokens_at_once, BLOCK=launch.key_block,
             LANES=min(lanes for lanes in LANES if lanes >= batch),
-            grid=(triton.cdiv(tokens, launch.tokens_at_once), launch.parts),
+            grid=(math.ceil(tokens / launch.tokens_at_once), launch.parts),
             num_warps=launch.warps, num_stages=1, **tiling, **launch_options(compile_only),
         )  # fmt: skip
     return kernel

@@ -33,7 +33,7 @@ class SparseCache:
 
     @property
     def slots(self) -> int:
-        return len(self.pages) * self.page_size
+        return self.pages.shape[0] * self.page_size
 
     @property
     def width(self) -> int:

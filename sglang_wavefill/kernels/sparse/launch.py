@@ -10,6 +10,7 @@ from triton.compiler import CompiledKernel
 
 from ..balanced.merge import launch_merge
 from ..balanced.schedule import MOST_PARTS
+from ..dispatch import Run, dispatch
 from ..partials import STATISTICS_BYTES, partials_in
 from ..primitives import LOG2E, launch_options, strided
 from .cache import SparseCache
@@ -122,6 +123,7 @@ def launch_sparse(
     *,
     q_rope: Tensor | None = None,
     compile_only: bool = False,
+    run: Run = dispatch,
 ) -> list[CompiledKernel]:
     """Allocates nothing and never synchronises. The arguments must have been validated.
 
@@ -156,8 +158,8 @@ def launch_sparse(
     if table is None or counters is None or len(counters) < counted * head_tiles:
         raise ValueError(f"scratch lacks the table or the counters for {launch}")
     kernels = [
-        attend.run(
-            q, *q.stride()[:2], strided(q_rope),
+        run(
+            attend, q, *q.stride()[:2], strided(q_rope),
             *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
             *results, table, int(launch.parts > 0), *cut,
             counters, int(launch.one_launch), sm_scale * LOG2E.value,
@@ -170,12 +172,12 @@ def launch_sparse(
     if launch.parts:
         cuts, bounds = table[CUTS.value :], table[bounds_offset(batch) :]
         merge = launch_merge(
-            cuts, launch.parts, bounds, sinks, out, partials, compile_only=compile_only
+            cuts, launch.parts, bounds, sinks, out, partials, compile_only=compile_only, run=run
         )
     else:
         requests = batch - launch.whole
-        merge = merge_sparse.run(
-            *lengths, *results, *cut, tiling.tile_keys,
+        merge = run(
+            merge_sparse, *lengths, *results, *cut, tiling.tile_keys,
             CHUNK=launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads),
             grid=(requests, heads), **options,
         )  # fmt: skip

@@ -1,5 +1,6 @@
 """Our dense backend on each of the engine's pools, against attention computed from scratch."""
 
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -12,6 +13,7 @@ from .dense_engine import LENGTHS, History, build, decode_batch, gqa_layer, make
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
 from sglang_wavefill.decode.dense import decoder
+from sglang_wavefill.engines.sglang.dense import steps
 from sglang_wavefill.kernels.dense.call import latent_and_rope
 from tests.helpers import assert_matches
 
@@ -85,7 +87,7 @@ def test_a_captured_launch_follows_a_weight_update_of_the_scales(monkeypatch):
     layer.k_scale, layer.v_scale = torch.tensor(1.0), torch.tensor(1.0)
     runner, backend, batch = start([layer], dense_engine.mha_pool(torch.float8_e4m3fn))
     launch = decoder.launch_dense
-    monkeypatch.setattr(decoder, "launch_dense", lambda *arguments: launches.append(arguments))
+    monkeypatch.setattr(decoder, "launch_dense", lambda *given, run: launches.append(given))
     history = History(runner, layer)
     result = backend.forward(*history.inputs(), layer, batch)
     layer.v_scale.fill_(0.25)
@@ -144,6 +146,34 @@ def test_replay_refills_the_captured_buffers_and_padding_gets_no_keys():
     result = backend.forward(*history.inputs(padding=2), layer, batch)
     assert_matches(result[:3], history.attention(100))
     assert (result[3:] == 0).all()
+
+
+def test_a_captured_batch_replays_our_graph_only_on_the_buffers_that_it_read(monkeypatch):
+    replays = []
+
+    def captured(launch):
+        return SimpleNamespace(replay=lambda: replays.append(launch()))
+
+    monkeypatch.setattr(steps, "_captured", captured)
+    monkeypatch.setattr(steps, "_can_use_graphs", lambda: True)
+    layer = gqa_layer(1, sliding_window_size=99)
+    runner = make_runner([layer], dense_engine.window_pool())
+    backend, static = build(runner), decode_batch(runner, [1] * 3)
+    backend.init_cuda_graph_state(8, 8)
+    backend.init_forward_metadata_out_graph(static, in_capture=True)
+
+    def replays_after(batch):
+        backend.init_forward_metadata_out_graph(batch)
+        history = History(runner, layer, batch.seq_lens.tolist())
+        assert_matches(backend.forward(*history.inputs(), layer, batch), history.attention(100))
+        return len(replays)
+
+    static.seq_lens.copy_(torch.tensor(LENGTHS))
+    assert replays_after(static) == 1
+    assert replays_after(decode_batch(runner, LENGTHS[::-1])) == 1
+    pool = runner.pool_for_us
+    pool.full_to_swa_index_mapping = pool.full_to_swa_index_mapping.clone()
+    assert replays_after(static) == 1
 
 
 def test_stocks_mla_graph_scratch_is_not_inherited(wavefill_log):

@@ -7,6 +7,7 @@ from vllm.v1.attention.backends import utils
 
 from sglang_wavefill.decode.dense import decoder
 from sglang_wavefill.engines.board import board
+from sglang_wavefill.engines.vllm.dense import steps
 from sglang_wavefill.errors import Unsupported
 from tests.helpers import DEVICE, assert_matches
 
@@ -134,7 +135,7 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
     impl, name = server.layers[0].impl, server.layers[0].layer_name
 
     def addresses(lengths):
-        step = impl.steps.find(impl.kind.layer, server.batch(lengths).metadata[name])
+        step = impl.steps.find(impl, server.batch(lengths).metadata[name])
         return step.indptr.data_ptr(), step.indices.data_ptr(), step.schedule.table.data_ptr()
 
     captured = addresses([1] * engine.MOST_GRAPHED)
@@ -142,12 +143,24 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
     assert addresses([engine.CONTEXT, 3]) == captured
 
 
+def test_the_first_layer_packs_so_that_a_replay_costs_the_host_nothing(tmp_path, monkeypatch):
+    server = dense.fill_caches(dense.gqa_server(tmp_path))
+    packings = engine.spy(monkeypatch, steps, "launch_page_packing")
+    batch = server.batch([1], capturing=True)
+    assert not packings
+    for passes in (1, 2):  # A warm-up, and then the capture, on the same metadata.
+        with server.running(batch):
+            for layer in server.layers:
+                layer(*dense.gqa_inputs(server, 1))
+                assert len(packings) == passes
+
+
 def test_vllm_leaves_room_for_the_lists_when_it_sizes_its_cache(tmp_path, monkeypatch):
     server = dense.gqa_server(tmp_path)
     monkeypatch.setattr(engine.Worker, "determine_available_memory", lambda _: 1 << 30)
     left = (1 << 30) - server.worker.determine_available_memory()
     impl = server.allocate_caches().layers[0].impl
-    step = impl.steps.find(impl.kind.layer, server.batch([5]).metadata[server.layers[0].layer_name])
+    step = impl.steps.find(impl, server.batch([5]).metadata[server.layers[0].layer_name])
     assert left == step.indices.nbytes
 
 

@@ -47,7 +47,8 @@ def ask(workers):
 
 def test_an_active_server_logs_through_vllm_and_reports_its_plans(tmp_path, wavefill_log):
     server = dense.fill_caches(dense.gqa_server(tmp_path))
-    server.batch([5, 9])
+    with server.running(server.batch([5, 9])):
+        server.layers[0](*dense.gqa_inputs(server, 2))
     assert logger.parent is logging.getLogger("vllm")
     assert wavefill_log()[0].startswith("wavefill active: version")
     assert f"vLLM {vllm.__version__}" in wavefill_log()[0]

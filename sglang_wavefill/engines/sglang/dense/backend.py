@@ -36,10 +36,6 @@ def take_over_decode(
     return stock
 
 
-def _is_capturing(q: Tensor) -> bool:
-    return q.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     decoder: DenseDecoder
     _wavefill_settings: Settings
@@ -67,7 +63,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         stock = partial(super().init_forward_metadata_out_graph, forward_batch, in_capture)
-        self._begin(forward_batch, stock)
+        self._begin(forward_batch, stock, in_capture)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         stock = partial(super().init_forward_metadata_in_graph, forward_batch)
@@ -99,8 +95,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                 step = self._step[site]
                 # To divide among ranks, a batch may end in a few rows that are no request's.
                 spare = len(q) % site.layer.tokens
-                rows = len(q) - spare
-                call = self._call(q[:rows], layer, step, **options)
+                call = self._call(q[:-spare] if spare else q, layer, step, **options)
                 if save_kv_cache and k is not None and v is not None:
                     slots = step.lists.newest if site.own_slots else forward_batch.out_cache_loc
                     if spare and site.own_slots:
@@ -108,7 +103,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
                 out = self.decoder.decode(step.schedule, call).flatten(1)
-                self._in_a_graph |= _is_capturing(q)
+                self._in_a_graph |= q.is_cuda and torch.cuda.is_current_stream_capturing()
                 return pad(out, (0, 0, 0, spare)) if spare else out
             except Unsupported as error:
                 self._retire(f"a decode call cannot be served: {error}")
@@ -117,11 +112,13 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     def _serves(self, forward_batch: Any) -> bool:
         return not self._retired and forward_batch.forward_mode.is_decode_or_idle()
 
-    def _begin(self, forward_batch: Any, stock: Callable[[], None]) -> None:
+    def _begin(
+        self, forward_batch: Any, stock: Callable[[], None], in_capture: bool = False
+    ) -> None:
         self._skipped_metadata = ()
         if self._serves(forward_batch):
             try:
-                self._step = self._steps.prepare(forward_batch)
+                self._step = self._steps.prepare(forward_batch, in_capture)
                 self._skipped_metadata, self.forward_metadata = (stock,), None
                 return
             except Unsupported as error:

@@ -4,10 +4,8 @@ from typing import Any
 
 from vllm.v1.attention.backend import AttentionCGSupport
 
-from ....errors import Unsupported
 from ...extend import extended
-from ...fallback import fall_back
-from .steps import Steps
+from .steps import Steps, only_decodes
 
 
 class WavefillBackend:
@@ -28,7 +26,7 @@ class WavefillBuilder:
         # Either would change the table or the lengths without a new `build`.
         self.supports_update_block_table = self.supports_draft_decode_metadata_update = False
         layers = [config.compilation_config.static_forward_context[name] for name in names]
-        decoder, log, self._wavefill_settings = layers[0].impl.shared
+        decoder, log, _ = layers[0].impl.shared
         self._steps = Steps(decoder, log, layers, spec.block_size, config)
         for layer in layers:
             layer.impl.steps = self._steps
@@ -40,12 +38,12 @@ class WavefillBuilder:
         return min(stock, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE, key=lambda it: it.value)
 
     def build(
-        self, common_prefix_len: int, common_attn_metadata: Any, *rest: Any, **options: Any
-    ) -> Any:
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False,
+        **options: Any,
+    ) -> Any:  # fmt: skip
+        # A fast build leaves out the schedule that only stock's kernel would read.
+        fast_build = fast_build or only_decodes(common_attn_metadata)
         stock = super().build  # type: ignore[misc]
-        metadata = stock(common_prefix_len, common_attn_metadata, *rest, **options)
-        try:
-            self._steps.prepare(common_attn_metadata, metadata)
-        except Unsupported as error:
-            fall_back(f"a decode step cannot be served: {error}", self._wavefill_settings)
+        metadata = stock(common_prefix_len, common_attn_metadata, fast_build=fast_build, **options)
+        self._steps.begin(common_attn_metadata, metadata)
         return metadata

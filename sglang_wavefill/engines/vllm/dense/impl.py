@@ -38,12 +38,12 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
     reached = False
 
     def _if_ours(self, metadata: Any, attend: Callable[[Step], Tensor]) -> Tensor | None:
-        if self.steps and (step := self.steps.find(self.kind.layer, metadata)):
-            self.reached = True
-            try:
+        try:
+            if self.steps and (step := self.steps.find(self, metadata)):
+                self.reached = True
                 return attend(step)
-            except Unsupported as error:
-                fall_back(f"a decode call cannot be served: {error}", self.shared.settings)
+        except Unsupported as error:
+            fall_back(f"a decode call cannot be served: {error}", self.shared.settings)
         return None
 
     def _slots(self, step: Step, pages: Tensor) -> Tensor:

@@ -27,6 +27,11 @@ def largest_graphed_batch(config: Any) -> int:
     return int(min(graphed, config.scheduler_config.max_num_seqs))
 
 
+def only_decodes(common: Any) -> bool:
+    """Request `r` is row `r` only if each has one token, so any other step is left to stock."""
+    return bool(common.max_query_len == 1 and common.num_reqs)
+
+
 class Steps:
     def __init__(
         self, decoder: DenseDecoder, log: PlanLog, layers: Sequence[Any], page_size: int,
@@ -36,28 +41,33 @@ class Steps:
         self._decoder, self._log, self._page_size = decoder, log, page_size
         self._context: int = config.model_config.max_model_len
         self._examples = {layer.impl.kind.layer: layer for layer in layers}
-        self._metadata: Any = None
-        self._steps: dict[DenseLayer, Step] = {}
+        self._common: Any = None
+        self._metadata: Any = object()
+        self._steps: dict[DenseLayer, tuple[Any, Step]] = {}
         self._lasting_batch = batch = largest_graphed_batch(config)
         self._lasting = {shape: self._allocate(shape, batch) for shape in self._examples if batch}
         if batch:
             report_rooms(self._lasting.values(), batch)
 
-    def prepare(self, common: Any, metadata: Any) -> None:
-        """Launches three small kernels for each layer shape, and never waits for the device.
+    def begin(self, common: Any, metadata: Any) -> None:
+        """This is all of ours that the host runs when a graph is replayed."""
+        self._common, self._metadata, self._steps = common, metadata, {}
 
-        Request `r` is row `r` only if each has one token, so any other step is left to stock.
+    def find(self, impl: Any, metadata: Any) -> Step | None:
+        """`None` if the step is stock's. `metadata` is stock's too, as the layer got it.
+
+        The first layer of each shape launches the packing, which so becomes part of a graph. It
+        launches it again if it comes round again, as from a warm-up to the capture.
         """
-        self._metadata, self._steps = None, {}
-        if common.max_query_len == 1 and common.num_reqs:
-            self._steps = {shape: self._pack(shape, common) for shape in self._examples}
-            self._metadata = metadata
-
-    def find(self, shape: DenseLayer, metadata: Any) -> Step | None:
-        """`metadata` is stock's, as the layer got it."""
-        return self._steps.get(shape) if metadata is self._metadata else None
+        if metadata is not self._metadata or not only_decodes(self._common):
+            return None
+        shape = impl.kind.layer
+        if shape not in self._steps or self._steps[shape][0] is impl:
+            self._steps[shape] = impl, self._pack(shape, self._common)
+        return self._steps[shape][1]
 
     def _pack(self, shape: DenseLayer, common: Any) -> Step:
+        """Launches three small kernels, and never waits for the device."""
         layer, batch = self._examples[shape], common.num_reqs
         _, paging = as_slots(layer.kv_cache, layer.impl.kind.cache_dtype)
         if paging.page_size != self._page_size:
