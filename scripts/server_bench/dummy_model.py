@@ -30,15 +30,19 @@ def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> C
         (folder / DRAFT / "config.json").write_text(json.dumps(config | EAGLE[args.model]))
     elif args.speculate:
         config["num_nextn_predict_layers"] = 1
-    # An entry point that only this folder holds, so that the shim is never installed.
+    write_shim(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def write_shim(folder: Path) -> None:
+    """With an entry point that only this folder holds, so that the shim is never installed."""
     record = folder / "server_shim-0.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
     (record / "entry_points.txt").write_text(ENTRY_POINTS)
-    for module in ("server_shim.py", "exact_attention.py", "random_caches.py"):
+    for module in ("server_shim.py", "exact_attention.py", "host_times.py", "random_caches.py"):
         shutil.copy(Path(__file__).with_name(module), folder)
-    (folder / "config.json").write_text(json.dumps(config))
-    return config
 
 
 def main() -> None:

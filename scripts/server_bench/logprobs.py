@@ -13,6 +13,9 @@ stock is.
 
 With --speculate, SGLang is told to accept every draft. It would reject nearly all of a random
 model's, and only the first row of a verify step would ever reach an answer.
+
+With --ranks, each arm is two real ranks. Under data-parallel attention every small batch leaves one
+of them idle.
 """
 
 import argparse
@@ -26,6 +29,7 @@ from typing import Any
 from models import DENSE, DSA
 from options import parse_options
 from server import Server, on_each, prompts, provenance
+from two_ranks import TwoRankServer
 from vllm_server import VllmServer
 
 SMALL, LARGE = 4, 64
@@ -33,6 +37,7 @@ LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
 PROBED_TOKENS = list(range(100, 30_000, 500))
 # Allows for sampling noise in two means over a few hundred steps.
 MOST_OF_STOCK_NOISE = 1.25
+HOPPER_DEFAULT = "fa3"
 ARMS: dict[str, dict[str, Any]] = {
     "stock": {"ours": False, "shim": "seed"},
     "wavefill": {"ours": True, "shim": "seed", "route": "ours"},
@@ -40,6 +45,14 @@ ARMS: dict[str, dict[str, Any]] = {
 }
 BROKEN_INDEXER = {"ours": True, "shim": "seed invert", "route": "ours"}
 EXACT = {"ours": False, "shim": "seed exact"}
+
+
+def control_arm(args: argparse.Namespace) -> dict[str, Any]:
+    """Stock, with the same prefill and another kernel for decode, as our arm is."""
+    flag = f"--attention-backend {args.stock or HOPPER_DEFAULT} --decode-attention-backend"
+    flag = "--dsa-decode-backend" if args.model in DSA else flag
+    shim = "seed" + " window" * ((args.model, args.control) == ("gpt-oss", "triton"))
+    return {"ours": False, "shim": shim, "more_flags": f"{flag} {args.control}"}
 
 
 def shared_tokens(context: int) -> int:
@@ -101,7 +114,7 @@ def judge(runs: dict[str, dict[int, list[Any]]], baseline: str) -> dict[str, dic
 
 def main() -> int:
     args = parse_options(__doc__, vllm=True)
-    start = VllmServer if args.engine == "vllm" else Server
+    start = VllmServer if args.engine == "vllm" else TwoRankServer if args.ranks else Server
     context = args.context or CONTEXT
     shared = shared_tokens(context)
     shape = {
@@ -121,16 +134,16 @@ def main() -> int:
             for name, arm in chosen.items()
         }
         if args.control:  # It shows how far two stock kernels differ, and decides nothing.
-            other = argparse.Namespace(**vars(args) | {"stock": args.control})
-            control = start(other, args.control, **shape, **ARMS["stock"])
+            control = start(args, args.control, **shape, **control_arm(args))
             servers[args.control] = stack.enter_context(control)
         runs = on_each(partial(decode, context=context), servers)
+        log = servers["wavefill"].reports()
 
     arms = judge(runs, "stock")
     record = {"flags": servers["wavefill"].flags, "arms": arms}
     if "exact" in runs:
         arms = record["from_exact"] = judge(runs, "exact")
-    record["log"] = servers["wavefill"].reports()
+    record["log"] = log
     if args.speculate:
         answers = runs["wavefill"][LARGE]
         record["verify_steps"] = statistics.fmean(a["spec_verify_ct"] for a in answers)

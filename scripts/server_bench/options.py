@@ -14,7 +14,8 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     add_model_arguments(parser)
     add = parser.add_argument
     add("--stock", help="a backend to name in both arms, in place of the default")
-    add("--control", help="for logprobs.py: a second stock backend to compare")
+    add("--control", help="for logprobs.py: a second stock backend, which only decodes")
+    add("--ranks", choices=("tp", "dp"), help="for logprobs.py: two ranks on the one GPU")
     add("--bf16-cache", action="store_true", help="for DSA: Hopper's default, in place of FP8")
     add("--layers", type=int)
     add("--context", type=int, help="tokens in a prompt")
@@ -36,8 +37,9 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         parser.error(f"{args.model} has no draft model")
     if args.skip_prefill and args.model in DENSE:
         parser.error("--skip-prefill fills only the caches of V4 and DSA")
-    if args.engine == "vllm" and (args.speculate or args.model in DSA or args.context):
-        parser.error("--speculate, --context and DSA are for SGLang")
+    sglang_only = args.speculate, args.context, args.ranks, args.control, args.model in DSA
+    if args.engine == "vllm" and any(sglang_only):
+        parser.error("--speculate, --context, --ranks, --control and DSA are for SGLang")
     if args.bf16_cache and args.model not in DSA:
         parser.error("--bf16-cache is for a DSA model")
     args.context_limit = args.context_limit or max(LEAST_LIMIT, 2 * (args.context or 0))

@@ -12,7 +12,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from http.client import HTTPException
 from importlib import metadata
 from typing import Any, ClassVar, TypeVar
@@ -52,13 +52,14 @@ class Server:
     def __init__(
         self, args: argparse.Namespace, arm: str, *, ours: bool, batches: Sequence[int],
         tokens: int, layers: int | None = None, graphs: Sequence[int] = (),
-        shim: str = "", route: str = "auto", accept_drafts: bool = False,
+        shim: str = "", route: str = "auto", accept_drafts: bool = False, more_flags: str = "",
     ) -> None:  # fmt: skip
         folder = args.work / arm
         self.ours, self.shim, self.timeout = ours, shim, args.timeout
-        self.log, self.port = folder / "server.log", _free_port()
+        self.log, self.port = folder / "server.log", free_port()
         config = write_model(folder, args, layers)
         command = self._command(args, config, max(batches), tokens, graphs or batches)
+        command += more_flags.split()
         paths = filter(None, (str(folder), os.environ.get("PYTHONPATH")))
         environment = (
             os.environ
@@ -78,9 +79,16 @@ class Server:
         # Servers have sessions of their own, so they would outlive a script that `timeout` ends.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         self.started = time.monotonic()
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True
+        self.log.write_text("")
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._start(command, environment)
+
+    def _start(self, command: list[str], environment: dict[str, str]) -> None:
+        with self.log.open("a") as log:
+            self.processes.append(
+                subprocess.Popen(
+                    command, env=environment, stdout=log, stderr=log, start_new_session=True
+                )
             )
 
     def _command(
@@ -89,11 +97,11 @@ class Server:
     ) -> list[str]:  # fmt: skip
         """Also settles `flags` and `shim`."""
         folder = self.log.parent
-        self.shim += " pad" * (args.heads == 16) + " fill" * args.skip_prefill
+        self.shim += " pad" * (args.heads == 16 and not args.ranks) + " fill" * args.skip_prefill
         self.flags = server_flags(args, config, self.ours, batch, tokens, graphs)
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
         command += ["--host", "127.0.0.1", "--port", str(self.port)]
-        command += ["--nccl-port", str(_free_port()), *self.flags.split()]
+        command += ["--nccl-port", str(free_port()), *self.flags.split()]
         if args.speculate and args.model in EAGLE:
             command += ["--speculative-draft-model-path", str(folder / DRAFT)]
         return command
@@ -102,9 +110,10 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        for process in self.processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
     def lines(self, containing: str) -> list[str]:
         lines = self.log.read_text(errors="replace").splitlines()
@@ -117,14 +126,15 @@ class Server:
     def wait_until_ready(self) -> None:
         """Also proves that the arm runs the backend and the shim that it names."""
         while not all(map(self.lines, self.READY)):
-            if self.process.poll() is not None or self.lines("Scheduler hit an exception"):
+            ended = any(process.poll() is not None for process in self.processes)
+            if ended or self.lines("Scheduler hit an exception"):
                 raise self.failure("the server did not start")
             if time.monotonic() > self.started + self.timeout:
                 raise self.failure(f"the server did not start in {self.timeout} s")
             time.sleep(0.25)
         if bool(self.lines("wavefill active")) != self.ours:
             raise self.failure("the server is running the wrong backend")
-        at_start = {"pad", "seed", "fill", "exact"}.intersection(self.shim.split())
+        at_start = {"pad", "seed", "fill", "exact", "window"}.intersection(self.shim.split())
         if not all(self.lines(f"shim: {name}") for name in at_start):
             raise self.failure("the shim did not run")
         print(f"{self.log.parent}: ready within {time.monotonic() - self.started:.0f} s")
@@ -160,10 +170,14 @@ def on_each(job: Callable[[Server], T], servers: Mapping[str, Server]) -> dict[s
         pool.shutdown(wait=False)
 
 
-def _free_port() -> int:
-    """From below the ephemeral range, where no other server's connection can take it meanwhile."""
+def free_port(count: int = 1) -> int:
+    """The first of so many in a row.
+
+    They are below the ephemeral range, where no other server's connection can take one meanwhile.
+    """
     while True:
-        port = random.SystemRandom().randrange(15_000, 30_000)
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
+        first = random.SystemRandom().randrange(15_000, 30_000)
+        with ExitStack() as probes, suppress(OSError):
+            for port in range(first, first + count):
+                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first

@@ -8,9 +8,11 @@ break   Make our kernel miss the newest 32 keys, or half of DSA's, after the sta
 invert  Make our indexer choose the worst keys, after the start-up check.
 exact   Replace DSA's attention with float64 arithmetic, in CUDA graphs only.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
+window  Make Triton's decode attend a window's oldest key too, as FlashAttention and we do.
+host    Print the host's median time in the attention backend's calls.
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
 
-In vLLM it has only `seed` and `break`.
+In vLLM it has only `seed`, `break` and `host`.
 """
 
 import gc
@@ -25,10 +27,13 @@ import psutil
 import torch
 import triton
 from exact_attention import EXACT
+from host_times import time_sglang, time_vllm
 from random_caches import FILLS
 
 DENSE = "sglang_wavefill.engines.sglang.dense"
 DSA_BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
+TRITON_BACKEND = "sglang.srt.layers.attention.triton_backend.TritonAttnBackend"
+RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 # Not `get_internal_state`: SGLang patches a target once, and wavefill hooks that one later.
 MEMORY_USAGE = "sglang.srt.managers.scheduler_components.memory_usage.build_memory_usage"
 BROKEN_KEYS = 32
@@ -59,9 +64,11 @@ def register() -> None:
             ("sglang_wavefill.decode.dense.decoder.DenseDecoder.decode", "BEFORE", misread_keys),
         ],
         "invert": [("sglang_wavefill.decode.indexer.scorer.Scorer.logits", "AFTER", invert)],
+        "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
+        "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
     }
-    for name in os.environ["BENCH_SHIM"].split():
+    for name in os.environ.get("BENCH_SHIM", "").split():
         for target, when, hook in hooks[name]:
             HookRegistry.register(target, hook, HookType[when])
 
@@ -69,22 +76,24 @@ def register() -> None:
 def register_in_vllm() -> None:
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-    wanted, load = os.environ["BENCH_SHIM"].split(), DummyModelLoader.load_weights
+    wanted, load = os.environ.get("BENCH_SHIM", "").split(), DummyModelLoader.load_weights
 
-    def load_weights(loader: Any, model: torch.nn.Module, *rest: Any) -> None:
+    def load_seeded(loader: Any, model: torch.nn.Module, *rest: Any) -> None:
         load(loader, model, *rest)
-        if "seed" in wanted:
-            seed(None, model)
-            # V4 derives these as it reads a checkpoint, and dummy weights skip that.
-            getattr(model.model, "finalize_mhc_broadcast_weights", lambda: None)()
-        if "break" in wanted:
-            from sglang_wavefill.decode.dense.decoder import DenseDecoder
-            from sglang_wavefill.decode.sparse.decoder import SparseDecoder
+        seed(None, model)
+        # V4 derives these as it reads a checkpoint, and dummy weights skip that.
+        getattr(model.model, "finalize_mhc_broadcast_weights", lambda: None)()
 
-            SparseDecoder.decode = before(SparseDecoder.decode, skip_keys)
-            DenseDecoder.decode = before(DenseDecoder.decode, misread_keys)
+    if "seed" in wanted:
+        DummyModelLoader.load_weights = load_seeded
+    if "break" in wanted:
+        from sglang_wavefill.decode.dense.decoder import DenseDecoder
+        from sglang_wavefill.decode.sparse.decoder import SparseDecoder
 
-    DummyModelLoader.load_weights = load_weights
+        SparseDecoder.decode = before(SparseDecoder.decode, skip_keys)
+        DenseDecoder.decode = before(DenseDecoder.decode, misread_keys)
+    if "host" in wanted:
+        time_vllm()
 
 
 def before(function: Any, hook: Any) -> Any:
@@ -93,6 +102,11 @@ def before(function: Any, hook: Any) -> Any:
         return function(*changed, **options)
 
     return hooked
+
+
+def widen_window(_: None, backend: Any, *__: Any, **___: Any) -> None:
+    backend.sliding_window_size += 1
+    print("shim: window", flush=True)
 
 
 def pad(_: None, model: torch.nn.Module) -> None:

@@ -1,10 +1,10 @@
-"""Soaks a V4 server with requests that arrive, finish and abort at random.
+"""Soaks a V4 or dense server with requests that arrive, finish and abort at random.
 
 Exits 1 on an error, a NaN, growth in memory or a compile of ours after the warm-up. It also does
 so unless the server's own answers and log show each thing that the traffic is meant to cause.
 
-It also takes --overlap on|off, for SGLang's multi-stream overlap, --seconds (default 180) and
---seed (default 0). Prompts reach up to --context-limit.
+It also takes --overlap on|off, for V4's multi-stream overlap or a dense model's overlap scheduler,
+--seconds (default 180) and --seed (default 0). Prompts reach up to --context-limit.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import time
 from typing import Any
 
+from models import DSA
 from options import parse_options
 from server import Server, provenance
 from soak_gauges import read_gauges
@@ -35,8 +36,8 @@ def parse_soak_options() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     own, sys.argv[1:] = parser.parse_known_args()
     args = argparse.Namespace(**vars(parse_options(__doc__)), **vars(own))
-    if args.model or args.speculate:
-        parser.error("the soak is for V4 without speculation: give --heads alone")
+    if args.model in DSA or args.speculate:
+        parser.error("the soak is for V4 or a dense model, without speculation")
     args.context, args.layers = args.context_limit, args.layers or LAYERS
     return args
 
@@ -63,6 +64,8 @@ def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
         print(f"{server.log.parent}: {load.tally.finished} finished, {readings[-1].memory_mib}")
     seconds = {"warm_up": round(warm - began, 1), "soak": round(time.monotonic() - warm, 1)}
     evidence = gather_evidence(warm_up.tally, load.tally, readings, server.lines(""))
+    if args.model:
+        evidence["overlap_scheduler"] = readings[-1].overlap_scheduler
     return {"seconds": seconds, **evidence, "unmet": unmet(evidence, args.overlap == "on")}
 
 
@@ -76,6 +79,10 @@ def main() -> int:
         "tokens": pool_tokens(args.context_limit),
         "layers": args.layers,
     }
+    if args.model:
+        # Its one-token pages never run out all at once, so SGLang is told to retract.
+        os.environ |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "200"}
+        shape["more_flags"] = "--disable-overlap-schedule" * (args.overlap == "off")
     arm = f"overlap-{args.overlap}"
     with Server(args, arm, ours=True, shim="seed gauge", route="ours", **shape) as server:
         try:

@@ -27,6 +27,7 @@ class Reading:
     compiles: Counter[str]
     """By kernel name, so far."""
     multi_stream_calls: int
+    overlap_scheduler: bool
     info: SglangInfo
     log_lines: int
 
@@ -40,11 +41,12 @@ def read_gauges(server: Server) -> Reading:
     if not gauges:
         raise server.failure("the gauge shim did not run")
     memory = {name: gauges[name] for name in ("allocated", "reserved", "scheduler_rss")}
-    memory["http_rss"] = psutil.Process(server.process.pid).memory_info().rss
+    memory["http_rss"] = psutil.Process(server.processes[0].pid).memory_info().rss
     return Reading(
         memory_mib={name: round(size / MIB, 1) for name, size in memory.items()},
         compiles=Counter(gauges["compiles"]) + nvcc_compiles(),
         multi_stream_calls=gauges["multi_stream_calls"],
+        overlap_scheduler=not info.get("disable_overlap_schedule"),
         info=SglangInfo.model_validate(info),
         log_lines=len(server.lines("")),
     )

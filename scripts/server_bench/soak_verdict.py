@@ -62,7 +62,8 @@ def gather_evidence(
 def unmet(evidence: dict[str, Any], overlap: bool) -> list[str]:
     requests, steps = evidence["requests"], evidence["logged_steps"]
     wavefill, compiles = evidence["wavefill"], evidence["compiles"]
-    routes = wavefill["routes"]
+    routes, dense = wavefill["routes"], "overlap_scheduler" in evidence
+    overlapped = evidence["overlap_scheduler" if dense else "multi_stream_calls"]
     met = {
         "no error": not evidence["errors"],
         "no NaN": not requests["not_finite"],
@@ -73,10 +74,10 @@ def unmet(evidence: dict[str, Any], overlap: bool) -> list[str]:
         "retraction": requests["retracted_and_finished"],
         "graph replays": steps["in_graphs"],
         "batches beyond the largest graph": steps["beyond_graphs"],
-        "the overlap setting": bool(evidence["multi_stream_calls"]) == overlap,
+        "the overlap setting": bool(overlapped) == overlap,
         "our kernels": not wavefill["problem"]
         and wavefill["largest_planned_batch"] > GRAPHS[-1]
-        and "indexer ours" in routes
+        and (dense or "indexer ours" in routes)
         and all(route.endswith(" ours") for route in routes),
         "no fallback": not wavefill["warnings"],
         # Without those of the start-up check, silence could mean that the listener is deaf.

@@ -1,0 +1,63 @@
+"""A real two-rank SGLang server on one GPU. Its answers are real, and its times mean nothing.
+
+NCCL refuses two ranks on one card unless it takes them for two hosts. So each rank is a node with a
+host id of its own, and they talk over loopback sockets.
+"""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar
+
+from server import Server, free_port
+
+MODES = {"tp": "--tp 2", "dp": "--tp 2 --dp 2 --enable-dp-attention"}
+# Data-parallel attention also takes some ports after the one that it is given.
+RENDEZVOUS_PORTS = 32
+# So many prompts in a row belong to one data-parallel rank. A batch of them leaves the other idle.
+PROMPTS_IN_A_ROW = 4
+
+
+class TwoRankServer(Server):
+    VARIABLES: ClassVar[dict[str, str]] = Server.VARIABLES | {
+        "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+    }  # fmt: skip
+
+    def __init__(self, args: Any, *rest: Any, **options: Any) -> None:
+        self._mode, self._places = args.ranks, {}
+        super().__init__(args, *rest, **options)
+
+    def _start(self, command: list[str], environment: dict[str, str]) -> None:
+        flags = f" {MODES[self._mode]} --nnodes 2 --disable-custom-all-reduce --skip-server-warmup"
+        self.flags += flags
+        self.READY = (f"Uvicorn running on http://127.0.0.1:{self.port}",)
+        command += [*flags.split(), "--dist-init-addr", f"127.0.0.1:{free_port(RENDEZVOUS_PORTS)}"]
+        for rank, port in enumerate((self.port, free_port())):
+            node = ["--node-rank", str(rank), "--port", str(port)]
+            super()._start(command + node, environment | {"NCCL_HOSTID": f"rank{rank}"})
+
+    def reports(self) -> list[str]:
+        """Also asks the server, as an operator would, whether both ranks have decoded with us."""
+        check = [sys.executable, "-m", "sglang_wavefill", "check", f"--url=127.0.0.1:{self.port}"]
+        done = subprocess.run(check, capture_output=True, text=True, check=False)
+        if "wavefill is active on all 2 rank(s)." not in done.stdout:
+            raise self.failure(f"wavefill check said: {done.stdout}{done.stderr}")
+        return super().reports()
+
+    def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
+        """A prompt always goes to the same data-parallel rank, which has its prefix cached."""
+        generate = super().generate
+        if self._mode == "tp":
+            return generate(inputs, new_tokens, **options)
+        places = [self._places.setdefault(tuple(each), len(self._places)) for each in inputs]
+        ranks = [place // PROMPTS_IN_A_ROW % 2 for place in places]
+
+        def on_rank(rank: int) -> Any:
+            own = [each for each, its in zip(inputs, ranks, strict=True) if its == rank]
+            return iter(own and generate(own, new_tokens, routed_dp_rank=rank, **options))
+
+        with ThreadPoolExecutor() as pool:
+            answers = list(pool.map(on_rank, (0, 1)))
+        return [next(answers[rank]) for rank in ranks]
