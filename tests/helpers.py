@@ -194,9 +194,10 @@ def run_python(*arguments, path=(), **variables):
     )  # fmt: skip
 
 
-def run_in_release(folder, overlays, **variables):
+def run_in_release(folder, overlays, only="", **variables):
+    """`only` selects tests, as pytest's `-k` does."""
     done = run_python(
-        *("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", folder),
+        *("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", only, folder),
         path=[*map(overlay, overlays), ROOT / "tests/stand_ins"],
         TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="", **variables,
     )  # fmt: skip

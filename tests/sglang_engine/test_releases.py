@@ -1,20 +1,29 @@
-"""Runs `in_release/` against each SGLang release's real Python, without its binaries."""
+"""Runs `in_release/` against each SGLang release's real Python, without its GPU binaries."""
 
 from pathlib import Path
 
 import pytest
 
+from sglang_wavefill.engines.sglang.modes import TESTED_RELEASES
 from tests.helpers import run_in_release
 
-OVERLAYS = {
-    "0.5.17": ("sglang-0.5.17", "triton-3.6"),
-    "0.5.23": ("sglang-0.5.23", "transformers-5.19"),
-    "1.0.1": ("sglang-1.0.1", "transformers-5.19"),
-}
+IN_FULL = ("0.5.17", "0.5.23", "1.0.1")
+# The releases between those get the tests of what changed among them: how arguments are resolved,
+# V4's pool, the scheduler's status and roles, and one decode of each other kind of model.
+IN_BETWEEN = (
+    "test_this_is_the_release",
+    "test_launches and not before_plugins_load",
+    "test_status",
+    "test_the_window_is_read",
+    "test_decode_is_ours_and_prefill_is_stock",
+    "test_dsa and test_a_layer_matches_the_reference and flashmla_kv",
+    "test_it_is_still_the_stock_class",
+)
 
 
-@pytest.mark.parametrize("release", OVERLAYS)
+@pytest.mark.parametrize("release", TESTED_RELEASES)
 def test_release(release):
-    run_in_release(
-        Path(__file__).with_name("in_release"), OVERLAYS[release], EXPECTED_SGLANG=release
-    )
+    newer = tuple(map(int, release.split("."))) >= (0, 5, 22)
+    overlays = f"sglang-{release}", "transformers-5.19" if newer else "triton-3.6"
+    only = "" if release in IN_FULL else " or ".join(IN_BETWEEN)
+    run_in_release(Path(__file__).with_name("in_release"), overlays, only, EXPECTED_SGLANG=release)

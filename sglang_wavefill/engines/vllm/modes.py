@@ -6,8 +6,12 @@ from ...planner.dense.layers import MAX_ENTRIES
 NAME = "wavefill"
 SHARED_NAME = "custom"
 """The one name that vLLM 0.26 has for outside backends. It is ours if no other plugin wants it."""
-TESTED_RELEASES = ("0.26.0", "0.35.0")
+TESTED_RELEASES = ("0.26.0", "0.35.0", "0.36.0")
 STATUS_PATH = "/v1/wavefill"  # vLLM asks for its API key only under /v1.
+STATUS_ARGUMENT = "wavefill_status"  # In `vllm_xargs`, where the front end lacks that path.
+LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
+"""A flagged launcher sets this variable for its engine cores."""
+WORKER = f"{__package__}.worker.WavefillWorker"
 STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 WIDE_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
 STOCK_INDEXER = "stock indexer (ours serves SGLang only)"

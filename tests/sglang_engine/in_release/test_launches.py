@@ -98,6 +98,7 @@ if hasattr(ServerArgs, "resolve_once"):  # Earlier releases have no such model.
         monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", str(strict))
         monkeypatch.setattr(model_runner, "build_attention_backends", mock.MagicMock())
         runner = mock.MagicMock(server_args=flagged, is_draft_worker=False)
+        runner.kv_index_translator = mock.MagicMock(unsafe=True)  # It has an `assert_` method.
         engine.make_runner(flagged)  # It publishes the context that SGLang's method reads.
         if strict:
             with pytest.raises(Unsupported, match="which we do not extend"):

@@ -129,6 +129,8 @@ class Server:
         layouts = self.worker.get_supported_kv_cache_layouts()
         core.resolve_kv_cache_layout(config, [layouts], [*layers.values()])
         groups = core.get_global_kv_cache_groups(config, [layers])
+        if hasattr(core, "plan_kv_cache"):  # From 0.36.
+            return core.plan_kv_cache(config, [layers], [size], groups)[1][0]
         return core.get_kv_cache_configs(config, [layers], [size], groups)[0]
 
     def _ints(self, *shape):

@@ -1,6 +1,7 @@
 """`wavefill check` and `ab` against this release's own parser and HTTP server."""
 
 import asyncio
+import inspect
 import json
 import math
 import shlex
@@ -87,12 +88,14 @@ class Engine:
             if asked == DEATH and step:
                 raise RuntimeError("the core has died")
             last = step + 1 == sampling.max_tokens
-            output = EngineCoreOutput(
-                request.request_id, [100 + step],
-                new_logprobs=self.top(100 + step, sampling.logprobs, asked == NAN and last),
-                finish_reason=(ending or FinishReason.LENGTH) if last else None,
-            )  # fmt: skip
-            for each in outputs.process_outputs([output]).request_outputs:
+            finish = (ending or FinishReason.LENGTH) if last else None
+            output = EngineCoreOutput(request.request_id, [100 + step], finish_reason=finish)
+            top, packed = self.top(100 + step, sampling.logprobs, asked == NAN and last), {}
+            if hasattr(output, "new_logprobs"):
+                output.new_logprobs = top
+            else:  # From 0.36 they come once for a batch.
+                packed["packed_logprobs"] = top
+            for each in outputs.process_outputs([output], **packed).request_outputs:
                 yield each
 
     def top(self, token, count, broken):
@@ -101,7 +104,7 @@ class Engine:
         ranks = np.array([[0, *range(count)]])
         values = -1.0 - ranks
         values[0, -2:] = (math.nan, -math.inf) if broken else values[0, -2:]
-        return LogprobsLists(token + ranks, values, np.array([1]))
+        return LogprobsLists(token + ranks, values, np.array([1]), [0])
 
 
 @pytest.fixture(scope="module")
@@ -114,10 +117,9 @@ def serving(parser, model):
     # A flagged config that an earlier test made in this process would have added our route.
     app.routes[:] = [route for route in app.routes if getattr(route, "path", "") != STATUS_PATH]
     models = OpenAIServingModels(engine, [BaseModelPath("alias", model)])
-    renderer = OnlineRenderer(
-        engine.model_config, engine.renderer, request_logger=None, chat_template=None,
-        chat_template_content_format="auto",
-    )  # fmt: skip
+    takes_chat = "chat_template" in inspect.signature(OnlineRenderer).parameters  # Before 0.36.
+    chat = {"chat_template": None, "chat_template_content_format": "auto"} if takes_chat else {}
+    renderer = OnlineRenderer(engine.model_config, engine.renderer, request_logger=None, **chat)
     app.state.openai_serving_models, app.state.engine_client = models, engine
     app.state.openai_serving_completion = OpenAIServingCompletion(
         engine, models, online_renderer=renderer, request_logger=None,
