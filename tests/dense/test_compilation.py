@@ -1,4 +1,4 @@
-"""The dense variants compile and fit, on the oldest Triton supported and the newest."""
+"""The dense variants compile and fit, on the Tritons that engines pin and the newest."""
 
 import json
 
@@ -17,8 +17,10 @@ MOST_SPILLED_BYTES = 64
     ("triton", "capability", "extent"),
     [
         ("triton-3.6", 120, "all"),
+        ("triton-3.8", 120, "sample"),
         ("triton-newest", 120, "all"),
         ("triton-3.6", 90, "sample"),
+        ("triton-3.8", 90, "sample"),
         ("triton-newest", 90, "sample"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The indexer compiles and fits for sm90 and sm120, on the oldest and the newest Triton."""
+"""The indexer compiles and fits for sm90 and sm120, on each Triton that we test."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from sglang_wavefill.planner.devices import ARCHITECTURES
 from sglang_wavefill.planner.occupancy import Footprint
 from tests.helpers import overlay, run_python
-from tests.kernels.test_compilation import MOST_SHARED_BYTES
+from tests.kernels.test_compilation import MOST_SHARED_BYTES, TRITONS
 
 pytestmark = pytest.mark.host_only
 
@@ -16,7 +16,7 @@ MOST_SPILLED_BYTES = 128
 
 
 @pytest.mark.parametrize("capability", [90, 120])
-@pytest.mark.parametrize("triton", ["triton-3.6", "triton-newest"])
+@pytest.mark.parametrize("triton", TRITONS)
 def test_every_tiling_compiles_for_fp8_tensor_cores_and_fits(triton, capability):
     script = ("-m", "tests.indexer.compile_variants", capability)
     done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)

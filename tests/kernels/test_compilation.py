@@ -1,4 +1,4 @@
-"""Every variant compiles for sm90 and sm120, on the oldest Triton supported and the newest."""
+"""Every variant compiles for sm90 and sm120, on the Tritons that engines pin and the newest."""
 
 import json
 
@@ -12,6 +12,7 @@ from tests.helpers import overlay, run_python
 
 pytestmark = pytest.mark.host_only
 
+TRITONS = ("triton-3.6", "triton-3.8", "triton-newest")
 MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
 MOST_SPILLED_BYTES = 16
 MOST_SPILLED_BYTES_FOR_DSA = 64
@@ -19,13 +20,13 @@ MOST_SPILLED_BYTES_AT_64_HEADS = 160  # Its results alone take 128 of its 232 re
 
 
 @pytest.mark.parametrize("capability", [90, 120])
-@pytest.mark.parametrize("triton", ["triton-3.6", "triton-newest"])
+@pytest.mark.parametrize("triton", TRITONS)
 def test_every_variant_compiles_and_fits(triton, capability):
     script = ("-m", "tests.kernels.compile_variants", capability)
     done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
     report, sm = json.loads(done.stdout), ARCHITECTURES[f"sm{capability}"]
-    assert report["triton"].startswith("3.6.") == (triton == "triton-3.6")
+    assert (overlay(triton) / f"triton-{report['triton']}.dist-info").is_dir()
     assert report["one_binary"], "a shape caused a compile that the start-up check would not see"
 
     tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_tuned"]
