@@ -13,11 +13,12 @@ from .arguments import ENGINES
 
 NO_STATUS = (
     "it reports no wavefill status, so it was started without `--attention-backend wavefill`, "
-    "or the plugin did not load"
+    "or the plugin did not load, or its log says why the flag never reached its workers"
 )
 
 Prompt = str | list[int]
-Get = Callable[[str], Awaitable[bytes]]
+Get = Callable[..., Awaitable[bytes]]
+"""Takes a path. Given `json` too, and any `headers`, it posts."""
 Answer = TypeVar("Answer", bound=BaseModel)
 
 

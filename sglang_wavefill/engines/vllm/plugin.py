@@ -8,6 +8,7 @@ Every vLLM process loads this module, flag or no flag, so it imports the rest la
 """
 
 import os
+import sys
 from collections.abc import Callable
 from copy import copy
 from functools import wraps
@@ -16,10 +17,10 @@ from typing import Any
 from ...errors import Unsupported
 from .. import missing_hook
 from . import log_as_vllm_does
-from .modes import NAME, SHARED_NAME, require_served_mode
+from .modes import LAUNCHER_STATUS, NAME, SHARED_NAME, WORKER, require_served_mode
 
 ALIAS = f"{__package__}.alias.WavefillAlias"
-WORKER = f"{__package__}.worker.WavefillWorker"
+CORE = "vllm.v1.engine.core"
 RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
@@ -36,6 +37,10 @@ def register() -> None:
     resolve = getattr(EngineArgs, "create_engine_config", None)
     if resolve and not hasattr(resolve, "takes_wavefill"):
         EngineArgs.create_engine_config = _taking_flag(resolve)
+    if LAUNCHER_STATUS in os.environ and CORE in sys.modules:
+        from .probe import answer_probes
+
+        answer_probes()
 
 
 def _taking_flag(resolve: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,6 +76,7 @@ def _with_our_worker(config: Any) -> Any:
 
     from ...settings import PREFIX, load_settings
     from ..fallback import fall_back
+    from .probe import tell_cores
     from .publish import publish_status
 
     log_as_vllm_does()
@@ -88,8 +94,9 @@ def _with_our_worker(config: Any) -> Any:
         fall_back(missing_hook("vLLM", error), settings)
     else:
         parallel.worker_cls = WORKER
-        # Ray's workers get only the variables that vLLM is told of.
-        prefixes = {*os.environ.get(RAY_PREFIXES, "").split(","), PREFIX}
-        os.environ[RAY_PREFIXES] = ",".join(sorted(prefixes - {""}))
+    # Ray's workers get only the variables that vLLM is told of.
+    prefixes = {*os.environ.get(RAY_PREFIXES, "").split(","), PREFIX, LAUNCHER_STATUS}
+    os.environ[RAY_PREFIXES] = ",".join(sorted(prefixes - {""}))
+    tell_cores(parallel)
     publish_status(ask_workers=parallel.worker_cls == WORKER)
     return config

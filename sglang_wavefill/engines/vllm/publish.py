@@ -42,10 +42,12 @@ async def _ask_workers(client: Any) -> list[ReplicaStatus]:
         client._call_utility_async("collective_rpc", "check_health", engine=engine)
         for engine in client.core_engines
     )
-    return [
-        ReplicaStatus(ranks=[_read(rank, said) for rank, said in enumerate(answers)])
-        for answers in await asyncio.gather(*asked)
-    ]
+    return [read_replica(answers) for answers in await asyncio.gather(*asked)]
+
+
+def read_replica(answers: list[str | None]) -> ReplicaStatus:
+    """From its workers' answers to `check_health`."""
+    return ReplicaStatus(ranks=[_read(rank, said) for rank, said in enumerate(answers)])
 
 
 def _read(rank: int, said: str | None) -> RankStatus:

@@ -11,8 +11,10 @@ from pydantic import BaseModel, Field, ValidationError
 from ...engines.vllm.modes import STATUS_PATH
 from ...status import ReplicaStatus, ServerStatus
 from ..protocol import Get, Prompt, RequestFailed, ServerInfo, Step, read_answer, reading
+from .probe import COMPLETIONS_PATH, probe_replicas
 
 VERSION_PATH, MODELS_PATH = "/version", "/v1/models"
+PYTHON_OWNER, RUST_OWNER = "vllm", "vllm-frontend-rs"  # A model's `owned_by` names the front end.
 MINUS_INFINITY = -9999.0  # As vLLM sends it.
 
 
@@ -32,11 +34,11 @@ class _Models(BaseModel):
 
 class VllmInfo(ServerInfo):
     engine: ClassVar[str] = "vllm"
-    status: ServerStatus | None = None
+    statuses: Sequence[ReplicaStatus | None] = (None,)
 
     @property
     def replicas(self) -> Sequence[ReplicaStatus | None]:
-        return self.status.replicas if self.status else [None]
+        return self.statuses
 
 
 async def is_vllm(get: Get) -> bool:
@@ -50,13 +52,23 @@ async def is_vllm(get: Get) -> bool:
     except ValidationError:
         return False
     try:
-        return _Models.model_validate_json(await get(MODELS_PATH)).data[0].owned_by == "vllm"
+        owner = _Models.model_validate_json(await get(MODELS_PATH)).data[0].owned_by
     except ValidationError:
         return False
+    return owner in (PYTHON_OWNER, RUST_OWNER)
+
+
+async def _get_replicas(get: Get, url: str) -> Sequence[ReplicaStatus | None]:
+    try:
+        return read_answer(ServerStatus, await get(STATUS_PATH), url, STATUS_PATH).replicas
+    except RequestFailed as error:
+        if error.http_status != HTTPStatus.NOT_FOUND:
+            raise
+        return [None]
 
 
 class VllmProtocol:
-    path = "/v1/completions"
+    path = COMPLETIONS_PATH
 
     def __init__(self) -> None:
         self._model: str | None = None
@@ -64,14 +76,10 @@ class VllmProtocol:
     async def describe(self, get: Get, url: str) -> ServerInfo:
         version = read_answer(_Version, await get(VERSION_PATH), url, VERSION_PATH).version
         model = read_answer(_Models, await get(MODELS_PATH), url, MODELS_PATH).data[0]
-        try:
-            status = read_answer(ServerStatus, await get(STATUS_PATH), url, STATUS_PATH)
-        except RequestFailed as error:
-            if error.http_status != HTTPStatus.NOT_FOUND:
-                raise
-            status = None
+        rust = model.owned_by == RUST_OWNER
+        statuses = await (probe_replicas(get, url, model.id) if rust else _get_replicas(get, url))
         self._model = model.id
-        return VllmInfo(version=version, model_path=model.root or model.id, status=status)
+        return VllmInfo(version=version, model_path=model.root or model.id, statuses=statuses)
 
     def request(self, prompt: Prompt, tokens: int, stream: bool) -> dict[str, Any]:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}

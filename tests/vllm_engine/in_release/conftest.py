@@ -6,6 +6,7 @@ from sglang_wavefill.decode.dense import decoder as dense
 from sglang_wavefill.decode.sparse import decoder as sparse
 from sglang_wavefill.engines import report
 from sglang_wavefill.engines.board import Board, board
+from sglang_wavefill.engines.vllm.modes import LAUNCHER_STATUS
 from sglang_wavefill.kernels.primitives import INTERPRETED
 
 NAME = report.logger.name
@@ -27,6 +28,7 @@ def check_each_kernel_once():
 @pytest.fixture(autouse=True)
 def fresh_status(monkeypatch):
     monkeypatch.setattr(board, "status", Board().status)
+    monkeypatch.delenv(LAUNCHER_STATUS, raising=False)
     monkeypatch.setattr(report, "is_measured", lambda _: True)
     if INTERPRETED:  # It runs CTAs one by one, and they fill the card.
         monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
