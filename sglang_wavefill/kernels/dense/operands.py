@@ -130,8 +130,13 @@ def as_words(parts: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def as_rows(words: gl.tensor) -> gl.tensor:
-    """16 bytes to a thread. Stored from the MMA's layout, they would be 2 or 4."""
-    return gl.convert_layout(words, gl.BlockedLayout([1, 8], [4, 8], [1, gl.num_warps()], [1, 0]))
+    """16 bytes to a thread. Stored from the MMA's layout, they would be 2 or 4.
+
+    `convert_layout` would swizzle more, and the addresses for that spill MLA's registers.
+    """
+    SWIZZLE: gl.constexpr = gl.SwizzledSharedLayout(16, 2, 4, [1, 0])
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, gl.num_warps()], [1, 0])
+    return gl.allocate_shared_memory(gl.int16, words.shape, SWIZZLE, words).load(ROWS)
 
 
 @gluon.jit

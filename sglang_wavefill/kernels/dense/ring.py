@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ..fragments import FLAT, copy_async
+from ..fragments import FLAT, afresh, copy_async
 from ..primitives import row_starts
 from .signature import queries_of
 
@@ -117,7 +117,7 @@ def copy_queries(
     VECTOR: gl.constexpr = 128 // buffer.dtype.primitive_bitwidth
     ROWS: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [gl.num_warps(), 1], [1, 0])
     lanes = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, ROWS))
-    token, head, live = queries_of(tile, lanes, GROUP, TOKENS)
+    token, head, live = queries_of((tile[0], afresh(tile[1])), lanes, GROUP, TOKENS)
     _copy_rows(buffer, row_starts(q, request * TOKENS + token, head), live, DIM)
 
 
