@@ -1,21 +1,59 @@
-"""Launches a kernel without Triton's search for its binary, while calls are laid out alike.
+"""Spares a model's later layers the host work of its first, from which they differ only in address.
 
-Outside a CUDA graph the host binds a step, and that search, with our own checks of the arguments,
-is most of what a layer costs it. A model's layers differ only in their addresses.
+Outside a CUDA graph the host binds a step. Most of a layer's cost to it would be our checks of the
+arguments, and Triton's search for the binary that suits them.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-Run = Callable[..., CompiledKernel]
+Bound = TypeVar("Bound")
 
 
-def dispatch(kernel: triton.JITFunction, *arguments: Any, **options: Any) -> CompiledKernel:
-    return kernel.run(*arguments, **options)
+class Launcher:
+    """A kernel with its grid and constants. All calls' arguments must be laid out alike."""
+
+    def __init__(self, kernel: triton.JITFunction, **options: Any) -> None:
+        self._kernel, self._options = kernel, options
+        self._binary: CompiledKernel = None
+
+    def __call__(self, *arguments: Any) -> CompiledKernel:
+        if self._binary is None:  # In the interpreter it stays so.
+            self._binary = self._kernel.run(*arguments, **self._options)
+            self._constants = [self._options[n] for n in self._kernel.arg_names[len(arguments) :]]
+            self._grid = (*self._options["grid"], 1, 1)[:3]
+        else:
+            self._binary[self._grid](*arguments, *self._constants)
+        return self._binary
+
+
+class Binder(Protocol):
+    """Gives what `bind` makes of the arguments: a launch's launchers, and its views of scratch."""
+
+    def __call__(self, bind: Callable[..., Bound], *arguments: Any) -> Bound: ...
+
+
+def bind_afresh(bind: Callable[..., Bound], *arguments: Any) -> Bound:
+    return bind(*arguments)
+
+
+class CachingBinder:
+    """Binds once for each run of calls that have the same layout. Its owner tells them apart."""
+
+    def __init__(self) -> None:
+        self.expect(None)
+
+    def expect(self, layout: object) -> None:
+        self.layout = layout
+        self._bound: Any = None
+
+    def __call__(self, bind: Callable[..., Bound], *arguments: Any) -> Any:
+        self._bound = self._bound or bind(*arguments)
+        return self._bound
 
 
 def layout_of(*tensors: Tensor | None) -> list[object]:
@@ -24,24 +62,3 @@ def layout_of(*tensors: Tensor | None) -> list[object]:
         t if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % 16, t.device)
         for t in tensors
     ]
-
-
-class Dispatcher:
-    """Its owner calls `expect` before each run of calls whose layouts and launch are the same."""
-
-    def __init__(self) -> None:
-        self.expected: object = None
-        self._known: dict[object, tuple[CompiledKernel, Callable[..., None], list[Any]]] = {}
-
-    def expect(self, layout: object) -> None:
-        self.expected, self._known = layout, {}
-
-    def run(self, kernel: triton.JITFunction, *arguments: Any, **options: Any) -> CompiledKernel:
-        key = kernel.fn, *options.values()
-        if key in self._known:
-            binary, launch, constants = self._known[key]
-            launch(*arguments, *constants)
-        elif binary := kernel.run(*arguments, **options):  # The interpreter has none.
-            constants = [options[name] for name in kernel.arg_names[len(arguments) :]]
-            self._known[key] = binary, binary[(*options["grid"], 1, 1)[:3]], constants
-        return binary

@@ -3,6 +3,8 @@
 The engine may rewrite its table while a graph still runs, so the layers read this copy.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -47,7 +49,7 @@ def launch_counting(
 
 
 def copying_grid(batch: int, longest: int) -> tuple[int, int]:
-    return batch, min(triton.cdiv(longest, BLOCK.value), triton.cdiv(COPYING_CTAS, batch))
+    return batch, math.ceil(min(longest / BLOCK.value, COPYING_CTAS / batch))
 
 
 @triton.jit(do_not_specialize=["rows", "lengths", "batch", "window"])

@@ -94,7 +94,7 @@ def new_track(monkeypatch):
     track = SimpleNamespace(us={}, ours=lambda launch: 10.0, spoil={}, last=None)
     real_launch = scorer.launch_indexer
 
-    def launch(call, out, how):
+    def launch(call, out, how, **_):
         track.last = how
         return real_launch(call, out, how)
 

@@ -67,7 +67,7 @@ def test_a_dsa_indexer_verifies_on_one_key_to_a_token(bench):
 def test_another_top_k_shows_even_where_the_error_is_small(bench, monkeypatch):
     real_launch = scorer.launch_indexer
 
-    def launch(call, out, how):
+    def launch(call, out, how, **_):
         real_launch(call, out, how)
         logits = out[0, :600]
         logits[logits.argsort(descending=True)[512]] += 0.1 * logits.square().mean().sqrt()

@@ -54,7 +54,7 @@ def test_a_faster_stock_indexer_takes_only_the_steps_that_it_won(wavefill, track
 def test_a_wrong_tiling_wins_nothing(wavefill, track, tmp_path, monkeypatch, wrong, status):
     launch = scorer.launch_indexer
 
-    def spoilt(call, out, how):
+    def spoilt(call, out, how, **_):
         launch(call, out, how)
         out *= 2 if how.warps in wrong else 1
 

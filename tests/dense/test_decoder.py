@@ -73,7 +73,8 @@ def test_the_check_catches(fault, monkeypatch):
 
 
 def test_the_check_catches_a_merge_that_does_nothing(monkeypatch):
-    monkeypatch.setattr("sglang_wavefill.kernels.dense.launch.launch_merge", lambda *_, **__: None)
+    launcher = "sglang_wavefill.kernels.dense.launch.merge_launcher"
+    monkeypatch.setattr(launcher, lambda *_, **__: lambda *_: None)
     with pytest.raises(Unsupported, match="failed the start-up check"):
         build(KIND)
 

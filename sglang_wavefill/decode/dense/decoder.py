@@ -12,7 +12,7 @@ from ...errors import Unsupported
 from ...kernels.balanced.schedule import launch_schedule
 from ...kernels.dense.call import DenseCall
 from ...kernels.dense.launch import launch_dense, suits_tuned_kernel
-from ...kernels.dispatch import Dispatcher, layout_of
+from ...kernels.dispatch import CachingBinder, layout_of
 from ...planner.dense.layers import DenseLayer
 from ...planner.dense.plan import DensePlan, plan_dense, scratch_bound
 from ...planner.devices import Gpu
@@ -46,7 +46,7 @@ class DenseDecoder:
         size = max(scratch_bound(layer, pins) for layer in self.layers)
         self.scratch = torch.empty(size, dtype=torch.uint8, device=device)
         # By window, because full and window layers alternate.
-        self._dispatchers: dict[int, Dispatcher] = defaultdict(Dispatcher)
+        self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
 
     @property
     def checked_error(self) -> float:
@@ -66,12 +66,12 @@ class DenseDecoder:
             call = replace(call, window=plan.layer.masked_window)
         if out is None:
             out = call.q.new_empty(call.out_shape)
-        dispatcher = self._dispatchers[plan.layer.window]
-        if dispatcher.expected != (layout := (plan, call.layout, layout_of(out, schedule.table))):
+        binder = self._binders[plan.layer.window]
+        if binder.layout != (layout := (plan, call.layout, layout_of(out, schedule.table))):
             self._require_servable(plan, call, out)
-            dispatcher.expect(layout)
+            binder.expect(layout)
         launch = launch_of(plan, self.tuned)
-        launch_dense(call, out, schedule.table, self.scratch, launch, run=dispatcher.run)
+        launch_dense(call, out, schedule.table, self.scratch, launch, binder=binder)
         return out
 
     def _require_servable(self, plan: DensePlan, call: DenseCall, out: Tensor) -> None:

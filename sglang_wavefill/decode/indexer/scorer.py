@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import BadInput, Unsupported
-from ...kernels.dispatch import Dispatcher, layout_of
+from ...kernels.dispatch import CachingBinder, layout_of
 from ...kernels.indexer.call import IndexerCall
 from ...kernels.indexer.launch import launch_indexer
 from ...planner.devices import Gpu
@@ -36,7 +36,7 @@ class Scorer:
         shelf: Shelf | None = None,
     ) -> None:  # fmt: skip
         self.gpu, self.pins = gpu, pins
-        self._dispatcher = Dispatcher()
+        self._binder = CachingBinder()
         self.plan = cache(partial(plan_indexer, gpu, pins=pins, shelf=shelf))
         try:
             plans = [plan_indexer(gpu, indexer, 1, pins) for indexer in indexers]
@@ -53,11 +53,11 @@ class Scorer:
         """Raises `Unsupported`, before any launch, for tensors that the check did not cover."""
         call = IndexerCall(q, pages, weights, lengths, page_table)
         layout = plan, columns, layout_of(q, pages, weights, lengths, page_table)
-        if self._dispatcher.expected != layout:
+        if self._binder.layout != layout:
             _require_servable(plan, call)
-            self._dispatcher.expect(layout)
+            self._binder.expect(layout)
         out = weights.new_empty(len(q), ceil_div(columns, ROW_GRAIN) * ROW_GRAIN)[:, :columns]
-        launch_indexer(call, out, launch_of(plan), run=self._dispatcher.run)
+        launch_indexer(call, out, launch_of(plan), binder=self._binder)
         return out
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...kernels.dispatch import Dispatcher, layout_of
+from ...kernels.dispatch import CachingBinder, layout_of
 from ...kernels.sparse.cache import SparseCache
 from ...kernels.sparse.launch import Scratch, launch_balance, launch_sparse, suits_tuned_kernel
 from ...kernels.sparse.schedule import table_size
@@ -48,7 +48,7 @@ class SparseDecoder:
         # The kinds alternate within a step, so each keeps a schedule of its own.
         ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
         self._tables = {ratio: zeros(table_size(MOST_BALANCED_BATCH)) for ratio in ratios}
-        self._dispatchers: dict[int, Dispatcher] = defaultdict(Dispatcher)
+        self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
         self._scheduled: dict[int, Grid] = {}
         self._plans: dict[tuple[Layer, int], Plan] = {}
 
@@ -70,17 +70,17 @@ class SparseDecoder:
         """
         if out is None:
             out = q.new_empty(*q.shape[:2], DIM.value)
-        ratio, dispatcher = grid.layer.ratio, self._dispatchers[grid.layer.ratio]
+        ratio, binder = grid.layer.ratio, self._binders[grid.layer.ratio]
         layout = grid, layout_of(q, q_rope, sinks, out), *map(_layout_of_cache, caches)
-        if dispatcher.expected != layout:
+        if binder.layout != layout:
             _require_servable(grid, q, caches, sinks, out, q_rope)
-            dispatcher.expect(layout)
+            binder.expect(layout)
         if not same_lengths or self._scheduled.get(ratio) is not grid:
             self.schedule(grid, caches)
         scratch = Scratch(self.scratch, self._tables[ratio], self.counters)
         launch = launch_of(self.tuned, grid.variant, grid.cut)
         launch_sparse(
-            q, caches, sinks, out, scratch, sm_scale, launch, q_rope=q_rope, run=dispatcher.run
+            q, caches, sinks, out, scratch, sm_scale, launch, q_rope=q_rope, binder=binder
         )
         return out
 

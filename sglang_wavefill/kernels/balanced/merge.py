@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.compiler import CompiledKernel
 
-from ..dispatch import Run, dispatch
+from ..dispatch import Launcher
 from ..partials import NO_PIECE, unpack_statistics
 from ..primitives import (
     LOG2E,
@@ -21,7 +20,6 @@ from ..primitives import (
     reciprocal_or_zero,
     round_to,
     row_starts,
-    strided,
     wait_for_previous_kernel,
 )
 from .schedule import (
@@ -47,31 +45,30 @@ class Grain:
 
     outputs: int
     radix: int
+    registers: int
+    """Left to itself ptxas takes fewer, and then issues some loads only once others have landed."""
 
     @property
     def levels(self) -> int:
         return round(math.log(MOST_PARTS.value, self.radix))
 
 
-FINE = Grain(512, 4)
+FINE = Grain(512, 4, 72)
 # For the wide kernel's large results, which would otherwise take several waves of CTAs.
-COARSE = Grain(2_048, 2)
+COARSE = Grain(2_048, 2, 168)
 
 
-def launch_merge(
-    table: Tensor, parts: int, indptr: Tensor, sinks: Tensor | None, out: Tensor,
-    partials: tuple[Tensor, Tensor], tokens: int = 1, grain: Grain = FINE, *,
-    compile_only: bool = False, run: Run = dispatch,
-) -> CompiledKernel:  # fmt: skip
+def merge_launcher(
+    out: Tensor, parts: int, tokens: int = 1, grain: Grain = FINE, *, compile_only: bool = False
+) -> Launcher:
     """A request has `tokens` rows of `out`, whose heads are merged as if they were one token's."""
-    batch, heads, dim = len(out) // tokens, out.shape[1] * tokens, out.shape[2]
-    block_d = 1 << (dim - 1).bit_length()
+    heads, dim = out.shape[1] * tokens, out.shape[2]
+    block_d = triton.next_power_of_2(dim)
     block_h = grain.outputs // block_d
-    return run(
-        merge_balanced, table, indptr, sinks, strided(out), partials, batch,
-        HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
-        RADIX=grain.radix, LEVELS=grain.levels,
-        grid=(math.ceil(heads / block_h), parts), num_warps=1, **launch_options(compile_only),
+    return Launcher(
+        merge_balanced, HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+        RADIX=grain.radix, LEVELS=grain.levels, grid=(triton.cdiv(heads, block_h), parts),
+        num_warps=1, maxnreg=grain.registers, **launch_options(compile_only),
     )  # fmt: skip
 
 
@@ -131,10 +128,9 @@ def _join(
 
     partial_out, statistics = scratch
     values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
-    # Volatile keeps the loads in this order. ptxas would issue some only once others had landed.
-    values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0, volatile=True)
+    values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
     statistics += statistics_index(rows, head[:, None])
-    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE, volatile=True))
+    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
     peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
     weight = tl.exp2(lse - peak[:, None])
     merged = tl.sum(values.to(tl.float32) * (weight * factor)[:, :, None], 1)

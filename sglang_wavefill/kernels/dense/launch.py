@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import COARSE, FINE, launch_merge
-from ..dispatch import Run, dispatch
+from ..balanced.merge import COARSE, FINE, merge_launcher
+from ..dispatch import Binder, Launcher, bind_afresh
 from ..partials import partials_in
 from ..primitives import INTERPRETED, launch_options, strided
 from .call import DenseCall
@@ -47,34 +47,43 @@ def suits_tuned_kernel(call: DenseCall, out: Tensor) -> bool:
 
 def launch_dense(
     call: DenseCall, out: Tensor, table: Tensor, scratch: Tensor, launch: DenseLaunch, *,
-    compile_only: bool = False, run: Run = dispatch,
+    compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> tuple[CompiledKernel, CompiledKernel]:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated.
 
     `table` must hold the schedule of `call.indptr` on `launch.parts` parts.
     """
+    attend, merge, partials, slots, batch = binder(_bind, call, out, scratch, launch, compile_only)
+    # An MLA without RoPE columns reads none, but needs something to point at.
+    q_rope, second = (call.q_rope, call.second) if call.second.shape[2] else (call.q, call.first)
+    results = call.sinks, strided(out), partials
+    kernel = attend(
+        strided(call.q), strided(q_rope), strided(call.first), strided(second), slots,
+        call.indptr, call.indices, table, *results,
+        float(call.scale), call.cap, float(call.v_scale), call.live_scales, call.window or None,
+    )  # fmt: skip
+    return kernel, merge(table, call.indptr, *results, batch)
+
+
+def _bind(
+    call: DenseCall, out: Tensor, scratch: Tensor, launch: DenseLaunch, compile_only: bool
+) -> tuple[Launcher, Launcher, tuple[Tensor, Tensor], int, int]:
     heads, (slots, kv_heads, dim) = call.q.shape[1], call.first.shape
-    partials = partials_in(scratch, 2 * launch.parts * call.tokens, out)
     if launch.tuned:
         from .tuned import dense_tuned  # Late: Gluon's API moves, and plain must not care.
         from .wide import dense_wide
 
-        attend, block_h = dense_wide if launch.wide else dense_tuned, launch.block_h
+        kernel, block_h = dense_wide if launch.wide else dense_tuned, launch.block_h
         tiling = {"TILE": launch.tile, "STAGES": launch.stages, "num_warps": launch.warps}
     else:
-        attend, block_h, tiling = dense_plain, 16, {"TILE": PLAIN_TILE, "num_warps": 4}
-    # An MLA without RoPE columns reads none, but needs something to point at.
-    second_dim = call.second.shape[2]
-    q_rope, second = (call.q_rope, call.second) if second_dim else (call.q, call.first)
-    kernel = run(
-        attend, *map(strided, (call.q, q_rope, call.first, second)), slots,
-        call.indptr, call.indices, table, call.sinks, strided(out), partials,
-        float(call.scale), call.cap, float(call.v_scale), call.live_scales, call.window or None,
-        HEADS=heads, GROUP=heads // kv_heads, TOKENS=call.tokens, DIM=dim, SECOND_DIM=second_dim,
+        kernel, block_h, tiling = dense_plain, 16, {"TILE": PLAIN_TILE, "num_warps": 4}
+    attend = Launcher(
+        kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=call.tokens,
+        DIM=dim, SECOND_DIM=call.second.shape[2], BLOCK_H=block_h,
         grid=(kv_heads * math.ceil(heads // kv_heads * call.tokens / block_h), launch.parts),
-        BLOCK_H=block_h, num_stages=1, **tiling, **launch_options(compile_only),
+        num_stages=1, **tiling, **launch_options(compile_only),
     )  # fmt: skip
-    return kernel, launch_merge(
-        table, launch.parts, call.indptr, call.sinks, out, partials, call.tokens,
-        COARSE if launch.wide else FINE, compile_only=compile_only, run=run,
-    )  # fmt: skip
+    grain = COARSE if launch.wide else FINE
+    merge = merge_launcher(out, launch.parts, call.tokens, grain, compile_only=compile_only)
+    partials = partials_in(scratch, 2 * launch.parts * call.tokens, out)
+    return attend, merge, partials, slots, call.batch

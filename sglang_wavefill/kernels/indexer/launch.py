@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..dispatch import Run, dispatch
+from ..dispatch import Binder, Launcher, bind_afresh
 from ..primitives import launch_options, strided
 from .call import IndexerCall
 from .plain import score_plain
@@ -36,29 +36,37 @@ class IndexerLaunch:
 
 def launch_indexer(
     call: IndexerCall, out: Tensor, launch: IndexerLaunch, *,
-    compile_only: bool = False, run: Run = dispatch,
+    compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> CompiledKernel:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated."""
+    for first, score in binder(_bind, call, launch, compile_only).items():
+        some, rows = call.requests(first, first + LANES[-1]), out[first * call.tokens :]
+        kernel = score(
+            strided(some.q.view(torch.uint8)), some.weights, some.weights.stride(0), some.lengths,
+            some.page_table, some.page_table.stride(0),
+            call.pages, call.pages.stride(0), len(call.pages),
+            rows, rows.stride(0), len(some.page_table), min(out.shape[1], call.most_keys),
+        )  # fmt: skip
+    return kernel
+
+
+def _bind(call: IndexerCall, launch: IndexerLaunch, compile_only: bool) -> dict[int, Launcher]:
+    """A launcher for each run of requests, by the first of them."""
     if launch.tuned:
         from .tuned import score_tuned  # Late: Gluon's API moves, and plain must not care.
 
-        score = score_tuned
+        kernel = score_tuned
         tiling = {"STAGES": launch.stages, "WGMMA": launch.wgmma, "maxnreg": launch.max_registers}
     else:
-        score, tiling = score_plain, {}
-    heads, tokens = call.q.shape[1], call.tokens
-    for first in range(0, len(call.page_table), LANES[-1]):
-        some, rows = call.requests(first, first + LANES[-1]), out[first * tokens :]
-        batch = len(some.page_table)
-        kernel = run(
-            score, strided(some.q.view(torch.uint8)), some.weights, some.weights.stride(0),
-            some.lengths, some.page_table, some.page_table.stride(0),
-            call.pages, call.pages.stride(0), len(call.pages),
-            rows, rows.stride(0), batch, min(out.shape[1], call.most_keys),
-            HEADS=heads, TOKENS=tokens, BLOCK_H=launch.block_h,
+        kernel, tiling = score_plain, {}
+    batch, tokens = len(call.page_table), call.tokens
+    return {
+        first: Launcher(
+            kernel, HEADS=call.q.shape[1], TOKENS=tokens, BLOCK_H=launch.block_h,
             AT_ONCE=launch.tokens_at_once, BLOCK=launch.key_block,
-            LANES=min(lanes for lanes in LANES if lanes >= batch),
+            LANES=next((lanes for lanes in LANES if lanes >= batch - first), LANES[-1]),
             grid=(math.ceil(tokens / launch.tokens_at_once), launch.parts),
             num_warps=launch.warps, num_stages=1, **tiling, **launch_options(compile_only),
-        )  # fmt: skip
-    return kernel
+        )
+        for first in range(0, batch, LANES[-1])
+    }  # fmt: skip

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import launch_merge
+from ..balanced.merge import merge_launcher
 from ..balanced.schedule import MOST_PARTS
-from ..dispatch import Run, dispatch
+from ..dispatch import Binder, Launcher, bind_afresh
 from ..partials import STATISTICS_BYTES, partials_in
 from ..primitives import LOG2E, launch_options, strided
 from .cache import SparseCache
@@ -123,7 +123,7 @@ def launch_sparse(
     *,
     q_rope: Tensor | None = None,
     compile_only: bool = False,
-    run: Run = dispatch,
+    binder: Binder = bind_afresh,
 ) -> list[CompiledKernel]:
     """Allocates nothing and never synchronises. The arguments must have been validated.
 
@@ -132,56 +132,59 @@ def launch_sparse(
     (batch, heads, _), layout = q.shape, caches[0].stored_as
     if layout != "v4" and q_rope is None:
         q_rope = q[..., DIM.value :]
-    tiling, rows = launch.tiling, launch.partial_rows(batch)
-    partials = partials_in(scratch.partials, rows, out)
+    attend, merge, partials = binder(_bind, out, layout, scratch, launch, compile_only)
+    rows = launch.partial_rows(batch)
     results = (sinks, out, *out.stride()[:2], heads, *partials, rows)
     window_width, window_lengths, extra_width, _ = lengths = _lengths(caches)
-    options = launch_options(compile_only)
+    cut = (launch.whole, launch.nsplit, launch.tiles_per_split)
+    # An int32 pointer that is never read stands in, so that one binary serves every schedule.
+    table = scratch.table if launch.parts else window_lengths
+    counters = scratch.counters if launch.one_launch and rows else window_lengths
+    kernel = attend(
+        q, *q.stride()[:2], strided(q_rope),
+        *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
+        *results, table, int(launch.parts > 0), *cut,
+        counters, int(launch.one_launch), sm_scale * LOG2E.value,
+    )  # fmt: skip
+    if merge is None:
+        return [kernel]
+    if scratch.table is None or not launch.parts:
+        return [kernel, merge(*lengths, *results, *cut, launch.tiling.tile_keys)]
+    cuts, bounds = scratch.table[CUTS.value :], scratch.table[bounds_offset(batch) :]
+    return [kernel, merge(cuts, bounds, sinks, strided(out), partials, batch)]
 
+
+def _bind(
+    out: Tensor, layout: str, scratch: Scratch, launch: Launch, compile_only: bool
+) -> tuple[Launcher, Launcher | None, tuple[Tensor, Tensor]]:
+    (batch, heads, _), tiling, options = out.shape, launch.tiling, launch_options(compile_only)
     if launch.tuned:
         from .tuned.attend import attend_tuned  # Late: Gluon's API moves, and plain must not care.
 
-        attend, block_h = attend_tuned, tiling.block_h
+        kernel, block_h = attend_tuned, tiling.block_h
         shape = {"STAGES": tiling.stages, "WGMMA": tiling.wgmma, "num_warps": tiling.warps}
         shape["maxnreg"] = tiling.max_registers
     else:
-        attend, block_h = attend_plain, min(tiling.block_h, PLAIN_MOST_BLOCK_H)
+        kernel, block_h = attend_plain, min(tiling.block_h, PLAIN_MOST_BLOCK_H)
         shape = {"num_warps": 8}
-    cut = (launch.whole, launch.nsplit, launch.tiles_per_split)
-    parts = launch.parts or launch.whole + (batch - launch.whole) * launch.nsplit
+    rows, requests = launch.partial_rows(batch), batch - launch.whole
+    parts = launch.parts or launch.whole + requests * launch.nsplit
     head_tiles = math.ceil(heads / block_h)
-    grid = (parts * head_tiles,)
-    # An int32 pointer that is never read stands in, so that one binary serves every schedule.
-    table = scratch.table if launch.parts else window_lengths
-    counted = rows if launch.one_launch else 0
-    counters = scratch.counters if counted else window_lengths
-    if table is None or counters is None or len(counters) < counted * head_tiles:
+    counters = 0 if scratch.counters is None else len(scratch.counters)
+    if (launch.parts and scratch.table is None) or counters < launch.one_launch * rows * head_tiles:
         raise ValueError(f"scratch lacks the table or the counters for {launch}")
-    kernels = [
-        run(
-            attend, q, *q.stride()[:2], strided(q_rope),
-            *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
-            *results, table, int(launch.parts > 0), *cut,
-            counters, int(launch.one_launch), sm_scale * LOG2E.value,
-            LAYOUT=layout, BLOCK_H=block_h, TILE=tiling.tile_keys,
-            grid=grid, num_stages=1, **shape, **options,
-        )
-    ]  # fmt: skip
+    attend = Launcher(
+        kernel, LAYOUT=layout, BLOCK_H=block_h, TILE=tiling.tile_keys,
+        grid=(parts * head_tiles,), num_stages=1, **shape, **options,
+    )  # fmt: skip
     if launch.one_launch or not rows:
-        return kernels
-    if launch.parts:
-        cuts, bounds = table[CUTS.value :], table[bounds_offset(batch) :]
-        merge = launch_merge(
-            cuts, launch.parts, bounds, sinks, out, partials, compile_only=compile_only, run=run
-        )
+        merge = None
+    elif launch.parts:
+        merge = merge_launcher(out, launch.parts, compile_only=compile_only)
     else:
-        requests = batch - launch.whole
-        merge = run(
-            merge_sparse, *lengths, *results, *cut, tiling.tile_keys,
-            CHUNK=launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads),
-            grid=(requests, heads), **options,
-        )  # fmt: skip
-    return [*kernels, merge]
+        chunk = launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads)
+        merge = Launcher(merge_sparse, CHUNK=chunk, grid=(requests, heads), **options)
+    return attend, merge, partials_in(scratch.partials, rows, out)
 
 
 def _fastest_chunk(nsplit: int, ctas: int) -> int:

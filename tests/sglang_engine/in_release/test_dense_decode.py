@@ -87,7 +87,7 @@ def test_a_captured_launch_follows_a_weight_update_of_the_scales(monkeypatch):
     layer.k_scale, layer.v_scale = torch.tensor(1.0), torch.tensor(1.0)
     runner, backend, batch = start([layer], dense_engine.mha_pool(torch.float8_e4m3fn))
     launch = decoder.launch_dense
-    monkeypatch.setattr(decoder, "launch_dense", lambda *given, run: launches.append(given))
+    monkeypatch.setattr(decoder, "launch_dense", lambda *given, binder: launches.append(given))
     history = History(runner, layer)
     result = backend.forward(*history.inputs(), layer, batch)
     layer.v_scale.fill_(0.25)

@@ -82,8 +82,8 @@ def with_our_backend(monkeypatch):
             dense_engine.speculating(runner, drafts)
         return factory(dense_engine.flag(runner, layers))
 
-    def launch(*arguments, real=decoder.launch_dense):
-        launches.append(real(*arguments))
+    def launch(*arguments, real=decoder.launch_dense, **options):
+        launches.append(real(*arguments, **options))
 
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "3")  # The interpreter runs CTAs one by one.
