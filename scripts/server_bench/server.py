@@ -123,15 +123,18 @@ class Server:
         """What our backend has said that it serves, and how."""
         return self.lines("wavefill active") + self.lines("wavefill plan")
 
-    def wait_until_ready(self) -> None:
-        """Also proves that the arm runs the backend and the shim that it names."""
-        while not all(map(self.lines, self.READY)):
+    def wait_for(self, *words: str) -> None:
+        while not all(map(self.lines, words)):
             ended = any(process.poll() is not None for process in self.processes)
             if ended or self.lines("Scheduler hit an exception"):
                 raise self.failure("the server did not start")
             if time.monotonic() > self.started + self.timeout:
                 raise self.failure(f"the server did not start in {self.timeout} s")
             time.sleep(0.25)
+
+    def wait_until_ready(self) -> None:
+        """Also proves that the arm runs the backend and the shim that it names."""
+        self.wait_for(*self.READY)
         if bool(self.lines("wavefill active")) != self.ours:
             raise self.failure("the server is running the wrong backend")
         at_start = {"pad", "seed", "fill", "exact", "window"}.intersection(self.shim.split())

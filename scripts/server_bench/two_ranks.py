@@ -34,9 +34,21 @@ class TwoRankServer(Server):
         self.flags += flags
         self.READY = (f"Uvicorn running on http://127.0.0.1:{self.port}",)
         command += [*flags.split(), "--dist-init-addr", f"127.0.0.1:{free_port(RENDEZVOUS_PORTS)}"]
-        for rank, port in enumerate((self.port, free_port())):
-            node = ["--node-rank", str(rank), "--port", str(port)]
-            super()._start(command + node, environment | {"NCCL_HOSTID": f"rank{rank}"})
+        nodes = [
+            (
+                [*command, "--node-rank", str(rank), "--port", str(port)],
+                environment | {"NCCL_HOSTID": f"rank{rank}"},
+            )
+            for rank, port in enumerate((self.port, free_port()))
+        ]
+        super()._start(*nodes[1])
+        self._first_node = nodes[0]
+
+    def wait_until_ready(self) -> None:
+        """The second node checks that the first one's ports are free, so it must be ahead."""
+        self.wait_for("server_args=")
+        super()._start(*self._first_node)
+        super().wait_until_ready()
 
     def reports(self) -> list[str]:
         """Also asks the server, as an operator would, whether both ranks have decoded with us."""
