@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import BadInput, Failed, Unsupported
+from ..serving.secrets import redacted
 from . import ab, bench, check, demo, plan, tune
 
 COMMANDS = {"plan": plan, "check": check, "bench": bench, "tune": tune, "ab": ab, "demo": demo}
@@ -28,7 +29,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser().parse_args(words, argparse.Namespace(words=words))
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(words, argparse.Namespace(words=words))
+    if unknown:  # They may be a serve command, with its keys, that lacks its `--`.
+        parser.error(f"unrecognized arguments: {' '.join(redacted(unknown))}")
     try:
         args.run(args)
         sys.stdout.flush()

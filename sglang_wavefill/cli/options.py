@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from ..errors import BadInput
 from ..planner.layers import MAX_CONTEXT, MAX_TOKENS
 from ..planner.models import PRESETS
+from ..serving.secrets import redacted_url
 from ..settings import MAX_COUNT
 
 MAX_LIST_ITEMS = 1_024
@@ -66,12 +67,14 @@ def server_url(text: str) -> str:
     """
     try:
         url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username:
+        has_address = url.hostname and url.port != 0 and "@" not in url.netloc
+        if url.scheme in ("http", "https") and has_address:
             path = url.path.rstrip("/").removesuffix("/generate").removesuffix("/v1")
             return f"{url.scheme}://{url.netloc}{path}"
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a URL like http://127.0.0.1:30000")
+    shown = redacted_url(text.strip())
+    raise argparse.ArgumentTypeError(f"{shown!r} is not a URL like http://127.0.0.1:30000")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

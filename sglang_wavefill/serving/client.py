@@ -74,8 +74,8 @@ class Client:
             self._known = VllmProtocol() if await is_vllm(self._get) else SglangProtocol()
         return self._known
 
-    async def _get(self, path: str) -> bytes:
-        async with self._request("GET", path) as response:
+    async def _get(self, path: str, **post: Any) -> bytes:
+        async with self._request("POST" if post else "GET", path, **post) as response:
             return await response.read()
 
     async def _send(

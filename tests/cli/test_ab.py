@@ -44,6 +44,15 @@ def test_a_mistake_is_named_before_anything_starts(wavefill, tmp_path, words, sa
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["--url http://me:hunter2@host", "--url http://:hunter2@host", "serve --api-key=hunter2"],
+)
+def test_a_refusal_does_not_repeat_a_key(wavefill, words):
+    done = wavefill(f"ab {words}")
+    assert done.status == 2 and "REDACTED" in done.err and "hunter2" not in done.err
+
+
 @pytest.mark.parametrize("file", [FORMAT_1, *REPORTS], ids=lambda path: path.parent.name)
 def test_saved_results_open_whole(wavefill, file):
     saved = json.loads(file.read_text())

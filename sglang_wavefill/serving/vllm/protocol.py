@@ -90,7 +90,8 @@ class VllmProtocol:
 
     def request_for_steps(self, prompt: Prompt, tokens: int, top: int) -> dict[str, Any]:
         """Streamed, because vLLM refuses to write a whole answer that holds a NaN."""
-        options = {"logprobs": top, "return_tokens_as_token_ids": True}
+        # A model's default penalty would choose other tokens than the log-probabilities show.
+        options = {"logprobs": top, "return_tokens_as_token_ids": True, "repetition_penalty": 1}
         return self.request(prompt, tokens, stream=True) | options
 
     def totals(self, events: Sequence[bytes]) -> dict[str, Any]:
