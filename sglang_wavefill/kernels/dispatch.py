@@ -19,13 +19,14 @@ class Launcher:
 
     def __init__(self, kernel: triton.JITFunction, **options: Any) -> None:
         self._kernel, self._options = kernel, options
-        self._binary: CompiledKernel = None
+        self._grid = (*options["grid"], 1, 1)[:3]
+        self._binary: CompiledKernel | None = None
+        self._constants: list[Any] = []
 
     def __call__(self, *arguments: Any) -> CompiledKernel:
         if self._binary is None:  # In the interpreter it stays so.
             self._binary = self._kernel.run(*arguments, **self._options)
             self._constants = [self._options[n] for n in self._kernel.arg_names[len(arguments) :]]
-            self._grid = (*self._options["grid"], 1, 1)[:3]
         else:
             self._binary[self._grid](*arguments, *self._constants)
         return self._binary

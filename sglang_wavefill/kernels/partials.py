@@ -36,7 +36,10 @@ def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tens
 
 @triton.jit
 def bound_of(values: tl.tensor, axis: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
-    """At least the largest magnitude along an axis. A sum is quicker, and costs a float nothing."""
+    """At least the largest magnitude along an axis.
+
+    Integers need the true maximum. A float loses no precision to a sum, which is quicker.
+    """
     if PARTIAL.is_int():
         return tl.max(_magnitude_bits(values), axis, keep_dims=True).to(tl.float32, bitcast=True)
     else:

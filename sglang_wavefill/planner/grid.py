@@ -6,9 +6,10 @@ from .layers import Layer
 from .occupancy import ceil_div
 from .variants import Variant
 
-STATISTICS_BYTES = 8
+STATISTICS_BYTES = 8  # A log-sum-exp and a factor, in float32.
 PIECE_BYTES = 512 * 2 + STATISTICS_BYTES  # One head of one piece in scratch.
-# About 32 MiB, out of the engine's small reserve. Stored tables may use all of these pieces.
+# About 32 MiB, out of the engine's small reserve. With fewer pieces, some stored tuned tables
+# would no longer fit.
 SCRATCH_BYTES = 32_640 * PIECE_BYTES
 MAX_NSPLIT = 256
 MOST_PARTS = 256

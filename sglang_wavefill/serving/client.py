@@ -43,7 +43,7 @@ class Client:
         self._known: EngineProtocol | None = None
 
     async def server_info(self) -> ServerInfo:
-        return await (await self._protocol()).describe(self._get, self.name)
+        return await (await self._protocol()).describe(self._fetch, self.name)
 
     async def suit(self, decoder: "Client") -> None:
         """Takes its manner from the server that decodes, since a router may not say what it is."""
@@ -71,10 +71,11 @@ class Client:
 
     async def _protocol(self) -> EngineProtocol:
         if not self._known:
-            self._known = VllmProtocol() if await is_vllm(self._get) else SglangProtocol()
+            self._known = VllmProtocol() if await is_vllm(self._fetch) else SglangProtocol()
         return self._known
 
-    async def _get(self, path: str, **post: Any) -> bytes:
+    async def _fetch(self, path: str, **post: Any) -> bytes:
+        """A GET, or a POST if it is given a body or headers."""
         async with self._request("POST" if post else "GET", path, **post) as response:
             return await response.read()
 

@@ -37,6 +37,8 @@ _PATH_NAME = re.compile(
     r"(.* )?(model|model name|tokenizer|path|pythonpath|dir|config|template|prompts|out|chart)"
 )
 _ADDRESS_NAME = re.compile(r"(.* )?(url|host|addr)")
+# After any other option, a word like `A1=b` is that option's value.
+_BEFORE_VARIABLES = ("", "--", "-e", "--env", "-i")
 _HOLD_WORDS = ("--arm", "--baseline", "-c", FLAGS_VARIABLE)
 
 
@@ -48,7 +50,8 @@ def redacted(words: Sequence[str]) -> list[str]:
     kept, option, model_index = [], "", launch_end(words)
     for index, word in enumerate(words):
         name, option = "model" if index == model_index else option, ""
-        if match := _OPTION.fullmatch(word) or _ASSIGNMENT.fullmatch(word):
+        may_assign = name in _BEFORE_VARIABLES
+        if match := _OPTION.fullmatch(word) or (may_assign and _ASSIGNMENT.fullmatch(word)):
             name, value = match.groups()
             if value is None:
                 option = name

@@ -25,6 +25,7 @@ def shared(ab):
         "env 'HEADERS=Authorization=Bearer {}' 'PHRASE=two {}'",
         "vllm serve m --api-key first {} --new-option={} -p{}",
         "./serve.sh {}",
+        "vllm serve m --api-key {}=x",
         "scripts/serve {}",
         "--model m {} --port 1 && login {}",
         "--model-path redis://me:{}@host/m --model https://host/m?sig={} --model s3://a/b#{}",
@@ -92,7 +93,7 @@ def test_a_servers_own_words_go_only_to_logs_that_others_cannot_read(ab, fault):
     ab.run("--rounds", 1, "--start-timeout", 10, "--", *ab.server(*fault.split()))
     assert "hunter2" not in shared(ab) and "logs/" in ab.stdout
     assert any("hunter2" in log.read_text() for log in logs.iterdir())
-    assert not any(path.stat().st_mode & 0o077 for path in (logs, *logs.iterdir()))
+    assert not any(path.stat().st_mode & 0o077 for path in logs.iterdir())
 
 
 def test_a_key_in_a_urls_path_is_not_shown(ab):

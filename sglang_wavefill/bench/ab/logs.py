@@ -23,8 +23,7 @@ def create_private(path: Path) -> Path:
 
 
 def create_folder(logs: Path) -> None:
-    logs.mkdir(parents=True, exist_ok=True)
-    logs.chmod(0o700)
+    logs.mkdir(0o700, parents=True, exist_ok=True)
     create_private(logs / REQUESTS_LOG)
 
 

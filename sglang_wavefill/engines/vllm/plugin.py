@@ -97,6 +97,7 @@ def _with_our_worker(config: Any) -> Any:
     # Ray's workers get only the variables that vLLM is told of.
     prefixes = {*os.environ.get(RAY_PREFIXES, "").split(","), PREFIX, LAUNCHER_STATUS}
     os.environ[RAY_PREFIXES] = ",".join(sorted(prefixes - {""}))
-    tell_cores(parallel)
+    if envs.VLLM_USE_RUST_FRONTEND is not False:  # From 0.36 it may be None, for `auto`.
+        tell_cores(parallel)
     publish_status(ask_workers=parallel.worker_cls == WORKER)
     return config

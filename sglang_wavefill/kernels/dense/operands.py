@@ -42,7 +42,7 @@ def unpack(words: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
-    """Each buffer's parts, and the factor that each slice's dot products then lack."""
+    """Each buffer's parts, and the factor to put on their dot products, by slice and head."""
     SLICES: gl.constexpr = MMA.warps_per_cta[0]
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
     queries = ()
@@ -53,8 +53,8 @@ def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> g
             parts += ((elements >> 16).to(gl.int16).to(DTYPE, bitcast=True),)
         queries += (parts,)
     if buffers[0].dtype == gl.int32 and DTYPE.is_bf16():
-        queries, lacking = _as_float16(queries)
-        return queries, gl.convert_layout(lacking, MMA)
+        queries, factor = _as_float16(queries)
+        return queries, gl.convert_layout(factor, MMA)
     else:
         return queries, 1.0
 

@@ -149,7 +149,7 @@ def dense_wide(
                 target, row = in_scratch(scratch, HEADS, V_DIM), scratch_row(part, opens)
                 row_scale = scale_for(bound_of(acc, 1, PARTIAL))
                 factor = gl.convert_layout(row_scale, SCORES) * reciprocal_or_zero(total) * v_scale
-                # As a column, each word would be stored once for every register of a row.
+                # These sums only drop an axis. With it, Triton would store each word 32 times.
                 lse, factor = gl.sum(log_sum_exp(peak, total), 1), gl.sum(factor, 1)
                 in_a_row = queries_of(tile, lanes, GROUP, TOKENS)
                 store_statistics(scratch, row, in_a_row, lse, factor, HEADS)

@@ -20,7 +20,7 @@ class _Completion(BaseModel):
 async def probe_replicas(get: Get, url: str, model: str) -> list[ReplicaStatus | None]:
     """`None` stands for an engine that answers as stock does."""
     body = {
-        "model": model, "prompt": [0], "max_tokens": 1, "temperature": 0,
+        "model": model, "prompt": [0], "max_tokens": 1, "temperature": 0, "ignore_eos": True,
         "vllm_xargs": {STATUS_ARGUMENT: 1},
     }  # fmt: skip
 

@@ -155,6 +155,24 @@ def test_the_first_layer_packs_so_that_a_replay_costs_the_host_nothing(tmp_path,
                 assert len(packings) == passes
 
 
+def test_stocks_builder_still_learns_of_a_window_when_its_first_step_only_decodes(
+    tmp_path, monkeypatch
+):
+    layers = [{"per_layer_sliding_window": 64}] * 2
+    server = dense.gqa_server(tmp_path, *dense.within("FLASH_ATTN"), layers=layers)
+    builder = server.layers[0].get_attn_backend().get_builder_cls()
+    fast, build = [], builder.__bases__[1].build
+
+    def noting(*arguments, fast_build):
+        fast.append(fast_build)
+        return build(*arguments, fast_build=fast_build)
+
+    monkeypatch.setattr(builder.__bases__[1], "build", noting)
+    dense.fill_caches(server).batch([5, 6])
+    server.batch([9], [9])
+    assert fast == [False, True, False]
+
+
 def test_vllm_leaves_room_for_the_lists_when_it_sizes_its_cache(tmp_path, monkeypatch):
     server = dense.gqa_server(tmp_path)
     monkeypatch.setattr(engine.Worker, "determine_available_memory", lambda _: 1 << 30)

@@ -36,6 +36,10 @@ def take_over_decode(
     return stock
 
 
+def _is_capturing(q: Tensor) -> bool:
+    return q.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     decoder: DenseDecoder
     _wavefill_settings: Settings
@@ -103,7 +107,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
                 out = self.decoder.decode(step.schedule, call).flatten(1)
-                self._in_a_graph |= q.is_cuda and torch.cuda.is_current_stream_capturing()
+                self._in_a_graph |= _is_capturing(q)
                 return pad(out, (0, 0, 0, spare)) if spare else out
             except Unsupported as error:
                 self._retire(f"a decode call cannot be served: {error}")

@@ -122,6 +122,8 @@ def _captured(launch: Callable[[], object]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin(capture_error_mode="thread_local")
-        launch()
-        graph.capture_end()
+        try:
+            launch()
+        finally:
+            graph.capture_end()
     return graph

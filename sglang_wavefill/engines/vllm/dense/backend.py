@@ -1,5 +1,6 @@
 """The stock backend and metadata builder, which also prepare our steps and claim less."""
 
+from functools import partial
 from typing import Any
 
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -21,6 +22,8 @@ class WavefillBackend:
 class WavefillBuilder:
     """Stock's metadata is still built at every step, so any call can be left to stock."""
 
+    _has_built = False
+
     def __init__(self, spec: Any, names: list[str], config: Any, *rest: Any, **options: Any):
         super().__init__(spec, names, config, *rest, **options)  # type: ignore[call-arg]
         # Either would change the table or the lengths without a new `build`.
@@ -41,9 +44,13 @@ class WavefillBuilder:
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False,
         **options: Any,
     ) -> Any:  # fmt: skip
+        build = super().build  # type: ignore[misc]
+        stock = partial(build, common_prefix_len, common_attn_metadata, **options)
+        # FlashAttention reads the model's windows in its first build, unless that is a fast one.
+        if not self._has_built:
+            self._has_built = True
+            stock(fast_build=fast_build)
         # A fast build leaves out the schedule that only stock's kernel would read.
-        fast_build = fast_build or only_decodes(common_attn_metadata)
-        stock = super().build  # type: ignore[misc]
-        metadata = stock(common_prefix_len, common_attn_metadata, fast_build=fast_build, **options)
+        metadata = stock(fast_build=fast_build or only_decodes(common_attn_metadata))
         self._steps.begin(common_attn_metadata, metadata)
         return metadata

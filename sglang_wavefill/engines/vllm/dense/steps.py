@@ -62,9 +62,11 @@ class Steps:
         if metadata is not self._metadata or not only_decodes(self._common):
             return None
         shape = impl.kind.layer
-        if shape not in self._steps or self._steps[shape][0] is impl:
-            self._steps[shape] = impl, self._pack(shape, self._common)
-        return self._steps[shape][1]
+        packer, step = self._steps.get(shape, (impl, None))
+        if packer is impl:
+            step = self._pack(shape, self._common)
+            self._steps[shape] = impl, step
+        return step
 
     def _pack(self, shape: DenseLayer, common: Any) -> Step:
         """Launches three small kernels, and never waits for the device."""
