@@ -52,7 +52,7 @@ def test_scratch_belongs_to_an_instance_and_is_bounded():
     first, second = build(), build(nsplit=256)
     assert first.scratch.data_ptr() != second.scratch.data_ptr()
     assert first.counters.data_ptr() != second.counters.data_ptr()
-    assert first.scratch.nbytes == second.scratch.nbytes == 32 << 20
+    assert first.scratch.nbytes == second.scratch.nbytes == 32_640 * 1_032
 
 
 def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():

@@ -29,7 +29,7 @@ def test_a_commands_page_names_every_option(command):
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", ROOT / "patches/README.md", *DOCS.glob("*.md")):
+    for page in (*ROOT.glob("*.md"), ROOT / "patches/README.md", *DOCS.glob("*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
