@@ -1,10 +1,10 @@
 """Reports the flagged servers that would never call our backend factories."""
 
 import sys
-from functools import cache
 from typing import Any
 
 from .flag import is_marked
+from .hooks import hook_once
 from .modes import ON_RAY
 
 RAY_MODULE = "sglang.srt.ray.engine"
@@ -15,19 +15,11 @@ BUILD_BACKENDS = "sglang.srt.model_executor.model_runner.ModelRunner.init_attent
 def watch_for_ray(*_: object) -> None:
     """Called just before a launch. A `RayEngine` needs no `--use-ray`, so arguments cannot tell."""
     if RAY_MODULE in sys.modules:
-        _hook(RAY_LAUNCH, _report_ray, "BEFORE")
+        hook_once(RAY_LAUNCH, _report_ray, "BEFORE")
 
 
 def watch_for_no_backend() -> None:
-    _hook(BUILD_BACKENDS, _report_no_backend, "AFTER")
-
-
-@cache
-def _hook(target: str, hook: Any, when: str) -> None:
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-    HookRegistry.register(target, hook, HookType[when])
-    HookRegistry.apply_hooks()
+    hook_once(BUILD_BACKENDS, _report_no_backend, "AFTER")
 
 
 def _report_ray(_engine_class: type, args: Any, *_: object, **__: object) -> None:

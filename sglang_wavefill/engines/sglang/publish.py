@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any
 
 from sglang.srt.environ import envs
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ...status import KEY, RUST_PREFIX
 from ..board import board, never_fatal
 from ..peers import replica_status, share_with_peers
+from .hooks import hook_once
 
 ANSWER = "sglang.srt.managers.scheduler.Scheduler.get_internal_state"
 
@@ -16,8 +16,7 @@ ANSWER = "sglang.srt.managers.scheduler.Scheduler.get_internal_state"
 @cache
 def publish_status(with_metrics: bool) -> None:
     """Called as a flagged backend is built, which is before the scheduler binds its handlers."""
-    HookRegistry.register(ANSWER, _add_status, HookType.AFTER)
-    HookRegistry.apply_hooks()
+    hook_once(ANSWER, _add_status, "AFTER")
     share_with_peers()
     if with_metrics:
         from ..metrics import Metrics  # prometheus_client picks its mode as it is imported.

@@ -3,13 +3,11 @@
 A server that may switch gets our backend in either role, since SGLang does not build it again.
 """
 
-from functools import cache
 from typing import Any
-
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ...log import logger
 from ..board import board
+from .hooks import hook_once
 from .modes import IDLE
 
 SWITCH = "sglang.srt.managers.scheduler.Scheduler.handle_pd_role_switch"
@@ -17,7 +15,7 @@ SWITCH = "sglang.srt.managers.scheduler.Scheduler.handle_pd_role_switch"
 
 def follow_role(args: Any) -> None:
     if getattr(args, "enable_pd_role_switch", False):
-        _hook_switch()
+        hook_once(SWITCH, _after_switch, "AFTER")
         take_role(args.disaggregation_mode)
 
 
@@ -30,12 +28,6 @@ def take_role(role: str) -> None:
     else:
         return
     logger.info(f"wavefill {status.state}: {status.detail}")
-
-
-@cache
-def _hook_switch() -> None:
-    HookRegistry.register(SWITCH, _after_switch, HookType.AFTER)
-    HookRegistry.apply_hooks()
 
 
 def _after_switch(reply: Any, *_: object) -> None:
