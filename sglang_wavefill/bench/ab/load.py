@@ -38,7 +38,7 @@ async def in_slots(
 
 async def measure(
     client: Client, prompts: Sequence[Prompt], slots: int, tokens: int,
-    describe: Callable[[Failed], str] = str,
+    describe: Callable[[Failed], str],
 ) -> Point:  # fmt: skip
     """A pass in which every request fails is made again, and its failures still count."""
     errors: list[str] = []

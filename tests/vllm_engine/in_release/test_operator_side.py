@@ -162,7 +162,7 @@ def test_tokens_are_counted_with_no_tokenizer(serving):
     assert serving(lambda client: client.generate([7, 8], 3)) == totals
     reply = serving(lambda client: client.stream([7, 8], 3))
     assert reply.meta == totals and [tokens for _, tokens in reply.arrivals] == [1, 2, 3, 3]
-    point = serving(lambda client: measure(client, [[7], ABORT, [8]], 2, 3))
+    point = serving(lambda client: measure(client, [[7], ABORT, [8]], 2, 3, str))
     assert (point.requests, point.errors) == (3, 1)
 
 
