@@ -101,6 +101,18 @@ def test_an_arms_name_stays_text(wavefill, tmp_path):
     assert "<script" not in page and "&lt;script&gt;$_{" in page
 
 
+def test_a_saved_models_name_and_error_stay_text(wavefill, tmp_path):
+    saved = json.loads(FORMAT_1.read_text())
+    for run in saved["runs"]:
+        run["model"] = "<b>model</b>"
+        run["points"][0] |= {"errors": 1, "first_error": "out of <memory>"}
+    (tmp_path / "results.json").write_text(json.dumps(saved))
+    assert wavefill(f"ab --load {tmp_path} --out {tmp_path}").status == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "<b>" not in page and "<memory>" not in page
+    assert "&lt;b&gt;model" in page and "&lt;memory&gt;" in page
+
+
 def test_prompts_are_read_as_people_save_them(tmp_path):
     lines = [
         '\ufeff{"prompt": "a\u2028b", "id": 7}',

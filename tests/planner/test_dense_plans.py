@@ -10,7 +10,6 @@ from sglang_wavefill.planner.dense.layers import DenseLayer
 from sglang_wavefill.planner.dense.plan import MOST_PARTS, cost_of_pins, plan_dense, scratch_bound
 from sglang_wavefill.planner.dense.routing import choose_dense_route
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.grid import SCRATCH_BYTES
 from sglang_wavefill.planner.pins import Pins
 
 H100, LLAMA = GPUS["h100"], DenseLayer(32, 8, 128, 128)
@@ -43,9 +42,8 @@ def test_any_plan_fits_the_card_and_the_scratch(gpu, layer, batch, pins):
     assert 1 <= plan.parts <= MOST_PARTS and plan.tiling.stages >= 2
     assert 1 <= plan.ctas_per_sm <= plan.tiling.footprint(layer).ctas_per_sm(gpu.architecture)
     assert plan.scratch_bytes <= scratch_bound(layer, pins)
-    assert (
-        scratch_bound(layer, pins) <= (2 if pins.nsplit or pins.target_ctas else 1) * SCRATCH_BYTES
-    )
+    pinned = pins.nsplit or pins.target_ctas
+    assert scratch_bound(layer, pins) <= (2 if pinned else 1) * 32_640 * 1_032
     assert plan.tiling == plan_dense(gpu, layer, 1, pins).tiling, "a batch would need a compile"
 
 
