@@ -15,6 +15,7 @@ from ..primitives import LOG2E
 
 # Triton would otherwise compile anew for another alignment, or a count that is a multiple of 16.
 UNSPECIALISED = ["slots", "indptr", "indices", "sinks", "window"]
+FP16_BOOST_BITS = tl.constexpr(15)
 
 
 class Queries(NamedTuple):
@@ -96,4 +97,4 @@ def base2_logits(dots: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor
 @triton.constexpr_function
 def weight_boost(dtype: tl.dtype) -> float:
     """float16 has too little room below 1 for many faint keys, so its weights start at its top."""
-    return 2.0**15 if dtype.is_fp16() else 1.0
+    return 2.0**FP16_BOOST_BITS.value if dtype.is_fp16() else 1.0

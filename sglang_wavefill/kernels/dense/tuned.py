@@ -38,6 +38,7 @@ from .operands import (
 )
 from .ring import allocate, allocate_lists, allocate_request, read_bounds, start_request, start_tile
 from .signature import (
+    FP16_BOOST_BITS,
     UNSPECIALISED,
     base2_logits,
     can_see,
@@ -47,7 +48,6 @@ from .signature import (
     in_scratch,
     queries_of,
     store_statistics,
-    weight_boost,
 )
 
 
@@ -71,7 +71,6 @@ def dense_tuned(
     CACHE: gl.constexpr = first[0].dtype.element_ty
     DTYPE: gl.constexpr = q[0].dtype.element_ty
     OPERAND: gl.constexpr = gl.float16 if CACHE.is_fp8() else DTYPE
-    BOOST: gl.constexpr = weight_boost(OPERAND)
     PARTIAL: gl.constexpr = scratch[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
     V_DIM: gl.constexpr = DIM if MLA else SECOND_DIM
@@ -91,7 +90,7 @@ def dense_tuned(
     part, rows = gl.program_id(1), gl.arange(0, TILE, PER_ROW)
     wait_for_previous_kernel()
 
-    scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
+    scale, v_scale = current_scales(scale, v_scale, live_scales)
     span, first_request, end_request = read_part(table, part)
     begin, end = span[0], span[1]
     if begin >= end:
@@ -118,7 +117,8 @@ def dense_tuned(
         bounds = read_bounds(upcoming)
         start, stop, opens, whole = piece_of(*bounds, span)
         list_end = gl.minimum(bounds[1], span[2]).to(gl.int32)
-        queries, q_scale = load_queries(upcoming[1:], DTYPE, MMA)
+        queries, q_scale = load_queries(upcoming[1:], scores, DTYPE, MMA)
+        head_scale = scale * q_scale
         if request + 1 < end_request:
             start_request(upcoming, sources, request + 1, GROUP, TOKENS, DIM, SECOND_DIM)
         upcoming_lands_at = tile_start + STAGES * TILE
@@ -140,7 +140,7 @@ def dense_tuned(
             live = has_key.index(stage).load(PER_TOKEN)[None, :][:, :, None] != 0
             ahead = tile_start + STAGES * TILE
             next_slots = gl.where(ahead + rows < end, successors.index(stage).load(PER_ROW), -1)
-            scores.store(dots * q_scale)
+            scores.store(dots)
 
             dots = scores.slice(0, 1).load(MMA)
             for i in gl.static_range(1, SLICES):
@@ -149,11 +149,11 @@ def dense_tuned(
             live &= (token >= low) & (token < high)
             if TOKENS > 1 or window is not None:
                 live &= can_see(own.token, token, list_end - tile_start, window, TOKENS)
-            logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
-            new_peak = gl.maximum(peak, gl.max(logits, 1, keep_dims=True))
+            logits = gl.where(live, base2_logits(dots, head_scale, cap), -float("inf"))
+            new_peak = gl.maximum(peak, _reference_logit(logits, OPERAND))
             decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
             peak, mass = new_peak, mass * decay + p
-            weights = as_operand((p * BOOST).to(OPERAND), B).broadcast_to(scores.shape)
+            weights = as_operand(p.to(OPERAND), B).broadcast_to(scores.shape)
             # A weight of zero would not keep out another request's NaN.
             key = axis(TILE, 2, A)
             values = unpack(keep(words, (key >= low) & (key < high)), CACHE)
@@ -191,6 +191,21 @@ def _add_dots(
     for i in gl.static_range(len(keys)):
         dots = mma_v2(keys[i], queries[i], dots)
     return dots
+
+
+@gluon.jit
+def _reference_logit(logits: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
+    """Each head's largest logit, lowered so that its weight is `weight_boost` in place of 1.
+
+    That saves multiplying every weight. Rounding up keeps a huge logit's weight from overflowing.
+    """
+    largest = gl.max(logits, 1, keep_dims=True)
+    if OPERAND.is_fp16():
+        bits = gl.full_like(largest, FP16_BOOST_BITS)
+        largest = gl.inline_asm_elementwise(
+            "sub.rp.f32 $0, $1, $2;", "=r,r,r", [largest, bits], gl.float32, is_pure=True, pack=1
+        )
+    return largest
 
 
 @gluon.jit
