@@ -30,7 +30,8 @@ def dense_layer():
     with mock.patch.object(dense, "check_kind"):
         decoder = dense.DenseDecoder(H100, CPU, [kind], NO_PINS)
     call = random_call(kind, [5], CPU)
-    schedule = dense.Schedule(decoder.plan(kind.layer, 1), call.indptr.new_empty(table_size(1)))
+    plan, table = decoder.plan(kind.layer, 1), call.indptr.new_empty(table_size(1))
+    schedule = dense.Schedule(plan, dense.launch_of(plan, tuned=True), table)
     return call.q, lambda q: decoder.decode(schedule, replace(call, q=q))
 
 

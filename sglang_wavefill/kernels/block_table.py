@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dispatch import Binder, Launcher, bind_afresh
 from .primitives import launch_options, wait_for_previous_kernel
-from .token_table import BLOCK, NO_WINDOW, copying_grid, launch_counting
+from .token_table import BLOCK, NO_WINDOW, copying_grid, counting_launcher
 
 KERNEL_NAMES = ("expand_pages",)
 
@@ -22,15 +23,20 @@ class Paging(NamedTuple):
 
 def launch_page_packing(
     table: Tensor, lengths: Tensor, window: int, paging: Paging, indptr: Tensor, indices: Tensor,
-    *, compile_only: bool = False,
+    *, compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> tuple[object, object]:  # fmt: skip
     """List the slots of the last `window` (or if 0, all) of request `r`'s `lengths[r]` tokens."""
-    counted = launch_counting(None, lengths, window or NO_WINDOW, indptr, 0, compile_only)
-    return counted, expand_pages.run(
-        table, table.stride(0), table.shape[1], lengths, *paging, indptr, indices, len(indices),
-        grid=copying_grid(len(lengths), window or table.shape[1] * paging.page_size),
-        num_warps=8, **launch_options(compile_only),
-    )  # fmt: skip
+    batch, width = lengths.shape[0], table.shape[1]
+    count, expand = binder(_bind, batch, window or width * paging.page_size, compile_only)
+    return count(None, lengths, indptr, batch, window or NO_WINDOW), expand(
+        table, table.stride(0), width, lengths, *paging, indptr, indices, indices.shape[0]
+    )
+
+
+def _bind(batch: int, longest: int, compile_only: bool) -> tuple[Launcher, Launcher]:
+    return counting_launcher(0, compile_only), Launcher(
+        expand_pages, grid=copying_grid(batch, longest), num_warps=8, **launch_options(compile_only)
+    )
 
 
 @triton.jit(

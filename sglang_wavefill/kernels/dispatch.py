@@ -21,6 +21,7 @@ class Launcher:
         self._kernel, self._options = kernel, options
         self._grid = (*options["grid"], 1, 1)[:3]
         self._binary: CompiledKernel | None = None
+        self._launch: Callable[..., None] | None = None
         self._constants: list[Any] = []
 
     def __call__(self, *arguments: Any) -> CompiledKernel:
@@ -28,7 +29,8 @@ class Launcher:
             self._binary = self._kernel.run(*arguments, **self._options)
             self._constants = [self._options[n] for n in self._kernel.arg_names[len(arguments) :]]
         else:
-            self._binary[self._grid](*arguments, *self._constants)
+            self._launch = self._launch or self._binary[self._grid]
+            self._launch(*arguments, *self._constants)
         return self._binary
 
 
@@ -46,11 +48,13 @@ class CachingBinder:
     """Binds once for each run of calls that have the same layout. Its owner tells them apart."""
 
     def __init__(self) -> None:
-        self.expect(None)
-
-    def expect(self, layout: object) -> None:
-        self.layout = layout
+        self.layout: object = None
         self._bound: Any = None
+
+    def expect(self, layout: object) -> "CachingBinder":
+        if layout != self.layout:
+            self.layout, self._bound = layout, None
+        return self
 
     def __call__(self, bind: Callable[..., Bound], *arguments: Any) -> Any:
         self._bound = self._bound or bind(*arguments)

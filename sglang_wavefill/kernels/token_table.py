@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dispatch import Binder, Launcher, bind_afresh
 from .primitives import launch_options, wait_for_previous_kernel
 
 KERNEL_NAMES = ("count_keys", "copy_slots")
@@ -21,6 +22,7 @@ NO_WINDOW = (1 << 31) - 1
 def launch_packing(
     table: Tensor, rows: Tensor, lengths: Tensor, window: int, mapping: Tensor | None,
     indptr: Tensor, indices: Tensor, newest: Tensor, *, drafts: int = 0, compile_only: bool = False,
+    binder: Binder = bind_afresh,
 ) -> tuple[object, object]:  # fmt: skip
     """List the last `window` (or if 0, all) of the slots `table[rows[r], : lengths[r]]`.
 
@@ -30,22 +32,23 @@ def launch_packing(
     `drafts` more slots follow each length. The list then covers each one's window, and `newest`
     gets them all.
     """
-    most = window + max(drafts - 1, 0) if window else NO_WINDOW
-    return launch_counting(rows, lengths, most, indptr, drafts, compile_only), copy_slots.run(
-        table, table.stride(0), rows, lengths, mapping, indptr, indices, len(indices), newest,
-        DRAFTS=drafts, grid=copying_grid(len(rows), window or table.shape[1]), num_warps=8,
+    batch, most = rows.shape[0], window + max(drafts - 1, 0) if window else NO_WINDOW
+    count, copy = binder(_bind, batch, window or table.shape[1], drafts, compile_only)
+    return count(rows, lengths, indptr, batch, most), copy(
+        table, table.stride(0), rows, lengths, mapping, indptr, indices, indices.shape[0], newest
+    )
+
+
+def _bind(batch: int, longest: int, drafts: int, compile_only: bool) -> tuple[Launcher, Launcher]:
+    return counting_launcher(drafts, compile_only), Launcher(
+        copy_slots, DRAFTS=drafts, grid=copying_grid(batch, longest), num_warps=8,
         **launch_options(compile_only),
     )  # fmt: skip
 
 
-def launch_counting(
-    rows: Tensor | None, lengths: Tensor, most: int, indptr: Tensor, drafts: int, compile_only: bool
-) -> object:
-    """Without `rows`, padding is known by its length of 0."""
-    return count_keys.run(
-        rows, lengths, indptr, len(lengths), most,
-        DRAFTS=drafts, grid=(1,), num_warps=8, **launch_options(compile_only),
-    )  # fmt: skip
+def counting_launcher(drafts: int, compile_only: bool) -> Launcher:
+    options = launch_options(compile_only)
+    return Launcher(count_keys, DRAFTS=drafts, grid=(1,), num_warps=8, **options)
 
 
 def copying_grid(batch: int, longest: int) -> tuple[int, int]:
@@ -57,6 +60,7 @@ def count_keys(
     rows: tl.tensor, lengths: tl.tensor, indptr: tl.tensor, batch: tl.tensor, window: tl.tensor,
     DRAFTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Without `rows`, padding is known by its length of 0."""
     wait_for_previous_kernel()
     total = 0
     tl.store(indptr, 0)

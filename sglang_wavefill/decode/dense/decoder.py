@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import Unsupported
 from ...kernels.balanced.schedule import launch_schedule
 from ...kernels.dense.call import DenseCall
-from ...kernels.dense.launch import launch_dense, suits_tuned_kernel
+from ...kernels.dense.launch import DenseLaunch, launch_dense, suits_tuned_kernel
 from ...kernels.dispatch import CachingBinder, layout_of
 from ...planner.dense.layers import DenseLayer
 from ...planner.dense.plan import DensePlan, plan_dense, scratch_bound
@@ -27,6 +27,7 @@ class Schedule:
     """One step's division of the work, for all layers of one shape."""
 
     plan: DensePlan
+    launch: DenseLaunch
     table: Tensor
 
 
@@ -47,6 +48,7 @@ class DenseDecoder:
         self.scratch = torch.empty(size, dtype=torch.uint8, device=device)
         # By window, because full and window layers alternate.
         self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
+        self._schedule_binder = CachingBinder()
 
     @property
     def checked_error(self) -> float:
@@ -56,8 +58,9 @@ class DenseDecoder:
         return plan_dense(self.gpu, layer, batch, self.pins)
 
     def schedule(self, plan: DensePlan, indptr: Tensor, entries: int, table: Tensor) -> Schedule:
-        launch_schedule(indptr, entries, table, cutting_of(plan))
-        return Schedule(plan, table)
+        binder = self._schedule_binder.expect((indptr.dtype, table.data_ptr() % 16))
+        launch_schedule(indptr, entries, table, cutting_of(plan), binder=binder)
+        return Schedule(plan, launch_of(plan, self.tuned), table)
 
     def decode(self, schedule: Schedule, call: DenseCall, out: Tensor | None = None) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
@@ -70,8 +73,7 @@ class DenseDecoder:
         if binder.layout != (layout := (plan, call.layout, layout_of(out, schedule.table))):
             self._require_servable(plan, call, out)
             binder.expect(layout)
-        launch = launch_of(plan, self.tuned)
-        launch_dense(call, out, schedule.table, self.scratch, launch, binder=binder)
+        launch_dense(call, out, schedule.table, self.scratch, schedule.launch, binder=binder)
         return out
 
     def _require_servable(self, plan: DensePlan, call: DenseCall, out: Tensor) -> None:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from ..dispatch import Binder, Launcher, bind_afresh
 from ..primitives import launch_options, wait_for_previous_kernel
 
 # The table has a row for each part: its entries, the requests that they belong to, the first and
@@ -41,17 +42,21 @@ def table_size(batch: int) -> int:
 
 
 def launch_schedule(
-    indptr: Tensor, entries: int, table: Tensor, cutting: Cutting, *, compile_only: bool = False
-) -> CompiledKernel:
+    indptr: Tensor, entries: int, table: Tensor, cutting: Cutting, *, compile_only: bool = False,
+    binder: Binder = bind_afresh,
+) -> CompiledKernel:  # fmt: skip
     """Fill the int32 `table` for the lists that `indptr` marks among so many `entries`."""
-    batch = len(indptr) - 1
-    if len(table) < table_size(batch) or cutting.parts > MOST_PARTS.value:
+    batch = indptr.shape[0] - 1
+    if table.shape[0] < table_size(batch) or cutting.parts > MOST_PARTS.value:
         raise ValueError(f"the table is too small for {cutting.parts} parts of {batch} requests")
-    return cut_into_parts.run(
+    return binder(_bind, compile_only)(
         indptr, table, batch, batch.bit_length(), entries,
         cutting.parts, cutting.least_keys, cutting.change_keys,
-        grid=(1,), num_warps=8, **launch_options(compile_only),
     )  # fmt: skip
+
+
+def _bind(compile_only: bool) -> Launcher:
+    return Launcher(cut_into_parts, grid=(1,), num_warps=8, **launch_options(compile_only))
 
 
 @triton.jit(

@@ -98,7 +98,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                 site = self._site_of(layer)
                 step = self._step[site]
                 # To divide among ranks, a batch may end in a few rows that are no request's.
-                spare = len(q) % site.layer.tokens
+                spare = q.shape[0] % site.layer.tokens
                 call = self._call(q[:-spare] if spare else q, layer, step, **options)
                 if save_kv_cache and k is not None and v is not None:
                     slots = step.lists.newest if site.own_slots else forward_batch.out_cache_loc
@@ -140,7 +140,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         q_rope: Tensor | None = None, k_rope: Tensor | None = None, **others: Any,
     ) -> DenseCall:  # fmt: skip
         require_no_options(others)
-        keys, rows = self._pool.keys(layer), (len(q), layer.tp_q_head_num, -1)
+        keys, rows = self._pool.keys(layer), (q.shape[0], layer.tp_q_head_num, -1)
         scales = self._pool.scales(layer, keys)
         q = q.reshape(rows)
         if not self._pool.mla:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....decode.dense.decoder import DenseDecoder, Schedule
 from ....errors import Unsupported
+from ....kernels.dispatch import CachingBinder
 from ....kernels.token_table import launch_packing
 from ...dense import Room, allocate_room, report_rooms
 from ...report import PlanLog, Shape
@@ -41,6 +42,7 @@ class Steps:
         self._lasting_batch = 0
         self._translates = any(site.own_slots for site in self._sites)
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, dict[Site, Step]]] = {}
+        self._binders = {site: CachingBinder() for site in self._sites}
         self._log = PlanLog(self._sites)
 
     def reserve(self, batch: int) -> None:
@@ -87,9 +89,10 @@ class Steps:
             newest = newest[: batch * site.layer.tokens]
             lists = Lists(room.indptr[: batch + 1], room.indices, newest)
             mapping = self._pool.window_slots if site.own_slots else None
+            binder = self._binders[site].expect((batch, rows.dtype, lengths.dtype))
             launch_packing(
                 self._token_table, rows, lengths, site.layer.window, mapping, *lists,
-                drafts=self.drafts,
+                drafts=self.drafts, binder=binder,
             )  # fmt: skip
             plan = self._decoder.plan(site.layer, batch)
             schedule = self._decoder.schedule(plan, lists.indptr, len(lists.indices), room.table)

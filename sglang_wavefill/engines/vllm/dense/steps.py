@@ -9,6 +9,7 @@ from torch import Tensor
 from ....decode.dense.decoder import DenseDecoder, Schedule
 from ....errors import Unsupported
 from ....kernels.block_table import Paging, launch_page_packing
+from ....kernels.dispatch import CachingBinder
 from ....planner.dense.layers import DenseLayer
 from ...dense import Room, allocate_room, report_rooms
 from ...report import PlanLog, Shape
@@ -41,6 +42,7 @@ class Steps:
         self._decoder, self._log, self._page_size = decoder, log, page_size
         self._context: int = config.model_config.max_model_len
         self._examples = {layer.impl.kind.layer: layer for layer in layers}
+        self._binders = {shape: CachingBinder() for shape in self._examples}
         self._common: Any = None
         self._metadata: Any = object()
         self._steps: dict[DenseLayer, tuple[Any, Step]] = {}
@@ -83,7 +85,8 @@ class Steps:
         table, lengths = common.block_table_tensor, common.seq_lens[:batch]
         if (table.dtype, table.stride(1), lengths.stride(0)) != (torch.int32, 1, 1):
             raise Unsupported("the block table or the lengths are not contiguous int32")
-        launch_page_packing(table, lengths, shape.window, paging, indptr, room.indices)
+        lists, binder = (indptr, room.indices), self._binders[shape].expect((batch, table.shape[1]))
+        launch_page_packing(table, lengths, shape.window, paging, *lists, binder=binder)
         schedule = self._decoder.schedule(plan, indptr, len(room.indices), room.table)
         self._log.note(Shape(batch), shape, plan)
         return Step(indptr, room.indices, paging, schedule)
