@@ -1,11 +1,17 @@
 """Prints how long the host spends in an attention backend's calls, stock's or ours."""
 
+import gc
 import statistics
 import time
 from functools import wraps
 from typing import Any
 
 CALLS_FOR_EACH_LINE = 500
+
+
+def stop_full_collections() -> None:
+    """One stalls SGLang's HTTP process for hundreds of steps. vLLM freezes its own heap."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
 
 
 def time_sglang(_: None, runner: Any, *__: Any, **___: Any) -> None:

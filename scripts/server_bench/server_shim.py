@@ -9,7 +9,8 @@ invert  Make our indexer choose the worst keys, after the start-up check.
 exact   Replace DSA's attention with float64 arithmetic, in CUDA graphs only.
 audit   Run stock's dense decode after ours, outside graphs, and print how far they differ.
 window  Make Triton's decode attend a window's oldest key too, as FlashAttention and we do.
-host    Print the host's median time in the attention backend's calls.
+host    Print the host's median time in the attention backend's calls, and stop full garbage
+        collections.
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
 
 In vLLM it has only `seed`, `break` and `host`.
@@ -27,7 +28,7 @@ import psutil
 import torch
 import triton
 from exact_attention import EXACT
-from host_times import time_sglang, time_vllm
+from host_times import stop_full_collections, time_sglang, time_vllm
 from random_caches import FILLS
 
 DENSE = "sglang_wavefill.engines.sglang.dense"
@@ -69,6 +70,8 @@ def register() -> None:
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
     }
     for name in os.environ.get("BENCH_SHIM", "").split():
+        if name == "host":
+            stop_full_collections()
         for target, when, hook in hooks[name]:
             HookRegistry.register(target, hook, HookType[when])
 
