@@ -41,10 +41,8 @@ def unpack(words: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def load_queries(
-    buffers: gl.tuple, exchange: gl.shared_memory_descriptor, DTYPE: gl.constexpr, MMA: gl.constexpr
-) -> gl.tuple:
-    """Each buffer's parts, and the factor to put on each head's dot products."""
+def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
+    """Each buffer's parts, and the factor to put on their dot products, by slice and head."""
     SLICES: gl.constexpr = MMA.warps_per_cta[0]
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
     queries = ()
@@ -55,26 +53,22 @@ def load_queries(
             parts += ((elements >> 16).to(gl.int16).to(DTYPE, bitcast=True),)
         queries += (parts,)
     if buffers[0].dtype == gl.int32 and DTYPE.is_bf16():
-        return _as_float16(queries, exchange, MMA)
+        queries, factor = _as_float16(queries)
+        return queries, gl.convert_layout(factor, MMA)
     else:
         return queries, 1.0
 
 
 @gluon.jit
-def _as_float16(
-    queries: gl.tuple, exchange: gl.shared_memory_descriptor, MMA: gl.constexpr
-) -> gl.tuple:
-    """bf16 has the wider range, so each head is first scaled by a power of two.
-
-    All slices use the same, so that the main loop can fold it into the softmax's scale.
-    """
+def _as_float16(queries: gl.tuple) -> gl.tuple:
+    """bf16 has the wider range, so each slice of a head is first scaled by a power of two."""
     bound = 0.0
     for i in gl.static_range(len(queries)):
         even, odd = queries[i]
         bound += gl.sum(gl.abs(even.to(gl.float32)) + gl.abs(odd.to(gl.float32)), 1, keep_dims=True)
-    row_scale = _scale_across_slices(gl.convert_layout(bound, MMA), exchange, gl.int16)
+    row_scale = scale_for(bound)
     row_scale = (row_scale.to(gl.int32, bitcast=True) & EXPONENT_BITS).to(gl.float32, bitcast=True)
-    inverse, moved = gl.convert_layout(1 / row_scale, queries[0][0].type.layout), ()
+    inverse, moved = 1 / row_scale, ()
     for i in gl.static_range(len(queries)):
         even, odd = queries[i]
         moved += (((even * inverse).to(gl.float16), (odd * inverse).to(gl.float16)),)
@@ -103,32 +97,23 @@ def as_operand(weights: gl.tensor, B: gl.constexpr) -> gl.tensor:
 def row_scales(
     parts: gl.tuple, exchange: gl.shared_memory_descriptor, PARTIAL: gl.constexpr
 ) -> gl.tensor:
-    """Of each head's partial result."""
-    MMA: gl.constexpr = parts[0].type.layout
-    SHAPE: gl.constexpr = [exchange.shape[0], 16, exchange.shape[2]]
-    sizes = joint_bound(parts[0], parts[1], PARTIAL) if len(parts) == 2 else parts[0]
-    sizes = sizes.reshape([SHAPE[0], sizes.shape[1] // 16, 16, SHAPE[2]])
-    sizes = gl.convert_layout(bound_of(sizes, 1, PARTIAL).reshape(SHAPE), MMA, assert_trivial=True)
-    return _scale_across_slices(sizes, exchange, PARTIAL)
-
-
-@gluon.jit
-def _scale_across_slices(
-    sizes: gl.tensor, exchange: gl.shared_memory_descriptor, HALF: gl.constexpr
-) -> gl.tensor:
-    """The scale of each head that fits `HALF`, given bounds as `[slice, 1 or 16, head]`.
+    """Of each head's partial result.
 
     The slices meet in the scores' buffer, at addresses that the main loop holds already. Those of
     Triton's own reduction would crowd its registers, and slow it by a tenth.
     """
-    MMA: gl.constexpr = sizes.type.layout
+    MMA: gl.constexpr = parts[0].type.layout
     SLICES: gl.constexpr = exchange.shape[0]
+    SHAPE: gl.constexpr = [SLICES, 16, exchange.shape[2]]
+    sizes = joint_bound(parts[0], parts[1], PARTIAL) if len(parts) == 2 else parts[0]
+    sizes = sizes.reshape([SLICES, sizes.shape[1] // 16, 16, SHAPE[2]])
+    sizes = gl.convert_layout(bound_of(sizes, 1, PARTIAL).reshape(SHAPE), MMA, assert_trivial=True)
     exchange = exchange.slice(0, 16, dim=1)
-    exchange.store(sizes.broadcast_to(exchange.shape))
+    exchange.store(sizes)
     sizes = exchange.slice(0, 1).load(MMA)
     for i in gl.static_range(1, SLICES):
-        sizes = joint_bound(sizes, exchange.slice(i, 1).load(MMA), HALF)
-    return scale_for(bound_of(sizes, 1, HALF))
+        sizes = joint_bound(sizes, exchange.slice(i, 1).load(MMA), PARTIAL)
+    return scale_for(bound_of(sizes, 1, PARTIAL))
 
 
 @gluon.jit

@@ -117,8 +117,7 @@ def dense_tuned(
         bounds = read_bounds(upcoming)
         start, stop, opens, whole = piece_of(*bounds, span)
         list_end = gl.minimum(bounds[1], span[2]).to(gl.int32)
-        queries, q_scale = load_queries(upcoming[1:], scores, DTYPE, MMA)
-        head_scale = scale * q_scale
+        queries, q_scale = load_queries(upcoming[1:], DTYPE, MMA)
         if request + 1 < end_request:
             start_request(upcoming, sources, request + 1, GROUP, TOKENS, DIM, SECOND_DIM)
         upcoming_lands_at = tile_start + STAGES * TILE
@@ -140,7 +139,7 @@ def dense_tuned(
             live = has_key.index(stage).load(PER_TOKEN)[None, :][:, :, None] != 0
             ahead = tile_start + STAGES * TILE
             next_slots = gl.where(ahead + rows < end, successors.index(stage).load(PER_ROW), -1)
-            scores.store(dots)
+            scores.store(dots * q_scale)
 
             dots = scores.slice(0, 1).load(MMA)
             for i in gl.static_range(1, SLICES):
@@ -149,7 +148,7 @@ def dense_tuned(
             live &= (token >= low) & (token < high)
             if TOKENS > 1 or window is not None:
                 live &= can_see(own.token, token, list_end - tile_start, window, TOKENS)
-            logits = gl.where(live, base2_logits(dots, head_scale, cap), -float("inf"))
+            logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
             new_peak = gl.maximum(peak, _reference_logit(logits, OPERAND))
             decay, p = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak)
             peak, mass = new_peak, mass * decay + p
