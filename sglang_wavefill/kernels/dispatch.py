@@ -5,6 +5,7 @@ arguments, and Triton's search for the binary that suits them.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import triton
@@ -21,16 +22,24 @@ class Launcher:
         self._kernel, self._options = kernel, options
         self._grid = (*options["grid"], 1, 1)[:3]
         self._binary: CompiledKernel | None = None
-        self._launch: Callable[..., None] | None = None
-        self._constants: list[Any] = []
 
     def __call__(self, *arguments: Any) -> CompiledKernel:
-        if self._binary is None:  # In the interpreter it stays so.
-            self._binary = self._kernel.run(*arguments, **self._options)
+        binary = self._binary
+        if binary is None:
+            return self._dispatch(arguments)
+        # As Inductor launches: without Triton's profiler hooks, which slow every launch.
+        binary.run(
+            *self._grid, self._stream(), binary.function, binary.packed_metadata, None, None, None,
+            *arguments, *self._constants,
+        )  # fmt: skip
+        return binary
+
+    def _dispatch(self, arguments: tuple[Any, ...]) -> CompiledKernel:
+        self._binary = self._kernel.run(*arguments, **self._options)
+        if self._binary is not None:  # The interpreter has none.
+            driver = triton.runtime.driver.active
+            self._stream = partial(driver.get_current_stream, driver.get_current_device())
             self._constants = [self._options[n] for n in self._kernel.arg_names[len(arguments) :]]
-        else:
-            self._launch = self._launch or self._binary[self._grid]
-            self._launch(*arguments, *self._constants)
         return self._binary
 
 
