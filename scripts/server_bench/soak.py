@@ -17,10 +17,10 @@ from typing import Any
 
 from models import DSA
 from options import parse_options
-from server import Server, provenance
+from server import Server, prompts, provenance
 from soak_gauges import read_gauges
 from soak_load import Load
-from soak_traffic import GRAPHS, MOST_RUNNING, Traffic, pool_tokens, warm_up_batches
+from soak_traffic import GRAPHS, MOST_RUNNING, PREFILL_CHUNK, Traffic, pool_tokens, warm_up_batches
 from soak_verdict import gather_evidence, unmet
 
 # Every kind of layer, more than once. Fewer layers make more steps, and so more kinds of batch.
@@ -53,6 +53,8 @@ def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
     began = time.monotonic()
     for batch in warm_up_batches(limit):
         server.generate(batch, 4, return_logprob=True)
+    # A retracted request's answer is scored again as it resumes, in chunks of up to this size.
+    server.generate(prompts(1, PREFILL_CHUNK + 1), 4, return_logprob=True, logprob_start_len=0)
     asyncio.run(warm_up.play(waves, one_round))
     readings.append(read_gauges(server))
     warm = time.monotonic()
