@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sglang_wavefill.decode.dense import check
-from sglang_wavefill.kernels.balanced.merge import COARSE, FINE
+from sglang_wavefill.kernels.balanced.merge import COARSE, FINE, MEDIUM
 from sglang_wavefill.kernels.balanced.schedule import (
     COLUMNS,
     MOST_PARTS,
@@ -143,7 +143,7 @@ def test_page_packing_stays_within_the_table_and_the_lists():
     assert guarded.tolist() == [10, 11, -1, -1, -1, -1, 14, -2, -2]
 
 
-@pytest.mark.parametrize("grain", [FINE, COARSE])
+@pytest.mark.parametrize("grain", [FINE, MEDIUM, COARSE])
 def test_the_start_up_check_reaches_every_level_of_the_merge(grain):
     levels = set()
     for parts in check._GPU_PARTS:

@@ -54,6 +54,8 @@ class Grain:
 
 
 FINE = Grain(512, 4, 72)
+# For DSA and FP8 MLA from 16 heads, where FINE's many CTAs slow some batches by up to a tenth.
+MEDIUM = Grain(1_024, 4, 128)
 # For the wide kernel's large results, which would otherwise take several waves of CTAs.
 COARSE = Grain(2_048, 2, 168)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import COARSE, FINE, merge_launcher
+from ..balanced.merge import COARSE, FINE, MEDIUM, merge_launcher
 from ..dispatch import Binder, Launcher, bind_afresh
 from ..partials import partials_in
 from ..primitives import INTERPRETED, launch_options, strided
@@ -83,7 +83,8 @@ def _bind(
         grid=(kv_heads * math.ceil(heads // kv_heads * call.tokens / block_h), launch.parts),
         num_stages=1, **tiling, **launch_options(compile_only),
     )  # fmt: skip
-    grain = COARSE if launch.wide else FINE
+    fp8_mla = call.q_rope is not None and call.first.element_size() == 1
+    grain = COARSE if launch.wide else MEDIUM if fp8_mla and heads >= 16 else FINE
     merge = merge_launcher(out, launch.parts, call.tokens, grain, compile_only=compile_only)
     partials = partials_in(scratch, 2 * launch.parts * call.tokens, out)
     return attend, merge, partials, slots, call.batch

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from ..balanced.merge import merge_launcher
+from ..balanced.merge import FINE, MEDIUM, merge_launcher
 from ..balanced.schedule import MOST_PARTS
 from ..dispatch import Binder, Launcher, bind_afresh
 from ..partials import STATISTICS_BYTES, partials_in
@@ -180,7 +180,8 @@ def _bind(
     if launch.one_launch or not rows:
         merge = None
     elif launch.parts:
-        merge = merge_launcher(out, launch.parts, compile_only=compile_only)
+        grain = MEDIUM if layout != "v4" and heads >= 16 else FINE
+        merge = merge_launcher(out, launch.parts, grain=grain, compile_only=compile_only)
     else:
         chunk = launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads)
         merge = Launcher(merge_sparse, CHUNK=chunk, grid=(requests, heads), **options)
