@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -14,6 +15,8 @@ from sglang_wavefill.decode.indexer import scorer, synthetic
 from sglang_wavefill.decode.sparse import decoder as sparse
 from sglang_wavefill.decode.sparse.synthetic import ListShape, random_problem
 from sglang_wavefill.kernels.balanced.schedule import table_size
+from sglang_wavefill.kernels.dispatch import CachingBinder
+from sglang_wavefill.kernels.token_table import launch_packing
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.indexer import Indexer
 from sglang_wavefill.planner.pins import NO_PINS, Pins
@@ -33,6 +36,24 @@ def dense_layer():
     plan, table = decoder.plan(kind.layer, 1), call.indptr.new_empty(table_size(1))
     schedule = dense.Schedule(plan, dense.launch_of(plan, tuned=True), table)
     return call.q, lambda q: decoder.decode(schedule, replace(call, q=q))
+
+
+def dispatches_of_eager_steps():
+    """Two whole steps, whose lists differ in length as they do outside graphs."""
+    kind, binder = gqa(32, 8), CachingBinder()
+    with mock.patch.object(dense, "check_kind"):
+        decoder = dense.DenseDecoder(H100, CPU, [kind], NO_PINS)
+    call = random_call(kind, [5], CPU)
+    ints = call.indptr.new_zeros
+
+    def step(q, keys):
+        lists, rows = (call.indptr, ints(keys)), ints(1)
+        launch_packing(ints(2, 8), rows, rows, 0, None, *lists, ints(1), binder=binder.expect(1))
+        plan = decoder.plan(kind.layer, 1)
+        schedule = decoder.schedule(plan, call.indptr, keys, ints(table_size(1)))
+        decoder.decode(schedule, replace(call, q=q, indices=lists[1]))
+
+    return [observe(call.q, partial(step, keys=keys))["dispatched"] for keys in (5, 6)]
 
 
 def sparse_layer():
@@ -77,7 +98,7 @@ def observe(q, layer):
 
 def main():
     triton.runtime.driver.set_active(AbsentGpu(90))
-    report = {}
+    report = {"eager_steps": dispatches_of_eager_steps()}
     for make in (dense_layer, sparse_layer, indexer_layer):
         q, layer = make()
         spread = q.new_zeros(*q.shape[:2], 2 * q.shape[2])[..., : q.shape[2]]

@@ -20,7 +20,9 @@ from tests.helpers import DEVICE, overlay, run_python
 def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(triton):
     done = run_python("-m", "tests.direct_launches", path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
-    for name, (first, repeat, spread) in json.loads(done.stdout).items():
+    report = json.loads(done.stdout)
+    assert [*map(len, report.pop("eager_steps"))] == [5, 0]
+    for name, (first, repeat, spread) in report.items():
         assert len(first["dispatched"]) == len(first["launched"]) > 0, name
         assert not repeat["dispatched"] and repeat["launched"] == first["launched"], name
         assert spread["dispatched"] == first["dispatched"], name

@@ -48,10 +48,13 @@ class DenseCall:
 
     @property
     def layout(self) -> tuple[object, ...]:
-        """Calls that have the same pass the same checks, and run the same binaries."""
-        tensors = self.q, self.q_rope, self.first, self.second, self.indptr, self.indices
+        """Calls that have the same pass the same checks, and run the same binaries.
+
+        It leaves out the length of `indices`, which outside graphs grows at every step.
+        """
+        tensors = self.q, self.q_rope, self.first, self.second, self.indptr
         layouts = layout_of(*tensors, self.sinks, *self.live_scales or ())
-        return layouts, self.cap, self.tokens, self.window
+        return layouts, self.indices.dtype, self.cap, self.tokens, self.window
 
     def requests(self, start: int, stop: int) -> "DenseCall":
         rows = slice(start * self.tokens, stop * self.tokens)
