@@ -39,6 +39,8 @@ _PATH_NAME = re.compile(
 _ADDRESS_NAME = re.compile(r"(.* )?(url|host|addr)")
 # After any other option, a word like `A1=b` is that option's value.
 _BEFORE_VARIABLES = ("", "--", "-e", "--env", "-i")
+# A key may begin with dashes, and so look like the next option.
+_KEY_OPTION = re.compile(r"--(.*[-_])?(key|token|secret|password)")
 _HOLD_WORDS = ("--arm", "--baseline", "-c", FLAGS_VARIABLE)
 
 
@@ -51,7 +53,9 @@ def redacted(words: Sequence[str]) -> list[str]:
     for index, word in enumerate(words):
         name, option = "model" if index == model_index else option, ""
         may_assign = name in _BEFORE_VARIABLES
-        if match := _OPTION.fullmatch(word) or (may_assign and _ASSIGNMENT.fullmatch(word)):
+        if _KEY_OPTION.fullmatch(name):
+            kept.append(HIDDEN)
+        elif match := _OPTION.fullmatch(word) or (may_assign and _ASSIGNMENT.fullmatch(word)):
             name, value = match.groups()
             if value is None:
                 option = name

@@ -41,6 +41,12 @@ def test_a_key_is_hidden_wherever_it_stands(command, key):
     assert key.rstrip("=")[-7:] not in shown
 
 
+@pytest.mark.parametrize("key", ["--hunter2", "-Hu2", "-hunter2", "--hunter=2"])
+def test_a_key_that_looks_like_an_option_is_hidden(key):
+    shown = redacted(["--api-key", key, "--port", "8000", f"--hf-token={key}"])
+    assert shown == ["--api-key", "REDACTED", "--port", "8000", "--hf-token=REDACTED"]
+
+
 @pytest.mark.parametrize(
     "command",
     [
