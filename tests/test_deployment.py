@@ -81,6 +81,13 @@ def test_a_rollback_starts_however_many_starts_have_failed(start):
     assert all(start(WAVEFILL_FLAGS=FLAG) for _ in range(5)) and start(WAVEFILL_FLAGS="")
 
 
+@pytest.mark.parametrize("file", ["sglang.service", "sglang.service.d/wavefill.conf"])
+def test_a_missing_env_file_refuses_the_start(file):
+    text = (ROOT / "configs" / file).read_text()
+    needed = re.findall(r"^EnvironmentFile=(.*)", text, re.MULTILINE)
+    assert needed and needed == re.findall(r"^AssertPathExists=(.*)", text, re.MULTILINE)
+
+
 def test_systemd_verifies_the_unit_and_its_drop_in(installed):
     def complaints():
         done = run("systemd-analyze", "verify", installed / "sglang.service")
