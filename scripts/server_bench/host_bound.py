@@ -33,6 +33,7 @@ from server import free_port, prompts
 
 from sglang_wavefill.bench.ab.arms import parse_arm
 from sglang_wavefill.serving.client import Client, RequestFailed, open_session
+from sglang_wavefill.serving.protocol import ServerInfo
 
 ARMS = ("stock", "wavefill", "stock", "wavefill")
 TURN_S = 0.1
@@ -59,6 +60,11 @@ class Start:
         for reply in await asyncio.gather(*(self.client.stream(each, tokens) for each in inputs)):
             events = pairwise([(0.0, 0), *reply.arrivals])
             self.arrivals += [(at, total - before) for (_, before), (at, total) in events]
+
+    async def prove_arm(self) -> ServerInfo:
+        info = await self.client.server_info()
+        parse_arm(self.arm).prove(info, decoded=True)
+        return info
 
     def tokens_between(self, began: float, ended: float) -> int:
         return sum(tokens for at, tokens in self.arrivals if began <= at < ended)
@@ -100,6 +106,7 @@ async def warm_up(start: Start, inputs: list[list[int]], args: argparse.Namespac
         await asyncio.sleep(0.5)
     for level in args.concurrency * WARM_UP_WAVES:
         await start.wave(inputs[:level], args.tokens // 4)
+    await start.prove_arm()
 
 
 async def take_turns(
@@ -182,8 +189,7 @@ async def compare(args: argparse.Namespace) -> dict[str, Any]:
             }
             for start in starts:
                 start.signal(signal.SIGCONT)
-                info = await start.client.server_info()
-                parse_arm(start.arm).prove(info, decoded=True)
+                info = await start.prove_arm()
     return {
         "gpu": info.ranks[0].gpu,
         "versions": {info.engine: info.version},
@@ -204,7 +210,7 @@ def main() -> None:
     add("--turns", type=Path, help="a lock file, for runs that share the GPU")
     add("--work", type=Path, required=True, help="a folder for logs")
     add("--save", type=Path, required=True)
-    add("command", nargs="+", help="stock's, without a port")
+    add("command", nargs="+", help="stock's, with no port or backend, sized so that four fit")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     # Servers have sessions of their own, so they would outlive a script that `timeout` ends.

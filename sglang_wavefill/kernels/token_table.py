@@ -32,7 +32,8 @@ def launch_packing(
     `drafts` more slots follow each length. The list then covers each one's window, and `newest`
     gets them all.
     """
-    batch, most = rows.shape[0], window + max(drafts - 1, 0) if window else NO_WINDOW
+    batch = rows.shape[0]
+    most = window + max(drafts - 1, 0) if window else NO_WINDOW
     count, copy = binder(_bind, batch, window or table.shape[1], drafts, compile_only)
     return count(rows, lengths, indptr, batch, most), copy(
         table, table.stride(0), rows, lengths, mapping, indptr, indices, indices.shape[0], newest

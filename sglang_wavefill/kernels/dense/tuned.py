@@ -194,7 +194,7 @@ def _add_dots(
 
 @gluon.jit
 def _reference_logit(logits: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
-    """Each head's largest logit, lowered so that its weight is `weight_boost` in place of 1.
+    """Each head's largest logit, lowered so that in fp16 its weight is 2¹⁵ in place of 1.
 
     That saves multiplying every weight. Rounding up keeps a huge logit's weight from overflowing.
     """

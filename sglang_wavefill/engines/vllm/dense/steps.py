@@ -83,7 +83,7 @@ class Steps:
             room = self._allocate(shape, batch, None if bounds is None else int(bounds.sum()))
         indptr, plan = room.indptr[: batch + 1], self._decoder.plan(shape, batch)
         table, lengths = common.block_table_tensor, common.seq_lens[:batch]
-        if (table.dtype, table.stride(1), lengths.stride(0)) != (torch.int32, 1, 1):
+        if {(each.dtype, each.stride(-1)) for each in (table, lengths)} != {(torch.int32, 1)}:
             raise Unsupported("the block table or the lengths are not contiguous int32")
         lists, binder = (indptr, room.indices), self._binders[shape].expect((batch, table.shape[1]))
         launch_page_packing(table, lengths, shape.window, paging, *lists, binder=binder)
