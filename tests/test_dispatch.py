@@ -16,7 +16,7 @@ from tests.helpers import DEVICE, overlay, run_python
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("triton", ["triton-3.6", "triton-newest"])
+@pytest.mark.parametrize("triton", ["triton-3.6", "triton-3.8", "triton-newest"])
 def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(triton):
     done = run_python("-m", "tests.direct_launches", path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
