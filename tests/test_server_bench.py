@@ -46,7 +46,7 @@ def start(monkeypatch, options):
 
         launched = {}
         monkeypatch.setattr(subprocess, "Popen", launch)
-        monkeypatch.setattr(server.signal, "signal", lambda *_: None)
+        monkeypatch.setattr("signal.signal", lambda *_: None)
         kind = VllmServer if "vllm" in words else server.Server
         arm = kind(options(words), "arm", ours=ours, batches=[4], tokens=4_096, **shape)
         return arm, SimpleNamespace(**launched)

@@ -68,7 +68,7 @@ def run_soak(monkeypatch, tmp_path):
         monkeypatch.setattr(sys, "argv", command.split())
         return soak.main(), json.loads(saved.read_text())
 
-    monkeypatch.setattr(server.signal, "signal", lambda *_: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     hurried = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(0.01))
     monkeypatch.setattr(server, "time", hurried)
     monkeypatch.setattr(soak, "provenance", lambda _: {"format_version": 1})

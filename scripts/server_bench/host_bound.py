@@ -9,7 +9,6 @@ Drift then reaches all alike, and the two starts of an arm show how much starts 
 
 import argparse
 import asyncio
-import fcntl
 import json
 import math
 import os
@@ -17,17 +16,16 @@ import random
 import signal
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from aiohttp import ClientSession
+from processes import exit_on_sigterm, kill_group, sharing_gpu, start_group
 from scipy import stats
 from server import free_port, prompts
 
@@ -84,15 +82,12 @@ def started(arm: str, command: list[str], log: Path, session: ClientSession) -> 
     port = free_port()
     command = [*command, "--port", str(port)]
     command += ["--attention-backend", "wavefill"] if arm == "wavefill" else []
-    with log.open("w") as out:
-        process = subprocess.Popen(command, stdout=out, stderr=out, start_new_session=True)
-    start = Start(arm, process, log, Client(session, f"http://127.0.0.1:{port}"))
+    log.write_text("")
+    process = start_group(command, log)
     try:
-        yield start
+        yield Start(arm, process, log, Client(session, f"http://127.0.0.1:{port}"))
     finally:
-        with suppress(ProcessLookupError):
-            start.signal(signal.SIGKILL)
-        process.wait()
+        kill_group(process)
 
 
 async def warm_up(start: Start, inputs: list[list[int]], args: argparse.Namespace) -> None:
@@ -171,8 +166,7 @@ def summarise(rates: dict[int, list[list[float]]]) -> dict[str, Any]:
 async def compare(args: argparse.Namespace) -> dict[str, Any]:
     inputs = prompts(max(args.concurrency), args.prompt_tokens)
     async with open_session(args.timeout) as session:
-        with args.turns.open("a") if args.turns else TemporaryFile() as turns, ExitStack() as stack:
-            fcntl.flock(turns, fcntl.LOCK_SH)  # Runs load together, and each is then timed alone.
+        with sharing_gpu(args.turns) as wait_for_gpu, ExitStack() as stack:
             starts = [
                 stack.enter_context(started(arm, args.command, args.work / f"{i}.log", session))
                 for i, arm in enumerate(ARMS)
@@ -181,7 +175,7 @@ async def compare(args: argparse.Namespace) -> dict[str, Any]:
             await asyncio.wait_for(warm_ups, args.timeout)
             for start in starts:
                 start.signal(signal.SIGSTOP)
-            fcntl.flock(turns, fcntl.LOCK_EX)
+            wait_for_gpu()
             seconds = args.seconds / len(args.concurrency)
             rates = {
                 level: await take_turns(starts, inputs[:level], args.tokens, seconds)
@@ -213,8 +207,7 @@ def main() -> None:
     add("command", nargs="+", help="stock's, with no port or backend, sized so that four fit")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
-    # Servers have sessions of their own, so they would outlive a script that `timeout` ends.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_sigterm()
 
     record = asyncio.run(compare(args))
     load = {name: getattr(args, name) for name in ("command", "prompt_tokens", "tokens", "seconds")}

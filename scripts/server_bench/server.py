@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import random
-import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from typing import Any, ClassVar, TypeVar
 from dummy_model import DRAFT, write_model
 from flags import DRAFT_TOKENS, server_flags
 from models import DSA, EAGLE, Config
+from processes import exit_on_sigterm, kill_group, start_group
 
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TAIL_LINES, TAIL_WIDTH = 40, 300
@@ -76,20 +76,14 @@ class Server:
         if args.speculate and accept_drafts:
             environment["SGLANG_SIMULATE_ACC_LEN"] = str(DRAFT_TOKENS)
             environment["SGLANG_SIMULATE_ACC_TOKEN_MODE"] = "real-draft-token"
-        # Servers have sessions of their own, so they would outlive a script that `timeout` ends.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        exit_on_sigterm()
         self.started = time.monotonic()
         self.log.write_text("")
         self.processes: list[subprocess.Popen[bytes]] = []
         self._start(command, environment)
 
     def _start(self, command: list[str], environment: dict[str, str]) -> None:
-        with self.log.open("a") as log:
-            self.processes.append(
-                subprocess.Popen(
-                    command, env=environment, stdout=log, stderr=log, start_new_session=True
-                )
-            )
+        self.processes.append(start_group(command, self.log, environment))
 
     def _command(
         self, args: argparse.Namespace, config: Config, batch: int, tokens: int,
@@ -111,9 +105,7 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         for process in self.processes:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_group(process)
 
     def lines(self, containing: str) -> list[str]:
         lines = self.log.read_text(errors="replace").splitlines()

@@ -1,6 +1,5 @@
 """Decode tokens/s of stock and wavefill servers, taking turns on one GPU."""
 
-import fcntl
 import json
 import random
 import re
@@ -8,11 +7,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
-from tempfile import TemporaryFile
 from typing import Any
 
 from models import DENSE
 from options import parse_options
+from processes import sharing_gpu
 from server import Server, on_each, prompts, provenance
 from step_profile import profile_step
 
@@ -79,14 +78,13 @@ def main() -> None:
     shape = {"batches": batches, "tokens": context + NEW_TOKENS, "layers": args.layers}
     # With SGLang's own dummy weights, every key ties in the top-k and drafts are all alike.
     shape["shim"] = "seed" if args.context or args.speculate or args.skip_prefill else ""
-    with args.turns.open("a") if args.turns else TemporaryFile() as turns, ExitStack() as stack:
-        fcntl.flock(turns, fcntl.LOCK_SH)  # Runs load together, and each is then timed alone.
+    with sharing_gpu(args.turns) as wait_for_gpu, ExitStack() as stack:
         servers = {
             arm: stack.enter_context(Server(args, arm, ours=arm != stock, **shape))
             for arm in (stock, "wavefill")
         }
         on_each(lambda server: server.wait_until_ready(), servers)
-        fcntl.flock(turns, fcntl.LOCK_EX)
+        wait_for_gpu()
         rows = [row for name, each in sets.items() for row in compare(servers, name, *each)]
         print(f"geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}x")
 
