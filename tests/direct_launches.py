@@ -28,29 +28,29 @@ from .kernels.compile_variants import AbsentGpu
 H100, CPU = GPUS["h100"], torch.device("cpu")
 
 
-def dense_layer():
+def dense_decoder():
     kind = gqa(32, 8)
     with mock.patch.object(dense, "check_kind"):
         decoder = dense.DenseDecoder(H100, CPU, [kind], NO_PINS)
-    call = random_call(kind, [5], CPU)
-    plan, table = decoder.plan(kind.layer, 1), call.indptr.new_empty(table_size(1))
+    return decoder, decoder.plan(kind.layer, 1), random_call(kind, [5], CPU)
+
+
+def dense_layer():
+    decoder, plan, call = dense_decoder()
+    table = call.indptr.new_empty(table_size(1))
     schedule = dense.Schedule(plan, dense.launch_of(plan, tuned=True), table)
     return call.q, lambda q: decoder.decode(schedule, replace(call, q=q))
 
 
 def dispatches_of_eager_steps():
     """Two whole steps, whose lists differ in length as they do outside graphs."""
-    kind, binder = gqa(32, 8), CachingBinder()
-    with mock.patch.object(dense, "check_kind"):
-        decoder = dense.DenseDecoder(H100, CPU, [kind], NO_PINS)
-    call = random_call(kind, [5], CPU)
-    ints = call.indptr.new_zeros
+    decoder, plan, call = dense_decoder()
+    binder, ints = CachingBinder(), call.indptr.new_zeros
 
     def step(q, keys):
-        lists, rows = (call.indptr, ints(keys)), ints(1)
+        lists, rows, table = (call.indptr, ints(keys)), ints(1), ints(table_size(1))
         launch_packing(ints(2, 8), rows, rows, 0, None, *lists, ints(1), binder=binder.expect(1))
-        plan = decoder.plan(kind.layer, 1)
-        schedule = decoder.schedule(plan, call.indptr, keys, ints(table_size(1)))
+        schedule = decoder.schedule(decoder.plan(plan.layer, 1), call.indptr, keys, table)
         decoder.decode(schedule, replace(call, q=q, indices=lists[1]))
 
     return [observe(call.q, partial(step, keys=keys))["dispatched"] for keys in (5, 6)]
