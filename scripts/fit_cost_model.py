@@ -1,6 +1,6 @@
 """Fits the planner's constants to saved `wavefill bench --sweep` results from an H100.
 
-Prints values for `planner/variants.py` and `planner/cost.py`. Needs SciPy. A fit is for one layout.
+Prints values for `config.py` and `cost.py` in `ops/sparse`. Needs SciPy. A fit is for one layout.
 DSA's keep the rates that V4's gave.
 """
 
@@ -14,10 +14,9 @@ from pathlib import Path
 from scipy.optimize import least_squares
 
 from sglang_wavefill.bench.sparse.results import SparseRow, Trial, load_sparse_results
-from sglang_wavefill.planner.cost import RATES, Rates, price
+from sglang_wavefill.ops.sparse.config import EVERY_VARIANT, Grid, Pace, Variant
+from sglang_wavefill.ops.sparse.cost import RATES, Rates, price
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.grid import Grid
-from sglang_wavefill.planner.variants import EVERY_VARIANT, Pace, Variant
 
 # Launches far slower than their row's best are never chosen, and need only be priced roughly.
 CONTENDER_RANGE, OUTSIDER_WEIGHT = 1.25, 0.2

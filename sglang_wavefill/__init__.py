@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .decode.dense.functions import gqa_decode, mla_decode
-    from .decode.indexer.function import indexer_logits
-    from .decode.sparse.function import sparse_decode
-    from .kernels.sparse.cache import SparseCache
-    from .planner.occupancy import waves
+    from sglang_wavefill.ops.dense.api import gqa_decode, mla_decode
+    from sglang_wavefill.ops.indexer.api import indexer_logits
+    from sglang_wavefill.ops.sparse.api import sparse_decode
+    from sglang_wavefill.ops.sparse.cache import SparseCache
+    from sglang_wavefill.planner.waves import waves
 
 __version__ = "0.1.0"
 __all__ = ["SparseCache", "gqa_decode", "indexer_logits", "mla_decode", "sparse_decode", "waves"]
 
 _HOMES = {
-    "SparseCache": ".kernels.sparse.cache",
-    "gqa_decode": ".decode.dense.functions",
-    "indexer_logits": ".decode.indexer.function",
-    "mla_decode": ".decode.dense.functions",
-    "sparse_decode": ".decode.sparse.function",
-    "waves": ".planner.occupancy",
+    "SparseCache": ".ops.sparse.cache",
+    "gqa_decode": ".ops.dense.api",
+    "indexer_logits": ".ops.indexer.api",
+    "mla_decode": ".ops.dense.api",
+    "sparse_decode": ".ops.sparse.api",
+    "waves": ".planner.waves",
 }
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from .cli.main import main
+from sglang_wavefill.cli.main import main
 
 sys.exit(main())

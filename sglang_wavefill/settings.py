@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasGenerator, BeforeValidator, DirectoryPath, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS, WARP_KEYS
+from sglang_wavefill.ops.sparse.config import BLOCK_HS, MAX_NSPLIT
+from sglang_wavefill.planner.overrides import Pins
+
 from .errors import BadInput
-from .planner.grid import MAX_NSPLIT
-from .planner.indexer import KEY_BLOCKS, WARP_COUNTS, WARP_KEYS
-from .planner.pins import Pins
-from .planner.variants import BLOCK_HS
 
 PREFIX = "SGLANG_WAVEFILL_"
 MAX_COUNT = 65_536

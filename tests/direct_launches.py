@@ -9,17 +9,18 @@ import torch
 import triton
 from triton.compiler import CompiledKernel
 
-from sglang_wavefill.decode.dense import decoder as dense
-from sglang_wavefill.decode.dense.synthetic import random_call
-from sglang_wavefill.decode.indexer import scorer, synthetic
-from sglang_wavefill.decode.sparse import decoder as sparse
-from sglang_wavefill.decode.sparse.synthetic import ListShape, random_problem
-from sglang_wavefill.kernels.balanced.schedule import table_size
-from sglang_wavefill.kernels.dispatch import CachingBinder
-from sglang_wavefill.kernels.token_table import launch_packing
+from sglang_wavefill.ops.common.dispatch import CachingBinder
+from sglang_wavefill.ops.common.kv_indices import launch_packing
+from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.dense import api as dense
+from sglang_wavefill.ops.dense.reference import random_call
+from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer import reference as synthetic
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse import api as sparse
+from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer
-from sglang_wavefill.planner.pins import NO_PINS, Pins
+from sglang_wavefill.planner.overrides import NO_PINS, Pins
 
 from .dense.helpers import gqa
 from .helpers import c4

@@ -10,22 +10,20 @@ import pytest
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.decode import verdict
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.poison import POISON
-from sglang_wavefill.decode.sparse.decoder import SparseDecoder
-from sglang_wavefill.decode.sparse.launches import launch_of
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
-from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
-from sglang_wavefill.kernels.primitives import INTERPRETED
-from sglang_wavefill.kernels.sparse import dsa_layout, v4_layout
-from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
+from sglang_wavefill.ops.common import selftest as verdict
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.selftest import POISON, TOLERANCE, relative_error
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.sparse import dsa_layout, v4_layout
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.config import VARIANTS, Cut, variants_for
+from sglang_wavefill.ops.sparse.launch import launch_balance, launch_of, launch_sparse, scratch_for
+from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
+from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, Layer
 from sglang_wavefill.planner.devices import SM90, SM120
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import DSA_RATIO, TOKEN_BYTES, Layer
-from sglang_wavefill.planner.pins import Pins
-from sglang_wavefill.planner.tables.entries import Entry
-from sglang_wavefill.planner.variants import VARIANTS, variants_for
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.plan import DSA_RATIO
+from sglang_wavefill.tables.format import Entry
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"

@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode import verdict
-from sglang_wavefill.decode.sparse import check
-from sglang_wavefill.decode.sparse.decoder import SparseDecoder
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common import selftest as verdict
+from sglang_wavefill.ops.sparse import selftest as check
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.plan import plan_sparse
+from sglang_wavefill.ops.sparse.reference import SM_SCALE
+from sglang_wavefill.ops.sparse.spec import Layer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import Layer
-from sglang_wavefill.planner.pins import Pins
-from sglang_wavefill.planner.plan import plan_sparse
+from sglang_wavefill.planner.overrides import Pins
 from tests.helpers import (
     DEVICE,
     DSA_LAYOUTS,

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from sglang_wavefill.serving.launch import read_launch
+from sglang_wavefill.deploy.command import read_launch
 from tests.ab.servers import STAND_IN, free_port
 from tests.helpers import ROOT, overlay
 
@@ -144,9 +144,7 @@ def test_ready_means_generating_with_the_backend_asked_for(tmp_path, flags, faul
 
 @pytest.mark.parametrize(("card", "heads"), [("h100", 8), ("rtx-pro-6000", 16)])
 def test_a_recipe_passes_its_check_and_gives_ab_valid_options(tmp_path, card, heads):
-    parse = (
-        "import sys; from sglang_wavefill.cli import main; from sglang_wavefill.cli.ab import setup"
-    )
+    parse = "import sys; from sglang_wavefill.cli import main; from sglang_wavefill.ab import setup"
     parse += "; a = main.build_parser().parse_args(); a.words = []; setup.empty_results(a)"
     parse += "; print('port', setup.served_by(a.command).port)"
     program(

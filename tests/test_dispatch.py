@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode.dense.decoder import DenseDecoder
-from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.kernels.balanced.schedule import table_size
-from sglang_wavefill.planner.pins import NO_PINS
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.planner.overrides import NO_PINS
 from tests.dense.helpers import assert_right, call_of, gqa
 from tests.helpers import DEVICE, overlay, run_python
 

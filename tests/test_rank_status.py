@@ -4,17 +4,17 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
-from sglang_wavefill.engines import board
+from sglang_wavefill.engines.common import status as board
+from sglang_wavefill.engines.sglang.http import SglangInfo
+from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.plan import plan_sparse
-from sglang_wavefill.serving.sglang.protocol import SglangInfo
 from tests.ab.servers import free_port
 from tests.helpers import c4, run_python
 
 RANK = """
 import sys, torch.distributed as dist
-from sglang_wavefill.engines import peers
-from sglang_wavefill.engines.board import board
+from sglang_wavefill.engines.common import peers
+from sglang_wavefill.engines.common.status import board
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[2]}", rank=rank, world_size=3)
 if rank != 2:  # Its node lacks the plugin.

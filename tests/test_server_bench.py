@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
-from sglang_wavefill.kernels.dense.call import DenseCall
-from sglang_wavefill.kernels.sparse.cache import SparseCache
+from sglang_wavefill.ops.dense.params import DenseCall
+from sglang_wavefill.ops.sparse.cache import SparseCache
+from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from tests.helpers import ROOT, assert_matches
 
 

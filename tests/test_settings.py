@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.overrides import Pins
 from sglang_wavefill.settings import PREFIX, Settings, load_settings
 from tests.helpers import ROOT
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_wavefill.serving.client import open_session
+from sglang_wavefill.deploy.client import open_session
 from tests.helpers import ROOT, overlay, run_python
 
 SCRIPTS = ROOT / "scripts/server_bench"

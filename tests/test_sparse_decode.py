@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.decode.sparse import function
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.sparse import api as function
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from tests.helpers import assert_matches, problem_of, run_python
 
 
@@ -129,7 +129,7 @@ def test_a_bad_argument_is_named(name, changes):
 def test_cpu_tensors_need_the_interpreter():
     code = (
         "from sglang_wavefill import sparse_decode\n"
-        "from sglang_wavefill.decode.sparse.synthetic import *\n"
+        "from sglang_wavefill.ops.sparse.reference import *\n"
         "p = random_problem(2, [ListShape(4, 8, [3])], 'cpu')\n"
         "sparse_decode(p.q, p.caches, sm_scale=1.0)"
     )

@@ -10,7 +10,7 @@ import sys
 from options import parse_options
 from server import Server, prompts, provenance
 
-from sglang_wavefill.decode.verdict import TOLERANCE
+from sglang_wavefill.ops.common.selftest import TOLERANCE
 
 LENGTHS = (1, 5, 120, 127, 128, 129, 700, 2_304)
 LAYERS, NEW_TOKENS, GRAPHED = 4, 16, 2

@@ -26,7 +26,7 @@ def on_bf16_rows(stock: Any, backend: Any, **operands: Any) -> Tensor:
 
 
 def _attend(q: Tensor, slots: Tensor, live: Tensor, operands: dict[str, Any]) -> Tensor:
-    from sglang_wavefill.kernels.sparse.dsa_layout import read_tokens
+    from sglang_wavefill.ops.sparse.dsa_layout import read_tokens
 
     print("shim: exact layer", flush=True)
     rows = operands["kv_cache"].flatten(1).view(torch.uint8)

@@ -29,9 +29,9 @@ from processes import exit_on_sigterm, kill_group, sharing_gpu, start_group
 from scipy import stats
 from server import free_port, prompts
 
-from sglang_wavefill.bench.ab.arms import parse_arm
-from sglang_wavefill.serving.client import Client, RequestFailed, open_session
-from sglang_wavefill.serving.protocol import ServerInfo
+from sglang_wavefill.ab.arms import parse_arm
+from sglang_wavefill.deploy.client import Client, RequestFailed, open_session
+from sglang_wavefill.engines.common.http import ServerInfo
 
 ARMS = ("stock", "wavefill", "stock", "wavefill")
 TURN_S = 0.1

@@ -31,7 +31,7 @@ from exact_attention import EXACT
 from host_times import stop_full_collections, time_sglang, time_vllm
 from random_caches import FILLS
 
-DENSE = "sglang_wavefill.engines.sglang.dense"
+DENSE = "sglang_wavefill.engines.sglang.backends.dense"
 DSA_BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 TRITON_BACKEND = "sglang.srt.layers.attention.triton_backend.TritonAttnBackend"
 RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
@@ -58,13 +58,13 @@ def register() -> None:
             # The fake transfer takes requests with no prefill host, then fails to format one.
             ("sglang.srt.disaggregation.decode._bootstrap_addr", "REPLACE", lambda _: ""),
         ],
-        "audit": [(f"{DENSE}.backend.WavefillDecode.forward_decode", "AROUND", audit)],
+        "audit": [(f"{DENSE}.WavefillDecode.forward_decode", "AROUND", audit)],
         "exact": [(f"{DSA_BACKEND}.{name}", "AROUND", hook) for name, hook in EXACT.items()],
         "break": [
-            ("sglang_wavefill.decode.sparse.decoder.SparseDecoder.decode", "BEFORE", skip_keys),
-            ("sglang_wavefill.decode.dense.decoder.DenseDecoder.decode", "BEFORE", misread_keys),
+            ("sglang_wavefill.ops.sparse.api.SparseDecoder.decode", "BEFORE", skip_keys),
+            ("sglang_wavefill.ops.dense.api.DenseDecoder.decode", "BEFORE", misread_keys),
         ],
-        "invert": [("sglang_wavefill.decode.indexer.scorer.Scorer.logits", "AFTER", invert)],
+        "invert": [("sglang_wavefill.ops.indexer.api.Scorer.logits", "AFTER", invert)],
         "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
         "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
@@ -90,8 +90,8 @@ def register_in_vllm() -> None:
     if "seed" in wanted:
         DummyModelLoader.load_weights = load_seeded
     if "break" in wanted:
-        from sglang_wavefill.decode.dense.decoder import DenseDecoder
-        from sglang_wavefill.decode.sparse.decoder import SparseDecoder
+        from sglang_wavefill.ops.dense.api import DenseDecoder
+        from sglang_wavefill.ops.sparse.api import SparseDecoder
 
         SparseDecoder.decode = before(SparseDecoder.decode, skip_keys)
         DenseDecoder.decode = before(DenseDecoder.decode, misread_keys)
@@ -183,7 +183,7 @@ def audit(
     ours: Any, backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *a: Any, **o: Any
 ) -> Any:
     """Stock stores the new token again, so a token that we had put elsewhere would show too."""
-    from sglang_wavefill.decode.verdict import relative_error
+    from sglang_wavefill.ops.common.selftest import relative_error
 
     result = ours(backend, q, k, v, layer, batch, *a, **o)
     if len(q) > backend._steps._lasting_batch:

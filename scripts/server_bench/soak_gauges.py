@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from server import HTTP, Server, prompts
 
-from sglang_wavefill.serving.sglang.protocol import SglangInfo
+from sglang_wavefill.engines.sglang.http import SglangInfo
 
 MIB = 1 << 20
 # DeepGEMM, TileLang and SGLang's own JIT have no listener, but leave a folder for each kernel.

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, PositiveFloat, SerializerFunctionWrapHandler, model_serializer
 
-from ..errors import BadInput
-from ..json_files import read_record
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.json_files import read_record
 
 OURS = "wavefill"
 READ_FLOOR = "read_floor"

@@ -12,9 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import Failed, Unsupported
-from ..serving.sglang.arguments import DEFAULT_PORT
-from . import ab, plan
+from sglang_wavefill.cli.plan import command as plan
+from sglang_wavefill.engines.sglang.args import DEFAULT_PORT
+from sglang_wavefill.errors import Failed, Unsupported
+
+from . import ab
 
 BRIEF_BENCH = "--tp 4 --layer c4,c128 --batch 1,8,32,64,96,128,136,256"
 OFFLINE_PLAN = "--gpu rtx-pro-6000 --model deepseek-v4-flash --tp 4 --batch 1,48,64,80,96"
@@ -85,9 +87,9 @@ def _show(name: str, command: ModuleType, options: str) -> None:
 
 def _interpret() -> None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined, just below.
-    from ..decode.sparse.function import sparse_decode
-    from ..decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
-    from ..decode.verdict import TOLERANCE, relative_error
+    from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
+    from sglang_wavefill.ops.sparse.api import sparse_decode
+    from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 
     print("\nA C4 layer at 16 heads, in Triton's interpreter: requests of 640, 46 and 0 keys.")
     lists = [ListShape(256, 128, (128, 37, 0)), ListShape(64, 512, (512, 9, 0))]

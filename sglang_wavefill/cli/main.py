@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from ..errors import BadInput, Failed, Unsupported
-from ..serving.secrets import redacted
-from . import ab, bench, check, demo, plan, tune
+from sglang_wavefill import __version__
+from sglang_wavefill.cli.bench import command as bench
+from sglang_wavefill.cli.plan import command as plan
+from sglang_wavefill.deploy.secrets import redacted
+from sglang_wavefill.errors import BadInput, Failed, Unsupported
+
+from . import ab, check, demo, tune
 
 COMMANDS = {"plan": plan, "check": check, "bench": bench, "tune": tune, "ab": ab, "demo": demo}
 

@@ -1,16 +1,22 @@
-"""Options that several commands share, and the types that parse them."""
+"""Options that several commands share, the types that parse them, and the layers they choose."""
 
 import argparse
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from ..errors import BadInput
-from ..planner.layers import MAX_CONTEXT, MAX_TOKENS
-from ..planner.models import PRESETS
-from ..serving.secrets import redacted_url
-from ..settings import MAX_COUNT
+from sglang_wavefill.deploy.secrets import redacted_url
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.models.checkpoint import PRESETS
+from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
+from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, Layer
+from sglang_wavefill.planner.devices import Architecture
+from sglang_wavefill.planner.plan import MAX_CONTEXT, MAX_TOKENS
+from sglang_wavefill.settings import MAX_COUNT
 
 MAX_LIST_ITEMS = 1_024
 CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -120,3 +126,44 @@ def require_outputs(chart: Path | None, *others: Path | None) -> None:
             raise BadInput(f"{path} must be a file in a folder that exists")
     if chart and chart.suffix.lower() not in CHART_FORMATS:
         raise BadInput(f"--chart {chart} must end in one of {', '.join(CHART_FORMATS)}")
+
+
+INDEXER = Indexer.kind
+SPARSE_KINDS = (*LAYER_KINDS.values(), "dsa", INDEXER)
+KINDS = (*SPARSE_KINDS, "full", "window")
+AnyLayer = TypeVar("AnyLayer", Layer, DenseLayer)
+
+
+def dense_layers(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseLayer]:
+    return _chosen(args, args.layer, model.layers(tp, wants_fp8(args), args.draft_tokens))
+
+
+def sparse_layers(
+    args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
+) -> list[Layer]:
+    """Those of attention, so none for `--layer indexer` alone."""
+    if isinstance(model, DsaModel):
+        layers = model.layers(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
+    else:
+        refuse(args, "is for dense models and DSA", "--kv-cache-dtype")
+        layers = model.layers(tp, args.context_limit)
+    if args.layer == [INDEXER]:
+        return []
+    return _chosen(args, [kind for kind in args.layer or () if kind != INDEXER], layers)
+
+
+def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[Indexer]:
+    """It must be asked for, since programs that read our output expect attention alone."""
+    return [model.indexer(args.draft_tokens)] if INDEXER in (args.layer or ()) else []
+
+
+def context_limit(args: argparse.Namespace, model: SparseModel) -> int:
+    return args.context_limit or model.max_position_embeddings
+
+
+def _chosen(
+    args: argparse.Namespace, kinds: Sequence[str] | None, layers: Sequence[AnyLayer]
+) -> list[AnyLayer]:
+    if kept := [layer for layer in layers if not kinds or layer.kind in kinds]:
+        return kept
+    raise BadInput(f"--layer: {args.model} has no {' or '.join(kinds or ())} layers")

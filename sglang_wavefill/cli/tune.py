@@ -9,25 +9,41 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import BadInput
-from ..planner.dense.models import DenseModel
-from ..planner.devices import SM90
-from ..planner.grid import MOST_BALANCED_BATCH
-from ..planner.indexer import Indexer
-from ..planner.layers import TYPICAL, Layer
-from ..planner.models import SparseModel, V4Model, load_model
-from ..planner.tables.entries import Entry, IndexerEntry
-from ..planner.tables.table import add_entry, empty_table, file_name, read_table
-from ..serving.sglang.ranks import GRAPH_BATCHES, SPECULATIVE_BATCHES
-from ..settings import Settings, load_settings
-from .bench import indexer, sparse
-from .bench.common import memory_for, require_gpu
-from .layers import SPARSE_KINDS, chosen_indexers, context_limit, sparse_layers
-from .options import add_model_arguments, count, list_of, one_of
-from .table import say
+from sglang_wavefill.cli.bench import indexer, sparse
+from sglang_wavefill.cli.bench.common import memory_for, require_gpu
+from sglang_wavefill.engines.sglang.args import GRAPH_BATCHES, SPECULATIVE_BATCHES
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.models.checkpoint import load_model
+from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.sparse import SparseModel, V4Model
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.config import MOST_BALANCED_BATCH
+from sglang_wavefill.ops.sparse.spec import TYPICAL, Layer
+from sglang_wavefill.planner.devices import SM90
+from sglang_wavefill.printing import say
+from sglang_wavefill.settings import Settings, load_settings
+from sglang_wavefill.tables.format import (
+    Entry,
+    IndexerEntry,
+    add_entry,
+    empty_table,
+    file_name,
+    read_table,
+)
+
+from .options import (
+    SPARSE_KINDS,
+    add_model_arguments,
+    chosen_indexers,
+    context_limit,
+    count,
+    list_of,
+    one_of,
+    sparse_layers,
+)
 
 if TYPE_CHECKING:
-    from ..bench.contest import Contest
+    from sglang_wavefill.bench.runner import Contest
 
 FOLDER = Path("wavefill-tuned")
 PINS = ("nsplit", "target_ctas", "block_h", "indexer_block", "indexer_warps")
@@ -116,8 +132,7 @@ def _of_attention(
     args: argparse.Namespace, model: SparseModel, settings: Settings
 ) -> Iterator[Races]:
     """A verified token is planned as a request, so a verify's entries are decode's."""
-    from ..bench.sparse.measure import SparseBench
-    from ..bench.sparse.tuner import tune_sparse
+    from sglang_wavefill.bench.sparse.measure import SparseBench, tune_sparse
 
     bench = SparseBench(settings, ())
     sm = bench.gpu.architecture
@@ -132,8 +147,7 @@ def _of_attention(
 def _of_indexer(
     args: argparse.Namespace, model: SparseModel, settings: Settings
 ) -> Iterator[Races]:
-    from ..bench.indexer.measure import IndexerBench
-    from ..bench.indexer.tuner import tune_indexer
+    from sglang_wavefill.bench.indexer.measure import IndexerBench, tune_indexer
 
     for each in chosen_indexers(args, model):
         bench = IndexerBench(settings, ())

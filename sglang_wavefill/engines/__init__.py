@@ -1,7 +1,1 @@
-"""Thin adapters from serving engines to `decode`."""
-
-from ..log import one_line
-
-
-def missing_hook(engine: str, error: Exception) -> str:
-    return f"this {engine} lacks a hook that wavefill needs ({one_line(error)})"
+"""One folder for each serving engine, with all that we know of it."""

@@ -1,1 +1,1 @@
-"""Plain arithmetic, with no torch: devices, residency, waves, cost, routing and plans."""
+"""Arithmetic that every operation shares, with no torch: devices, waves, overrides and routes."""

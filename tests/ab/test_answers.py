@@ -5,10 +5,9 @@ import random
 
 import pytest
 
-from sglang_wavefill.bench.ab.answer_verdict import judge_answers
-from sglang_wavefill.bench.ab.answers import NEW_TOKENS, TOP_TOKENS, agreement
-from sglang_wavefill.bench.ab.results import Run
-from sglang_wavefill.serving.protocol import Step
+from sglang_wavefill.ab.logprobs import NEW_TOKENS, TOP_TOKENS, agreement, judge_answers
+from sglang_wavefill.ab.results import Run
+from sglang_wavefill.engines.common.http import Step
 
 # These give a little over the gaps of SmolLM2-135M: 0.035 from itself, 0.057 between kernels.
 OWN_ROUNDING, OTHER_ROUNDING = 0.045, 0.075

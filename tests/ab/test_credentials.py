@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from sglang_wavefill.serving.secrets import redacted
+from sglang_wavefill.deploy.secrets import redacted
 from tests.helpers import ROOT
 
 from .servers import stand_in

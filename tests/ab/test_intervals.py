@@ -8,13 +8,12 @@ from contextlib import contextmanager
 import pytest
 from scipy import stats
 
-from sglang_wavefill.bench.ab.arms import choose_arms
-from sglang_wavefill.bench.ab.experiment import Experiment
-from sglang_wavefill.bench.ab.hosts import RunningServers, Urls
-from sglang_wavefill.bench.ab.intervals import compare
-from sglang_wavefill.bench.ab.results import Agreement, Point, Results, Run, Workload
-from sglang_wavefill.bench.ab.summary import speed_failures, summarise
-from sglang_wavefill.serving.client import open_session
+from sglang_wavefill.ab.arms import choose_arms
+from sglang_wavefill.ab.experiment import Experiment
+from sglang_wavefill.ab.results import Agreement, Point, Results, Run, Workload
+from sglang_wavefill.ab.servers import RunningServers, Urls
+from sglang_wavefill.ab.summary import compare, speed_failures, summarise
+from sglang_wavefill.deploy.client import open_session
 
 from .servers import stand_in
 

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from sglang_wavefill.cli.ab.setup import served_by
+from sglang_wavefill.ab.setup import served_by
 
 from .servers import STAND_IN, stand_in
 

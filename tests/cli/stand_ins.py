@@ -9,16 +9,16 @@ from types import SimpleNamespace
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.bench import contest
-from sglang_wavefill.bench.rivals import OPS
+from sglang_wavefill.bench import runner as contest
+from sglang_wavefill.bench.runner import OPS
 from sglang_wavefill.cli import tune
 from sglang_wavefill.cli.bench import common
-from sglang_wavefill.decode.dense import decoder as dense_decoder
-from sglang_wavefill.decode.indexer import scorer
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.kernels.indexer.call import IndexerCall
-from sglang_wavefill.kernels.indexer.reference import indexer_reference
-from sglang_wavefill.kernels.sparse.reference import sparse_decode_reference
+from sglang_wavefill.ops.dense import api as dense_decoder
+from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer.params import IndexerCall
+from sglang_wavefill.ops.indexer.reference import indexer_reference
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse.reference import sparse_decode_reference
 from tests.helpers import DEVICE
 
 

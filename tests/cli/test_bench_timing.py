@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from sglang_wavefill.bench.indexer import measure
-from sglang_wavefill.bench.indexer.workload import top_k_gap
-from sglang_wavefill.bench.sparse import rivals
-from sglang_wavefill.decode.dense.decoder import DenseDecoder
-from sglang_wavefill.decode.indexer import scorer
-from sglang_wavefill.planner.indexer import Tiling
+from sglang_wavefill.bench.indexer.measure import top_k_gap
+from sglang_wavefill.bench.sparse import baselines as rivals
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer.config import Tiling
 
 from .stand_ins import new_track
 

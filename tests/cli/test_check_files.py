@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from sglang_wavefill.serving.launch import read_launch
+from sglang_wavefill.deploy.command import read_launch
 
 SERVE = "python -m sglang.launch_server --attention-backend wavefill --model llama-3-8b"
 # Each sets TARGET_CTAS to 256 and STRICT, and nothing else of ours.

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from sglang_wavefill.cli.check import sparse
-from sglang_wavefill.cli.check.sglang import sparse as sglang_sparse
-from sglang_wavefill.engines.sglang.sparse import indexers
-from sglang_wavefill.planner.routing import Route
+from sglang_wavefill.engines.common import predict as sparse
+from sglang_wavefill.engines.sglang import predict as sglang_sparse
+from sglang_wavefill.engines.sglang import support as indexers
+from sglang_wavefill.planner.plan import Route
 
 from .test_check import V4, check  # noqa: F401
 

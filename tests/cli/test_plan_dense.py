@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sglang_wavefill.planner.dense.models import DENSE_MODELS
+from sglang_wavefill.models.dense import DENSE_MODELS
 
 HEADS = {"num_attention_heads": 32, "hidden_size": 4_096}
 # What each family's published config says, and the kinds of layer that it means.

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.bench.sparse import rivals
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.tables.table import read_table
+from sglang_wavefill.bench.sparse import baselines as rivals
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.reference import SM_SCALE
+from sglang_wavefill.tables.format import read_table
 from tests.helpers import run_python
 
 from .stand_ins import use_stopwatch

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from sglang_wavefill.bench.indexer import measure
-from sglang_wavefill.bench.sparse import tuner
-from sglang_wavefill.decode.indexer import scorer
-from sglang_wavefill.planner.indexer import Tiling
-from sglang_wavefill.planner.tables.table import read_table
+from sglang_wavefill.bench.sparse import measure as tuner
+from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer.config import Tiling
+from sglang_wavefill.tables.format import read_table
 
 from .stand_ins import new_track
 

@@ -8,13 +8,11 @@ from itertools import product
 import torch
 import triton
 
-from sglang_wavefill.decode.dense.kind import cutting_of, launch_of
-from sglang_wavefill.decode.dense.synthetic import random_call
-from sglang_wavefill.kernels.balanced.schedule import launch_schedule, table_size
-from sglang_wavefill.kernels.block_table import Paging, launch_page_packing
-from sglang_wavefill.kernels.dense.launch import launch_dense
-from sglang_wavefill.kernels.token_table import launch_packing
-from sglang_wavefill.planner.dense.plan import plan_dense
+from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
+from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
+from sglang_wavefill.ops.dense.launch import cutting_of, launch_dense, launch_of
+from sglang_wavefill.ops.dense.plan import plan_dense
+from sglang_wavefill.ops.dense.reference import random_call
 from sglang_wavefill.planner.devices import GPUS
 from tests.kernels.compile_variants import AbsentGpu, describe
 

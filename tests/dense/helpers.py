@@ -5,16 +5,13 @@ import pytest
 import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
-from sglang_wavefill.decode.dense.arguments import FP8S, layer_of
-from sglang_wavefill.decode.dense.check import run_poisoned
-from sglang_wavefill.decode.dense.kind import Kind
-from sglang_wavefill.decode.dense.synthetic import joined, moved, random_call
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.kernels.dense.call import DenseCall, latent_and_rope
-from sglang_wavefill.kernels.dense.reference import dense_decode_reference
-from sglang_wavefill.planner.dense.layers import DenseLayer
-from sglang_wavefill.planner.dense.plan import plan_dense
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.dense.params import FP8S, DenseCall, Kind, latent_and_rope, layer_of
+from sglang_wavefill.ops.dense.plan import plan_dense
+from sglang_wavefill.ops.dense.reference import dense_decode_reference, joined, moved, random_call
+from sglang_wavefill.ops.dense.selftest import run_poisoned
+from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.planner.overrides import Pins
 from tests.helpers import DEVICE, assert_matches, ints, on_gpu
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, *FP8S

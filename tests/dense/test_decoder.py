@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode import verdict
-from sglang_wavefill.decode.dense import check
-from sglang_wavefill.decode.dense.decoder import DenseDecoder
-from sglang_wavefill.decode.device import describe_gpu
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.kernels.balanced.schedule import table_size
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.ops.common import selftest as verdict
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.dense import selftest as check
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.planner.overrides import Pins
 from tests.helpers import DEVICE, KERNELS, ints, on_gpu, with_kernel
 
 from .helpers import KINDS, assert_right, call_of, drafting, each_kind, gqa
@@ -73,7 +73,7 @@ def test_the_check_catches(fault, monkeypatch):
 
 
 def test_the_check_catches_a_merge_that_does_nothing(monkeypatch):
-    launcher = "sglang_wavefill.kernels.dense.launch.merge_launcher"
+    launcher = "sglang_wavefill.ops.dense.launch.merge_launcher"
     monkeypatch.setattr(launcher, lambda *_, **__: lambda *_: None)
     with pytest.raises(Unsupported, match="failed the start-up check"):
         build(KIND)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
-from sglang_wavefill.decode.dense import functions
+from sglang_wavefill.ops.dense import api as functions
 from tests.helpers import DEVICE, assert_matches, ints
 
 from .helpers import BF16, E4M3, FP16

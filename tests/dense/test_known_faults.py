@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode.dense.synthetic import with_caches
-from sglang_wavefill.kernels.dense.call import latent_and_rope
+from sglang_wavefill.ops.dense.params import latent_and_rope
+from sglang_wavefill.ops.dense.reference import with_caches
 from tests.helpers import DEVICE, KERNELS, ints, on_gpu
 
 from .helpers import (

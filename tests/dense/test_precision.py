@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.decode.dense.synthetic import with_caches
-from sglang_wavefill.kernels.dense.reference import dense_decode_reference
-from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.dense.reference import dense_decode_reference, with_caches
 from tests.helpers import KERNELS, assert_splitting_costs_little, on_gpu
 
 from .helpers import (

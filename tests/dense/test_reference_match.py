@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.kernels.dense.reference import dense_decode_reference
+from sglang_wavefill.ops.dense.reference import dense_decode_reference
 from tests.helpers import KERNELS
 
 from .helpers import E4M3, E5M2, FAMILIES, FP16, assert_right, call_of, gqa, mla, solve, usual

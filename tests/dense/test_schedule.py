@@ -7,18 +7,17 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from sglang_wavefill.decode.dense import check
-from sglang_wavefill.kernels.balanced.merge import COARSE, FINE, MEDIUM
-from sglang_wavefill.kernels.balanced.schedule import (
+from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
+from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM
+from sglang_wavefill.ops.common.scheduler import (
     COLUMNS,
     MOST_PARTS,
     Cutting,
     launch_schedule,
     table_size,
 )
-from sglang_wavefill.kernels.block_table import Paging, launch_page_packing
-from sglang_wavefill.kernels.token_table import launch_packing
-from sglang_wavefill.planner.dense import plan
+from sglang_wavefill.ops.dense import plan
+from sglang_wavefill.ops.dense import selftest as check
 from tests.helpers import DEVICE, ints
 
 

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
-from sglang_wavefill.decode.dense.check import check_packing
-from sglang_wavefill.decode.dense.synthetic import joined
-from sglang_wavefill.kernels.dense.call import DenseCall, latent_and_rope
-from sglang_wavefill.kernels.dense.reference import dense_decode_reference
-from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.dense.params import DenseCall, latent_and_rope
+from sglang_wavefill.ops.dense.reference import dense_decode_reference, joined
+from sglang_wavefill.ops.dense.selftest import check_packing
 from tests.helpers import DEVICE, KERNELS, assert_matches, ints, on_gpu
 
 from .helpers import (

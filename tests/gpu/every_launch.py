@@ -2,7 +2,7 @@
 
 import sys
 
-from sglang_wavefill.decode.sparse.synthetic import ListShape, random_problem
+from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
 from tests.helpers import CUTS, assert_matches, solve
 
 from .locks import compile_each_kernel_once

@@ -7,7 +7,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sglang_wavefill.kernels.fragments import barrier
+from sglang_wavefill.ops.common.gluon_utils import barrier
 
 
 @gluon.jit

@@ -6,11 +6,11 @@ import torch
 
 from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.bench.indexer.results import load_indexer_results
+from sglang_wavefill.bench.sparse.baselines import RIVALS
 from sglang_wavefill.bench.sparse.results import load_sparse_results
-from sglang_wavefill.bench.sparse.rivals import RIVALS
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.cli.main import main
-from sglang_wavefill.planner.tables.table import read_table
+from sglang_wavefill.tables.format import read_table
 from tests.helpers import run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timing]

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.decode.dense.decoder import DenseDecoder
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.kernels.balanced.schedule import table_size
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.planner.overrides import Pins
 from tests.dense.helpers import (
     FP8_KINDS,
     KINDS,

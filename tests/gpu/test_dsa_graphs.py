@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.sparse.decoder import SparseDecoder
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
-from sglang_wavefill.planner.layers import dsa_layer
-from sglang_wavefill.planner.pins import NO_PINS
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.reference import SM_SCALE
+from sglang_wavefill.ops.sparse.spec import dsa_layer
+from sglang_wavefill.planner.overrides import NO_PINS
 from tests.helpers import assert_matches, each_cut, ints
 from tests.kernels.test_dsa import each_layout, problem_of
 

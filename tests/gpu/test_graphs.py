@@ -8,8 +8,8 @@ import torch
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, Problem
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
 from tests.helpers import (
     CUTS,
     DSA_LAYOUTS,

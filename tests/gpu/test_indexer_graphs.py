@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.indexer.check import run_poisoned
-from sglang_wavefill.decode.indexer.launches import launch_of
-from sglang_wavefill.decode.indexer.scorer import Scorer
-from sglang_wavefill.decode.verdict import TOLERANCE
-from sglang_wavefill.kernels.indexer.reference import indexer_reference
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.selftest import TOLERANCE
+from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.indexer.launch import launch_of
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.indexer.reference import indexer_reference
+from sglang_wavefill.ops.indexer.selftest import run_poisoned
+from sglang_wavefill.ops.indexer.spec import Indexer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer
-from sglang_wavefill.planner.indexer_plan import plan_indexer
-from sglang_wavefill.planner.pins import NO_PINS
+from sglang_wavefill.planner.overrides import NO_PINS
 from tests.helpers import DEVICE, ints
 from tests.indexer.test_logits import assert_right, call_of
 

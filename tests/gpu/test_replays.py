@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
-from sglang_wavefill.kernels.sparse.launch import launch_balance, launch_sparse, scratch_for
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.launch import launch_balance, launch_sparse, scratch_for
+from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from tests.helpers import SPARSE_KERNELS, assert_matches, ints, launch_for, problem_of
 
 from .helpers import capture

@@ -13,7 +13,7 @@ from tests.helpers import CUTS, ROOT, SPARSE_KERNELS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-TUNED = "sglang_wavefill/kernels/sparse/tuned"
+TUNED = "sglang_wavefill/ops/sparse/kernels"
 # One attending thread hands a stage back for all, after their barrier. racecheck does not follow
 # that, so it also watches a build in which each thread does. That build is 2% slower.
 EACH_THREAD_HANDS_BACK = {
@@ -96,7 +96,7 @@ def test_racecheck_finds_nothing_in_the_ring_when_it_can_follow_the_handover(tmp
         shutil.copytree(ROOT / package, tmp_path / package)
     for file in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / file, tmp_path)
-    ring = tmp_path / TUNED / "ring.py"
+    ring = tmp_path / TUNED / "pipeline.py"
     for old, new in EACH_THREAD_HANDS_BACK.items():
         assert old in ring.read_text()
         ring.write_text(ring.read_text().replace(old, new))

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 import triton
 
-from sglang_wavefill.decode.indexer.launches import launch_of
-from sglang_wavefill.decode.indexer.synthetic import random_call
-from sglang_wavefill.kernels.indexer.launch import launch_indexer
+from sglang_wavefill.ops.indexer.config import candidate_tilings, footprint
+from sglang_wavefill.ops.indexer.launch import launch_indexer, launch_of
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.indexer.reference import random_call
+from sglang_wavefill.ops.indexer.spec import Indexer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, footprint
-from sglang_wavefill.planner.indexer_plan import plan_indexer
 from tests.kernels.compile_variants import AbsentGpu, describe
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sglang_wavefill.planner.devices import ARCHITECTURES
-from sglang_wavefill.planner.occupancy import Footprint
+from sglang_wavefill.planner.waves import Footprint
 from tests.helpers import overlay, run_python
 from tests.kernels.test_compilation import MOST_SHARED_BYTES, TRITONS
 

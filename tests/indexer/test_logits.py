@@ -9,16 +9,15 @@ import torch
 
 from sglang_wavefill import indexer_logits
 from sglang_wavefill.bench.indexer.results import TIE
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.indexer.check import comparable, run_poisoned
-from sglang_wavefill.decode.indexer.launches import launch_of
-from sglang_wavefill.decode.indexer.synthetic import random_call
-from sglang_wavefill.kernels.indexer.reference import indexer_reference
-from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.indexer.launch import launch_of
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.indexer.reference import indexer_reference, random_call
+from sglang_wavefill.ops.indexer.selftest import comparable, run_poisoned
+from sglang_wavefill.ops.indexer.spec import Indexer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer
-from sglang_wavefill.planner.indexer_plan import plan_indexer
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.overrides import Pins
 from tests.helpers import DEVICE, assert_matches, ints
 
 

@@ -10,18 +10,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_wavefill.decode.sparse.launches import launch_of
-from sglang_wavefill.decode.sparse.synthetic import ListShape, random_problem
-from sglang_wavefill.kernels.sparse.launch import (
+from sglang_wavefill.ops.sparse.config import VARIANTS, Cut, variants_for
+from sglang_wavefill.ops.sparse.launch import (
     MERGE_CHUNKS,
     launch_balance,
+    launch_of,
     launch_sparse,
     scratch_for,
 )
+from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
+from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES
 from sglang_wavefill.planner.devices import ARCHITECTURES
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import TOKEN_BYTES
-from sglang_wavefill.planner.variants import VARIANTS, variants_for
 
 
 class AbsentGpu:

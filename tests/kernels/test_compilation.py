@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from sglang_wavefill.ops.sparse.config import variants_for
+from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES
 from sglang_wavefill.planner.devices import ARCHITECTURES
-from sglang_wavefill.planner.layers import TOKEN_BYTES
-from sglang_wavefill.planner.occupancy import Footprint
-from sglang_wavefill.planner.variants import variants_for
+from sglang_wavefill.planner.waves import Footprint
 from tests.helpers import overlay, run_python
 
 pytestmark = pytest.mark.host_only

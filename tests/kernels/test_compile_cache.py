@@ -5,31 +5,34 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_wavefill.decode import compile_cache
-from sglang_wavefill.decode.dense.decoder import DenseDecoder
-from sglang_wavefill.decode.device import describe_gpu
-from sglang_wavefill.decode.indexer.scorer import Scorer
-from sglang_wavefill.planner.indexer import Indexer
-from sglang_wavefill.planner.pins import NO_PINS
+from sglang_wavefill.ops.common import compile_cache
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.planner.overrides import NO_PINS
 from tests.dense.helpers import gqa
 from tests.helpers import DEVICE, run_python, sparse_decoder
 
 START = """
 import triton
-from sglang_wavefill.decode.compile_cache import discard_damaged_entries
+from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer
-from sglang_wavefill.planner.indexer_plan import plan_indexer
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.dense.launch import KERNEL_NAMES as DENSE
+from sglang_wavefill.ops.indexer.launch import KERNEL_NAMES as INDEXER
+from sglang_wavefill.ops.sparse.launch import KERNEL_NAMES as SPARSE
 from tests.dense import compile_variants as dense
 from tests.dense.helpers import drafting, gqa
 from tests.indexer import compile_variants as indexer
 from tests.kernels import compile_variants as sparse
 
 triton.runtime.driver.set_active(sparse.AbsentGpu(90))
-discard_damaged_entries()
+discard_damaged_entries(DENSE + INDEXER + SPARSE)
 gpu = GPUS["h100"]
 print([len(kernel.asm["cubin"]) for kernel in {}])
-discard_damaged_entries.__wrapped__()
+discard_damaged_entries.__wrapped__(DENSE + INDEXER + SPARSE)
 """
 SPARSE = "sparse.compile_only('mma8')"
 OTHERS = """[

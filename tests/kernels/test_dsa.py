@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from sglang_wavefill import SparseCache, sparse_decode
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE, ListShape, random_problem
-from sglang_wavefill.kernels.primitives import INTERPRETED
-from sglang_wavefill.kernels.sparse.dsa_layout import write_tokens
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.dsa_layout import write_tokens
+from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from tests.helpers import (
     DEVICE,
     DSA_KERNELS,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.sparse.config import Cut
 from tests.helpers import (
     CUTS,
     DEVICE,

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.kernels.primitives import INTERPRETED
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.sparse.config import Cut
 from tests.helpers import (
     CUTS,
     LAYOUTS_AND_KERNELS,

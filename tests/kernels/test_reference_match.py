@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from sglang_wavefill.decode.sparse.synthetic import SM_SCALE
-from sglang_wavefill.kernels.sparse.paging import page_divider
-from sglang_wavefill.kernels.sparse.reference import sparse_decode_reference
-from sglang_wavefill.kernels.sparse.v4_layout import read_tokens
-from sglang_wavefill.planner.grid import Cut
+from sglang_wavefill.ops.sparse.cache import page_divider
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.reference import SM_SCALE, sparse_decode_reference
+from sglang_wavefill.ops.sparse.v4_layout import read_tokens
 from tests.helpers import (
     CUTS,
     DEVICE,

@@ -9,21 +9,22 @@ import triton
 import triton.language as tl
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.kernels.balanced.schedule import MOST_PARTS
-from sglang_wavefill.kernels.sparse.cursor import next_piece, piece_tiles
-from sglang_wavefill.kernels.sparse.launch import launch_balance
-from sglang_wavefill.kernels.sparse.schedule import (
+from sglang_wavefill.ops.common.scheduler import MOST_PARTS
+from sglang_wavefill.ops.sparse import config as grid
+from sglang_wavefill.ops.sparse import cost as work
+from sglang_wavefill.ops.sparse.config import VARIANTS, Cut, Grid
+from sglang_wavefill.ops.sparse.kernels.scheduler import (
     CHANGE_TILES,
     find_part,
     lists_of_lengths,
+    next_piece,
     partial_row,
     parts_of_request,
+    piece_tiles,
     table_size,
 )
-from sglang_wavefill.planner import grid, work
-from sglang_wavefill.planner.grid import Cut, Grid
-from sglang_wavefill.planner.layers import Layer, Lengths
-from sglang_wavefill.planner.variants import VARIANTS
+from sglang_wavefill.ops.sparse.launch import launch_balance
+from sglang_wavefill.ops.sparse.spec import Layer, Lengths
 from tests.helpers import DEVICE, ints, launch_for
 
 TILE, WIDTH = 32, 1 << 24

@@ -7,10 +7,10 @@ import pytest
 
 from sglang_wavefill.bench.indexer.results import TIE, load_indexer_results
 from sglang_wavefill.bench.sparse.results import load_sparse_results
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer_plan import plan_indexer
-from sglang_wavefill.planner.plan import plan_sparse
-from sglang_wavefill.planner.tables.shelf import whole_shelf
+from sglang_wavefill.tables.lookup import whole_shelf
 from tests.helpers import ROOT
 
 H100 = GPUS["h100"]

@@ -5,8 +5,7 @@ from statistics import fmean, geometric_mean
 import pytest
 
 from sglang_wavefill.bench.dense.results import load_dense_results
-from sglang_wavefill.planner.dense.plan import plan_dense, predicted_us
-from sglang_wavefill.planner.dense.routing import choose_dense_route
+from sglang_wavefill.ops.dense.plan import choose_dense_route, plan_dense, predicted_us
 from sglang_wavefill.planner.devices import GPUS
 from tests.helpers import ROOT
 

@@ -6,11 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_wavefill.planner.dense.layers import DenseLayer
-from sglang_wavefill.planner.dense.plan import MOST_PARTS, cost_of_pins, plan_dense, scratch_bound
-from sglang_wavefill.planner.dense.routing import choose_dense_route
+from sglang_wavefill.ops.dense.plan import (
+    MOST_PARTS,
+    choose_dense_route,
+    cost_of_pins,
+    plan_dense,
+    scratch_bound,
+)
+from sglang_wavefill.ops.dense.spec import DenseLayer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.overrides import Pins
 
 H100, LLAMA = GPUS["h100"], DenseLayer(32, 8, 128, 128)
 seeded = settings(derandomize=True, max_examples=300, deadline=None)

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.indexer.config import candidate_tilings, footprint
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.indexer.spec import Indexer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer, candidate_tilings, footprint
-from sglang_wavefill.planner.indexer_plan import plan_indexer
-from sglang_wavefill.planner.pins import Pins
+from sglang_wavefill.planner.overrides import Pins
 
 
 def random_case(seed):

@@ -2,7 +2,7 @@ import pytest
 
 from sglang_wavefill import waves
 from sglang_wavefill.planner.devices import SM90, SM120
-from sglang_wavefill.planner.occupancy import Footprint
+from sglang_wavefill.planner.waves import Footprint
 
 
 @pytest.mark.parametrize(

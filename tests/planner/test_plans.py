@@ -7,17 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_wavefill.decode.sparse.launches import launch_of
-from sglang_wavefill.planner.candidates import candidate_grids
-from sglang_wavefill.planner.cost import price
+from sglang_wavefill.models.sparse import V4_MODELS
+from sglang_wavefill.ops.sparse.config import BLOCK_HS, VARIANTS, Cut, Grid, variants_for
+from sglang_wavefill.ops.sparse.cost import divide, price
+from sglang_wavefill.ops.sparse.launch import launch_of
+from sglang_wavefill.ops.sparse.plan import (
+    candidate_grids,
+    cheapest_grid,
+    cost_of_pins,
+    plan_sparse,
+)
+from sglang_wavefill.ops.sparse.spec import Contexts, Layer, Lengths
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.grid import Cut, Grid
-from sglang_wavefill.planner.layers import Contexts, Layer, Lengths
-from sglang_wavefill.planner.models import V4_MODELS
-from sglang_wavefill.planner.pins import Pins
-from sglang_wavefill.planner.plan import cheapest_grid, cost_of_pins, plan_sparse
-from sglang_wavefill.planner.variants import BLOCK_HS, VARIANTS, variants_for
-from sglang_wavefill.planner.work import divide
+from sglang_wavefill.planner.overrides import Pins
 from tests.helpers import c4, run_python
 
 H100, RTX = GPUS["h100"], GPUS["rtx-pro-6000"]

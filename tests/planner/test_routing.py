@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from sglang_wavefill.ops.sparse.plan import choose_route
+from sglang_wavefill.ops.sparse.spec import Layer, dsa_layer
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.layers import Layer, dsa_layer
-from sglang_wavefill.planner.routing import choose_route
 from tests.helpers import c4
 
 H100 = GPUS["h100"]

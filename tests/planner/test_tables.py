@@ -9,17 +9,24 @@ from pathlib import Path
 import pytest
 
 from sglang_wavefill.errors import BadInput
+from sglang_wavefill.models.sparse import V4_MODELS
+from sglang_wavefill.ops.indexer.config import candidate_tilings
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.plan import plan_sparse
+from sglang_wavefill.ops.sparse.spec import Layer, dsa_layer
 from sglang_wavefill.planner.devices import GPUS, SM121
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.indexer import Indexer, candidate_tilings
-from sglang_wavefill.planner.indexer_plan import plan_indexer
-from sglang_wavefill.planner.layers import Layer, dsa_layer
-from sglang_wavefill.planner.models import V4_MODELS
-from sglang_wavefill.planner.pins import Pins
-from sglang_wavefill.planner.plan import plan_sparse
-from sglang_wavefill.planner.tables.entries import IndexerEntry, IndexerTrial
-from sglang_wavefill.planner.tables.shelf import load_shelf, whole_shelf
-from sglang_wavefill.planner.tables.table import add_entry, empty_table, read_table, write_table
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.tables.format import (
+    IndexerEntry,
+    IndexerTrial,
+    add_entry,
+    empty_table,
+    read_table,
+    write_table,
+)
+from sglang_wavefill.tables.lookup import load_shelf, whole_shelf
 from tests.helpers import c4, tuned_entry
 
 # Never regenerate this: users hold files like it.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sglang_wavefill.engines.sglang.modes import TESTED_RELEASES
+from sglang_wavefill.engines.sglang.support import TESTED_RELEASES
 from tests.helpers import run_in_release
 
 IN_FULL = ("0.5.17", "0.5.23", "1.0.1")

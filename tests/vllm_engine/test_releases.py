@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sglang_wavefill.engines.vllm.modes import TESTED_RELEASES
+from sglang_wavefill.engines.vllm.support import TESTED_RELEASES
 from tests.helpers import run_in_release
 
 # Each test of the Rust front end starts a server, so only the newest release runs them all.

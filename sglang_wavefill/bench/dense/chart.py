@@ -5,8 +5,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from ..chart import STYLES
-from ..results import OURS, READ_FLOOR
+from sglang_wavefill.bench.chart import STYLES
+from sglang_wavefill.bench.results import OURS, READ_FLOOR
+
 from .results import DenseResults
 
 TICKS = (1, 1.5, 2, 3, 5, 10, 20, 50)

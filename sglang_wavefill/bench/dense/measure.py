@@ -7,23 +7,21 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from ...decode.dense.decoder import DenseDecoder
-from ...decode.dense.kind import Kind
-from ...decode.dense.synthetic import random_call, with_caches
-from ...decode.verdict import relative_error
-from ...kernels.balanced.schedule import table_size
-from ...kernels.dense.call import DenseCall
-from ...kernels.dense.reference import dense_decode_reference
-from ...kernels.token_table import launch_packing
-from ...planner.dense.layers import DenseLayer
-from ...planner.dense.plan import DensePlan, plan_dense
-from ...planner.dense.routing import choose_dense_route
-from ...settings import Settings
-from ..contest import FIXED_TARGETS, Contest
-from ..timing import LAYERS, copies_for
+from sglang_wavefill.bench.runner import FIXED_TARGETS, Contest
+from sglang_wavefill.bench.timing import LAYERS, copies_for
+from sglang_wavefill.ops.common.kv_indices import launch_packing
+from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.selftest import relative_error
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.dense.params import DenseCall, Kind
+from sglang_wavefill.ops.dense.plan import DensePlan, choose_dense_route, plan_dense
+from sglang_wavefill.ops.dense.reference import dense_decode_reference, random_call, with_caches
+from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.settings import Settings
+
+from .baselines import FLASHMLA_PAGE_SIZE, RIVALS, Attend
 from .mixes import Mix
 from .results import DenseRow
-from .rivals import FLASHMLA_PAGE_SIZE, RIVALS, Attend
 
 
 class DenseBench(Contest):

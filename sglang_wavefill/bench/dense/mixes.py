@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ...planner.layers import MAX_CONTEXT
+from sglang_wavefill.planner.plan import MAX_CONTEXT
 
 LOGNORMAL = "lognormal"
 LOGNORMAL_MEAN, LOGNORMAL_MOST = 2_048, 32_768

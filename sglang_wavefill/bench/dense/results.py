@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, field_serializer
 
-from ...planner.dense.layers import DenseLayer
-from ..results import OURS, Provenance, Timed, join_parts, read_parts
+from sglang_wavefill.bench.results import OURS, Provenance, Timed, join_parts, read_parts
+from sglang_wavefill.ops.dense.spec import DenseLayer
 
 
 class DenseRow(Timed):

@@ -1,22 +1,106 @@
-"""Measures the indexer: our kernel as planned, the stock ones, and the read floor."""
+"""Measures and tunes the indexer: our kernel, the stock ones, and the read floor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
-from ...decode.indexer.scorer import Scorer
-from ...decode.verdict import TOLERANCE
-from ...planner.indexer import Indexer, Tiling, candidate_tilings
-from ...planner.tables.shelf import Shelf
-from ...settings import Settings
-from ..contest import Contest
-from ..results import OURS
-from ..timing import Call
+from sglang_wavefill.bench.results import OURS
+from sglang_wavefill.bench.runner import Contest
+from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
+from sglang_wavefill.bench.tune import mean_us, time_stock
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
+from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.indexer.config import Tiling, candidate_tilings
+from sglang_wavefill.ops.indexer.params import PAGE_KEYS
+from sglang_wavefill.ops.indexer.plan import IndexerPlan
+from sglang_wavefill.ops.indexer.reference import indexer_reference, random_call
+from sglang_wavefill.ops.indexer.selftest import comparable
+from sglang_wavefill.ops.indexer.spec import KEY_BYTES, Indexer
+from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
+from sglang_wavefill.planner.waves import ceil_div
+from sglang_wavefill.settings import Settings
+from sglang_wavefill.tables.format import IndexerEntry, IndexerTrial
+from sglang_wavefill.tables.lookup import Shelf
+
+from .baselines import RIVALS, Score
 from .results import IndexerRow, TilingTrial
-from .rivals import RIVALS, Score
-from .workload import Case, Workload
+
+SPREAD = 64
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+@dataclass(frozen=True)
+class Case:
+    indexer: Indexer
+    batch: int
+    contexts: Contexts
+    """The longest request is the first."""
+    context_limit: int
+    uneven: bool = False
+    """The others' contexts are spread evenly on a log scale, down to 1 / SPREAD of theirs."""
+
+    def lengths(self) -> list[int]:
+        shrink = (SPREAD ** (i * GOLDEN_RATIO % 1 * self.uneven) for i in range(1, self.batch))
+        contexts = [self.contexts.longest, *(int(self.contexts.most / each) for each in shrink)]
+        return [max(context // self.indexer.ratio, self.indexer.tokens) for context in contexts]
+
+    @property
+    def key_bytes(self) -> int:
+        return sum(self.lengths()) * KEY_BYTES
+
+    def __str__(self) -> str:
+        return f"the {self.indexer} at batch {self.batch}, up to {self.contexts.longest} tokens"
+
+
+class Workload:
+    def __init__(self, case: Case, device: torch.device) -> None:
+        width = ceil_div(case.context_limit, case.indexer.ratio * PAGE_KEYS.value)
+        self.case = case
+        # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
+        self.step = random_call(case.indexer, case.lengths(), device, width, unused=0)
+        pages = self.step.pages
+        self._pages = [pages, *(pages.clone() for _ in range(copies_for(case.key_bytes) - 1))]
+        checked = {0, case.batch // 2, case.batch - 1}
+        self._references = {r: indexer_reference(self.step.requests(r, r + 1)) for r in checked}
+
+    def ours(self, scorer: Scorer, plan: IndexerPlan) -> Score:
+        step = self.step
+        rest = (step.weights, step.lengths, step.page_table, step.most_keys)
+        return lambda pages: scorer.logits(plan, step.q, pages, *rest)
+
+    def error_of(self, score: Score) -> float:
+        return max(relative_error(*comparable(*pair)) for pair in self._beside_references(score))
+
+    def top_k_gap(self, score: Score, top_k: int) -> float:
+        pairs = self._beside_references(score)
+        return max(top_k_gap(*row, top_k) for pair in pairs for row in zip(*pair, strict=True))
+
+    def calls(self, score: Score) -> list[Call]:
+        return [partial(score, self._pages[i % len(self._pages)]) for i in range(LAYERS)]
+
+    def _beside_references(self, score: Score) -> list[tuple[Tensor, Tensor]]:
+        result = score(self.step.pages).unflatten(0, (self.case.batch, -1))
+        return [(result[request], each) for request, each in self._references.items()]
+
+
+def top_k_gap(logits: Tensor, reference: Tensor, top_k: int) -> float:
+    """How far, by the reference, the best key that a row's top-k leaves out is above its worst.
+
+    It is in units of the row's RMS, and 0 if the choice is the reference's own.
+
+    >>> reference = torch.tensor([1.0, -1.0, 1.0, torch.nan])
+    >>> [top_k_gap(torch.tensor(logits), reference, 1) for logits in ([0, 0, 5, 9], [0, 5, 0, 9])]
+    [0.0, 2.0]
+    """
+    if (length := int((~reference.isnan()).sum())) <= top_k:
+        return 0.0
+    ranked = reference[logits[:length].argsort(descending=True)]
+    gap = ranked[top_k:].max() - ranked[:top_k].min()
+    return max(float(gap / ranked.square().mean().sqrt()), 0.0)
 
 
 class IndexerBench(Contest):
@@ -69,3 +153,33 @@ class IndexerBench(Contest):
 
     def _build_scorer(self, indexer: Indexer) -> Scorer:
         return Scorer(self.gpu, self.device, [indexer], self.pins, self.shelf)
+
+
+# Finds the indexer's fastest tiling for a batch on the card at hand, stock included. There are few,
+# so each is timed on every context of the planner's mix.
+
+
+def tune_indexer(
+    bench: IndexerBench, indexer: Indexer, batch: int, stock: str, context_limit: int
+) -> IndexerEntry:
+    workloads = {}
+    for most, longest, name in CONTEXT_MIX:
+        contexts = Contexts(min(most, context_limit), min(longest, context_limit))
+        workloads[name] = Workload(Case(indexer, batch, contexts, context_limit), bench.device)
+    times = {name: bench.time_tilings(workload) for name, workload in workloads.items()}
+    *_, never_failed = times.values()
+    trials = [
+        IndexerTrial(tiling=tiling, us={name: us[tiling] for name, us in times.items()})
+        for tiling in never_failed
+    ]
+    if not trials:
+        raise Unsupported(f"no tiling of the {indexer} works: {'; '.join(bench.skipped.values())}")
+    winner = min(trials, key=lambda trial: mean_us(CONTEXT_MIX, trial.us))
+
+    stock_us = time_stock(bench, stock, workloads, lambda each: RIVALS[stock](each.step))
+    loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, winner.us)
+    return IndexerEntry(
+        layer=indexer, batch=batch, tiling=winner.tiling, us=winner.us, trials=trials,
+        use_stock=loses, stock=stock if stock_us else None, stock_us=stock_us,
+        context_limit=context_limit,
+    )  # fmt: skip

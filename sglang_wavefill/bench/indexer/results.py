@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat
 
-from ...planner.indexer import Indexer, Tiling
-from ..results import Provenance, Timed, join_parts, read_parts
+from sglang_wavefill.bench.results import Provenance, Timed, join_parts, read_parts
+from sglang_wavefill.ops.indexer.config import Tiling
+from sglang_wavefill.ops.indexer.spec import Indexer
 
 # FP8 tensor cores keep about 13 bits of a sum, so logits this near, in their row's RMS, are a tie.
 TIE = 2e-3

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..chart import draw_grid
+from sglang_wavefill.bench.chart import draw_grid
+
 from .results import SparseResults, SparseRow
 
 

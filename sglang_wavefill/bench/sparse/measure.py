@@ -1,26 +1,102 @@
-"""Measures sparse decode: our kernels as planned, the stock ones, and the read floor."""
+"""Measures and tunes sparse decode: our kernels, the stock ones, and the read floor."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from ...decode.sparse.decoder import SparseDecoder
-from ...planner.candidates import candidate_grids
-from ...planner.grid import Grid
-from ...planner.layers import DSA_RATIO, LAYER_KINDS, Layer
-from ...planner.pins import Pins
-from ...planner.plan import cheapest_grid
-from ...planner.tables.shelf import Shelf
-from ...planner.variants import variants_for
-from ...settings import Settings
-from .. import stand_ins
-from ..contest import FIXED_TARGETS, Contest
-from ..results import OURS
-from ..timing import LAYERS, Call
+import torch
+
+from sglang_wavefill.bench import emulate
+from sglang_wavefill.bench.results import OURS
+from sglang_wavefill.bench.runner import FIXED_TARGETS, Contest
+from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
+from sglang_wavefill.bench.tune import mean_us, time_stock
+from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.config import Grid, variants_for
+from sglang_wavefill.ops.sparse.cost import expected_us, price
+from sglang_wavefill.ops.sparse.plan import candidate_grids, cheapest_grid
+from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, Problem, random_problem
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, TOKEN_BYTES, TYPICAL, Contexts, Layer
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.plan import DSA_RATIO
+from sglang_wavefill.settings import Settings
+from sglang_wavefill.tables.format import Entry
+from sglang_wavefill.tables.lookup import Shelf
+
+from .baselines import Attend, rival_for
 from .results import SparseRow, Trial
-from .rivals import rival_for
-from .workload import PAGE_SIZES, Case, Workload
+
+# SGLang's page sizes, by compress ratio.
+PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: Layer
+    batch: int
+    contexts: Contexts
+    """The longest request is the first."""
+    tokens: int = 1
+    """Of each request. In a verify each has its own lists, which here name the same keys."""
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.tokens
+
+    def lists(self) -> list[ListShape]:
+        contexts = [self.contexts.longest] + [self.contexts.most] * (self.batch - 1)
+        window, extra = zip(*map(self.layer.keys_at, contexts), strict=True)
+        lists = [ListShape(PAGE_SIZES[0], self.layer.window, window)] if self.layer.window else []
+        if self.layer.ratio:
+            lists.append(ListShape(PAGE_SIZES[self.layer.ratio], self.layer.capacity, extra))
+        return lists
+
+    @property
+    def key_bytes(self) -> int:
+        return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES[self.layer.layout]
+
+    def __str__(self) -> str:
+        layer, (most, longest, _) = self.layer, self.contexts
+        return (
+            f"{layer.kind} at {layer.heads} heads, batch {self.batch}, {most} to {longest} tokens"
+        )
+
+
+class Workload:
+    """One step's lists, with pages of its own for each layer that is timed."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case = case
+        problem = random_problem(case.layer.heads, case.lists(), device, layout=case.layer.layout)
+        self.problem = problem = _for_each_token(problem, case.tokens)
+        copies = copies_for(case.key_bytes)
+        self._layers = [problem.caches] + [
+            tuple(replace(cache, pages=cache.pages.clone()) for cache in problem.caches)
+            for _ in range(copies - 1)
+        ]
+        self._checked = sorted({0, case.rows // 3, 2 * case.rows // 3, case.rows - 1})
+        self._reference = problem.requests(self._checked).reference()
+
+    def ours(self, decoder: SparseDecoder, grid: Grid) -> Attend:
+        """As in a server, the schedule is made once and serves every layer."""
+        problem = self.problem
+        decoder.schedule(grid, problem.caches)
+        return lambda caches: decoder.decode(grid, problem.q, caches, problem.sinks, SM_SCALE, True)
+
+    def error_of(self, attend: Attend) -> float:
+        return relative_error(attend(self.problem.caches)[self._checked], self._reference)
+
+    def calls(self, attend: Attend) -> list[Call]:
+        return [partial(attend, self._layers[i % len(self._layers)]) for i in range(LAYERS)]
+
+
+def _for_each_token(problem: Problem, tokens: int) -> Problem:
+    """A request's tokens have its query with the columns rotated, so that their results differ."""
+    repeated = problem.requests([row // tokens for row in range(len(problem.q) * tokens)])
+    queries = torch.stack([problem.q.roll(token, -1) for token in range(tokens)], 1)
+    return replace(repeated, q=queries.flatten(0, 1))
 
 
 class SparseBench(Contest):
@@ -31,7 +107,7 @@ class SparseBench(Contest):
         as_sm120: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(settings, rivals, confine)
-        self.gpu = stand_ins.as_sm120(self.gpu) if as_sm120 else self.gpu
+        self.gpu = emulate.as_sm120(self.gpu) if as_sm120 else self.gpu
         self.shelf, self._as_sm120 = Shelf(), as_sm120
         self._decoder = cache(self._build_decoder)
 
@@ -77,7 +153,7 @@ class SparseBench(Contest):
         page_sizes = [PAGE_SIZES[r] for r in (LAYER_KINDS if layout == "v4" else [DSA_RATIO])]
         return SparseDecoder(
             self.gpu, self.device, heads, page_sizes, self.pins, self.shelf,
-            stand_ins.one_to_an_sm(variants) if self._as_sm120 else variants, layout,
+            emulate.one_to_an_sm(variants) if self._as_sm120 else variants, layout,
         )  # fmt: skip
 
     def _at_target(self, case: Case, target: int) -> Grid:
@@ -96,3 +172,55 @@ def _form(case: Case) -> dict[str, Any]:
 def _described(grid: Grid) -> dict[str, Any]:
     launch = {"variant": grid.variant.name, "block_h": grid.variant.block_h}
     return vars(grid.cut) | launch | {"nsplit": grid.nsplit, "ctas_per_sm": grid.ctas_per_sm}
+
+
+# Finds the fastest launch of a layer kind and batch on the card at hand, stock included. A heat
+# times the cost model's favourites on typical lengths. The best of them go on to a final, on every
+# context of the planner's mix.
+
+IN_HEAT, IN_FINAL = 16, 4
+
+
+def tune_sparse(bench: SparseBench, layer: Layer, batch: int, stock: str) -> Entry:
+    mix = layer.context_mix()
+    workloads = {c.name: Workload(Case(layer, batch, c), bench.device) for c in mix}
+    typical = workloads[TYPICAL.name]
+
+    def promise(grid: Grid) -> float:
+        """The model's figure for the mix, corrected by its error in the heat."""
+        predicted_us = price(bench.gpu, grid, layer.lengths_at(TYPICAL)).total_us
+        return expected_us(bench.gpu, grid) * heat[grid] / predicted_us
+
+    heat = {grid: _time_ours(bench, typical, grid) for grid in _favourites(bench, layer, batch)}
+    final = {
+        grid: {name: _time_ours(bench, workload, grid) for name, workload in workloads.items()}
+        for grid in sorted(heat, key=promise)[:IN_FINAL]
+    }
+    balanced = next((grid for grid in final if grid.cut.parts), None)
+    schedule_us = bench.schedule_us(typical, balanced) / layer.alike if balanced else 0.0
+    scores = {g: mean_us(mix, us, schedule_us if g.cut.parts else 0) for g, us in final.items()}
+    winner = min(scores, key=scores.__getitem__)
+
+    stock_us = time_stock(
+        bench, stock, workloads, lambda each: rival_for(stock, layer)(each.problem)
+    )
+    return Entry(
+        **vars(layer), batch=batch, variant=winner.variant.name, cut=winner.cut,
+        use_stock=bool(stock_us) and mean_us(mix, stock_us) < scores[winner],
+        stock=stock if stock_us else None, us=final[winner], stock_us=stock_us,
+    )  # fmt: skip
+
+
+def _favourites(bench: SparseBench, layer: Layer, batch: int) -> Iterable[Grid]:
+    """The model may misjudge another card, so each variant's best of each family comes first."""
+    grids = candidate_grids(bench.gpu, layer, batch, bench.decoder(layer).variants)
+    ranked = sorted(grids, key=lambda grid: expected_us(bench.gpu, grid))
+    leaders: dict[object, Grid] = {}
+    for grid in ranked:
+        leaders.setdefault((grid.variant, grid.cut.family), grid)
+    return list(dict.fromkeys([*ranked[: IN_HEAT // 2], *leaders.values(), *ranked]))[:IN_HEAT]
+
+
+def _time_ours(bench: SparseBench, workload: Workload, grid: Grid) -> float:
+    attend = workload.ours(bench.decoder(grid.layer), grid)
+    return bench.time_if_right(workload, attend, f"our kernel ({grid})", TOLERANCE)

@@ -5,10 +5,11 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from ...errors import BadInput
-from ...planner.grid import Cut
-from ...planner.layers import DSA_RATIO, LAYER_KINDS, Contexts, Layer
-from ..results import Provenance, Stored, Timed, join_parts, read_parts
+from sglang_wavefill.bench.results import Provenance, Stored, Timed, join_parts, read_parts
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, Contexts, Layer
+from sglang_wavefill.planner.plan import DSA_RATIO
 
 
 class Launched(Stored):

@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from ... import __version__
-from ...bench.results import OURS, READ_FLOOR, Part, Provenance, Timed, summarise
-from ...errors import BadInput, Unsupported
-from ...planner.layers import TYPICAL_CONTEXT, Contexts
-from ...planner.tables.shelf import Shelf, whole_shelf
-from ...settings import Settings
+from sglang_wavefill import __version__
+from sglang_wavefill.bench.results import OURS, READ_FLOOR, Part, Provenance, Timed, summarise
+from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.ops.sparse.spec import Contexts
+from sglang_wavefill.planner.plan import TYPICAL_CONTEXT
+from sglang_wavefill.settings import Settings
+from sglang_wavefill.tables.lookup import Shelf, whole_shelf
 
 if TYPE_CHECKING:
-    from ...bench.contest import Contest
+    from sglang_wavefill.bench.runner import Contest
 
 BATCHES = (1, 2, 4, *range(8, 97, 8), 112, 128, 136, 144, 160, 192, 224, 256)
 PACKAGES = (
@@ -61,7 +62,7 @@ def shelf_for(bench: "Contest", settings: Settings) -> Shelf:
 def require_gpu() -> None:
     import torch
 
-    from ...kernels.primitives import INTERPRETED
+    from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 
     if INTERPRETED or not torch.cuda.is_available():
         raise Unsupported("timing needs a GPU and no TRITON_INTERPRET; try `wavefill demo`")

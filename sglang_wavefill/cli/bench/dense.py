@@ -6,15 +6,15 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...bench.dense.mixes import DEFAULT_MIXES, Mix, parse_mix
-from ...bench.dense.results import DenseResults, DenseRow, load_dense_results
-from ...bench.results import summarise
-from ...planner.dense.models import DenseModel
-from ...planner.layers import MAX_CONTEXT
-from ...settings import load_settings
-from ..layers import dense_layers
-from ..options import refuse
-from ..table import format_table
+from sglang_wavefill.bench.dense.mixes import DEFAULT_MIXES, Mix, parse_mix
+from sglang_wavefill.bench.dense.results import DenseResults, DenseRow, load_dense_results
+from sglang_wavefill.bench.results import summarise
+from sglang_wavefill.cli.options import dense_layers, refuse
+from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.planner.plan import MAX_CONTEXT
+from sglang_wavefill.printing import format_table
+from sglang_wavefill.settings import load_settings
+
 from . import common
 
 SGLANG_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
@@ -30,7 +30,7 @@ def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResult
     common.rivals(args, STOCK_KERNELS, "a dense model")
     common.require_gpu()
 
-    from ...bench.dense.measure import DenseBench
+    from sglang_wavefill.bench.dense.measure import DenseBench
 
     rivals = args.stock or _default_rivals(layers[0].mla)
     bench = DenseBench(settings, rivals, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
@@ -53,7 +53,7 @@ def report(results: DenseResults) -> str:
 
 
 def draw(results: DenseResults, path: Path) -> None:
-    from ...bench.dense.chart import draw_dense_chart
+    from sglang_wavefill.bench.dense.chart import draw_dense_chart
 
     draw_dense_chart(results, path)
 

@@ -5,15 +5,20 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from ...bench.indexer.results import TIE, IndexerResults, IndexerRow, load_indexer_results
-from ...bench.results import OURS, READ_FLOOR, summarise
-from ...errors import BadInput
-from ...planner.indexer import Tiling
-from ...planner.models import SparseModel
-from ...settings import load_settings
-from ..layers import context_limit
-from ..options import refuse
-from ..table import format_table
+from sglang_wavefill.bench.indexer.results import (
+    TIE,
+    IndexerResults,
+    IndexerRow,
+    load_indexer_results,
+)
+from sglang_wavefill.bench.results import OURS, READ_FLOOR, summarise
+from sglang_wavefill.cli.options import context_limit, refuse
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.models.sparse import SparseModel
+from sglang_wavefill.ops.indexer.config import Tiling
+from sglang_wavefill.printing import format_table
+from sglang_wavefill.settings import load_settings
+
 from . import common
 
 STOCK_KERNELS = ("deepgemm", "tilelang")
@@ -31,8 +36,7 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[IndexerRes
     every_contexts = list(common.each_contexts(args, limit))
     common.require_gpu()
 
-    from ...bench.indexer.measure import IndexerBench
-    from ...bench.indexer.workload import Case
+    from sglang_wavefill.bench.indexer.measure import Case, IndexerBench
 
     bench = IndexerBench(settings, rivals)
     if not args.no_tables:
@@ -65,7 +69,7 @@ def report(results: IndexerResults) -> str:
 
 
 def draw(results: IndexerResults, path: Path) -> None:
-    from ...bench.indexer.chart import draw_indexer_chart
+    from sglang_wavefill.bench.indexer.chart import draw_indexer_chart
 
     draw_indexer_chart(results, path)
 

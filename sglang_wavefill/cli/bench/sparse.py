@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from ...bench.results import OURS, summarise
-from ...bench.sparse.results import SparseResults, SparseRow, load_sparse_results
-from ...planner.devices import SM90, Architecture
-from ...planner.layers import Layer
-from ...planner.models import DsaModel, SparseModel
-from ...settings import load_settings
-from ..layers import context_limit, sparse_layers
-from ..options import refuse
-from ..table import format_table
+from sglang_wavefill.bench.results import OURS, summarise
+from sglang_wavefill.bench.sparse.results import SparseResults, SparseRow, load_sparse_results
+from sglang_wavefill.cli.options import context_limit, refuse, sparse_layers
+from sglang_wavefill.models.sparse import DsaModel, SparseModel
+from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.planner.devices import SM90, Architecture
+from sglang_wavefill.printing import format_table
+from sglang_wavefill.settings import load_settings
+
 from . import common
 
 # By layout. The first is SGLang's default on sm90.
@@ -43,8 +43,7 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[SparseResu
     layers_on(SM90)  # A bad option is named even where there is no GPU.
     common.require_gpu()
 
-    from ...bench.sparse.measure import SparseBench
-    from ...bench.sparse.workload import Case
+    from sglang_wavefill.bench.sparse.measure import Case, SparseBench
 
     bench = SparseBench(settings, (), args.confine, bool(args.as_sm120))
     layers = layers_on(bench.gpu.architecture)
@@ -77,7 +76,7 @@ def report(results: SparseResults) -> str:
 
 
 def draw(results: SparseResults, path: Path) -> None:
-    from ...bench.sparse.chart import draw_sparse_chart
+    from sglang_wavefill.bench.sparse.chart import draw_sparse_chart
 
     draw_sparse_chart(results, path)
 

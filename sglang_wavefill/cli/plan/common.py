@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...planner.indexer_plan import IndexerPlan
-from ...planner.layers import TYPICAL_CONTEXT
-from ...planner.pins import Pins
-from ...planner.plan import Plan
-from ..table import format_table
+from sglang_wavefill.ops.indexer.plan import IndexerPlan
+from sglang_wavefill.ops.sparse.plan import Plan
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.plan import TYPICAL_CONTEXT
+from sglang_wavefill.printing import format_table
 
 
 def print_plans(

@@ -4,14 +4,19 @@ import argparse
 import json
 from typing import Any
 
-from ...planner.dense.models import DenseModel
-from ...planner.dense.plan import DensePlan, cost_of_pins, plan_dense, predicted_us
-from ...planner.dense.routing import choose_dense_route
-from ...planner.devices import Gpu
-from ...planner.pins import Pins
-from ...planner.routing import Route
-from ..layers import dense_layers
-from ..options import refuse, wants_fp8
+from sglang_wavefill.cli.options import dense_layers, refuse, wants_fp8
+from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.ops.dense.plan import (
+    DensePlan,
+    choose_dense_route,
+    cost_of_pins,
+    plan_dense,
+    predicted_us,
+)
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.plan import Route
+
 from .common import print_plans
 
 

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ...planner.indexer_plan import IndexerPlan
-from ...planner.pins import Pins
-from ...planner.tables.shelf import Shelf
-from ..table import format_table
+from sglang_wavefill.ops.indexer.plan import IndexerPlan
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.printing import format_table
+from sglang_wavefill.tables.lookup import Shelf
+
 from .common import choice_as_json, print_notes
 
 

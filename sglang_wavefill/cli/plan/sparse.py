@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...planner.devices import SM90, Gpu
-from ...planner.indexer_plan import plan_indexer
-from ...planner.models import DsaModel, SparseModel
-from ...planner.pins import Pins
-from ...planner.plan import Plan, cost_of_pins, plan_sparse
-from ...planner.tables.shelf import Shelf, installed_triton, whole_shelf
-from ..layers import chosen_indexers, sparse_layers
-from ..options import refuse
+from sglang_wavefill.cli.options import chosen_indexers, refuse, sparse_layers
+from sglang_wavefill.models.sparse import DsaModel, SparseModel
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.sparse.plan import Plan, cost_of_pins, plan_sparse
+from sglang_wavefill.planner.devices import SM90, Gpu
+from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.tables.lookup import Shelf, installed_triton, whole_shelf
+
 from . import indexer
 from .common import choice_as_json, print_notes, print_plans
 

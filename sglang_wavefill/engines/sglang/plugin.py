@@ -10,15 +10,81 @@ Every SGLang process loads this module, flag or no flag, so it imports the rest 
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
-from ...errors import BadInput, Unsupported
-from ...log import warn_once
-from .. import missing_hook
-from .bypasses import watch_for_no_backend, watch_for_ray
-from .flag import MARK, is_flagged, is_marked, mark_if_flagged, take_flag
-from .modes import NAME
+from sglang_wavefill.engines.common.hooks import missing_hook
+from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.log import warn_once
+
+from .compat import hook_once
+from .support import NAME, ON_RAY, flag_obstacle, flagged_fields
+
+MARK = "_wavefill"
+# Up to 0.5.19 resolution writes to the fields, so a copy such as `Engine(**asdict(args))` would
+# have neither our name nor the mark. Those releases never read this field, so it keeps the name.
+SPARE_FIELD = "file_storage_path"
+
+
+def is_marked(args: Any) -> bool:
+    return getattr(args, MARK, False)
+
+
+def is_flagged(args: Any) -> bool:
+    return bool(flagged_fields(args)) or getattr(args, SPARE_FIELD, None) == NAME
+
+
+def take_flag(args: Any, obstacle: str | None) -> None:
+    """From 0.5.20, `args` is a view that records our writes and leaves the fields as given."""
+    from sglang_wavefill.engines.common.fallback import fall_back
+    from sglang_wavefill.settings import load_settings
+
+    settings = load_settings()  # A bad one stops start-up here, before any weights load.
+    for field in flagged_fields(args):
+        setattr(args, field, None)
+    if obstacle := flag_obstacle(args) or obstacle:
+        fall_back(obstacle, settings)
+    elif is_dataclass(args):
+        setattr(args, MARK, True)
+        setattr(args, SPARE_FIELD, NAME)
+
+
+def mark_if_flagged(args: Any) -> None:
+    """For resolved arguments whose fields still have our name."""
+    if flagged_fields(args) and not flag_obstacle(args):
+        setattr(args, MARK, True)
+
+
+RAY_MODULE = "sglang.srt.ray.engine"
+RAY_LAUNCH = f"{RAY_MODULE}.RayEngine._launch_scheduler_processes"
+BUILD_BACKENDS = "sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends"
+
+
+def watch_for_ray(*_: object) -> None:
+    """Called just before a launch. A `RayEngine` needs no `--use-ray`, so arguments cannot tell."""
+    if RAY_MODULE in sys.modules:
+        hook_once(RAY_LAUNCH, _report_ray, "BEFORE")
+
+
+def watch_for_no_backend() -> None:
+    hook_once(BUILD_BACKENDS, _report_no_backend, "AFTER")
+
+
+def _report_ray(_engine_class: type, args: Any, *_: object, **__: object) -> None:
+    if is_marked(args):
+        from sglang_wavefill.engines.common.fallback import fall_back
+        from sglang_wavefill.settings import load_settings
+
+        fall_back(ON_RAY, load_settings())
+
+
+def _report_no_backend(_result: None, runner: Any) -> None:
+    if is_marked(runner.server_args):
+        from .select import require_a_choice
+
+        require_a_choice(runner)
+
 
 ARGUMENTS = "sglang.srt.server_args.ServerArgs"
 
@@ -67,7 +133,7 @@ def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) 
     if not is_marked(runner.server_args):
         return stock
     started = time.monotonic()
-    from .selection import choose_backend
+    from .select import choose_backend
 
     return choose_backend(name, stock, runner, started)
 
@@ -107,8 +173,8 @@ def _mark(_result: None, args: Any) -> None:
 
 def _give_up(reason: str) -> None:
     """Without the argument hooks, only the command line shows whether wavefill was asked for."""
-    from ...settings import load_settings
-    from ..fallback import fall_back
+    from sglang_wavefill.engines.common.fallback import fall_back
+    from sglang_wavefill.settings import load_settings
 
     if not any(word.rpartition("=")[2] == NAME for word in sys.argv[1:]):
         warn_once(f"unavailable: {reason}")

@@ -14,10 +14,17 @@ from copy import copy
 from functools import wraps
 from typing import Any
 
-from ...errors import Unsupported
-from .. import missing_hook
-from . import log_as_vllm_does
-from .modes import LAUNCHER_STATUS, NAME, SHARED_NAME, WORKER, require_served_mode
+from sglang_wavefill.engines.common.hooks import missing_hook
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.log import logger
+
+from .support import LAUNCHER_STATUS, NAME, SHARED_NAME, WORKER, require_served_mode
+
+
+def log_as_vllm_does() -> None:
+    """vLLM gives handlers only to its own logger."""
+    logger.parent = logger.manager.getLogger("vllm")
+
 
 ALIAS = f"{__package__}.alias.WavefillAlias"
 CORE = "vllm.v1.engine.core"
@@ -74,8 +81,9 @@ def _is_ours(backend: Any) -> bool:
 def _with_our_worker(config: Any) -> Any:
     from vllm import envs
 
-    from ...settings import PREFIX, load_settings
-    from ..fallback import fall_back
+    from sglang_wavefill.engines.common.fallback import fall_back
+    from sglang_wavefill.settings import PREFIX, load_settings
+
     from .probe import tell_cores
     from .publish import publish_status
 

@@ -11,10 +11,11 @@ from typing import Any
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.core import EngineCore
 
-from ...status import EngineStatus, ReplicaStatus
-from ..board import board, never_fatal
-from .modes import LAUNCHER_STATUS, STATUS_ARGUMENT, WORKER
+from sglang_wavefill.engines.common.status import board, never_fatal
+from sglang_wavefill.status import EngineStatus, ReplicaStatus
+
 from .publish import read_replica
+from .support import LAUNCHER_STATUS, STATUS_ARGUMENT, WORKER
 
 
 @never_fatal()

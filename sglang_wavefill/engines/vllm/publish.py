@@ -8,9 +8,10 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from ...status import RankStatus, ReplicaStatus, ServerStatus
-from ..board import board, never_fatal
-from .modes import STATUS_PATH
+from sglang_wavefill.engines.common.status import board, never_fatal
+from sglang_wavefill.status import RankStatus, ReplicaStatus, ServerStatus
+
+from .support import STATUS_PATH
 
 ROUTERS = "vllm.entrypoints.serve", "register_vllm_serve_api_routers"
 

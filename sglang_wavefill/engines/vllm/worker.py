@@ -7,15 +7,16 @@ from typing import Any
 import vllm
 from vllm.v1.worker.gpu_worker import Worker
 
-from ...errors import Unsupported
-from ...settings import Settings, load_settings
-from .. import missing_hook
-from ..board import board
-from ..fallback import fall_back
-from ..report import report_start
-from . import log_as_vllm_does
-from .modes import DSA_UNSERVED, TESTED_RELEASES
-from .takeover import Seam, Takeover
+from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.hooks import missing_hook
+from sglang_wavefill.engines.common.report import report_start
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.vllm.backends.installed import Seam, Takeover
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.settings import Settings, load_settings
+
+from .plugin import log_as_vllm_does
+from .support import DSA_UNSERVED, TESTED_RELEASES
 
 
 class WavefillWorker(Worker):  # type: ignore[misc]
@@ -61,13 +62,13 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         """Each adapter imports parts of vLLM that the other's models need not have."""
         model = self.vllm_config.model_config.hf_text_config
         if model.model_type == "deepseek_v4":
-            from .v4.build import take_over_v4
+            from sglang_wavefill.engines.vllm.backends.v4 import take_over_v4
 
             return take_over_v4(self.get_model(), self.vllm_config, self.device, settings)
         if model.model_type.startswith("deepseek_v4"):
             raise Unsupported(f"{model.model_type} is not served")
         if getattr(model, "index_topk", None):
             raise Unsupported(DSA_UNSERVED)
-        from .dense.build import take_over_dense
+        from sglang_wavefill.engines.vllm.backends.dense import take_over_dense
 
         return take_over_dense(self.vllm_config, self.device, settings)

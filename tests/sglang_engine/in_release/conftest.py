@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_wavefill.engines.board import Board, board
+from sglang_wavefill.engines.common.status import Board, board
 
 from . import engine
 from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels

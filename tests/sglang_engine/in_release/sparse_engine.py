@@ -6,14 +6,14 @@ from types import ModuleType
 
 import torch
 
-from sglang_wavefill.decode.indexer import scorer
-from sglang_wavefill.decode.indexer.check import check_plan
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.decode.sparse.check import check_variants
-from sglang_wavefill.engines import report
+from sglang_wavefill.engines.common import report
+from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer.plan import plan_indexer
+from sglang_wavefill.ops.indexer.selftest import check_plan
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse.selftest import check_variants
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.indexer import Indexer
-from sglang_wavefill.planner.indexer_plan import plan_indexer
 
 from . import engine
 

@@ -13,18 +13,18 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.decode.sparse.synthetic import Problem
-from sglang_wavefill.decode.verdict import relative_error
-from sglang_wavefill.engines.sglang.sparse import build
-from sglang_wavefill.engines.sglang.v4 import backend
-from sglang_wavefill.engines.sglang.v4.releases import SEAM
+from sglang_wavefill.engines.sglang.backends import sparse as build
+from sglang_wavefill.engines.sglang.backends import v4 as backend
+from sglang_wavefill.engines.sglang.compat_v4 import SEAM
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common.selftest import relative_error
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.reference import Problem
+from sglang_wavefill.ops.sparse.spec import Layer, v4_layers
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.layers import Layer, v4_layers
-from sglang_wavefill.planner.routing import Route
-from sglang_wavefill.planner.tables.table import empty_table, read_table, write_table
+from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.tables.format import empty_table, read_table, write_table
 from tests.helpers import assert_matches, ints, tuned_entry
 
 from . import engine
@@ -191,7 +191,7 @@ def test_an_unknown_option_goes_to_stock_with_one_warning(
 def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
     flagged, launches, wavefill_log, monkeypatch
 ):
-    from sglang_wavefill.planner import plan
+    from sglang_wavefill.ops.sparse import plan
 
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "131")
     monkeypatch.setenv("SGLANG_WAVEFILL_TARGET_CTAS", "6")

@@ -12,9 +12,9 @@ from .dense_engine import LENGTHS, History, build, decode_batch, gqa_layer, make
 # isort: split
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
-from sglang_wavefill.decode.dense import decoder
-from sglang_wavefill.engines.sglang.dense import steps
-from sglang_wavefill.kernels.dense.call import latent_and_rope
+from sglang_wavefill.engines.sglang.backends import dense_metadata as steps
+from sglang_wavefill.ops.dense import api as decoder
+from sglang_wavefill.ops.dense.params import latent_and_rope
 from tests.helpers import assert_matches
 
 

@@ -16,12 +16,12 @@ from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache import memory_pool
 
-from sglang_wavefill.decode.dense import check
-from sglang_wavefill.engines import dense
+from sglang_wavefill.engines.common import dense
 from sglang_wavefill.engines.sglang import plugin
-from sglang_wavefill.engines.sglang.dense import backend as serving
-from sglang_wavefill.engines.sglang.dense import build as building
+from sglang_wavefill.engines.sglang.backends import dense as serving
+from sglang_wavefill.engines.sglang.backends import dense_build as building
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.dense import selftest as check
 
 GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
 

@@ -17,13 +17,16 @@ from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import build_replay_fb_view
 from sglang.srt.speculative import eagle_worker_common
 
-from sglang_wavefill.engines import dense
-from sglang_wavefill.engines.sglang import modes
-from sglang_wavefill.engines.sglang.dense.build import build_dense
+from sglang_wavefill.engines.common import dense
+from sglang_wavefill.engines.sglang import support as modes
+from sglang_wavefill.engines.sglang.args import (
+    captured_batches,
+    parse_serve_arguments,
+    with_draft_defaults,
+)
+from sglang_wavefill.engines.sglang.backends.dense_build import build_dense
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.kernels.dense.call import latent_and_rope
-from sglang_wavefill.serving.sglang.arguments import parse_serve_arguments
-from sglang_wavefill.serving.sglang.ranks import captured_batches, with_draft_defaults
+from sglang_wavefill.ops.dense.params import latent_and_rope
 from sglang_wavefill.settings import load_settings
 from tests.helpers import assert_matches
 

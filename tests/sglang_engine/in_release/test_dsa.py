@@ -11,16 +11,17 @@ from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 
 from sglang_wavefill.cli.main import main
-from sglang_wavefill.decode.indexer.scorer import Scorer
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.decode.verdict import relative_error
-from sglang_wavefill.engines.board import board
-from sglang_wavefill.engines.sglang import modes, plugin
-from sglang_wavefill.engines.sglang.dsa import build
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.sglang import plugin
+from sglang_wavefill.engines.sglang import support as modes
+from sglang_wavefill.engines.sglang.backends import dsa as build
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.planner import plan
-from sglang_wavefill.planner.grid import Cut
-from sglang_wavefill.planner.routing import Route
+from sglang_wavefill.ops.common.selftest import relative_error
+from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import plan
+from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.planner.plan import Route
 from tests.helpers import assert_matches
 
 from . import dsa_engine, engine

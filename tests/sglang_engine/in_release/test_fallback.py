@@ -8,11 +8,12 @@ import sglang
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
-from sglang_wavefill.decode import device
-from sglang_wavefill.decode.sparse import check, decoder
+from sglang_wavefill.engines.sglang import compat_v4 as releases
 from sglang_wavefill.engines.sglang import plugin
-from sglang_wavefill.engines.sglang.v4 import releases
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common import device
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import selftest as check
 
 from . import engine
 

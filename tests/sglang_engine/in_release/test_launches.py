@@ -11,8 +11,8 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.model_executor import model_runner
 from sglang.srt.server_args import ServerArgs
 
-from sglang_wavefill.engines.board import board
-from sglang_wavefill.engines.sglang.flag import SPARE_FIELD, is_marked
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.sglang.plugin import SPARE_FIELD, is_marked
 from sglang_wavefill.errors import Unsupported
 from tests.helpers import run_python
 

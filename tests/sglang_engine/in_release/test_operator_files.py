@@ -14,9 +14,9 @@ from sglang.srt import plugins
 from sglang.srt.server_args import ServerArgs
 
 from sglang_wavefill.cli.main import main
-from sglang_wavefill.serving.arguments import launch_end
-from sglang_wavefill.serving.launch import read_launch
-from sglang_wavefill.serving.sglang.arguments import parse_serve_arguments
+from sglang_wavefill.deploy.command import read_launch
+from sglang_wavefill.engines.common.args import launch_end
+from sglang_wavefill.engines.sglang.args import parse_serve_arguments
 from tests.helpers import ROOT
 
 from . import engine

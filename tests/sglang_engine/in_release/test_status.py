@@ -11,13 +11,13 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.managers import io_struct, scheduler
 from sglang.srt.managers.io_struct import GetInternalStateReq, GetInternalStateReqOutput
 
-from sglang_wavefill.bench.ab.arms import parse_arm
+from sglang_wavefill.ab.arms import parse_arm
 from sglang_wavefill.cli.main import main
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.engines.board import board
-from sglang_wavefill.engines.fallback import fall_back
-from sglang_wavefill.engines.sglang.v4.releases import SEAM
-from sglang_wavefill.serving.sglang.protocol import SglangInfo
+from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.sglang.compat_v4 import SEAM
+from sglang_wavefill.engines.sglang.http import SglangInfo
+from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.settings import Settings
 from tests.ab.servers import free_port
 

@@ -9,12 +9,15 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
 
-from sglang_wavefill.decode.indexer import check, scorer
-from sglang_wavefill.engines.board import board
-from sglang_wavefill.engines.sglang.sparse import indexers
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.sglang import support as indexers
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.planner import indexer_plan, plan, routing
-from sglang_wavefill.planner.routing import Route
+from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer import plan as indexer_plan
+from sglang_wavefill.ops.indexer import selftest as check
+from sglang_wavefill.ops.sparse import plan
+from sglang_wavefill.ops.sparse import plan as routing
+from sglang_wavefill.planner.plan import Route
 from tests.helpers import ints
 
 from . import engine

@@ -2,12 +2,12 @@ from functools import cache
 
 import pytest
 
-from sglang_wavefill.decode.dense import decoder as dense
-from sglang_wavefill.decode.sparse import decoder as sparse
-from sglang_wavefill.engines import report
-from sglang_wavefill.engines.board import Board, board
-from sglang_wavefill.engines.vllm.modes import LAUNCHER_STATUS
-from sglang_wavefill.kernels.primitives import INTERPRETED
+from sglang_wavefill.engines.common import report
+from sglang_wavefill.engines.common.status import Board, board
+from sglang_wavefill.engines.vllm.support import LAUNCHER_STATUS
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.ops.dense import api as dense
+from sglang_wavefill.ops.sparse import api as sparse
 
 NAME = report.logger.name
 if INTERPRETED:

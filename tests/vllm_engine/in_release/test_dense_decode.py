@@ -5,10 +5,10 @@ import torch
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import utils
 
-from sglang_wavefill.decode.dense import decoder
-from sglang_wavefill.engines.board import board
-from sglang_wavefill.engines.vllm.dense import steps
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.vllm.backends import dense_metadata as steps
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.dense import api as decoder
 from tests.helpers import DEVICE, assert_matches
 
 from . import dense_engine as dense

@@ -4,10 +4,11 @@ import pytest
 import torch
 from vllm.model_executor.layers.attention import Attention
 
-from sglang_wavefill.decode.dense import check, decoder
-from sglang_wavefill.engines.board import board
-from sglang_wavefill.engines.vllm.dense import layers
+from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.vllm.backends import dense_metadata as layers
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.dense import api as decoder
+from sglang_wavefill.ops.dense import selftest as check
 from tests.helpers import assert_matches
 
 from . import dense_engine as dense
@@ -33,7 +34,7 @@ def unknown_backend(folder, patch):
 
 
 def faster_stock(folder, patch):
-    patch.setattr("sglang_wavefill.engines.vllm.dense.build.TRITON", ())
+    patch.setattr("sglang_wavefill.engines.vllm.backends.dense.TRITON", ())
     return dense.gqa_server(folder, layers=[{"num_heads": 64, "num_kv_heads": 1}])
 
 

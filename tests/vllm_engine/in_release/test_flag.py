@@ -8,7 +8,8 @@ import pytest
 import vllm
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from sglang_wavefill.engines.vllm import modes, plugin
+from sglang_wavefill.engines.vllm import plugin
+from sglang_wavefill.engines.vllm import support as modes
 from sglang_wavefill.errors import BadInput
 from tests.helpers import run_python
 
@@ -31,7 +32,7 @@ def test_a_new_process_finds_the_plugin_and_loads_no_kernel():
         "import sys; from vllm.plugins import load_general_plugins; load_general_plugins()\n"
         "from vllm.v1.attention.backends.registry import AttentionBackendEnum as E\n"
         "print(E.CUSTOM.get_path(), 'WAVEFILL' in E.__members__)\n"
-        "print('sglang_wavefill.kernels' in sys.modules)"
+        "print('sglang_wavefill.ops.common' in sys.modules)"
     )
     done = run_python("-c", code)
     assert done.stdout.split()[-3:] == [plugin.ALIAS, str(not engine.OLDEST), "False"], done.stderr

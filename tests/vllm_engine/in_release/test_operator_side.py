@@ -27,13 +27,17 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.outputs import LogprobsLists
 
-from sglang_wavefill.bench.ab.answers import TOP_TOKENS
-from sglang_wavefill.bench.ab.load import measure
-from sglang_wavefill.cli.ab.setup import served_by
-from sglang_wavefill.engines.vllm.modes import STATUS_PATH
-from sglang_wavefill.serving.client import Client, RequestFailed, open_session
-from sglang_wavefill.serving.vllm.arguments import DEFAULT_PORT, parse_serve_arguments
-from sglang_wavefill.serving.vllm.ranks import captured_batches, most_requests
+from sglang_wavefill.ab.load import measure
+from sglang_wavefill.ab.logprobs import TOP_TOKENS
+from sglang_wavefill.ab.setup import served_by
+from sglang_wavefill.deploy.client import Client, RequestFailed, open_session
+from sglang_wavefill.engines.vllm.args import (
+    DEFAULT_PORT,
+    captured_batches,
+    most_requests,
+    parse_serve_arguments,
+)
+from sglang_wavefill.engines.vllm.support import STATUS_PATH
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_size": 256,

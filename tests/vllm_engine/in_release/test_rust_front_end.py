@@ -12,10 +12,10 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from sglang_wavefill.bench.ab.arms import parse_arm
+from sglang_wavefill.ab.arms import parse_arm
 from sglang_wavefill.cli.main import main
+from sglang_wavefill.deploy.client import Client, open_session
 from sglang_wavefill.errors import Failed
-from sglang_wavefill.serving.client import Client, open_session
 from tests.ab.servers import free_port, wait_for
 from tests.helpers import ROOT
 

@@ -12,7 +12,7 @@ from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.serial_utils import run_method
 
 from sglang_wavefill.engines.vllm import publish
-from sglang_wavefill.engines.vllm.modes import STATUS_PATH
+from sglang_wavefill.engines.vllm.support import STATUS_PATH
 from sglang_wavefill.log import logger
 from sglang_wavefill.status import ServerStatus
 

@@ -8,12 +8,12 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils import flashinfer
 
-from sglang_wavefill.decode.sparse import decoder
-from sglang_wavefill.decode.verdict import TOLERANCE, relative_error
-from sglang_wavefill.engines.board import board
+from sglang_wavefill.engines.common.status import board
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.planner import plan
-from sglang_wavefill.planner.routing import Route
+from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
+from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import plan
+from sglang_wavefill.planner.plan import Route
 from tests.helpers import DEVICE, assert_matches
 
 from . import engine

@@ -1,0 +1,135 @@
+"""Turns the options of `wavefill ab` into a host, prompts and empty results, or refuses them."""
+
+import argparse
+import os
+import resource
+import shlex
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+
+from sglang_wavefill import __version__
+from sglang_wavefill.deploy.client import Prompt
+from sglang_wavefill.deploy.command import read_launch
+from sglang_wavefill.deploy.secrets import redacted
+from sglang_wavefill.engines.common.args import UNKNOWN, Served
+from sglang_wavefill.engines.registry import SERVED, engine_of
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.printing import say
+
+from .arms import Arm, choose_arms
+from .load import lengths_of, random_prompts, read_prompts
+from .results import Results, Workload
+from .servers import Host, RunningServers, ServeCommand, Urls
+from .systemd import Service, SystemdUnit
+
+# One past the end of a page, so that a prefix cache can serve all but the last token.
+PROMPT_TOKENS = 2_049
+MAX_TOKENS_IN_ALL = 1 << 27
+SPARE_FILES = 128
+
+
+def empty_results(args: argparse.Namespace) -> Results:
+    own_file = isinstance(args.prompts, Path)
+    if own_file and (args.prompt_tokens or args.fresh_prompts):
+        raise BadInput("--prompt-tokens and --fresh-prompts are not for a file of prompts")
+    workload = Workload(
+        concurrency=sorted(args.concurrency), requests_per_slot=args.requests,
+        new_tokens=args.tokens, prompts=str(args.prompts), fresh_prompts=args.fresh_prompts,
+        prompt_tokens=None if own_file else args.prompt_tokens or PROMPT_TOKENS,
+    )  # fmt: skip
+    return Results(
+        format_version=1, kind="ab", command=shlex.join(["wavefill", *redacted(args.words)]),
+        started=datetime.now(timezone.utc).isoformat(" ", "seconds"), wavefill=__version__,
+        restarts=bool(args.command or args.unit), rounds=args.rounds, workload=workload,
+        arms=choose_arms(args.baseline, args.arm, args.control),
+    )  # fmt: skip
+
+
+def allow_open_files(work: Workload) -> None:
+    """Each slot holds a socket. A server that we start inherits the limit, and needs it too."""
+    slots = max(work.concurrency)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # A slot may open its next socket before its last has closed.
+    if hard < (needed := 2 * slots + SPARE_FILES):
+        raise BadInput(f"concurrency {slots} needs {needed} open files, but `ulimit -Hn` is {hard}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+
+
+def prompts_of(work: Workload) -> list[Prompt]:
+    slots = max(work.concurrency)
+    if not work.prompt_tokens:
+        if not Path(work.prompts).exists():
+            raise BadInput(f"--prompts {work.prompts} is not even, uneven or a file")
+        return read_prompts(Path(work.prompts), slots * work.requests_per_slot)
+    count = slots * (work.requests_per_slot if work.fresh_prompts else 1)
+    if count * work.prompt_tokens > MAX_TOKENS_IN_ALL:
+        raise BadInput(f"the prompts would have more than {MAX_TOKENS_IN_ALL:,} tokens in all")
+    return random_prompts(lengths_of(slots, work.prompt_tokens, work.prompts == "uneven"), "")
+
+
+def served_by(
+    command: Sequence[str], engine: str | None = None, files: Sequence[Path] = ()
+) -> Served:
+    """The engine and its arguments, as far as the command, its script or a unit shows them."""
+    words = command
+    try:
+        launch, _ = read_launch(files, command)
+        return SERVED[engine_of(words := launch.words, engine)](words, launch.exported)
+    except (BadInput, OSError) as error:
+        what = "unit" if files else "script"
+        say(f"The {what} is run as it is, though it could not be read: {error}")
+        return SERVED[engine_of(words, engine)](command, os.environ)
+
+
+def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[Host, str | None]:
+    """And the API key that its command shows."""
+    if args.command and args.unit:
+        raise BadInput("give a serve command or --unit, not both")
+    if args.user and not args.unit:
+        raise BadInput("--user is for --unit")
+    if not (args.command or args.unit):
+        return _running_servers(args, arms), None
+    if len(args.url) > 1 or len(args.status_url) > 1:
+        raise BadInput("a command or a unit takes one --url, and one --status-url")
+    if args.unit and not (args.url or args.status_url):
+        raise BadInput("--unit needs the --url at which it serves")
+    service = Service(args.unit.strip(), args.user) if args.unit else None
+    served = served_by(args.command, args.engine, service.files() if service else ())
+    # A --url beside a command that has its own port may be a router in front of it.
+    by_command = args.command and (served.port or not args.url)
+    status = (args.status_url or ([served.url] if by_command else args.url))[0]
+    urls = Urls(load=(args.url or [status])[0], status=status)
+    commands = {
+        arm.name: served.switched(args.command, arm.flags, ours=arm.backend == "wavefill")
+        for arm in arms
+    }
+    if service:
+        return SystemdUnit(service, commands, urls), served.api_key
+    for arm in arms:
+        _require_variables_to_arrive(arm, args.command)
+    return ServeCommand(commands, urls, logs), served.api_key
+
+
+def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
+    """A server reports only our settings, so other variables are followed through its script."""
+    try:
+        launch, _ = read_launch([], [*map("=".join, arm.environment.items()), *command])
+    except BadInput:
+        return
+    for name, value in arm.environment.items():
+        found = launch.variables.get(name)
+        if found and found.text != value and not (found.conditional or UNKNOWN in found.text):
+            raise BadInput(f"{found.where} sets {name}, which would override arm `{arm.name}`")
+
+
+def _running_servers(args: argparse.Namespace, arms: Sequence[Arm]) -> RunningServers:
+    if not args.url:
+        raise BadInput("give a serve command after `--`, a --unit, or a --url for each arm")
+    names = [arm.name for arm in arms]
+    for option, urls in (("--url", args.url), ("--status-url", args.status_url or args.url)):
+        if len(urls) != len(arms):
+            raise BadInput(f"give one {option} for each arm, in this order: {', '.join(names)}")
+    return RunningServers(
+        dict(zip(names, map(Urls, args.url, args.status_url or args.url), strict=True))
+    )

@@ -1,0 +1,39 @@
+"""Makes the card at hand behave a little like another. Neither changes its clocks or its memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.sparse.config import Variant
+from sglang_wavefill.planner.devices import SM90, SM120, Gpu
+
+GREEN_CONTEXT_GRAIN = 8
+# The least with which two CTAs of eight warps do not fit an SM's registers.
+LONE_CTA_REGISTERS = 136
+_CONTEXTS: list[Any] = []  # A stream dies with its context.
+
+
+def confine(gpu: Gpu, device: torch.device, sms: int) -> Gpu:
+    """From here on, this thread's kernels run on so many SMs, in a CUDA green context."""
+    from torch.cuda.green_contexts import GreenContext
+
+    if sms % GREEN_CONTEXT_GRAIN or sms > gpu.sms:
+        raise BadInput(f"--confine must be a multiple of {GREEN_CONTEXT_GRAIN}, up to {gpu.sms}")
+    _CONTEXTS.append(GreenContext.create(num_sms=sms, device_id=device.index))
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(_CONTEXTS[-1].Stream())
+    return replace(gpu, name=f"{gpu.name}, confined", sms=sms)
+
+
+def as_sm120(gpu: Gpu) -> Gpu:
+    if gpu.architecture != SM90:
+        raise BadInput(f"--as-sm120 is for an sm90 card, not {gpu}")
+    return replace(gpu, name=f"{gpu.name}, held to the limits of", architecture=SM120)
+
+
+def one_to_an_sm(variants: Sequence[Variant]) -> list[Variant]:
+    """sm120's shared memory holds one CTA of each variant. On sm90, registers must see to that."""
+    return [replace(v, max_registers=max(v.max_registers, LONE_CTA_REGISTERS)) for v in variants]

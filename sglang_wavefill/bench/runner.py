@@ -1,0 +1,105 @@
+"""Checks and then times our kernel, each stock rival and the read floor, on one case."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.log import one_line
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.selftest import TOLERANCE
+from sglang_wavefill.planner.waves import ceil_div
+from sglang_wavefill.settings import Settings
+
+from . import emulate
+from .results import OURS, READ_FLOOR, Timed
+from .timing import LAYERS, Call, Timer, copies_for, current_device, read_all, settle_driver
+
+OPS = "sglang.kernels.ops.attention"
+FLASHINFER_WORKSPACE_BYTES = 384 << 20
+
+
+def require_architecture(major: int, name: str) -> None:
+    if torch.cuda.get_device_capability()[0] != major:
+        raise Unsupported(f"its kernel is for {name}")
+
+
+FIXED_TARGETS = (256, 512)
+RESOLUTION_US = 0.01
+# Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
+RIVAL_TOLERANCE = 0.1
+# Given a kernel's name: a function that gives its relative error, and its call for each layer.
+Entrant = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
+
+
+class Inputs(Protocol):
+    """A case's tensors. A kernel is a function that takes one layer's share of them."""
+
+    @property
+    def case(self) -> object: ...
+
+    def error_of(self, kernel: Any, /) -> float: ...
+
+    def calls(self, kernel: Any, /) -> list[Call]: ...
+
+
+def require_right(who: str, error: float, tolerance: float, case: object) -> None:
+    """A wrong kernel is never timed."""
+    if error > tolerance:
+        raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
+
+
+class Contest:
+    def __init__(
+        self, settings: Settings, rivals: Sequence[str], confine: int | None = None
+    ) -> None:
+        self.device = current_device()
+        self.gpu, self.pins = describe_gpu(self.device, settings.sm_count), settings.pins
+        if confine:
+            settle_driver()  # Its streams are not the green context's.
+            self.gpu = emulate.confine(self.gpu, self.device, confine)
+        self.rivals = list(rivals)
+        self.skipped: dict[str, str] = {}
+        self._timer = Timer()
+
+    def time(self, layers: Sequence[Call]) -> float:
+        return max(round(self._timer.microseconds(layers), 2), RESOLUTION_US)
+
+    def time_if_right(self, inputs: Inputs, kernel: object, who: str, tolerance: float) -> float:
+        require_right(who, inputs.error_of(kernel), tolerance, inputs.case)
+        return self.time(inputs.calls(kernel))
+
+    def skip(self, name: str, failure: Exception) -> str:
+        """Returns the reason. Raises `Unsupported` after a fault that CUDA never recovers from."""
+        self.skipped.setdefault(name, reason := one_line(failure))
+        try:
+            torch.zeros(1, device=self.device).item()
+        except RuntimeError:
+            raise Unsupported(f"{name} left the GPU unusable: {reason}") from None
+        return reason
+
+    def race(self, entrant: Entrant, key_bytes: int, case: object) -> Timed:
+        us: dict[str, float] = {}
+        errors: dict[str, float] = {}
+        skipped: dict[str, str] = {}
+
+        def enter(name: str, who: str, tolerance: float) -> None:
+            error_of, layers = entrant(name)
+            error = error_of()
+            require_right(who, error, tolerance, case)
+            us[name], errors[name] = self.time(layers), round(error, 5)
+
+        enter(OURS, "our kernel", TOLERANCE)
+        for name in self.rivals:
+            try:
+                enter(name, "it", RIVAL_TOLERANCE)
+            except Exception as failure:  # Whatever another library raises, the rest goes on.
+                skipped[name] = self.skip(name, failure)
+        words = ceil_div(key_bytes, 64) * 16
+        zeros = torch.zeros(copies_for(key_bytes), words, dtype=torch.int32, device=self.device)
+        us[READ_FLOOR] = self.time(
+            [partial(read_all, zeros[i % len(zeros)]) for i in range(LAYERS)]
+        )
+        return Timed(us=us, relative_error=errors, skipped=skipped or None)

@@ -1,1 +1,0 @@
-"""GQA, MHA and MLA: the public functions, and the checked decoder that engines hold."""

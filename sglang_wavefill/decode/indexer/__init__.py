@@ -1,1 +1,0 @@
-"""The indexer: its public function, and the checked scorer that engines hold."""

@@ -1,0 +1,47 @@
+"""`wavefill check --url`: is a running server really using wavefill?"""
+
+import argparse
+import asyncio
+import json
+
+from sglang_wavefill.engines.common.args import ENGINES
+from sglang_wavefill.engines.common.http import ServerInfo
+from sglang_wavefill.errors import BadInput, Failed
+
+from .client import Client, open_session
+
+TIMEOUT_S = 30
+
+
+def check_live(args: argparse.Namespace) -> None:
+    if args.files or args.command or args.model or args.gpu:
+        raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
+    info = asyncio.run(_ask(args.url))
+    ranks = info.ranks
+    problem = info.problem
+    if ranks and all(rank.state == "idle" for rank in ranks):
+        # A router may answer for its first prefill server, whatever the decode servers run.
+        problem = None if args.allow_idle else f"{problem}. Give the decode server's own URL"
+    if args.json:
+        record = {
+            "format_version": 1, "ok": not problem, "active": not info.problem, "problem": problem,
+            "engine": info.engine, **info.releases, "model": info.model_path,
+            "ranks": [rank.model_dump(mode="json") for rank in ranks],
+        }  # fmt: skip
+        print(json.dumps(record, indent=2))
+    else:
+        print(f"{args.url}: {info.model_path}, {ENGINES[info.engine]} {info.version}")
+        for rank in ranks:
+            place = f" on {rank.host}" if rank.host else ""
+            print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")
+        for batch, layers in sorted(ranks[0].plans.items()) if ranks else ():
+            print(f"batch {batch}: {'; '.join(layer.summary for layer in layers)}")
+        if not info.problem:
+            print(f"wavefill is active on all {len(ranks)} rank(s).")
+    if problem:
+        raise Failed(f"{args.url} is not using wavefill: {problem}")
+
+
+async def _ask(url: str) -> ServerInfo:
+    async with open_session(TIMEOUT_S) as session:
+        return await Client(session, url).server_info()

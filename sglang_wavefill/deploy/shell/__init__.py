@@ -1,0 +1,1 @@
+"""Reads a shell script without running it."""

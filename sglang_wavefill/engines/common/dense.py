@@ -1,0 +1,71 @@
+"""What a dense adapter needs in any engine: a checked decoder, and room for each step's lists."""
+
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.log import logger
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.dense.params import HALVES, Kind
+from sglang_wavefill.ops.dense.plan import cost_of_pins, require_dense_route
+from sglang_wavefill.ops.dense.spec import MAX_ENTRIES, DenseLayer
+from sglang_wavefill.settings import Settings
+
+from .report import Served
+
+
+class Room(NamedTuple):
+    indptr: Tensor
+    indices: Tensor
+    table: Tensor
+    """The schedule's."""
+
+
+def require_half(dtype: torch.dtype) -> None:
+    if dtype not in HALVES:
+        raise Unsupported(f"the model runs in {dtype}, not bfloat16 or float16")
+
+
+def served_shape(
+    heads: tuple[int, int], dims: tuple[int, int], mla: bool, fp8: bool, window: int,
+    tokens: int = 1,
+) -> DenseLayer:  # fmt: skip
+    try:
+        return DenseLayer(*heads, *dims, mla, fp8, window, tokens)
+    except ValueError as error:
+        raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
+
+
+def build_decoder(
+    device: torch.device, kinds: Collection[Kind], settings: Settings, stock_name: str,
+    stock_is_triton: bool,
+) -> tuple[DenseDecoder, Served]:  # fmt: skip
+    """Raises `Unsupported` if stock is the faster, or if the kernels fail their check."""
+    gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
+    require_dense_route(gpu, [kind.layer for kind in kinds], pins.force_ours, stock_is_triton)
+    decoder = DenseDecoder(gpu, device, kinds, pins)
+    shapes = " and ".join(map(str, decoder.layers))
+    return decoder, Served(f"{shapes} within {stock_name}", decoder.layers, cost_of_pins)
+
+
+def allocate_room(
+    layer: DenseLayer, batch: int, context: int, device: torch.device, most_keys: int | None = None
+) -> Room:
+    """For requests of up to `context` tokens each, and `most_keys` in all if that is known."""
+    entries = batch * layer.keys_at(context)
+    entries = min(entries, most_keys or entries)
+    if entries > MAX_ENTRIES:
+        raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
+    ints = partial(torch.empty, dtype=torch.int32, device=device)
+    return Room(ints(batch + 1), ints(entries), ints(table_size(batch)))
+
+
+def report_rooms(rooms: Iterable[Room], batch: int) -> None:
+    size = sum(room.indices.nbytes for room in rooms)
+    logger.info(f"wavefill index lists: {size / 2**20:.1f} MiB, for graphs up to batch {batch}")

@@ -1,0 +1,241 @@
+"""Predicts for `wavefill check` what a server would run, by the planner calls that it makes."""
+
+import argparse
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, Protocol
+
+from pydantic import BaseModel
+
+from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.models.checkpoint import Checkpoint
+from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.sparse import SparseModel
+from sglang_wavefill.ops.dense import plan as dense
+from sglang_wavefill.ops.dense.plan import require_dense_route
+from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.plan import choose_route, cost_of_pins, require_some_route
+from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import pins_warning
+from sglang_wavefill.planner.plan import SCRATCH_BYTES, Route, is_measured, unmeasured_warning
+from sglang_wavefill.printing import format_table
+from sglang_wavefill.settings import Settings
+from sglang_wavefill.tables.lookup import Shelf, installed_triton, load_shelf
+
+
+class LayerFinding(BaseModel):
+    layer: str
+    batches: tuple[int, int]
+    """The first and the last of a run of captured batch sizes that share a route."""
+    route: Literal["ours", "stock"]
+    reason: str
+
+
+class Findings(BaseModel):
+    format_version: Literal[1] = 1
+    ok: bool = True
+    engine: str
+    facts: dict[str, str] = {}
+    settings: dict[str, Any] | None = None
+    layers: list[LayerFinding] = []
+    scratch_bytes: int | None = None
+    index_list_bytes: int | None = None
+    warnings: list[str] = []
+    problems: list[str] = []
+
+    def as_text(self) -> str:
+        facts = dict(self.facts)
+        if self.scratch_bytes is not None:
+            facts["scratch"] = f"{self.scratch_bytes / 2**20:.3g} MiB on each rank"
+        if self.index_list_bytes:
+            facts["index lists"] = f"up to {self.index_list_bytes / 2**20:,.1f} MiB on each rank"
+        lines = [f"{name:12}{fact}" for name, fact in facts.items()]
+        if self.layers:
+            rows = [
+                {"layer": each.layer, "batches": _span(*each.batches), "runs on": each.route}
+                for each in self.layers
+            ]
+            reasons = ["why", *(each.reason for each in self.layers)]
+            lines += map("  ".join, zip(format_table(rows).splitlines(), reasons, strict=True))
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        passed = "The check passed." if self.layers else "The settings passed."
+        return "\n".join([*lines, passed if self.ok else "The check failed."])
+
+
+def adaptive_warning(drafts: int) -> str:
+    return (
+        f"adaptive speculation is checked at {drafts} draft tokens. "
+        "Each other number has its own route, scratch and index lists"
+    )
+
+
+def _span(first: int, last: int) -> str:
+    return f"{first} to {last}" if last > first else str(first)
+
+
+@dataclass(frozen=True)
+class Prospect:
+    checkpoint: Checkpoint
+    served: argparse.Namespace
+    """The engine's arguments."""
+    environment: Mapping[str, str]
+    gpu: Gpu
+    settings: Settings
+
+
+@contextmanager
+def shapes_may_be_unserved() -> Iterator[None]:
+    """What is a mistake to `wavefill plan` is, to a server, a reason to keep stock."""
+    try:
+        yield
+    except BadInput as error:
+        raise Unsupported(str(error).removeprefix("--model: ")) from None
+
+
+class Foresight(Protocol):
+    """Its methods raise `Unsupported` where the whole server would keep stock attention."""
+
+    @property
+    def tested_releases(self) -> Sequence[str]: ...
+
+    @property
+    def switches(self) -> Sequence[str]:
+        """Options that take no value."""
+
+    @property
+    def unread_options(self) -> Sequence[str]: ...
+
+    plugin_group: str
+    plugins_variable: str
+    model_option: str
+
+    def loads_plugin(self, listed: str) -> bool:
+        """Given the value of `plugins_variable`."""
+
+    def is_flagged(self, served: argparse.Namespace) -> bool: ...
+
+    def add_flag(self, served: argparse.Namespace) -> None: ...
+
+    def why_idle(self, served: argparse.Namespace) -> str | None: ...
+
+    def require_flag_to_arrive(self, served: argparse.Namespace) -> None: ...
+
+    def require_mode(self, served: argparse.Namespace, environment: Mapping[str, str]) -> None: ...
+
+    def dense(self, model: DenseModel, prospect: Prospect, found: Findings) -> None: ...
+
+    def sparse(self, model: SparseModel, prospect: Prospect, found: Findings) -> None: ...
+
+
+def require_plain_layers(model: DenseModel, prospect: Prospect) -> None:
+    if prospect.checkpoint.config.attention_chunk_size and model.model_type.startswith("llama4"):
+        raise Unsupported("the model has layers with chunked local attention")
+    if prospect.served.dtype in ("float", "float32"):
+        raise Unsupported("the model runs in float32, not bfloat16 or float16")
+
+
+def dense_layers(
+    model: DenseModel, prospect: Prospect, found: Findings, *, sharers: int, fp8: bool,
+    tokens: int = 1,
+) -> list[DenseLayer]:  # fmt: skip
+    """`fp8` is whether the command asks for such a cache."""
+    by_checkpoint = prospect.served.kv_cache_dtype == "auto" and prospect.checkpoint.fp8_cache
+    with shapes_may_be_unserved():
+        layers = model.layers(sharers, by_checkpoint or fp8)
+    layers = [replace(layer, tokens=tokens) for layer in layers]
+    found.facts["attention"] = f"{' and '.join(map(str, layers))} on each rank"
+    found.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint
+    return layers
+
+
+def route_dense(
+    layers: Sequence[DenseLayer], prospect: Prospect, found: Findings, *, most_requests: int,
+    stock_is_triton: bool,
+) -> None:  # fmt: skip
+    gpu, pins = prospect.gpu, prospect.settings.pins
+    route = require_dense_route(gpu, layers, pins.force_ours, default_is_triton=stock_is_triton)
+    batches = 1, most_requests
+    found.layers = [
+        LayerFinding(layer=layer.kind, batches=batches, route="ours", reason=route.reason)
+        for layer in layers
+    ]
+    found.scratch_bytes = max(dense.scratch_bound(layer, pins) for layer in layers)
+    if not is_measured(gpu):
+        found.warnings.append(unmeasured_warning(gpu, tunable=False))
+    if str(pins):
+        found.warnings.append(pins_warning(pins, gpu, layers, dense.cost_of_pins))
+
+
+V4_CACHE = "V4's packed FP8 cache"
+
+
+class Scoring(NamedTuple):
+    """What becomes of the indexer."""
+
+    routes: Mapping[int, Route]
+    """By batch size."""
+    ours: Sequence[Indexer] = ()
+    alone: str | None = None
+    """What the server says if it keeps our indexer beside stock attention."""
+
+
+def require_bfloat16(dtype: str) -> None:
+    if dtype != "bfloat16":
+        raise Unsupported(f"the model runs in {dtype}, not bfloat16")
+
+
+def require_v4_cache(kv_cache_dtype: str, packed: Sequence[str]) -> None:
+    if kv_cache_dtype not in packed:
+        raise Unsupported(f"the KV cache is {kv_cache_dtype}, not V4's packed FP8")
+
+
+def route_sparse(
+    layers: list[Layer], prospect: Prospect, found: Findings, *, cache: str,
+    batches: Sequence[int], tokens: int, score: Callable[[Shelf], Scoring],
+) -> Scoring:  # fmt: skip
+    """Each of a request's `tokens` is a row."""
+    gpu, settings, pins = prospect.gpu, prospect.settings, prospect.settings.pins
+    found.facts["attention"] = f"{layers[0].heads} heads on each rank, on {cache}"
+    found.facts["attention"] += f"; verify {tokens}" * (tokens > 1)
+    shelf = load_shelf(gpu, installed_triton(), settings.tuned_dir)
+    found.problems += [f"a tuned table would be refused: {problem}" for problem in shelf.refused]
+
+    scoring = score(shelf)
+    found.facts["tables"] = shelf.describe([*layers, *scoring.ours], pins)
+    indexer_alone = None
+    try:
+        require_some_route(gpu, layers, pins.force_ours, shelf)
+    except Unsupported as error:
+        if not scoring.alone:
+            raise
+        indexer_alone = f"{scoring.alone}: {error}"
+
+    for layer in layers:
+        rows = {batch: batch * tokens for batch in batches}
+        routes = {
+            batch: choose_route(gpu, layer, count, pins.force_ours, shelf.find(layer, count))
+            for batch, count in rows.items()
+        }
+        found.layers += _runs(layer.kind, routes)
+    if all(each.route == "stock" for each in found.layers):
+        found.problems.append(
+            indexer_alone or "every layer is routed to stock, at each batch size that is captured"
+        )
+    found.layers += _runs(Indexer.kind, scoring.routes)
+    found.scratch_bytes = SCRATCH_BYTES
+    if not is_measured(gpu) and not shelf.in_use(layers):
+        found.warnings.append(unmeasured_warning(gpu, tunable=True))
+    if str(pins):
+        found.warnings.append(pins_warning(pins, gpu, layers, cost_of_pins))
+    return scoring
+
+
+def _runs(kind: str, routes: Mapping[int, Route]) -> Iterator[LayerFinding]:
+    for _, run in groupby(routes.items(), key=lambda each: each[1].ours):
+        (first, route), *rest = run
+        last = rest[-1][0] if rest else first
+        yield LayerFinding(layer=kind, batches=(first, last), route=route.name, reason=route.reason)

@@ -1,0 +1,96 @@
+"""The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from sglang_wavefill import __version__
+from sglang_wavefill.log import logger, warn_once
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import Pins, pins_warning
+from sglang_wavefill.planner.plan import is_measured, unmeasured_warning
+from sglang_wavefill.settings import Settings
+
+from .status import AnyPlan, board
+
+
+class Tables(NamedTuple):
+    description: str
+    found: bool
+
+
+@dataclass(frozen=True)
+class Served:
+    """What a backend decodes: in words, as layer kinds, and the planner's price for pins on one."""
+
+    description: str
+    layers: Sequence[Layer] | Sequence[DenseLayer]
+    cost_of_pins: Callable[[Gpu, Any, int, Pins], float]
+    tables: Tables | None = None
+    """Only sparse models have tuned tables."""
+    indexer: str | None = None
+    """What scores a sparse model's keys, in words."""
+
+
+def report_start(
+    engine: str, decoder: SparseDecoder | DenseDecoder, served: Served, settings: Settings,
+    seconds: float, *, tested: bool,
+) -> None:  # fmt: skip
+    """`engine` is its name and release."""
+    if not tested:
+        warn_once(f"{engine} is untested, but has the hooks that we need")
+    tables = served.tables
+    detail = (
+        f"version {__version__}, {engine}, torch {torch.__version__}, "
+        f"Triton {triton.__version__}, on {decoder.gpu}; "
+        f"{'tuned' if decoder.tuned else 'plain'} kernel for {served.description}, "
+        f"checked to {decoder.checked_error:.1e}; "
+        f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
+        + (f"; {tables.description}" if tables else "")
+        + (f"; {served.indexer}" if served.indexer else "")
+    )
+    logger.info(f"wavefill active: {detail}")
+    board.post_start(detail, str(decoder.gpu), settings)
+    if not is_measured(decoder.gpu) and not (tables and tables.found):
+        warn_once(unmeasured_warning(decoder.gpu, tunable=bool(tables)))
+    if str(decoder.pins):
+        warn_once(pins_warning(decoder.pins, decoder.gpu, served.layers, served.cost_of_pins))
+    if settings.tuned_dir and not tables:
+        warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
+
+
+class Shape(NamedTuple):
+    """A step's rows. Where requests bring unequal numbers of tokens, each row counts as one."""
+
+    batch: int
+    tokens: int = 1
+
+
+class PlanLog:
+    """One line for each shape of step, once each kind of attention has met it."""
+
+    def __init__(self, kinds: Iterable[Hashable]) -> None:
+        self._kinds = dict.fromkeys(kinds)
+        self._plans: dict[Shape, dict[Hashable, AnyPlan]] = {}
+
+    def note(self, shape: Shape, kind: Hashable, plan: AnyPlan) -> None:
+        """An indexer is no kind of attention. It runs sooner, and is listed last."""
+        plans = self._plans.setdefault(shape, {})
+        if kind not in plans:
+            plans[kind] = plan
+            if plans.keys() >= self._kinds.keys():
+                _report_batch(shape, [plans[each] for each in self._kinds | plans])
+
+
+def _report_batch(shape: Shape, plans: Sequence[AnyPlan]) -> None:
+    summaries = [plan.summary() for plan in plans]
+    summaries += [f"{shape.tokens} rows to a request"] * (shape.tokens > 1)
+    logger.info(f"wavefill plan, batch {shape.batch}: {'; '.join(summaries)}")
+    board.post_plans(shape.batch, plans)

@@ -1,0 +1,86 @@
+"""This process's status. It changes at start-up, a fallback, a new batch size or a new role."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+from sglang_wavefill import __version__
+from sglang_wavefill.log import one_line, warn_once
+from sglang_wavefill.ops.dense.plan import DensePlan
+from sglang_wavefill.ops.indexer.plan import IndexerPlan
+from sglang_wavefill.ops.sparse.plan import Plan
+from sglang_wavefill.settings import Settings
+from sglang_wavefill.status import LayerStatus, RankStatus
+
+# SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
+MOST_BATCH_SIZES = 128
+AnyPlan = Plan | DensePlan | IndexerPlan
+
+
+@contextmanager
+def never_fatal() -> Iterator[None]:
+    """Publishing runs in the engine's own loop, and a status is not worth a server."""
+    try:
+        yield
+    except (AttributeError, OSError, RuntimeError, ValueError) as error:
+        warn_once(f"the status could not be published: {one_line(error)}")
+
+
+class Board:
+    def __init__(self) -> None:
+        self.status = RankStatus(host=socket.gethostname(), pid=os.getpid(), version=__version__)
+        self.readers: list[Callable[[RankStatus], None]] = []
+        self._detail_before_idle = ""
+
+    def post_start(self, detail: str, gpu: str, settings: Settings) -> None:
+        self.status.gpu, self.status.settings = gpu, settings.model_dump(mode="json")
+        self.post_state("active", detail)
+
+    def post_state(self, state: Literal["active", "stock", "idle"], detail: str) -> None:
+        """A process may build several backends, and is `stock` for good once one of them is."""
+        if self.status.state != "stock":
+            self.status.state, self.status.detail = state, detail
+            self._tell()
+
+    def post_idle(self, reason: str) -> None:
+        self._detail_before_idle = self.status.detail
+        self.post_state("idle", reason)
+
+    def post_resumed(self) -> None:
+        self.post_state("active", self._detail_before_idle)
+
+    def amend(self, remark: str) -> None:
+        if remark not in self.status.detail:
+            self.status.detail += f"; {remark}"
+            self._tell()
+
+    def post_plans(self, batch: int, plans: Sequence[AnyPlan]) -> None:
+        if len(self.status.plans) < MOST_BATCH_SIZES:
+            self.status.plans[batch] = [_layer_status(plan) for plan in plans]
+            self._tell()
+
+    def _tell(self) -> None:
+        for reader in self.readers:
+            with never_fatal():
+                reader(self.status)
+
+
+def _layer_status(plan: AnyPlan) -> LayerStatus:
+    if isinstance(plan, Plan):
+        layer, route, nsplit = plan.grid.layer.kind, plan.route.name, plan.grid.nsplit
+        waves, utilization = plan.waves.count, plan.waves.utilization
+    elif isinstance(plan, DensePlan):
+        layer, route, nsplit = str(plan.layer), "ours", plan.nsplit
+        waves, utilization = plan.waves, plan.utilization
+    else:
+        layer, route, nsplit = plan.indexer.kind, plan.route.name, plan.nsplit
+        waves, utilization = plan.waves.count, plan.waves.utilization
+    return LayerStatus(
+        layer=layer, route=route, nsplit=nsplit, target_ctas=plan.target_ctas, waves=waves,
+        utilization=round(utilization, 4), summary=plan.summary(),
+    )  # fmt: skip
+
+
+board = Board()

@@ -1,0 +1,1 @@
+"""SGLang's attention backends, with our kernels in their decode."""

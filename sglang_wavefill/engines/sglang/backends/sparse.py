@@ -1,0 +1,225 @@
+"""What the V4 and DSA backends share: their steps, their indexer's hook and their start-up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
+from torch import Tensor
+
+from sglang_wavefill.engines.common.fallback import fall_back_in_indexer, note_stock_indexer
+from sglang_wavefill.engines.common.hooks import missing_hook
+from sglang_wavefill.engines.common.report import PlanLog, Served, Shape, Tables
+from sglang_wavefill.engines.common.sparse import (
+    Attention,
+    open_shelf,
+    require_bf16,
+    require_served_heads,
+)
+from sglang_wavefill.engines.sglang.support import (
+    INDEXER_ALONE,
+    StockForm,
+    require_indexer_route,
+    shapes_of,
+    sharing,
+)
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.log import warn_once
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.plan import cost_of_pins, require_some_route
+from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import indexer_pins_warning
+from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.settings import Settings
+from sglang_wavefill.tables.lookup import Shelf
+
+
+def is_served(forward_batch: Any) -> bool:
+    """A verified token has index lists of its own, so it is attended as a decoded one is."""
+    mode = forward_batch.forward_mode
+    return bool(mode.is_decode() or mode.is_target_verify())
+
+
+def with_rows(metadata: Tensor, rows: int) -> Tensor:
+    """Data-parallel padding can leave q with other rows than its metadata. Added ones are empty."""
+    if len(metadata) >= rows:
+        return metadata[:rows]
+    return torch.cat([metadata, metadata.new_zeros(rows - len(metadata), *metadata.shape[1:])])
+
+
+class Steps:
+    def __init__(self, stock: Any, layers: Sequence[Layer]) -> None:
+        drafts = stock.speculative_num_draft_tokens
+        self.verified_tokens: int = drafts if drafts and not ragged_verify_compact_enabled() else 1
+        self.log = PlanLog(layer.kind for layer in layers)
+
+    def shape(self, forward_batch: Any, rows: int) -> Shape:
+        verifies = forward_batch.forward_mode.is_target_verify()
+        if verifies and rows == forward_batch.batch_size * self.verified_tokens:
+            return Shape(forward_batch.batch_size, self.verified_tokens)
+        return Shape(rows, 1)
+
+
+class Operands(NamedTuple):
+    """As the engine holds them, with a row of each but `pages` for every token."""
+
+    q: Tensor
+    pages: Tensor
+    weights: Tensor
+    lengths: Tensor
+    page_table: Tensor
+    columns: int
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """The function that the engine looks up at each call, and how to read its arguments."""
+
+    module: ModuleType
+    name: str
+    operands: Callable[..., Operands]
+    indexer: Indexer
+    """For one token to a request."""
+
+    def indexers(self, steps: Steps) -> list[Indexer]:
+        return shapes_of(self.indexer, steps.verified_tokens)
+
+
+class Scoring:
+    def __init__(self, scorer: Scorer, site: CallSite, steps: Steps, settings: Settings) -> None:
+        self.scorer, self._site, self._steps, self._settings = scorer, site, steps, settings
+        self.indexers = site.indexers(steps)
+
+    def describe(self) -> str:
+        heads = self._site.indexer.heads
+        return f"indexer for {heads} heads, checked to {self.scorer.checked_error:.1e}"
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, indexer: Callable[[], Any], forward_batch: Any) -> Any:
+        """Prefill and draft models use the same function, so it is ours only during `indexer`."""
+        module, name = self._site.module, self._site.name
+        stock, reached = getattr(module, name), False
+
+        def score(*args: Any, **options: Any) -> Any:
+            nonlocal reached
+            reached = True
+            try:
+                if (logits := self._logits(forward_batch, args, options)) is not None:
+                    return logits
+            except Unsupported as error:
+                fall_back_in_indexer(f"a call cannot be served: {error}", self._settings)
+            return stock(*args, **options)
+
+        setattr(module, name, score)
+        try:
+            result = indexer()
+        finally:
+            setattr(module, name, stock)
+        if not reached:
+            fall_back_in_indexer(f"SGLang did not score with {name}", self._settings)
+        return result
+
+    def _logits(self, forward_batch: Any, args: Any, options: Any) -> Tensor | None:
+        """`None` where the plan routes this batch to stock."""
+        try:
+            q, pages, weights, lengths, page_table, columns = self._site.operands(*args, **options)
+        except TypeError:
+            raise Unsupported(f"this SGLang's {self._site.name} takes other arguments") from None
+        if len(q) == 0:
+            return None
+        shape = self._steps.shape(forward_batch, len(q))
+        indexer = sharing(self._site.indexer, shape.tokens)
+        plan = self.scorer.plan(indexer, len(q) // indexer.tokens)
+        try:
+            if not plan.route.ours:
+                return None
+            # A request's last token is the one whose row must list all of its pages.
+            requests = page_table[indexer.tokens - 1 :: indexer.tokens]
+            return self.scorer.logits(
+                plan, q, pages.flatten(1), weights, lengths.flatten(), requests, columns
+            )
+        except Unsupported as error:
+            plan = replace(plan, route=Route(False, str(error)))
+            raise
+        finally:
+            self._steps.log.note(shape, indexer.kind, plan)
+
+
+class Parts(NamedTuple):
+    attention: Attention
+    steps: Steps
+    scoring: Scoring | None
+    settings: Settings
+
+
+def require_plain_backend(stock: Any, runner: Any, extended: type | None) -> None:
+    require_bf16(runner.dtype)
+    if type(stock) is not extended:
+        raise Unsupported(f"SGLang chose {type(stock).__name__}, which we do not extend")
+
+
+def decoded_heads(runner: Any) -> int:
+    """As the config describes them, and so as `wavefill plan` and `tune` do."""
+    parallel = get_parallel()
+    heads: int = runner.model_config.num_attention_heads // parallel.attn_tp_size
+    if parallel.enable_cp_decode_attn_tp:  # Context-parallel ranks then share decode's heads too.
+        heads //= parallel.attn_cp_size
+    require_served_heads(heads)
+    return heads
+
+
+def build_parts(
+    stock: Any, runner: Any, settings: Settings, description: str, layers: Sequence[Layer],
+    page_sizes: Sequence[int], find_indexer: Callable[[], CallSite] | None,
+) -> tuple[Parts, Served]:  # fmt: skip
+    """Raises `Unsupported` if attention fails its check, or if neither part would be ours.
+
+    STRICT is a promise about attention, which an indexer of ours does not keep.
+    """
+    device = torch.device(runner.device, runner.gpu_id)
+    gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
+    shelf = open_shelf(gpu, settings)
+
+    steps, scoring, obstacle = Steps(stock, layers), None, None
+    try:
+        if find_indexer:
+            scoring = _build_scoring(find_indexer(), gpu, device, shelf, steps, settings)
+    except (Unsupported, ImportError, AttributeError) as error:
+        if settings.strict and not isinstance(error, StockForm):
+            raise
+        obstacle = str(error) if isinstance(error, Unsupported) else missing_hook("SGLang", error)
+    try:
+        require_some_route(gpu, layers, pins.force_ours, shelf)
+    except Unsupported as error:
+        if settings.strict or not scoring:
+            raise
+        warn_once(f"{INDEXER_ALONE}: {error}")
+        description += " (routed to stock)"
+
+    heads, layout = layers[0].heads, layers[0].layout
+    decoder = SparseDecoder(gpu, device, heads, page_sizes, pins, shelf, layout=layout)
+    if obstacle:
+        note_stock_indexer(obstacle)
+    indexer = scoring.describe() if scoring else obstacle and f"stock indexer ({obstacle})"
+    tunable: list[Layer | Indexer] = [*layers, *(scoring.indexers if scoring else ())]
+    tables = Tables(shelf.describe(tunable, pins), found=bool(shelf.in_use(layers)))
+    served = Served(description, layers, cost_of_pins, tables, indexer)
+    return Parts(Attention(decoder, layers, steps.log), steps, scoring, settings), served
+
+
+def _build_scoring(
+    site: CallSite, gpu: Gpu, device: torch.device, shelf: Shelf, steps: Steps, settings: Settings
+) -> Scoring:
+    getattr(site.module, site.name)  # A release without it is refused now, not at its first step.
+    indexers = site.indexers(steps)
+    require_indexer_route(gpu, indexers, settings.pins.force_ours, shelf)
+    if settings.pins.of_indexer:
+        warn_once(indexer_pins_warning(settings.pins))
+    return Scoring(Scorer(gpu, device, indexers, settings.pins, shelf), site, steps, settings)

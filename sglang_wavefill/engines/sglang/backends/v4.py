@@ -1,0 +1,166 @@
+"""SGLang's V4 backend, with our kernels in its decoding and verifying steps."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import (
+    is_in_breakable_cuda_graph,
+)
+from torch import Tensor
+
+from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.report import Served
+from sglang_wavefill.engines.common.sparse import require_served_ratios
+from sglang_wavefill.engines.sglang import compat_v4
+from sglang_wavefill.engines.sglang.compat import require_no_options
+from sglang_wavefill.engines.sglang.compat_v4 import LIST_FIELDS, SEAM, window_page_size
+from sglang_wavefill.engines.sglang.support import indexer_of, require_plain_indexer
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.sparse.cache import SparseCache
+from sglang_wavefill.ops.sparse.spec import v4_layers
+from sglang_wavefill.planner.plan import V4_INDEX_RATIO
+from sglang_wavefill.settings import Settings
+
+from .sparse import (
+    CallSite,
+    Operands,
+    Parts,
+    build_parts,
+    decoded_heads,
+    is_served,
+    require_plain_backend,
+    with_rows,
+)
+
+
+class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
+    def __init__(self, runner: Any, parts: Parts) -> None:
+        super().__init__(runner)
+        self._attention, self._steps, self._scoring, self.settings = parts
+        self.decoder = parts.attention.decoder
+
+    def forward_c4_indexer(
+        self, x: Tensor, q_lora: Tensor, c4_indexer: Any, forward_batch: Any, *args: Any,
+        **options: Any,
+    ) -> Any:  # fmt: skip
+        stock = super().forward_c4_indexer
+        if not (self._scoring and is_served(forward_batch)):
+            return stock(x, q_lora, c4_indexer, forward_batch, *args, **options)
+        indexer = partial(stock, x, q_lora, c4_indexer, forward_batch, *args, **options)
+        return self._scoring.run(indexer, forward_batch)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        forward_batch: Any,
+        compress_ratio: int,
+        save_kv_cache: bool = True,
+        attn_sink: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        if is_served(forward_batch) and len(q) > 0:
+            if save_kv_cache:
+                self.store_cache(layer.layer_id, k, forward_batch)
+                save_kv_cache = False
+            try:
+                out = self._decode(q, layer, forward_batch, compress_ratio, attn_sink, options)
+                if out is not None:
+                    return out
+            except Unsupported as error:
+                fall_back(f"a decode call cannot be served: {error}", self.settings)
+        stock = getattr(super(), SEAM)
+        return stock(
+            q, k, v, layer, forward_batch, compress_ratio, save_kv_cache, attn_sink, **options
+        )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _decode(
+        self, q: Tensor, layer: Any, forward_batch: Any, ratio: int, sinks: Tensor | None,
+        options: dict[str, Any],
+    ) -> Tensor | None:  # fmt: skip
+        """`None` where the plan routes this layer kind and batch to stock."""
+        require_no_options(options)
+        if sinks is None:
+            raise Unsupported("it has no sinks")
+        # Heads past the real ones are uninitialised padding, and the model drops their results.
+        rows, heads = len(q), layer.tp_q_head_num
+        caches = self._caches(layer.layer_id, ratio, rows)
+        kind = self._attention.v4_layer(heads, ratio, caches)
+        plan = self._attention.plan(kind, self._steps.shape(forward_batch, rows))
+        if not plan.route.ours:
+            return None
+        out = self._attention.run(
+            plan, layer.layer_id, self.forward_metadata.core_attn_metadata, q[:, :heads], caches,
+            sinks[:heads], self.softmax_scale,
+        )  # fmt: skip
+        if forward_batch.forward_mode.is_target_verify() and is_in_breakable_cuda_graph():
+            # There the model copies the result into a buffer that has the padding too.
+            return torch.nn.functional.pad(out, (0, 0, 0, q.shape[1] - heads))
+        return out
+
+    def _caches(self, layer_id: int, ratio: int, rows: int) -> list[SparseCache]:
+        pool, metadata = self.token_to_kv_pool, self.forward_metadata.core_attn_metadata
+        stores = {0: (pool.get_swa_key_buffer_radix(layer_id), window_page_size(pool))}
+        if ratio:
+            stores[ratio] = (
+                pool.get_extra_key_buffer(layer_id),
+                pool.get_extra_key_page_size(layer_id),
+            )
+        caches = []
+        for kind, (pages, page_size) in stores.items():
+            indices, lengths = (with_rows(getattr(metadata, f), rows) for f in LIST_FIELDS[kind])
+            caches.append(
+                SparseCache(pages.view(torch.uint8), page_size, indices.flatten(1), lengths)
+            )
+        return caches
+
+
+setattr(WavefillV4Backend, SEAM, WavefillV4Backend.attend)
+
+
+TILELANG = "sglang.kernels.ops.attention.dsa.tilelang_kernel", "tilelang_fp8_paged_mqa_logits"
+DEEPGEMM = "deep_gemm", "fp8_paged_mqa_logits"
+
+
+def find_indexer(stock: Any, runner: Any) -> CallSite:
+    tilelang = envs.SGLANG_OPT_USE_TILELANG_INDEXER.get()
+    pytorch = envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and not tilelang
+    require_plain_indexer(fp4=stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+    indexer = indexer_of(runner.model_config.hf_text_config.index_n_heads, V4_INDEX_RATIO)
+    module, name = TILELANG if tilelang else DEEPGEMM
+    return CallSite(import_module(module), name, _operands, indexer)
+
+
+def _operands(
+    q: Tensor, pages: Tensor, weights: Tensor, lengths: Tensor, page_table: Tensor,
+    _schedule: Any, columns: int, clean_logits: bool,
+) -> Operands:  # fmt: skip
+    if clean_logits:
+        raise Unsupported("it asks for the columns past each length to be masked")
+    return Operands(q.squeeze(1), pages, weights, lengths, page_table, columns)
+
+
+def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
+    require_plain_backend(stock, runner, WavefillV4Backend.__base__)
+    compat_v4.require_hooks(stock)
+    pool = stock.token_to_kv_pool
+    ratios = compat_v4.layer_ratios(pool)
+    kinds = set(ratios.values())
+    require_served_ratios(kinds)
+    if others_named := compat_v4.cache_layouts(pool) - {"v4"}:
+        raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
+
+    config, heads = runner.model_config, decoded_heads(runner)
+    layers = v4_layers(heads, kinds, config.hf_text_config.index_topk, config.context_len)
+    extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
+    page_sizes = (compat_v4.window_page_size(pool), *sorted(extra_pages))
+    find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in kinds else None
+    parts, served = build_parts(stock, runner, settings, f"{heads} heads", layers, page_sizes, find)
+    return WavefillV4Backend(runner, parts), served

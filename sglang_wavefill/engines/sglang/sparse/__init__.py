@@ -1,1 +1,0 @@
-"""What the V4 and DSA adapters share."""

@@ -1,0 +1,162 @@
+"""The releases, modes and indexers that we serve. `wavefill check` asks here too, so no torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
+from sglang_wavefill.ops.indexer.plan import choose_indexer_route
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import SAMPLE_BATCHES
+from sglang_wavefill.planner.plan import MAX_TOKENS, TunedLookup
+
+NAME = "wavefill"
+TESTED_RELEASES = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
+V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
+DSA_NAMES = ("dsa", "nsa")
+DSA_SUB_BACKENDS = ("fa3", "flashinfer_sparse_mla", "flashmla_kv", "flashmla_sparse", "tilelang")
+DENSE_NAMES = ("fa3", "flashinfer", "flashmla", "triton")
+# These read the stock backend's decode metadata themselves, or add to its scores.
+SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
+# These share EAGLE's verify step. NEXTN is an alias, of the first or the last.
+EAGLE_FAMILY = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "FROZEN_KV_MTP")
+FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
+IDLE = "a prefill server does not decode"
+ON_RAY = "SGLang's Ray workers load no plugins"
+INDEXER_ALONE = "only the indexer is ours"
+
+
+def flagged_fields(args: Any) -> list[str]:
+    if args.prefill_attention_backend == NAME:
+        raise BadInput("wavefill does not serve prefill: use --attention-backend wavefill")
+    return [field for field in FLAG_FIELDS if getattr(args, field) == NAME]
+
+
+def flag_obstacle(args: Any) -> str | None:
+    """Why the flag would never reach the process that decodes."""
+    if getattr(args, "use_ray", False):
+        return ON_RAY
+    if args.decode_attention_backend not in (None, NAME, *V4_NAMES):
+        return f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
+    return None
+
+
+def never_decodes(args: Any) -> bool:
+    may_switch = getattr(args, "enable_pd_role_switch", False)
+    return args.disaggregation_mode == "prefill" and not may_switch
+
+
+def require_served_mode(args: Any) -> None:
+    if args.enable_deterministic_inference or args.rl_on_policy_target:
+        raise Unsupported("deterministic inference needs bits that do not depend on the batch")
+
+
+def dense_drafts(args: Any, prefill: str | None, decode: str | None) -> int:
+    """The tokens of each request that a dense model verifies at once, or 0 if it decodes.
+
+    `args` has SGLang's defaults filled in, and the others are the names of its backends.
+    """
+    if not (algorithm := args.speculative_algorithm):
+        return 0
+    if algorithm not in EAGLE_FAMILY:
+        raise Unsupported(
+            f"speculative decoding with {algorithm} is not served, only EAGLE, MTP and STANDALONE"
+        )
+    if (topk := args.speculative_eagle_topk) != 1:
+        raise Unsupported(
+            f"speculative decoding with top-k {topk or 'unset'} drafts a tree, and only a chain is "
+            "served: use --speculative-eagle-topk 1"
+        )
+    if (drafts := int(args.speculative_num_draft_tokens)) > MAX_TOKENS:
+        raise Unsupported(f"{drafts} speculative draft tokens are past the limit of {MAX_TOKENS}")
+    require_verifying_backend(args, prefill, decode)
+    return drafts
+
+
+def require_verifying_backend(args: Any, prefill: str | None, decode: str | None) -> None:
+    """We extend only the backend that decodes, which a speculating server may never call."""
+    on_prefill = prefill != decode and args.speculative_attention_mode != "decode"
+    if args.speculative_algorithm and on_prefill:
+        raise Unsupported(
+            f"speculative decoding verifies on the prefill backend, {prefill}: "
+            "use --speculative-attention-mode decode"
+        )
+
+
+def require_plain_architecture(architecture: str) -> None:
+    if architecture.startswith(SPECIAL_ARCHITECTURES):
+        raise Unsupported(f"{architecture} needs more of its backend than plain attention")
+
+
+def require_dense_mode(
+    *, context_parallel: bool, two_batch_overlap: bool, diffusion: bool, encoder_decoder: bool,
+    unified_memory: bool, megakernel: bool,
+) -> None:  # fmt: skip
+    modes = {
+        "context parallelism": context_parallel,
+        "two-batch overlap": two_batch_overlap,
+        "a diffusion language model": diffusion,
+        "an encoder-decoder model": encoder_decoder,
+        "unified KV memory": unified_memory,
+        "the NVIDIA megakernel": megakernel,
+    }
+    refuse_modes(modes)
+
+
+def require_dsa_mode(
+    sub_backend: str, *, pooled_indexer: bool, context_parallel: bool, hisparse: bool, sinks: bool,
+    ue8m0_scales: bool, unfused_flashinfer_top_k: bool,
+) -> None:  # fmt: skip
+    modes = {
+        f"--dsa-decode-backend {sub_backend}": sub_backend not in DSA_SUB_BACKENDS,
+        "a pooled indexer": pooled_indexer,
+        "decode context parallelism": context_parallel,
+        "HiSparse": hisparse,
+        "DSA with sinks": sinks,
+        "a cache with UE8M0 scales": ue8m0_scales,
+        # It does not sort, so a short request's slots may lie anywhere in its list.
+        "FlashInfer's unfused top-k": unfused_flashinfer_top_k,
+    }
+    refuse_modes(modes)
+
+
+class StockForm(Unsupported):
+    """An indexer that stays stock by design, and not by a fault, so that STRICT allows it."""
+
+
+def indexer_of(heads: int, ratio: int) -> Indexer:
+    try:
+        return Indexer(heads, ratio=ratio)
+    except ValueError as error:
+        raise StockForm(str(error)) from None
+
+
+def require_plain_indexer(*, fp4: bool, pytorch: bool = False) -> None:
+    if fp4:
+        raise StockForm("its keys are FP4")
+    if pytorch:
+        raise StockForm("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH asks for the PyTorch one")
+
+
+def sharing(indexer: Indexer, tokens: int) -> Indexer:
+    """A request's `tokens` share its keys, in the largest equal groups that the kernel takes."""
+    together = max(count for count in range(1, MAX_TOKENS + 1) if tokens % count == 0)
+    return replace(indexer, tokens=together)
+
+
+def shapes_of(indexer: Indexer, verified_tokens: int) -> list[Indexer]:
+    """A speculating server may also meet steps whose rows must be scored one by one."""
+    return [*dict.fromkeys([indexer, sharing(indexer, verified_tokens)])]
+
+
+def require_indexer_route(
+    gpu: Gpu, indexers: Sequence[Indexer], force_ours: bool, shelf: TunedLookup
+) -> None:
+    routes = [
+        choose_indexer_route(gpu, indexer, batch, force_ours, shelf)
+        for indexer in indexers
+        for batch in (*SAMPLE_BATCHES, *shelf.by_batch)
+    ]
+    if not any(route.ours for route in routes):
+        raise StockForm(f"every batch is routed to it: {routes[0].reason}")

@@ -1,1 +1,0 @@
-"""The adapter for DeepSeek-V4."""

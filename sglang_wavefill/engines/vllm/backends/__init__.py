@@ -1,0 +1,1 @@
+"""vLLM's attention backends, with our kernels in their decode."""

@@ -1,0 +1,22 @@
+"""What an adapter gives the worker, once it has taken over a model's decode."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from sglang_wavefill.engines.common.report import Served
+from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+
+
+class Seam(Protocol):
+    """Where one layer's decode comes to us."""
+
+    reached: bool
+
+
+class Takeover(NamedTuple):
+    decoder: SparseDecoder | DenseDecoder
+    served: Served
+    seams: Sequence[Seam]
+    later_bytes: int = 0
+    """What we will allocate once vLLM has sized its KV cache."""

@@ -1,0 +1,159 @@
+"""vLLM's V4 attention layer, with our kernels in the steps that only decode or verify."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.models.deepseek_v4.attention import DeepseekV4Attention
+from vllm.models.deepseek_v4.common.ops import compute_global_topk_indices_and_lens
+
+from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.hooks import extended, missing_hook
+from sglang_wavefill.engines.common.report import PlanLog, Served, Shape, Tables
+from sglang_wavefill.engines.common.sparse import (
+    Attention,
+    open_shelf,
+    require_bf16,
+    require_served_heads,
+    require_served_ratios,
+)
+from sglang_wavefill.engines.vllm.support import STOCK_INDEXER
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.cache import SparseCache
+from sglang_wavefill.ops.sparse.plan import cost_of_pins, require_some_route
+from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_layers
+from sglang_wavefill.planner.plan import V4_INDEX_RATIO
+from sglang_wavefill.settings import Settings
+
+from .installed import Takeover
+
+SEAM_PARAMETERS = ("q", "kv_cache", "swa_metadata", "attn_metadata", "swa_only", "output")
+
+
+def ratio_of(layer: Any) -> int:
+    """vLLM counts a layer with only a window as 1, and we as 0."""
+    return int(layer.compress_ratio) if layer.compress_ratio > 1 else 0
+
+
+class WavefillV4Attention(torch.nn.Module):
+    wavefill: tuple[Attention, int, Settings]
+    """With the layer's place among those that we serve."""
+    reached = False
+
+    def _forward_decode(
+        self, q: Tensor, kv_cache: Tensor | None, swa_metadata: Any, attn_metadata: Any,
+        swa_only: bool, output: Tensor,
+    ) -> None:  # fmt: skip
+        if not swa_metadata.num_prefills:
+            self.reached, (attention, place, settings) = True, self.wavefill
+            try:
+                if _decode(self, attention, place, q, swa_metadata, attn_metadata, output):
+                    return
+            except Unsupported as error:
+                fall_back(f"a decode call cannot be served: {error}", settings)
+            except AttributeError as error:
+                fall_back(missing_hook("vLLM", error), settings)
+        stock = super()._forward_decode  # type: ignore[misc]
+        stock(q, kv_cache, swa_metadata, attn_metadata, swa_only, output)
+
+
+def _decode(
+    layer: Any, attention: Attention, place: int, q: Tensor, window: Any, extra: Any, output: Tensor
+) -> bool:
+    """False where the plan routes this layer kind and batch to stock.
+
+    Heads past the real ones are padding, and the model drops their results.
+    """
+    rows, heads, ratio = len(q), layer.n_local_heads, ratio_of(layer)
+    caches = [
+        _cache(layer.swa_cache_layer.kv_cache, window.decode_swa_indices, window.decode_swa_lens)
+    ]
+    compressed = partial(_cache, layer.kv_cache)
+    if ratio == V4_INDEX_RATIO:  # Only its width counts, until the plan is known to be ours.
+        caches.append(compressed(layer.topk_indices_buffer, window.decode_swa_lens))
+    elif ratio:
+        caches.append(
+            compressed(extra.c128a_global_decode_topk_indices, extra.c128a_decode_topk_lens)
+        )
+    tokens, uneven = divmod(rows, window.num_decodes)
+    shape = Shape(rows) if uneven else Shape(window.num_decodes, tokens)
+    plan = attention.plan(attention.v4_layer(heads, ratio, caches), shape)
+    if not plan.route.ours:
+        return False
+    if ratio == V4_INDEX_RATIO:
+        caches[1] = compressed(*_chosen_slots(layer, window, extra, rows))
+    attention.run(
+        plan, place, get_forward_context(), q[:, :heads], caches, layer.attn_sink[:heads],
+        layer.scale, out=output[:, :heads],
+    )  # fmt: skip
+    return True
+
+
+def _chosen_slots(layer: Any, window: Any, extra: Any, rows: int) -> Any:
+    """The indexer chooses by position within the request."""
+    return compute_global_topk_indices_and_lens(
+        layer.topk_indices_buffer[:rows], window.token_to_req_indices,
+        extra.block_table[: window.num_decodes], extra.block_size // V4_INDEX_RATIO,
+        window.is_valid_token[:rows],
+    )  # fmt: skip
+
+
+def _cache(pages: Tensor, indices: Tensor, lengths: Tensor) -> SparseCache:
+    """The pages' shape is not their layout: each holds all of its rows, then all their scales."""
+    if pages.ndim != 3 or pages.shape[2] != TOKEN_BYTES["v4"] or not pages[0].is_contiguous():
+        raise Unsupported(f"the KV cache is {list(pages.shape)}, not V4's packed FP8 pages")
+    return SparseCache(pages.flatten(1), pages.shape[1], indices.flatten(1), lengths)
+
+
+# Takes over V4's decode, or says why it should stay stock. V4's layers name their own backend and
+# ignore the registry, so we extend their private `_forward_decode`. The worker then makes sure that
+# vLLM's graphs came through it.
+
+EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
+# Of the window, and of C4 and C128 at vLLM's 256 tokens to a block. Others use the same binaries.
+CHECKED_PAGE_SIZES = (64, 64, 2)
+
+
+def take_over_v4(
+    model: torch.nn.Module, config: Any, device: torch.device, settings: Settings
+) -> Takeover:
+    """A draft model's layers are not among `model`'s, and stay stock."""
+    modules: list[Any] = [m for m in model.modules() if isinstance(m, DeepseekV4Attention)]
+    if not modules:
+        raise Unsupported("the model has none of the V4 attention layers that we know")
+    require_bf16(config.model_config.dtype)
+    for module in modules:
+        _require_plain(module)
+    heads, window = modules[0].n_local_heads, modules[0].window_size
+    require_served_heads(heads)
+    require_served_ratios(ratios := set(map(ratio_of, modules)))
+    top_k, limit = config.model_config.hf_text_config.index_topk, config.model_config.max_model_len
+    layers = v4_layers(heads, ratios, top_k, limit, window)
+
+    gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
+    shelf = open_shelf(gpu, settings)
+    require_some_route(gpu, layers, pins.force_ours, shelf)
+    decoder = SparseDecoder(gpu, device, heads, CHECKED_PAGE_SIZES, pins, shelf)
+    attention = Attention(decoder, layers, PlanLog(layer.kind for layer in layers))
+    description = f"{heads} heads within {type(modules[0]).__name__}"
+    for place, module in enumerate(modules):
+        module.__class__ = extended(module.__class__, WavefillV4Attention)
+        module.wavefill = attention, place, settings
+    tables = Tables(shelf.describe(layers, pins), found=bool(shelf.in_use(layers)))
+    served = Served(description, layers, cost_of_pins, tables, STOCK_INDEXER)
+    return Takeover(decoder, served, modules)
+
+
+def _require_plain(module: Any) -> None:
+    if type(module).__name__ not in EXTENDED:
+        raise Unsupported(f"vLLM chose {type(module).__name__}, which we do not extend")
+    parameters = tuple(inspect.signature(module._forward_decode).parameters)
+    if parameters != SEAM_PARAMETERS:
+        raise Unsupported(f"this vLLM's V4 `_forward_decode` takes other arguments: {parameters}")
+    if module.kv_cache_dtype != "fp8_ds_mla":
+        raise Unsupported(f"the KV cache is {module.kv_cache_dtype}, not V4's packed FP8")

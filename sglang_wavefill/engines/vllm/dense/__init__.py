@@ -1,1 +1,0 @@
-"""The adapter for GQA, MHA and MLA models."""

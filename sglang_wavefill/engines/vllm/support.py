@@ -1,0 +1,50 @@
+"""The releases and modes of vLLM that we serve. `wavefill check` asks here too, so no torch."""
+
+from sglang_wavefill.errors import Unsupported, refuse_modes
+from sglang_wavefill.ops.dense.spec import MAX_ENTRIES
+
+NAME = "wavefill"
+SHARED_NAME = "custom"
+"""The one name that vLLM 0.26 has for outside backends. It is ours if no other plugin wants it."""
+TESTED_RELEASES = ("0.26.0", "0.35.0", "0.36.0")
+STATUS_PATH = "/v1/wavefill"  # vLLM asks for its API key only under /v1.
+STATUS_ARGUMENT = "wavefill_status"  # In `vllm_xargs`, where the front end lacks that path.
+LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
+"""A flagged launcher sets this variable for its engine cores."""
+WORKER = f"{__package__}.worker.WavefillWorker"
+STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
+WIDE_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
+STOCK_INDEXER = "stock indexer (ours serves SGLang only)"
+DSA_UNSERVED = "DSA is served in SGLang only"
+
+
+def require_served_mode(
+    *, worker_class: object, batch_invariant: bool, context_parallel: bool, microbatches: bool
+) -> None:
+    if worker_class not in STOCK_WORKERS:
+        raise Unsupported(f"vLLM's worker is {worker_class}, and we extend only its GPU worker")
+    if batch_invariant:
+        raise Unsupported("VLLM_BATCH_INVARIANT needs bits that do not depend on the batch")
+    refuse_modes({"context parallelism": context_parallel, "dual batch overlap": microbatches})
+
+
+def require_dense_mode(*, speculative: bool, fast_prefill: bool, special_mask: bool) -> None:
+    refuse_modes({
+        "speculative decoding of a dense model in vLLM": speculative,
+        "--kv-sharing-fast-prefill": fast_prefill,
+        "a model whose mask is not simply causal": special_mask,
+    })  # fmt: skip
+
+
+def is_fp8(kv_cache_dtype: str) -> bool:
+    if kv_cache_dtype not in (*WIDE_CACHES, *FP8_CACHES):
+        raise Unsupported(f"a KV cache in {kv_cache_dtype} is not served")
+    return kv_cache_dtype in FP8_CACHES
+
+
+def require_room_for_lists(requests: int, keys: int) -> None:
+    if requests * keys > MAX_ENTRIES:
+        raise Unsupported(
+            f"{requests} requests of {keys} keys are more than {MAX_ENTRIES} in all: "
+            "lower --max-num-seqs or --max-model-len"
+        )

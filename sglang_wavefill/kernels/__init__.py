@@ -1,1 +1,0 @@
-"""Triton and Gluon kernels, with their launchers and PyTorch references. Nothing here plans."""

@@ -1,1 +1,0 @@
-"""Sparse decode: each request attends to listed slots of one or two packed caches."""

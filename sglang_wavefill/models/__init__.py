@@ -1,0 +1,1 @@
+"""A model's attention shapes, from a preset or its `config.json`."""

@@ -1,0 +1,122 @@
+"""The attention shapes of dense models, as their `config.json` gives them."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, Field, model_validator
+
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.planner.plan import MAX_CONTEXT, heads_per_rank
+
+Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
+SizeOrZero = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
+# These alternate window and full layers without saying so in older configs.
+ALTERNATING = ("gemma2", "gemma3", "gemma3_text", "cohere2")
+# What Gemma 3's configs leave out.
+GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+KV_HEADS_NAMES = AliasChoices(
+    "num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups"
+)
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model nests it."""
+    nested = config.get("text_config")
+    return {"model_type": config.get("model_type")} | nested if isinstance(nested, dict) else config
+
+
+class DenseModel(BaseModel, frozen=True):
+    """The fields that decide a plan. A server reads its own layers instead."""
+
+    model_type: str
+    num_attention_heads: Size
+    num_key_value_heads: Annotated[Size | None, Field(validation_alias=KV_HEADS_NAMES)] = None
+    hidden_size: Size | None = None
+    head_dim: SizeOrZero | None = None
+    v_head_dim: Size | None = None
+    kv_lora_rank: Size | None = None
+    qk_rope_head_dim: SizeOrZero = 64
+    index_topk: Size | None = None
+    sliding_window: SizeOrZero | None = None
+    use_sliding_window: bool = True
+    layer_types: frozenset[str] | None = None
+    # Where window layers, or full ones, have a shape of their own.
+    swa_num_key_value_heads: Size | None = None
+    swa_head_dim: Size | None = None
+    swa_v_head_dim: Size | None = None
+    num_global_key_value_heads: Size | None = None
+    global_head_dim: Size | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_the_usual_words(cls, config: dict[str, Any]) -> dict[str, Any]:
+        config = text_config(config)
+        if config.get("model_type") == "gemma3_text":
+            config = GEMMA3_DEFAULTS | config
+        if config.get("multi_query") and not config.get("new_decoder_architecture"):  # Falcon.
+            config = config | {"num_key_value_heads": 1}
+        return config
+
+    def layers(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseLayer]:
+        """One of each kind, as a rank sees it when `tp` ranks share the heads."""
+        if self.index_topk:
+            raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
+        heads = heads_per_rank(self.num_attention_heads, tp)
+        try:
+            if rank := self.kv_lora_rank:
+                layers = [DenseLayer(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
+            else:
+                layers = [self._layer(heads, tp, fp8, window) for window in self._windows()]
+            return [replace(layer, tokens=tokens) for layer in layers]
+        except ValueError as error:
+            raise BadInput(f"--model at --tp {tp}: {error}") from None
+
+    def _layer(self, heads: int, tp: int, fp8: bool, window: int) -> DenseLayer:
+        kv_heads, dim, v_dim = self.num_global_key_value_heads, self.global_head_dim, None
+        if window:
+            kv_heads, dim, v_dim = (
+                self.swa_num_key_value_heads,
+                self.swa_head_dim,
+                self.swa_v_head_dim,
+            )
+        kv_heads = kv_heads or self.num_key_value_heads or self.num_attention_heads
+        if kv_heads % tp and tp % kv_heads:
+            raise ValueError(f"the ranks cannot share {kv_heads} KV heads evenly")
+        if not (dim := dim or self.head_dim or (self.hidden_size or 0) // self.num_attention_heads):
+            raise ValueError("its config has neither head_dim nor hidden_size")
+        v_dim = v_dim or self.v_head_dim or dim
+        return DenseLayer(heads, max(kv_heads // tp, 1), dim, v_dim, fp8=fp8, window=window)
+
+    def _windows(self) -> list[int]:
+        """0 stands for full attention."""
+        if not (self.sliding_window and self.use_sliding_window):
+            return [0]
+        windows = {"full_attention": 0, "sliding_attention": self.sliding_window}
+        if self.layer_types is not None:
+            return [window for name, window in windows.items() if name in self.layer_types] or [0]
+        if self.model_type in ALTERNATING or self.swa_num_key_value_heads:
+            return [*windows.values()]
+        return [self.sliding_window]
+
+
+def _gqa(family: str, heads: int, kv_heads: int, dim: int, window: int = 0) -> DenseModel:
+    return DenseModel(
+        model_type=family, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim,
+        sliding_window=window, layer_types=frozenset({"full_attention", "sliding_attention"}),
+    )  # fmt: skip
+
+
+DENSE_MODELS = {
+    "llama-2-7b": _gqa("llama", 32, 32, 128),
+    "llama-3-8b": _gqa("llama", 32, 8, 128),
+    "llama-3-70b": _gqa("llama", 64, 8, 128),
+    "qwen2.5-7b": _gqa("qwen2", 28, 4, 128),
+    "qwen3-235b": _gqa("qwen3_moe", 64, 4, 128),
+    "gemma-3-12b": _gqa("gemma3", 16, 8, 256, window=1_024),
+    "gpt-oss-120b": _gqa("gpt_oss", 64, 8, 64, window=128),
+    "deepseek-v2-lite": DenseModel(
+        model_type="deepseek_v2", num_attention_heads=16, kv_lora_rank=512
+    ),
+    "deepseek-v3": DenseModel(model_type="deepseek_v3", num_attention_heads=128, kv_lora_rank=512),
+}

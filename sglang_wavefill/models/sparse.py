@@ -1,0 +1,114 @@
+"""The attention shapes of DeepSeek-V4 and DSA models, as their `config.json` gives them."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, PositiveInt, model_validator
+
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.spec import (
+    LATENT_DIM,
+    MAX_HEADS,
+    ROPE_DIM,
+    Layer,
+    dsa_layer,
+    v4_layers,
+)
+from sglang_wavefill.planner.devices import SM90, Architecture
+from sglang_wavefill.planner.plan import DSA_RATIO, MAX_CONTEXT, V4_INDEX_RATIO, heads_per_rank
+
+from .dense import text_config
+
+Keys = Annotated[int, Field(ge=1, le=65_536)]
+Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
+INDEX_DIM = 128
+
+
+class _SparseModel(BaseModel, frozen=True):
+    num_attention_heads: PositiveInt
+    index_n_heads: PositiveInt = 64
+    index_head_dim: PositiveInt = INDEX_DIM
+    index_ratio: ClassVar[int]
+
+    def indexer(self, tokens: int = 1) -> Indexer:
+        """Every rank holds all of its heads. Raises `BadInput` for one that is not served."""
+        if self.index_head_dim != INDEX_DIM:
+            raise BadInput(f"--model: index_head_dim is {self.index_head_dim}, not {INDEX_DIM}")
+        try:
+            return Indexer(self.index_n_heads, tokens, self.index_ratio)
+        except ValueError as error:
+            raise BadInput(f"--model: {error}") from None
+
+    def _heads(self, tp: int) -> int:
+        if (heads := heads_per_rank(self.num_attention_heads, tp)) > MAX_HEADS:
+            raise BadInput(f"{heads} heads per rank is past the limit of {MAX_HEADS}")
+        return heads
+
+
+class V4Model(_SparseModel, frozen=True):
+    """The fields of a DeepSeek-V4 `config.json` that decide a plan. Defaults are V4-Flash's."""
+
+    model_type: Literal["deepseek_v4"]
+    head_dim: Literal[512] = 512
+    sliding_window: Keys = 128
+    index_topk: Keys = 512
+    max_position_embeddings: Context = 1_048_576
+    compress_ratios: Annotated[frozenset[Literal[0, 4, 128]], Field(min_length=1)] = frozenset(
+        {0, 4, 128}
+    )
+    index_ratio: ClassVar[int] = V4_INDEX_RATIO
+
+    def layers(self, tp: int = 1, context_limit: int | None = None) -> list[Layer]:
+        """One of each kind, as a rank sees it when `tp` ranks share the heads."""
+        heads, limit = self._heads(tp), context_limit or self.max_position_embeddings
+        return v4_layers(heads, self.compress_ratios, self.index_topk, limit, self.sliding_window)
+
+    def indexer(self, tokens: int = 1) -> Indexer:
+        if self.index_ratio not in self.compress_ratios:
+            raise BadInput("--model: it has no c4 layers, and so no indexer")
+        return super().indexer(tokens)
+
+
+class DsaModel(_SparseModel, frozen=True):
+    """MLA on the keys that an indexer chooses. Defaults are DeepSeek-V3.2's."""
+
+    model_type: str
+    kv_lora_rank: PositiveInt = LATENT_DIM
+    qk_rope_head_dim: int = ROPE_DIM
+    index_topk: Keys = 2_048
+    max_position_embeddings: Context = 163_840
+    index_ratio: ClassVar[int] = DSA_RATIO
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_the_text(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return text_config(config)
+
+    def layers(self, tp: int = 1, fp8: bool = False) -> list[Layer]:
+        """Its one kind, as a rank sees it when `tp` ranks share the heads."""
+        if (dims := (self.kv_lora_rank, self.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
+            raise BadInput(
+                f"--model: its latent and RoPE dimensions are {dims}, not {LATENT_DIM, ROPE_DIM}"
+            )
+        return [dsa_layer(self._heads(tp), self.index_topk, fp8)]
+
+
+def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:
+    """For `auto`, SGLang takes bf16 rows on sm90 and FP8 ones on later cards."""
+    if kv_cache_dtype == "fp8_e5m2":
+        raise BadInput("--kv-cache-dtype fp8_e5m2 is not served for DSA, whose FP8 rows are e4m3")
+    return sm != SM90 if kv_cache_dtype in (None, "auto") else kv_cache_dtype in ("fp8", "fp8_e4m3")
+
+
+SparseModel = V4Model | DsaModel
+V4_MODELS = {
+    "deepseek-v4-flash": V4Model(model_type="deepseek_v4", num_attention_heads=64),
+    "deepseek-v4-pro": V4Model(model_type="deepseek_v4", num_attention_heads=128, index_topk=1024),
+}
+DSA_MODELS = {
+    "deepseek-v3.2": DsaModel(model_type="deepseek_v32", num_attention_heads=128),
+    "glm-5": DsaModel(
+        model_type="glm_moe_dsa", num_attention_heads=64, index_n_heads=32,
+        max_position_embeddings=202_752,
+    ),
+}  # fmt: skip

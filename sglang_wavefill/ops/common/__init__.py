@@ -1,0 +1,1 @@
+"""What the operations share: the balanced schedule, its merge, and checks."""

@@ -1,0 +1,40 @@
+"""Describes the actual card to the planner."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.planner.devices import ARCHITECTURES, GPUS, Gpu
+
+from .triton_utils import INTERPRETED
+
+
+@cache
+def describe_gpu(device: torch.device, sm_count: int | None = None) -> Gpu:
+    """The interpreter is planned for as an H100."""
+    gpu = replace(GPUS["h100"], name="Triton's interpreter") if INTERPRETED else _ask(device)
+    return gpu if sm_count is None else replace(gpu, sms=sm_count)
+
+
+def _ask(device: torch.device) -> Gpu:
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        raise Unsupported(
+            f"{device} is not an NVIDIA GPU (a CPU needs TRITON_INTERPRET=1, before import)"
+        )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    memory = triton.runtime.driver.active.utils.get_device_properties(index)
+    bandwidth = 2 * memory["mem_clock_rate"] * memory["mem_bus_width"] / 8e6
+    # An integrated GPU may report no memory clock, and the GB10 is the one that we support.
+    bandwidth = bandwidth or GPUS["gb10"].gigabytes_per_second
+    return gpu_of(torch.cuda.get_device_properties(index), bandwidth)
+
+
+def gpu_of(card: Any, gigabytes_per_second: float) -> Gpu:
+    name = f"sm{card.major}{card.minor}"
+    if name not in ARCHITECTURES:
+        raise Unsupported(f"{card.name} is {name}, not one of {', '.join(ARCHITECTURES)}")
+    return Gpu(card.name, ARCHITECTURES[name], card.multi_processor_count, gigabytes_per_second)

@@ -1,0 +1,157 @@
+"""Joins the pieces of each request that was cut, in a fixed order, and zeroes the empty requests.
+
+A request of n pieces has n - 1 cuts, and a CTA stands at every cut. They share the request's
+outputs, so each reads about as much whether n is 2 or 200. The grid does not grow with the batch.
+"""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .dispatch import Launcher
+from .partials import NO_PIECE, unpack_statistics
+from .scheduler import (
+    COLUMNS,
+    ENTRIES,
+    FIRST_PART,
+    FIRST_REQUEST,
+    LAST_PART,
+    MOST_PARTS,
+    list_bounds,
+    scratch_row,
+    statistics_index,
+)
+from .triton_utils import (
+    LOG2E,
+    NO_PEAK,
+    launch_options,
+    reciprocal_or_zero,
+    round_to,
+    row_starts,
+    wait_for_previous_kernel,
+)
+
+
+@dataclass(frozen=True)
+class Grain:
+    """The merge is pure latency, so all that a CTA reads must be in flight at once.
+
+    It takes `radix` pieces of `outputs` values, or at each further level `radix` times as many
+    pieces of that much fewer. It is one warp: Triton's sums across warps would cost microseconds.
+    """
+
+    outputs: int
+    radix: int
+    registers: int
+    """Left to itself ptxas takes fewer, and then issues some loads only once others have landed."""
+
+    @property
+    def levels(self) -> int:
+        return round(math.log(MOST_PARTS.value, self.radix))
+
+
+FINE = Grain(512, 4, 72)
+# For DSA and FP8 MLA from 16 heads, where FINE's many CTAs slow some batches by up to a tenth.
+MEDIUM = Grain(1_024, 4, 128)
+# For the wide kernel's large results, which would otherwise take several waves of CTAs.
+COARSE = Grain(2_048, 2, 168)
+
+
+def merge_launcher(
+    out: Tensor, parts: int, tokens: int = 1, grain: Grain = FINE, *, compile_only: bool = False
+) -> Launcher:
+    """A request has `tokens` rows of `out`, whose heads are merged as if they were one token's."""
+    heads, dim = out.shape[1] * tokens, out.shape[2]
+    block_d = triton.next_power_of_2(dim)
+    block_h = grain.outputs // block_d
+    return Launcher(
+        merge_balanced, HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+        RADIX=grain.radix, LEVELS=grain.levels, grid=(triton.cdiv(heads, block_h), parts),
+        num_warps=1, maxnreg=grain.registers, **launch_options(compile_only),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["indptr", "sinks", "batch"])
+def merge_balanced(
+    table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    batch: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, LEVELS: tl.constexpr,
+) -> None:  # fmt: skip
+    part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
+    # This kernel starts only after the attention kernel's own wait, so all before that is done.
+    row = table + part * COLUMNS
+    request, entries = tl.load(row + FIRST_REQUEST), tl.load(row + ENTRIES)
+    first_part, last_part = tl.load(row + FIRST_PART), tl.load(row + LAST_PART)
+    for other in range(part, batch, tl.num_programs(1)):
+        start, stop = list_bounds(indptr, other, entries)
+        if stop <= start:
+            head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+            zeros = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+            _store(out, other, head, dims, zeros, HEADS, TOKENS, DIM)
+
+    pieces, share = last_part - first_part + 1, part - first_part - 1
+    if part == 0:
+        wait_for_previous_kernel()  # On the next kernel's behalf. Other idle CTAs leave at once.
+    elif (share >= 0) & (part <= last_part):
+        for level in tl.static_range(LEVELS):
+            if (pieces > RADIX**level) & (pieces <= RADIX ** (level + 1)) & (share < RADIX**level):
+                _join(
+                    sinks, out, scratch, request, first_part, pieces, first_head, share,
+                    HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, RADIX**level,
+                )  # fmt: skip
+
+
+@triton.jit
+def _join(
+    sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    request: tl.tensor, first_part: tl.tensor, pieces: tl.tensor,
+    first_head: tl.tensor, share: tl.tensor,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, SHARES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
+    OUTPUTS: tl.constexpr = BLOCK_H * BLOCK_D // SHARES
+    SHARE_D: tl.constexpr = OUTPUTS if OUTPUTS < BLOCK_D else BLOCK_D
+    head = first_head + share * OUTPUTS // BLOCK_D + tl.arange(0, OUTPUTS // SHARE_D)
+    dims = share % (BLOCK_D // SHARE_D) * SHARE_D + tl.arange(0, SHARE_D)
+    piece = tl.arange(0, RADIX * SHARES)[None, :]
+    rows = scratch_row(first_part + piece, piece == 0)
+    live = (piece < pieces) & (head < HEADS)[:, None]
+    sink = tl.full(head.shape, -float("inf"), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + _token_and_head(head, HEADS, TOKENS)[1], head < HEADS, 0.0).to(
+            tl.float32
+        )
+        sink = tl.minimum(sink * LOG2E, -NO_PEAK)
+    wait_for_previous_kernel()
+
+    partial_out, statistics = scratch
+    values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
+    values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
+    statistics += statistics_index(rows, head[:, None])
+    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
+    peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
+    weight = tl.exp2(lse - peak[:, None])
+    merged = tl.sum(values.to(tl.float32) * (weight * factor)[:, :, None], 1)
+    merged *= reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))[:, None]
+    _store(out, request, head, dims, merged, HEADS, TOKENS, DIM)
+
+
+@triton.jit
+def _token_and_head(head: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
+    token = head // (HEADS // TOKENS) if TOKENS > 1 else 0
+    return token, head - token * (HEADS // TOKENS)
+
+
+@triton.jit
+def _store(
+    out: tl.tuple, request: tl.tensor, head: tl.tensor, dims: tl.tensor, values: tl.tensor,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    token, its_head = _token_and_head(head, HEADS, TOKENS)
+    starts = row_starts(out, request * TOKENS + token, its_head)
+    live = (head < HEADS)[:, None] & (dims < DIM)[None, :]
+    tl.store(starts[:, None] + dims[None, :], round_to(values, out[0].dtype.element_ty), live)

@@ -1,0 +1,1 @@
+"""The dense kernels: two in Gluon, and their portable twin in Triton."""

@@ -1,0 +1,91 @@
+"""The start-up check of a dense layer kind: on the actual card, against the float64 reference."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
+from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
+from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
+from sglang_wavefill.ops.common.selftest import POISON, require_match, running
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import Pins
+
+from .launch import KERNEL_NAMES, cutting_of, launch_dense, launch_of
+from .params import DenseCall, Kind
+from .plan import DensePlan, most_parts, plan_dense
+from .reference import dense_decode_reference, moved, random_call
+
+# Many tiles, an empty row, one key, ragged tiles, a row whose one index is -1, and padding.
+_LENGTHS = (500, 0, 1, 37, 1, 70, 0)
+# Uncut, then each level of the merge. The interpreter takes seconds for a hundred CTAs.
+_GPU_PARTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_PARTS = (1, 4) if INTERPRETED else _GPU_PARTS
+PACKING = "the kernel that packs index lists"
+
+
+def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned: bool) -> float:
+    """Returns the worst error seen. This compiles every binary that serving the kind launches."""
+    discard_damaged_entries(KERNEL_NAMES)
+    # Built and solved on the CPU, so that the card under test does not mark its own work.
+    call = replace(random_call(kind, _LENGTHS, "cpu"), v_scale=0.75)
+    call.indices[3:500:7] = -1
+    call.indices[call.indptr[4]] = -1
+    reference, call = dense_decode_reference(call), moved(call, device)
+
+    plan, worst = plan_dense(gpu, kind.layer, len(_LENGTHS), pins), 0.0
+    for parts in _PARTS:
+        cut = replace(plan, parts=min(parts, most_parts(kind.layer, pins)), least_keys=1)
+        name = f"{launch_of(cut, tuned)} for {kind.layer}"
+        with running(name):
+            result = run_poisoned(call, cut, tuned)
+        worst = max(worst, require_match(name, result.cpu(), reference))
+    return worst
+
+
+def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> None:
+    """An engine's index lists: a row longer than the window, a short one, and padding."""
+    table, window = torch.arange(3 * 5_000, dtype=torch.int32).view(3, -1), 4_500
+    mapping = torch.arange(table.numel()).flip(0)
+    slots, new = mapping[table] if translated else table, max(drafts, 1)
+    long, short = slots[2, 1 - window - new :].tolist(), slots[1, : 3 + drafts].tolist()
+    requests = [2, 1, 0], [5_000 - drafts, 3, 1]
+    rows, lengths = (torch.tensor(each, device=device) for each in requests)
+    indptr, indices = (rows.new_zeros(size, dtype=torch.int32) for size in (4, len(long + short)))
+    newest = rows.new_ones(3 * new)
+    with running(PACKING):
+        launch_packing(
+            table.to(device), rows, lengths, window, mapping.to(device) if translated else None,
+            indptr, indices, newest, drafts=drafts,
+        )  # fmt: skip
+    bounds = [0, len(long), len(indices), len(indices)]
+    expected = bounds, long + short, long[-new:] + short[-new:] + [0] * new
+    if (indptr.tolist(), indices.tolist(), newest.tolist()) != expected:
+        raise Unsupported(f"{PACKING} failed the start-up check")
+
+
+def check_page_packing(device: torch.device) -> None:
+    """The same three rows, out of a block table."""
+    table, window = torch.arange(3 * 320, dtype=torch.int32).flip(0).view(3, -1), 4_500
+    slots = (table[:, :, None] * 100 + torch.arange(16) * 3).flatten(1)
+    listed = slots[0, 5_001 - window : 5_001].tolist() + slots[1, :3].tolist()
+    lengths = torch.tensor([5_001, 3, 0], dtype=torch.int32, device=device)
+    indptr, indices = lengths.new_zeros(4), lengths.new_zeros(len(listed))
+    with running(PACKING):
+        launch_page_packing(table.to(device), lengths, window, Paging(16, 100, 3), indptr, indices)
+    if (indptr.tolist(), indices.tolist()) != ([0, window, len(listed), len(listed)], listed):
+        raise Unsupported(f"{PACKING} failed the start-up check")
+
+
+def run_poisoned(call: DenseCall, plan: DensePlan, tuned: bool) -> Tensor:
+    """One exact launch, with NaN wherever a kernel could read what it has not written."""
+    out = call.q.new_full(call.out_shape, math.nan)
+    table = call.q.new_full((table_size(call.batch),), -1, dtype=torch.int32)
+    scratch = call.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
+    launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan))
+    launch_dense(call, out, table, scratch, launch_of(plan, tuned))
+    return out

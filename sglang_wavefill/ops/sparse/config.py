@@ -1,0 +1,202 @@
+"""The sparse kernel's variants, and the ways to split a batch's tiles among their CTAs."""
+
+from dataclasses import dataclass, replace
+
+from sglang_wavefill.planner.devices import SM90, Architecture
+from sglang_wavefill.planner.plan import MOST_PARTS, PIECE_BYTES, SCRATCH_BYTES
+from sglang_wavefill.planner.waves import Footprint, ceil_div
+
+from .spec import Layer
+
+COPY_WARPS = 4
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A CTA's microseconds, with the SM to itself."""
+
+    start_us: float
+    """Lengths, then slots, then its first rows, and at the end its stores."""
+    tile_us: float
+    change_us: float
+    """Going on to another request."""
+    crowding: float = 1.0
+    """How much a second CTA on the SM slows it. Those that sm90 holds one of have no figure."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    """Tuned tables store it."""
+    block_h: int
+    """Query heads per CTA."""
+    warps: int
+    """Those that attend. `COPY_WARPS` more feed them."""
+    tile_keys: int
+    stages: int
+    max_registers: int
+    footprint: Footprint
+    """As compiled for sm90. A server replaces it with that of the binary it has loaded."""
+    pace: Pace
+    layout: str = "v4"
+
+    @property
+    def wgmma(self) -> bool:
+        return self.name.startswith("wgmma")
+
+    def tiles(self, keys: int) -> int:
+        return max(ceil_div(keys, self.tile_keys), 1)
+
+
+def _variant(name: str, block_h: int, warps: int, stages: int, shared_bytes: int) -> Variant:
+    tile_keys = 64 if name.startswith("wgmma") else 32
+    # These fill an sm90 SM: with two CTAs of four attending warps, or one of eight.
+    registers = 128 if warps == 4 else 168
+    footprint = Footprint(warps + COPY_WARPS, registers, shared_bytes)
+    return Variant(name, block_h, warps, tile_keys, stages, registers, footprint, _PACES[name])
+
+
+_PACES = {
+    "mma8": Pace(start_us=1.88, tile_us=0.848, change_us=0.815, crowding=0.432),
+    "mma16": Pace(start_us=2.24, tile_us=0.957, change_us=0.983, crowding=0.448),
+    "mma32": Pace(start_us=2.67, tile_us=1.71, change_us=0.0),
+    "wgmma16": Pace(start_us=2.76, tile_us=1.64, change_us=1.13),
+    "wgmma32": Pace(start_us=3.32, tile_us=2.07, change_us=1.4),
+    "wgmma64": Pace(start_us=4.75, tile_us=3.23, change_us=3.25),
+}
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        _variant("mma8", block_h=8, warps=4, stages=2, shared_bytes=56_680),
+        _variant("mma16", block_h=16, warps=4, stages=2, shared_bytes=69_512),
+        _variant("mma32", block_h=32, warps=8, stages=2, shared_bytes=95_176),
+        _variant("wgmma16", block_h=16, warps=8, stages=2, shared_bytes=177_800),
+        _variant("wgmma32", block_h=32, warps=8, stages=2, shared_bytes=204_488),
+        _variant("wgmma64", block_h=64, warps=8, stages=1, shared_bytes=216_136),
+    )
+}
+BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))
+
+
+def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> Variant:
+    """What is not fitted anew is as for V4."""
+    like = VARIANTS[name]
+    footprint = replace(like.footprint, shared_bytes=shared_bytes)
+    return replace(like, footprint=footprint, pace=replace(like.pace, **fitted), layout="dsa")
+
+
+def _for_bf16(name: str, shared_bytes: int, **fitted: float) -> Variant:
+    """Rows are twice as long, so tiles are half."""
+    variant = _for_dsa(name, shared_bytes, **fitted)
+    return replace(variant, tile_keys=16, stages=3, layout="dsa_bf16")
+
+
+_DSA_VARIANTS = (
+    _for_dsa("mma8", 59_752, start_us=2.28, tile_us=0.875, crowding=0.598),
+    _for_dsa("mma16", 75_144, start_us=2.54, tile_us=1.17, crowding=0.6),
+    _for_dsa("wgmma16", 180_872, start_us=3.8, tile_us=1.82),
+    _for_dsa("wgmma32", 209_608, start_us=3.97, tile_us=2.12),
+    _for_dsa("wgmma64", 224_840, start_us=4.85, tile_us=3.56),
+    _for_bf16("mma8", 69_192, start_us=2.91, tile_us=0.421, crowding=0.47),
+    _for_bf16("mma16", 80_744, start_us=2.61, tile_us=0.589, crowding=0.627),
+)
+EVERY_VARIANT = (*VARIANTS.values(), *_DSA_VARIANTS)
+_ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
+_ELSEWHERE = ("mma8", "mma16", "mma32")
+
+
+def variants_for(
+    sm: Architecture, heads: int, block_h: int | None = None, layout: str = "v4"
+) -> tuple[Variant, ...]:
+    """Those nearest the pin, or all but those whose head tile would be half empty.
+
+    >>> from sglang_wavefill.planner.devices import SM120
+    >>> [variant.name for variant in variants_for(SM90, heads=12)]
+    ['mma8', 'mma16', 'wgmma16']
+    >>> [variant.name for variant in variants_for(SM120, heads=64, block_h=64)]
+    ['mma32']
+    """
+    names = _ON_SM90 if sm == SM90 else _ELSEWHERE
+    offered = tuple(each for each in EVERY_VARIANT if each.name in names and each.layout == layout)
+    if block_h is not None:
+        return tuple(v for v in offered if v.block_h == min(block_h, offered[-1].block_h))
+    return tuple(variant for variant in offered if variant.block_h < 2 * heads) or offered[:1]
+
+
+MAX_NSPLIT = 256
+# The balanced schedule has a table of fixed size, and counts tiles in 32 bits.
+MOST_BALANCED_BATCH = 4_096
+MOST_BALANCED_TILES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Uniform, unless it has `parts`."""
+
+    nsplit: int = 1
+    tiles_per_split: int = 1
+    """The fewest tiles that are worth a CTA. Short requests leave the other CTAs idle."""
+    whole: int = 0
+    """So many requests come first and are not split. They fill whole waves."""
+    parts: int = 0
+    """The balanced schedule cuts all of the batch's tiles into so many equal runs."""
+    one_launch: bool = False
+    """The last CTA to finish a request merges it."""
+
+    @property
+    def family(self) -> str:
+        return "balanced" if self.parts else "tail" if self.whole else "uniform"
+
+    @property
+    def brief(self) -> str:
+        """
+        >>> Cut(nsplit=5, whole=132, one_launch=True).brief
+        'tail+join'
+        """
+        return self.family + ("+join" if self.one_launch else "")
+
+
+@dataclass(frozen=True)
+class Grid:
+    variant: Variant
+    ctas_per_sm: int
+    layer: Layer
+    batch: int
+    cut: Cut
+
+    @property
+    def head_tiles(self) -> int:
+        return ceil_div(self.layer.heads, self.variant.block_h)
+
+    @property
+    def nsplit(self) -> int:
+        """For a balanced cut, the parts for each request, rounded up."""
+        return ceil_div(self.cut.parts, self.batch) or self.cut.nsplit
+
+    @property
+    def ctas(self) -> int:
+        return self.head_tiles * (self.cut.parts or self.cut.whole + self._splits)
+
+    @property
+    def scratch_bytes(self) -> int:
+        pieces = 2 * self.cut.parts or (self._splits if self.cut.nsplit > 1 else 0)
+        return pieces * self.layer.heads * PIECE_BYTES
+
+    @property
+    def is_legal(self) -> bool:
+        """Whether the kernels can run it in a backend's scratch. Every legal grid is right."""
+        cut, tiles = self.cut, self.variant.tiles(self.layer.most_keys)
+        if cut.parts:
+            fits = self.batch <= MOST_BALANCED_BATCH and self.batch * tiles <= MOST_BALANCED_TILES
+            fits &= 0 < cut.parts <= MOST_PARTS and (cut.nsplit, cut.whole) == (1, 0)
+        else:
+            fits = 1 <= cut.nsplit <= MAX_NSPLIT and 0 <= cut.whole < self.batch
+        fits &= 1 <= cut.tiles_per_split <= tiles
+        return fits and self.scratch_bytes <= SCRATCH_BYTES
+
+    @property
+    def _splits(self) -> int:
+        return (self.batch - self.cut.whole) * self.cut.nsplit
+
+    def __str__(self) -> str:
+        return f"{self.variant.name} {self.cut.brief}"

@@ -1,0 +1,1 @@
+"""The sparse kernels: one in Gluon, and its portable twin in Triton."""

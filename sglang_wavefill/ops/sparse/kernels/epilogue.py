@@ -1,0 +1,158 @@
+"""Stores each piece's result, to the output or to scratch, and merges a request's pieces.
+
+In one launch, the last CTA to finish a request also joins its pieces. It takes them in their own
+order, and its own from scratch like the rest, so the bits do not depend on which CTA that was.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from sglang_wavefill.ops.common.partials import NO_PIECE, pack_statistics, unpack_statistics
+from sglang_wavefill.ops.common.triton_utils import (
+    LOG2E,
+    NO_PEAK,
+    log_sum_exp,
+    reciprocal_or_zero,
+    round_to,
+    sink_mass,
+    wait_for_previous_kernel,
+)
+from sglang_wavefill.ops.sparse.v4_layout import DIM
+
+from .scheduler import (
+    UNSPECIALISED,
+    Cursor,
+    Part,
+    count_keys,
+    count_tiles,
+    lists_of_lengths,
+    partial_row,
+    tiles_in_split,
+)
+
+
+class Results(NamedTuple):
+    sinks: tl.tensor
+    out: tl.tensor
+    stride_request: tl.tensor
+    stride_head: tl.tensor
+    heads: tl.tensor
+    partial_out: tl.tensor
+    """`[rows, heads, DIM]`."""
+    statistics: tl.tensor
+    """`[heads, rows]`."""
+    rows: tl.tensor
+
+
+@triton.jit
+def is_whole(piece: Cursor, TILE: tl.constexpr) -> tl.tensor:
+    return (piece.tile == 0) & (piece.left >= count_tiles(piece.keys, TILE))
+
+
+@triton.jit
+def load_sinks(results: Results, head: tl.tensor) -> tl.tensor:
+    """Natural-log logits. A model without sinks has them at minus infinity."""
+    if results.sinks is None:
+        return head.to(tl.float32) - float("inf")
+    else:
+        return tl.load(results.sinks + head, head < results.heads, 0.0).to(tl.float32)
+
+
+@triton.jit
+def close_request(
+    results: Results, piece: Cursor, sink: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Head 0's row of the output, and the factor that normalises each head."""
+    factor = reciprocal_or_zero(total + sink_mass(sink, peak))
+    return results.out + piece.request.to(tl.int64) * results.stride_request, factor
+
+
+@triton.jit
+def close_piece(
+    results: Results, part: Part, piece: Cursor, head: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, row_scale: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Stores the statistics, and returns head 0's row of scratch."""
+    row = partial_row(part.balanced, part.index, piece.tile == 0)
+    statistics = pack_statistics(log_sum_exp(peak, total), row_scale * reciprocal_or_zero(total))
+    tl.store(results.statistics + (head * results.rows + row), statistics, head < results.heads)
+    return results.partial_out + row * results.heads * DIM
+
+
+@triton.jit
+def is_last_to_finish(counter: tl.tensor, pieces: tl.tensor) -> tl.tensor:
+    """Call it once all of the CTA's stores are behind a barrier. The last resets the counter."""
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == pieces - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def join_pieces(
+    results: Results, request: tl.tensor, balanced: tl.tensor,
+    first_part: tl.tensor, pieces: tl.tensor,
+    head: tl.tensor, dims: tl.tensor, sink: tl.tensor, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`head` and `dims` broadcast together. Each thread reads all pieces of its own outputs."""
+    sink = tl.minimum(sink * LOG2E, -NO_PEAK)
+    peak = tl.maximum(sink, NO_PEAK)
+    each_head = head + 0 * dims  # The interpreter cannot broadcast a scalar mask.
+    total, acc = tl.exp2(sink - peak), (0 * each_head).to(tl.float32)
+    for first in range(0, pieces, CHUNK):
+        # A merge is pure latency, so all of a chunk's loads must be in flight together. Volatile
+        # keeps them in this order, and out of L1: ptxas would move each value's down to its use.
+        rows, heads, values, statistics = (), (), (), ()
+        for i in tl.static_range(CHUNK):
+            rows += (partial_row(balanced, first_part + first + i, first + i == 0),)
+            heads += (tl.where(first + i < pieces, results.heads, 0),)
+            row = results.partial_out + (rows[i] * results.heads + head) * DIM
+            values += (tl.load(row + dims, each_head < heads[i], 0.0, volatile=True),)
+        for i in tl.static_range(CHUNK):
+            word = results.statistics + (head * results.rows + rows[i])
+            word = tl.load(word, head < heads[i], NO_PIECE, volatile=True)
+            statistics += (unpack_statistics(word),)
+        old_peak = peak
+        for i in tl.static_range(CHUNK):
+            peak = tl.maximum(peak, statistics[i][0])
+        decay = tl.exp2(old_peak - peak)
+        total, acc = total * decay, acc * decay
+        for i in tl.static_range(CHUNK):
+            lse, factor = statistics[i]  # type: ignore[var-annotated]
+            weight = tl.exp2(lse - peak)
+            total, acc = total + weight, acc + weight * factor * values[i].to(tl.float32)
+
+    out = results.out + (request.to(tl.int64) * results.stride_request + head * results.stride_head)
+    result = round_to(acc * reciprocal_or_zero(total), out.dtype.element_ty)
+    tl.store(out + dims, result, each_head < results.heads)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def merge_sparse(
+    window_width: tl.tensor, window_lengths: tl.tensor,
+    extra_width: tl.tensor, extra_lengths: tl.tensor,
+    sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
+    heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor, rows: tl.tensor,
+    whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor, tile_keys: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One CTA per head of each request that is not left whole."""
+    request, head = whole + tl.program_id(0), tl.program_id(1)
+    lists = lists_of_lengths(window_width, window_lengths, extra_width, extra_lengths)
+    results = Results(
+        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
+    )
+    # This kernel starts only after the attention kernel's own wait, so the lengths are final.
+    _, keys = count_keys(lists, request)
+    tiles = count_tiles(keys, tile_keys)
+    splits = tl.cdiv(tiles, tiles_in_split(tiles, nsplit, tiles_per_split))
+    # With one split the attention kernel stores the result itself. One CTA stays to wait for it,
+    # on the next kernel's behalf; the rest leave while it runs, and so cost nothing.
+    if (splits == 1) & (request + head > whole):
+        return
+    sink = load_sinks(results, head)
+    wait_for_previous_kernel()
+    if splits > 1:
+        first, dims = (request - whole) * nsplit, tl.arange(0, DIM)
+        join_pieces(results, request, 0, first, splits, head, dims, sink, CHUNK)

@@ -1,0 +1,70 @@
+"""The online softmax, between a tile's two products. Each warp owns whole heads."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from sglang_wavefill.ops.common.triton_utils import NO_PEAK
+
+
+class Softmax(NamedTuple):
+    peak: gl.tensor
+    mass: gl.tensor
+    """`[thread, head]`. It is summed over a head's threads only once, at a piece's end."""
+
+
+@gluon.constexpr_function
+def softmax_layout(tile: int, block_h: int, warps: int) -> gl.BlockedLayout:
+    """Of `[share of the dimensions, token, head]`. A thread has several tokens of one head."""
+    warp_h = block_h // warps
+    tokens = min(tile * warp_h // 32, max(warp_h, 4))
+    return gl.BlockedLayout([1, tokens, 1], [1, 32 // warp_h, warp_h], [1, 1, warps], [1, 2, 0])
+
+
+@gluon.constexpr_function
+def per_head(layout: gl.constexpr) -> gl.SliceLayout:
+    return gl.SliceLayout(0, gl.SliceLayout(1, layout))
+
+
+@gluon.constexpr_function
+def per_token(layout: gl.constexpr) -> gl.SliceLayout:
+    return gl.SliceLayout(0, gl.SliceLayout(2, layout))
+
+
+@gluon.jit
+def empty_softmax(TILE: gl.constexpr, BLOCK_H: gl.constexpr) -> Softmax:
+    LAYOUT: gl.constexpr = softmax_layout(TILE, BLOCK_H, gl.num_warps())
+    peak = gl.full([BLOCK_H], NO_PEAK, gl.float32, per_head(LAYOUT))
+    return Softmax(peak, _sum_own(gl.zeros([1, TILE, BLOCK_H], gl.float32, LAYOUT)))
+
+
+@gluon.jit
+def sum_scores(scores: gl.tensor, has_key: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """Base-2 logits, from each share's dot products."""
+    logits = gl.sum(scores, 0, keep_dims=True) * scale
+    return gl.where(has_key[None, :][:, :, None] != 0, logits, -float("inf"))
+
+
+@gluon.jit
+def weigh(softmax: Softmax, logits: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """Also returns the tile's weights, and each head's factor on all that came before."""
+    peak = gl.maximum(softmax.peak, gl.max(gl.max(logits, 1), 0))
+    decay, p = gl.exp2(softmax.peak - peak), gl.exp2(logits - peak[None, :][:, None, :])
+    kept = gl.convert_layout(
+        decay, gl.SliceLayout(0, softmax.mass.type.layout), assert_trivial=True
+    )
+    return Softmax(peak, softmax.mass * kept[None, :] + _sum_own(p)), p, decay
+
+
+@gluon.jit
+def total_mass(softmax: Softmax) -> gl.tensor:
+    return gl.convert_layout(gl.sum(softmax.mass, 0), softmax.peak.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _sum_own(p: gl.tensor) -> gl.tensor:
+    TOKENS: gl.constexpr = p.type.layout.size_per_thread[1]
+    THREADS: gl.constexpr = p.type.layout.threads_per_warp[1]
+    by_thread = p.reshape([p.shape[1] // (THREADS * TOKENS), THREADS, TOKENS, p.shape[2]])
+    return gl.sum(gl.sum(by_thread, 2), 0)

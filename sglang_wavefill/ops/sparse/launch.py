@@ -1,0 +1,221 @@
+"""Launches sparse decode: the attention kernel, and the schedule and merge that it may need."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
+from sglang_wavefill.ops.common.merge import FINE, MEDIUM, merge_launcher
+from sglang_wavefill.ops.common.partials import STATISTICS_BYTES, partials_in
+from sglang_wavefill.ops.common.scheduler import MOST_PARTS
+from sglang_wavefill.ops.common.triton_utils import LOG2E, launch_options, strided
+from sglang_wavefill.ops.sparse.kernels.epilogue import merge_sparse
+from sglang_wavefill.ops.sparse.kernels.portable import attend_plain
+from sglang_wavefill.ops.sparse.kernels.scheduler import (
+    CUTS,
+    balance_tiles,
+    bounds_offset,
+    table_size,
+)
+
+from .cache import SparseCache, page_divider
+from .config import Cut, Variant
+from .v4_layout import DIM
+
+KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse", "balance_tiles")
+# Splits that the merge keeps in flight at once. Each size is a binary of its own.
+MERGE_CHUNKS = (4, 8, 32)
+PLAIN_MOST_BLOCK_H = 16  # More would not fit sm120's shared memory.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What makes a binary of the tuned kernel. The plain one follows its tile and its heads."""
+
+    block_h: int
+    warps: int
+    tile_keys: int
+    stages: int
+    wgmma: bool
+    max_registers: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything about a launch that is settled before its tensors are known."""
+
+    tuned: bool
+    tiling: Tiling
+    nsplit: int = 1
+    tiles_per_split: int = 1
+    whole: int = 0
+    """So many requests come first, and are not split."""
+    parts: int = 0
+    """Of the balanced schedule, which then takes the place of `nsplit`."""
+    one_launch: bool = False
+    """The last CTA to finish a request merges it."""
+    merge_chunk: int | None = None
+    """Any of `MERGE_CHUNKS` is right. `None` takes the fastest."""
+
+    def __str__(self) -> str:
+        kernel = ("wgmma" if self.tiling.wgmma else "tuned") if self.tuned else "plain"
+        cut = f"{self.parts} balanced parts" if self.parts else f"NSPLIT={self.nsplit}"
+        cut += " in one launch" if self.one_launch else ""
+        return f"the {kernel} kernel at BLOCK_H={self.tiling.block_h} {cut}"
+
+    def partial_rows(self, batch: int) -> int:
+        return 2 * self.parts or ((batch - self.whole) * self.nsplit if self.nsplit > 1 else 0)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    partials: Tensor
+    """Bytes. Each head of each piece leaves a row and its statistics there."""
+    table: Tensor | None = None
+    """int32, for the balanced schedule. `launch_balance` fills it."""
+    counters: Tensor | None = None
+    """int32 zeros, for one launch: one for each CTA. They are zeros again afterwards."""
+
+
+def scratch_for(q: Tensor, launch: Launch) -> Scratch:
+    """Just enough for one call."""
+    batch, heads, _ = q.shape
+    rows = launch.partial_rows(batch) * heads
+    row_bytes = DIM.value * q.element_size() + STATISTICS_BYTES
+    return Scratch(
+        q.new_empty(max(rows * row_bytes, 16), dtype=torch.uint8),
+        q.new_empty(table_size(batch), dtype=torch.int32) if launch.parts else None,
+        q.new_zeros(rows, dtype=torch.int32) if launch.one_launch else None,
+    )
+
+
+def suits_tuned_kernel(
+    q: Tensor, caches: Sequence[SparseCache], out: Tensor, q_rope: Tensor | None = None
+) -> bool:
+    """It takes bf16 and moves 16 bytes at a time."""
+    return q.dtype == torch.bfloat16 and all(
+        tensor.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in tensor.stride()[:-1])
+        for tensor in (q, q_rope, out, *(cache.pages for cache in caches))
+        if tensor is not None
+    )
+
+
+def launch_balance(
+    caches: Sequence[SparseCache], table: Tensor, launch: Launch, *, compile_only: bool = False
+) -> CompiledKernel:
+    """The table then serves that launch on any caches with these lengths and widths."""
+    batch = len(caches[0].lengths)
+    if len(table) < table_size(batch) or launch.parts > MOST_PARTS.value:
+        raise ValueError(f"the table is too small for {launch.parts} parts of {batch} requests")
+    return balance_tiles.run(
+        *_lengths(caches), table, table[bounds_offset(batch) :], batch, batch.bit_length(),
+        launch.parts, launch.tiles_per_split, TILE=launch.tiling.tile_keys,
+        grid=(1,), num_warps=8, **launch_options(compile_only),
+    )  # fmt: skip
+
+
+def launch_sparse(
+    q: Tensor,
+    caches: Sequence[SparseCache],
+    sinks: Tensor | None,
+    out: Tensor,
+    scratch: Scratch,
+    sm_scale: float,
+    launch: Launch,
+    *,
+    q_rope: Tensor | None = None,
+    compile_only: bool = False,
+    binder: Binder = bind_afresh,
+) -> list[CompiledKernel]:
+    """Allocates nothing and never synchronises. The arguments must have been validated.
+
+    DSA's RoPE columns are the last of `q`, unless they are given apart.
+    """
+    (batch, heads, _), layout = q.shape, caches[0].stored_as
+    if layout != "v4" and q_rope is None:
+        q_rope = q[..., DIM.value :]
+    attend, merge, partials = binder(_bind, out, layout, scratch, launch, compile_only)
+    rows = launch.partial_rows(batch)
+    results = (sinks, out, *out.stride()[:2], heads, *partials, rows)
+    window_width, window_lengths, extra_width, _ = lengths = _lengths(caches)
+    cut = (launch.whole, launch.nsplit, launch.tiles_per_split)
+    # An int32 pointer that is never read stands in, so that one binary serves every schedule.
+    table = scratch.table if launch.parts else window_lengths
+    counters = scratch.counters if launch.one_launch and rows else window_lengths
+    kernel = attend(
+        q, *q.stride()[:2], strided(q_rope),
+        *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
+        *results, table, int(launch.parts > 0), *cut,
+        counters, int(launch.one_launch), sm_scale * LOG2E.value,
+    )  # fmt: skip
+    if merge is None:
+        return [kernel]
+    if scratch.table is None or not launch.parts:
+        return [kernel, merge(*lengths, *results, *cut, launch.tiling.tile_keys)]
+    cuts, bounds = scratch.table[CUTS.value :], scratch.table[bounds_offset(batch) :]
+    return [kernel, merge(cuts, bounds, sinks, strided(out), partials, batch)]
+
+
+def _bind(
+    out: Tensor, layout: str, scratch: Scratch, launch: Launch, compile_only: bool
+) -> tuple[Launcher, Launcher | None, tuple[Tensor, Tensor]]:
+    (batch, heads, _), tiling, options = out.shape, launch.tiling, launch_options(compile_only)
+    if launch.tuned:
+        from sglang_wavefill.ops.sparse.kernels.attention import (
+            attend_tuned,  # Late: Gluon's API moves, and plain must not care.
+        )
+
+        kernel, block_h = attend_tuned, tiling.block_h
+        shape = {"STAGES": tiling.stages, "WGMMA": tiling.wgmma, "num_warps": tiling.warps}
+        shape["maxnreg"] = tiling.max_registers
+    else:
+        kernel, block_h = attend_plain, min(tiling.block_h, PLAIN_MOST_BLOCK_H)
+        shape = {"num_warps": 8}
+    rows, requests = launch.partial_rows(batch), batch - launch.whole
+    parts = launch.parts or launch.whole + requests * launch.nsplit
+    head_tiles = math.ceil(heads / block_h)
+    counters = 0 if scratch.counters is None else len(scratch.counters)
+    if (launch.parts and scratch.table is None) or counters < launch.one_launch * rows * head_tiles:
+        raise ValueError(f"scratch lacks the table or the counters for {launch}")
+    attend = Launcher(
+        kernel, LAYOUT=layout, BLOCK_H=block_h, TILE=tiling.tile_keys,
+        grid=(parts * head_tiles,), num_stages=1, **shape, **options,
+    )  # fmt: skip
+    if launch.one_launch or not rows:
+        merge = None
+    elif launch.parts:
+        grain = MEDIUM if layout != "v4" and heads >= 16 else FINE
+        merge = merge_launcher(out, launch.parts, grain=grain, compile_only=compile_only)
+    else:
+        chunk = launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads)
+        merge = Launcher(merge_sparse, CHUNK=chunk, grid=(requests, heads), **options)
+    return attend, merge, partials_in(scratch.partials, rows, out)
+
+
+def _fastest_chunk(nsplit: int, ctas: int) -> int:
+    small, medium, large = MERGE_CHUNKS
+    if nsplit <= small:
+        return small
+    # The large one's registers allow few CTAs to an SM, so it pays only within about one wave.
+    return large if nsplit > medium and ctas <= 256 else medium
+
+
+def _lengths(caches: Sequence[SparseCache]) -> tuple[int, Tensor, int, Tensor]:
+    """A missing second cache is the first again, with no width."""
+    window, extra = caches[0], caches[-1]
+    return window.width, window.lengths, extra.width if len(caches) == 2 else 0, extra.lengths
+
+
+def _cache_arguments(cache: SparseCache, width: int) -> tuple[Tensor | int, ...]:
+    pool = (cache.pages, cache.pages.stride(0), cache.slots, cache.page_size)
+    lists = (cache.indices, cache.indices.stride(0), width, cache.lengths)
+    return (*pool, *page_divider(cache.page_size), *lists)
+
+
+def launch_of(tuned: bool, variant: Variant, cut: Cut) -> Launch:
+    shape = (variant.block_h, variant.warps, variant.tile_keys, variant.stages)
+    return Launch(tuned, Tiling(*shape, variant.wgmma, variant.max_registers), **vars(cut))

@@ -1,0 +1,92 @@
+"""The sparse start-up check: each variant on the actual card, against the float64 reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
+from sglang_wavefill.ops.common.selftest import POISON, require_match, running
+from sglang_wavefill.planner.waves import Footprint
+
+from .config import Cut, Variant
+from .launch import (
+    KERNEL_NAMES,
+    MERGE_CHUNKS,
+    Launch,
+    launch_balance,
+    launch_of,
+    launch_sparse,
+    scratch_for,
+)
+from .reference import SM_SCALE, ListShape, Problem, random_problem
+
+# Ragged tiles, an empty row, one key, a full row, and a padded one, whose one index is -1.
+_WINDOW_LENGTHS = (37, 0, 1, 128, 1)
+_EXTRA_LENGTHS = (5, 0, 0, 200, 1)
+# Each kind of cut, and each size of merge: the first two over more than one chunk.
+_SCHEDULES = (
+    (Cut(), None),
+    *zip((Cut(6), Cut(11, whole=2), Cut(7)), MERGE_CHUNKS, strict=True),
+    (Cut(3, whole=1, one_launch=True), None),
+    (Cut(parts=9), None),
+    (Cut(parts=3, one_launch=True), None),
+)
+
+
+def check_variants(
+    variants: Sequence[Variant],
+    *,
+    tuned: bool,
+    heads: int,
+    page_sizes: Sequence[int],
+    device: torch.device,
+) -> tuple[tuple[Variant, ...], float]:
+    """Returns the variants with their compiled footprints, and the worst error seen.
+
+    `page_sizes` are the window's and then each extra cache's. This compiles every binary that
+    serving can launch. Its few megabytes of buffers are freed on return.
+    """
+    discard_damaged_entries(KERNEL_NAMES)
+    window_page, *extra_pages = page_sizes
+    # Built and solved on the CPU, so that the card under test does not mark its own work.
+    pages, layout = extra_pages or [window_page], variants[0].layout
+    problems = [_awkward_problem(heads, window_page, page, layout) for page in pages]
+    cases = [(problem.to(device), problem.reference()) for problem in problems]
+
+    checked, worst = [], 0.0
+    for variant in variants:
+        for turn, (cut, merge_chunk) in enumerate(_SCHEDULES):
+            problem, reference = cases[turn % len(cases)]
+            launch = replace(launch_of(tuned, variant, cut), merge_chunk=merge_chunk)
+            result, footprint = _run(problem, launch)
+            worst = max(worst, require_match(launch, result, reference))
+        checked.append(replace(variant, footprint=footprint or variant.footprint))
+    return tuple(checked), worst
+
+
+def _awkward_problem(heads: int, window_page: int, extra_page: int, layout: str) -> Problem:
+    lists = ListShape(window_page, 128, _WINDOW_LENGTHS), ListShape(extra_page, 256, _EXTRA_LENGTHS)
+    problem = random_problem(heads, lists, "cpu", layout=layout)
+    for cache in problem.caches:
+        cache.indices[3, 3::7] = -1
+        cache.indices[0, int(cache.lengths[0]) :] = 0  # Slot 0 is poison, and past the length.
+        cache.indices[4] = -1
+    return problem
+
+
+def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
+    """The interpreter compiles nothing, and so has no footprint."""
+    out, scratch = problem.new_out(), scratch_for(problem.q, launch)
+    scratch.partials.fill_(POISON)
+    with running(launch):
+        if scratch.table is not None:
+            launch_balance(problem.caches, scratch.table, launch)
+        kernel, *_ = launch_sparse(
+            problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch
+        )
+    footprint = kernel and Footprint(
+        kernel.metadata.num_warps, kernel.n_regs, kernel.metadata.shared
+    )
+    return out.cpu(), footprint

@@ -1,1 +1,0 @@
-"""Plans for GQA, MHA and MLA layers, on the balanced schedule."""

@@ -1,0 +1,74 @@
+"""An operator's overrides of the planner."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .devices import Gpu
+from .waves import ceil_div
+
+SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Pins:
+    """Choices taken out of the planner's hands. `None` leaves one to it."""
+
+    nsplit: int | None = None
+    target_ctas: int | None = None
+    block_h: int | None = None
+    ctas_per_sm: int | None = None
+    force_ours: bool = False
+    key_block: int | None = None
+    indexer_warps: int | None = None
+    """These two are the indexer's, and the others do not apply to it."""
+
+    @property
+    def override_tables(self) -> bool:
+        return any((self.nsplit, self.target_ctas, self.block_h, self.ctas_per_sm))
+
+    @property
+    def of_indexer(self) -> str:
+        """Empty if its tiling is free."""
+        return _listed(INDEXER_BLOCK=self.key_block, INDEXER_WARPS=self.indexer_warps)
+
+    def __str__(self) -> str:
+        """The pins that override the cost model, by the names that operators know."""
+        pins = _listed(NSPLIT=self.nsplit, TARGET_CTAS=self.target_ctas, BLOCK_H=self.block_h)
+        return pins + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
+
+    def target_or(self, ctas: int) -> int:
+        """The TARGET_CTAS that a plan reports: the pin, where it was in force."""
+        return self.target_ctas if self.target_ctas and not self.nsplit else ctas
+
+    def nsplit_for(self, ctas_per_split: int) -> int | None:
+        return self.nsplit or ceil_div(self.target_ctas or 0, ctas_per_split) or None
+
+
+NO_PINS = Pins()
+
+
+def _listed(**pins: int | None) -> str:
+    return " ".join(f"{name}={value}" for name, value in pins.items() if value)
+
+
+def indexer_pins_warning(pins: Pins) -> str:
+    return f"pinned {pins.of_indexer} overrides the indexer's plan"
+
+
+def pins_warning(
+    pins: Pins, gpu: Gpu, layers: Iterable[Any], cost: Callable[[Gpu, Any, int, Pins], float]
+) -> str:
+    """`cost` is the `cost_of_pins` of the layers' family."""
+    ratios = {
+        (layer.kind, batch): cost(gpu, layer, batch, pins)
+        for layer in layers
+        for batch in SAMPLE_BATCHES
+    }
+    mean = statistics.geometric_mean(ratios.values())
+    (kind, batch), worst = max(ratios.items(), key=lambda item: item[1])
+    return (
+        f"pinned {pins} overrides the planner; predicted attention time is "
+        f"{mean - 1:+.0%} on average, and {worst - 1:+.0%} at worst ({kind}, batch {batch})"
+    )

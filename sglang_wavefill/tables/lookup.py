@@ -1,0 +1,121 @@
+"""Finds the entries that apply to a card, among the operator's tables and the shipped ones."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.log import warn_once
+from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import NO_PINS, Pins
+from sglang_wavefill.planner.plan import Found
+
+from .format import Entry, IndexerEntry, Table, is_other_json, read_table
+
+SHIPPED = Path(__file__).with_name("shipped")
+
+
+@dataclass
+class Shelf:
+    key: str = "this card"
+    """What its tables were matched on, in words."""
+    by_batch: dict[int, list[Found]] = field(default_factory=lambda: defaultdict(list))
+    """In order of preference."""
+    refused: list[str] = field(default_factory=list)
+    """What is wrong with each file that could not be read."""
+
+    def find(self, layer: Layer | Indexer, batch: int) -> Found | None:
+        """The batch's own entry, or else a neighbour's, of which only the route applies.
+
+        SGLang also captures its request limit, which may be any number. Between two tuned
+        batches, the verdict that is less in our favour holds.
+        """
+        if own := self._own(layer, batch):
+            return own
+        below = sorted((b for b in self.by_batch if b < batch), reverse=True)
+        above = sorted(b for b in self.by_batch if b > batch)
+        lower, upper = (next(self._entries(layer, side), None) for side in (below, above))
+        if not (lower and upper):
+            return None
+        return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
+
+    def in_use(self, layers: Iterable[Layer | Indexer]) -> list[Found]:
+        return [found for layer in layers for found in self._entries(layer, self.by_batch)]
+
+    def describe(self, layers: Sequence[Layer | Indexer], pins: Pins = NO_PINS) -> str:
+        if not (found := self.in_use(layers)):
+            return f"no tuned table for this shape on {self.key}"
+        files = ", ".join(dict.fromkeys(each.file for each in found))
+        served = {each.entry.layer.kind for each in found}
+        if missed := dict.fromkeys(layer.kind for layer in layers if layer.kind not in served):
+            files += f", but none for {' or '.join(missed)} layers"
+        pinned: dict[type, bool] = {
+            Entry: pins.override_tables,
+            IndexerEntry: bool(pins.of_indexer),
+        }
+        if free := sum(not pinned[type(each.entry)] for each in found):
+            return f"{free} tuned launches from {files}"
+        return f"pins override the tuned launches, so only routes come from {files}"
+
+    def _entries(self, layer: Layer | Indexer, batches: Iterable[int]) -> Iterator[Found]:
+        return filter(None, (self._own(layer, batch) for batch in batches))
+
+    def _own(self, layer: Layer | Indexer, batch: int) -> Found | None:
+        """An entry that raced no stock kernel takes its route from the next that did."""
+        found = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(layer)]
+        if not found:
+            return None
+        entry, file = found[0]
+        raced = (each.entry for each in found if each.entry.stock)
+        judge = entry if entry.use_stock else next(raced, entry)
+        loses = judge.use_stock or (isinstance(judge, Entry) and judge.loses_within(layer))
+        verdict = {"stock": judge.stock, "use_stock": loses}
+        return Found(entry.model_copy(update=verdict), file)
+
+
+def installed_triton() -> str:
+    """As `triton.__version__` gives it, for commands that do not import Triton."""
+    return metadata.version("triton").partition("+")[0]
+
+
+def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
+    """The operator's come first. The H100 and H200 share a key, so then the nearest bandwidth."""
+    shelf = Shelf(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
+    for place in filter(None, (folder, SHIPPED)):
+        ranked = [
+            (abs(table.gigabytes_per_second - gpu.gigabytes_per_second), entry, path)
+            for table, path in _tables_in(place, shelf.refused)
+            for entry in (table.all_entries if table.is_for(gpu, triton) else ())
+        ]
+        ranked.sort(key=lambda each: (each[0], getattr(each[1], "capacity", 0)))
+        for _, entry, path in ranked:
+            name = f"the shipped {path.name}" if place == SHIPPED else str(path)
+            shelf.by_batch[entry.batch].append(Found(entry, name))
+    return shelf
+
+
+def whole_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
+    """For a command, which should stop at a damaged file where a server carries on."""
+    if (shelf := load_shelf(gpu, triton, folder)).refused:
+        raise BadInput("; ".join(shelf.refused))
+    return shelf
+
+
+def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[Table, Path]]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        refused.append(str(error))
+        return
+    for path in (p for p in paths if p.suffix.lower() == ".json" and not p.name.startswith(".")):
+        try:
+            yield read_table(path), path
+        except (BadInput, OSError) as error:
+            if is_other_json(path):
+                warn_once(f"{path} is ignored, because it is not a tuned table")
+            else:
+                refused.append(str(error))
