@@ -14,21 +14,21 @@ from pathlib import Path
 from scipy.optimize import least_squares
 
 from sglang_wavefill.bench.sparse.results import SparseRow, Trial, load_sparse_results
-from sglang_wavefill.ops.sparse.config import EVERY_VARIANT, Grid, Pace, Variant
-from sglang_wavefill.ops.sparse.cost import RATES, Rates, price
+from sglang_wavefill.ops.sparse.config import EVERY_VARIANT, CtaCost, KernelConfig, LaunchConfig
+from sglang_wavefill.ops.sparse.cost import RATES, Rates, estimate_cost
 from sglang_wavefill.planner.devices import GPUS
 
 # Launches far slower than their row's best are never chosen, and need only be priced roughly.
 CONTENDER_RANGE, OUTSIDER_WEIGHT = 1.25, 0.2
 # No card streams faster than this, and a fit must not promise it for slower memory.
-MOST = {"achieved_bandwidth": 0.95}
-Constants = tuple[dict[str, Variant], Rates]
+UPPER_BOUNDS = {"achieved_bandwidth": 0.95}
+Constants = tuple[dict[str, KernelConfig], Rates]
 
 
-def unpack(values: Sequence[float], fitted: Sequence[Variant]) -> Constants:
+def unpack(values: Sequence[float], fitted: Sequence[KernelConfig]) -> Constants:
     rest = iter(values)
     variants = {
-        variant.name: replace(variant, pace=Pace(*(next(rest) for _ in fields(Pace))))
+        variant.name: replace(variant, cta_cost=CtaCost(*(next(rest) for _ in fields(CtaCost))))
         for variant in fitted
     }
     return variants, Rates(*([*rest] or astuple(RATES)))
@@ -36,8 +36,10 @@ def unpack(values: Sequence[float], fitted: Sequence[Variant]) -> Constants:
 
 def log_error(row: SparseRow, trial: Trial, constants: Constants) -> float:
     (variants, rates), layer = constants, row.as_layer()
-    grid = Grid(variants[trial.variant], trial.ctas_per_sm, layer, row.batch, trial.cut)
-    cost = price(replace(GPUS["h100"], sms=row.sms), grid, layer.lengths_at(row.contexts), rates)
+    grid = LaunchConfig(variants[trial.variant], trial.ctas_per_sm, layer, row.batch, trial.cut)
+    cost = estimate_cost(
+        replace(GPUS["h100"], sms=row.sms), grid, layer.lengths_at(row.contexts), rates
+    )
     return math.log(cost.total_us / trial.us)
 
 
@@ -60,12 +62,12 @@ def main() -> None:
         constants = unpack(values, fitted)
         return [weight * log_error(row, trial, constants) for row, trial, weight in trials]
 
-    paces = [value for variant in fitted for value in astuple(variant.pace)]
+    cta_costs = [value for variant in fitted for value in astuple(variant.cta_cost)]
     free_rates = vars(RATES) if layout == "v4" else {}
-    most = [20.0] * len(paces) + [MOST.get(name, 20.0) for name in free_rates]
-    fit = least_squares(residuals, [*paces, *free_rates.values()], bounds=(0, most), ftol=1e-4)
+    most = [20.0] * len(cta_costs) + [UPPER_BOUNDS.get(name, 20.0) for name in free_rates]
+    fit = least_squares(residuals, [*cta_costs, *free_rates.values()], bounds=(0, most), ftol=1e-4)
     variants, rates = constants = unpack([float(f"{value:.3g}") for value in fit.x], fitted)
-    print(*(f"{name}: {variant.pace}" for name, variant in variants.items()), rates, sep="\n")
+    print(*(f"{name}: {variant.cta_cost}" for name, variant in variants.items()), rates, sep="\n")
     errors = [abs(log_error(row, t, constants)) for row, t, weight in trials if weight == 1]
     print(f"mean error on {len(errors)} contending launches: {statistics.fmean(errors):.1%}")
 

@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS, WARP_KEYS
 from sglang_wavefill.ops.sparse.config import BLOCK_HS, MAX_NSPLIT
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 
 from .errors import BadInput
 
@@ -74,8 +74,8 @@ class Settings(BaseSettings):
     strict: Annotated[bool, _word(False)] = False
 
     @property
-    def pins(self) -> Pins:
-        return Pins(
+    def overrides(self) -> Overrides:
+        return Overrides(
             self.nsplit, self.target_ctas, self.block_h, force_ours=self.route == "ours",
             key_block=self.indexer_block, indexer_warps=self.indexer_warps,
         )  # fmt: skip
@@ -98,15 +98,15 @@ def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
             problems[name] = f"{name}={environment[name]!r}: {advice}"
     else:
         warps = f"{PREFIX}INDEXER_WARPS"
-        if problem := unfit_indexer_pins(settings.pins, f"{PREFIX}INDEXER_BLOCK", warps):
+        if problem := unfit_indexer_overrides(settings.overrides, f"{PREFIX}INDEXER_BLOCK", warps):
             problems[warps] = problem
     if problems:
         raise BadSettings(problems)
     return settings
 
 
-def unfit_indexer_pins(pins: Pins, block_name: str, warps_name: str) -> str | None:
-    block, warps = pins.key_block, pins.indexer_warps
+def unfit_indexer_overrides(overrides: Overrides, block_name: str, warps_name: str) -> str | None:
+    block, warps = overrides.key_block, overrides.indexer_warps
     if not (block and warps) or warps * WARP_KEYS <= block:
         return None
     return (

@@ -16,11 +16,11 @@ from sglang_wavefill.ops.dense import api as dense
 from sglang_wavefill.ops.dense.reference import random_call
 from sglang_wavefill.ops.indexer import api as scorer
 from sglang_wavefill.ops.indexer import reference as synthetic
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse import api as sparse
 from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import NO_PINS, Pins
+from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 
 from .dense.helpers import gqa
 from .helpers import c4
@@ -32,7 +32,7 @@ H100, CPU = GPUS["h100"], torch.device("cpu")
 def dense_decoder():
     kind = gqa(32, 8)
     with mock.patch.object(dense, "check_kind"):
-        decoder = dense.DenseDecoder(H100, CPU, [kind], NO_PINS)
+        decoder = dense.DenseDecoder(H100, CPU, [kind], NO_OVERRIDES)
     return decoder, decoder.plan(kind.layer, 1), random_call(kind, [5], CPU)
 
 
@@ -59,16 +59,16 @@ def dispatches_of_eager_steps():
 
 def sparse_layer():
     with mock.patch.object(sparse, "check_variants", lambda variants, **_: (variants, 0)):
-        decoder = sparse.SparseDecoder(H100, CPU, 8, (256, 64), Pins(nsplit=2))
+        decoder = sparse.SparseDecoder(H100, CPU, 8, (256, 64), Overrides(nsplit=2))
     problem = random_problem(8, [ListShape(256, 128, [5]), ListShape(64, 512, [7])], CPU)
     grid = decoder.plan(c4(8), 1).grid
     return problem.q, lambda q: decoder.decode(grid, q, problem.caches, problem.sinks, 1.0, True)
 
 
 def indexer_layer():
-    indexer = Indexer(64)
+    indexer = IndexerSpec(64)
     with mock.patch.object(scorer, "check_plan", return_value=0):
-        decoder = scorer.Scorer(H100, CPU, [indexer], NO_PINS)
+        decoder = scorer.IndexerScorer(H100, CPU, [indexer], NO_OVERRIDES)
     q, *rest = vars(synthetic.random_call(indexer, [5], CPU)).values()
     return q, lambda q: decoder.logits(decoder.plan(indexer, 1), q, *rest, 64)
 

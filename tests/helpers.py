@@ -16,14 +16,14 @@ from sglang_wavefill.ops.common.selftest import POISON, TOLERANCE, relative_erro
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.sparse import dsa_layout, v4_layout
 from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.config import VARIANTS, Cut, variants_for
+from sglang_wavefill.ops.sparse.config import VARIANTS, SplitConfig, variants_for
 from sglang_wavefill.ops.sparse.launch import launch_balance, launch_of, launch_sparse, scratch_for
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
-from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, Layer
+from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, SparseSpec
 from sglang_wavefill.planner.devices import SM90, SM120
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import DSA_RATIO
-from sglang_wavefill.tables.format import Entry
+from sglang_wavefill.tables.format import SparseEntry
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -44,11 +44,11 @@ DSA_KERNELS = [(layout, "plain") for layout in DSA_LAYOUTS] + [
 ]
 LAYOUTS_AND_KERNELS = [("v4", kernel) for kernel in SPARSE_KERNELS] + DSA_KERNELS
 CUTS = {
-    "unsplit": Cut(),
-    "uniform": Cut(4),
-    "uniform+join": Cut(4, one_launch=True),
-    "balanced": Cut(parts=5),
-    "balanced+join": Cut(parts=5, one_launch=True),
+    "unsplit": SplitConfig(),
+    "uniform": SplitConfig(4),
+    "uniform+join": SplitConfig(4, one_launch=True),
+    "balanced": SplitConfig(parts=5),
+    "balanced+join": SplitConfig(parts=5, one_launch=True),
 }
 each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
 
@@ -59,12 +59,12 @@ def on_gpu(*cases):
 
 
 def c4(heads):
-    return Layer(heads, 128, 512, 4)
+    return SparseSpec(heads, 128, 512, 4)
 
 
 def tuned_entry(layer, batch, **changes):
-    launch = {"variant": "mma8", "cut": Cut(2), "use_stock": False, "stock": "flashmla"}
-    return Entry(**vars(layer), batch=batch, **{"us": {}, "stock_us": {}} | launch | changes)
+    launch = {"variant": "mma8", "cut": SplitConfig(2), "use_stock": False, "stock": "flashmla"}
+    return SparseEntry(**vars(layer), batch=batch, **{"us": {}, "stock_us": {}} | launch | changes)
 
 
 def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), layout="v4"):
@@ -146,12 +146,21 @@ def with_kernel(tuned, build, *arguments, **options):
     return decoder
 
 
-def sparse_decoder(layout="v4", tuned=not INTERPRETED, heads=16, sms=None, **pins):
+def sparse_decoder(layout="v4", tuned=not INTERPRETED, heads=16, sms=None, **overrides):
     gpu = describe_gpu(device := torch.device(DEVICE), sms)
     # The plain kernel takes only its tile from a variant, so one spares the others' compiles.
     variants = () if tuned else variants_for(gpu.architecture, heads, 16, layout)[:1]
     return with_kernel(
-        tuned, SparseDecoder, gpu, device, heads, (256, 2), Pins(**pins), None, variants, layout
+        tuned,
+        SparseDecoder,
+        gpu,
+        device,
+        heads,
+        (256, 2),
+        Overrides(**overrides),
+        None,
+        variants,
+        layout,
     )
 
 
@@ -160,7 +169,7 @@ def layer_of(problem, ratio=128):
     *window, extra = (cache.width for cache in problem.caches)
     layout = problem.caches[0].stored_as
     ratio = ratio if layout == "v4" else DSA_RATIO
-    return Layer(problem.q.shape[1], sum(window), extra, ratio, layout)
+    return SparseSpec(problem.q.shape[1], sum(window), extra, ratio, layout)
 
 
 def assert_matches(result, reference):

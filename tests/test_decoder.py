@@ -9,12 +9,12 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import selftest as verdict
 from sglang_wavefill.ops.sparse import selftest as check
 from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import (
     DEVICE,
     DSA_LAYOUTS,
@@ -26,11 +26,13 @@ from tests.helpers import (
     sparse_decoder,
 )
 
-C4 = Layer(heads=2, window=128, capacity=512, ratio=4)
+C4 = SparseSpec(heads=2, window=128, capacity=512, ratio=4)
 
 
-def build(**pins):
-    return SparseDecoder(GPUS["h100"], torch.device(DEVICE), 2, (256, 64, 2), Pins(**pins))
+def build(**overrides):
+    return SparseDecoder(
+        GPUS["h100"], torch.device(DEVICE), 2, (256, 64, 2), Overrides(**overrides)
+    )
 
 
 @pytest.mark.parametrize("tuned", KERNELS)
@@ -57,12 +59,12 @@ def test_scratch_belongs_to_an_instance_and_is_bounded():
 
 def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
     serving = build()
-    grid = replace(serving.plan(C4, 2).grid, cut=Cut(parts=3))
+    grid = replace(serving.plan(C4, 2).grid, cut=SplitConfig(parts=3))
     first, second = problem_of((128, 4), (90, 0), heads=2), problem_of((3, 70), (0, 70), heads=2)
     for problem, grid_now, promised in (
         (first, grid, True),
         (second, grid, False),
-        (first, replace(grid, cut=Cut(parts=4)), True),
+        (first, replace(grid, cut=SplitConfig(parts=4)), True),
     ):
         arguments = (problem.q, problem.caches, problem.sinks, SM_SCALE, promised)
         assert_matches(serving.decode(grid_now, *arguments), problem.reference())
@@ -72,11 +74,11 @@ def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
 def test_layer_kinds_that_alternate_each_keep_their_own_plan_and_schedule(tuned):
     serving = sparse_decoder(tuned=tuned, heads=2)
     problems = {
-        Layer(2, 128): problem_of((128, 4), heads=2),
+        SparseSpec(2, 128): problem_of((128, 4), heads=2),
         C4: problem_of((3, 70), (0, 90), heads=2),
-        Layer(2, 128, 512, 128): problem_of((40, 0), (130, 0), heads=2),
+        SparseSpec(2, 128, 512, 128): problem_of((40, 0), (130, 0), heads=2),
     }
-    grids = [replace(serving.plan(layer, 2).grid, cut=Cut(parts=3)) for layer in problems]
+    grids = [replace(serving.plan(layer, 2).grid, cut=SplitConfig(parts=3)) for layer in problems]
     assert [grid.layer for grid in grids] == [*problems]
     for grid in grids * 2:
         problem = problems[grid.layer]

@@ -146,7 +146,7 @@ def test_ready_means_generating_with_the_backend_asked_for(tmp_path, flags, faul
 def test_a_recipe_passes_its_check_and_gives_ab_valid_options(tmp_path, card, heads):
     parse = "import sys; from sglang_wavefill.cli import main; from sglang_wavefill.ab import setup"
     parse += "; a = main.build_parser().parse_args(); a.words = []; setup.empty_results(a)"
-    parse += "; print('port', setup.served_by(a.command).port)"
+    parse += "; print('port', setup.serve_command_of(a.command).port)"
     program(
         tmp_path / "wavefill",
         f'[ $1 = ab ] && exec {sys.executable} -c "{parse}" "$@"\n'

@@ -10,7 +10,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.planner.overrides import NO_PINS
+from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.dense.helpers import assert_right, call_of, gqa
 from tests.helpers import DEVICE, overlay, run_python
 
@@ -30,7 +30,7 @@ def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(tr
 
 def test_a_call_like_the_last_in_all_but_alignment_is_still_refused():
     device, call = torch.device(DEVICE), call_of(kind := gqa(), [40])
-    decoder = DenseDecoder(describe_gpu(device, 2), device, [kind], NO_PINS)
+    decoder = DenseDecoder(describe_gpu(device, 2), device, [kind], NO_OVERRIDES)
     table = call.indptr.new_empty(table_size(1))
     schedule = decoder.schedule(decoder.plan(kind.layer, 1), call.indptr, 40, table)
     shifted = call.q.new_zeros(call.q.numel() + 1)[1:].view_as(call.q)

@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
-from sglang_wavefill.engines.common import status as board
+from sglang_wavefill.engines.common import status as publisher
 from sglang_wavefill.engines.sglang.http import SglangInfo
 from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.planner.devices import GPUS
@@ -14,12 +14,12 @@ from tests.helpers import c4, run_python
 RANK = """
 import sys, torch.distributed as dist
 from sglang_wavefill.engines.common import peers
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[2]}", rank=rank, world_size=3)
 if rank != 2:  # Its node lacks the plugin.
     peers.share_with_peers()
-    board.post_state("active", f"number {rank}")
+    publisher.set_state("active", f"number {rank}")
 dist.barrier()
 if rank == 0:
     print(peers.replica_status().model_dump_json())
@@ -50,9 +50,9 @@ def test_every_replica_must_use_wavefill():
 
 
 def test_the_board_is_bounded_and_survives_its_readers(caplog):
-    own = board.Board()
-    own.readers.append(Mock(side_effect=RuntimeError("the store is gone")))
-    for batch in range(1, 2 * board.MOST_BATCH_SIZES):
-        own.post_plans(batch, [plan_sparse(GPUS["h100"], c4(16), batch)])
-    assert len(own.status.plans) == board.MOST_BATCH_SIZES
+    own = publisher.StatusPublisher()
+    own.subscribers.append(Mock(side_effect=RuntimeError("the store is gone")))
+    for batch in range(1, 2 * publisher.MAX_BATCH_SIZES):
+        own.set_plans(batch, [plan_sparse(GPUS["h100"], c4(16), batch)])
+    assert len(own.status.plans) == publisher.MAX_BATCH_SIZES
     assert caplog.text.count("the status could not be published") == 1

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_wavefill.ops.dense.params import DenseCall
+from sglang_wavefill.ops.dense.params import DenseParams
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from tests.helpers import ROOT, assert_matches
@@ -161,7 +161,7 @@ def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
         assert int((broken.indices[:, : broken.lengths[0]] >= 0).sum()) == kept
         assert (rest, named) == ("rest", {"q_rope": "rope"})
 
-    call = DenseCall(None, None, None, None, torch.tensor([0, 5, 45]), slots, 1.0)
+    call = DenseParams(None, None, None, None, torch.tensor([0, 5, 45]), slots, 1.0)
     (*_, broken), _ = misread_keys(None, None, call)
     assert broken.indices[:45].tolist() == [0] * 5 + [*range(5, 13)] + [5] * 32
     assert slots.tolist() == [*range(80)]

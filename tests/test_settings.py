@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import PREFIX, Settings, load_settings
 from tests.helpers import ROOT
 
@@ -18,7 +18,7 @@ def load(monkeypatch):
 
 def test_defaults(load):
     settings = load()
-    assert settings.pins == Pins() and settings.sm_count is None and not settings.strict
+    assert settings.overrides == Overrides() and settings.sm_count is None and not settings.strict
 
 
 def test_every_setting(load, tmp_path):
@@ -26,7 +26,7 @@ def test_every_setting(load, tmp_path):
         TARGET_CTAS="512", NSPLIT="3", BLOCK_H="32", ROUTE="ours", SM_COUNT="94", STRICT="1",
         TUNED_DIR=str(tmp_path), INDEXER_BLOCK="128", INDEXER_WARPS="8",
     )  # fmt: skip
-    assert settings.pins == Pins(
+    assert settings.overrides == Overrides(
         nsplit=3, target_ctas=512, block_h=32, force_ours=True, key_block=128, indexer_warps=8
     )
     assert (settings.sm_count, settings.tuned_dir, settings.strict) == (94, tmp_path, True)
@@ -45,7 +45,9 @@ def test_values_as_people_type_them(load, form, case):
         "STRICT": "true",
     }
     settings = load(**{name: form.format(case(value)) for name, value in values.items()})
-    assert settings.pins == Pins(target_ctas=256, block_h=16, force_ours=True, key_block=64)
+    assert settings.overrides == Overrides(
+        target_ctas=256, block_h=16, force_ours=True, key_block=64
+    )
     assert settings.strict
 
 
@@ -98,7 +100,7 @@ def test_a_misspelt_name_is_named(load, name, advice):
 
 @pytest.mark.parametrize(("block", "warps"), [("64", "8"), ("64", "16"), ("128", "16")])
 def test_more_warps_than_a_key_block_can_feed_are_named(load, block, warps):
-    assert load(INDEXER_WARPS=warps).pins == Pins(indexer_warps=int(warps))
+    assert load(INDEXER_WARPS=warps).overrides == Overrides(indexer_warps=int(warps))
     with pytest.raises(
         BadInput, match=f"WARPS={warps} cannot go with {PREFIX}INDEXER_BLOCK={block}"
     ):
@@ -111,7 +113,7 @@ def test_other_programs_variables_are_left_alone(load, monkeypatch, caplog):
         SGLANG_SM120_MMA_TARGET_CTAS="512", SGLANG_SM120_MMA_BLOCK_H="many",
         SGLANG_SM120_MMA_NSPLIT="4", SGLANG_PLUGINS="wavefill",
     )  # fmt: skip
-    assert settings.pins == Pins() and not caplog.messages
+    assert settings.overrides == Overrides() and not caplog.messages
 
 
 def test_the_example_file_names_every_setting_and_loads(load):

@@ -74,8 +74,8 @@ def run_soak(monkeypatch, tmp_path):
     monkeypatch.setattr(soak, "provenance", lambda _: {"format_version": 1})
     monkeypatch.setattr(soak, "warm_up_batches", lambda _: [[[1]]])
     monkeypatch.setattr(soak, "LEGS", 1)
-    monkeypatch.setitem(soak_verdict.MOST_GROWTH_MIB, "http_rss", 24)
-    for name, value in (("MOST_RUNNING", 4), ("GRAPHS", [2]), ("SPREAD_S", 0)):
+    monkeypatch.setitem(soak_verdict.MAX_GROWTH_MIB, "http_rss", 24)
+    for name, value in (("MAX_RUNNING", 4), ("GRAPHS", [2]), ("SPREAD_S", 0)):
         monkeypatch.setattr(soak_traffic, name, value)
     return run
 
@@ -120,7 +120,7 @@ def test_an_abort_for_want_of_memory_is_not_taken_for_ours():
 def test_a_seed_fixes_the_traffic(monkeypatch):
     import soak_traffic
 
-    monkeypatch.setattr(soak_traffic, "MOST_RUNNING", 4)
+    monkeypatch.setattr(soak_traffic, "MAX_RUNNING", 4)
     first, again, other = ([*islice(soak_traffic.Traffic(s, 4_096).waves(), 4)] for s in (1, 1, 2))
     assert first == again != other
 
@@ -130,7 +130,7 @@ def test_a_round_overfills_the_graphs_and_the_pool_with_requests_that_sglang_acc
     from argparse import Namespace
 
     from flags import _pool_sizes
-    from soak_traffic import GRAPHS, MOST_RUNNING, Traffic, pool_tokens, warm_up_batches
+    from soak_traffic import GRAPHS, MAX_RUNNING, Traffic, pool_tokens, warm_up_batches
 
     waves = [wave.requests for wave in islice(Traffic(0, limit).waves(), 4)]
     assert all(len(r.prompt) + r.new_tokens <= limit for wave in waves for r in wave)
@@ -140,7 +140,7 @@ def test_a_round_overfills_the_graphs_and_the_pool_with_requests_that_sglang_acc
 
     room, _ = _pool_sizes(Namespace(model=None, skip_prefill=False), pool_tokens(limit))
     kept = [[len(r.prompt) for r in wave if r.abort_after_s is None] for wave in waves]
-    many = [sum(lengths) / MOST_RUNNING for lengths in kept if len(lengths) > GRAPHS[-1]]
+    many = [sum(lengths) / MAX_RUNNING for lengths in kept if len(lengths) > GRAPHS[-1]]
     assert 4 * min(many) < room < max(many)
 
 

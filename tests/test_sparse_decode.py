@@ -9,7 +9,7 @@ import torch
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.ops.sparse import api as function
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from tests.helpers import assert_matches, problem_of, run_python
 
@@ -52,7 +52,7 @@ def test_out_may_interleave_its_requests_and_heads():
 
 
 def test_a_balanced_call_makes_its_own_schedule(monkeypatch):
-    real, cut = function.cheapest_grid, Cut(parts=5)
+    real, cut = function.cheapest_grid, SplitConfig(parts=5)
     monkeypatch.setattr(function, "cheapest_grid", lambda *a, **k: replace(real(*a, **k), cut=cut))
     problem = problem_of((9, 0, 9), (300, 0, 1))
     assert_matches(decode(problem, q=problem.q.float()), problem.reference())

@@ -14,7 +14,7 @@ from sglang_wavefill.ops.common.selftest import TOLERANCE
 
 LENGTHS = (1, 5, 120, 127, 128, 129, 700, 2_304)
 LAYERS, NEW_TOKENS, GRAPHED = 4, 16, 2
-MOST_DIFFERENCE = 2 * TOLERANCE
+MAX_DIFFERENCE = 2 * TOLERANCE
 
 
 def main() -> int:
@@ -40,7 +40,7 @@ def main() -> int:
     print(layers)
     record = {"flags": server.flags, "layers": layers, "log": server.lines("wavefill active")}
     args.save.write_text(json.dumps(provenance(args) | record, indent=1) + "\n")
-    return 0 if layers and all(d["worst"] <= MOST_DIFFERENCE for d in layers.values()) else 1
+    return 0 if layers and all(d["worst"] <= MAX_DIFFERENCE for d in layers.values()) else 1
 
 
 if __name__ == "__main__":

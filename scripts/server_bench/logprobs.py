@@ -36,7 +36,7 @@ SMALL, LARGE = 4, 64
 LAYERS, CONTEXT, NEW_TOKENS = 4, 2_304, 16
 PROBED_TOKENS = list(range(100, 30_000, 500))
 # Allows for sampling noise in two means over a few hundred steps.
-MOST_OF_STOCK_NOISE = 1.25
+MAX_OF_STOCK_NOISE = 1.25
 HOPPER_DEFAULT = "fa3"
 ARMS: dict[str, dict[str, Any]] = {
     "stock": {"ours": False, "shim": "seed"},
@@ -103,7 +103,7 @@ def gaps_across_batches(run: dict[int, list[Any]], baseline: dict[int, list[Any]
 def judge(runs: dict[str, dict[int, list[Any]]], baseline: str) -> dict[str, dict[str, Any]]:
     """Each arm's gap from the baseline, and whether that is as small as stock's."""
     gaps = {name: gaps_across_batches(run, runs[baseline]) for name, run in runs.items()}
-    limit, arms = MOST_OF_STOCK_NOISE * statistics.fmean(gaps["stock"]), {}
+    limit, arms = MAX_OF_STOCK_NOISE * statistics.fmean(gaps["stock"]), {}
     for name, each in gaps.items():
         mean = statistics.fmean(each)
         arms[name] = {"steps": len(each), "mean_gap": mean, "worst_gap": max(each)}

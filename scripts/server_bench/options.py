@@ -6,7 +6,7 @@ from pathlib import Path
 from dummy_model import add_model_arguments
 from models import DENSE, DSA, EAGLE
 
-LEAST_LIMIT = 4_096
+MIN_LIMIT = 4_096
 
 
 def parse_options(description: str, timed: bool = False, vllm: bool = False) -> argparse.Namespace:
@@ -19,7 +19,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     add("--bf16-cache", action="store_true", help="for DSA: Hopper's default, in place of FP8")
     add("--layers", type=int)
     add("--context", type=int, help="tokens in a prompt")
-    add("--context-limit", type=int, help=f"default: twice --context, and at least {LEAST_LIMIT}")
+    add("--context-limit", type=int, help=f"default: twice --context, and at least {MIN_LIMIT}")
     add("--timeout", type=int, default=400, help="seconds for a start, and for each request")
     add("--work", type=Path, required=True, help="a folder for models and logs")
     add("--save", type=Path, required=True)
@@ -42,5 +42,5 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         parser.error("--speculate, --context, --ranks, --control and DSA are for SGLang")
     if args.bf16_cache and args.model not in DSA:
         parser.error("--bf16-cache is for a DSA model")
-    args.context_limit = args.context_limit or max(LEAST_LIMIT, 2 * (args.context or 0))
+    args.context_limit = args.context_limit or max(MIN_LIMIT, 2 * (args.context or 0))
     return args

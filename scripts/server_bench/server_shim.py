@@ -64,7 +64,7 @@ def register() -> None:
             ("sglang_wavefill.ops.sparse.api.SparseDecoder.decode", "BEFORE", skip_keys),
             ("sglang_wavefill.ops.dense.api.DenseDecoder.decode", "BEFORE", misread_keys),
         ],
-        "invert": [("sglang_wavefill.ops.indexer.api.Scorer.logits", "AFTER", invert)],
+        "invert": [("sglang_wavefill.ops.indexer.api.IndexerScorer.logits", "AFTER", invert)],
         "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
         "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],

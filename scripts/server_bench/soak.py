@@ -20,7 +20,7 @@ from options import parse_options
 from server import Server, prompts, provenance
 from soak_gauges import read_gauges
 from soak_load import Load
-from soak_traffic import GRAPHS, MOST_RUNNING, PREFILL_CHUNK, Traffic, pool_tokens, warm_up_batches
+from soak_traffic import GRAPHS, MAX_RUNNING, PREFILL_CHUNK, Traffic, pool_tokens, warm_up_batches
 from soak_verdict import gather_evidence, unmet
 
 # Every kind of layer, more than once. Fewer layers make more steps, and so more kinds of batch.
@@ -76,7 +76,7 @@ def main() -> int:
     record = provenance(args) | {"overlap": args.overlap, "seed": args.seed}
     os.environ["SGLANG_OPT_USE_MULTI_STREAM_OVERLAP"] = str(int(args.overlap == "on"))
     shape = {
-        "batches": [MOST_RUNNING],
+        "batches": [MAX_RUNNING],
         "graphs": GRAPHS,
         "tokens": pool_tokens(args.context_limit),
         "layers": args.layers,

@@ -8,7 +8,7 @@ from flags import V4_PAGE
 from server import prompts
 
 GRAPHS = (1, 2, 4, 8, 16, 32, 64)
-MOST_RUNNING = 144
+MAX_RUNNING = 144
 PREFILL_CHUNK = 2_048
 # SGLang ends a request this far short of its context limit, and refuses a prompt within six of it.
 UNREACHABLE, PROMPT_MARGIN = 2, 8
@@ -44,7 +44,7 @@ def warm_up_batches(limit: int) -> Iterator[list[list[int]]]:
     yield [stem + tails[0]]
     # Its workspace grows with a prefill's requests times the longest, and never shrinks.
     yield [stem + tail for tail in tails]
-    yield prompts(MOST_RUNNING, 3)
+    yield prompts(MAX_RUNNING, 3)
     for size in (*range(PREFILL_CHUNK, 0, -64), 48, 32, 16, 2):
         yield prompts(1, size, seed=size)
         yield prompts(1, size - 1, seed=size - 1)  # Triton specialises on multiples of 16.
@@ -72,7 +72,7 @@ class Traffic:
         return self._with_aborts(
             [
                 self._request(self._between(1, 1_000), self._between(64, 256))
-                for _ in range(MOST_RUNNING + MOST_RUNNING // 4)
+                for _ in range(MAX_RUNNING + MAX_RUNNING // 4)
             ]
         )
 
@@ -92,7 +92,7 @@ class Traffic:
         """More than the pool holds. All need another page in the same step, so some must go."""
         length = 4 * pool_tokens(self._limit) - 8
         return self._with_aborts(
-            [self._request(length, self._between(16, 64)) for _ in range(MOST_RUNNING)]
+            [self._request(length, self._between(16, 64)) for _ in range(MAX_RUNNING)]
         )
 
     def _request(self, length: int, new_tokens: int, stem: Sequence[int] = ()) -> Request:

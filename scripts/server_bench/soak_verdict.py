@@ -13,8 +13,8 @@ from soak_traffic import GRAPHS
 OURS = "sglang_wavefill."
 # The prefix cache's tree is allocated as it grows. Torch and malloc keep freed blocks, and a late
 # compile of the engine's takes host memory.
-MOST_GROWTH_MIB = {"allocated": 8, "reserved": 256, "scheduler_rss": 256, "http_rss": 128}
-MOST_ERRORS_SAVED, ERROR_WIDTH = 10, 300
+MAX_GROWTH_MIB = {"allocated": 8, "reserved": 256, "scheduler_rss": 256, "http_rss": 128}
+MAX_ERRORS_SAVED, ERROR_WIDTH = 10, 300
 DECODE_LINE = re.compile(r"Decode batch.*?#running-req: (\d+).*?graph: (True|False)")
 ERROR_LINE = re.compile(r"Traceback|Error\b|CUDA error|hit an exception")
 
@@ -33,7 +33,7 @@ def gather_evidence(
         "requests": {name: n for name, n in asdict(tally).items() if name != "errors"}
         | {"not_finite": warm_up.not_finite + tally.not_finite},
         "errors": len(errors),
-        "first_errors": [error[:ERROR_WIDTH] for error in errors[:MOST_ERRORS_SAVED]],
+        "first_errors": [error[:ERROR_WIDTH] for error in errors[:MAX_ERRORS_SAVED]],
         "logged_steps": {
             "in_graphs": len(graphed),
             "beyond_graphs": sum(batch > GRAPHS[-1] for batch in eager),
@@ -47,9 +47,9 @@ def gather_evidence(
             "routes": sorted({f"{s.layer} {s.route}" for plan in plans.values() for s in plan}),
         },
         "memory_mib": {
-            name: [reading.memory_mib[name] for reading in readings[1:]] for name in MOST_GROWTH_MIB
+            name: [reading.memory_mib[name] for reading in readings[1:]] for name in MAX_GROWTH_MIB
         },
-        "most_growth_mib": MOST_GROWTH_MIB,
+        "most_growth_mib": MAX_GROWTH_MIB,
         "compiles": {
             "ours_at_start": _ours(ready.compiles).total(),
             "ours_in_warm_up": _ours(warm.compiles - ready.compiles),
@@ -85,7 +85,7 @@ def unmet(evidence: dict[str, Any], overlap: bool) -> list[str]:
         "no compile of ours": not compiles["ours_after_warm_up"],
     }
     for name, sizes in evidence["memory_mib"].items():
-        met[f"no growth in {name}"] = sizes[-1] - sizes[0] <= MOST_GROWTH_MIB[name]
+        met[f"no growth in {name}"] = sizes[-1] - sizes[0] <= MAX_GROWTH_MIB[name]
     return [requirement for requirement, held in met.items() if not held]
 
 

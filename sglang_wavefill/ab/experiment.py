@@ -102,7 +102,7 @@ class Experiment:
         self._doing = "comparing answers"
         if not self._reference and arm is not self.results.arms[0]:
             return None
-        slots = max(*self.results.workload.concurrency, logprobs.LEAST_HEAVY_SLOTS)
+        slots = max(*self.results.workload.concurrency, logprobs.MIN_HEAVY_SLOTS)
         probes = list(islice(cycle(self.prompts), slots))
 
         def ask(prompt: Prompt) -> Awaitable[logprobs.Answer]:

@@ -7,16 +7,16 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sglang_wavefill.engines.common.http import Step
+from sglang_wavefill.engines.common.http import TokenLogprobs
 
 from .results import Agreement, Run
 
 NEW_TOKENS, TOP_TOKENS = 24, 20
 # The reference is decoded at the light load and each run at the heavy one. So the baseline's gap
 # from itself holds the rounding that batching causes, which an operator accepts already.
-LIGHT_SLOTS, LEAST_HEAVY_SLOTS = 4, 16
+LIGHT_SLOTS, MIN_HEAVY_SLOTS = 4, 16
 
-Answer = list[Step]
+Answer = list[TokenLogprobs]
 """Its first step is the prefill's."""
 
 
@@ -50,7 +50,9 @@ def broken_steps(answers: list[Answer]) -> int:
     return sum(not _is_sound(step) for step in steps)
 
 
-def _with_one_context(expected: Answer, found: Answer) -> Iterator[tuple[Step, Step]]:
+def _with_one_context(
+    expected: Answer, found: Answer
+) -> Iterator[tuple[TokenLogprobs, TokenLogprobs]]:
     """The pairs of steps that follow the same tokens. The last may choose different ones."""
     for a, b in zip(expected, found, strict=False):
         yield a, b
@@ -58,16 +60,16 @@ def _with_one_context(expected: Answer, found: Answer) -> Iterator[tuple[Step, S
             return
 
 
-def _is_sound(step: Step) -> bool:
+def _is_sound(step: TokenLogprobs) -> bool:
     return bool(step.top) and all(map(math.isfinite, step.top.values()))
 
 
-def _step_gap(a: Step, b: Step) -> float:
+def _step_gap(a: TokenLogprobs, b: TokenLogprobs) -> float:
     """The mean difference of the lists, or how far the chosen tokens are from a tie, if more.
 
-    >>> _step_gap(Step(1, {1: -1.0, 2: -2.0}), Step(1, {1: -1.5, 3: -4.0}))
+    >>> _step_gap(TokenLogprobs(1, {1: -1.0, 2: -2.0}), TokenLogprobs(1, {1: -1.5, 3: -4.0}))
     1.5
-    >>> _step_gap(Step(1, {1: -1.0, 2: -4.0}), Step(2, {1: -1.0, 2: -4.0}))
+    >>> _step_gap(TokenLogprobs(1, {1: -1.0, 2: -4.0}), TokenLogprobs(2, {1: -1.0, 2: -4.0}))
     3.0
     """
     listed = a.top.keys() | b.top.keys()
@@ -76,18 +78,18 @@ def _step_gap(a: Step, b: Step) -> float:
     return max(difference, statistics.fmean(leads))
 
 
-def _log_prob(step: Step, token: int) -> float:
+def _log_prob(step: TokenLogprobs, token: int) -> float:
     """A token that the list lacks is at most as likely as the list's last."""
     return step.top[token] if token in step.top else min(step.top.values())
 
 
 # Two correct kernels round differently, so they differ by more than one does from itself.
-MOST_GAP_OVER_OWN, GAP_ALLOWANCE = 2.5, 0.02
+MAX_GAP_OVER_OWN, GAP_ALLOWANCE = 2.5, 0.02
 # A baseline may repeat itself exactly, yet bf16 moves a trained model by 1% of its spread.
 ROUNDING_GAP_OVER_SPREAD = 0.02
 # Most of a list lies near its last token, so two lists that share nothing are only so far apart.
 UNRELATED_GAP_OVER_SPREAD = 0.25
-LEAST_STEPS, LEAST_STEPS_OVER_OWN = 16, 0.25
+MIN_STEPS, MIN_STEPS_OVER_OWN = 16, 0.25
 
 
 class Answers(BaseModel):
@@ -104,7 +106,7 @@ def judge_answers(baseline: Sequence[Run], runs: Sequence[Run]) -> Answers:
         return Answers(verdict="differ", reason=f"{cut_short} of them ended early")
     if not (own and found):
         return Answers(verdict="untested", reason="they were not compared")
-    if min(each.steps for each in own) < LEAST_STEPS:
+    if min(each.steps for each in own) < MIN_STEPS:
         return Answers(verdict="untested", reason="the baseline does not repeat its own tokens")
     answers = _judge_gaps(own, found)
     if answers.verdict == "agree" and len(found) < len(runs):
@@ -117,21 +119,21 @@ def _judge_gaps(own: Sequence[Agreement], found: Sequence[Agreement]) -> Answers
     # The worst run counts, since corruption under load may come and go.
     gap, noise = max(e.mean_gap for e in found), statistics.median(e.mean_gap for e in own)
     spread = statistics.median(each.spread for each in own)
-    limit = max(MOST_GAP_OVER_OWN * noise + GAP_ALLOWANCE, ROUNDING_GAP_OVER_SPREAD * spread)
+    limit = max(MAX_GAP_OVER_OWN * noise + GAP_ALLOWANCE, ROUNDING_GAP_OVER_SPREAD * spread)
     reason = f"log-probability gap {gap:.3g}; the baseline's own is {noise:.3g}, limit {limit:.3g}"
     if gap > limit:
         return Answers(verdict="differ", reason=reason, mean_gap=gap)
     unrelated = UNRELATED_GAP_OVER_SPREAD * spread
     # One corrupt request among many hardly moves the mean.
     worst, own_worst = (max(e.worst_gap for e in each) for each in (found, own))
-    if worst > max(MOST_GAP_OVER_OWN * own_worst, unrelated / 2) + GAP_ALLOWANCE:
+    if worst > max(MAX_GAP_OVER_OWN * own_worst, unrelated / 2) + GAP_ALLOWANCE:
         reason = f"its worst step's gap is {worst:.3g}, and the baseline's own is {own_worst:.3g}"
         return Answers(verdict="differ", reason=reason, mean_gap=gap)
     if limit > unrelated:
         reason = f"even unrelated ones would pass, as is usual with dummy weights ({reason})"
         return Answers(verdict="untested", reason=reason, mean_gap=gap)
     steps, own_steps = (min(e.steps for e in each) for each in (found, own))
-    if steps < LEAST_STEPS_OVER_OWN * own_steps:
+    if steps < MIN_STEPS_OVER_OWN * own_steps:
         reason = f"only {steps} steps could be compared, against the baseline's {own_steps}"
         return Answers(verdict="untested", reason=reason, mean_gap=gap)
     return Answers(verdict="agree", reason=reason, mean_gap=gap)

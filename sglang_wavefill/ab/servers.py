@@ -73,7 +73,7 @@ def require_free_port(url: str, patience_s: float = 0) -> None:
     )
 
 
-class ServeCommand:
+class CommandHost:
     restarts, _has_served = True, False
     _status: int | None
     advice = (

@@ -12,15 +12,15 @@ from sglang_wavefill import __version__
 from sglang_wavefill.deploy.client import Prompt
 from sglang_wavefill.deploy.command import read_launch
 from sglang_wavefill.deploy.secrets import redacted
-from sglang_wavefill.engines.common.args import UNKNOWN, Served
-from sglang_wavefill.engines.registry import SERVED, engine_of
+from sglang_wavefill.engines.common.args import UNKNOWN, ServeCommand
+from sglang_wavefill.engines.registry import SERVE_COMMANDS, engine_of
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.printing import say
 
 from .arms import Arm, choose_arms
 from .load import lengths_of, random_prompts, read_prompts
 from .results import Results, Workload
-from .servers import Host, RunningServers, ServeCommand, Urls
+from .servers import CommandHost, Host, RunningServers, Urls
 from .systemd import Service, SystemdUnit
 
 # One past the end of a page, so that a prefix cache can serve all but the last token.
@@ -68,18 +68,18 @@ def prompts_of(work: Workload) -> list[Prompt]:
     return random_prompts(lengths_of(slots, work.prompt_tokens, work.prompts == "uneven"), "")
 
 
-def served_by(
+def serve_command_of(
     command: Sequence[str], engine: str | None = None, files: Sequence[Path] = ()
-) -> Served:
+) -> ServeCommand:
     """The engine and its arguments, as far as the command, its script or a unit shows them."""
     words = command
     try:
         launch, _ = read_launch(files, command)
-        return SERVED[engine_of(words := launch.words, engine)](words, launch.exported)
+        return SERVE_COMMANDS[engine_of(words := launch.words, engine)](words, launch.exported)
     except (BadInput, OSError) as error:
         what = "unit" if files else "script"
         say(f"The {what} is run as it is, though it could not be read: {error}")
-        return SERVED[engine_of(words, engine)](command, os.environ)
+        return SERVE_COMMANDS[engine_of(words, engine)](command, os.environ)
 
 
 def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[Host, str | None]:
@@ -95,20 +95,20 @@ def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[
     if args.unit and not (args.url or args.status_url):
         raise BadInput("--unit needs the --url at which it serves")
     service = Service(args.unit.strip(), args.user) if args.unit else None
-    served = served_by(args.command, args.engine, service.files() if service else ())
+    serve_command = serve_command_of(args.command, args.engine, service.files() if service else ())
     # A --url beside a command that has its own port may be a router in front of it.
-    by_command = args.command and (served.port or not args.url)
-    status = (args.status_url or ([served.url] if by_command else args.url))[0]
+    by_command = args.command and (serve_command.port or not args.url)
+    status = (args.status_url or ([serve_command.url] if by_command else args.url))[0]
     urls = Urls(load=(args.url or [status])[0], status=status)
     commands = {
-        arm.name: served.switched(args.command, arm.flags, ours=arm.backend == "wavefill")
+        arm.name: serve_command.switched(args.command, arm.flags, ours=arm.backend == "wavefill")
         for arm in arms
     }
     if service:
-        return SystemdUnit(service, commands, urls), served.api_key
+        return SystemdUnit(service, commands, urls), serve_command.api_key
     for arm in arms:
         _require_variables_to_arrive(arm, args.command)
-    return ServeCommand(commands, urls, logs), served.api_key
+    return CommandHost(commands, urls, logs), serve_command.api_key
 
 
 def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:

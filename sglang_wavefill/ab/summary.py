@@ -84,7 +84,7 @@ def _on_stock(run: Run, concurrency: int) -> list[str]:
     return [layer.layer for layer in plans if layer.route == "stock"]
 
 
-LEAST_FALL = 0.02  # A saturated server's throughput wanders by less.
+MIN_FALL = 0.02  # A saturated server's throughput wanders by less.
 MEDIANS = ("request_tokens_per_s", "latency_p50_s", "itl_p50_ms", "itl_p99_ms")
 
 
@@ -160,7 +160,7 @@ def _summarise_arm(results: Results, arm: Arm) -> ArmSummary:
             speed=_speed(results, arm, [level]),
             **{name: statistics.median(getattr(p, name) for p in points) for name in MEDIANS},
         )
-        row.falls = bool(rows) and row.tokens_per_s < (1 - LEAST_FALL) * rows[-1].tokens_per_s
+        row.falls = bool(rows) and row.tokens_per_s < (1 - MIN_FALL) * rows[-1].tokens_per_s
         rows.append(row)
     overall = _speed(results, arm, levels)
     answers = judge_answers(results.runs_of(results.arms[0]), results.runs_of(arm))

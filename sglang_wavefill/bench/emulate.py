@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.sparse.config import Variant
+from sglang_wavefill.ops.sparse.config import KernelConfig
 from sglang_wavefill.planner.devices import SM90, SM120, Gpu
 
 GREEN_CONTEXT_GRAIN = 8
@@ -34,6 +34,6 @@ def as_sm120(gpu: Gpu) -> Gpu:
     return replace(gpu, name=f"{gpu.name}, held to the limits of", architecture=SM120)
 
 
-def one_to_an_sm(variants: Sequence[Variant]) -> list[Variant]:
+def one_to_an_sm(variants: Sequence[KernelConfig]) -> list[KernelConfig]:
     """sm120's shared memory holds one CTA of each variant. On sm90, registers must see to that."""
     return [replace(v, max_registers=max(v.max_registers, LONE_CTA_REGISTERS)) for v in variants]

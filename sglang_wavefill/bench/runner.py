@@ -29,9 +29,9 @@ def require_architecture(major: int, name: str) -> None:
 FIXED_TARGETS = (256, 512)
 RESOLUTION_US = 0.01
 # Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
-RIVAL_TOLERANCE = 0.1
+BASELINE_TOLERANCE = 0.1
 # Given a kernel's name: a function that gives its relative error, and its call for each layer.
-Entrant = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
+Provider = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
 
 
 class Inputs(Protocol):
@@ -51,16 +51,16 @@ def require_right(who: str, error: float, tolerance: float, case: object) -> Non
         raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
 
 
-class Contest:
+class BenchmarkRunner:
     def __init__(
-        self, settings: Settings, rivals: Sequence[str], confine: int | None = None
+        self, settings: Settings, baselines: Sequence[str], confine: int | None = None
     ) -> None:
         self.device = current_device()
-        self.gpu, self.pins = describe_gpu(self.device, settings.sm_count), settings.pins
+        self.gpu, self.overrides = describe_gpu(self.device, settings.sm_count), settings.overrides
         if confine:
             settle_driver()  # Its streams are not the green context's.
             self.gpu = emulate.confine(self.gpu, self.device, confine)
-        self.rivals = list(rivals)
+        self.baselines = list(baselines)
         self.skipped: dict[str, str] = {}
         self._timer = Timer()
 
@@ -80,21 +80,21 @@ class Contest:
             raise Unsupported(f"{name} left the GPU unusable: {reason}") from None
         return reason
 
-    def race(self, entrant: Entrant, key_bytes: int, case: object) -> Timed:
+    def run_case(self, provider: Provider, key_bytes: int, case: object) -> Timed:
         us: dict[str, float] = {}
         errors: dict[str, float] = {}
         skipped: dict[str, str] = {}
 
         def enter(name: str, who: str, tolerance: float) -> None:
-            error_of, layers = entrant(name)
+            error_of, layers = provider(name)
             error = error_of()
             require_right(who, error, tolerance, case)
             us[name], errors[name] = self.time(layers), round(error, 5)
 
         enter(OURS, "our kernel", TOLERANCE)
-        for name in self.rivals:
+        for name in self.baselines:
             try:
-                enter(name, "it", RIVAL_TOLERANCE)
+                enter(name, "it", BASELINE_TOLERANCE)
             except Exception as failure:  # Whatever another library raises, the rest goes on.
                 skipped[name] = self.skip(name, failure)
         words = ceil_div(key_bytes, 64) * 16

@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill.ops.sparse.spec import Contexts
 
-from .runner import RIVAL_TOLERANCE, Contest, Inputs
+from .runner import BASELINE_TOLERANCE, BenchmarkRunner, Inputs
 
 Times = dict[str, float]  # By the name of the contexts.
 Work = TypeVar("Work", bound=Inputs)
@@ -19,12 +19,12 @@ def mean_us(mix: Mapping[Contexts, float], times: Times, extra_us: float = 0.0) 
 
 
 def time_stock(
-    bench: Contest, name: str, workloads: Mapping[str, Work], bind: Callable[[Work], object]
+    bench: BenchmarkRunner, name: str, workloads: Mapping[str, Work], bind: Callable[[Work], object]
 ) -> Times:
     """Empty if it fails on any of them."""
     try:
         return {
-            contexts: bench.time_if_right(each, bind(each), "it", RIVAL_TOLERANCE)
+            contexts: bench.time_if_right(each, bind(each), "it", BASELINE_TOLERANCE)
             for contexts, each in workloads.items()
         }
     except torch.OutOfMemoryError:

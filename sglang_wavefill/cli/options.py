@@ -11,9 +11,9 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import PRESETS
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
-from sglang_wavefill.ops.dense.spec import DenseLayer
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, Layer
+from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, SparseSpec
 from sglang_wavefill.planner.devices import Architecture
 from sglang_wavefill.planner.plan import MAX_CONTEXT, MAX_TOKENS
 from sglang_wavefill.settings import MAX_COUNT
@@ -128,19 +128,19 @@ def require_outputs(chart: Path | None, *others: Path | None) -> None:
         raise BadInput(f"--chart {chart} must end in one of {', '.join(CHART_FORMATS)}")
 
 
-INDEXER = Indexer.kind
+INDEXER = IndexerSpec.kind
 SPARSE_KINDS = (*LAYER_KINDS.values(), "dsa", INDEXER)
 KINDS = (*SPARSE_KINDS, "full", "window")
-AnyLayer = TypeVar("AnyLayer", Layer, DenseLayer)
+AnyLayer = TypeVar("AnyLayer", SparseSpec, DenseSpec)
 
 
-def dense_layers(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseLayer]:
+def dense_layers(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseSpec]:
     return _chosen(args, args.layer, model.layers(tp, wants_fp8(args), args.draft_tokens))
 
 
 def sparse_layers(
     args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
-) -> list[Layer]:
+) -> list[SparseSpec]:
     """Those of attention, so none for `--layer indexer` alone."""
     if isinstance(model, DsaModel):
         layers = model.layers(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
@@ -152,7 +152,7 @@ def sparse_layers(
     return _chosen(args, [kind for kind in args.layer or () if kind != INDEXER], layers)
 
 
-def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[Indexer]:
+def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[IndexerSpec]:
     """It must be asked for, since programs that read our output expect attention alone."""
     return [model.indexer(args.draft_tokens)] if INDEXER in (args.layer or ()) else []
 

@@ -16,15 +16,15 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import SparseModel, V4Model
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.ops.sparse.config import MOST_BALANCED_BATCH
-from sglang_wavefill.ops.sparse.spec import TYPICAL, Layer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
+from sglang_wavefill.ops.sparse.spec import TYPICAL, SparseSpec
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.printing import say
 from sglang_wavefill.settings import Settings, load_settings
 from sglang_wavefill.tables.format import (
-    Entry,
     IndexerEntry,
+    SparseEntry,
     add_entry,
     empty_table,
     file_name,
@@ -43,22 +43,22 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from sglang_wavefill.bench.runner import Contest
+    from sglang_wavefill.bench.runner import BenchmarkRunner
 
 FOLDER = Path("wavefill-tuned")
-PINS = ("nsplit", "target_ctas", "block_h", "indexer_block", "indexer_warps")
-MOST_DEFAULT_TOKENS = 1_024  # In one verify. Larger ones take long, and much memory.
+OVERRIDES = ("nsplit", "target_ctas", "block_h", "indexer_block", "indexer_warps")
+MAX_DEFAULT_TOKENS = 1_024  # In one verify. Larger ones take long, and much memory.
 
 
-class Races(NamedTuple):
+class TuningJobs(NamedTuple):
     """Those that fill one table."""
 
-    bench: "Contest"
+    bench: "BenchmarkRunner"
     of: str
     """As `file_name` takes it."""
-    cases: Sequence[tuple[Layer | Indexer, int]]
+    cases: Sequence[tuple[SparseSpec | IndexerSpec, int]]
     stock: str
-    run: Callable[[Any, int, str], Entry | IndexerEntry]
+    run: Callable[[Any, int, str], SparseEntry | IndexerEntry]
     context_limit: int | None = None
     """The indexer's. An attention layer's is in its shape."""
 
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     stock = {name for names in sparse.STOCK_KERNELS.values() for name in names}
     stock_names = list_of(one_of([*sorted(stock), *indexer.STOCK_KERNELS]))
     add("--tp", type=list_of(count()), default=[4], help="ranks that share the heads (default: 4)")
-    add("--batch", type=list_of(count(MOST_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
+    add("--batch", type=list_of(count(MAX_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
     add("--layer", type=list_of(one_of(SPARSE_KINDS)), help=f"{kinds} (default: attention)")
     add_model_arguments(parser)
     add("--stock", type=stock_names, help="attention's, the indexer's or both (default: SGLang's)")
@@ -88,11 +88,11 @@ def run(args: argparse.Namespace) -> None:
         raise BadInput(f"{folder} cannot be written to")
 
     # A table records the free choice, whatever is pinned.
-    unpinned = settings.model_copy(update=dict.fromkeys(PINS))
+    unpinned = settings.model_copy(update=dict.fromkeys(OVERRIDES))
     tables = [*_of_attention(args, model, unpinned), *_of_indexer(args, model, unpinned)]
-    summaries = [_fill_table(races, folder, args.again) for races in tables]
-    stock_names = {races.stock for races in tables}
-    for name, why in {n: why for races in tables for n, why in races.bench.skipped.items()}.items():
+    summaries = [_fill_table(jobs, folder, args.again) for jobs in tables]
+    stock_names = {jobs.stock for jobs in tables}
+    for name, why in {n: why for jobs in tables for n, why in jobs.bench.skipped.items()}.items():
         then = ", so earlier routing stands" * (name in stock_names)
         say(f"{name} could not be raced{then}: {why}")
     if args.json:
@@ -115,12 +115,12 @@ def _require_sound_options(args: argparse.Namespace, model: SparseModel) -> None
     if sum(bool(named.intersection(offer)) for offer in offers) < len(named):
         choices = " and ".join(f"one of {', '.join(offer)}" for offer in offers)
         raise BadInput(f"--stock takes {choices} for these layers")
-    if max(_batches(args)) * args.draft_tokens > MOST_BALANCED_BATCH:
-        raise BadInput(f"--batch times --draft-tokens is past {MOST_BALANCED_BATCH}")
+    if max(_batches(args)) * args.draft_tokens > MAX_BALANCED_BATCH:
+        raise BadInput(f"--batch times --draft-tokens is past {MAX_BALANCED_BATCH}")
 
 
 def _batches(args: argparse.Namespace) -> Sequence[int]:
-    verified = [n for n in SPECULATIVE_BATCHES if n * args.draft_tokens <= MOST_DEFAULT_TOKENS]
+    verified = [n for n in SPECULATIVE_BATCHES if n * args.draft_tokens <= MAX_DEFAULT_TOKENS]
     return args.batch or (verified if args.draft_tokens > 1 else GRAPH_BATCHES)
 
 
@@ -130,7 +130,7 @@ def _stock(args: argparse.Namespace, offered: Sequence[str], default: str) -> st
 
 def _of_attention(
     args: argparse.Namespace, model: SparseModel, settings: Settings
-) -> Iterator[Races]:
+) -> Iterator[TuningJobs]:
     """A verified token is planned as a request, so a verify's entries are decode's."""
     from sglang_wavefill.bench.sparse.measure import SparseBench, tune_sparse
 
@@ -141,12 +141,14 @@ def _of_attention(
         default = sparse.STOCK_KERNELS[layout][0] if sm == SM90 else "flashinfer"
         cases = [(layer, n * args.draft_tokens) for n in _batches(args) for layer in layers]
         stock = _stock(args, sparse.stock_kernels(model), default)
-        yield Races(bench, layout * (layout != "v4"), cases, stock, partial(tune_sparse, bench))
+        yield TuningJobs(
+            bench, layout * (layout != "v4"), cases, stock, partial(tune_sparse, bench)
+        )
 
 
 def _of_indexer(
     args: argparse.Namespace, model: SparseModel, settings: Settings
-) -> Iterator[Races]:
+) -> Iterator[TuningJobs]:
     from sglang_wavefill.bench.indexer.measure import IndexerBench, tune_indexer
 
     for each in chosen_indexers(args, model):
@@ -154,29 +156,31 @@ def _of_indexer(
         on_tilelang = isinstance(model, V4Model) and bench.gpu.architecture != SM90
         stock = _stock(args, indexer.STOCK_KERNELS, "tilelang" if on_tilelang else "deepgemm")
         limit, cases = context_limit(args, model), [(each, batch) for batch in _batches(args)]
-        race = partial(tune_indexer, bench, context_limit=limit)
-        yield Races(bench, each.kind, cases, stock, race, limit)
+        tune = partial(tune_indexer, bench, context_limit=limit)
+        yield TuningJobs(bench, each.kind, cases, stock, tune, limit)
 
 
-def _fill_table(races: Races, folder: Path, again: bool) -> dict[str, object]:
+def _fill_table(jobs: TuningJobs, folder: Path, again: bool) -> dict[str, object]:
     """The file is rewritten after each race, so an interrupted run keeps what it finished."""
     import triton
 
-    gpu, heads = races.bench.gpu, races.cases[0][0].heads
-    path = folder / file_name(gpu, triton.__version__, heads, races.of)
-    held = _entries_in(path, races.bench, triton.__version__)
-    alike = (e for e in held if getattr(e, "context_limit", None) == races.context_limit)
-    done = {(e.layer, e.batch) for e in alike if e.stock == races.stock and not again}
-    cases = [case for case in races.cases if case not in done]
+    gpu, heads = jobs.bench.gpu, jobs.cases[0][0].heads
+    path = folder / file_name(gpu, triton.__version__, heads, jobs.of)
+    held = _entries_in(path, jobs.bench, triton.__version__)
+    alike = (e for e in held if getattr(e, "context_limit", None) == jobs.context_limit)
+    done = {(e.layer, e.batch) for e in alike if e.stock == jobs.stock and not again}
+    cases = [case for case in jobs.cases if case not in done]
     say(f"{heads} heads on {gpu}: {len(cases)} races, into {path}")
-    for entry in _race_all(races._replace(cases=cases)):
+    for entry in _tune_all(jobs._replace(cases=cases)):
         add_entry(entry, path, empty_table(gpu, triton.__version__))
     entries = read_table(path).all_entries
     stock = sum(entry.use_stock for entry in entries)
     return {"file": str(path), "entries": len(entries), "raced": len(cases), "stock": stock}
 
 
-def _entries_in(path: Path, bench: "Contest", triton: str) -> list[Entry | IndexerEntry]:
+def _entries_in(
+    path: Path, bench: "BenchmarkRunner", triton: str
+) -> list[SparseEntry | IndexerEntry]:
     if not path.exists():
         return []
     try:
@@ -188,15 +192,15 @@ def _entries_in(path: Path, bench: "Contest", triton: str) -> list[Entry | Index
     return table.all_entries
 
 
-def _race_all(races: Races) -> Iterator[Entry | IndexerEntry]:
-    started, stock, skipped = time.monotonic(), races.stock, races.bench.skipped
-    for number, (layer, batch) in enumerate(races.cases, 1):
+def _tune_all(jobs: TuningJobs) -> Iterator[SparseEntry | IndexerEntry]:
+    started, stock, skipped = time.monotonic(), jobs.stock, jobs.bench.skipped
+    for number, (layer, batch) in enumerate(jobs.cases, 1):
         with memory_for(f"batch {batch}"):
-            entry = races.run(layer, batch, stock)
+            entry = jobs.run(layer, batch, stock)
         yield entry
         ours, theirs = (us.get(TYPICAL.name) for us in (entry.us, entry.stock_us))
         say(
-            f"[{number}/{len(races.cases)}, {time.monotonic() - started:.0f} s] "
+            f"[{number}/{len(jobs.cases)}, {time.monotonic() - started:.0f} s] "
             f"{layer.kind} batch {batch}: {entry.launch} {ours} us"
             + (f", {stock} {theirs} us" if theirs else f", no {stock} ({skipped[stock]})")
             + (", stock wins" if entry.use_stock else "")

@@ -16,7 +16,7 @@ from sglang_wavefill.engines.common.http import (
     Prompt,
     RequestFailed,
     ServerInfo,
-    Step,
+    TokenLogprobs,
 )
 from sglang_wavefill.engines.sglang.http import SglangProtocol
 from sglang_wavefill.engines.vllm.http import VllmProtocol, is_vllm
@@ -68,7 +68,7 @@ class Client:
         events, _ = await self._send(protocol.request(prompt, tokens, stream=False))
         return protocol.totals(events)
 
-    async def steps(self, prompt: Prompt, tokens: int, top: int) -> list[Step]:
+    async def steps(self, prompt: Prompt, tokens: int, top: int) -> list[TokenLogprobs]:
         protocol = await self._protocol()
         events, _ = await self._send(protocol.request_for_steps(prompt, tokens, top))
         try:

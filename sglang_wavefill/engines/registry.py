@@ -3,11 +3,19 @@
 import re
 from collections.abc import Sequence
 
-from sglang_wavefill.engines.common.args import ENGINES, Served, find_launch, installed_release
-from sglang_wavefill.engines.sglang.args import SglangServed
-from sglang_wavefill.engines.vllm.args import VllmServed
+from sglang_wavefill.engines.common.args import (
+    ENGINES,
+    ServeCommand,
+    find_launch,
+    installed_release,
+)
+from sglang_wavefill.engines.sglang.args import SglangServeCommand
+from sglang_wavefill.engines.vllm.args import VllmServeCommand
 
-SERVED: dict[str, type[Served]] = {"sglang": SglangServed, "vllm": VllmServed}
+SERVE_COMMANDS: dict[str, type[ServeCommand]] = {
+    "sglang": SglangServeCommand,
+    "vllm": VllmServeCommand,
+}
 # Its image, and its commonest options that SGLang lacks.
 VLLM_HINT = re.compile(r"(\S*/)?vllm/vllm-openai|-tp(=|$)|--max[-_](model[-_]len|num[-_]seqs)\b")
 

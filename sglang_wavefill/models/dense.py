@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.plan import MAX_CONTEXT, heads_per_rank
 
 Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
@@ -58,21 +58,21 @@ class DenseModel(BaseModel, frozen=True):
             config = config | {"num_key_value_heads": 1}
         return config
 
-    def layers(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseLayer]:
+    def layers(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseSpec]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
         if self.index_topk:
             raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
         heads = heads_per_rank(self.num_attention_heads, tp)
         try:
             if rank := self.kv_lora_rank:
-                layers = [DenseLayer(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
+                layers = [DenseSpec(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
             else:
                 layers = [self._layer(heads, tp, fp8, window) for window in self._windows()]
             return [replace(layer, tokens=tokens) for layer in layers]
         except ValueError as error:
             raise BadInput(f"--model at --tp {tp}: {error}") from None
 
-    def _layer(self, heads: int, tp: int, fp8: bool, window: int) -> DenseLayer:
+    def _layer(self, heads: int, tp: int, fp8: bool, window: int) -> DenseSpec:
         kv_heads, dim, v_dim = self.num_global_key_value_heads, self.global_head_dim, None
         if window:
             kv_heads, dim, v_dim = (
@@ -86,7 +86,7 @@ class DenseModel(BaseModel, frozen=True):
         if not (dim := dim or self.head_dim or (self.hidden_size or 0) // self.num_attention_heads):
             raise ValueError("its config has neither head_dim nor hidden_size")
         v_dim = v_dim or self.v_head_dim or dim
-        return DenseLayer(heads, max(kv_heads // tp, 1), dim, v_dim, fp8=fp8, window=window)
+        return DenseSpec(heads, max(kv_heads // tp, 1), dim, v_dim, fp8=fp8, window=window)
 
     def _windows(self) -> list[int]:
         """0 stands for full attention."""

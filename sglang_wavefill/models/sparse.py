@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.spec import (
     LATENT_DIM,
     MAX_HEADS,
     ROPE_DIM,
-    Layer,
+    SparseSpec,
     dsa_layer,
     v4_layers,
 )
@@ -30,12 +30,12 @@ class _SparseModel(BaseModel, frozen=True):
     index_head_dim: PositiveInt = INDEX_DIM
     index_ratio: ClassVar[int]
 
-    def indexer(self, tokens: int = 1) -> Indexer:
+    def indexer(self, tokens: int = 1) -> IndexerSpec:
         """Every rank holds all of its heads. Raises `BadInput` for one that is not served."""
         if self.index_head_dim != INDEX_DIM:
             raise BadInput(f"--model: index_head_dim is {self.index_head_dim}, not {INDEX_DIM}")
         try:
-            return Indexer(self.index_n_heads, tokens, self.index_ratio)
+            return IndexerSpec(self.index_n_heads, tokens, self.index_ratio)
         except ValueError as error:
             raise BadInput(f"--model: {error}") from None
 
@@ -58,12 +58,12 @@ class V4Model(_SparseModel, frozen=True):
     )
     index_ratio: ClassVar[int] = V4_INDEX_RATIO
 
-    def layers(self, tp: int = 1, context_limit: int | None = None) -> list[Layer]:
+    def layers(self, tp: int = 1, context_limit: int | None = None) -> list[SparseSpec]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
         heads, limit = self._heads(tp), context_limit or self.max_position_embeddings
         return v4_layers(heads, self.compress_ratios, self.index_topk, limit, self.sliding_window)
 
-    def indexer(self, tokens: int = 1) -> Indexer:
+    def indexer(self, tokens: int = 1) -> IndexerSpec:
         if self.index_ratio not in self.compress_ratios:
             raise BadInput("--model: it has no c4 layers, and so no indexer")
         return super().indexer(tokens)
@@ -84,7 +84,7 @@ class DsaModel(_SparseModel, frozen=True):
     def _of_the_text(cls, config: dict[str, Any]) -> dict[str, Any]:
         return text_config(config)
 
-    def layers(self, tp: int = 1, fp8: bool = False) -> list[Layer]:
+    def layers(self, tp: int = 1, fp8: bool = False) -> list[SparseSpec]:
         """Its one kind, as a rank sees it when `tp` ranks share the heads."""
         if (dims := (self.kv_lora_rank, self.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
             raise BadInput(

@@ -12,7 +12,7 @@ SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
 
 
 @dataclass(frozen=True)
-class Pins:
+class Overrides:
     """Choices taken out of the planner's hands. `None` leaves one to it."""
 
     nsplit: int | None = None
@@ -35,8 +35,8 @@ class Pins:
 
     def __str__(self) -> str:
         """The pins that override the cost model, by the names that operators know."""
-        pins = _listed(NSPLIT=self.nsplit, TARGET_CTAS=self.target_ctas, BLOCK_H=self.block_h)
-        return pins + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
+        overrides = _listed(NSPLIT=self.nsplit, TARGET_CTAS=self.target_ctas, BLOCK_H=self.block_h)
+        return overrides + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
 
     def target_or(self, ctas: int) -> int:
         """The TARGET_CTAS that a plan reports: the pin, where it was in force."""
@@ -46,29 +46,32 @@ class Pins:
         return self.nsplit or ceil_div(self.target_ctas or 0, ctas_per_split) or None
 
 
-NO_PINS = Pins()
+NO_OVERRIDES = Overrides()
 
 
-def _listed(**pins: int | None) -> str:
-    return " ".join(f"{name}={value}" for name, value in pins.items() if value)
+def _listed(**overrides: int | None) -> str:
+    return " ".join(f"{name}={value}" for name, value in overrides.items() if value)
 
 
-def indexer_pins_warning(pins: Pins) -> str:
-    return f"pinned {pins.of_indexer} overrides the indexer's plan"
+def indexer_overrides_warning(overrides: Overrides) -> str:
+    return f"pinned {overrides.of_indexer} overrides the indexer's plan"
 
 
-def pins_warning(
-    pins: Pins, gpu: Gpu, layers: Iterable[Any], cost: Callable[[Gpu, Any, int, Pins], float]
+def overrides_warning(
+    overrides: Overrides,
+    gpu: Gpu,
+    layers: Iterable[Any],
+    cost: Callable[[Gpu, Any, int, Overrides], float],
 ) -> str:
-    """`cost` is the `cost_of_pins` of the layers' family."""
+    """`cost` is the `cost_of_overrides` of the layers' family."""
     ratios = {
-        (layer.kind, batch): cost(gpu, layer, batch, pins)
+        (layer.kind, batch): cost(gpu, layer, batch, overrides)
         for layer in layers
         for batch in SAMPLE_BATCHES
     }
     mean = statistics.geometric_mean(ratios.values())
     (kind, batch), worst = max(ratios.items(), key=lambda item: item[1])
     return (
-        f"pinned {pins} overrides the planner; predicted attention time is "
+        f"pinned {overrides} overrides the planner; predicted attention time is "
         f"{mean - 1:+.0%} on average, and {worst - 1:+.0%} at worst ({kind}, batch {batch})"
     )

@@ -25,10 +25,10 @@ PIECE_BYTES = 512 * 2 + STATISTICS_BYTES  # One head of one piece in scratch.
 # About 32 MiB, out of the engine's small reserve. With fewer pieces, some stored tuned tables
 # would no longer fit.
 SCRATCH_BYTES = 32_640 * PIECE_BYTES
-MOST_PARTS = 256
+MAX_PARTS = 256
 
 
-class Found(NamedTuple):
+class TunedChoice(NamedTuple):
     entry: Any
     """The tuned table's entry, whose type is that of the operation that was looked up."""
     file: str
@@ -38,9 +38,9 @@ class TunedLookup(Protocol):
     """What a plan needs of the tuned tables, which import the operations and not the reverse."""
 
     @property
-    def by_batch(self) -> Mapping[int, Sequence[Found]]: ...
+    def by_batch(self) -> Mapping[int, Sequence[TunedChoice]]: ...
 
-    def find(self, layer: Any, batch: int) -> Found | None: ...
+    def find(self, layer: Any, batch: int) -> TunedChoice | None: ...
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def is_measured(gpu: Gpu) -> bool:
     return gpu.architecture == SM90 and gpu.sms == 132
 
 
-def tuned_route(tuned: Found | None, batch: int) -> Route | None:
+def tuned_route(tuned: TunedChoice | None, batch: int) -> Route | None:
     """`None` if no stock kernel was raced."""
     if not tuned:
         return None

@@ -16,7 +16,7 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ResourceUsage:
     """What one CTA of a compiled kernel occupies."""
 
     warps: int
@@ -27,9 +27,9 @@ class Footprint:
         """Zero if the kernel does not fit.
 
         >>> from sglang_wavefill.planner.devices import SM90, SM120
-        >>> [Footprint(4, 255, size).ctas_per_sm(SM120) for size in (50_176, 50_177, 101_377)]
+        >>> [ResourceUsage(4, 255, size).ctas_per_sm(SM120) for size in (50_176, 50_177, 101_377)]
         [2, 1, 0]
-        >>> Footprint(4, 255, 50_176).ctas_per_sm(SM90)  # Bound by registers.
+        >>> ResourceUsage(4, 255, 50_176).ctas_per_sm(SM90)  # Bound by registers.
         2
         """
         shared = ceil_div(self.shared_bytes + SHARED_RESERVED_PER_CTA, SHARED_GRAIN) * SHARED_GRAIN

@@ -12,18 +12,18 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.json_files import read_record
-from sglang_wavefill.ops.indexer.config import Tiling, candidate_tilings
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.ops.sparse.config import Cut, Grid, variants_for
-from sglang_wavefill.ops.sparse.spec import MAX_HEADS, Layer
+from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_tilings
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.config import LaunchConfig, SplitConfig, variants_for
+from sglang_wavefill.ops.sparse.spec import MAX_HEADS, SparseSpec
 from sglang_wavefill.planner.devices import ARCHITECTURES, Architecture, Gpu
 from sglang_wavefill.planner.plan import DSA_RATIO, MAX_CONTEXT
 
 Width = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
-LEAST_REGISTERS = 64
+MIN_REGISTERS = 64
 
 
-class Race(BaseModel, frozen=True, extra="forbid"):
+class TuningResult(BaseModel, frozen=True, extra="forbid"):
     batch: PositiveInt
     use_stock: bool
     """Ours are then still the best of ours, for SGLANG_WAVEFILL_ROUTE=ours."""
@@ -33,7 +33,7 @@ class Race(BaseModel, frozen=True, extra="forbid"):
     stock_us: dict[str, PositiveFloat]
 
 
-class Entry(Race, frozen=True):
+class SparseEntry(TuningResult, frozen=True):
     """Of an attention layer."""
 
     heads: Annotated[int, Field(ge=1, le=MAX_HEADS)]
@@ -42,25 +42,29 @@ class Entry(Race, frozen=True):
     ratio: Literal[0, 1, 4, 128]
     layout: Literal["v4", "dsa", "dsa_bf16"] = "v4"
     variant: str
-    cut: Cut
+    cut: SplitConfig
 
     @property
-    def layer(self) -> Layer:
-        return Layer(self.heads, self.window, self.capacity, self.ratio, self.layout)
+    def layer(self) -> SparseSpec:
+        return SparseSpec(self.heads, self.window, self.capacity, self.ratio, self.layout)
 
     @property
     def launch(self) -> str:
         return f"{self.variant} {self.cut.brief}"
 
-    def serves(self, layer: Layer | Indexer) -> bool:
+    def serves(self, layer: SparseSpec | IndexerSpec) -> bool:
         """A C128 list's width is only the context limit, so an entry also serves lower limits."""
-        if isinstance(layer, Layer) and layer.kind == "c128" and layer.capacity < self.capacity:
+        if (
+            isinstance(layer, SparseSpec)
+            and layer.kind == "c128"
+            and layer.capacity < self.capacity
+        ):
             layer = replace(layer, capacity=self.capacity)
         return layer == self.layer
 
-    def loses_within(self, layer: Layer | Indexer) -> bool:
+    def loses_within(self, layer: SparseSpec | IndexerSpec) -> bool:
         """Whether stock wins under a lower context limit, on the contexts that still fit."""
-        if isinstance(layer, Indexer) or layer.capacity >= self.capacity:
+        if isinstance(layer, IndexerSpec) or layer.capacity >= self.capacity:
             return False
         lead = sum(
             weight * (math.log(self.stock_us[contexts.name]) - math.log(self.us[contexts.name]))
@@ -73,21 +77,21 @@ class Entry(Race, frozen=True):
     def runs_on(self, sm: Architecture) -> bool:
         return (self.ratio == DSA_RATIO) == (self.layout != "v4") and any(
             variant.name == self.variant
-            and Grid(variant, 1, self.layer, self.batch, self.cut).is_legal
+            and LaunchConfig(variant, 1, self.layer, self.batch, self.cut).is_legal
             for variant in variants_for(sm, self.heads, layout=self.layout)
         )
 
 
 class IndexerTrial(BaseModel, frozen=True, extra="forbid"):
-    tiling: Tiling
+    tiling: KernelConfig
     us: dict[str, PositiveFloat]
 
 
-class IndexerEntry(Race, frozen=True):
-    layer: Indexer
+class IndexerEntry(TuningResult, frozen=True):
+    layer: IndexerSpec
     context_limit: PositiveInt
     """The contexts that it was timed on were cut to this."""
-    tiling: Tiling
+    tiling: KernelConfig
     trials: list[IndexerTrial] = []
     """Every tiling that was timed. A record for people: no plan reads it."""
 
@@ -95,7 +99,7 @@ class IndexerEntry(Race, frozen=True):
     def launch(self) -> str:
         return str(self.tiling)
 
-    def serves(self, layer: Layer | Indexer) -> bool:
+    def serves(self, layer: SparseSpec | IndexerSpec) -> bool:
         return layer == self.layer
 
     def runs_on(self, sm: Architecture) -> bool:
@@ -103,7 +107,7 @@ class IndexerEntry(Race, frozen=True):
         residency = self.tiling.ctas_per_sm
         fitting = (replace(t, ctas_per_sm=residency) for t in candidate_tilings(self.layer, sm))
         fits = 1 <= residency <= sm.ctas and self.tiling in fitting
-        return fits and self.tiling.max_registers(sm) >= LEAST_REGISTERS
+        return fits and self.tiling.max_registers(sm) >= MIN_REGISTERS
 
 
 class Table(BaseModel, extra="forbid"):
@@ -113,11 +117,11 @@ class Table(BaseModel, extra="forbid"):
     triton: str
     gpu: str
     gigabytes_per_second: PositiveFloat
-    entries: list[Entry]
+    entries: list[SparseEntry]
     indexer_entries: list[IndexerEntry] = []
 
     @property
-    def all_entries(self) -> list[Entry | IndexerEntry]:
+    def all_entries(self) -> list[SparseEntry | IndexerEntry]:
         return [*self.entries, *self.indexer_entries]
 
     @model_validator(mode="after")
@@ -172,13 +176,13 @@ def is_other_json(path: Path) -> bool:
         return False
 
 
-def add_entry(entry: Entry | IndexerEntry, path: Path, blank: Table) -> None:
+def add_entry(entry: SparseEntry | IndexerEntry, path: Path, blank: Table) -> None:
     """Runs on several cards of one kind may share a file, so each reads it again under a lock."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         table = read_table(path) if path.exists() else blank
-        field = "entries" if isinstance(entry, Entry) else "indexer_entries"
+        field = "entries" if isinstance(entry, SparseEntry) else "indexer_entries"
         entries = {(each.layer, each.batch): each for each in getattr(table, field)}
         known = entries.get((entry.layer, entry.batch))
         if entry.stock or not (known and known.stock):  # A race without stock erases no verdict.

@@ -8,27 +8,27 @@ from pathlib import Path
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import NO_PINS, Pins
-from sglang_wavefill.planner.plan import Found
+from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
+from sglang_wavefill.planner.plan import TunedChoice
 
-from .format import Entry, IndexerEntry, Table, is_other_json, read_table
+from .format import IndexerEntry, SparseEntry, Table, is_other_json, read_table
 
 SHIPPED = Path(__file__).with_name("shipped")
 
 
 @dataclass
-class Shelf:
+class TunedTables:
     key: str = "this card"
     """What its tables were matched on, in words."""
-    by_batch: dict[int, list[Found]] = field(default_factory=lambda: defaultdict(list))
+    by_batch: dict[int, list[TunedChoice]] = field(default_factory=lambda: defaultdict(list))
     """In order of preference."""
     refused: list[str] = field(default_factory=list)
     """What is wrong with each file that could not be read."""
 
-    def find(self, layer: Layer | Indexer, batch: int) -> Found | None:
+    def find(self, layer: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
         """The batch's own entry, or else a neighbour's, of which only the route applies.
 
         SGLang also captures its request limit, which may be any number. Between two tuned
@@ -43,10 +43,12 @@ class Shelf:
             return None
         return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
 
-    def in_use(self, layers: Iterable[Layer | Indexer]) -> list[Found]:
+    def in_use(self, layers: Iterable[SparseSpec | IndexerSpec]) -> list[TunedChoice]:
         return [found for layer in layers for found in self._entries(layer, self.by_batch)]
 
-    def describe(self, layers: Sequence[Layer | Indexer], pins: Pins = NO_PINS) -> str:
+    def describe(
+        self, layers: Sequence[SparseSpec | IndexerSpec], overrides: Overrides = NO_OVERRIDES
+    ) -> str:
         if not (found := self.in_use(layers)):
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in found))
@@ -54,17 +56,19 @@ class Shelf:
         if missed := dict.fromkeys(layer.kind for layer in layers if layer.kind not in served):
             files += f", but none for {' or '.join(missed)} layers"
         pinned: dict[type, bool] = {
-            Entry: pins.override_tables,
-            IndexerEntry: bool(pins.of_indexer),
+            SparseEntry: overrides.override_tables,
+            IndexerEntry: bool(overrides.of_indexer),
         }
         if free := sum(not pinned[type(each.entry)] for each in found):
             return f"{free} tuned launches from {files}"
         return f"pins override the tuned launches, so only routes come from {files}"
 
-    def _entries(self, layer: Layer | Indexer, batches: Iterable[int]) -> Iterator[Found]:
+    def _entries(
+        self, layer: SparseSpec | IndexerSpec, batches: Iterable[int]
+    ) -> Iterator[TunedChoice]:
         return filter(None, (self._own(layer, batch) for batch in batches))
 
-    def _own(self, layer: Layer | Indexer, batch: int) -> Found | None:
+    def _own(self, layer: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
         """An entry that raced no stock kernel takes its route from the next that did."""
         found = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(layer)]
         if not found:
@@ -72,9 +76,9 @@ class Shelf:
         entry, file = found[0]
         raced = (each.entry for each in found if each.entry.stock)
         judge = entry if entry.use_stock else next(raced, entry)
-        loses = judge.use_stock or (isinstance(judge, Entry) and judge.loses_within(layer))
+        loses = judge.use_stock or (isinstance(judge, SparseEntry) and judge.loses_within(layer))
         verdict = {"stock": judge.stock, "use_stock": loses}
-        return Found(entry.model_copy(update=verdict), file)
+        return TunedChoice(entry.model_copy(update=verdict), file)
 
 
 def installed_triton() -> str:
@@ -82,27 +86,25 @@ def installed_triton() -> str:
     return metadata.version("triton").partition("+")[0]
 
 
-def load_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
-    """The operator's come first. The H100 and H200 share a key, so then the nearest bandwidth."""
-    shelf = Shelf(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
+def load_tables(gpu: Gpu, triton: str, folder: Path | None, *, strict: bool = False) -> TunedTables:
+    """The operator's come first. The H100 and H200 share a key, so then the nearest bandwidth.
+
+    `strict` is for a command, which should stop at a damaged file where a server carries on.
+    """
+    tuned_tables = TunedTables(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
     for place in filter(None, (folder, SHIPPED)):
         ranked = [
             (abs(table.gigabytes_per_second - gpu.gigabytes_per_second), entry, path)
-            for table, path in _tables_in(place, shelf.refused)
+            for table, path in _tables_in(place, tuned_tables.refused)
             for entry in (table.all_entries if table.is_for(gpu, triton) else ())
         ]
         ranked.sort(key=lambda each: (each[0], getattr(each[1], "capacity", 0)))
         for _, entry, path in ranked:
             name = f"the shipped {path.name}" if place == SHIPPED else str(path)
-            shelf.by_batch[entry.batch].append(Found(entry, name))
-    return shelf
-
-
-def whole_shelf(gpu: Gpu, triton: str, folder: Path | None) -> Shelf:
-    """For a command, which should stop at a damaged file where a server carries on."""
-    if (shelf := load_shelf(gpu, triton, folder)).refused:
-        raise BadInput("; ".join(shelf.refused))
-    return shelf
+            tuned_tables.by_batch[entry.batch].append(TunedChoice(entry, name))
+    if strict and tuned_tables.refused:
+        raise BadInput("; ".join(tuned_tables.refused))
+    return tuned_tables
 
 
 def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[Table, Path]]:

@@ -7,7 +7,7 @@ import pytest
 
 from sglang_wavefill.ab.logprobs import NEW_TOKENS, TOP_TOKENS, agreement, judge_answers
 from sglang_wavefill.ab.results import Run
-from sglang_wavefill.engines.common.http import Step
+from sglang_wavefill.engines.common.http import TokenLogprobs
 
 # These give a little over the gaps of SmolLM2-135M: 0.035 from itself, 0.057 between kernels.
 OWN_ROUNDING, OTHER_ROUNDING = 0.045, 0.075
@@ -22,7 +22,7 @@ def answer(prompt, rounding=0.0, seed=0):
         logits = {t: logit + noise.gauss(0, rounding) for t, logit in logits.items()}
         total = math.log(sum(map(math.exp, logits.values())))
         top = sorted(logits, key=logits.get, reverse=True)[:TOP_TOKENS]
-        steps.append(Step(top[0], {token: logits[token] - total for token in top}))
+        steps.append(TokenLogprobs(top[0], {token: logits[token] - total for token in top}))
     return steps
 
 
@@ -104,7 +104,7 @@ def test_only_the_prefill_may_lack_log_probabilities(step, top, verdict):
 def test_answers_that_all_part_at_a_tie_are_untested():
     first, *rest = REFERENCE[0]
     tie = first.top | {-1: first.top[first.token]}
-    reference, found = ([[Step(token, tie), *rest]] * 16 for token in (first.token, -1))
+    reference, found = ([[TokenLogprobs(token, tie), *rest]] * 16 for token in (first.token, -1))
     verdict = judged(reference, reference, found)
     assert verdict.verdict == "untested" and "only 0 steps" in verdict.reason
 

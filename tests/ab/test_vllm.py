@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from sglang_wavefill.ab.setup import served_by
+from sglang_wavefill.ab.setup import serve_command_of
 
 from .servers import STAND_IN, stand_in
 
@@ -58,8 +58,8 @@ def test_a_dead_engine_is_reported_by_its_cause(ab, vllm):
 )
 def test_the_flag_is_taken_out_however_it_is_spelt(typed, stock, ours):
     head = ["vllm", "serve", "m"]
-    served = served_by(command := head + typed.split())
-    assert served.url == "http://127.0.0.1:8000"
-    assert served.switched(command, [], ours=False) == (head + stock.split(), [])
+    serve_command = serve_command_of(command := head + typed.split())
+    assert serve_command.url == "http://127.0.0.1:8000"
+    assert serve_command.switched(command, [], ours=False) == (head + stock.split(), [])
     flags = ["--attention-backend", "wavefill"]
-    assert served.switched(command, [], ours=True) == (head + ours.split(), flags)
+    assert serve_command.switched(command, [], ours=True) == (head + ours.split(), flags)

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.bench import runner as contest
+from sglang_wavefill.bench import runner
 from sglang_wavefill.bench.runner import OPS
 from sglang_wavefill.cli import tune
 from sglang_wavefill.cli.bench import common
 from sglang_wavefill.ops.dense import api as dense_decoder
 from sglang_wavefill.ops.indexer import api as scorer
-from sglang_wavefill.ops.indexer.params import IndexerCall
+from sglang_wavefill.ops.indexer.params import IndexerParams
 from sglang_wavefill.ops.indexer.reference import indexer_reference
 from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.ops.sparse.reference import sparse_decode_reference
@@ -24,8 +24,8 @@ from tests.helpers import DEVICE
 
 def use_stopwatch(monkeypatch, microseconds):
     """On six SMs, and without the start-up checks, which have tests of their own."""
-    monkeypatch.setattr(contest, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
-    monkeypatch.setattr(contest, "current_device", lambda: torch.device(DEVICE))
+    monkeypatch.setattr(runner, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
+    monkeypatch.setattr(runner, "current_device", lambda: torch.device(DEVICE))
     monkeypatch.setattr(decoder, "check_variants", lambda variants, **_: (tuple(variants), 0.0))
     monkeypatch.setattr(dense_decoder, "check_kind", lambda kind, **_: 0.0)
     monkeypatch.setattr(scorer, "check_plan", lambda plan, device: 0.0)
@@ -39,7 +39,9 @@ def install_stock(monkeypatch, on_call):
 
     def logits(q, pages, weights, lengths, table, columns):
         assert q.shape[:2] == (len(table), 1) and pages.shape[1:] == (64, 1, 132)
-        result = indexer_reference(IndexerCall(q[:, 0], pages.flatten(1), weights, lengths, table))
+        result = indexer_reference(
+            IndexerParams(q[:, 0], pages.flatten(1), weights, lengths, table)
+        )
         return result[:, :columns].float()
 
     def deepgemm(q, pages, weights, lengths, table, schedule, columns, clean_logits):

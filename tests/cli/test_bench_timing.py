@@ -9,10 +9,10 @@ import torch
 
 from sglang_wavefill.bench.indexer import measure
 from sglang_wavefill.bench.indexer.measure import top_k_gap
-from sglang_wavefill.bench.sparse import baselines as rivals
+from sglang_wavefill.bench.sparse import baselines
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.indexer import api as scorer
-from sglang_wavefill.ops.indexer.config import Tiling
+from sglang_wavefill.ops.indexer.config import KernelConfig
 
 from .stand_ins import new_track
 
@@ -84,7 +84,7 @@ def test_a_lost_key_counts_though_a_tie_takes_its_place():
 
 
 def test_a_sweep_times_each_tiling_and_names_one_that_fails(bench, track, monkeypatch):
-    good, broken = [Tiling(64, 4, 1), Tiling(128, 8, 1)], Tiling(100, 4, 1)
+    good, broken = [KernelConfig(64, 4, 1), KernelConfig(128, 8, 1)], KernelConfig(100, 4, 1)
     monkeypatch.setattr(measure, "candidate_tilings", lambda *_: [broken, *good])
     track.ours = lambda launch: launch.key_block / 8 if launch else 1.0
     done = bench(f"{INDEXER} --batch 1 --context 800 --sweep")
@@ -148,7 +148,7 @@ def test_dsa_meets_the_rivals_that_read_its_rows(bench, dtype, layout, timed, fo
 )
 def test_a_sparse_verify_has_a_row_of_lists_for_each_token(bench, options, monkeypatch):
     problems = []
-    for table in (rivals.RIVALS, rivals.DSA_RIVALS):
+    for table in (baselines.BASELINES, baselines.DSA_BASELINES):
         monkeypatch.setitem(table, "flashmla", problems.append)
     done = bench(f"{options} --batch 2 --draft-tokens 2 --stock flashmla")
     assert (done.rows[0]["batch"], done.rows[0]["tokens"]) == (2, 2) and "verify 2" in done.chart

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.bench.sparse import baselines as rivals
+from sglang_wavefill.bench.sparse import baselines
 from sglang_wavefill.ops.sparse import api as decoder
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from sglang_wavefill.tables.format import read_table
 from tests.helpers import run_python
@@ -43,7 +43,7 @@ def track(monkeypatch, tmp_path):
         return 5.0 if (track.last.nsplit, track.last.one_launch) == (2, True) else 9.0
 
     monkeypatch.setattr(decoder, "launch_sparse", launch)
-    monkeypatch.setitem(rivals.RIVALS, "flashmla", stock)
+    monkeypatch.setitem(baselines.BASELINES, "flashmla", stock)
     use_stopwatch(monkeypatch, microseconds)
     monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
     return track
@@ -64,7 +64,7 @@ def test_the_fastest_launch_is_saved_and_then_planned(wavefill, track, monkeypat
     done = wavefill(f"{SMALL} --batch 1")
     assert done.status == 0 and "[1/1, " in done.err and "1 raced now, 0 to stock" in done.out
     (entry,) = saved(track).entries
-    assert (entry.cut, entry.us) == (Cut(2, one_launch=True), {"typical": 5.0})
+    assert (entry.cut, entry.us) == (SplitConfig(2, one_launch=True), {"typical": 5.0})
     monkeypatch.delenv("SGLANG_WAVEFILL_NSPLIT")
     plan = planned(wavefill, track)
     assert (plan["nsplit"], plan["one_launch"], plan["route"]) == (2, True, "ours")
@@ -114,7 +114,7 @@ def test_a_race_without_stock_erases_no_verdict(wavefill, track):
 
 
 def test_another_stock_kernel_is_raced_afresh(wavefill, track, monkeypatch):
-    monkeypatch.setitem(rivals.RIVALS, "sglang_triton", rivals.RIVALS["flashmla"])
+    monkeypatch.setitem(baselines.BASELINES, "sglang_triton", baselines.BASELINES["flashmla"])
     wavefill(f"{SMALL} --batch 1")
     wavefill(f"{SMALL} --batch 1 --stock sglang_triton")
     assert [entry.stock for entry in saved(track).entries] == ["sglang_triton"]

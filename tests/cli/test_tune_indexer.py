@@ -7,13 +7,13 @@ import pytest
 from sglang_wavefill.bench.indexer import measure
 from sglang_wavefill.bench.sparse import measure as tuner
 from sglang_wavefill.ops.indexer import api as scorer
-from sglang_wavefill.ops.indexer.config import Tiling
+from sglang_wavefill.ops.indexer.config import KernelConfig
 from sglang_wavefill.tables.format import read_table
 
 from .stand_ins import new_track
 
 INDEXER = "tune --layer indexer --context-limit 256 --batch 1"
-SLOW, FAST = Tiling(64, 4, 1), Tiling(128, 8, 1)
+SLOW, FAST = KernelConfig(64, 4, 1), KernelConfig(128, 8, 1)
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def main(capability, extent):
     for kind in SAMPLE + (EVERY_TILING if extent == "all" else []):
         index = torch.int64 if kind.capped else torch.int32  # A server's are int32.
         plan, compiled = compile_only(gpu, kind, index=index)
-        planned = plan.tiling.footprint(kind.layer).shared_bytes
+        planned = plan.tiling.resource_usage(kind.layer).shared_bytes
         kernels += [describe(k, shape=str(kind.layer), planned_bytes=planned) for k in compiled]
     for kind in SAMPLE[1:3]:
         kernels.append(describe(compile_only(gpu, kind, tuned=False)[1][0]))

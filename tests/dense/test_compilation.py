@@ -5,12 +5,12 @@ import json
 import pytest
 
 from tests.helpers import overlay, run_python
-from tests.kernels.test_compilation import MOST_SHARED_BYTES
+from tests.kernels.test_compilation import MAX_SHARED_BYTES
 
 pytestmark = pytest.mark.host_only
 
 # A few registers outside the loop over tiles. An operand in local memory would be hundreds.
-MOST_SPILLED_BYTES = 64
+MAX_SPILLED_BYTES = 64
 
 
 @pytest.mark.parametrize(
@@ -33,10 +33,10 @@ def test_every_variant_compiles_and_fits(triton, capability, extent):
     names = {kernel["name"] for kernel in report["kernels"]}
     assert len(names - {"dense_wide"}) == 7 and ("dense_wide" in names) == (capability == 90)
     for kernel in report["kernels"]:
-        assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
+        assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
         # The merge may read early: it starts only after the attention kernel's wait.
         assert kernel["name"] == "merge_balanced" or not kernel["reads_before_wait"], kernel
         if kernel["name"] in ("dense_tuned", "dense_wide"):
             assert kernel["copies_16_bytes"], kernel
             assert kernel["shared_bytes"] <= kernel["planned_bytes"], kernel
-            assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
+            assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, kernel

@@ -11,7 +11,7 @@ from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense import selftest as check
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import DEVICE, KERNELS, ints, on_gpu, with_kernel
 
 from .helpers import KINDS, assert_right, call_of, drafting, each_kind, gqa
@@ -20,8 +20,10 @@ HERE = torch.device(DEVICE)
 KIND = gqa(4, 1, 64, capped=True, sinks_dtype=torch.float32)
 
 
-def build(*kinds, sms=None, tuned=KERNELS[-1], **pins):
-    return with_kernel(tuned, DenseDecoder, describe_gpu(HERE, sms), HERE, kinds, Pins(**pins))
+def build(*kinds, sms=None, tuned=KERNELS[-1], **overrides):
+    return with_kernel(
+        tuned, DenseDecoder, describe_gpu(HERE, sms), HERE, kinds, Overrides(**overrides)
+    )
 
 
 def decode(decoder, call, layer=KIND.layer):
@@ -60,7 +62,7 @@ FAULTS = {
     "no cap": lambda call: replace(call, cap=None),
     "no value scale": lambda call: replace(call, v_scale=1.0),
     "-1 read as slot 0": lambda call: replace(call, indices=call.indices.clamp(min=0)),
-    "values for keys": lambda call: replace(call, first=call.second),
+    "values for keys": lambda call: replace(call, k=call.v_or_rope),
 }
 
 

@@ -95,7 +95,7 @@ def test_a_sink_counts_once(kind, parts, tuned):
 def test_each_head_reads_its_own_kv_head(group, dim, tokens, tuned):
     call = flat_call(drafting(gqa(4 * group, 4, dim), tokens), {1: 0.0}, [[1] * 9])
     numbers = torch.arange(4, device=DEVICE)
-    call.second[1] = numbers[:, None]
+    call.v_or_rope[1] = numbers[:, None]
     for parts in (1, 2):
         assert (solve(call, tuned, parts) == numbers.repeat_interleave(group)[:, None]).all()
 
@@ -122,7 +122,7 @@ def test_one_requests_nan_stays_out_of_its_neighbours(family, cache, tuned):
 @each_kind(FP8_KINDS + on_gpu(*KINDS))
 def test_a_key_past_two_to_the_31_elements(kind, tuned):
     call = flat_call(kind, {2: 3.0}, [[2]])
-    pool = call.first.new_empty((1 << 31) + 4_096)  # Barely touched.
+    pool = call.k.new_empty((1 << 31) + 4_096)  # Barely touched.
 
     def spread(cache):
         return pool.as_strided(cache.shape, (1 << 30, *cache.stride()[1:])).copy_(cache)

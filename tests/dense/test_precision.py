@@ -86,7 +86,7 @@ def test_many_faint_keys_still_count(kind, tuned):
     """The first key scores 18 nats above the rest, and its value is far smaller than theirs."""
     keys, first_value = (2_048, 1 / 4_096) if INTERPRETED else (131_072, 1 / 64)
     call = flat_call(kind, {1: first_value, 2: 1.0}, [[1] + [2] * (keys - 1)])
-    q, scored = (call.q_rope, call.second) if kind.layer.mla else (call.q, call.first)
+    q, scored = (call.q_rope, call.v_or_rope) if kind.layer.mla else (call.q, call.k)
     q[..., 0] = 18
     scored[1:3, :, 0] = torch.tensor([[1.0], [0.0]]).to(scored)
     assert_right(solve(call, tuned, 1), call)

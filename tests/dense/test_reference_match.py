@@ -71,5 +71,5 @@ def test_logits_far_from_zero(capped, tuned):
 def test_every_finite_fp8_value_is_exact(dtype, tuned):
     call = call_of(gqa(4, 2, 256, cache=dtype), [1])
     every = torch.arange(256, dtype=torch.uint8, device=call.q.device)
-    call.second.view(torch.uint8)[1] = every * every.view(dtype).float().isfinite()
+    call.v_or_rope.view(torch.uint8)[1] = every * every.view(dtype).float().isfinite()
     assert torch.equal(solve(call, tuned, 1).double(), dense_decode_reference(call))

@@ -11,8 +11,8 @@ from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch
 from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM
 from sglang_wavefill.ops.common.scheduler import (
     COLUMNS,
-    MOST_PARTS,
-    Cutting,
+    MAX_PARTS,
+    SchedulerConfig,
     launch_schedule,
     table_size,
 )
@@ -21,12 +21,12 @@ from sglang_wavefill.ops.dense import selftest as check
 from tests.helpers import DEVICE, ints
 
 
-def schedule(lengths, cutting):
+def schedule(lengths, config):
     """Each part's row, and its pieces as (request, start, stop)."""
     indptr = [0, *accumulate(lengths)]
     table = torch.full((table_size(len(lengths)),), -1, dtype=torch.int32, device=DEVICE)
-    launch_schedule(ints(indptr), indptr[-1], table, cutting)
-    rows = table[: cutting.parts * COLUMNS.value].view(cutting.parts, -1)[:, :6].tolist()
+    launch_schedule(ints(indptr), indptr[-1], table, config)
+    rows = table[: config.parts * COLUMNS.value].view(config.parts, -1)[:, :6].tolist()
     pieces = [
         [
             (request, max(begin, indptr[request]), min(end, indptr[request + 1]))
@@ -50,8 +50,10 @@ def test_every_key_is_in_one_part_and_the_merge_finds_every_piece(seed):
         draw.choice([0, 1, scale, draw.randint(1, scale)])
         for _ in range(draw.choice([1, 2, 9, 255, 256, 257, 700]))
     ]
-    cutting = Cutting(draw.choice([1, 2, 33, 132, 256]), draw.choice([1, 32]), draw.choice([0, 48]))
-    rows, pieces = schedule(lengths, cutting)
+    config = SchedulerConfig(
+        draw.choice([1, 2, 33, 132, 256]), draw.choice([1, 32]), draw.choice([0, 48])
+    )
+    rows, pieces = schedule(lengths, config)
 
     in_order = [piece for part in pieces for piece in part]
     assert all(start < stop for _, start, stop in in_order)
@@ -66,36 +68,36 @@ def test_every_key_is_in_one_part_and_the_merge_finds_every_piece(seed):
         else:
             assert not first_part < number <= last_part
 
-    gap, live = cutting.change_keys, sum(map(bool, lengths))
-    fair_share = (sum(lengths) + gap * live) / (0.9 * cutting.parts)
+    gap, live = config.change_keys, sum(map(bool, lengths))
+    fair_share = (sum(lengths) + gap * live) / (0.9 * config.parts)
     for part, load in zip(pieces, loads(pieces), strict=True):
         charged = load + gap * (len(part) - 1) * (len({*lengths} - {0}) > 1)
-        assert charged <= max(fair_share, cutting.least_keys / 0.9) + 1
+        assert charged <= max(fair_share, config.least_keys / 0.9) + 1
 
 
 def test_equal_lengths_are_cut_evenly_and_only_inside_requests():
-    _, pieces = schedule([2_048] * 64, Cutting(132, 32, 48))
+    _, pieces = schedule([2_048] * 64, SchedulerConfig(132, 32, 48))
     assert loads(pieces) == [1_024] * 128 + [0] * 4 and max(map(len, pieces)) == 1
 
 
 def test_nearly_equal_lengths_leave_no_slivers():
-    _, pieces = schedule([2_048 + i * 7 % 11 for i in range(64)], Cutting(64, 32, 48))
+    _, pieces = schedule([2_048 + i * 7 % 11 for i in range(64)], SchedulerConfig(64, 32, 48))
     assert [len(part) for part in pieces] == [1] * 64
 
 
 def test_padded_rows_change_nothing():
-    lengths, cutting = [5_000, 17, 900], Cutting(33, 32, 48)
-    assert schedule(lengths + [0] * 300, cutting) == schedule(lengths, cutting)
+    lengths, config = [5_000, 17, 900], SchedulerConfig(33, 32, 48)
+    assert schedule(lengths + [0] * 300, config) == schedule(lengths, config)
 
 
 def test_a_small_batch_leaves_parts_empty():
-    assert loads(schedule([100], Cutting(132, 32, 48))[1]) == [25] * 4 + [0] * 128
+    assert loads(schedule([100], SchedulerConfig(132, 32, 48))[1]) == [25] * 4 + [0] * 128
 
 
 def test_the_planner_asks_for_no_more_parts_than_the_kernels_take():
-    assert MOST_PARTS.value == plan.MOST_PARTS
+    assert MAX_PARTS.value == plan.MAX_PARTS
     with pytest.raises(ValueError, match="257 parts"):
-        schedule([5], Cutting(257))
+        schedule([5], SchedulerConfig(257))
 
 
 @pytest.mark.parametrize(("window", "translated"), [(0, False), (3, False), (2_100, True)])
@@ -146,7 +148,7 @@ def test_page_packing_stays_within_the_table_and_the_lists():
 def test_the_start_up_check_reaches_every_level_of_the_merge(grain):
     levels = set()
     for parts in check._GPU_PARTS:
-        _, pieces = schedule(check._LENGTHS, Cutting(parts, 1, plan.CHANGE_KEYS))
+        _, pieces = schedule(check._LENGTHS, SchedulerConfig(parts, 1, plan.CHANGE_KEYS))
         of_the_longest = sum(request == 0 for part in pieces for request, *_ in part)
         levels.add(math.ceil(math.log(of_the_longest, grain.radix)))
     assert levels == {*range(grain.levels + 1)}

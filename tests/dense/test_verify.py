@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
-from sglang_wavefill.ops.dense.params import DenseCall, latent_and_rope
+from sglang_wavefill.ops.dense.params import DenseParams, latent_and_rope
 from sglang_wavefill.ops.dense.reference import dense_decode_reference, joined
 from sglang_wavefill.ops.dense.selftest import check_packing
 from tests.helpers import DEVICE, KERNELS, assert_matches, ints, on_gpu
@@ -82,7 +82,7 @@ def test_each_row_is_the_mean_of_the_positions_that_it_may_see(kind, through):
     if layer.mla:
         tensors = *latent_and_rope(q, layer.v_dim), *latent_and_rope(v, layer.v_dim)
     lists = ints([0, *accumulate(lengths)]), ints(range(len(v)))
-    call = DenseCall(*tensors, *lists, 1.0, tokens=drafts, window=window)
+    call = DenseParams(*tensors, *lists, 1.0, tokens=drafts, window=window)
     result = by_public_function(call) if through == "function" else solve(call, False, 1)
     means = [
         each[: prefix + token + 1][-window:].double().mean()
@@ -95,7 +95,7 @@ def test_each_row_is_the_mean_of_the_positions_that_it_may_see(kind, through):
 
 def test_one_token_may_have_a_window_too():
     call = replace(call_of(gqa(), [40, 3]), window=5)
-    lists = call.first, call.second, call.indptr, call.indices
+    lists = call.k, call.v_or_rope, call.indptr, call.indices
     assert_right(gqa_decode(call.q, *lists, sm_scale=call.scale, window=5), call)
 
 
@@ -103,7 +103,7 @@ def test_mla_decode_verifies_into_a_strided_out():
     call = call_of(drafting(mla(8), 3), [70, 5])
     out = call.q.new_full((6, 12, 512), torch.nan)
     mla_decode(
-        joined(call.q, call.q_rope), joined(call.first, call.second), call.indptr, call.indices,
+        joined(call.q, call.q_rope), joined(call.k, call.v_or_rope), call.indptr, call.indices,
         sm_scale=call.scale, draft_tokens=3, nsplit=2, out=out[:, :8],
     )  # fmt: skip
     assert_right(out[:, :8], call)
@@ -123,9 +123,7 @@ def test_mla_decode_verifies_into_a_strided_out():
 def test_bad_options_are_refused_by_name(options, named):
     call = call_of(gqa(), [4] * 4)
     with pytest.raises(ValueError, match=named):
-        gqa_decode(
-            call.q, call.first, call.second, call.indptr, call.indices, sm_scale=1, **options
-        )
+        gqa_decode(call.q, call.k, call.v_or_rope, call.indptr, call.indices, sm_scale=1, **options)
 
 
 @pytest.mark.parametrize("drafts", [1, 4])

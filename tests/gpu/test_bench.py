@@ -6,7 +6,7 @@ import torch
 
 from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.bench.indexer.results import load_indexer_results
-from sglang_wavefill.bench.sparse.baselines import RIVALS
+from sglang_wavefill.bench.sparse.baselines import BASELINES
 from sglang_wavefill.bench.sparse.results import load_sparse_results
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.cli.main import main
@@ -24,7 +24,7 @@ def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == results.model_dump(mode="json")
     small, large = results.rows
     assert 0 < large.us["read_floor"] < large.us["wavefill"] > small.us["wavefill"]
-    assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *RIVALS}
+    assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *BASELINES}
     assert {trial.cut.brief for trial in large.sweep} >= {"uniform", "uniform+join", "balanced"}
     assert chart.read_bytes().startswith(b"\x89PNG")
 

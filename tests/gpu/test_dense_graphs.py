@@ -11,7 +11,7 @@ from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from tests.dense.helpers import (
     FP8_KINDS,
     KINDS,
@@ -40,10 +40,10 @@ each_kernel = pytest.mark.parametrize("tuned", KERNELS)
 each_way_in = pytest.mark.parametrize("through", ["function", "tuned", "plain"])
 
 
-def serving(kind, tuned=True, sm_count=None, **pins):
+def serving(kind, tuned=True, sm_count=None, **overrides):
     """A function that does one whole step of one layer."""
     gpu = describe_gpu(device := torch.device(DEVICE), sm_count)
-    decoder = with_kernel(tuned, DenseDecoder, gpu, device, [kind], Pins(**pins))
+    decoder = with_kernel(tuned, DenseDecoder, gpu, device, [kind], Overrides(**overrides))
     table = torch.empty(table_size(4_096), dtype=torch.int32, device=device)
 
     def step(call):

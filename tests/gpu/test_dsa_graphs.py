@@ -10,7 +10,7 @@ from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from sglang_wavefill.ops.sparse.spec import dsa_layer
-from sglang_wavefill.planner.overrides import NO_PINS
+from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import assert_matches, each_cut, ints
 from tests.kernels.test_dsa import each_layout, problem_of
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 def serving(problem, cut=None):
     batch, heads, _ = problem.q.shape
     device, layout = problem.q.device, problem.caches[0].stored_as
-    decoder = SparseDecoder(describe_gpu(device), device, heads, [64], NO_PINS, layout=layout)
+    decoder = SparseDecoder(describe_gpu(device), device, heads, [64], NO_OVERRIDES, layout=layout)
     grid = decoder.plan(dsa_layer(heads, 2_048, fp8=layout == "dsa"), batch).grid
     grid = replace(grid, cut=cut) if cut else grid
     return partial(decoder.decode, grid, problem.q, problem.caches, None, SM_SCALE)

@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
 from tests.helpers import (
     CUTS,
@@ -62,7 +62,7 @@ def flat_problem(values, indices, lengths, layout):
 def test_stale_scratch_is_never_read(layout, tuned):
     decoder, problem = sparse_decoder(layout, tuned), c128((128, 128), (4096, 4096), layout=layout)
     steps = ((128, 128), (4096, 4096)), ((1, 0), (0, 0)), ((0, 0), (1, 0)), ((128, 33), (0, 70))
-    for cut in (Cut(8), *CUTS.values()):
+    for cut in (SplitConfig(8), *CUTS.values()):
         graph, result = capture(partial(decode, decoder, problem, cut))
         for lengths in steps:
             for cache, each in zip(problem.caches[::-1], lengths[::-1], strict=False):
@@ -157,7 +157,7 @@ def test_two_streams_share_nothing(layout, tuned):
         )
         for value in (1.0, 2.0)
     }
-    for cut in (Cut(8), Cut(parts=9, one_launch=True)):
+    for cut in (SplitConfig(8), SplitConfig(parts=9, one_launch=True)):
         calls = {value: partial(decode, *lane, cut) for value, lane in lanes.items()}
         assert wrong_outputs_when_racing(calls) == [0, 0], cut
 
@@ -180,7 +180,7 @@ def test_inputs_rewritten_by_the_kernel_just_before_are_used(layout, tuned, cut)
         assert (result == 5).all()
 
 
-@pytest.mark.parametrize("cut", [Cut(4, 1000), Cut(parts=8)], ids=str)
+@pytest.mark.parametrize("cut", [SplitConfig(4, 1000), SplitConfig(parts=8)], ids=str)
 def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel(cut):
     decoder, problem = sparse_decoder(), c128((128,) * 8, (4096,) * 8)
     grid = replace(decoder.plan(layer_of(problem), 8).grid, cut=cut)

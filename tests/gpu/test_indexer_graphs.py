@@ -11,14 +11,14 @@ import torch
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import TOLERANCE
-from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.indexer.api import IndexerScorer
 from sglang_wavefill.ops.indexer.launch import launch_of
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.reference import indexer_reference
 from sglang_wavefill.ops.indexer.selftest import run_poisoned
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import NO_PINS
+from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import DEVICE, ints
 from tests.indexer.test_logits import assert_right, call_of
 
@@ -28,8 +28,8 @@ pytestmark = pytest.mark.gpu
 
 
 def serving(tokens=1):
-    device, indexer = torch.device(DEVICE), Indexer(64, tokens)
-    scorer = Scorer(describe_gpu(device), device, [indexer], NO_PINS)
+    device, indexer = torch.device(DEVICE), IndexerSpec(64, tokens)
+    scorer = IndexerScorer(describe_gpu(device), device, [indexer], NO_OVERRIDES)
 
     def score(call):
         plan = scorer.plan(indexer, len(call.page_table))
@@ -123,7 +123,7 @@ def test_inputs_are_read_only_after_the_previous_kernel():
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_the_launch_for_sm120_is_right_on_this_card(tokens):
     call = call_of([5, 0, 9_000, 64, 257], tokens=tokens)
-    launch = launch_of(plan_indexer(GPUS["rtx-pro-6000"], Indexer(64, tokens), 5))
+    launch = launch_of(plan_indexer(GPUS["rtx-pro-6000"], IndexerSpec(64, tokens), 5))
     assert not launch.wgmma
     for parts in (2, launch.parts):
         assert_right(run_poisoned(call, replace(launch, parts=parts)), call)

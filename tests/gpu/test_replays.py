@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from tests.helpers import SPARSE_KERNELS, assert_matches, ints, launch_for, problem_of
@@ -16,12 +16,12 @@ pytestmark = pytest.mark.gpu
 
 REPLAYS, LENGTH_SETS, BATCH, WIDTH = 10_000, 12, 20, 1_500
 CUTS = (
-    Cut(),
-    Cut(9),
-    Cut(16, whole=3, one_launch=True),
-    Cut(parts=132),
-    Cut(parts=7, one_launch=True),
-    Cut(parts=256, one_launch=True),
+    SplitConfig(),
+    SplitConfig(9),
+    SplitConfig(16, whole=3, one_launch=True),
+    SplitConfig(parts=132),
+    SplitConfig(parts=7, one_launch=True),
+    SplitConfig(parts=256, one_launch=True),
 )
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 import triton
 
-from sglang_wavefill.ops.indexer.config import candidate_tilings, footprint
+from sglang_wavefill.ops.indexer.config import candidate_tilings, resource_usage
 from sglang_wavefill.ops.indexer.launch import launch_indexer, launch_of
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.reference import random_call
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
 from tests.kernels.compile_variants import AbsentGpu, describe
 
@@ -25,11 +25,11 @@ def compile_only(plan, lengths=(5,)):
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     gpu, kernels = GPUS["h100" if capability == 90 else "rtx-pro-6000"], []
-    usual = plan_indexer(gpu, Indexer(64), 1)
-    plans = [replace(usual, tiling=t) for t in candidate_tilings(Indexer(64), gpu.architecture)]
-    plans += [plan_indexer(gpu, Indexer(*shape), 1) for shape in ((64, 3), (64, 4), (12, 5))]
+    usual = plan_indexer(gpu, IndexerSpec(64), 1)
+    plans = [replace(usual, tiling=t) for t in candidate_tilings(IndexerSpec(64), gpu.architecture)]
+    plans += [plan_indexer(gpu, IndexerSpec(*shape), 1) for shape in ((64, 3), (64, 4), (12, 5))]
     for plan in plans:
-        planned = footprint(plan.indexer, plan.tiling.key_block, plan.tiling.warps)
+        planned = resource_usage(plan.indexer, plan.tiling.key_block, plan.tiling.warps)
         kernel = compile_only(plan, [5] * 33)
         mma = "wgmma.mma_async" if capability == 90 else "mma.sync"
         fp8 = any(mma in line and "e4m3.e4m3" in line for line in kernel.asm["ptx"].splitlines())

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from sglang_wavefill.planner.devices import ARCHITECTURES
-from sglang_wavefill.planner.waves import Footprint
+from sglang_wavefill.planner.waves import ResourceUsage
 from tests.helpers import overlay, run_python
-from tests.kernels.test_compilation import MOST_SHARED_BYTES, TRITONS
+from tests.kernels.test_compilation import MAX_SHARED_BYTES, TRITONS
 
 pytestmark = pytest.mark.host_only
 
 # With 64 keys to a warp, or several tokens on sm120. An operand in local memory would be hundreds.
-MOST_SPILLED_BYTES = 128
+MAX_SPILLED_BYTES = 128
 
 
 @pytest.mark.parametrize("capability", [90, 120])
@@ -27,7 +27,7 @@ def test_every_tiling_compiles_for_fp8_tensor_cores_and_fits(triton, capability)
     for kernel in report["kernels"]:
         assert kernel["fp8"] and kernel["copies_16_bytes"], kernel
         assert not kernel["reads_before_wait"], kernel
-        assert kernel["shared_bytes"] <= kernel["planned_bytes"] <= MOST_SHARED_BYTES[capability]
-        compiled = Footprint(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
+        assert kernel["shared_bytes"] <= kernel["planned_bytes"] <= MAX_SHARED_BYTES[capability]
+        compiled = ResourceUsage(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
         assert compiled.ctas_per_sm(ARCHITECTURES[f"sm{capability}"]) >= kernel["resident"], kernel
-        assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
+        assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, kernel

@@ -15,19 +15,19 @@ from sglang_wavefill.ops.indexer.launch import launch_of
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.reference import indexer_reference, random_call
 from sglang_wavefill.ops.indexer.selftest import comparable, run_poisoned
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import DEVICE, assert_matches, ints
 
 
 def call_of(lengths, heads=64, tokens=1, **options):
-    return random_call(Indexer(heads, tokens), lengths, DEVICE, **options)
+    return random_call(IndexerSpec(heads, tokens), lengths, DEVICE, **options)
 
 
 def solve(call, parts=3, key_block=64):
-    indexer, gpu = Indexer(call.q.shape[1], call.tokens), describe_gpu(call.q.device)
-    plan = plan_indexer(gpu, indexer, len(call.page_table), Pins(key_block=key_block))
+    indexer, gpu = IndexerSpec(call.q.shape[1], call.tokens), describe_gpu(call.q.device)
+    plan = plan_indexer(gpu, indexer, len(call.page_table), Overrides(key_block=key_block))
     return run_poisoned(call, replace(launch_of(plan), parts=parts))
 
 
@@ -140,7 +140,7 @@ def test_a_page_past_two_gigabytes_is_found():
 @pytest.mark.parametrize("sms", [1, 7, 48] if INTERPRETED else [1, 7, 48, 188, 1_000])
 def test_neither_the_sm_count_nor_the_batch_changes_a_bit(sms):
     call = call_of([200, 90, 1], heads=16)
-    plan = plan_indexer(replace(GPUS["h100"], sms=sms), Indexer(16), 3)
+    plan = plan_indexer(replace(GPUS["h100"], sms=sms), IndexerSpec(16), 3)
     alone = run_poisoned(call.requests(1, 2), replace(launch_of(plan), parts=1))
     assert torch.equal(run_poisoned(call, launch_of(plan))[1, :90], alone[0, :90])
     assert_right(alone, call.requests(1, 2))

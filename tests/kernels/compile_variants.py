@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_wavefill.ops.sparse.config import VARIANTS, Cut, variants_for
+from sglang_wavefill.ops.sparse.config import VARIANTS, SplitConfig, variants_for
 from sglang_wavefill.ops.sparse.launch import (
     MERGE_CHUNKS,
     launch_balance,
@@ -43,7 +43,7 @@ def compile_only(
 ):  # fmt: skip
     variant = VARIANTS.get(variant, variant)
     problem = random_problem(heads, [ListShape(*s) for s in lists], "cpu", layout=variant.layout)
-    q, launch = problem.q.to(dtype), launch_of(tuned, variant, cut or Cut())
+    q, launch = problem.q.to(dtype), launch_of(tuned, variant, cut or SplitConfig())
     scratch = scratch_for(q, launch)
     arguments = (
         q,
@@ -87,17 +87,23 @@ def main(capability):
             kernels.append(describe(*compile_only(variant), variant=variant.name, layout=layout))
         for dtype in (torch.bfloat16, torch.float32):  # The last variant's plain one is largest.
             kernels.append(describe(*compile_only(variant, tuned=False, dtype=dtype)))
-    for cut in (*map(Cut, MERGE_CHUNKS), Cut(parts=2)):
+    for cut in (*map(SplitConfig, MERGE_CHUNKS), SplitConfig(parts=2)):
         kernels += map(describe, compile_only("mma16", cut)[1:])
 
     one, odd = [(1, 1, [1])], [(3, 17, [1] * 7), (2, 8192, [1] * 7)]
     binaries = {
         kernel
-        for cut in (Cut(2), Cut(4, 16), Cut(3, one_launch=True), Cut(parts=1), Cut(parts=256))
+        for cut in (
+            SplitConfig(2),
+            SplitConfig(4, 16),
+            SplitConfig(3, one_launch=True),
+            SplitConfig(parts=1),
+            SplitConfig(parts=256),
+        )
         for lists in (one, odd)
         for kernel in compile_only("mma16", cut, lists=lists)
     }
-    binaries |= {*compile_only("mma16", Cut(3, whole=1), heads=64, lists=odd)}
+    binaries |= {*compile_only("mma16", SplitConfig(3, whole=1), heads=64, lists=odd)}
     binaries |= {*compile_only("mma16", heads=1)}
     one_binary = len(binaries) == len({kernel.name for kernel in binaries})
     print(json.dumps({"triton": triton.__version__, "kernels": kernels, "one_binary": one_binary}))

@@ -7,16 +7,16 @@ import pytest
 from sglang_wavefill.ops.sparse.config import variants_for
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES
 from sglang_wavefill.planner.devices import ARCHITECTURES
-from sglang_wavefill.planner.waves import Footprint
+from sglang_wavefill.planner.waves import ResourceUsage
 from tests.helpers import overlay, run_python
 
 pytestmark = pytest.mark.host_only
 
 TRITONS = ("triton-3.6", "triton-3.8", "triton-newest")
-MOST_SHARED_BYTES = {90: 232_448, 120: 101_376}
-MOST_SPILLED_BYTES = 16
-MOST_SPILLED_BYTES_FOR_DSA = 64
-MOST_SPILLED_BYTES_AT_64_HEADS = 160  # Its results alone take 128 of its 232 registers.
+MAX_SHARED_BYTES = {90: 232_448, 120: 101_376}
+MAX_SPILLED_BYTES = 16
+MAX_SPILLED_BYTES_FOR_DSA = 64
+MAX_SPILLED_BYTES_AT_64_HEADS = 160  # Its results alone take 128 of its 232 registers.
 
 
 @pytest.mark.parametrize("capability", [90, 120])
@@ -33,18 +33,18 @@ def test_every_variant_compiles_and_fits(triton, capability):
     variants = [v for layout in TOKEN_BYTES for v in variants_for(sm, 128, layout=layout)]
     assert [(k["variant"], k["layout"]) for k in tuned] == [(v.name, v.layout) for v in variants]
     for kernel in report["kernels"]:
-        assert kernel["shared_bytes"] <= MOST_SHARED_BYTES[capability], kernel
+        assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
         widest = kernel.get("variant") == "wgmma64"
-        spills = MOST_SPILLED_BYTES_FOR_DSA if kernel.get("layout") == "dsa" else MOST_SPILLED_BYTES
-        spills = MOST_SPILLED_BYTES_AT_64_HEADS if widest else spills
+        spills = MAX_SPILLED_BYTES_FOR_DSA if kernel.get("layout") == "dsa" else MAX_SPILLED_BYTES
+        spills = MAX_SPILLED_BYTES_AT_64_HEADS if widest else spills
         assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] <= spills, kernel
         # A merge may read lengths early: it starts only after the attention kernel's wait.
         assert kernel["name"].startswith("merge") or not kernel["reads_before_wait"], kernel
     for kernel, variant in zip(tuned, variants, strict=True):
         assert kernel["copies_16_bytes"], kernel
-        compiled = Footprint(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
+        compiled = ResourceUsage(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
         resident = compiled.ctas_per_sm(sm)
-        assert resident == variant.footprint.ctas_per_sm(sm), kernel
+        assert resident == variant.resource_usage.ctas_per_sm(sm), kernel
         assert resident * compiled.warps >= 8, kernel
 
 

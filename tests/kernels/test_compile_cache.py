@@ -8,9 +8,9 @@ import torch
 from sglang_wavefill.ops.common import compile_cache
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.indexer.api import Scorer
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.planner.overrides import NO_PINS
+from sglang_wavefill.ops.indexer.api import IndexerScorer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.dense.helpers import gqa
 from tests.helpers import DEVICE, run_python, sparse_decoder
 
@@ -18,7 +18,7 @@ START = """
 import triton
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.dense.launch import KERNEL_NAMES as DENSE
 from sglang_wavefill.ops.indexer.launch import KERNEL_NAMES as INDEXER
@@ -38,7 +38,7 @@ SPARSE = "sparse.compile_only('mma8')"
 OTHERS = """[
     dense.compile_only(gpu, gqa(8, 1, 16))[1][0],
     *dense.compile_only(gpu, drafting(gqa(8, 1, 16), 4))[1],
-    indexer.compile_only(plan_indexer(gpu, Indexer(16), 1)),
+    indexer.compile_only(plan_indexer(gpu, IndexerSpec(16), 1)),
 ]"""
 
 
@@ -72,8 +72,8 @@ def test_a_truncated_entry_is_named_and_rebuilt(kernels, pattern, count, tmp_pat
 
 STARTS = {
     "attend_plain": lambda *_: sparse_decoder(heads=2),
-    "dense_plain": lambda *where: DenseDecoder(*where, [gqa(4, 1, 64)], NO_PINS),
-    "score_tuned": lambda *where: Scorer(*where, [Indexer(16)], NO_PINS),
+    "dense_plain": lambda *where: DenseDecoder(*where, [gqa(4, 1, 64)], NO_OVERRIDES),
+    "score_tuned": lambda *where: IndexerScorer(*where, [IndexerSpec(16)], NO_OVERRIDES),
 }
 
 

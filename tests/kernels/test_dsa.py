@@ -7,7 +7,7 @@ import torch
 
 from sglang_wavefill import SparseCache, sparse_decode
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.dsa_layout import write_tokens
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from tests.helpers import (
@@ -55,7 +55,7 @@ def test_ragged_empty_and_padded_rows_match_the_reference(layout, kernel, cut):
 @each_kernel
 def test_a_full_top_k_matches_the_reference(layout, kernel):
     problem = problem_of(layout, [2_048], heads=4 if INTERPRETED else 128)
-    assert_matches(solve(problem, kernel=kernel, cut=Cut(3)), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, cut=SplitConfig(3)), problem.reference())
 
 
 @each_kernel
@@ -72,7 +72,7 @@ def test_keys_far_from_one_keep_their_precision(layout, kernel, magnitude):
 @each_kernel
 def test_one_key_among_missing_ones_gives_its_value_at_20_splits(layout, kernel):
     cache = cache_of({5: 7.0}, [[5] + [-1] * 63, [-1] * 64], [64, 1], layout)
-    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, cut=Cut(20))
+    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, cut=SplitConfig(20))
     assert (result[0] == 7).all()
     assert (result[1] == 0).all()
 
@@ -83,7 +83,7 @@ def test_a_sink_counts_once(layout, kernel, nsplit):
     listed = [1, *[-1] * 70, 2, *[-1] * 70, 3]
     cache = cache_of(dict.fromkeys((1, 2, 3), 448.0), [listed], [len(listed)], layout)
     q, sinks = zero_q(layout=layout), torch.zeros(2, device=DEVICE)
-    assert (launch(q, [cache], sinks, kernel=kernel, cut=Cut(nsplit)) == 0.75 * 448).all()
+    assert (launch(q, [cache], sinks, kernel=kernel, cut=SplitConfig(nsplit)) == 0.75 * 448).all()
 
 
 @each_layout

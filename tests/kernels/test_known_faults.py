@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from tests.helpers import (
     CUTS,
     DEVICE,
@@ -48,7 +48,7 @@ def test_empty_rows_give_exact_zeros(layout, kernel, cut, lengths):
 @each_v4_kernel
 def test_one_key_at_twenty_splits(kernel):
     cache = cache_of({5: 3.0}, [[5] + [-1] * 639], [1])
-    assert (launch(zero_q(), [cache], kernel=kernel, cut=Cut(20)) == 3).all()
+    assert (launch(zero_q(), [cache], kernel=kernel, cut=SplitConfig(20)) == 3).all()
 
 
 @each_kernel_and_cut
@@ -77,7 +77,7 @@ def test_junk_beyond_the_length_changes_no_bit(layout, kernel, junk):
 @pytest.mark.parametrize("missing", [-1, -7, 8, 2**31 - 1, -(2**31)])
 def test_an_index_outside_the_pool_is_no_key(layout, kernel, missing):
     cache = cache_of({5: 2.0}, [[5] + [missing] * 63, [missing] * 64], [64, 1], layout)
-    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, cut=Cut(2))
+    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, cut=SplitConfig(2))
     assert (result[0] == 2).all() and (result[1] == 0).all()
 
 
@@ -99,7 +99,9 @@ def test_lengths_are_held_within_the_list(layout, kernel, cut):
 
 
 @each_v4_kernel
-@pytest.mark.parametrize("cut", [*CUTS.values(), *map(Cut, (2, 8, 33)), Cut(parts=33)], ids=str)
+@pytest.mark.parametrize(
+    "cut", [*CUTS.values(), *map(SplitConfig, (2, 8, 33)), SplitConfig(parts=33)], ids=str
+)
 def test_a_sink_counts_once(kernel, cut):
     indices = [-1] * (33 * 32)
     indices[0], indices[500], indices[-1] = 1, 2, 3
@@ -124,7 +126,7 @@ def test_a_window_attends_exactly_its_128_keys(kernel):
     # Only the ends of the window, and the key just outside it, are not zero.
     values = dict.fromkeys(range(1, 201), 0.0) | {200: 128.0, 73: 256.0, 72: 1024.0}
     cache = cache_of(values, [[*range(200, 8, -1)]], [128])
-    assert (launch(zero_q(), [cache], kernel=kernel, cut=Cut(2)) == 3).all()
+    assert (launch(zero_q(), [cache], kernel=kernel, cut=SplitConfig(2)) == 3).all()
 
 
 @each_kernel
@@ -143,7 +145,7 @@ def test_each_draft_token_is_the_mean_of_its_own_list(layout, kernel):
     )
     means = [sum(128 << i for i in range(row % 4 + 1)) / n for row, n in enumerate(lengths)]
     expected = torch.tensor(means + [0] * 4, device=DEVICE)[:, None, None].expand(-1, 2, 512)
-    for cut in (Cut(), *on_gpu(Cut(4))):
+    for cut in (SplitConfig(), *on_gpu(SplitConfig(4))):
         assert_matches(launch(q, [cache], kernel=kernel, cut=cut), expected)
 
 
@@ -158,4 +160,4 @@ def test_repeats_are_bit_equal(layout, kernel, cut):
 def test_one_requests_nan_does_not_reach_the_next_in_its_cta(layout, kernel):
     cache = cache_of({1: 3.0}, [[0] * 70, [1] * 70], [70, 5], layout)  # Slot 0 is NaN.
     q = zero_q(2, layout=layout)
-    assert (launch(q, [cache], kernel=kernel, cut=Cut(parts=1))[1] == 3).all()
+    assert (launch(q, [cache], kernel=kernel, cut=SplitConfig(parts=1))[1] == 3).all()

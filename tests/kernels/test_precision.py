@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from tests.helpers import (
     CUTS,
     LAYOUTS_AND_KERNELS,
@@ -25,8 +25,12 @@ pytestmark = pytest.mark.parametrize(("layout", "kernel"), LAYOUTS_AND_KERNELS)
 def test_splitting_adds_under_5_percent_to_the_error(layout, kernel):
     batch, keys = (1, 128) if INTERPRETED else (4, 8_192)
     problem = problem_of([keys] * batch, heads=16, widths=(keys, 0), layout=layout)
-    cuts = [Cut(4), Cut(parts=3, one_launch=True), *on_gpu(Cut(16), Cut(64), Cut(parts=132))]
-    unsplit, *split = (solve(problem, kernel=kernel, cut=cut) for cut in (Cut(), *cuts))
+    cuts = [
+        SplitConfig(4),
+        SplitConfig(parts=3, one_launch=True),
+        *on_gpu(SplitConfig(16), SplitConfig(64), SplitConfig(parts=132)),
+    ]
+    unsplit, *split = (solve(problem, kernel=kernel, cut=cut) for cut in (SplitConfig(), *cuts))
     assert_splitting_costs_little(unsplit, split, problem.reference())
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sglang_wavefill.ops.sparse.cache import page_divider
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, sparse_decode_reference
 from sglang_wavefill.ops.sparse.v4_layout import read_tokens
 from tests.helpers import (
@@ -28,8 +28,10 @@ each_kernel = pytest.mark.parametrize("kernel", SPARSE_KERNELS)
 @pytest.mark.parametrize(
     "cut",
     [
-        *CUTS.values(), Cut(7), Cut(20), Cut(3, whole=1), Cut(3, whole=2, one_launch=True),
-        Cut(parts=1), Cut(parts=2, one_launch=True), Cut(parts=40), Cut(tiles_per_split=3, parts=9),
+        *CUTS.values(), SplitConfig(7), SplitConfig(20), SplitConfig(3, whole=1),
+        SplitConfig(3, whole=2, one_launch=True), SplitConfig(parts=1),
+        SplitConfig(parts=2, one_launch=True), SplitConfig(parts=40),
+        SplitConfig(tiles_per_split=3, parts=9),
     ],
     ids=str,
 )  # fmt: skip
@@ -40,7 +42,9 @@ def test_every_variant_and_cut_on_a_c4_layer(kernel, cut):
 
 @pytest.mark.parametrize(("layout", "kernel"), on_gpu(*LAYOUTS_AND_KERNELS) or [("v4", "plain")])
 @pytest.mark.parametrize("heads", [1, 3, 5, 6, 7, 12, 32, 33, 128])
-@pytest.mark.parametrize("cut", [Cut(), Cut(2), Cut(parts=2, one_launch=True)], ids=str)
+@pytest.mark.parametrize(
+    "cut", [SplitConfig(), SplitConfig(2), SplitConfig(parts=2, one_launch=True)], ids=str
+)
 def test_any_head_count(layout, kernel, heads, cut):
     problem = problem_of((60,), (10,), heads=heads, layout=layout)
     assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
@@ -50,7 +54,7 @@ def test_any_head_count(layout, kernel, heads, cut):
 @pytest.mark.parametrize("pages", [(1, 1), (3, 7), (256, 2), (128, 64), (1000, 5)])
 def test_any_page_size(kernel, pages):
     problem = problem_of((70, 2), (45, 31), pages=pages)
-    assert_matches(solve(problem, kernel=kernel, cut=Cut(2)), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, cut=SplitConfig(2)), problem.reference())
 
 
 @each_kernel
@@ -64,7 +68,13 @@ def test_one_cache_and_no_sinks(kernel, cut):
 @each_kernel
 def test_short_requests_drop_splits_beside_a_long_one(kernel):
     problem = problem_of((128, 128, 5), (1200, 64, 0), heads=2, widths=(128, 8192))
-    for cut in (Cut(40), Cut(8, 6), Cut(4, 100), Cut(8, 6, one_launch=True), Cut(parts=30)):
+    for cut in (
+        SplitConfig(40),
+        SplitConfig(8, 6),
+        SplitConfig(4, 100),
+        SplitConfig(8, 6, one_launch=True),
+        SplitConfig(parts=30),
+    ):
         assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.ops.common.scheduler import MOST_PARTS
+from sglang_wavefill.ops.common.scheduler import MAX_PARTS
 from sglang_wavefill.ops.sparse import config as grid
 from sglang_wavefill.ops.sparse import cost as work
-from sglang_wavefill.ops.sparse.config import VARIANTS, Cut, Grid
+from sglang_wavefill.ops.sparse.config import VARIANTS, LaunchConfig, SplitConfig
 from sglang_wavefill.ops.sparse.kernels.scheduler import (
     CHANGE_TILES,
     find_part,
@@ -24,7 +24,7 @@ from sglang_wavefill.ops.sparse.kernels.scheduler import (
     table_size,
 )
 from sglang_wavefill.ops.sparse.launch import launch_balance
-from sglang_wavefill.ops.sparse.spec import Layer, Lengths
+from sglang_wavefill.ops.sparse.spec import Lengths, SparseSpec
 from tests.helpers import DEVICE, ints, launch_for
 
 TILE, WIDTH = 32, 1 << 24
@@ -60,8 +60,8 @@ def pieces_of(lengths, cut):
 
 def random_cut(draw, batch):
     if draw(0, 1):
-        return Cut(tiles_per_split=draw(1, 6), parts=draw(1, 40))
-    return Cut(draw(1, 7), draw(1, 6), draw(0, 1) * draw(0, batch - 1))
+        return SplitConfig(tiles_per_split=draw(1, 6), parts=draw(1, 40))
+    return SplitConfig(draw(1, 7), draw(1, 6), draw(0, 1) * draw(0, batch - 1))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -90,7 +90,7 @@ def test_the_planner_expects_what_even_lengths_get(seed):
     tiles = Counter()
     for cta, _, count, *_ in pieces_of([keys] * batch, cut):
         tiles[cta] += count
-    planned = Grid(VARIANTS["mma16"], 1, Layer(16, WIDTH), batch, cut)
+    planned = LaunchConfig(VARIANTS["mma16"], 1, SparseSpec(16, WIDTH), batch, cut)
     expected = work.divide(planned, Lengths(keys, keys))
     assert sum(parts.number for parts in expected.parts) == len(tiles)
     assert expected.longest_part == max(tiles.values())
@@ -98,11 +98,11 @@ def test_the_planner_expects_what_even_lengths_get(seed):
 
 def test_one_long_request_is_spread_over_the_card():
     tiles = Counter()
-    for cta, _, count, *_ in pieces_of([8_320] + [160] * 63, Cut(parts=132)):
+    for cta, _, count, *_ in pieces_of([8_320] + [160] * 63, SplitConfig(parts=132)):
         tiles[cta] += count
     assert max(tiles.values()) <= 5  # Of 575.
 
 
 @pytest.mark.host_only
 def test_the_planner_and_the_kernels_agree_on_their_constants():
-    assert (MOST_PARTS.value, CHANGE_TILES.value) == (grid.MOST_PARTS, work.CHANGE_TILES)
+    assert (MAX_PARTS.value, CHANGE_TILES.value) == (grid.MAX_PARTS, work.CHANGE_TILES)

@@ -10,7 +10,7 @@ from sglang_wavefill.bench.sparse.results import load_sparse_results
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.tables.lookup import whole_shelf
+from sglang_wavefill.tables.lookup import load_tables
 from tests.helpers import ROOT
 
 H100 = GPUS["h100"]
@@ -37,9 +37,9 @@ def over_the_best(row):
 
 
 def test_the_published_timings_are_of_todays_plans():
-    shelf = whole_shelf(H100, "3.6.0", None)
+    tuned_tables = load_tables(H100, "3.6.0", None, strict=True)
     for row in rows_of(*HEADLINE, "flash", "one-1m"):
-        entry = shelf.find(row.as_layer(), row.batch).entry
+        entry = tuned_tables.find(row.as_layer(), row.batch).entry
         assert (row.variant, row.cut) == (entry.variant, entry.cut), row
     for row in rows_of(*UNTUNED, *CONFINED):
         grid = by_the_model(row).grid

@@ -7,33 +7,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_wavefill.ops.dense.plan import (
-    MOST_PARTS,
+    MAX_PARTS,
     choose_dense_route,
-    cost_of_pins,
+    cost_of_overrides,
     plan_dense,
     scratch_bound,
 )
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 
-H100, LLAMA = GPUS["h100"], DenseLayer(32, 8, 128, 128)
+H100, LLAMA = GPUS["h100"], DenseSpec(32, 8, 128, 128)
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
 dims = st.integers(1, 16).map(lambda n: 16 * n)
 shared = {"fp8": st.booleans(), "window": st.sampled_from([0, 1, 128, 4_096])}
 
 
 def gqa(group, kv_heads, dim, v_dim, **rest):
-    return DenseLayer(group * kv_heads, kv_heads, dim, v_dim, **rest)
+    return DenseSpec(group * kv_heads, kv_heads, dim, v_dim, **rest)
 
 
 layers = st.builds(gqa, st.integers(1, 32), st.integers(1, 8), dims, dims, **shared) | st.builds(
-    DenseLayer, st.integers(1, 256), *map(st.just, (1, 576, 512, True)), **shared
+    DenseSpec, st.integers(1, 256), *map(st.just, (1, 576, 512, True)), **shared
 )
 gpus = st.builds(replace, st.sampled_from([*GPUS.values()]), sms=st.integers(1, 1_000))
 batches = st.integers(1, 4_096)
-pins = st.builds(
-    Pins,
+overrides = st.builds(
+    Overrides,
     nsplit=st.none() | st.integers(1, 256),
     target_ctas=st.none() | st.integers(1, 65_536),
     block_h=st.sampled_from([None, 8, 16, 32]),
@@ -41,15 +41,17 @@ pins = st.builds(
 
 
 @seeded
-@given(gpus, layers, batches, pins)
-def test_any_plan_fits_the_card_and_the_scratch(gpu, layer, batch, pins):
-    plan = plan_dense(gpu, layer, batch, pins)
-    assert 1 <= plan.parts <= MOST_PARTS and plan.tiling.stages >= 2
-    assert 1 <= plan.ctas_per_sm <= plan.tiling.footprint(layer).ctas_per_sm(gpu.architecture)
-    assert plan.scratch_bytes <= scratch_bound(layer, pins)
-    pinned = pins.nsplit or pins.target_ctas
-    assert scratch_bound(layer, pins) <= (2 if pinned else 1) * 32_640 * 1_032
-    assert plan.tiling == plan_dense(gpu, layer, 1, pins).tiling, "a batch would need a compile"
+@given(gpus, layers, batches, overrides)
+def test_any_plan_fits_the_card_and_the_scratch(gpu, layer, batch, overrides):
+    plan = plan_dense(gpu, layer, batch, overrides)
+    assert 1 <= plan.parts <= MAX_PARTS and plan.tiling.stages >= 2
+    assert 1 <= plan.ctas_per_sm <= plan.tiling.resource_usage(layer).ctas_per_sm(gpu.architecture)
+    assert plan.scratch_bytes <= scratch_bound(layer, overrides)
+    pinned = overrides.nsplit or overrides.target_ctas
+    assert scratch_bound(layer, overrides) <= (2 if pinned else 1) * 32_640 * 1_032
+    assert plan.tiling == plan_dense(gpu, layer, 1, overrides).tiling, (
+        "a batch would need a compile"
+    )
 
 
 @seeded
@@ -60,7 +62,7 @@ def test_an_unpinned_grid_is_one_wave(gpu, layer, batch):
 
 
 @pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000", "rtx-5090", "h20"])
-@pytest.mark.parametrize("layer", [LLAMA, DenseLayer(8, 1, 128, 128), DenseLayer(8, 1, 64, 64)])
+@pytest.mark.parametrize("layer", [LLAMA, DenseSpec(8, 1, 128, 128), DenseSpec(8, 1, 64, 64)])
 def test_the_wave_is_full_at_every_batch(gpu, layer):
     assert min(plan_dense(GPUS[gpu], layer, batch).utilization for batch in range(1, 513)) >= 0.9
 
@@ -75,11 +77,11 @@ def test_a_window_gets_no_parts_that_it_cannot_fill():
 
 
 def test_pins_set_the_parts_and_are_priced():
-    assert plan_dense(H100, LLAMA, 10, Pins(target_ctas=100)).parts == 13
-    assert plan_dense(H100, LLAMA, 10, Pins(nsplit=3, target_ctas=100)).parts == 30
-    assert plan_dense(H100, LLAMA, 10, Pins(nsplit=100)).pin_capped
-    assert plan_dense(H100, LLAMA, 10, Pins(block_h=32)).pin_capped
-    assert cost_of_pins(H100, LLAMA, 1, Pins(nsplit=1)) > 5
+    assert plan_dense(H100, LLAMA, 10, Overrides(target_ctas=100)).parts == 13
+    assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=3, target_ctas=100)).parts == 30
+    assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=100)).pin_capped
+    assert plan_dense(H100, LLAMA, 10, Overrides(block_h=32)).pin_capped
+    assert cost_of_overrides(H100, LLAMA, 1, Overrides(nsplit=1)) > 5
 
 
 def test_no_batch_is_refused():
@@ -88,7 +90,7 @@ def test_no_batch_is_refused():
 
 
 def test_one_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced():
-    layers = [LLAMA, DenseLayer(128, 1, 576, 512, mla=True)]
+    layers = [LLAMA, DenseSpec(128, 1, 576, 512, mla=True)]
     assert choose_dense_route(H100, layers[:1]).ours and not choose_dense_route(H100, layers).ours
     assert choose_dense_route(H100, layers, force_ours=True).ours
     assert choose_dense_route(H100, layers, default_is_triton=True).ours

@@ -6,24 +6,24 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.indexer.config import candidate_tilings, footprint
+from sglang_wavefill.ops.indexer.config import candidate_tilings, resource_usage
 from sglang_wavefill.ops.indexer.plan import plan_indexer
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 
 
 def random_case(seed):
     draw = random.Random(seed)
     gpu = replace(draw.choice([*GPUS.values()]), sms=draw.randint(8, 200))
-    return gpu, Indexer(draw.randint(1, 64), draw.randint(1, 16)), draw.randint(1, 1_000)
+    return gpu, IndexerSpec(draw.randint(1, 64), draw.randint(1, 16)), draw.randint(1, 1_000)
 
 
 @pytest.mark.parametrize("seed", range(50))
 def test_a_plan_is_one_wave_with_no_room_for_another_part(seed):
     gpu, indexer, batch = random_case(seed)
     plan = plan_indexer(gpu, indexer, batch)
-    needs = footprint(indexer, plan.tiling.key_block, plan.tiling.warps)
+    needs = resource_usage(indexer, plan.tiling.key_block, plan.tiling.warps)
     slots, groups = gpu.sms * needs.ctas_per_sm(gpu.architecture), plan.ctas // plan.parts
     assert slots - groups < plan.ctas <= slots
     assert (groups - 1) * indexer.tokens_at_once < indexer.tokens <= groups * indexer.tokens_at_once
@@ -33,10 +33,10 @@ def test_a_plan_is_one_wave_with_no_room_for_another_part(seed):
 def test_each_candidate_can_be_pinned(seed):
     gpu, indexer, batch = random_case(seed)
     for tiling in candidate_tilings(indexer, gpu.architecture):
-        pins = Pins(key_block=tiling.key_block, indexer_warps=tiling.warps)
-        assert plan_indexer(gpu, indexer, batch, pins).tiling == tiling
+        overrides = Overrides(key_block=tiling.key_block, indexer_warps=tiling.warps)
+        assert plan_indexer(gpu, indexer, batch, overrides).tiling == tiling
 
 
 def test_a_pin_that_outgrows_shared_memory_is_refused():
     with pytest.raises(BadInput, match=r"INDEXER_BLOCK=256 .* on sm120"):
-        plan_indexer(GPUS["rtx-pro-6000"], Indexer(64, tokens=4), 1, Pins(key_block=256))
+        plan_indexer(GPUS["rtx-pro-6000"], IndexerSpec(64, tokens=4), 1, Overrides(key_block=256))

@@ -2,7 +2,7 @@ import pytest
 
 from sglang_wavefill import waves
 from sglang_wavefill.planner.devices import SM90, SM120
-from sglang_wavefill.planner.waves import Footprint
+from sglang_wavefill.planner.waves import ResourceUsage
 
 
 @pytest.mark.parametrize(
@@ -27,16 +27,19 @@ def test_impossible_counts_are_named(name, value):
 
 
 @pytest.mark.parametrize(
-    ("footprint", "on_sm90", "on_sm120"),
+    ("resource_usage", "on_sm90", "on_sm120"),
     [
-        (Footprint(4, 255, 82_112), 2, 1),
-        (Footprint(4, 168, 1_000), 3, 3),
-        (Footprint(4, 169, 1_000), 2, 2),
-        (Footprint(8, 32, 0), 8, 6),
-        (Footprint(1, 16, 0), 32, 24),
-        (Footprint(4, 64, 101_376), 2, 1),
-        (Footprint(4, 64, 232_448), 1, 0),
+        (ResourceUsage(4, 255, 82_112), 2, 1),
+        (ResourceUsage(4, 168, 1_000), 3, 3),
+        (ResourceUsage(4, 169, 1_000), 2, 2),
+        (ResourceUsage(8, 32, 0), 8, 6),
+        (ResourceUsage(1, 16, 0), 32, 24),
+        (ResourceUsage(4, 64, 101_376), 2, 1),
+        (ResourceUsage(4, 64, 232_448), 1, 0),
     ],
 )
-def test_residency_under_each_limit(footprint, on_sm90, on_sm120):
-    assert (footprint.ctas_per_sm(SM90), footprint.ctas_per_sm(SM120)) == (on_sm90, on_sm120)
+def test_residency_under_each_limit(resource_usage, on_sm90, on_sm120):
+    assert (resource_usage.ctas_per_sm(SM90), resource_usage.ctas_per_sm(SM120)) == (
+        on_sm90,
+        on_sm120,
+    )

@@ -8,18 +8,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_wavefill.models.sparse import V4_MODELS
-from sglang_wavefill.ops.sparse.config import BLOCK_HS, VARIANTS, Cut, Grid, variants_for
-from sglang_wavefill.ops.sparse.cost import divide, price
+from sglang_wavefill.ops.sparse.config import (
+    BLOCK_HS,
+    VARIANTS,
+    LaunchConfig,
+    SplitConfig,
+    variants_for,
+)
+from sglang_wavefill.ops.sparse.cost import divide, estimate_cost
 from sglang_wavefill.ops.sparse.launch import launch_of
 from sglang_wavefill.ops.sparse.plan import (
     candidate_grids,
     cheapest_grid,
-    cost_of_pins,
+    cost_of_overrides,
     plan_sparse,
 )
-from sglang_wavefill.ops.sparse.spec import Contexts, Layer, Lengths
+from sglang_wavefill.ops.sparse.spec import Contexts, Lengths, SparseSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import c4, run_python
 
 H100, RTX = GPUS["h100"], GPUS["rtx-pro-6000"]
@@ -27,12 +33,12 @@ seeded = settings(derandomize=True, max_examples=200, deadline=None, database=No
 gpus = st.builds(replace, st.sampled_from([*GPUS.values()]), sms=st.integers(1, 1000))
 head_counts, batches = st.integers(1, 128), st.integers(1, 1024)
 layers = st.one_of(
-    st.builds(Layer, head_counts, st.just(128)),
-    st.builds(Layer, head_counts, st.just(128), st.sampled_from([512, 1024]), st.just(4)),
-    st.builds(Layer, head_counts, st.just(128), st.integers(1, 131_072), st.just(128)),
+    st.builds(SparseSpec, head_counts, st.just(128)),
+    st.builds(SparseSpec, head_counts, st.just(128), st.sampled_from([512, 1024]), st.just(4)),
+    st.builds(SparseSpec, head_counts, st.just(128), st.integers(1, 131_072), st.just(128)),
 )
-any_pins = st.builds(
-    Pins,
+any_overrides = st.builds(
+    Overrides,
     nsplit=st.none() | st.integers(1, 256),
     target_ctas=st.none() | st.integers(1, 65_536),
     block_h=st.none() | st.sampled_from(BLOCK_HS),
@@ -40,12 +46,14 @@ any_pins = st.builds(
 
 
 @seeded
-@given(gpus, layers, batches, any_pins)
-def test_every_plan_is_legal_and_adds_up(gpu, layer, batch, pins):
-    plan = plan_sparse(gpu, layer, batch, pins)
+@given(gpus, layers, batches, any_overrides)
+def test_every_plan_is_legal_and_adds_up(gpu, layer, batch, overrides):
+    plan = plan_sparse(gpu, layer, batch, overrides)
     grid, cut, sm90 = plan.grid, plan.grid.cut, gpu.architecture.name == "sm90"
     assert grid.is_legal and grid.ctas_per_sm >= 1 and (sm90 or not grid.variant.wgmma)
-    assert grid.variant.block_h == min(pins.block_h or grid.variant.block_h, 64 if sm90 else 32)
+    assert grid.variant.block_h == min(
+        overrides.block_h or grid.variant.block_h, 64 if sm90 else 32
+    )
     parts = cut.parts or cut.whole + (batch - cut.whole) * cut.nsplit
     assert grid.ctas == parts * math.ceil(layer.heads / grid.variant.block_h)
     slots = gpu.sms * grid.ctas_per_sm
@@ -53,7 +61,7 @@ def test_every_plan_is_legal_and_adds_up(gpu, layer, batch, pins):
     assert plan.waves.utilization == pytest.approx(grid.ctas / (plan.waves.count * slots))
     assert 1 <= cut.nsplit <= math.ceil(layer.most_keys / 32) and cut.tiles_per_split >= 1
     assert 0 < plan.cost.working_ctas <= grid.ctas
-    if pins.nsplit or pins.target_ctas:
+    if overrides.nsplit or overrides.target_ctas:
         assert (cut.parts, cut.whole) == (0, 0)
 
 
@@ -70,7 +78,7 @@ def test_every_candidate_fits_the_scratch_that_its_launch_needs(gpu, layer, batc
 @given(gpus, st.integers(1, 16), st.integers(1, 48), st.integers(1, 20))
 def test_no_pin_is_predicted_to_beat_the_planner_by_much(gpu, heads, batch, nsplit):
     """A pin may be an uneven split, which the planner does not price."""
-    assert cost_of_pins(gpu, c4(heads), batch, Pins(nsplit=nsplit)) >= 0.97
+    assert cost_of_overrides(gpu, c4(heads), batch, Overrides(nsplit=nsplit)) >= 0.97
 
 
 @pytest.mark.parametrize(
@@ -78,7 +86,7 @@ def test_no_pin_is_predicted_to_beat_the_planner_by_much(gpu, heads, batch, nspl
 )
 def test_the_motivating_deployment(batch, ctas, speed_up):
     at_256, at_512 = (
-        plan_sparse(RTX, c4(64), batch, Pins(target_ctas=target, block_h=32, ctas_per_sm=1))
+        plan_sparse(RTX, c4(64), batch, Overrides(target_ctas=target, block_h=32, ctas_per_sm=1))
         for target in (256, 512)
     )
     assert at_256.grid.ctas == ctas
@@ -88,8 +96,8 @@ def test_the_motivating_deployment(batch, ctas, speed_up):
 
 def test_one_cta_past_a_wave_costs_a_wave_unless_the_tail_is_split():
     def waves_us(batch, **cut):
-        grid = Grid(VARIANTS["mma16"], 1, c4(16), batch, Cut(**cut))
-        return price(RTX, grid, Lengths(640, 640)).waves_us
+        grid = LaunchConfig(VARIANTS["mma16"], 1, c4(16), batch, SplitConfig(**cut))
+        return estimate_cost(RTX, grid, Lengths(640, 640)).waves_us
 
     assert waves_us(189) == pytest.approx(2 * waves_us(188)) == pytest.approx(2 * waves_us(100))
     assert waves_us(189, nsplit=20, whole=188) < 1.3 * waves_us(188)
@@ -101,7 +109,7 @@ def test_the_plan_follows_the_sm_count_and_the_compiled_residency():
     few, many = (plan_sparse(replace(H100, sms=sms), c4(16), 24).grid for sms in (48, 132))
     assert few.nsplit < many.nsplit
     variant = VARIANTS["mma16"]
-    bulky = replace(variant, footprint=replace(variant.footprint, shared_bytes=200_000))
+    bulky = replace(variant, resource_usage=replace(variant.resource_usage, shared_bytes=200_000))
     assert plan_sparse(H100, c4(16), 80, variants=(variant,)).grid.ctas > 132
     assert plan_sparse(H100, c4(16), 80, variants=(bulky,)).grid.ctas_per_sm == 1
 
@@ -117,7 +125,9 @@ def test_a_c128_plan_spreads_one_long_request(gpu, batch):
 
 def test_a_call_alone_needs_no_counters():
     def ever_joins(alone):
-        plan = partial(cheapest_grid, pins=Pins(), variants=(VARIANTS["wgmma16"],), alone=alone)
+        plan = partial(
+            cheapest_grid, overrides=Overrides(), variants=(VARIANTS["wgmma16"],), alone=alone
+        )
         return any(plan(H100, c4(16), batch).cut.one_launch for batch in range(8, 257, 8))
 
     assert ever_joins(alone=False) and not ever_joins(alone=True)
@@ -129,7 +139,7 @@ def test_a_batch_too_large_for_the_balanced_table_is_cut_uniformly():
 
 
 def test_a_plan_is_frozen_and_explains_itself():
-    plan = plan_sparse(H100, c4(16), 80, Pins(nsplit=3), (VARIANTS["mma16"],))
+    plan = plan_sparse(H100, c4(16), 80, Overrides(nsplit=3), (VARIANTS["mma16"],))
     assert "240 CTAs of mma16, which fill 91% of 1 wave(s) of 132 SMs x 2" in plan.explain()
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.grid = None

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.ops.sparse.plan import choose_route
-from sglang_wavefill.ops.sparse.spec import Layer, dsa_layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_layer
 from sglang_wavefill.planner.devices import GPUS
 from tests.helpers import c4
 
@@ -27,7 +27,10 @@ def test_dsas_bf16_rows_have_limits_and_a_rival_of_their_own():
 
 
 def test_heads_between_two_measured_counts_follow_the_larger():
-    assert [choose_route(H100, Layer(heads, 128), 256).ours for heads in (32, 33)] == [True, False]
+    assert [choose_route(H100, SparseSpec(heads, 128), 256).ours for heads in (32, 33)] == [
+        True,
+        False,
+    ]
     assert [choose_route(H100, c4(heads), 64).ours for heads in (64, 65)] == [True, False]
 
 

@@ -12,12 +12,12 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.sparse import V4_MODELS
 from sglang_wavefill.ops.indexer.config import candidate_tilings
 from sglang_wavefill.ops.indexer.plan import plan_indexer
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.plan import plan_sparse
-from sglang_wavefill.ops.sparse.spec import Layer, dsa_layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_layer
 from sglang_wavefill.planner.devices import GPUS, SM121
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.tables.format import (
     IndexerEntry,
     IndexerTrial,
@@ -26,7 +26,7 @@ from sglang_wavefill.tables.format import (
     read_table,
     write_table,
 )
-from sglang_wavefill.tables.lookup import load_shelf, whole_shelf
+from sglang_wavefill.tables.lookup import load_tables
 from tests.helpers import c4, tuned_entry
 
 # Never regenerate this: users hold files like it.
@@ -34,40 +34,45 @@ FORMAT_1 = Path(__file__).with_name("table_format_1.json").read_text()
 H100, RTX, FLASH = GPUS["h100"], GPUS["rtx-pro-6000"], V4_MODELS["deepseek-v4-flash"]
 
 
-def shelf_of(folder, content=FORMAT_1, gpu=RTX, triton="3.6.0"):
+def tables_of(folder, content=FORMAT_1, gpu=RTX, triton="3.6.0"):
     (folder / "table.json").write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_shelf(gpu, triton, folder)
+    return load_tables(gpu, triton, folder)
 
 
-def plans(shelf, **pins):
+def plans(tuned_tables, **overrides):
     return [
-        plan_sparse(RTX, layer, 200, Pins(**pins), tuned=shelf.find(layer, 200))
+        plan_sparse(RTX, layer, 200, Overrides(**overrides), tuned=tuned_tables.find(layer, 200))
         for layer in FLASH.layers()
     ]
 
 
 def test_format_1_opens_whole(tmp_path):
-    shelf_of(tmp_path)
+    tables_of(tmp_path)
     write_table(read_table(tmp_path / "table.json"), tmp_path / "copy.json")
     assert json.loads((tmp_path / "copy.json").read_text()) == json.loads(FORMAT_1)
 
 
 def test_the_planner_takes_a_tables_launch_and_route(tmp_path):
-    swa, c4_plan, c128 = plans(shelf_of(tmp_path))
-    assert (swa.grid.variant.name, swa.grid.cut) == ("mma32", Cut(2, whole=188, one_launch=True))
+    swa, c4_plan, c128 = plans(tables_of(tmp_path))
+    assert (swa.grid.variant.name, swa.grid.cut) == (
+        "mma32",
+        SplitConfig(2, whole=188, one_launch=True),
+    )
     assert swa.route.ours and swa.table == str(tmp_path / "table.json")
     assert c4_plan.summary() == "c4 stock (flashinfer was faster when tuned)"
-    assert c128.grid.cut == Cut(tiles_per_split=3, parts=23)
+    assert c128.grid.cut == SplitConfig(tiles_per_split=3, parts=23)
     assert not c128.route.ours and "unmeasured" in c128.route.reason  # No stock kernel was raced.
 
 
 def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
-    shelf = shelf_of(tmp_path)
-    for pins in ({"nsplit": 1}, {"block_h": 8}, {"target_ctas": 64}):
-        pinned = [(plan.table, plan.route.ours) for plan in plans(shelf, **pins)]
+    tuned_tables = tables_of(tmp_path)
+    for overrides in ({"nsplit": 1}, {"block_h": 8}, {"target_ctas": 64}):
+        pinned = [(plan.table, plan.route.ours) for plan in plans(tuned_tables, **overrides)]
         assert pinned == [(None, True), (None, False), (None, False)]
-        assert shelf.describe(FLASH.layers(), Pins(**pins)).startswith("pins override")
-    assert all(plan.table and plan.route.ours for plan in plans(shelf, force_ours=True))
+        assert tuned_tables.describe(FLASH.layers(), Overrides(**overrides)).startswith(
+            "pins override"
+        )
+    assert all(plan.table and plan.route.ours for plan in plans(tuned_tables, force_ours=True))
 
 
 @pytest.mark.parametrize(
@@ -80,30 +85,37 @@ def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
     ids=str,
 )
 def test_another_key_is_a_miss_that_names_the_key(tmp_path, other):
-    shelf = shelf_of(tmp_path, **other)
-    assert not shelf.refused and not any(plan.table for plan in plans(shelf))
-    assert shelf.describe(FLASH.layers()).startswith("no tuned table for this shape on sm12")
+    tuned_tables = tables_of(tmp_path, **other)
+    assert not tuned_tables.refused and not any(plan.table for plan in plans(tuned_tables))
+    assert tuned_tables.describe(FLASH.layers()).startswith("no tuned table for this shape on sm12")
 
 
 def test_only_a_c128_entry_serves_narrower_lists(tmp_path):
-    shelf = shelf_of(tmp_path)
-    assert shelf.find(Layer(64, 128, 64, 128), 200)
-    for layer in (Layer(64, 128, 16_384, 128), Layer(64, 128, 256, 4), Layer(64, 64), c4(32)):
-        assert not shelf.find(layer, 200)
-    assert not shelf.find(c4(64), 199)
+    tuned_tables = tables_of(tmp_path)
+    assert tuned_tables.find(SparseSpec(64, 128, 64, 128), 200)
+    for layer in (
+        SparseSpec(64, 128, 16_384, 128),
+        SparseSpec(64, 128, 256, 4),
+        SparseSpec(64, 64),
+        c4(32),
+    ):
+        assert not tuned_tables.find(layer, 200)
+    assert not tuned_tables.find(c4(64), 199)
 
 
 def test_the_description_names_the_kinds_that_no_entry_serves(tmp_path):
-    shelf = shelf_of(tmp_path)
-    assert shelf.describe(FLASH.layers()).endswith("table.json")
-    assert shelf.describe(FLASH.layers(context_limit=2 << 20)).endswith("none for c128 layers")
+    tuned_tables = tables_of(tmp_path)
+    assert tuned_tables.describe(FLASH.layers()).endswith("table.json")
+    assert tuned_tables.describe(FLASH.layers(context_limit=2 << 20)).endswith(
+        "none for c128 layers"
+    )
 
 
-def shelf_with(folder, entries):
+def tables_with(folder, entries):
     write_table(
         empty_table(RTX, "3.6.0").model_copy(update={"entries": entries}), folder / "t.json"
     )
-    return whole_shelf(RTX, "3.6.0", folder)
+    return load_tables(RTX, "3.6.0", folder, strict=True)
 
 
 @pytest.mark.parametrize("heads", [16, 32])  # Untuned, the first is ours and the second stock.
@@ -111,12 +123,12 @@ def shelf_with(folder, entries):
 def test_a_batch_between_two_tuned_ones_is_ours_only_if_both_are(tmp_path, heads, stock_at):
     layer = c4(heads)
     entries = [tuned_entry(layer, b, use_stock=b in (*stock_at, 8, 256)) for b in (8, 96, 104, 256)]
-    shelf = shelf_with(tmp_path, [*entries, tuned_entry(Layer(heads, 128), 101)])
-    plan = plan_sparse(RTX, layer, 100, tuned=shelf.find(layer, 100))
+    tuned_tables = tables_with(tmp_path, [*entries, tuned_entry(SparseSpec(heads, 128), 101)])
+    plan = plan_sparse(RTX, layer, 100, tuned=tuned_tables.find(layer, 100))
     assert plan.route.ours == (not stock_at) and "when tuned at batch" in plan.route.reason
     assert plan.table is None and plan.grid == plan_sparse(RTX, layer, 100).grid
-    assert not shelf.find(layer, 7) and not shelf.find(layer, 257)
-    assert shelf.describe([layer]).startswith("4 tuned launches")
+    assert not tuned_tables.find(layer, 7) and not tuned_tables.find(layer, 257)
+    assert tuned_tables.describe([layer]).startswith("4 tuned launches")
 
 
 def test_a_win_on_contexts_past_the_servers_limit_does_not_count(tmp_path):
@@ -124,18 +136,18 @@ def test_a_win_on_contexts_past_the_servers_limit_does_not_count(tmp_path):
         "us": {"typical": 11, "short": 11, "long": 10, "uneven": 1},
         "stock_us": {"typical": 10, "short": 10, "long": 20, "uneven": 10},
     }
-    shelf = shelf_with(tmp_path, [tuned_entry(FLASH.layers(4)[2], 8, **times)])
+    tuned_tables = tables_with(tmp_path, [tuned_entry(FLASH.layers(4)[2], 8, **times)])
     limits = (8_192, 32_768, 65_536, None)
-    found = (shelf.find(FLASH.layers(4, limit)[2], 8) for limit in limits)
+    found = (tuned_tables.find(FLASH.layers(4, limit)[2], 8) for limit in limits)
     assert [each.entry.use_stock for each in found] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_the_shipped_tables_cover_v4_flash_on_their_own_card(card):
-    shelf = whole_shelf(GPUS[card], "3.6.0", None)
+    tuned_tables = load_tables(GPUS[card], "3.6.0", None, strict=True)
     for layer in (layer for tp in (1, 2, 4, 8) for layer in FLASH.layers(tp)):
         for batch in (1, 2, 4, 8, 12, *range(16, 257, 8)):
-            found = shelf.find(layer, batch)
+            found = tuned_tables.find(layer, batch)
             assert card in found.file and found.entry.stock == "flashmla"
 
 
@@ -143,35 +155,38 @@ def test_the_operators_table_wins_and_the_shipped_ones_fill_its_gaps(tmp_path):
     table = empty_table(replace(H100, gigabytes_per_second=1), "3.6.0")
     table.entries = [tuned_entry(c4(16), 8)]
     write_table(table, tmp_path / "MINE.JSON")
-    shelf = whole_shelf(H100, "3.6.0", tmp_path)
-    assert ["shipped" in shelf.find(c4(16), batch).file for batch in (8, 16)] == [False, True]
+    tuned_tables = load_tables(H100, "3.6.0", tmp_path, strict=True)
+    assert ["shipped" in tuned_tables.find(c4(16), batch).file for batch in (8, 16)] == [
+        False,
+        True,
+    ]
 
 
 def test_an_entry_that_raced_no_stock_keeps_the_shipped_route(tmp_path):
-    table, layer = empty_table(H100, "3.6.0"), Layer(64, 128)
-    table.entries = [tuned_entry(layer, 256, cut=Cut(), stock=None)]
+    table, layer = empty_table(H100, "3.6.0"), SparseSpec(64, 128)
+    table.entries = [tuned_entry(layer, 256, cut=SplitConfig(), stock=None)]
     write_table(table, tmp_path / "mine.json")
-    entry, file = whole_shelf(H100, "3.6.0", tmp_path).find(layer, 256)
+    entry, file = load_tables(H100, "3.6.0", tmp_path, strict=True).find(layer, 256)
     assert file.endswith("mine.json") and (entry.variant, entry.use_stock) == ("mma8", True)
 
 
 def test_other_files_in_the_folder_stop_nothing(tmp_path, caplog):
     (tmp_path / "._table.json").write_bytes(b"\0\5\x16\7")
     (tmp_path / "results.json").write_text('{"format_version": 1, "rows": []}')
-    shelf = shelf_of(tmp_path)
-    assert not shelf.refused and shelf.find(c4(64), 200)
+    tuned_tables = tables_of(tmp_path)
+    assert not tuned_tables.refused and tuned_tables.find(c4(64), 200)
     (warning,) = caplog.messages
     assert "results.json is ignored" in warning
 
 
 def test_a_folder_that_cannot_be_listed_is_named(tmp_path):
-    shelf = load_shelf(H100, "3.6.0", tmp_path / "gone")
-    assert "gone" in shelf.refused[0] and shelf.find(c4(16), 8)
+    tuned_tables = load_tables(H100, "3.6.0", tmp_path / "gone")
+    assert "gone" in tuned_tables.refused[0] and tuned_tables.find(c4(16), 8)
 
 
 def test_a_table_saved_on_windows_is_the_same(tmp_path):
-    clean = plans(shelf_of(tmp_path))
-    assert plans(shelf_of(tmp_path, "\ufeff" + FORMAT_1.replace("\n", "\r\n"))) == clean
+    clean = plans(tables_of(tmp_path))
+    assert plans(tables_of(tmp_path, "\ufeff" + FORMAT_1.replace("\n", "\r\n"))) == clean
 
 
 @pytest.mark.parametrize(
@@ -195,19 +210,21 @@ def test_a_table_saved_on_windows_is_the_same(tmp_path):
     ],
 )
 def test_a_damaged_table_is_refused_whole_and_by_name(tmp_path, old, new, cause):
-    shelf = shelf_of(tmp_path, FORMAT_1.replace(old, new))
-    (problem,) = shelf.refused
-    assert str(tmp_path / "table.json") in problem and cause in problem and not shelf.by_batch
+    tuned_tables = tables_of(tmp_path, FORMAT_1.replace(old, new))
+    (problem,) = tuned_tables.refused
+    assert (
+        str(tmp_path / "table.json") in problem and cause in problem and not tuned_tables.by_batch
+    )
     with pytest.raises(BadInput, match=cause):
-        whole_shelf(RTX, "3.6.0", tmp_path)
+        load_tables(RTX, "3.6.0", tmp_path, strict=True)
 
 
 def random_entry(rng):
     batch, verdict = rng.choice([1, 2, 8]), {"use_stock": rng.random() < 0.5, "stock": "theirs"}
     if rng.random() < 0.5:
         layer = dsa_layer(rng.choice([8, 16]), rng.choice([512, 2_048]), fp8=rng.random() < 0.5)
-        return tuned_entry(layer, batch, cut=Cut(rng.randint(1, 4)), **verdict)
-    indexer = Indexer(rng.choice([32, 64]), rng.choice([1, 4]), rng.choice([1, 4]))
+        return tuned_entry(layer, batch, cut=SplitConfig(rng.randint(1, 4)), **verdict)
+    indexer = IndexerSpec(rng.choice([32, 64]), rng.choice([1, 4]), rng.choice([1, 4]))
     tiling = rng.choice([*candidate_tilings(indexer, RTX.architecture)])
     us = {"typical": rng.uniform(1, 9)}
     return IndexerEntry(
@@ -222,17 +239,17 @@ def test_each_shape_and_batch_is_planned_from_its_own_latest_entry(tmp_path, see
     for entry in (random_entry(rng) for _ in range(30)):
         add_entry(entry, tmp_path / "t.json", empty_table(RTX, "3.6.0"))
         latest[entry.layer, entry.batch] = entry
-    shelf = whole_shelf(RTX, "3.6.0", tmp_path)
+    tuned_tables = load_tables(RTX, "3.6.0", tmp_path, strict=True)
     for (layer, batch), entry in latest.items():
-        found = shelf.find(layer, batch)
-        if isinstance(layer, Indexer):
-            plan = plan_indexer(RTX, layer, batch, shelf=shelf)
+        found = tuned_tables.find(layer, batch)
+        if isinstance(layer, IndexerSpec):
+            plan = plan_indexer(RTX, layer, batch, tuned_tables=tuned_tables)
             assert plan.tiling == entry.tiling
         else:
             plan = plan_sparse(RTX, layer, batch, tuned=found)
             assert plan.grid.cut == entry.cut
         assert found.entry == entry and plan.table and plan.route.ours != entry.use_stock
-    assert not shelf.in_use([*FLASH.layers(4), *FLASH.layers(8), Indexer(16)])
+    assert not tuned_tables.in_use([*FLASH.layers(4), *FLASH.layers(8), IndexerSpec(16)])
 
 
 def indexer_table(folder):
@@ -244,9 +261,9 @@ def indexer_table(folder):
 
 def test_only_the_indexers_own_pins_override_its_entries(tmp_path):
     indexer, _ = indexer_table(tmp_path)
-    shelf = whole_shelf(RTX, "3.6.0", tmp_path)
-    assert shelf.describe([indexer], Pins(nsplit=2)).startswith("1 tuned launches")
-    assert shelf.describe([indexer], Pins(key_block=64)).startswith("pins override")
+    tuned_tables = load_tables(RTX, "3.6.0", tmp_path, strict=True)
+    assert tuned_tables.describe([indexer], Overrides(nsplit=2)).startswith("1 tuned launches")
+    assert tuned_tables.describe([indexer], Overrides(key_block=64)).startswith("pins override")
 
 
 @pytest.mark.parametrize(
@@ -262,7 +279,7 @@ def test_only_the_indexers_own_pins_override_its_entries(tmp_path):
 def test_a_damaged_indexer_entry_is_refused(tmp_path, part, field, value, cause):
     _, table = indexer_table(tmp_path)
     table["indexer_entries"][0][part][field] = value
-    (problem,) = shelf_of(tmp_path, json.dumps(table)).refused
+    (problem,) = tables_of(tmp_path, json.dumps(table)).refused
     assert cause in problem
 
 
@@ -270,7 +287,7 @@ def test_a_write_that_fails_leaves_the_old_table_and_nothing_else(tmp_path, monk
     def full_disk(_):
         raise OSError("No space left on device")
 
-    shelf_of(tmp_path)
+    tables_of(tmp_path)
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
         write_table(empty_table(RTX, "3.6.0"), tmp_path / "table.json")

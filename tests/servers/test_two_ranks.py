@@ -17,7 +17,7 @@ SERVERS = {
 }
 # The ranks take turns on the card at every collective, so long prompts would take minutes.
 CONTEXT = 640
-LEAST_STEPS = 200
+MIN_STEPS = 200
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -32,4 +32,4 @@ def test_answers_agree_unless_the_kernel_is_broken(server, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     arms = json.loads(saved.read_text())["arms"]
     assert arms["wavefill"]["agrees"] and not arms["broken"]["agrees"]
-    assert arms["wavefill"]["steps"] >= LEAST_STEPS
+    assert arms["wavefill"]["steps"] >= MIN_STEPS

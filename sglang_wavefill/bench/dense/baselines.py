@@ -14,20 +14,20 @@ from torch import Tensor
 
 from sglang_wavefill.bench.runner import FLASHINFER_WORKSPACE_BYTES, OPS, require_architecture
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense.params import FP8S, DenseCall
+from sglang_wavefill.ops.dense.params import FP8S, DenseParams
 from sglang_wavefill.ops.dense.reference import joined
 
-Attend = Callable[[DenseCall], Tensor]
-Rival = Callable[[DenseCall, int], Attend]
+Attend = Callable[[DenseParams], Tensor]
+Baseline = Callable[[DenseParams, int], Attend]
 FLASHMLA_PAGE_SIZE = 64
 DEEPSEEK_CONTEXT_LIMIT = 163_840
 
 
-def fa3(step: DenseCall, page_size: int) -> Attend:
+def fa3(step: DenseParams, page_size: int) -> Attend:
     """On MLA, SGLang has it plan in every call."""
     require_architecture(9, "sm90")
     batch, (_, heads, dim) = step.batch, step.q.shape
-    table, dtype = _page_table(step, page_size), step.first.dtype
+    table, dtype = _page_table(step, page_size), step.k.dtype
     shared = {
         "cache_seqlens": step.indptr.diff(),
         "cu_seqlens_q": _query_bounds(step),
@@ -41,7 +41,7 @@ def fa3(step: DenseCall, page_size: int) -> Attend:
     if step.q_rope is not None:
         if dtype in FP8S:
             raise Unsupported("for FP8 MLA, SGLang converts the whole pool in every layer")
-        return lambda c: kernel(c.q_rope, paged(c.second), paged(c.first), qv=c.q)
+        return lambda c: kernel(c.q_rope, paged(c.v_or_rope), paged(c.k), qv=c.q)
 
     try:
         planner = import_module("sgl_fa3")
@@ -49,14 +49,14 @@ def fa3(step: DenseCall, page_size: int) -> Attend:
         planner = import_module("sgl_kernel.flash_attn")  # Where 0.5.17 has it.
     metadata = planner.get_scheduler_metadata(
         batch_size=batch, max_seqlen_k=table.shape[1] * page_size, num_heads=heads,
-        num_heads_k=step.first.shape[1], headdim=dim, qkv_dtype=dtype, page_size=page_size,
+        num_heads_k=step.k.shape[1], headdim=dim, qkv_dtype=dtype, page_size=page_size,
         **shared,
     )  # fmt: skip
     q = step.q.to(dtype)
-    return lambda c: kernel(q, paged(c.first), paged(c.second), scheduler_metadata=metadata)
+    return lambda c: kernel(q, paged(c.k), paged(c.v_or_rope), scheduler_metadata=metadata)
 
 
-def flashinfer(step: DenseCall, page_size: int) -> Attend:
+def flashinfer(step: DenseParams, page_size: int) -> Attend:
     module = import_module("flashinfer")
     _, heads, dim = step.q.shape
     lengths, table = step.indptr.diff(), _page_table(step, page_size)
@@ -64,7 +64,7 @@ def flashinfer(step: DenseCall, page_size: int) -> Attend:
     indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
     pages = table[torch.arange(table.shape[1], device=table.device) < counts[:, None]]
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
-    paged, dtypes = partial(_paged, page_size=page_size), (step.q.dtype, step.first.dtype)
+    paged, dtypes = partial(_paged, page_size=page_size), (step.q.dtype, step.k.dtype)
     if step.q_rope is not None:
         lists = _query_bounds(step), indptr, pages, lengths
         wrapper = module.mla.BatchMLAPagedAttentionWrapper(
@@ -80,9 +80,9 @@ def flashinfer(step: DenseCall, page_size: int) -> Attend:
             step.scale,
             *dtypes,
         )
-        return lambda c: wrapper.run(c.q, c.q_rope, paged(c.first[:, 0]), paged(c.second[:, 0]))
+        return lambda c: wrapper.run(c.q, c.q_rope, paged(c.k[:, 0]), paged(c.v_or_rope[:, 0]))
 
-    kv_heads, last_page = step.first.shape[1], (lengths - 1) % page_size + 1
+    kv_heads, last_page = step.k.shape[1], (lengths - 1) % page_size + 1
     if step.tokens > 1:
         lists = _query_bounds(step), indptr, pages, last_page
         wrapper = module.BatchPrefillWithPagedKVCacheWrapper(
@@ -92,10 +92,10 @@ def flashinfer(step: DenseCall, page_size: int) -> Attend:
             *lists, heads, kv_heads, dim, page_size, causal=True, window_left=step.window - 1,
             q_data_type=dtypes[0], kv_data_type=dtypes[1], sm_scale=step.scale,
         )  # fmt: skip
-        return lambda c: wrapper.run(c.q, (paged(c.first), paged(c.second)))
+        return lambda c: wrapper.run(c.q, (paged(c.k), paged(c.v_or_rope)))
     wrapper = module.BatchDecodeWithPagedKVCacheWrapper(
         workspace, "NHD", backend="fa2", use_cuda_graph=True,
-        use_tensor_cores=heads >= 4 * kv_heads or step.first.dtype in FP8S,
+        use_tensor_cores=heads >= 4 * kv_heads or step.k.dtype in FP8S,
         paged_kv_indptr_buffer=indptr.clone(), paged_kv_indices_buffer=pages.clone(),
         paged_kv_last_page_len_buffer=last_page.clone(),
     )  # fmt: skip
@@ -103,12 +103,12 @@ def flashinfer(step: DenseCall, page_size: int) -> Attend:
         indptr, pages, last_page, heads, kv_heads, dim, page_size,
         q_data_type=dtypes[0], kv_data_type=dtypes[1], sm_scale=step.scale,
     )  # fmt: skip
-    return lambda c: wrapper.run(c.q, (paged(c.first), paged(c.second)))
+    return lambda c: wrapper.run(c.q, (paged(c.k), paged(c.v_or_rope)))
 
 
-def flashmla(step: DenseCall, page_size: int) -> Attend:
+def flashmla(step: DenseParams, page_size: int) -> Attend:
     require_architecture(9, "sm90")
-    if step.q_rope is None or step.first.dtype in FP8S:
+    if step.q_rope is None or step.k.dtype in FP8S:
         raise Unsupported("it is timed on bf16 MLA only")
     module, lengths = import_module("sgl_kernel.flash_mla"), step.indptr.diff()
     metadata, num_splits = module.get_mla_metadata(lengths, step.tokens * step.q.shape[1], 1)
@@ -118,10 +118,10 @@ def flashmla(step: DenseCall, page_size: int) -> Attend:
         head_dim_v=step.q.shape[2], tile_scheduler_metadata=metadata, num_splits=num_splits,
         softmax_scale=step.scale, causal=True,
     )  # fmt: skip
-    return lambda c: kernel(_paged(joined(c.first, c.second), page_size))[0].flatten(0, 1)
+    return lambda c: kernel(_paged(joined(c.k, c.v_or_rope), page_size))[0].flatten(0, 1)
 
 
-def sglang_triton(step: DenseCall, page_size: int, split_cap: int | None = None) -> Attend:
+def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = None) -> Attend:
     """As shipped, its cap on splits is 8, and for MLA the SM count rounded up to a power of two."""
     if step.tokens > 1:
         raise Unsupported("it verifies with its prefill kernel, which is not timed")
@@ -130,7 +130,7 @@ def sglang_triton(step: DenseCall, page_size: int, split_cap: int | None = None)
     cap = split_cap or (triton.next_power_of_2(sms) if mla else 8)
     splits = step.indptr.new_empty(batch)
     import_module(f"{OPS}.metadata").get_num_kv_splits_triton[(1,)](
-        splits, step.indptr.diff(), batch, 1, heads, step.first.shape[1], cap, sms,
+        splits, step.indptr.diff(), batch, 1, heads, step.k.shape[1], cap, sms,
         MAX_NUM_SEQ=max(triton.next_power_of_2(batch), 256),
     )  # fmt: skip
     kernel = import_module(f"{OPS}.decode_attention").decode_attention_fwd
@@ -139,8 +139,8 @@ def sglang_triton(step: DenseCall, page_size: int, split_cap: int | None = None)
     partials = q.new_empty(batch, heads, cap, out.shape[2], dtype=torch.float32)
     lse = partials.new_empty(batch, heads, cap)
 
-    def attend(call: DenseCall) -> Tensor:
-        keys = joined(call.first, call.second) if mla else call.first
+    def attend(call: DenseParams) -> Tensor:
+        keys = joined(call.k, call.v_or_rope) if mla else call.k
         kernel(
             q, keys, call.values, out, step.indptr, indices, partials, lse, splits, cap,
             step.scale, 1.0, 1.0, has_mla=mla, use_pdl=True,
@@ -150,7 +150,7 @@ def sglang_triton(step: DenseCall, page_size: int, split_cap: int | None = None)
     return attend
 
 
-def vllm_triton_mla(step: DenseCall, page_size: int, context_limit: int | None = None) -> Attend:
+def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None = None) -> Attend:
     """Under graphs it splits by the server's context limit: here that, or the longest request."""
     if step.q_rope is None or step.tokens > 1:
         raise Unsupported("it is timed on MLA's decode only")
@@ -163,8 +163,8 @@ def vllm_triton_mla(step: DenseCall, page_size: int, context_limit: int | None =
     partials = q.new_empty(batch, heads, splits, rank + 1, dtype=torch.float32)
     lse, unscaled = partials.new_empty(batch, heads), partials.new_ones(())
 
-    def attend(call: DenseCall) -> Tensor:
-        keys = _paged(joined(call.first, call.second), page_size)
+    def attend(call: DenseParams) -> Tensor:
+        keys = _paged(joined(call.k, call.v_or_rope), page_size)
         backend.decode_attention_fwd(
             q, keys, keys[..., :rank], out, lse, table, lengths, partials, splits, step.scale,
             page_size, k_scale=unscaled, v_scale=unscaled, is_mla=True,
@@ -174,7 +174,7 @@ def vllm_triton_mla(step: DenseCall, page_size: int, context_limit: int | None =
     return attend
 
 
-RIVALS: dict[str, Rival] = {
+BASELINES: dict[str, Baseline] = {
     "fa3": fa3,
     "flashinfer": flashinfer,
     "flashmla": flashmla,
@@ -185,7 +185,7 @@ RIVALS: dict[str, Rival] = {
 }
 
 
-def _query_bounds(step: DenseCall) -> Tensor:
+def _query_bounds(step: DenseParams) -> Tensor:
     return torch.arange(step.batch + 1, dtype=torch.int32, device=step.q.device) * step.tokens
 
 
@@ -193,7 +193,7 @@ def _paged(cache: Tensor, page_size: int) -> Tensor:
     return cache.view(-1, page_size, *cache.shape[1:])
 
 
-def _page_table(step: DenseCall, page_size: int) -> Tensor:
+def _page_table(step: DenseParams, page_size: int) -> Tensor:
     """As wide as the longest request needs."""
     lists = step.indices.split(step.indptr.diff().tolist())
     rows = [slots[::page_size] // page_size for slots in lists]

@@ -7,53 +7,55 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from sglang_wavefill.bench.runner import FIXED_TARGETS, Contest
+from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, copies_for
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.params import DenseCall, Kind
+from sglang_wavefill.ops.dense.params import DenseParams, KernelKey
 from sglang_wavefill.ops.dense.plan import DensePlan, choose_dense_route, plan_dense
 from sglang_wavefill.ops.dense.reference import dense_decode_reference, random_call, with_caches
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
-from .baselines import FLASHMLA_PAGE_SIZE, RIVALS, Attend
+from .baselines import BASELINES, FLASHMLA_PAGE_SIZE, Attend
 from .mixes import Mix
 from .results import DenseRow
 
 
-class DenseBench(Contest):
+class DenseBench(BenchmarkRunner):
     """Our kernels run through the same decoder as in a server, start-up check included."""
 
     def __init__(
-        self, settings: Settings, rivals: Sequence[str], page_size: int, e5m2: bool
+        self, settings: Settings, baselines: Sequence[str], page_size: int, e5m2: bool
     ) -> None:
-        super().__init__(settings, rivals)
+        super().__init__(settings, baselines)
         self.page_size = page_size
         self._fp8 = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
-        self._decoder = cache(lambda kind: DenseDecoder(self.gpu, self.device, [kind], self.pins))
+        self._decoder = cache(
+            lambda kind: DenseDecoder(self.gpu, self.device, [kind], self.overrides)
+        )
 
-    def measure(self, layer: DenseLayer, mix: Mix, sweep: bool) -> DenseRow:
-        kind = Kind(layer, torch.bfloat16, self._fp8 if layer.fp8 else torch.bfloat16)
+    def measure(self, layer: DenseSpec, mix: Mix, sweep: bool) -> DenseRow:
+        kind = KernelKey(layer, torch.bfloat16, self._fp8 if layer.fp8 else torch.bfloat16)
         lengths = [layer.keys_at(context) for context in mix.lengths()]
         decoder = self._decoder(kind)
         plan = decoder.plan(layer, len(lengths))
         key_bytes = sum(lengths) * layer.kv_heads * layer.key_bytes
 
         @cache
-        def inputs(page_size: int) -> list[DenseCall]:
+        def inputs(page_size: int) -> list[DenseParams]:
             # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
             step = random_call(kind, lengths, self.device, page_size, unused=0)
             copies = [with_caches(step, torch.clone) for _ in range(copies_for(key_bytes) - 1)]
             return [step, *copies] if copies else [step] * LAYERS
 
-        def entrant(name: str) -> tuple[Callable[[], float], list[Callable[[], object]]]:
+        def provider(name: str) -> tuple[Callable[[], float], list[Callable[[], object]]]:
             # FlashMLA takes only whole pages, which are easier to read than scattered tokens.
             page_size = FLASHMLA_PAGE_SIZE if name == "flashmla" and layer.mla else self.page_size
             calls = inputs(page_size)
-            attend = RIVALS[name](calls[0], page_size) if name in RIVALS else ours(plan)
+            attend = BASELINES[name](calls[0], page_size) if name in BASELINES else ours(plan)
             return partial(_error, attend, calls[0]), [partial(attend, call) for call in calls]
 
         step = inputs(self.page_size)[0]
@@ -63,26 +65,26 @@ class DenseBench(Contest):
             schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
             return partial(decoder.decode, schedule)
 
-        timed = self.race(entrant, key_bytes, f"{layer} at {mix.name}")
+        timed = self.run_case(provider, key_bytes, f"{layer} at {mix.name}")
         row = DenseRow(
             layer=layer, page_size=self.page_size, mix=mix.name,
             batch=len(lengths), keys=sum(lengths),
             block_h=plan.tiling.block_h, parts=plan.parts, ctas=plan.ctas,
             scratch_bytes=plan.scratch_bytes + table.nbytes,
-            route=choose_dense_route(self.gpu, [layer], self.pins.force_ours).name,
+            route=choose_dense_route(self.gpu, [layer], self.overrides.force_ours).name,
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
             packing_us=self._packing_us(step, max(lengths)), **dict(timed),
         )  # fmt: skip
         if layer.tokens > 1 and not layer.window:
             row.one_token_us = self._one_token_us(kind, inputs(self.page_size), table)
         for target in FIXED_TARGETS if sweep else ():
-            pins = replace(self.pins, nsplit=None, target_ctas=target)
-            attend = ours(plan_dense(self.gpu, layer, len(lengths), pins))
+            overrides = replace(self.overrides, nsplit=None, target_ctas=target)
+            attend = ours(plan_dense(self.gpu, layer, len(lengths), overrides))
             calls = inputs(self.page_size)
             row.fixed_target_us[target] = self.time([partial(attend, call) for call in calls])
         return row
 
-    def _one_token_us(self, kind: Kind, calls: Sequence[DenseCall], table: Tensor) -> float:
+    def _one_token_us(self, kind: KernelKey, calls: Sequence[DenseParams], table: Tensor) -> float:
         """Our decode of the same keys, without drafts."""
         step, single = calls[0], replace(kind, layer=replace(kind.layer, tokens=1))
         decoder, rows = self._decoder(single), slice(step.batch)
@@ -92,7 +94,7 @@ class DenseBench(Contest):
         singles = (replace(call, tokens=1, q=q, q_rope=q_rope) for call in calls)
         return self.time([partial(decoder.decode, schedule, call) for call in singles])
 
-    def _packing_us(self, step: DenseCall, longest: int) -> float:
+    def _packing_us(self, step: DenseParams, longest: int) -> float:
         """What a server spends on copying the step's index lists out of the engine's table."""
         lengths = step.indptr.diff().long()
         rows = torch.arange(1, len(lengths) + 1, device=self.device)
@@ -101,7 +103,7 @@ class DenseBench(Contest):
         return self.time([partial(launch_packing, slots, rows, lengths, 0, None, *packed)] * LAYERS)
 
 
-def _error(attend: Attend, call: DenseCall) -> float:
+def _error(attend: Attend, call: DenseParams) -> float:
     """The worst of the first, middle, last and longest requests."""
     result, batch = attend(call).unflatten(0, (-1, call.tokens)), call.batch
     requests = {0, batch // 2, batch - 1, int(call.indptr.diff().argmax())}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 
 LOGNORMAL = "lognormal"
-LOGNORMAL_MEAN, LOGNORMAL_MOST = 2_048, 32_768
+LOGNORMAL_MEAN, LOGNORMAL_MAX = 2_048, 32_768
 MAX_BATCH = 4_096
 DEFAULT_MIXES = (
     *("1x2048", "1x32768", "8x8192", "24x4096", "48x2048", "64x256", "64x2048"),
@@ -50,4 +50,4 @@ def _lognormal(count: int) -> list[int]:
 
     normal = torch.randn(count, generator=torch.Generator().manual_seed(0))
     lengths = LOGNORMAL_MEAN * torch.exp(normal - 0.5)
-    return lengths.clamp(1, LOGNORMAL_MOST).int().tolist()
+    return lengths.clamp(1, LOGNORMAL_MAX).int().tolist()

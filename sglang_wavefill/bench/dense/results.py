@@ -7,11 +7,11 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, field_serializer
 
 from sglang_wavefill.bench.results import OURS, Provenance, Timed, join_parts, read_parts
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.spec import DenseSpec
 
 
 class DenseRow(Timed):
-    layer: DenseLayer
+    layer: DenseSpec
     page_size: int
     mix: str
     batch: int
@@ -29,7 +29,7 @@ class DenseRow(Timed):
     """For a verify: our decode of one token, on the same keys."""
 
     @field_serializer("layer")
-    def _with_tokens_only_in_a_verify(self, layer: DenseLayer) -> dict[str, Any]:
+    def _with_tokens_only_in_a_verify(self, layer: DenseSpec) -> dict[str, Any]:
         return {name: n for name, n in asdict(layer).items() if (name, n) != ("tokens", 1)}
 
     @property

@@ -6,29 +6,32 @@ from importlib import import_module
 from torch import Tensor
 
 from sglang_wavefill.bench.runner import OPS
-from sglang_wavefill.ops.indexer.params import PAGE_KEYS, IndexerCall
+from sglang_wavefill.ops.indexer.params import PAGE_KEYS, IndexerParams
 
 # Given a step's inputs, a rival returns the call that each layer makes on its pages.
 Score = Callable[[Tensor], Tensor]
 
 
-def deepgemm(step: IndexerCall) -> Score:
+def deepgemm(step: IndexerParams) -> Score:
     module, lengths = import_module("deep_gemm"), step.lengths[:, None]
     module.set_pdl(True)
     schedule = module.get_paged_mqa_logits_metadata(lengths, PAGE_KEYS.value, module.get_num_sms())
     return _bind(module.fp8_paged_mqa_logits, step, lengths, schedule)
 
 
-def tilelang(step: IndexerCall) -> Score:
+def tilelang(step: IndexerParams) -> Score:
     kernel = import_module(f"{OPS}.dsa.tilelang_kernel").tilelang_fp8_paged_mqa_logits
     return _bind(kernel, step, step.lengths, None)
 
 
-RIVALS: dict[str, Callable[[IndexerCall], Score]] = {"deepgemm": deepgemm, "tilelang": tilelang}
+BASELINES: dict[str, Callable[[IndexerParams], Score]] = {
+    "deepgemm": deepgemm,
+    "tilelang": tilelang,
+}
 
 
 def _bind(
-    kernel: Callable[..., Tensor], step: IndexerCall, lengths: Tensor, schedule: Tensor | None
+    kernel: Callable[..., Tensor], step: IndexerParams, lengths: Tensor, schedule: Tensor | None
 ) -> Score:
     """Each draft token is a request of its own."""
     table = step.page_table.repeat_interleave(step.tokens, 0)

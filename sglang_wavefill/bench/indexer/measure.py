@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.bench.results import OURS
-from sglang_wavefill.bench.runner import Contest
+from sglang_wavefill.bench.runner import BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
 from sglang_wavefill.bench.tune import mean_us, time_stock
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
-from sglang_wavefill.ops.indexer.api import Scorer
-from sglang_wavefill.ops.indexer.config import Tiling, candidate_tilings
+from sglang_wavefill.ops.indexer.api import IndexerScorer
+from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_tilings
 from sglang_wavefill.ops.indexer.params import PAGE_KEYS
 from sglang_wavefill.ops.indexer.plan import IndexerPlan
 from sglang_wavefill.ops.indexer.reference import indexer_reference, random_call
 from sglang_wavefill.ops.indexer.selftest import comparable
-from sglang_wavefill.ops.indexer.spec import KEY_BYTES, Indexer
+from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.format import IndexerEntry, IndexerTrial
-from sglang_wavefill.tables.lookup import Shelf
+from sglang_wavefill.tables.lookup import TunedTables
 
-from .baselines import RIVALS, Score
+from .baselines import BASELINES, Score
 from .results import IndexerRow, TilingTrial
 
 SPREAD = 64
@@ -35,7 +35,7 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 @dataclass(frozen=True)
 class Case:
-    indexer: Indexer
+    indexer: IndexerSpec
     batch: int
     contexts: Contexts
     """The longest request is the first."""
@@ -67,7 +67,7 @@ class Workload:
         checked = {0, case.batch // 2, case.batch - 1}
         self._references = {r: indexer_reference(self.step.requests(r, r + 1)) for r in checked}
 
-    def ours(self, scorer: Scorer, plan: IndexerPlan) -> Score:
+    def ours(self, scorer: IndexerScorer, plan: IndexerPlan) -> Score:
         step = self.step
         rest = (step.weights, step.lengths, step.page_table, step.most_keys)
         return lambda pages: scorer.logits(plan, step.q, pages, *rest)
@@ -103,12 +103,12 @@ def top_k_gap(logits: Tensor, reference: Tensor, top_k: int) -> float:
     return max(float(gap / ranked.square().mean().sqrt()), 0.0)
 
 
-class IndexerBench(Contest):
+class IndexerBench(BenchmarkRunner):
     """Our kernel runs through the same scorer as in a server, start-up check included."""
 
-    def __init__(self, settings: Settings, rivals: Sequence[str]) -> None:
-        super().__init__(settings, rivals)
-        self.shelf = Shelf()
+    def __init__(self, settings: Settings, baselines: Sequence[str]) -> None:
+        super().__init__(settings, baselines)
+        self.tuned_tables = TunedTables()
         self._scorer = cache(self._build_scorer)
 
     def measure(self, case: Case, top_k: int, sweep: bool) -> IndexerRow:
@@ -116,12 +116,12 @@ class IndexerBench(Contest):
         plan = scorer.plan(case.indexer, case.batch)
         kernels: dict[str, Score] = {}
 
-        def entrant(name: str) -> tuple[Callable[[], float], list[Call]]:
-            score = workload.ours(scorer, plan) if name == OURS else RIVALS[name](workload.step)
+        def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
+            score = workload.ours(scorer, plan) if name == OURS else BASELINES[name](workload.step)
             kernels[name] = score
             return partial(workload.error_of, score), workload.calls(score)
 
-        timed = self.race(entrant, case.key_bytes, case)
+        timed = self.run_case(provider, case.key_bytes, case)
         gaps = {name: workload.top_k_gap(kernels[name], top_k) for name in timed.relative_error}
         trials = self.time_tilings(workload) if sweep else {}
         return IndexerRow(
@@ -134,7 +134,7 @@ class IndexerBench(Contest):
             **dict(timed),
         )  # fmt: skip
 
-    def time_tilings(self, workload: Workload) -> dict[Tiling, float]:
+    def time_tilings(self, workload: Workload) -> dict[KernelConfig, float]:
         """One that is wrong or does not compile is skipped, and never tried again."""
         indexer, times = workload.case.indexer, {}
         scorer = self._scorer(indexer)
@@ -151,8 +151,8 @@ class IndexerBench(Contest):
                 self.skip(str(tiling), failure)
         return times
 
-    def _build_scorer(self, indexer: Indexer) -> Scorer:
-        return Scorer(self.gpu, self.device, [indexer], self.pins, self.shelf)
+    def _build_scorer(self, indexer: IndexerSpec) -> IndexerScorer:
+        return IndexerScorer(self.gpu, self.device, [indexer], self.overrides, self.tuned_tables)
 
 
 # Finds the indexer's fastest tiling for a batch on the card at hand, stock included. There are few,
@@ -160,7 +160,7 @@ class IndexerBench(Contest):
 
 
 def tune_indexer(
-    bench: IndexerBench, indexer: Indexer, batch: int, stock: str, context_limit: int
+    bench: IndexerBench, indexer: IndexerSpec, batch: int, stock: str, context_limit: int
 ) -> IndexerEntry:
     workloads = {}
     for most, longest, name in CONTEXT_MIX:
@@ -176,7 +176,7 @@ def tune_indexer(
         raise Unsupported(f"no tiling of the {indexer} works: {'; '.join(bench.skipped.values())}")
     winner = min(trials, key=lambda trial: mean_us(CONTEXT_MIX, trial.us))
 
-    stock_us = time_stock(bench, stock, workloads, lambda each: RIVALS[stock](each.step))
+    stock_us = time_stock(bench, stock, workloads, lambda each: BASELINES[stock](each.step))
     loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, winner.us)
     return IndexerEntry(
         layer=indexer, batch=batch, tiling=winner.tiling, us=winner.us, trials=trials,

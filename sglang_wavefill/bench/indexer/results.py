@@ -6,27 +6,27 @@ from typing import Literal
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat
 
 from sglang_wavefill.bench.results import Provenance, Timed, join_parts, read_parts
-from sglang_wavefill.ops.indexer.config import Tiling
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.config import KernelConfig
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 
 # FP8 tensor cores keep about 13 bits of a sum, so logits this near, in their row's RMS, are a tie.
 TIE = 2e-3
 
 
 class TilingTrial(BaseModel):
-    tiling: Tiling
+    tiling: KernelConfig
     us: PositiveFloat
 
 
 class IndexerRow(Timed):
-    layer: Indexer
+    layer: IndexerSpec
     batch: int
     context: int
     longest_context: int
     uneven: bool
     context_limit: int
     keys: int
-    tiling: Tiling
+    tiling: KernelConfig
     ctas: int
     tuned: bool
     route: Literal["ours", "stock"]

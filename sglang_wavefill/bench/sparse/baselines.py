@@ -13,12 +13,12 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.params import latent_and_rope
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.ops.sparse.v4_layout import DIM, TOKEN_BYTES
 
 # Given a step's queries and sinks, a rival returns the call that each layer makes on its caches.
 Attend = Callable[[Sequence[SparseCache]], Tensor]
-Rival = Callable[[Problem], Attend]
+Baseline = Callable[[Problem], Attend]
 
 
 def flashmla(problem: Problem) -> Attend:
@@ -104,20 +104,20 @@ def dsa_flashinfer(problem: Problem) -> Attend:
     return lambda caches: kernel(kv_cache=caches[0].pages)
 
 
-DSA_RIVALS: dict[str, Rival] = {
+DSA_BASELINES: dict[str, Baseline] = {
     "flashmla": dsa_flashmla,
     "fa3": dsa_fa3,
     "flashinfer": dsa_flashinfer,
 }
-RIVALS: dict[str, Rival] = {
+BASELINES: dict[str, Baseline] = {
     "flashmla": flashmla,
     "flashinfer": flashinfer,
     "sglang_triton": sglang_triton,
 }
 
 
-def rival_for(name: str, layer: Layer) -> Rival:
-    return (RIVALS if layer.layout == "v4" else DSA_RIVALS)[name]
+def baseline_for(name: str, layer: SparseSpec) -> Baseline:
+    return (BASELINES if layer.layout == "v4" else DSA_BASELINES)[name]
 
 
 def _flashmla_module() -> Any:

@@ -7,8 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from sglang_wavefill.bench.results import Provenance, Stored, Timed, join_parts, read_parts
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.sparse.config import Cut
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, Contexts, Layer
+from sglang_wavefill.ops.sparse.config import SplitConfig
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, Contexts, SparseSpec
 from sglang_wavefill.planner.plan import DSA_RATIO
 
 
@@ -25,9 +25,9 @@ class Launched(Stored):
     ctas_per_sm: int | None = None
 
     @property
-    def cut(self) -> Cut:
+    def cut(self) -> SplitConfig:
         nsplit, least = 1 if self.parts else self.nsplit, self.tiles_per_split or 1
-        return Cut(nsplit, least, self.whole or 0, self.parts or 0, bool(self.one_launch))
+        return SplitConfig(nsplit, least, self.whole or 0, self.parts or 0, bool(self.one_launch))
 
 
 class Trial(Launched):
@@ -66,11 +66,11 @@ class SparseRow(Launched, Timed):
     def contexts(self) -> Contexts:
         return Contexts(self.context, self.longest_context)
 
-    def as_layer(self) -> Layer:
+    def as_layer(self) -> SparseSpec:
         """What the planner was given."""
         ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()} | {"dsa": DSA_RATIO}
         layout = self.layout or "v4"
-        return Layer(self.heads, self.window, self.capacity, ratios[self.layer], layout)
+        return SparseSpec(self.heads, self.window, self.capacity, ratios[self.layer], layout)
 
 
 class SparseResults(Provenance):

@@ -14,10 +14,10 @@ from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.ops.sparse.spec import Contexts
 from sglang_wavefill.planner.plan import TYPICAL_CONTEXT
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.lookup import Shelf, whole_shelf
+from sglang_wavefill.tables.lookup import TunedTables, load_tables
 
 if TYPE_CHECKING:
-    from sglang_wavefill.bench.runner import Contest
+    from sglang_wavefill.bench.runner import BenchmarkRunner
 
 BATCHES = (1, 2, 4, *range(8, 97, 8), 112, 128, 136, 144, 160, 192, 224, 256)
 PACKAGES = (
@@ -47,16 +47,16 @@ def contexts(args: argparse.Namespace, limit: int) -> Contexts:
     return next(each_contexts(args, limit))
 
 
-def rivals(args: argparse.Namespace, offered: Sequence[str], of: str) -> Sequence[str]:
+def baselines(args: argparse.Namespace, offered: Sequence[str], of: str) -> Sequence[str]:
     if others := [name for name in args.stock or () if name not in offered]:
         raise BadInput(f"--stock {','.join(others)} has no kernel for {of}")
     return args.stock or offered
 
 
-def shelf_for(bench: "Contest", settings: Settings) -> Shelf:
+def tables_for(bench: "BenchmarkRunner", settings: Settings) -> TunedTables:
     import triton
 
-    return whole_shelf(bench.gpu, triton.__version__, settings.tuned_dir)
+    return load_tables(bench.gpu, triton.__version__, settings.tuned_dir, strict=True)
 
 
 def require_gpu() -> None:
@@ -80,7 +80,7 @@ def memory_for(size: str) -> Iterator[None]:
 
 def measure_all(
     kind: type[Part], cases: Sequence[tuple[str, Callable[[], Timed]]], args: argparse.Namespace,
-    bench: "Contest", packages: Sequence[str] = PACKAGES,
+    bench: "BenchmarkRunner", packages: Sequence[str] = PACKAGES,
 ) -> Iterator[Part]:  # fmt: skip
     """The results so far, after each case. A case is a name for its size, and what measures it."""
     installed = {name: d.version for name in packages for d in metadata.distributions(name=name)}

@@ -27,13 +27,13 @@ def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResult
     refuse(args, "is for sparse models", "--no-tables", "--confine", "--as-sm120")
     settings, mixes = load_settings(), _mixes(args)
     layers = [layer for tp in args.tp or [1] for layer in dense_layers(args, model, tp)]
-    common.rivals(args, STOCK_KERNELS, "a dense model")
+    common.baselines(args, STOCK_KERNELS, "a dense model")
     common.require_gpu()
 
     from sglang_wavefill.bench.dense.measure import DenseBench
 
-    rivals = args.stock or _default_rivals(layers[0].mla)
-    bench = DenseBench(settings, rivals, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
+    baselines = args.stock or _default_baselines(layers[0].mla)
+    bench = DenseBench(settings, baselines, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
     cases = [
         (mix.name, partial(bench.measure, layer, mix, args.sweep))
         for layer in layers
@@ -58,9 +58,9 @@ def draw(results: DenseResults, path: Path) -> None:
     draw_dense_chart(results, path)
 
 
-def _default_rivals(mla: bool) -> list[str]:
-    rivals = [name for name in SGLANG_KERNELS if name != "flashmla" or mla]
-    return [*rivals, *VLLM_KERNELS] if mla and find_spec("vllm") else rivals
+def _default_baselines(mla: bool) -> list[str]:
+    baselines = [name for name in SGLANG_KERNELS if name != "flashmla" or mla]
+    return [*baselines, *VLLM_KERNELS] if mla and find_spec("vllm") else baselines
 
 
 def _mixes(args: argparse.Namespace) -> list[Mix]:

@@ -15,7 +15,7 @@ from sglang_wavefill.bench.results import OURS, READ_FLOOR, summarise
 from sglang_wavefill.cli.options import context_limit, refuse
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.sparse import SparseModel
-from sglang_wavefill.ops.indexer.config import Tiling
+from sglang_wavefill.ops.indexer.config import KernelConfig
 from sglang_wavefill.printing import format_table
 from sglang_wavefill.settings import load_settings
 
@@ -31,16 +31,16 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[IndexerRes
         raise BadInput("--layer indexer has results of its own, and goes with no other layer")
     of_attention = ("--tp", "--kv-cache-dtype", "--mix", "--page-size", "--confine", "--as-sm120")
     refuse(args, "does not apply to the indexer", *of_attention)
-    settings, rivals = load_settings(), common.rivals(args, STOCK_KERNELS, "the indexer")
+    settings, baselines = load_settings(), common.baselines(args, STOCK_KERNELS, "the indexer")
     indexer, limit = model.indexer(args.draft_tokens), context_limit(args, model)
     every_contexts = list(common.each_contexts(args, limit))
     common.require_gpu()
 
     from sglang_wavefill.bench.indexer.measure import Case, IndexerBench
 
-    bench = IndexerBench(settings, rivals)
+    bench = IndexerBench(settings, baselines)
     if not args.no_tables:
-        bench.shelf = common.shelf_for(bench, settings)
+        bench.tuned_tables = common.tables_for(bench, settings)
     cases = [
         Case(indexer, batch, contexts, limit, uneven)
         for contexts in every_contexts
@@ -75,7 +75,7 @@ def draw(results: IndexerResults, path: Path) -> None:
 
 
 def _by_tiling(case: str, rows: Sequence[IndexerRow]) -> Iterator[str]:
-    gaps: dict[Tiling, list[float]] = {}
+    gaps: dict[KernelConfig, list[float]] = {}
     for row in rows:
         best = min(trial.us for trial in row.sweep)
         for trial in row.sweep:

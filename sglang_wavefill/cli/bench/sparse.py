@@ -9,7 +9,7 @@ from sglang_wavefill.bench.results import OURS, summarise
 from sglang_wavefill.bench.sparse.results import SparseResults, SparseRow, load_sparse_results
 from sglang_wavefill.cli.options import context_limit, refuse, sparse_layers
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.printing import format_table
 from sglang_wavefill.settings import load_settings
@@ -32,11 +32,11 @@ def stock_kernels(model: SparseModel) -> list[str]:
 
 
 def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[SparseResults]:
-    def layers_on(sm: Architecture) -> list[Layer]:
+    def layers_on(sm: Architecture) -> list[SparseSpec]:
         return [layer for tp in args.tp or [4] for layer in sparse_layers(args, model, tp, sm)]
 
     refuse(args, "is for dense models", "--mix", "--page-size")
-    common.rivals(args, stock_kernels(model), f"the attention of {args.model}")
+    common.baselines(args, stock_kernels(model), f"the attention of {args.model}")
     if args.confine:
         refuse(args, "cannot be timed with --confine", "--stock")
     settings, contexts = load_settings(), common.contexts(args, context_limit(args, model))
@@ -48,9 +48,9 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[SparseResu
     bench = SparseBench(settings, (), args.confine, bool(args.as_sm120))
     layers = layers_on(bench.gpu.architecture)
     if not args.confine:  # A stock kernel plans for the whole card, which would be unfair to it.
-        bench.rivals = list(args.stock or STOCK_KERNELS[layers[0].layout])
+        bench.baselines = list(args.stock or STOCK_KERNELS[layers[0].layout])
     if not (args.no_tables or args.confine or args.as_sm120):
-        bench.shelf = common.shelf_for(bench, settings)
+        bench.tuned_tables = common.tables_for(bench, settings)
     cases = [
         Case(layer, batch, contexts, args.draft_tokens)
         for layer in layers

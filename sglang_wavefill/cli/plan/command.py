@@ -18,8 +18,8 @@ from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS
 from sglang_wavefill.ops.sparse.config import BLOCK_HS, MAX_NSPLIT
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import Pins
-from sglang_wavefill.settings import load_settings, unfit_indexer_pins
+from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.settings import load_settings, unfit_indexer_overrides
 
 from . import dense, sparse
 
@@ -56,13 +56,15 @@ def run(args: argparse.Namespace) -> None:
     settings, given = load_settings(), vars(args)
     if "indexer_block" in given:
         given["key_block"] = given["indexer_block"]
-    pins = replace(settings.pins, **{name: given[name] for name in asdict(Pins()) if name in given})
-    if problem := unfit_indexer_pins(pins, "--indexer-block", "--indexer-warps"):
+    overrides = replace(
+        settings.overrides, **{name: given[name] for name in asdict(Overrides()) if name in given}
+    )
+    if problem := unfit_indexer_overrides(overrides, "--indexer-block", "--indexer-warps"):
         raise BadInput(problem)
     gpu = GPUS[args.gpu]
     gpu = replace(gpu, sms=given.get("sm_count", settings.sm_count) or gpu.sms)
     model = load_model(args.model)
     if isinstance(model, DenseModel):
-        dense.show(args, model, gpu, pins)
+        dense.show(args, model, gpu, overrides)
     else:
-        sparse.show(args, model, gpu, pins, settings.tuned_dir)
+        sparse.show(args, model, gpu, overrides, settings.tuned_dir)

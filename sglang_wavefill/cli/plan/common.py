@@ -4,22 +4,25 @@ from collections.abc import Iterable, Sequence
 
 from sglang_wavefill.ops.indexer.plan import IndexerPlan
 from sglang_wavefill.ops.sparse.plan import Plan
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import TYPICAL_CONTEXT
 from sglang_wavefill.printing import format_table
 
 
 def print_plans(
-    heading: str, rows: list[dict[str, object]], pins: Pins, costs_of_pins: Iterable[float]
+    heading: str,
+    rows: list[dict[str, object]],
+    overrides: Overrides,
+    costs_of_overrides: Iterable[float],
 ) -> None:
-    if str(pins):
-        for row, cost in zip(rows, costs_of_pins, strict=True):
+    if str(overrides):
+        for row, cost in zip(rows, costs_of_overrides, strict=True):
             row["cost of pins"] = f"{round(100 * (cost - 1)):+d}%"
     print(heading)
     print(format_table(rows))
     print(f"Times are predictions for {TYPICAL_CONTEXT} tokens of context, not measurements.")
-    if str(pins):
-        print(f"Pinned: {pins}.")
+    if str(overrides):
+        print(f"Pinned: {overrides}.")
 
 
 def print_notes(

@@ -9,30 +9,30 @@ from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.ops.dense.plan import (
     DensePlan,
     choose_dense_route,
-    cost_of_pins,
+    cost_of_overrides,
     plan_dense,
     predicted_us,
 )
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import Route
 
 from .common import print_plans
 
 
-def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, pins: Pins) -> None:
+def show(args: argparse.Namespace, model: DenseModel, gpu: Gpu, overrides: Overrides) -> None:
     refuse(args, "does not change a dense model's plan", "--context-limit", "--triton")
     layers = dense_layers(args, model, args.tp)
     whole_model = model.layers(args.tp, wants_fp8(args), args.draft_tokens)
-    route = choose_dense_route(gpu, whole_model, pins.force_ours)
-    plans = [plan_dense(gpu, layer, batch, pins) for layer in layers for batch in args.batch]
+    route = choose_dense_route(gpu, whole_model, overrides.force_ours)
+    plans = [plan_dense(gpu, layer, batch, overrides) for layer in layers for batch in args.batch]
     if args.json:
         print(json.dumps([_as_json(gpu, plan, route) for plan in plans], indent=2))
         return
 
-    costs = (cost_of_pins(gpu, plan.layer, plan.batch, pins) for plan in plans)
+    costs = (cost_of_overrides(gpu, plan.layer, plan.batch, overrides) for plan in plans)
     heading = f"{args.model}, {layers[0].shape} per rank, on {gpu}"
-    print_plans(heading, [_as_row(gpu, plan, route) for plan in plans], pins, costs)
+    print_plans(heading, [_as_row(gpu, plan, route) for plan in plans], overrides, costs)
     if not route.ours:
         print(f"Unless its default is Triton, the model stays on stock: {route.reason}.")
     for plan in plans if args.explain else ():

@@ -5,23 +5,26 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from sglang_wavefill.ops.indexer.plan import IndexerPlan
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.printing import format_table
-from sglang_wavefill.tables.lookup import Shelf
+from sglang_wavefill.tables.lookup import TunedTables
 
 from .common import choice_as_json, print_notes
 
 
 def print_plans(
-    args: argparse.Namespace, plans: Sequence[IndexerPlan], pins: Pins, shelf: Shelf
+    args: argparse.Namespace,
+    plans: Sequence[IndexerPlan],
+    overrides: Overrides,
+    tuned_tables: TunedTables,
 ) -> None:
     indexer = plans[0].indexer
     print(f"{args.model}, {indexer}, on {plans[0].gpu}")
     print(format_table([_as_row(plan) for plan in plans]))
-    if pins.of_indexer:
-        print(f"Pinned: {pins.of_indexer}.")
+    if overrides.of_indexer:
+        print(f"Pinned: {overrides.of_indexer}.")
     by_kind = [(indexer.kind, plan) for plan in plans]
-    print_notes(shelf.describe([indexer], pins), by_kind, args.explain)
+    print_notes(tuned_tables.describe([indexer], overrides), by_kind, args.explain)
 
 
 def as_json(plan: IndexerPlan) -> dict[str, object]:

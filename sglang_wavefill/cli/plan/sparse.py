@@ -9,10 +9,10 @@ from typing import Any
 from sglang_wavefill.cli.options import chosen_indexers, refuse, sparse_layers
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
 from sglang_wavefill.ops.indexer.plan import plan_indexer
-from sglang_wavefill.ops.sparse.plan import Plan, cost_of_pins, plan_sparse
+from sglang_wavefill.ops.sparse.plan import Plan, cost_of_overrides, plan_sparse
 from sglang_wavefill.planner.devices import SM90, Gpu
-from sglang_wavefill.planner.overrides import Pins
-from sglang_wavefill.tables.lookup import Shelf, installed_triton, whole_shelf
+from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.tables.lookup import TunedTables, installed_triton, load_tables
 
 from . import indexer
 from .common import choice_as_json, print_notes, print_plans
@@ -21,41 +21,49 @@ ROWS = {"v4": "", "dsa": " on FP8 rows", "dsa_bf16": " on bf16 rows"}
 
 
 def show(
-    args: argparse.Namespace, model: SparseModel, gpu: Gpu, pins: Pins, tuned_dir: Path | None
+    args: argparse.Namespace,
+    model: SparseModel,
+    gpu: Gpu,
+    overrides: Overrides,
+    tuned_dir: Path | None,
 ) -> None:
     if isinstance(model, DsaModel):
         refuse(args, "does not change a DSA model's plan", "--context-limit")
     layers, tokens = sparse_layers(args, model, args.tp, gpu.architecture), args.draft_tokens
     triton = args.triton or installed_triton()
-    shelf = whole_shelf(gpu, triton, tuned_dir)
+    tuned_tables = load_tables(gpu, triton, tuned_dir, strict=True)
     # Each verified token has index lists of its own, and so is planned as a request.
     cases = [(layer, batch * tokens) for layer in layers for batch in args.batch]
-    plans = [plan_sparse(gpu, *case, pins, tuned=shelf.find(*case)) for case in cases]
+    plans = [plan_sparse(gpu, *case, overrides, tuned=tuned_tables.find(*case)) for case in cases]
     indexers = chosen_indexers(args, model)
-    scoring = [plan_indexer(gpu, each, n, pins, shelf) for each in indexers for n in args.batch]
+    scoring = [
+        plan_indexer(gpu, each, n, overrides, tuned_tables) for each in indexers for n in args.batch
+    ]
     if args.json:
         objects = [*(_as_json(plan, tokens) for plan in plans), *map(indexer.as_json, scoring)]
         print(json.dumps(objects, indent=2))
         return
     if plans:
-        _print(args, plans, pins, shelf)
+        _print(args, plans, overrides, tuned_tables)
     if plans and scoring:
         print()
     if scoring:
-        indexer.print_plans(args, scoring, pins, shelf)
+        indexer.print_plans(args, scoring, overrides, tuned_tables)
     if isinstance(model, DsaModel) and gpu.architecture != SM90:
         print("Here SGLang may choose a cache that we do not read. `wavefill check` tells.")
 
 
-def _print(args: argparse.Namespace, plans: Sequence[Plan], pins: Pins, shelf: Shelf) -> None:
+def _print(
+    args: argparse.Namespace, plans: Sequence[Plan], overrides: Overrides, tuned_tables: TunedTables
+) -> None:
     gpu, tokens = plans[0].gpu, args.draft_tokens
     layers = list(dict.fromkeys(plan.grid.layer for plan in plans))
-    costs = (cost_of_pins(gpu, plan.grid.layer, plan.batch, pins) for plan in plans)
+    costs = (cost_of_overrides(gpu, plan.grid.layer, plan.batch, overrides) for plan in plans)
     shape = f"{layers[0].heads} heads per rank{ROWS[layers[0].layout]}"
     heading = f"{args.model}, {shape}{f', verify {tokens}' * (tokens > 1)}, on {gpu}"
-    print_plans(heading, [_as_row(plan, tokens) for plan in plans], pins, costs)
+    print_plans(heading, [_as_row(plan, tokens) for plan in plans], overrides, costs)
     by_kind = [(plan.grid.layer.kind, plan) for plan in plans]
-    print_notes(shelf.describe(layers, pins), by_kind, args.explain)
+    print_notes(tuned_tables.describe(layers, overrides), by_kind, args.explain)
 
 
 def _as_json(plan: Plan, tokens: int) -> dict[str, Any]:

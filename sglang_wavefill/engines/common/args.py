@@ -97,7 +97,7 @@ class Switched(NamedTuple):
     """They follow the words, and are also the value of `WAVEFILL_FLAGS`."""
 
 
-class Served(ABC):
+class ServeCommand(ABC):
     default_port: ClassVar[int]
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:

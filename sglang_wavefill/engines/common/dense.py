@@ -12,15 +12,15 @@ from sglang_wavefill.log import logger
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.params import HALVES, Kind
-from sglang_wavefill.ops.dense.plan import cost_of_pins, require_dense_route
-from sglang_wavefill.ops.dense.spec import MAX_ENTRIES, DenseLayer
+from sglang_wavefill.ops.dense.params import HALVES, KernelKey
+from sglang_wavefill.ops.dense.plan import cost_of_overrides, require_dense_route
+from sglang_wavefill.ops.dense.spec import MAX_ENTRIES, DenseSpec
 from sglang_wavefill.settings import Settings
 
-from .report import Served
+from .report import BackendInfo
 
 
-class Room(NamedTuple):
+class MetadataBuffers(NamedTuple):
     indptr: Tensor
     indices: Tensor
     table: Tensor
@@ -35,37 +35,37 @@ def require_half(dtype: torch.dtype) -> None:
 def served_shape(
     heads: tuple[int, int], dims: tuple[int, int], mla: bool, fp8: bool, window: int,
     tokens: int = 1,
-) -> DenseLayer:  # fmt: skip
+) -> DenseSpec:  # fmt: skip
     try:
-        return DenseLayer(*heads, *dims, mla, fp8, window, tokens)
+        return DenseSpec(*heads, *dims, mla, fp8, window, tokens)
     except ValueError as error:
         raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
 
 
 def build_decoder(
-    device: torch.device, kinds: Collection[Kind], settings: Settings, stock_name: str,
+    device: torch.device, kinds: Collection[KernelKey], settings: Settings, stock_name: str,
     stock_is_triton: bool,
-) -> tuple[DenseDecoder, Served]:  # fmt: skip
+) -> tuple[DenseDecoder, BackendInfo]:  # fmt: skip
     """Raises `Unsupported` if stock is the faster, or if the kernels fail their check."""
-    gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
-    require_dense_route(gpu, [kind.layer for kind in kinds], pins.force_ours, stock_is_triton)
-    decoder = DenseDecoder(gpu, device, kinds, pins)
+    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
+    require_dense_route(gpu, [kind.layer for kind in kinds], overrides.force_ours, stock_is_triton)
+    decoder = DenseDecoder(gpu, device, kinds, overrides)
     shapes = " and ".join(map(str, decoder.layers))
-    return decoder, Served(f"{shapes} within {stock_name}", decoder.layers, cost_of_pins)
+    return decoder, BackendInfo(f"{shapes} within {stock_name}", decoder.layers, cost_of_overrides)
 
 
-def allocate_room(
-    layer: DenseLayer, batch: int, context: int, device: torch.device, most_keys: int | None = None
-) -> Room:
+def allocate_buffers(
+    layer: DenseSpec, batch: int, context: int, device: torch.device, most_keys: int | None = None
+) -> MetadataBuffers:
     """For requests of up to `context` tokens each, and `most_keys` in all if that is known."""
     entries = batch * layer.keys_at(context)
     entries = min(entries, most_keys or entries)
     if entries > MAX_ENTRIES:
         raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
     ints = partial(torch.empty, dtype=torch.int32, device=device)
-    return Room(ints(batch + 1), ints(entries), ints(table_size(batch)))
+    return MetadataBuffers(ints(batch + 1), ints(entries), ints(table_size(batch)))
 
 
-def report_rooms(rooms: Iterable[Room], batch: int) -> None:
-    size = sum(room.indices.nbytes for room in rooms)
+def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:
+    size = sum(buffers.indices.nbytes for buffers in all_buffers)
     logger.info(f"wavefill index lists: {size / 2**20:.1f} MiB, for graphs up to batch {batch}")

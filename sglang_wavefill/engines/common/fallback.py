@@ -4,21 +4,21 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
 from sglang_wavefill.settings import Settings
 
-from .status import board
+from .status import publisher
 
 
 def fall_back(reason: str, settings: Settings) -> None:
     """Warn once, or under STRICT raise `Unsupported`."""
     _require_lenience(reason, settings)
     warn_once(f"keeping stock attention: {reason}")
-    board.post_state("stock", reason)
+    publisher.set_state("stock", reason)
 
 
 def fall_back_in_indexer(reason: str, settings: Settings) -> None:
     """The same, but attention is still ours, so the rank stays active."""
     _require_lenience(f"in the indexer, {reason}", settings)
     note_stock_indexer(reason)
-    board.amend(f"stock indexer ({reason})")
+    publisher.amend(f"stock indexer ({reason})")
 
 
 def note_stock_indexer(reason: str) -> None:

@@ -31,7 +31,7 @@ class RequestFailed(Failed):
         self.http_status = http_status
 
 
-class Step(NamedTuple):
+class TokenLogprobs(NamedTuple):
     token: int
     top: dict[int, float]
     """Log-probabilities by token. What the server sends for NaN or infinity is NaN."""
@@ -97,7 +97,7 @@ class EngineProtocol(Protocol):
         Raises `RequestFailed`, since errors and aborts also come with status 200.
         """
 
-    def steps(self, events: Sequence[bytes]) -> list[Step]: ...
+    def steps(self, events: Sequence[bytes]) -> list[TokenLogprobs]: ...
 
 
 def read_answer(kind: type[Answer], body: bytes, url: str, path: str) -> Answer:

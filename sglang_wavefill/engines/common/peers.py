@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from sglang_wavefill.status import KEY, RankStatus, ReplicaStatus
 
-from .status import board
+from .status import publisher
 
 
 def share_with_peers() -> None:
     if _ranks() > 1:
-        board.status.rank = dist.get_rank()
-        board.readers.append(_leave)
+        publisher.status.rank = dist.get_rank()
+        publisher.subscribers.append(_leave)
 
 
 def replica_status() -> ReplicaStatus:
@@ -28,8 +28,8 @@ def _leave(status: RankStatus) -> None:
 
 
 def _fetch(rank: int) -> RankStatus:
-    if rank == board.status.rank:
-        return board.status
+    if rank == publisher.status.rank:
+        return publisher.status
     if not _store().check([f"{KEY}/{rank}"]):  # `get` would wait for it.
         return RankStatus(rank=rank)
     return RankStatus.model_validate_json(_store().get(f"{KEY}/{rank}"))

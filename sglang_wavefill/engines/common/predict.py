@@ -15,19 +15,19 @@ from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import SparseModel
 from sglang_wavefill.ops.dense import plan as dense
 from sglang_wavefill.ops.dense.plan import require_dense_route
-from sglang_wavefill.ops.dense.spec import DenseLayer
-from sglang_wavefill.ops.indexer.spec import Indexer
-from sglang_wavefill.ops.sparse.plan import choose_route, cost_of_pins, require_some_route
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.plan import choose_route, cost_of_overrides, require_some_route
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import pins_warning
+from sglang_wavefill.planner.overrides import overrides_warning
 from sglang_wavefill.planner.plan import SCRATCH_BYTES, Route, is_measured, unmeasured_warning
 from sglang_wavefill.printing import format_table
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.lookup import Shelf, installed_triton, load_shelf
+from sglang_wavefill.tables.lookup import TunedTables, installed_triton, load_tables
 
 
-class LayerFinding(BaseModel):
+class LayerReport(BaseModel):
     layer: str
     batches: tuple[int, int]
     """The first and the last of a run of captured batch sizes that share a route."""
@@ -35,13 +35,13 @@ class LayerFinding(BaseModel):
     reason: str
 
 
-class Findings(BaseModel):
+class CheckReport(BaseModel):
     format_version: Literal[1] = 1
     ok: bool = True
     engine: str
     facts: dict[str, str] = {}
     settings: dict[str, Any] | None = None
-    layers: list[LayerFinding] = []
+    layers: list[LayerReport] = []
     scratch_bytes: int | None = None
     index_list_bytes: int | None = None
     warnings: list[str] = []
@@ -78,9 +78,9 @@ def _span(first: int, last: int) -> str:
 
 
 @dataclass(frozen=True)
-class Prospect:
+class ServerConfig:
     checkpoint: Checkpoint
-    served: argparse.Namespace
+    server_args: argparse.Namespace
     """The engine's arguments."""
     environment: Mapping[str, str]
     gpu: Gpu
@@ -96,7 +96,7 @@ def shapes_may_be_unserved() -> Iterator[None]:
         raise Unsupported(str(error).removeprefix("--model: ")) from None
 
 
-class Foresight(Protocol):
+class Predictor(Protocol):
     """Its methods raise `Unsupported` where the whole server would keep stock attention."""
 
     @property
@@ -116,69 +116,73 @@ class Foresight(Protocol):
     def loads_plugin(self, listed: str) -> bool:
         """Given the value of `plugins_variable`."""
 
-    def is_flagged(self, served: argparse.Namespace) -> bool: ...
+    def is_flagged(self, server_args: argparse.Namespace) -> bool: ...
 
-    def add_flag(self, served: argparse.Namespace) -> None: ...
+    def add_flag(self, server_args: argparse.Namespace) -> None: ...
 
-    def why_idle(self, served: argparse.Namespace) -> str | None: ...
+    def why_idle(self, server_args: argparse.Namespace) -> str | None: ...
 
-    def require_flag_to_arrive(self, served: argparse.Namespace) -> None: ...
+    def require_flag_to_arrive(self, server_args: argparse.Namespace) -> None: ...
 
-    def require_mode(self, served: argparse.Namespace, environment: Mapping[str, str]) -> None: ...
+    def require_mode(
+        self, server_args: argparse.Namespace, environment: Mapping[str, str]
+    ) -> None: ...
 
-    def dense(self, model: DenseModel, prospect: Prospect, found: Findings) -> None: ...
+    def dense(self, model: DenseModel, server: ServerConfig, report: CheckReport) -> None: ...
 
-    def sparse(self, model: SparseModel, prospect: Prospect, found: Findings) -> None: ...
+    def sparse(self, model: SparseModel, server: ServerConfig, report: CheckReport) -> None: ...
 
 
-def require_plain_layers(model: DenseModel, prospect: Prospect) -> None:
-    if prospect.checkpoint.config.attention_chunk_size and model.model_type.startswith("llama4"):
+def require_plain_layers(model: DenseModel, server: ServerConfig) -> None:
+    if server.checkpoint.config.attention_chunk_size and model.model_type.startswith("llama4"):
         raise Unsupported("the model has layers with chunked local attention")
-    if prospect.served.dtype in ("float", "float32"):
+    if server.server_args.dtype in ("float", "float32"):
         raise Unsupported("the model runs in float32, not bfloat16 or float16")
 
 
 def dense_layers(
-    model: DenseModel, prospect: Prospect, found: Findings, *, sharers: int, fp8: bool,
+    model: DenseModel, server: ServerConfig, report: CheckReport, *, sharers: int, fp8: bool,
     tokens: int = 1,
-) -> list[DenseLayer]:  # fmt: skip
+) -> list[DenseSpec]:  # fmt: skip
     """`fp8` is whether the command asks for such a cache."""
-    by_checkpoint = prospect.served.kv_cache_dtype == "auto" and prospect.checkpoint.fp8_cache
+    by_checkpoint = server.server_args.kv_cache_dtype == "auto" and server.checkpoint.fp8_cache
     with shapes_may_be_unserved():
         layers = model.layers(sharers, by_checkpoint or fp8)
     layers = [replace(layer, tokens=tokens) for layer in layers]
-    found.facts["attention"] = f"{' and '.join(map(str, layers))} on each rank"
-    found.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint
+    report.facts["attention"] = f"{' and '.join(map(str, layers))} on each rank"
+    report.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint
     return layers
 
 
 def route_dense(
-    layers: Sequence[DenseLayer], prospect: Prospect, found: Findings, *, most_requests: int,
+    layers: Sequence[DenseSpec], server: ServerConfig, report: CheckReport, *, most_requests: int,
     stock_is_triton: bool,
 ) -> None:  # fmt: skip
-    gpu, pins = prospect.gpu, prospect.settings.pins
-    route = require_dense_route(gpu, layers, pins.force_ours, default_is_triton=stock_is_triton)
+    gpu, overrides = server.gpu, server.settings.overrides
+    route = require_dense_route(
+        gpu, layers, overrides.force_ours, default_is_triton=stock_is_triton
+    )
     batches = 1, most_requests
-    found.layers = [
-        LayerFinding(layer=layer.kind, batches=batches, route="ours", reason=route.reason)
+    report.layers = [
+        LayerReport(layer=layer.kind, batches=batches, route="ours", reason=route.reason)
         for layer in layers
     ]
-    found.scratch_bytes = max(dense.scratch_bound(layer, pins) for layer in layers)
+    report.scratch_bytes = max(dense.scratch_bound(layer, overrides) for layer in layers)
     if not is_measured(gpu):
-        found.warnings.append(unmeasured_warning(gpu, tunable=False))
-    if str(pins):
-        found.warnings.append(pins_warning(pins, gpu, layers, dense.cost_of_pins))
+        report.warnings.append(unmeasured_warning(gpu, tunable=False))
+    if str(overrides):
+        report.warnings.append(overrides_warning(overrides, gpu, layers, dense.cost_of_overrides))
 
 
 V4_CACHE = "V4's packed FP8 cache"
 
 
-class Scoring(NamedTuple):
+class IndexerRoutes(NamedTuple):
     """What becomes of the indexer."""
 
     routes: Mapping[int, Route]
     """By batch size."""
-    ours: Sequence[Indexer] = ()
+    ours: Sequence[IndexerSpec] = ()
     alone: str | None = None
     """What the server says if it keeps our indexer beside stock attention."""
 
@@ -194,48 +198,52 @@ def require_v4_cache(kv_cache_dtype: str, packed: Sequence[str]) -> None:
 
 
 def route_sparse(
-    layers: list[Layer], prospect: Prospect, found: Findings, *, cache: str,
-    batches: Sequence[int], tokens: int, score: Callable[[Shelf], Scoring],
-) -> Scoring:  # fmt: skip
+    layers: list[SparseSpec], server: ServerConfig, report: CheckReport, *, cache: str,
+    batches: Sequence[int], tokens: int, score: Callable[[TunedTables], IndexerRoutes],
+) -> IndexerRoutes:  # fmt: skip
     """Each of a request's `tokens` is a row."""
-    gpu, settings, pins = prospect.gpu, prospect.settings, prospect.settings.pins
-    found.facts["attention"] = f"{layers[0].heads} heads on each rank, on {cache}"
-    found.facts["attention"] += f"; verify {tokens}" * (tokens > 1)
-    shelf = load_shelf(gpu, installed_triton(), settings.tuned_dir)
-    found.problems += [f"a tuned table would be refused: {problem}" for problem in shelf.refused]
+    gpu, settings, overrides = server.gpu, server.settings, server.settings.overrides
+    report.facts["attention"] = f"{layers[0].heads} heads on each rank, on {cache}"
+    report.facts["attention"] += f"; verify {tokens}" * (tokens > 1)
+    tuned_tables = load_tables(gpu, installed_triton(), settings.tuned_dir)
+    report.problems += [
+        f"a tuned table would be refused: {problem}" for problem in tuned_tables.refused
+    ]
 
-    scoring = score(shelf)
-    found.facts["tables"] = shelf.describe([*layers, *scoring.ours], pins)
+    indexer_routes = score(tuned_tables)
+    report.facts["tables"] = tuned_tables.describe([*layers, *indexer_routes.ours], overrides)
     indexer_alone = None
     try:
-        require_some_route(gpu, layers, pins.force_ours, shelf)
+        require_some_route(gpu, layers, overrides.force_ours, tuned_tables)
     except Unsupported as error:
-        if not scoring.alone:
+        if not indexer_routes.alone:
             raise
-        indexer_alone = f"{scoring.alone}: {error}"
+        indexer_alone = f"{indexer_routes.alone}: {error}"
 
     for layer in layers:
         rows = {batch: batch * tokens for batch in batches}
         routes = {
-            batch: choose_route(gpu, layer, count, pins.force_ours, shelf.find(layer, count))
+            batch: choose_route(
+                gpu, layer, count, overrides.force_ours, tuned_tables.find(layer, count)
+            )
             for batch, count in rows.items()
         }
-        found.layers += _runs(layer.kind, routes)
-    if all(each.route == "stock" for each in found.layers):
-        found.problems.append(
+        report.layers += _runs(layer.kind, routes)
+    if all(each.route == "stock" for each in report.layers):
+        report.problems.append(
             indexer_alone or "every layer is routed to stock, at each batch size that is captured"
         )
-    found.layers += _runs(Indexer.kind, scoring.routes)
-    found.scratch_bytes = SCRATCH_BYTES
-    if not is_measured(gpu) and not shelf.in_use(layers):
-        found.warnings.append(unmeasured_warning(gpu, tunable=True))
-    if str(pins):
-        found.warnings.append(pins_warning(pins, gpu, layers, cost_of_pins))
-    return scoring
+    report.layers += _runs(IndexerSpec.kind, indexer_routes.routes)
+    report.scratch_bytes = SCRATCH_BYTES
+    if not is_measured(gpu) and not tuned_tables.in_use(layers):
+        report.warnings.append(unmeasured_warning(gpu, tunable=True))
+    if str(overrides):
+        report.warnings.append(overrides_warning(overrides, gpu, layers, cost_of_overrides))
+    return indexer_routes
 
 
-def _runs(kind: str, routes: Mapping[int, Route]) -> Iterator[LayerFinding]:
+def _runs(kind: str, routes: Mapping[int, Route]) -> Iterator[LayerReport]:
     for _, run in groupby(routes.items(), key=lambda each: each[1].ours):
         (first, route), *rest = run
         last = rest[-1][0] if rest else first
-        yield LayerFinding(layer=kind, batches=(first, last), route=route.name, reason=route.reason)
+        yield LayerReport(layer=kind, batches=(first, last), route=route.name, reason=route.reason)

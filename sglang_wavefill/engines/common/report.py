@@ -10,15 +10,15 @@ import triton
 from sglang_wavefill import __version__
 from sglang_wavefill.log import logger, warn_once
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import Pins, pins_warning
+from sglang_wavefill.planner.overrides import Overrides, overrides_warning
 from sglang_wavefill.planner.plan import is_measured, unmeasured_warning
 from sglang_wavefill.settings import Settings
 
-from .status import AnyPlan, board
+from .status import AnyPlan, publisher
 
 
 class Tables(NamedTuple):
@@ -27,12 +27,12 @@ class Tables(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Served:
+class BackendInfo:
     """What a backend decodes: in words, as layer kinds, and the planner's price for pins on one."""
 
     description: str
-    layers: Sequence[Layer] | Sequence[DenseLayer]
-    cost_of_pins: Callable[[Gpu, Any, int, Pins], float]
+    layers: Sequence[SparseSpec] | Sequence[DenseSpec]
+    cost_of_overrides: Callable[[Gpu, Any, int, Overrides], float]
     tables: Tables | None = None
     """Only sparse models have tuned tables."""
     indexer: str | None = None
@@ -40,28 +40,32 @@ class Served:
 
 
 def report_start(
-    engine: str, decoder: SparseDecoder | DenseDecoder, served: Served, settings: Settings,
-    seconds: float, *, tested: bool,
+    engine: str, decoder: SparseDecoder | DenseDecoder, backend_info: BackendInfo,
+    settings: Settings, seconds: float, *, tested: bool,
 ) -> None:  # fmt: skip
     """`engine` is its name and release."""
     if not tested:
         warn_once(f"{engine} is untested, but has the hooks that we need")
-    tables = served.tables
+    tables = backend_info.tables
     detail = (
         f"version {__version__}, {engine}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, on {decoder.gpu}; "
-        f"{'tuned' if decoder.tuned else 'plain'} kernel for {served.description}, "
+        f"{'tuned' if decoder.tuned else 'plain'} kernel for {backend_info.description}, "
         f"checked to {decoder.checked_error:.1e}; "
         f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
         + (f"; {tables.description}" if tables else "")
-        + (f"; {served.indexer}" if served.indexer else "")
+        + (f"; {backend_info.indexer}" if backend_info.indexer else "")
     )
     logger.info(f"wavefill active: {detail}")
-    board.post_start(detail, str(decoder.gpu), settings)
+    publisher.set_started(detail, str(decoder.gpu), settings)
     if not is_measured(decoder.gpu) and not (tables and tables.found):
         warn_once(unmeasured_warning(decoder.gpu, tunable=bool(tables)))
-    if str(decoder.pins):
-        warn_once(pins_warning(decoder.pins, decoder.gpu, served.layers, served.cost_of_pins))
+    if str(decoder.overrides):
+        warn_once(
+            overrides_warning(
+                decoder.overrides, decoder.gpu, backend_info.layers, backend_info.cost_of_overrides
+            )
+        )
     if settings.tuned_dir and not tables:
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
 
@@ -93,4 +97,4 @@ def _report_batch(shape: Shape, plans: Sequence[AnyPlan]) -> None:
     summaries = [plan.summary() for plan in plans]
     summaries += [f"{shape.tokens} rows to a request"] * (shape.tokens > 1)
     logger.info(f"wavefill plan, batch {shape.batch}: {'; '.join(summaries)}")
-    board.post_plans(shape.batch, plans)
+    publisher.set_plans(shape.batch, plans)

@@ -12,10 +12,10 @@ from sglang_wavefill.log import warn_once
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.plan import Plan
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, MAX_HEADS, Layer
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, MAX_HEADS, SparseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.lookup import Shelf, load_shelf
+from sglang_wavefill.tables.lookup import TunedTables, load_tables
 
 from .report import PlanLog, Shape
 
@@ -35,24 +35,26 @@ def require_served_ratios(ratios: set[int]) -> None:
         raise Unsupported(f"layers with compress ratio {sorted(others)} are not served")
 
 
-def open_shelf(gpu: Gpu, settings: Settings) -> Shelf:
-    shelf = load_shelf(gpu, triton.__version__, settings.tuned_dir)
-    for problem in shelf.refused:
+def open_tables(gpu: Gpu, settings: Settings) -> TunedTables:
+    tuned_tables = load_tables(gpu, triton.__version__, settings.tuned_dir)
+    for problem in tuned_tables.refused:
         warn_once(f"a tuned table is refused: {problem}")
-    return shelf
+    return tuned_tables
 
 
 class Attention:
-    def __init__(self, decoder: SparseDecoder, layers: Sequence[Layer], log: PlanLog) -> None:
+    def __init__(self, decoder: SparseDecoder, layers: Sequence[SparseSpec], log: PlanLog) -> None:
         self.decoder, self.layers, self._log = decoder, layers, log
         self._capacities = {layer.ratio: layer.capacity for layer in layers}
         self._last_calls: dict[str, tuple[int, Any]] = {}
 
-    def v4_layer(self, heads: int, ratio: int, caches: Sequence[SparseCache]) -> Layer:
+    def v4_layer(self, heads: int, ratio: int, caches: Sequence[SparseCache]) -> SparseSpec:
         """Engines pad their lists past the context limit, to widths that no tuned table has."""
-        return Layer(heads, caches[0].width, min(caches[-1].width, self._capacities[ratio]), ratio)
+        return SparseSpec(
+            heads, caches[0].width, min(caches[-1].width, self._capacities[ratio]), ratio
+        )
 
-    def plan(self, layer: Layer, shape: Shape) -> Plan:
+    def plan(self, layer: SparseSpec, shape: Shape) -> Plan:
         plan = self.decoder.plan(layer, shape.batch * shape.tokens)
         self._log.note(shape, layer.kind, plan)
         return plan

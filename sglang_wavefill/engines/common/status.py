@@ -15,7 +15,7 @@ from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import LayerStatus, RankStatus
 
 # SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
-MOST_BATCH_SIZES = 128
+MAX_BATCH_SIZES = 128
 AnyPlan = Plan | DensePlan | IndexerPlan
 
 
@@ -28,43 +28,43 @@ def never_fatal() -> Iterator[None]:
         warn_once(f"the status could not be published: {one_line(error)}")
 
 
-class Board:
+class StatusPublisher:
     def __init__(self) -> None:
         self.status = RankStatus(host=socket.gethostname(), pid=os.getpid(), version=__version__)
-        self.readers: list[Callable[[RankStatus], None]] = []
+        self.subscribers: list[Callable[[RankStatus], None]] = []
         self._detail_before_idle = ""
 
-    def post_start(self, detail: str, gpu: str, settings: Settings) -> None:
+    def set_started(self, detail: str, gpu: str, settings: Settings) -> None:
         self.status.gpu, self.status.settings = gpu, settings.model_dump(mode="json")
-        self.post_state("active", detail)
+        self.set_state("active", detail)
 
-    def post_state(self, state: Literal["active", "stock", "idle"], detail: str) -> None:
+    def set_state(self, state: Literal["active", "stock", "idle"], detail: str) -> None:
         """A process may build several backends, and is `stock` for good once one of them is."""
         if self.status.state != "stock":
             self.status.state, self.status.detail = state, detail
             self._tell()
 
-    def post_idle(self, reason: str) -> None:
+    def set_idle(self, reason: str) -> None:
         self._detail_before_idle = self.status.detail
-        self.post_state("idle", reason)
+        self.set_state("idle", reason)
 
-    def post_resumed(self) -> None:
-        self.post_state("active", self._detail_before_idle)
+    def set_resumed(self) -> None:
+        self.set_state("active", self._detail_before_idle)
 
     def amend(self, remark: str) -> None:
         if remark not in self.status.detail:
             self.status.detail += f"; {remark}"
             self._tell()
 
-    def post_plans(self, batch: int, plans: Sequence[AnyPlan]) -> None:
-        if len(self.status.plans) < MOST_BATCH_SIZES:
+    def set_plans(self, batch: int, plans: Sequence[AnyPlan]) -> None:
+        if len(self.status.plans) < MAX_BATCH_SIZES:
             self.status.plans[batch] = [_layer_status(plan) for plan in plans]
             self._tell()
 
     def _tell(self) -> None:
-        for reader in self.readers:
+        for subscriber in self.subscribers:
             with never_fatal():
-                reader(self.status)
+                subscriber(self.status)
 
 
 def _layer_status(plan: AnyPlan) -> LayerStatus:
@@ -83,4 +83,4 @@ def _layer_status(plan: AnyPlan) -> LayerStatus:
     )  # fmt: skip
 
 
-board = Board()
+publisher = StatusPublisher()

@@ -7,7 +7,7 @@ from functools import partial
 from sglang_wavefill.engines.common.args import (
     FLAG,
     Parser,
-    Served,
+    ServeCommand,
     Switched,
     count,
     launch_end,
@@ -109,7 +109,7 @@ def wavefill_flags(stock: argparse.Namespace) -> list[str]:
     return [DECODE_FLAG if named or decodes else FLAG, NAME]
 
 
-class SglangServed(Served):
+class SglangServeCommand(ServeCommand):
     default_port = DEFAULT_PORT
     parse = staticmethod(parse_serve_arguments)
 
@@ -137,7 +137,7 @@ SPECULATIVE_BATCHES = (
     *(*range(1, 9), *range(10, 33, 2), *range(40, 65, 4)),
     *(*range(72, 257, 8), *range(272, 513, 16)),
 )
-V4_MOST_REQUESTS, SPECULATIVE_MOST_REQUESTS = 256, 48
+V4_MAX_REQUESTS, SPECULATIVE_MAX_REQUESTS = 256, 48
 TREE_BY_DEFAULT = ("LlamaForCausalLM", "Grok1ForCausalLM", "Grok1VForCausalLM")
 
 
@@ -155,7 +155,7 @@ def captured_batches(args: argparse.Namespace, is_v4: bool) -> list[int]:
     speculates = bool(args.speculative_algorithm)
     usual = SPECULATIVE_BATCHES if speculates else GRAPH_BATCHES
     sizes = args.cuda_graph_bs_decode or [*(size for size in usual if size < most), most]
-    by_default = V4_MOST_REQUESTS if is_v4 else SPECULATIVE_MOST_REQUESTS * speculates
+    by_default = V4_MAX_REQUESTS if is_v4 else SPECULATIVE_MAX_REQUESTS * speculates
     if requests := args.max_running_requests or by_default:
         sizes = [min(size, max(requests // _attention_groups(args), 1)) for size in sizes]
     return sorted(set(sizes))

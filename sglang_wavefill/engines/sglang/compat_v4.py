@@ -8,8 +8,10 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang_wavefill.errors import Unsupported
 
 # From 0.5.21, `forward` commits the request window after calling `_forward_attention`.
-SEAM = "_forward_attention" if hasattr(DeepseekV4AttnBackend, "_forward_attention") else "forward"
-SEAM_PARAMETERS = (
+HOOK_METHOD = (
+    "_forward_attention" if hasattr(DeepseekV4AttnBackend, "_forward_attention") else "forward"
+)
+HOOK_PARAMETERS = (
     *("self", "q", "k", "v", "layer", "forward_batch"),
     *("compress_ratio", "save_kv_cache", "attn_sink"),
 )
@@ -23,9 +25,9 @@ LIST_FIELDS = {
 
 def require_hooks(stock: Any) -> None:
     """An untested release is accepted if all that we call at decode time is there."""
-    parameters = tuple(inspect.signature(getattr(stock, SEAM).__func__).parameters)
-    if parameters[: len(SEAM_PARAMETERS)] != SEAM_PARAMETERS:
-        raise Unsupported(f"this SGLang's V4 `{SEAM}` takes other arguments: {parameters}")
+    parameters = tuple(inspect.signature(getattr(stock, HOOK_METHOD).__func__).parameters)
+    if parameters[: len(HOOK_PARAMETERS)] != HOOK_PARAMETERS:
+        raise Unsupported(f"this SGLang's V4 `{HOOK_METHOD}` takes other arguments: {parameters}")
     wanted = {
         stock: ("store_cache", "softmax_scale"),
         stock.token_to_kv_pool: ("get_swa_key_buffer_radix", "get_extra_key_buffer"),

@@ -12,7 +12,7 @@ from sglang_wavefill.engines.common.http import (
     Prompt,
     RequestFailed,
     ServerInfo,
-    Step,
+    TokenLogprobs,
     read_answer,
     reading,
 )
@@ -93,10 +93,10 @@ class SglangProtocol:
                 raise RequestFailed(f"a request was aborted: {ending.get('message')}")
         return meta
 
-    def steps(self, events: Sequence[bytes]) -> list[Step]:
+    def steps(self, events: Sequence[bytes]) -> list[TokenLogprobs]:
         meta = self.totals(events)
         listed = zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
         return [
-            Step(chosen[1], {e[1]: math.nan if e[0] is None else e[0] for e in top or ()})
+            TokenLogprobs(chosen[1], {e[1]: math.nan if e[0] is None else e[0] for e in top or ()})
             for chosen, top in listed
         ]

@@ -10,8 +10,8 @@ from sglang.srt.environ import envs
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.peers import replica_status, share_with_peers
-from sglang_wavefill.engines.common.report import Served, report_start
-from sglang_wavefill.engines.common.status import board, never_fatal
+from sglang_wavefill.engines.common.report import BackendInfo, report_start
+from sglang_wavefill.engines.common.status import never_fatal, publisher
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import logger
 from sglang_wavefill.settings import Settings, load_settings
@@ -33,7 +33,7 @@ def publish_status(with_metrics: bool) -> None:
             Metrics,  # prometheus_client picks its mode as it is imported.
         )
 
-        board.readers.append(Metrics("sglang:wavefill_").show)
+        publisher.subscribers.append(Metrics("sglang:wavefill_").show)
 
 
 @never_fatal()
@@ -61,11 +61,11 @@ def follow_role(args: Any) -> None:
 
 
 def take_role(role: str) -> None:
-    status = board.status
+    status = publisher.status
     if role == "prefill" and status.state in ("silent", "active"):
-        board.post_idle(IDLE)
+        publisher.set_idle(IDLE)
     elif role == "decode" and status.state == "idle":
-        board.post_resumed()
+        publisher.set_resumed()
     else:
         return
     logger.info(f"wavefill {status.state}: {status.detail}")
@@ -89,7 +89,7 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
         if name != "dsv4" and _only_prefills(name, runner):
             return stock
         require_served_mode(runner.server_args)
-        backend, served = _build(name, stock, runner, settings)
+        backend, backend_info = _build(name, stock, runner, settings)
     except Unsupported as error:
         fall_back(str(error), settings)
     except (ImportError, AttributeError) as error:
@@ -97,7 +97,9 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
     else:
         release, seconds = sglang.__version__, time.monotonic() - started
         tested = release in TESTED_RELEASES
-        report_start(f"SGLang {release}", backend.decoder, served, settings, seconds, tested=tested)
+        report_start(
+            f"SGLang {release}", backend.decoder, backend_info, settings, seconds, tested=tested
+        )
         follow_role(runner.server_args)
         return backend
     return stock
@@ -105,7 +107,7 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
 
 def require_a_choice(runner: Any) -> None:
     """Called once the runner has its backend, which for a pure Mamba model no factory builds."""
-    if not runner.is_draft_worker and board.status.state == "silent":
+    if not runner.is_draft_worker and publisher.status.state == "silent":
         publish_status(runner.server_args.enable_metrics)
         reason = f"SGLang chose {type(runner.attn_backend).__name__}, which we do not extend"
         fall_back(reason, load_settings())
@@ -117,7 +119,7 @@ def _only_prefills(name: str, runner: Any) -> bool:
     return name == prefill != decode
 
 
-def _build(name: str, stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
+def _build(name: str, stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     """Each adapter imports parts of SGLang that the other's models need not have."""
     if name == "dsv4":
         from sglang_wavefill.engines.sglang.backends.v4 import build_v4

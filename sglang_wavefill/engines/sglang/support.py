@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
 from sglang_wavefill.ops.indexer.plan import choose_indexer_route
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import SAMPLE_BATCHES
 from sglang_wavefill.planner.plan import MAX_TOKENS, TunedLookup
@@ -125,9 +125,9 @@ class StockForm(Unsupported):
     """An indexer that stays stock by design, and not by a fault, so that STRICT allows it."""
 
 
-def indexer_of(heads: int, ratio: int) -> Indexer:
+def indexer_of(heads: int, ratio: int) -> IndexerSpec:
     try:
-        return Indexer(heads, ratio=ratio)
+        return IndexerSpec(heads, ratio=ratio)
     except ValueError as error:
         raise StockForm(str(error)) from None
 
@@ -139,24 +139,24 @@ def require_plain_indexer(*, fp4: bool, pytorch: bool = False) -> None:
         raise StockForm("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH asks for the PyTorch one")
 
 
-def sharing(indexer: Indexer, tokens: int) -> Indexer:
+def sharing(indexer: IndexerSpec, tokens: int) -> IndexerSpec:
     """A request's `tokens` share its keys, in the largest equal groups that the kernel takes."""
     together = max(count for count in range(1, MAX_TOKENS + 1) if tokens % count == 0)
     return replace(indexer, tokens=together)
 
 
-def shapes_of(indexer: Indexer, verified_tokens: int) -> list[Indexer]:
+def shapes_of(indexer: IndexerSpec, verified_tokens: int) -> list[IndexerSpec]:
     """A speculating server may also meet steps whose rows must be scored one by one."""
     return [*dict.fromkeys([indexer, sharing(indexer, verified_tokens)])]
 
 
 def require_indexer_route(
-    gpu: Gpu, indexers: Sequence[Indexer], force_ours: bool, shelf: TunedLookup
+    gpu: Gpu, indexers: Sequence[IndexerSpec], force_ours: bool, tuned_tables: TunedLookup
 ) -> None:
     routes = [
-        choose_indexer_route(gpu, indexer, batch, force_ours, shelf)
+        choose_indexer_route(gpu, indexer, batch, force_ours, tuned_tables)
         for indexer in indexers
-        for batch in (*SAMPLE_BATCHES, *shelf.by_batch)
+        for batch in (*SAMPLE_BATCHES, *tuned_tables.by_batch)
     ]
     if not any(route.ours for route in routes):
         raise StockForm(f"every batch is routed to it: {routes[0].reason}")

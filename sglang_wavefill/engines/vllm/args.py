@@ -13,7 +13,7 @@ from sglang_wavefill.engines.common.args import (
     FLAG,
     UNKNOWN,
     Parser,
-    Served,
+    ServeCommand,
     Switched,
     count,
     launch_end,
@@ -168,7 +168,7 @@ ATTENTION_CONFIG = ("--attention-config", "-ac")
 BACKEND_OPTIONS = (FLAG, *(f"{option}.backend" for option in ATTENTION_CONFIG))
 
 
-class VllmServed(Served):
+class VllmServeCommand(ServeCommand):
     default_port = DEFAULT_PORT
     parse = staticmethod(parse_serve_arguments)
 
@@ -231,12 +231,12 @@ def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-MOST_REQUESTS = 1_024  # On cards of 70 GiB or more. Smaller ones have 256.
-MOST_GRAPHED_TOKENS, MOST_INTERACTIVE_TOKENS, MOST_BATCHED_TOKENS = 512, 32, 8_192
+MAX_REQUESTS = 1_024  # On cards of 70 GiB or more. Smaller ones have 256.
+MAX_GRAPHED_TOKENS, MAX_INTERACTIVE_TOKENS, MAX_BATCHED_TOKENS = 512, 32, 8_192
 
 
 def most_requests(args: argparse.Namespace) -> int:
-    return int(args.max_num_seqs or MOST_REQUESTS)
+    return int(args.max_num_seqs or MAX_REQUESTS)
 
 
 def speculation(args: argparse.Namespace) -> dict[str, Any]:
@@ -250,7 +250,7 @@ def speculation(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def usual_sizes(most: int) -> list[int]:
-    sizes = (1, 2, 4, *range(8, 256, 8), *range(256, MOST_BATCHED_TOKENS + 1, 16))
+    sizes = (1, 2, 4, *range(8, 256, 8), *range(256, MAX_BATCHED_TOKENS + 1, 16))
     return [size for size in sizes if size <= most]
 
 
@@ -264,10 +264,10 @@ def captured_batches(args: argparse.Namespace, tokens: int = 1) -> list[int]:
         sizes = [positive(size, "cudagraph_capture_sizes") for size in listed]
     else:
         most = args.max_cudagraph_capture_size or config.get("max_cudagraph_capture_size")
-        most = most or min(2 * requests * tokens, MOST_GRAPHED_TOKENS)
+        most = most or min(2 * requests * tokens, MAX_GRAPHED_TOKENS)
         sizes = usual_sizes(most := positive(most, "max_cudagraph_capture_size"))
         if args.performance_mode == "interactivity":
-            sizes += range(1, min(most, MOST_INTERACTIVE_TOKENS) + 1)
+            sizes += range(1, min(most, MAX_INTERACTIVE_TOKENS) + 1)
     fitting = max(sizes) // tokens
     return sorted({min(-(-size // tokens), fitting, requests) for size in sizes} - {0})
 

@@ -13,7 +13,7 @@ from sglang_wavefill.engines.common.http import (
     Prompt,
     RequestFailed,
     ServerInfo,
-    Step,
+    TokenLogprobs,
     read_answer,
     reading,
 )
@@ -148,11 +148,13 @@ class VllmProtocol:
                 totals["cached_tokens"] = details.get("cached_tokens")
         return totals
 
-    def steps(self, events: Sequence[bytes]) -> list[Step]:
+    def steps(self, events: Sequence[bytes]) -> list[TokenLogprobs]:
         self.totals(events)
         parts = [choice["logprobs"] for event in events for choice in json.loads(event)["choices"]]
         return [
-            Step(_id_of(token), {_id_of(name): _finite(p) for name, p in (top or {}).items()})
+            TokenLogprobs(
+                _id_of(token), {_id_of(name): _finite(p) for name, p in (top or {}).items()}
+            )
             for part in parts
             for token, top in zip(part["tokens"], part["top_logprobs"], strict=True)
         ]

@@ -11,7 +11,7 @@ from typing import Any
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.core import EngineCore
 
-from sglang_wavefill.engines.common.status import board, never_fatal
+from sglang_wavefill.engines.common.status import never_fatal, publisher
 from sglang_wavefill.status import EngineStatus, ReplicaStatus
 
 from .publish import read_replica
@@ -24,7 +24,7 @@ def tell_cores(parallel: Any) -> None:
     engines = range(parallel.data_parallel_size)
     if parallel.local_engines_only:
         engines = engines[parallel.data_parallel_rank :][: parallel.data_parallel_size_local]
-    status = EngineStatus(engines=[*engines], replica=ReplicaStatus(ranks=[board.status]))
+    status = EngineStatus(engines=[*engines], replica=ReplicaStatus(ranks=[publisher.status]))
     os.environ[LAUNCHER_STATUS] = status.model_dump_json()
     answer_probes()  # A forked core does not load plugins again.
 

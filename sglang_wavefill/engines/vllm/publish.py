@@ -8,7 +8,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from sglang_wavefill.engines.common.status import board, never_fatal
+from sglang_wavefill.engines.common.status import never_fatal, publisher
 from sglang_wavefill.status import RankStatus, ReplicaStatus, ServerStatus
 
 from .support import STATUS_PATH
@@ -27,7 +27,7 @@ def publish_status(ask_workers: bool) -> None:
         if ask_workers:
             replicas = await _ask_workers(request.app.state.engine_client.engine_core)
         else:
-            replicas = [ReplicaStatus(ranks=[board.status])]
+            replicas = [ReplicaStatus(ranks=[publisher.status])]
         return JSONResponse(ServerStatus(replicas=replicas).model_dump(mode="json"))
 
     def register(app: Any) -> None:

@@ -10,8 +10,8 @@ from vllm.v1.worker.gpu_worker import Worker
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.report import report_start
-from sglang_wavefill.engines.common.status import board
-from sglang_wavefill.engines.vllm.backends.installed import Seam, Takeover
+from sglang_wavefill.engines.common.status import publisher
+from sglang_wavefill.engines.vllm.backends.installed import HookedLayer, InstalledBackend
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.settings import Settings, load_settings
 
@@ -20,7 +20,7 @@ from .support import DSA_UNSERVED, TESTED_RELEASES
 
 
 class WavefillWorker(Worker):  # type: ignore[misc]
-    _seams: Sequence[Seam] = ()
+    _hooked_layers: Sequence[HookedLayer] = ()
     _later_bytes = 0
 
     def load_model(self, *args: Any, **options: Any) -> None:
@@ -29,7 +29,9 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         log_as_vllm_does()
         started, settings = time.monotonic(), load_settings()
         try:
-            decoder, served, self._seams, self._later_bytes = self._take_over(settings)
+            decoder, backend_info, self._hooked_layers, self._later_bytes = self._take_over(
+                settings
+            )
         except Unsupported as error:
             fall_back(str(error), settings)
         except (ImportError, AttributeError) as error:
@@ -37,7 +39,7 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         else:
             release, seconds = vllm.__version__, time.monotonic() - started
             tested = release in TESTED_RELEASES
-            report_start(f"vLLM {release}", decoder, served, settings, seconds, tested=tested)
+            report_start(f"vLLM {release}", decoder, backend_info, settings, seconds, tested=tested)
 
     def determine_available_memory(self, *args: Any, **options: Any) -> int:
         available: int = super().determine_available_memory(*args, **options)
@@ -47,18 +49,18 @@ class WavefillWorker(Worker):  # type: ignore[misc]
     def compile_or_warm_up_model(self, *args: Any, **options: Any) -> Any:
         """A model may decode by a path of its own, which would leave us off without a word."""
         result = super().compile_or_warm_up_model(*args, **options)
-        missed = sum(not seam.reached for seam in self._seams)
+        missed = sum(not hooked.reached for hooked in self._hooked_layers)
         if missed and self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-            layers = f"{missed} of {len(self._seams)} attention layers"
+            layers = f"{missed} of {len(self._hooked_layers)} attention layers"
             fall_back(f"vLLM's graphs decode {layers} without calling us", load_settings())
         return result
 
     def check_health(self) -> str:
         """Carries our status. A call of our own would fail on a node that lacks the flag."""
         super().check_health()
-        return board.status.model_copy(update={"rank": self.rank}).model_dump_json()
+        return publisher.status.model_copy(update={"rank": self.rank}).model_dump_json()
 
-    def _take_over(self, settings: Settings) -> Takeover:
+    def _take_over(self, settings: Settings) -> InstalledBackend:
         """Each adapter imports parts of vLLM that the other's models need not have."""
         model = self.vllm_config.model_config.hf_text_config
         if model.model_type == "deepseek_v4":

@@ -19,7 +19,7 @@ from .scheduler import (
     FIRST_PART,
     FIRST_REQUEST,
     LAST_PART,
-    MOST_PARTS,
+    MAX_PARTS,
     list_bounds,
     scratch_row,
     statistics_index,
@@ -50,7 +50,7 @@ class Grain:
 
     @property
     def levels(self) -> int:
-        return round(math.log(MOST_PARTS.value, self.radix))
+        return round(math.log(MAX_PARTS.value, self.radix))
 
 
 FINE = Grain(512, 4, 72)

@@ -23,11 +23,11 @@ from .triton_utils import launch_options, wait_for_previous_kernel
 BEGIN, END, FIRST_REQUEST, END_REQUEST, FIRST_PART, LAST_PART, ENTRIES = map(tl.constexpr, range(7))
 COLUMNS = tl.constexpr(8)
 # With more, the merge of one long request costs more than its pieces gain.
-MOST_PARTS = tl.constexpr(256)
+MAX_PARTS = tl.constexpr(256)
 
 
 @dataclass(frozen=True)
-class Cutting:
+class SchedulerConfig:
     """All that is settled about a schedule before the lengths are known."""
 
     parts: int
@@ -38,20 +38,20 @@ class Cutting:
 
 
 def table_size(batch: int) -> int:
-    return int(MOST_PARTS.value * COLUMNS.value + batch)
+    return int(MAX_PARTS.value * COLUMNS.value + batch)
 
 
 def launch_schedule(
-    indptr: Tensor, entries: int, table: Tensor, cutting: Cutting, *, compile_only: bool = False,
-    binder: Binder = bind_afresh,
+    indptr: Tensor, entries: int, table: Tensor, config: SchedulerConfig, *,
+    compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> CompiledKernel:  # fmt: skip
     """Fill the int32 `table` for the lists that `indptr` marks among so many `entries`."""
     batch = indptr.shape[0] - 1
-    if table.shape[0] < table_size(batch) or cutting.parts > MOST_PARTS.value:
-        raise ValueError(f"the table is too small for {cutting.parts} parts of {batch} requests")
+    if table.shape[0] < table_size(batch) or config.parts > MAX_PARTS.value:
+        raise ValueError(f"the table is too small for {config.parts} parts of {batch} requests")
     return binder(_bind, compile_only)(
         indptr, table, batch, batch.bit_length(), entries,
-        cutting.parts, cutting.least_keys, cutting.change_keys,
+        config.parts, config.least_keys, config.change_keys,
     )  # fmt: skip
 
 
@@ -73,18 +73,18 @@ def cut_into_parts(
     The gap charges a part for each change of request. It also draws to a request's end any cut
     that falls near it. Equal lengths need neither, and get no gaps.
     """
-    origins, lanes = table + MOST_PARTS * COLUMNS, tl.arange(0, MOST_PARTS)
+    origins, lanes = table + MAX_PARTS * COLUMNS, tl.arange(0, MAX_PARTS)
     wait_for_previous_kernel()
 
     keys, live_requests, longest = 0, 0, 0
-    for first in range(0, batch, MOST_PARTS):
+    for first in range(0, batch, MAX_PARTS):
         _, length = _list_of(indptr, first + lanes, batch, entries)
         keys, longest = keys + tl.sum(length, 0), tl.maximum(longest, tl.max(length, 0))
         live_requests += tl.sum((length > 0).to(tl.int32), 0)
     gap = tl.where(tl.cast(longest, tl.int64) * live_requests == keys, 0, change_keys)
 
     total = 0
-    for first in range(0, batch, MOST_PARTS):
+    for first in range(0, batch, MAX_PARTS):
         _, length = _list_of(indptr, first + lanes, batch, entries)
         span = tl.where(length > 0, length + gap, 0)
         origin = total + tl.cumsum(span, 0) - span + gap // 2

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import one_line, warn_once
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 
 from .triton_utils import INTERPRETED
 
@@ -53,13 +53,13 @@ def warn_of_plain_kernel(reason: str) -> None:
     warn_once(f"using the slower plain kernel, because {reason}")
 
 
-def tuned_or_plain(check: Callable[[bool], Checked], pins: Pins) -> tuple[bool, Checked]:
+def tuned_or_plain(check: Callable[[bool], Checked], overrides: Overrides) -> tuple[bool, Checked]:
     """Whether the tuned kernel is to serve, and what `check` gave for the one that is."""
     try:
         return not INTERPRETED, check(not INTERPRETED)
     except DoesNotRun as failure:
         # The plain kernel is slower than stock, so it serves only those who insist.
-        if INTERPRETED or not pins.force_ours:
+        if INTERPRETED or not overrides.force_ours:
             raise
         warn_of_plain_kernel(str(failure))
         return False, check(False)

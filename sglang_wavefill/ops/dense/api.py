@@ -17,7 +17,7 @@ from sglang_wavefill.ops.common.selftest import tuned_or_plain, warn_of_plain_ke
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.common.validate import expect_gpu, expect_nsplit, expect_out
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 
 from .launch import (
     KERNEL_NAMES,
@@ -27,11 +27,11 @@ from .launch import (
     launch_of,
     suits_tuned_kernel,
 )
-from .params import DenseCall, Kind, gqa_call, kind_of, layer_of, mla_call
+from .params import DenseParams, KernelKey, gqa_call, kernel_key, layer_of, mla_call
 from .plan import DensePlan, plan_dense, scratch_bound
 from .reference import random_call
 from .selftest import check_kind
-from .spec import DenseLayer
+from .spec import DenseSpec
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,16 @@ class DenseDecoder:
     Raises `Unsupported` if the kernels fail the start-up check.
     """
 
-    def __init__(self, gpu: Gpu, device: torch.device, kinds: Collection[Kind], pins: Pins) -> None:
-        self.gpu, self.pins = gpu, pins
+    def __init__(
+        self, gpu: Gpu, device: torch.device, kinds: Collection[KernelKey], overrides: Overrides
+    ) -> None:
+        self.gpu, self.overrides = gpu, overrides
         self.layers = list(dict.fromkeys(kind.layer for kind in kinds))
-        self._check = partial(check_kind, gpu=gpu, pins=pins, device=device)
+        self._check = partial(check_kind, gpu=gpu, overrides=overrides, device=device)
         self.tuned, self._errors = tuned_or_plain(
-            lambda tuned: {kind: self._check(kind, tuned=tuned) for kind in kinds}, pins
+            lambda tuned: {kind: self._check(kind, tuned=tuned) for kind in kinds}, overrides
         )
-        size = max(scratch_bound(layer, pins) for layer in self.layers)
+        size = max(scratch_bound(layer, overrides) for layer in self.layers)
         self.scratch = torch.empty(size, dtype=torch.uint8, device=device)
         # By window, because full and window layers alternate.
         self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
@@ -66,15 +68,15 @@ class DenseDecoder:
     def checked_error(self) -> float:
         return max(self._errors.values())
 
-    def plan(self, layer: DenseLayer, batch: int) -> DensePlan:
-        return plan_dense(self.gpu, layer, batch, self.pins)
+    def plan(self, layer: DenseSpec, batch: int) -> DensePlan:
+        return plan_dense(self.gpu, layer, batch, self.overrides)
 
     def schedule(self, plan: DensePlan, indptr: Tensor, entries: int, table: Tensor) -> Schedule:
         binder = self._schedule_binder.expect((indptr.dtype, table.data_ptr() % 16))
         launch_schedule(indptr, entries, table, cutting_of(plan), binder=binder)
         return Schedule(plan, launch_of(plan, self.tuned), table)
 
-    def decode(self, schedule: Schedule, call: DenseCall, out: Tensor | None = None) -> Tensor:
+    def decode(self, schedule: Schedule, call: DenseParams, out: Tensor | None = None) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
         plan = schedule.plan
         if call.window != plan.layer.masked_window:
@@ -88,8 +90,8 @@ class DenseDecoder:
         launch_dense(call, out, schedule.table, self.scratch, schedule.launch, binder=binder)
         return out
 
-    def _require_servable(self, plan: DensePlan, call: DenseCall, out: Tensor) -> None:
-        kind, rows = kind_of(call, plan.layer.window), plan.batch * plan.layer.tokens
+    def _require_servable(self, plan: DensePlan, call: DenseParams, out: Tensor) -> None:
+        kind, rows = kernel_key(call, plan.layer.window), plan.batch * plan.layer.tokens
         if (kind.layer, len(call.q)) != (plan.layer, rows):
             raise Unsupported(
                 f"it is {len(call.q)} rows of {kind.layer}, not {rows} of {plan.layer}"
@@ -170,16 +172,16 @@ def mla_decode(
     return _decode(call, nsplit, out)
 
 
-def _decode(call: DenseCall, nsplit: int | None, out: Tensor | None) -> Tensor:
-    q, pins = call.q, Pins(nsplit=expect_nsplit(nsplit))
+def _decode(call: DenseParams, nsplit: int | None, out: Tensor | None) -> Tensor:
+    q, overrides = call.q, Overrides(nsplit=expect_nsplit(nsplit))
     gpu = expect_gpu(q)
     if out is None:
         out = q.new_empty(call.out_shape)
     expect_out(out, call.out_shape, q)
-    if len(q) == 0 or len(call.indices) == 0 or len(call.first) == 0:
+    if len(q) == 0 or len(call.indices) == 0 or len(call.k) == 0:
         return out.zero_()
 
-    plan = plan_dense(gpu, layer_of(call), call.batch, pins)
+    plan = plan_dense(gpu, layer_of(call), call.batch, overrides)
     # From the caller's stream or graph pool, so that concurrent calls share nothing.
     table = q.new_empty(table_size(call.batch), dtype=torch.int32)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
@@ -190,18 +192,18 @@ def _decode(call: DenseCall, nsplit: int | None, out: Tensor | None) -> Tensor:
     return out
 
 
-def _can_use_tuned(gpu: Gpu, call: DenseCall, out: Tensor) -> bool:
+def _can_use_tuned(gpu: Gpu, call: DenseParams, out: Tensor) -> bool:
     if not suits_tuned_kernel(call, out):
         obstacle: str | None = "takes only rows that are aligned to 16 bytes"
     else:
-        obstacle = _compile_failure(gpu, kind_of(call))
+        obstacle = _compile_failure(gpu, kernel_key(call))
     if obstacle:
         warn_of_plain_kernel(f"the tuned one {obstacle}")
     return not obstacle
 
 
 @cache
-def _compile_failure(gpu: Gpu, kind: Kind) -> str | None:
+def _compile_failure(gpu: Gpu, kind: KernelKey) -> str | None:
     """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
     discard_damaged_entries(KERNEL_NAMES)
     call = replace(random_call(kind, [1], "cpu"), window=kind.layer.window)

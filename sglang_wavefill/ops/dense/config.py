@@ -7,20 +7,20 @@ memory. More only lengthen the queue, and with it every CTA's start and finish.
 from dataclasses import dataclass, replace
 
 from sglang_wavefill.planner.devices import SM90, Architecture
-from sglang_wavefill.planner.waves import Footprint, ceil_div
+from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 
-from .spec import DenseLayer
+from .spec import DenseSpec
 
 BLOCK_HS = (8, 16)
 WIDE_BLOCK_H = WIDE_TILE = 64
 WARPS_PER_SM = 4
-LEAST_BYTES_IN_FLIGHT = 48 << 10
+MIN_BYTES_IN_FLIGHT = 48 << 10
 # Plans assume the most, so that they do not depend on the compiler.
 REGISTERS_PER_THREAD = 255
 
 
 @dataclass(frozen=True)
-class Tiling:
+class KernelConfig:
     block_h: int
     """Query heads per CTA. Each draft token's count apart."""
     warps: int
@@ -34,14 +34,14 @@ class Tiling:
     def wide(self) -> bool:
         return self.block_h == WIDE_BLOCK_H
 
-    def footprint(self, layer: DenseLayer) -> Footprint:
+    def resource_usage(self, layer: DenseSpec) -> ResourceUsage:
         """The twin of the kernel's allocations, at their largest."""
         if self.wide:
             first, second = (max(_power_of_two(dim), 64) for dim in layer.row_dims)
             ring = self.stages * self.tile * (2 * (first + second) + 12)
             request = 2 * self.block_h * (first + second * layer.mla)
             weights = 2 * self.block_h * self.tile * (self.warps > 4) + 1_024
-            return Footprint(self.warps, REGISTERS_PER_THREAD, ring + request + weights)
+            return ResourceUsage(self.warps, REGISTERS_PER_THREAD, ring + request + weights)
         per_word = 2 if layer.fp8 else 1
         first, second = (
             max(_power_of_two(dim // per_word), 16 * self.warps, 32) for dim in layer.row_dims
@@ -51,33 +51,33 @@ class Tiling:
         scores = 4 * self.warps * self.tile * self.block_h
         result = 2 * per_word * self.block_h * (first if layer.mla else second)
         shared = ring + request + scores + result
-        return Footprint(self.warps, REGISTERS_PER_THREAD, shared)
+        return ResourceUsage(self.warps, REGISTERS_PER_THREAD, shared)
 
 
-def tiling_for(layer: DenseLayer, sm: Architecture, block_h: int | None = None) -> Tiling:
+def tiling_for(layer: DenseSpec, sm: Architecture, block_h: int | None = None) -> KernelConfig:
     """
     >>> from sglang_wavefill.planner.devices import SM90
-    >>> tiling_for(DenseLayer(32, 8, 128, 128), SM90)
-    Tiling(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2)
+    >>> tiling_for(DenseSpec(32, 8, 128, 128), SM90)
+    KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2)
     """
     wanted = block_h or _power_of_two(max(layer.queries, BLOCK_HS[0]))
     block_h = min(wanted, BLOCK_HS[-1])
     if wanted > block_h and layer.tokens > 1 and sm == SM90 and not layer.fp8:
         two_warpgroups = layer.mla or layer.v_dim > 128
-        tiling = Tiling(WIDE_BLOCK_H, 8 if two_warpgroups else 4, WIDE_TILE, 2, ctas_per_sm=2)
+        tiling = KernelConfig(WIDE_BLOCK_H, 8 if two_warpgroups else 4, WIDE_TILE, 2, ctas_per_sm=2)
     elif not layer.mla:
         widest = max(layer.row_dims)
         # One KV head has too few CTAs, at one for each part, to fill the SMs with single warps.
         warps = 1 if widest <= 64 and layer.kv_heads > 1 else 2
         tile = 32 if widest <= 128 else 16
         ctas_per_sm = WARPS_PER_SM // warps
-        stages = ceil_div(LEAST_BYTES_IN_FLIGHT, ctas_per_sm * tile * layer.key_bytes)
-        tiling = Tiling(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)
+        stages = ceil_div(MIN_BYTES_IN_FLIGHT, ctas_per_sm * tile * layer.key_bytes)
+        tiling = KernelConfig(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)
     elif layer.fp8 or layer.queries > block_h:  # Arithmetic binds these, so two CTAs take turns.
-        tiling = Tiling(block_h, 4, 32 if layer.fp8 else 16, stages=2, ctas_per_sm=2)
+        tiling = KernelConfig(block_h, 4, 32 if layer.fp8 else 16, stages=2, ctas_per_sm=2)
     else:
-        tiling = Tiling(block_h, 4, 16, stages=4, ctas_per_sm=1)
-    while not (resident := tiling.footprint(layer).ctas_per_sm(sm)):
+        tiling = KernelConfig(block_h, 4, 16, stages=4, ctas_per_sm=1)
+    while not (resident := tiling.resource_usage(layer).ctas_per_sm(sm)):
         tiling = replace(tiling, stages=tiling.stages - 1)
     return replace(tiling, ctas_per_sm=min(tiling.ctas_per_sm, resident))
 

@@ -9,11 +9,11 @@ from triton.compiler import CompiledKernel
 from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
 from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM, merge_launcher
 from sglang_wavefill.ops.common.partials import partials_in
-from sglang_wavefill.ops.common.scheduler import Cutting
+from sglang_wavefill.ops.common.scheduler import SchedulerConfig
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED, launch_options, strided
 from sglang_wavefill.ops.dense.kernels.portable import dense_plain
 
-from .params import DenseCall
+from .params import DenseParams
 from .plan import CHANGE_KEYS, DensePlan
 
 KERNEL_NAMES = ("dense_tuned", "dense_wide", "dense_plain")
@@ -38,18 +38,18 @@ class DenseLaunch:
         return f"the {kernel} kernel at BLOCK_H={self.block_h} on {self.parts} parts"
 
 
-def suits_tuned_kernel(call: DenseCall, out: Tensor) -> bool:
+def suits_tuned_kernel(call: DenseParams, out: Tensor) -> bool:
     """It moves 16 bytes at a time."""
     return all(
         (tensor.data_ptr() | (tensor.stride(0) | tensor.stride(1)) * tensor.element_size()) % 16
         == 0
-        for tensor in (call.q, call.q_rope, call.first, call.second, out)
+        for tensor in (call.q, call.q_rope, call.k, call.v_or_rope, out)
         if tensor is not None
     )
 
 
 def launch_dense(
-    call: DenseCall, out: Tensor, table: Tensor, scratch: Tensor, launch: DenseLaunch, *,
+    call: DenseParams, out: Tensor, table: Tensor, scratch: Tensor, launch: DenseLaunch, *,
     compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> tuple[CompiledKernel, CompiledKernel]:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated.
@@ -58,10 +58,10 @@ def launch_dense(
     """
     attend, merge, partials, slots, batch = binder(_bind, call, out, scratch, launch, compile_only)
     # An MLA without RoPE columns reads none, but needs something to point at.
-    q_rope, second = (call.q_rope, call.second) if call.second.shape[2] else (call.q, call.first)
+    q_rope, second = (call.q_rope, call.v_or_rope) if call.v_or_rope.shape[2] else (call.q, call.k)
     results = call.sinks, strided(out), partials
     kernel = attend(
-        strided(call.q), strided(q_rope), strided(call.first), strided(second), slots,
+        strided(call.q), strided(q_rope), strided(call.k), strided(second), slots,
         call.indptr, call.indices, table, *results,
         float(call.scale), call.cap, float(call.v_scale), call.live_scales, call.window or None,
     )  # fmt: skip
@@ -69,9 +69,9 @@ def launch_dense(
 
 
 def _bind(
-    call: DenseCall, out: Tensor, scratch: Tensor, launch: DenseLaunch, compile_only: bool
+    call: DenseParams, out: Tensor, scratch: Tensor, launch: DenseLaunch, compile_only: bool
 ) -> tuple[Launcher, Launcher, tuple[Tensor, Tensor], int, int]:
-    heads, (slots, kv_heads, dim) = call.q.shape[1], call.first.shape
+    heads, (slots, kv_heads, dim) = call.q.shape[1], call.k.shape
     if launch.tuned:
         from sglang_wavefill.ops.dense.kernels.mma import (
             dense_tuned,  # Late: Gluon's API moves, and plain must not care.
@@ -84,19 +84,19 @@ def _bind(
         kernel, block_h, tiling = dense_plain, 16, {"TILE": PLAIN_TILE, "num_warps": 4}
     attend = Launcher(
         kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=call.tokens,
-        DIM=dim, SECOND_DIM=call.second.shape[2], BLOCK_H=block_h,
+        DIM=dim, SECOND_DIM=call.v_or_rope.shape[2], BLOCK_H=block_h,
         grid=(kv_heads * math.ceil(heads // kv_heads * call.tokens / block_h), launch.parts),
         num_stages=1, **tiling, **launch_options(compile_only),
     )  # fmt: skip
-    fp8_mla = call.q_rope is not None and call.first.element_size() == 1
+    fp8_mla = call.q_rope is not None and call.k.element_size() == 1
     grain = COARSE if launch.wide else MEDIUM if fp8_mla and heads >= 16 else FINE
     merge = merge_launcher(out, launch.parts, call.tokens, grain, compile_only=compile_only)
     partials = partials_in(scratch, 2 * launch.parts * call.tokens, out)
     return attend, merge, partials, slots, call.batch
 
 
-def cutting_of(plan: DensePlan) -> Cutting:
-    return Cutting(plan.parts, plan.least_keys, CHANGE_KEYS)
+def cutting_of(plan: DensePlan) -> SchedulerConfig:
+    return SchedulerConfig(plan.parts, plan.least_keys, CHANGE_KEYS)
 
 
 def launch_of(plan: DensePlan, tuned: bool) -> DenseLaunch:

@@ -9,11 +9,11 @@ from sglang_wavefill.ops.common.dispatch import layout_of
 from sglang_wavefill.ops.common.validate import FLOATS, MAX_SLOTS, expect_number, expect_tensor
 from sglang_wavefill.planner.plan import MAX_TOKENS
 
-from .spec import MAX_ENTRIES, DenseLayer
+from .spec import MAX_ENTRIES, DenseSpec
 
 
 @dataclass(frozen=True)
-class DenseCall:
+class DenseParams:
     """Request `r` attends to the slots `indices[indptr[r] : indptr[r + 1]]`.
 
     It has `tokens` rows of `q`, whose own keys end its list. Each sees the list up to its own.
@@ -21,10 +21,10 @@ class DenseCall:
 
     q: Tensor
     q_rope: Tensor | None
-    """MLA's alone. It meets `second`, and `first` is then the values as well."""
-    first: Tensor
+    """MLA's alone. It meets `v_or_rope`, and `k` is then the values as well."""
+    k: Tensor
     """K, or MLA's latent columns: `[slots, kv heads, dim]`."""
-    second: Tensor
+    v_or_rope: Tensor
     """V, or MLA's RoPE columns."""
     indptr: Tensor
     indices: Tensor
@@ -45,7 +45,7 @@ class DenseCall:
 
     @property
     def values(self) -> Tensor:
-        return self.second if self.q_rope is None else self.first
+        return self.v_or_rope if self.q_rope is None else self.k
 
     @property
     def out_shape(self) -> tuple[int, int, int]:
@@ -57,11 +57,11 @@ class DenseCall:
 
         It leaves out the length of `indices`, which outside graphs grows at every step.
         """
-        tensors = self.q, self.q_rope, self.first, self.second, self.indptr
+        tensors = self.q, self.q_rope, self.k, self.v_or_rope, self.indptr
         layouts = layout_of(*tensors, self.sinks, *self.live_scales or ())
         return layouts, self.indices.dtype, self.cap, self.tokens, self.window
 
-    def requests(self, start: int, stop: int) -> "DenseCall":
+    def requests(self, start: int, stop: int) -> "DenseParams":
         rows = slice(start * self.tokens, stop * self.tokens)
         q_rope = None if self.q_rope is None else self.q_rope[rows]
         return replace(self, q=self.q[rows], q_rope=q_rope, indptr=self.indptr[start : stop + 1])
@@ -71,8 +71,8 @@ def latent_and_rope(rows: Tensor, v_dim: int) -> tuple[Tensor, Tensor]:
     return rows[..., :v_dim], rows[..., v_dim:]
 
 
-# Turns arguments into a `DenseCall`, refusing by name any that the kernels would misread. Reads no
-# device memory.
+# Turns arguments into a `DenseParams`, refusing by name any that the kernels would misread.
+# Reads no device memory.
 
 HALVES = (torch.bfloat16, torch.float16)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -86,7 +86,7 @@ def gqa_call(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
     sm_scale: float, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float,
     tokens: int = 1, window: int = 0,
-) -> DenseCall:  # fmt: skip
+) -> DenseParams:  # fmt: skip
     _expect_queries_and_keys(q, "k_cache", k_cache, "kv heads")
     expect_tensor("v_cache", v_cache, (k_cache.dtype,), (*k_cache.shape[:2], "dim"), q.device)
     _expect_lists(kv_indptr, kv_indices, q, tokens)
@@ -100,7 +100,7 @@ def gqa_call(
         raise ValueError(f"logit_cap must be from 0, for none, to {MAX_LOGIT_CAP}, not {cap}")
     scale = expect_number("sm_scale", sm_scale) * expect_number("k_scale", k_scale)
     v_scale = expect_number("v_scale", v_scale)
-    call = DenseCall(
+    call = DenseParams(
         q, None, k_cache, v_cache, kv_indptr, kv_indices, scale, v_scale, cap or None, sinks,
         tokens=tokens, window=window,
     )  # fmt: skip
@@ -110,7 +110,7 @@ def gqa_call(
 def mla_call(
     q: Tensor, kv_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
     sm_scale: float, v_dim: int, kv_scale: float, tokens: int = 1,
-) -> DenseCall:  # fmt: skip
+) -> DenseParams:  # fmt: skip
     _expect_queries_and_keys(q, "kv_cache", kv_cache, 1)
     _expect_lists(kv_indptr, kv_indices, q, tokens)
     if not isinstance(v_dim, int) or not 1 <= v_dim <= q.shape[2]:
@@ -118,16 +118,16 @@ def mla_call(
     kv_scale = expect_number("kv_scale", kv_scale)
     scale = expect_number("sm_scale", sm_scale) * kv_scale
     columns = (*latent_and_rope(q, v_dim), *latent_and_rope(kv_cache, v_dim))
-    call = DenseCall(*columns, kv_indptr, kv_indices, scale, kv_scale, tokens=tokens)
+    call = DenseParams(*columns, kv_indptr, kv_indices, scale, kv_scale, tokens=tokens)
     return _if_served(call, "q and kv_cache")
 
 
-def layer_of(call: DenseCall, window: int = 0) -> DenseLayer:
+def layer_of(call: DenseParams, window: int = 0) -> DenseSpec:
     mla = call.q_rope is not None
-    dim = call.first.shape[2] + mla * call.second.shape[2]
+    dim = call.k.shape[2] + mla * call.v_or_rope.shape[2]
     _, heads, v_dim = call.out_shape
-    kv_heads, fp8 = call.first.shape[1], call.first.dtype in FP8S
-    return DenseLayer(heads, kv_heads, dim, v_dim, mla, fp8, call.window or window, call.tokens)
+    kv_heads, fp8 = call.k.shape[1], call.k.dtype in FP8S
+    return DenseSpec(heads, kv_heads, dim, v_dim, mla, fp8, call.window or window, call.tokens)
 
 
 def _expect_queries_and_keys(q: Tensor, name: str, cache: Tensor, kv_heads: int | str) -> None:
@@ -150,7 +150,7 @@ def _expect_lists(kv_indptr: Tensor, kv_indices: Tensor, q: Tensor, tokens: int)
         raise ValueError(f"kv_indices has more than {MAX_ENTRIES} entries")
 
 
-def _if_served(call: DenseCall, names: str) -> DenseCall:
+def _if_served(call: DenseParams, names: str) -> DenseParams:
     try:
         layer_of(call)
     except ValueError as error:
@@ -159,8 +159,8 @@ def _if_served(call: DenseCall, names: str) -> DenseCall:
 
 
 @dataclass(frozen=True)
-class Kind:
-    layer: DenseLayer
+class KernelKey:
+    layer: DenseSpec
     dtype: torch.dtype
     cache_dtype: torch.dtype
     capped: bool = False
@@ -168,11 +168,11 @@ class Kind:
     live_scales: bool = False
 
 
-def kind_of(call: DenseCall, window: int = 0) -> Kind:
-    return Kind(
+def kernel_key(call: DenseParams, window: int = 0) -> KernelKey:
+    return KernelKey(
         layer_of(call, window),
         dtype=call.q.dtype,
-        cache_dtype=call.first.dtype,
+        cache_dtype=call.k.dtype,
         capped=call.cap is not None,
         sinks_dtype=None if call.sinks is None else call.sinks.dtype,
         live_scales=call.live_scales is not None,

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import NO_PINS, Pins
+from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
     FORCED,
     HOW_TO_FORCE,
-    MOST_PARTS,
+    MAX_PARTS,
     SCRATCH_BYTES,
     STATISTICS_BYTES,
     TYPICAL_CONTEXT,
@@ -19,15 +19,15 @@ from sglang_wavefill.planner.plan import (
 )
 from sglang_wavefill.planner.waves import ceil_div, waves
 
-from .config import Tiling, tiling_for
-from .spec import DenseLayer
+from .config import KernelConfig, tiling_for
+from .spec import DenseSpec
 
 PINNED_SCRATCH_BYTES = 2 * SCRATCH_BYTES
 # A part with fewer keys costs more in the merge than it saves.
-LEAST_KEYS, LEAST_WIDE_KEYS = 32, 128
+MIN_KEYS, MIN_WIDE_KEYS = 32, 128
 CHANGE_KEYS = 48
 # MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
-MOST_MLA_PIECES = 64
+MAX_MLA_PIECES = 64
 # The wide kernel's are larger still: one request takes half as long again on 256 parts as on 128.
 FEW_WIDE_PARTS, WIDE_PIECES = 128, 8
 FULL_ENOUGH = 0.9
@@ -41,9 +41,9 @@ PARTIAL_WEIGHT = 2
 
 @dataclass(frozen=True)
 class DensePlan:
-    layer: DenseLayer
+    layer: DenseSpec
     batch: int
-    tiling: Tiling
+    tiling: KernelConfig
     parts: int
     """The batch's keys are cut into this many equal runs, each with a CTA for every head tile."""
     least_keys: int
@@ -92,23 +92,29 @@ class DensePlan:
 
 
 @lru_cache(maxsize=8_192)
-def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) -> DensePlan:
+def plan_dense(
+    gpu: Gpu, layer: DenseSpec, batch: int, overrides: Overrides = NO_OVERRIDES
+) -> DensePlan:
     """Never reads lengths, which are all 1 while a graph is captured.
 
     >>> from sglang_wavefill.planner.devices import GPUS
-    >>> plan_dense(GPUS["h100"], DenseLayer(32, 8, 128, 128), batch=48).summary()
+    >>> plan_dense(GPUS["h100"], DenseSpec(32, 8, 128, 128), batch=48).summary()
     '32/8x128 TARGET_CTAS=384 NSPLIT=1 BLOCK_H=8 waves=1 (97% full)'
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
-    tiling = tiling_for(layer, gpu.architecture, pins.block_h)
-    head_tiles, most = _head_tiles(layer, tiling), most_parts(layer, pins)
-    resident = pins.ctas_per_sm or tiling.footprint(layer).ctas_per_sm(gpu.architecture)
-    pinned = batch * pins.nsplit if pins.nsplit else ceil_div(pins.target_ctas or 0, head_tiles)
+    tiling = tiling_for(layer, gpu.architecture, overrides.block_h)
+    head_tiles, most = _head_tiles(layer, tiling), most_parts(layer, overrides)
+    resident = overrides.ctas_per_sm or tiling.resource_usage(layer).ctas_per_sm(gpu.architecture)
+    pinned = (
+        batch * overrides.nsplit
+        if overrides.nsplit
+        else ceil_div(overrides.target_ctas or 0, head_tiles)
+    )
     if layer.window and not pinned:
-        most = min(most, batch * ceil_div(layer.window, LEAST_KEYS))
+        most = min(most, batch * ceil_div(layer.window, MIN_KEYS))
     if layer.mla and not pinned:
-        most = min(most, max(gpu.sms, batch * MOST_MLA_PIECES))
+        most = min(most, max(gpu.sms, batch * MAX_MLA_PIECES))
     if tiling.wide and not pinned:
         most = min(most, max(FEW_WIDE_PARTS, batch * WIDE_PIECES))
     parts = min(pinned, most) or _full_wave(gpu.sms, layer, batch, tiling, resident, most)
@@ -118,22 +124,22 @@ def plan_dense(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins = NO_PINS) ->
         batch=batch,
         tiling=tiling,
         parts=parts,
-        least_keys=1 if pins.nsplit else LEAST_WIDE_KEYS if tiling.wide else LEAST_KEYS,
-        target_ctas=pins.target_or(ctas),
-        pin_capped=parts < pinned or tiling.block_h < (pins.block_h or 0),
+        least_keys=1 if overrides.nsplit else MIN_WIDE_KEYS if tiling.wide else MIN_KEYS,
+        target_ctas=overrides.target_or(ctas),
+        pin_capped=parts < pinned or tiling.block_h < (overrides.block_h or 0),
         sms=gpu.sms,
-        ctas_per_sm=pins.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
+        ctas_per_sm=overrides.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
     )
 
 
-def most_parts(layer: DenseLayer, pins: Pins) -> int:
-    limit = PINNED_SCRATCH_BYTES if pins.nsplit or pins.target_ctas else SCRATCH_BYTES
-    return min(MOST_PARTS, limit // _part_bytes(layer))
+def most_parts(layer: DenseSpec, overrides: Overrides) -> int:
+    limit = PINNED_SCRATCH_BYTES if overrides.nsplit or overrides.target_ctas else SCRATCH_BYTES
+    return min(MAX_PARTS, limit // _part_bytes(layer))
 
 
-def scratch_bound(layer: DenseLayer, pins: Pins) -> int:
+def scratch_bound(layer: DenseSpec, overrides: Overrides) -> int:
     """For any batch and any lengths."""
-    return most_parts(layer, pins) * _part_bytes(layer)
+    return most_parts(layer, overrides) * _part_bytes(layer)
 
 
 def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
@@ -144,19 +150,19 @@ def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
     partial_bytes = 0 if plan.batch % working == 0 else working * _part_bytes(layer) // 2
     bytes_per_us = gpu.gigabytes_per_second * 1e3 * ACHIEVED_BANDWIDTH
     memory_us = keys * layer.kv_heads * layer.key_bytes / bytes_per_us
-    crowding = plan.ctas_per_sm if layer.mla else 1  # MLA's warps fill an SM's arithmetic units.
-    waves_us = plan.waves * crowding * keys / working * KEY_US
+    contention = plan.ctas_per_sm if layer.mla else 1  # MLA's warps fill an SM's arithmetic units.
+    waves_us = plan.waves * contention * keys / working * KEY_US
     return START_US + max(memory_us, waves_us) + PARTIAL_WEIGHT * partial_bytes / bytes_per_us
 
 
-def cost_of_pins(gpu: Gpu, layer: DenseLayer, batch: int, pins: Pins) -> float:
+def cost_of_overrides(gpu: Gpu, layer: DenseSpec, batch: int, overrides: Overrides) -> float:
     """The predicted time with the pins, over the time with the planner's own choice."""
-    unpinned = plan_dense(gpu, layer, batch, Pins(ctas_per_sm=pins.ctas_per_sm))
-    return predicted_us(gpu, plan_dense(gpu, layer, batch, pins)) / predicted_us(gpu, unpinned)
+    unpinned = plan_dense(gpu, layer, batch, Overrides(ctas_per_sm=overrides.ctas_per_sm))
+    return predicted_us(gpu, plan_dense(gpu, layer, batch, overrides)) / predicted_us(gpu, unpinned)
 
 
 def _full_wave(
-    sms: int, layer: DenseLayer, batch: int, tiling: Tiling, resident: int, most: int
+    sms: int, layer: DenseSpec, batch: int, tiling: KernelConfig, resident: int, most: int
 ) -> int:
     """The parts of the smallest full wave that even lengths divide. Failing that, of the smallest.
 
@@ -164,7 +170,7 @@ def _full_wave(
     nothing is merged.
     """
     head_tiles = _head_tiles(layer, tiling)
-    fillable = max(int(MOST_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
+    fillable = max(int(MAX_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
     fewest = min(tiling.ctas_per_sm, resident, fillable)
     crowds = range(fewest, fewest + 1 if layer.mla else min(2 * fewest, resident) + 1)
     rooms = {crowd * sms: max(min(crowd * sms // head_tiles, most), 1) for crowd in crowds}
@@ -176,18 +182,18 @@ def _full_wave(
     return rooms[fewest * sms]
 
 
-def _head_tiles(layer: DenseLayer, tiling: Tiling) -> int:
+def _head_tiles(layer: DenseSpec, tiling: KernelConfig) -> int:
     return layer.kv_heads * ceil_div(layer.queries, tiling.block_h)
 
 
-def _part_bytes(layer: DenseLayer) -> int:
+def _part_bytes(layer: DenseSpec) -> int:
     """Two pieces, each a 16-bit row and its statistics for every head."""
     return 2 * layer.tokens * layer.heads * (2 * layer.v_dim + STATISTICS_BYTES)
 
 
 def choose_dense_route(
     gpu: Gpu,
-    layers: Iterable[DenseLayer],
+    layers: Iterable[DenseSpec],
     force_ours: bool = False,
     default_is_triton: bool = False,
 ) -> Route:
@@ -211,7 +217,7 @@ def choose_dense_route(
 
 
 def require_dense_route(
-    gpu: Gpu, layers: Iterable[DenseLayer], force_ours: bool, default_is_triton: bool
+    gpu: Gpu, layers: Iterable[DenseSpec], force_ours: bool, default_is_triton: bool
 ) -> Route:
     route = choose_dense_route(gpu, layers, force_ours, default_is_triton)
     if not route.ours:

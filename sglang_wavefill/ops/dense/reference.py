@@ -11,21 +11,21 @@ from torch import Tensor
 from sglang_wavefill.ops.common.selftest import POISON
 from sglang_wavefill.planner.waves import ceil_div
 
-from .params import DenseCall, Kind, latent_and_rope
+from .params import DenseParams, KernelKey, latent_and_rope
 
 
-def dense_decode_reference(call: DenseCall) -> Tensor:
+def dense_decode_reference(call: DenseParams) -> Tensor:
     out = call.q.new_zeros(call.out_shape, dtype=torch.float64)
     k_live, v_live = map(float, call.live_scales or (1, 1))
     scale, v_scale = call.scale * k_live, call.v_scale * v_live
     for row, slots in enumerate(_seen_by_each_token(call)):
-        slots = slots[(slots >= 0) & (slots < len(call.first))]
+        slots = slots[(slots >= 0) & (slots < len(call.k))]
         if len(slots) == 0:
             continue
-        q, keys = call.q[row].double(), _rows(call.first, slots)
+        q, keys = call.q[row].double(), _rows(call.k, slots)
         if call.q_rope is not None:
             q = torch.cat([q, call.q_rope[row].double()], -1)
-            keys = torch.cat([keys, _rows(call.second, slots)], -1)
+            keys = torch.cat([keys, _rows(call.v_or_rope, slots)], -1)
         logits = torch.einsum("hgd,thd->hgt", q.unflatten(0, (keys.shape[1], -1)), keys) * scale
         if call.cap is not None:
             logits = call.cap * torch.tanh(logits / call.cap)
@@ -37,7 +37,7 @@ def dense_decode_reference(call: DenseCall) -> Tensor:
     return out
 
 
-def _seen_by_each_token(call: DenseCall) -> Iterator[Tensor]:
+def _seen_by_each_token(call: DenseParams) -> Iterator[Tensor]:
     for start, stop in itertools.pairwise(call.indptr.tolist()):
         listed = call.indices[start:stop].long()
         for later_tokens in reversed(range(call.tokens)):
@@ -55,9 +55,9 @@ LOGIT_CAP = 2.0
 
 
 def random_call(
-    kind: Kind, lengths: Sequence[int], device: torch.device | str,
+    kind: KernelKey, lengths: Sequence[int], device: torch.device | str,
     page_size: int = 1, unused: int = POISON,
-) -> DenseCall:  # fmt: skip
+) -> DenseParams:  # fmt: skip
     """Requests on shuffled pages. Other slots, page 0's too, are filled with the byte `unused`.
 
     Draws from a private generator, so that an engine's own random stream does not move.
@@ -86,9 +86,9 @@ def random_call(
     lists, scale = (indptr, slots[used].int()), layer.dim**-0.5
     if layer.mla:
         columns = *latent_and_rope(q, layer.v_dim), *latent_and_rope(cache(layer.dim), layer.v_dim)
-        call = DenseCall(*columns, *lists, scale)
+        call = DenseParams(*columns, *lists, scale)
     else:
-        call = DenseCall(q, None, cache(layer.dim), cache(layer.v_dim), *lists, scale)
+        call = DenseParams(q, None, cache(layer.dim), cache(layer.v_dim), *lists, scale)
     sinks = normal(layer.heads, dtype=kind.sinks_dtype) + 2 if kind.sinks_dtype else None
     if kind.live_scales:
         k_scale, v_scale = (torch.tensor(x, dtype=torch.float32, device=device) for x in (0.7, 1.3))
@@ -102,15 +102,15 @@ def joined(latent: Tensor, rope: Tensor) -> Tensor:
     return latent.as_strided((*latent.shape[:2], latent.shape[2] + rope.shape[2]), latent.stride())
 
 
-def with_caches(call: DenseCall, copy: Callable[[Tensor], Tensor]) -> DenseCall:
+def with_caches(call: DenseParams, copy: Callable[[Tensor], Tensor]) -> DenseParams:
     """The same call on copies of its caches. MLA's two views stay views of one."""
     if call.q_rope is None:
-        return replace(call, first=copy(call.first), second=copy(call.second))
-    first, second = latent_and_rope(copy(joined(call.first, call.second)), call.first.shape[2])
-    return replace(call, first=first, second=second)
+        return replace(call, k=copy(call.k), v_or_rope=copy(call.v_or_rope))
+    k, v_or_rope = latent_and_rope(copy(joined(call.k, call.v_or_rope)), call.k.shape[2])
+    return replace(call, k=k, v_or_rope=v_or_rope)
 
 
-def moved(call: DenseCall, device: torch.device) -> DenseCall:
+def moved(call: DenseParams, device: torch.device) -> DenseParams:
     small = ("q", "q_rope", "indptr", "indices", "sinks")
     copies = {name: t.to(device) for name in small if (t := getattr(call, name)) is not None}
     if call.live_scales:

@@ -13,10 +13,10 @@ from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
 from sglang_wavefill.ops.common.selftest import POISON, require_match, running
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 
 from .launch import KERNEL_NAMES, cutting_of, launch_dense, launch_of
-from .params import DenseCall, Kind
+from .params import DenseParams, KernelKey
 from .plan import DensePlan, most_parts, plan_dense
 from .reference import dense_decode_reference, moved, random_call
 
@@ -28,7 +28,9 @@ _PARTS = (1, 4) if INTERPRETED else _GPU_PARTS
 PACKING = "the kernel that packs index lists"
 
 
-def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned: bool) -> float:
+def check_kind(
+    kind: KernelKey, gpu: Gpu, overrides: Overrides, device: torch.device, *, tuned: bool
+) -> float:
     """Returns the worst error seen. This compiles every binary that serving the kind launches."""
     discard_damaged_entries(KERNEL_NAMES)
     # Built and solved on the CPU, so that the card under test does not mark its own work.
@@ -37,9 +39,9 @@ def check_kind(kind: Kind, gpu: Gpu, pins: Pins, device: torch.device, *, tuned:
     call.indices[call.indptr[4]] = -1
     reference, call = dense_decode_reference(call), moved(call, device)
 
-    plan, worst = plan_dense(gpu, kind.layer, len(_LENGTHS), pins), 0.0
+    plan, worst = plan_dense(gpu, kind.layer, len(_LENGTHS), overrides), 0.0
     for parts in _PARTS:
-        cut = replace(plan, parts=min(parts, most_parts(kind.layer, pins)), least_keys=1)
+        cut = replace(plan, parts=min(parts, most_parts(kind.layer, overrides)), least_keys=1)
         name = f"{launch_of(cut, tuned)} for {kind.layer}"
         with running(name):
             result = run_poisoned(call, cut, tuned)
@@ -81,7 +83,7 @@ def check_page_packing(device: torch.device) -> None:
         raise Unsupported(f"{PACKING} failed the start-up check")
 
 
-def run_poisoned(call: DenseCall, plan: DensePlan, tuned: bool) -> Tensor:
+def run_poisoned(call: DenseParams, plan: DensePlan, tuned: bool) -> Tensor:
     """One exact launch, with NaN wherever a kernel could read what it has not written."""
     out = call.q.new_full(call.out_shape, math.nan)
     table = call.q.new_full((table_size(call.batch),), -1, dtype=torch.int32)

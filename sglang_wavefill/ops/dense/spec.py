@@ -12,7 +12,7 @@ MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64
 
 
 @dataclass(frozen=True)
-class DenseLayer:
+class DenseSpec:
     """Raises `ValueError` for a shape that the kernels do not take."""
 
     heads: int
@@ -80,7 +80,7 @@ class DenseLayer:
     @property
     def shape(self) -> str:
         """
-        >>> DenseLayer(32, 8, 192, 128, fp8=True).shape, DenseLayer(16, 1, 576, 512, True).shape
+        >>> DenseSpec(32, 8, 192, 128, fp8=True).shape, DenseSpec(16, 1, 576, 512, True).shape
         ('32/8x192-128 FP8', 'MLA 16')
         """
         dims = self.dim if self.dim == self.v_dim else f"{self.dim}-{self.v_dim}"
@@ -94,6 +94,6 @@ class DenseLayer:
         return self.shape + (f" window {self.window}" if self.window else "")
 
 
-def index_list_bytes(layers: Iterable[DenseLayer], requests: int, context: int) -> int:
+def index_list_bytes(layers: Iterable[DenseSpec], requests: int, context: int) -> int:
     """What a server keeps for its graphs: an int32 slot for each key of each kind of layer."""
     return sum(4 * requests * layer.keys_at(context) for layer in layers)

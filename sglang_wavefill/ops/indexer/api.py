@@ -12,16 +12,16 @@ from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
 from sglang_wavefill.ops.common.validate import expect_gpu, expect_tensor
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import MAX_TOKENS, TunedLookup
 from sglang_wavefill.planner.waves import ceil_div
 
 from .config import KEY_BLOCKS, WARP_COUNTS
 from .launch import KERNEL_NAMES, launch_indexer, launch_of
-from .params import DIM, PAGE_BYTES, IndexerCall
+from .params import DIM, PAGE_BYTES, IndexerParams
 from .plan import IndexerPlan, plan_indexer
 from .selftest import check_plan
-from .spec import MAX_HEADS, Indexer
+from .spec import MAX_HEADS, IndexerSpec
 
 # These keep the kernel's 32-bit arithmetic exact.
 MAX_ROWS = 1 << 20
@@ -29,7 +29,7 @@ MAX_LISTED_PAGES = 1 << 24
 MAX_SPAN = 2**31 - 1
 
 
-def validate_indexer(call: IndexerCall) -> None:
+def validate_indexer(call: IndexerParams) -> None:
     q, pages, table = call.q, call.pages, call.page_table
     expect_tensor("q", q, (torch.float8_e4m3fn,), ("rows", "heads", DIM.value), None)
     rows, heads, _ = q.shape
@@ -58,24 +58,28 @@ def validate_indexer(call: IndexerCall) -> None:
 ROW_GRAIN = 256
 
 
-class Scorer:
+class IndexerScorer:
     """Once built, it compiles nothing and allocates only results. Any streams may share it.
 
     Raises `Unsupported` if the kernel fails the start-up check, or the pins do not fit.
     """
 
     def __init__(
-        self, gpu: Gpu, device: torch.device, indexers: Sequence[Indexer], pins: Pins,
-        shelf: TunedLookup | None = None,
+        self, gpu: Gpu, device: torch.device, indexers: Sequence[IndexerSpec], overrides: Overrides,
+        tuned_tables: TunedLookup | None = None,
     ) -> None:  # fmt: skip
-        self.gpu, self.pins = gpu, pins
+        self.gpu, self.overrides = gpu, overrides
         self._binder = CachingBinder()
-        self.plan = cache(partial(plan_indexer, gpu, pins=pins, shelf=shelf))
+        self.plan = cache(
+            partial(plan_indexer, gpu, overrides=overrides, tuned_tables=tuned_tables)
+        )
         try:
-            plans = [plan_indexer(gpu, indexer, 1, pins) for indexer in indexers]
+            plans = [plan_indexer(gpu, indexer, 1, overrides) for indexer in indexers]
         except BadInput as error:
             raise Unsupported(str(error)) from None
-        plans += starmap(self.plan, product(indexers, shelf.by_batch if shelf else ()))
+        plans += starmap(
+            self.plan, product(indexers, tuned_tables.by_batch if tuned_tables else ())
+        )
         binaries = {(plan.indexer, plan.tiling): plan for plan in plans}
         self.checked_error = max(check_plan(plan, device) for plan in binaries.values())
 
@@ -84,7 +88,7 @@ class Scorer:
         page_table: Tensor, columns: int,
     ) -> Tensor:  # fmt: skip
         """Raises `Unsupported`, before any launch, for tensors that the check did not cover."""
-        call = IndexerCall(q, pages, weights, lengths, page_table)
+        call = IndexerParams(q, pages, weights, lengths, page_table)
         layout = plan, columns, layout_of(q, pages, weights, lengths, page_table)
         if self._binder.layout != layout:
             _require_servable(plan, call)
@@ -94,7 +98,7 @@ class Scorer:
         return out
 
 
-def _require_servable(plan: IndexerPlan, call: IndexerCall) -> None:
+def _require_servable(plan: IndexerPlan, call: IndexerParams) -> None:
     try:
         validate_indexer(call)
     except ValueError as error:
@@ -136,7 +140,7 @@ def indexer_logits(
     Raises:
         ValueError: An argument has the wrong shape, dtype or device. The message names it.
     """
-    call = IndexerCall(q, pages, weights, lengths, page_table)
+    call = IndexerParams(q, pages, weights, lengths, page_table)
     validate_indexer(call)
     for name, value, allowed in (
         ("key_block", key_block, KEY_BLOCKS),
@@ -153,8 +157,8 @@ def indexer_logits(
     if len(out) > 1 and out.stride(0) < out.shape[1]:
         raise ValueError("out has rows that overlap")
 
-    pins = Pins(key_block=key_block, indexer_warps=warps)
-    plan = plan_indexer(gpu, Indexer(q.shape[1], call.tokens), len(page_table), pins)
+    overrides = Overrides(key_block=key_block, indexer_warps=warps)
+    plan = plan_indexer(gpu, IndexerSpec(q.shape[1], call.tokens), len(page_table), overrides)
     discard_damaged_entries(KERNEL_NAMES)
     with torch.cuda.device(q.device if q.is_cuda else -1):
         launch_indexer(call, out, launch_of(plan))

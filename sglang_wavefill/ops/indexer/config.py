@@ -6,10 +6,10 @@ from itertools import product
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.planner.devices import Architecture
-from sglang_wavefill.planner.overrides import Pins
-from sglang_wavefill.planner.waves import REGISTER_GRAIN, WARP_THREADS, Footprint
+from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.planner.waves import REGISTER_GRAIN, WARP_THREADS, ResourceUsage
 
-from .spec import KEY_BYTES, Indexer
+from .spec import KEY_BYTES, IndexerSpec
 
 KEY_BLOCKS, WARP_COUNTS = (64, 128, 256), (4, 8, 16)
 WARP_KEYS = 16  # The rows of one MMA.
@@ -17,7 +17,7 @@ STAGES = 2  # With four CTAs, an SM then has the 64 KB in flight that saturate a
 
 
 @dataclass(frozen=True)
-class Tiling:
+class KernelConfig:
     key_block: int
     warps: int
     ctas_per_sm: int
@@ -31,33 +31,34 @@ class Tiling:
         return f"{self.key_block} keys x {self.warps} warps x {self.ctas_per_sm}"
 
 
-def footprint(indexer: Indexer, key_block: int, warps: int) -> Footprint:
+def resource_usage(indexer: IndexerSpec, key_block: int, warps: int) -> ResourceUsage:
     """The twin of the kernel's allocations, and the registers that it needs."""
     ring = STAGES * key_block * (KEY_BYTES + 8)
     tokens = 2 * indexer.tokens_at_once * (indexer.block_h * KEY_BYTES + 4)
-    return Footprint(warps, 128 if key_block == warps * WARP_KEYS else 255, ring + tokens)
+    return ResourceUsage(warps, 128 if key_block == warps * WARP_KEYS else 255, ring + tokens)
 
 
-def candidate_tilings(indexer: Indexer, sm: Architecture) -> Iterator[Tiling]:
+def candidate_tilings(indexer: IndexerSpec, sm: Architecture) -> Iterator[KernelConfig]:
     """Each pair that fits, with as many CTAs as an SM holds, and the smallest blocks first.
 
     >>> from sglang_wavefill.planner.devices import SM90
-    >>> [str(tiling) for tiling in candidate_tilings(Indexer(64), SM90)][:3]
+    >>> [str(tiling) for tiling in candidate_tilings(IndexerSpec(64), SM90)][:3]
     ['64 keys x 4 warps x 4', '128 keys x 8 warps x 2', '128 keys x 4 warps x 2']
     """
     for key_block, warps in product(KEY_BLOCKS, reversed(WARP_COUNTS)):
-        resident = footprint(indexer, key_block, warps).ctas_per_sm(sm)
+        resident = resource_usage(indexer, key_block, warps).ctas_per_sm(sm)
         if resident and warps * WARP_KEYS <= key_block:
-            yield Tiling(key_block, warps, resident)
+            yield KernelConfig(key_block, warps, resident)
 
 
-def default_tiling(indexer: Indexer, sm: Architecture, pins: Pins) -> Tiling:
+def default_tiling(indexer: IndexerSpec, sm: Architecture, overrides: Overrides) -> KernelConfig:
     """Small CTAs hide one another's waits. Raises `BadInput` if the pins leave none."""
     for tiling in candidate_tilings(indexer, sm):
-        pairs = (pins.key_block, tiling.key_block), (pins.indexer_warps, tiling.warps)
+        pairs = (overrides.key_block, tiling.key_block), (overrides.indexer_warps, tiling.warps)
         if all(pin in (None, value) for pin, value in pairs):
             return tiling
     raise BadInput(
-        f"{pins.of_indexer} does not fit the {indexer} on {sm.name}: key_block and warps may be "
+        f"{overrides.of_indexer} does not fit the {indexer} on {sm.name}: "
+        "key_block and warps may be "
         + ", ".join(f"({t.key_block}, {t.warps})" for t in candidate_tilings(indexer, sm))
     )

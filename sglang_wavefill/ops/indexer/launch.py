@@ -14,7 +14,7 @@ from sglang_wavefill.ops.indexer.kernels.scheduler import LANES
 from sglang_wavefill.planner.devices import SM90
 
 from .config import STAGES
-from .params import IndexerCall
+from .params import IndexerParams
 from .plan import IndexerPlan
 
 KERNEL_NAMES = ("score_tuned", "score_plain")
@@ -39,7 +39,7 @@ class IndexerLaunch:
 
 
 def launch_indexer(
-    call: IndexerCall, out: Tensor, launch: IndexerLaunch, *,
+    call: IndexerParams, out: Tensor, launch: IndexerLaunch, *,
     compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> CompiledKernel:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated."""
@@ -54,7 +54,7 @@ def launch_indexer(
     return kernel
 
 
-def _bind(call: IndexerCall, launch: IndexerLaunch, compile_only: bool) -> dict[int, Launcher]:
+def _bind(call: IndexerParams, launch: IndexerLaunch, compile_only: bool) -> dict[int, Launcher]:
     """A launcher for each run of requests, by the first of them."""
     if launch.tuned:
         from sglang_wavefill.ops.indexer.kernels.logits import (

@@ -12,7 +12,7 @@ PAGE_BYTES: int = SCALES_AT.value + 4 * PAGE_KEYS.value
 
 
 @dataclass(frozen=True)
-class IndexerCall:
+class IndexerParams:
     """Request `r` has the pages `page_table[r]`, and a row of the others for each of its tokens."""
 
     q: Tensor
@@ -29,7 +29,7 @@ class IndexerCall:
     def most_keys(self) -> int:
         return int(self.page_table.shape[1] * PAGE_KEYS.value)
 
-    def requests(self, start: int, stop: int) -> "IndexerCall":
+    def requests(self, start: int, stop: int) -> "IndexerParams":
         if start == 0 and stop >= len(self.page_table):
             return self
         rows = slice(start * self.tokens, stop * self.tokens)

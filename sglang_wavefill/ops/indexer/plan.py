@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import NO_PINS, Pins
+from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import FORCED, Route, TunedLookup, is_measured, tuned_route
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
-from .config import Tiling, default_tiling
-from .spec import Indexer
+from .config import KernelConfig, default_tiling
+from .spec import IndexerSpec
 
 
 @dataclass(frozen=True)
 class IndexerPlan:
     gpu: Gpu
-    indexer: Indexer
+    indexer: IndexerSpec
     batch: int
-    tiling: Tiling
+    tiling: KernelConfig
     route: Route
     table: str | None = None
     """The tuned table that the tiling came from."""
@@ -68,14 +68,14 @@ class IndexerPlan:
 
 def choose_indexer_route(
     gpu: Gpu,
-    indexer: Indexer,
+    indexer: IndexerSpec,
     batch: int,
     force_ours: bool = False,
-    shelf: TunedLookup | None = None,
+    tuned_tables: TunedLookup | None = None,
 ) -> Route:
     if force_ours:
         return FORCED
-    if route := tuned_route(shelf.find(indexer, batch) if shelf else None, batch):
+    if route := tuned_route(tuned_tables.find(indexer, batch) if tuned_tables else None, batch):
         return route
     if is_measured(gpu):
         return Route(True, "on average faster than DeepGEMM on an H100")
@@ -83,13 +83,23 @@ def choose_indexer_route(
 
 
 def plan_indexer(
-    gpu: Gpu, indexer: Indexer, batch: int, pins: Pins = NO_PINS, shelf: TunedLookup | None = None
+    gpu: Gpu,
+    indexer: IndexerSpec,
+    batch: int,
+    overrides: Overrides = NO_OVERRIDES,
+    tuned_tables: TunedLookup | None = None,
 ) -> IndexerPlan:
     """Never reads lengths. Under a pin, or at another batch, a tuned entry gives only the route."""
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
-    route = choose_indexer_route(gpu, indexer, batch, pins.force_ours, shelf)
-    tuned = shelf.find(indexer, batch) if shelf else None
-    if tuned and tuned.entry.batch == batch and not (pins.key_block or pins.indexer_warps):
+    route = choose_indexer_route(gpu, indexer, batch, overrides.force_ours, tuned_tables)
+    tuned = tuned_tables.find(indexer, batch) if tuned_tables else None
+    if (
+        tuned
+        and tuned.entry.batch == batch
+        and not (overrides.key_block or overrides.indexer_warps)
+    ):
         return IndexerPlan(gpu, indexer, batch, tuned.entry.tiling, route, tuned.file)
-    return IndexerPlan(gpu, indexer, batch, default_tiling(indexer, gpu.architecture, pins), route)
+    return IndexerPlan(
+        gpu, indexer, batch, default_tiling(indexer, gpu.architecture, overrides), route
+    )

@@ -10,11 +10,11 @@ from torch import Tensor
 from sglang_wavefill.ops.common.selftest import POISON
 from sglang_wavefill.planner.waves import ceil_div
 
-from .params import DIM, PAGE_BYTES, PAGE_KEYS, SCALES_AT, IndexerCall
-from .spec import Indexer
+from .params import DIM, PAGE_BYTES, PAGE_KEYS, SCALES_AT, IndexerParams
+from .spec import IndexerSpec
 
 
-def indexer_reference(call: IndexerCall) -> Tensor:
+def indexer_reference(call: IndexerParams) -> Tensor:
     """Columns past a row's length are NaN."""
     out = call.weights.new_full((len(call.q), call.most_keys), math.nan, dtype=torch.float64)
     for row, length in enumerate(call.lengths.clamp(0, call.most_keys).tolist()):
@@ -30,9 +30,9 @@ def indexer_reference(call: IndexerCall) -> Tensor:
 
 
 def random_call(
-    indexer: Indexer, lengths: Sequence[int], device: torch.device | str, width: int = 0,
+    indexer: IndexerSpec, lengths: Sequence[int], device: torch.device | str, width: int = 0,
     unused: int = POISON,
-) -> IndexerCall:  # fmt: skip
+) -> IndexerParams:  # fmt: skip
     """Requests on shuffled pages. Other slots, page 0's too, are filled with the byte `unused`.
 
     A length is that of the request's last token. Each earlier token has one key fewer.
@@ -60,4 +60,4 @@ def random_call(
     rows = (len(lengths) * indexer.tokens, indexer.heads)
     q = normal(*rows, DIM.value).mul_(64).to(torch.float8_e4m3fn)
     by_token = (keys - torch.arange(indexer.tokens, device=device).flip(0)).clamp(min=0)
-    return IndexerCall(q, pages, normal(rows).float() / 4_096, by_token.flatten().int(), table)
+    return IndexerParams(q, pages, normal(rows).float() / 4_096, by_token.flatten().int(), table)

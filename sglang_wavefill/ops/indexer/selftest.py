@@ -11,7 +11,7 @@ from sglang_wavefill.ops.common.selftest import require_match, running
 from sglang_wavefill.ops.indexer.kernels.scheduler import LANES
 
 from .launch import KERNEL_NAMES, IndexerLaunch, launch_indexer, launch_of
-from .params import IndexerCall
+from .params import IndexerParams
 from .plan import IndexerPlan
 from .reference import indexer_reference, random_call
 
@@ -30,14 +30,16 @@ def check_plan(plan: IndexerPlan, device: torch.device) -> float:
         call.page_table[padding, 3] = -1
         launch = replace(launch_of(plan), parts=parts)
         with running(launch):
-            result = run_poisoned(IndexerCall(*(t.to(device) for t in vars(call).values())), launch)
+            result = run_poisoned(
+                IndexerParams(*(t.to(device) for t in vars(call).values())), launch
+            )
         worst = max(
             worst, require_match(launch, *comparable(result.cpu(), indexer_reference(call)))
         )
     return worst
 
 
-def run_poisoned(call: IndexerCall, launch: IndexerLaunch) -> Tensor:
+def run_poisoned(call: IndexerParams, launch: IndexerLaunch) -> Tensor:
     out = call.weights.new_full((len(call.q), call.most_keys), math.nan)
     launch_indexer(call, out, launch)
     return out

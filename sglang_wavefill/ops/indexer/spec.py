@@ -10,7 +10,7 @@ KEY_BYTES = 132
 
 
 @dataclass(frozen=True)
-class Indexer:
+class IndexerSpec:
     """Raises `ValueError` for a shape that the kernel does not take."""
 
     heads: int

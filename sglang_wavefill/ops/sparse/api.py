@@ -25,11 +25,11 @@ from sglang_wavefill.ops.common.validate import (
 )
 from sglang_wavefill.ops.sparse.kernels.scheduler import table_size
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import Pins
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import DSA_RATIO, PIECE_BYTES, SCRATCH_BYTES, TunedLookup
 
 from .cache import SparseCache
-from .config import MOST_BALANCED_BATCH, Cut, Grid, Variant, variants_for
+from .config import MAX_BALANCED_BATCH, KernelConfig, LaunchConfig, SplitConfig, variants_for
 from .launch import (
     KERNEL_NAMES,
     Scratch,
@@ -42,7 +42,7 @@ from .launch import (
 from .plan import Plan, cheapest_grid, plan_sparse
 from .reference import SM_SCALE, ListShape, random_problem
 from .selftest import check_variants
-from .spec import LAYER_KINDS, MAX_HEADS, TOKEN_BYTES, Layer
+from .spec import LAYER_KINDS, MAX_HEADS, TOKEN_BYTES, SparseSpec
 from .v4_layout import DIM, ROPE_DIM
 
 # These keep the kernels' 32-bit arithmetic exact.
@@ -117,13 +117,14 @@ class SparseDecoder:
     """
 
     def __init__(
-        self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int], pins: Pins,
-        shelf: TunedLookup | None = None, variants: Sequence[Variant] = (), layout: str = "v4",
+        self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int],
+        overrides: Overrides, tuned_tables: TunedLookup | None = None,
+        variants: Sequence[KernelConfig] = (), layout: str = "v4",
     ) -> None:  # fmt: skip
-        self.gpu, self.pins, self.shelf = gpu, pins, shelf
-        variants = variants or variants_for(gpu.architecture, heads, pins.block_h, layout)
+        self.gpu, self.overrides, self.tuned_tables = gpu, overrides, tuned_tables
+        variants = variants or variants_for(gpu.architecture, heads, overrides.block_h, layout)
         check = partial(check_variants, variants, heads=heads, page_sizes=page_sizes, device=device)
-        self.tuned, checked = tuned_or_plain(lambda tuned: check(tuned=tuned), pins)
+        self.tuned, checked = tuned_or_plain(lambda tuned: check(tuned=tuned), overrides)
         self.variants, self.checked_error = checked
 
         self.scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
@@ -131,20 +132,20 @@ class SparseDecoder:
         self.counters = zeros(SCRATCH_BYTES // PIECE_BYTES)
         # The kinds alternate within a step, so each keeps a schedule of its own.
         ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
-        self._tables = {ratio: zeros(table_size(MOST_BALANCED_BATCH)) for ratio in ratios}
+        self._tables = {ratio: zeros(table_size(MAX_BALANCED_BATCH)) for ratio in ratios}
         self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
-        self._scheduled: dict[int, Grid] = {}
-        self._plans: dict[tuple[Layer, int], Plan] = {}
+        self._scheduled: dict[int, LaunchConfig] = {}
+        self._plans: dict[tuple[SparseSpec, int], Plan] = {}
 
-    def plan(self, layer: Layer, batch: int) -> Plan:
+    def plan(self, layer: SparseSpec, batch: int) -> Plan:
         if (plan := self._plans.get((layer, batch))) is None:
-            tuned = self.shelf.find(layer, batch) if self.shelf else None
-            plan = plan_sparse(self.gpu, layer, batch, self.pins, self.variants, tuned)
+            tuned = self.tuned_tables.find(layer, batch) if self.tuned_tables else None
+            plan = plan_sparse(self.gpu, layer, batch, self.overrides, self.variants, tuned)
             self._plans[layer, batch] = plan
         return plan
 
     def decode(
-        self, grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
+        self, grid: LaunchConfig, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
         sm_scale: float, same_lengths: bool = False, q_rope: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
@@ -168,7 +169,7 @@ class SparseDecoder:
         )
         return out
 
-    def schedule(self, grid: Grid, caches: Sequence[SparseCache]) -> None:
+    def schedule(self, grid: LaunchConfig, caches: Sequence[SparseCache]) -> None:
         """A uniform cut needs none."""
         self._scheduled[grid.layer.ratio] = grid
         if grid.cut.parts:
@@ -181,7 +182,7 @@ def _layout_of_cache(cache: SparseCache) -> object:
 
 
 def _require_servable(
-    grid: Grid, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor,
+    grid: LaunchConfig, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor,
     q_rope: Tensor | None,
 ) -> None:  # fmt: skip
     try:
@@ -232,7 +233,7 @@ def sparse_decode(
 
     layer = _layer_of(q, caches)
     variants = variants_for(gpu.architecture, layer.heads, layout=layer.layout)
-    grid = cheapest_grid(gpu, layer, len(q), Pins(nsplit=nsplit), variants, alone=True)
+    grid = cheapest_grid(gpu, layer, len(q), Overrides(nsplit=nsplit), variants, alone=True)
     with torch.cuda.device(q.device if q.is_cuda else -1):
         tuned = not INTERPRETED and _can_use_tuned(q, caches, out, grid.variant)
         launch = launch_of(tuned, grid.variant, grid.cut)
@@ -244,7 +245,9 @@ def sparse_decode(
     return out
 
 
-def _can_use_tuned(q: Tensor, caches: Sequence[SparseCache], out: Tensor, variant: Variant) -> bool:
+def _can_use_tuned(
+    q: Tensor, caches: Sequence[SparseCache], out: Tensor, variant: KernelConfig
+) -> bool:
     if not suits_tuned_kernel(q, caches, out):
         obstacle: str | None = "takes only bf16 that is aligned to 16 bytes"
     else:
@@ -255,11 +258,11 @@ def _can_use_tuned(q: Tensor, caches: Sequence[SparseCache], out: Tensor, varian
 
 
 @functools.cache
-def _compile_failure(device: torch.device, variant: Variant) -> str | None:
+def _compile_failure(device: torch.device, variant: KernelConfig) -> str | None:
     """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
     discard_damaged_entries(KERNEL_NAMES)
     small = random_problem(variant.block_h, [ListShape(1, 1, [1])], "cpu", layout=variant.layout)
-    launch = launch_of(True, variant, Cut())
+    launch = launch_of(True, variant, SplitConfig())
     tensors = (small.q, small.caches, small.sinks, small.new_out(), scratch_for(small.q, launch))
     try:
         launch_sparse(*tensors, SM_SCALE, launch, compile_only=True)
@@ -268,8 +271,8 @@ def _compile_failure(device: torch.device, variant: Variant) -> str | None:
     return None
 
 
-def _layer_of(q: Tensor, caches: Sequence[SparseCache]) -> Layer:
+def _layer_of(q: Tensor, caches: Sequence[SparseCache]) -> SparseSpec:
     *narrower, widest = sorted(cache.width for cache in caches)
     layout = caches[0].stored_as
     ratio = DSA_RATIO if layout != "v4" else 4 if widest <= WIDEST_TOP_K else 128
-    return Layer(q.shape[1], sum(narrower), widest, ratio, layout)
+    return SparseSpec(q.shape[1], sum(narrower), widest, ratio, layout)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 
 from sglang_wavefill.planner.devices import SM90, Architecture
-from sglang_wavefill.planner.plan import MOST_PARTS, PIECE_BYTES, SCRATCH_BYTES
-from sglang_wavefill.planner.waves import Footprint, ceil_div
+from sglang_wavefill.planner.plan import MAX_PARTS, PIECE_BYTES, SCRATCH_BYTES
+from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 
-from .spec import Layer
+from .spec import SparseSpec
 
 COPY_WARPS = 4
 
 
 @dataclass(frozen=True)
-class Pace:
+class CtaCost:
     """A CTA's microseconds, with the SM to itself."""
 
     start_us: float
@@ -20,12 +20,12 @@ class Pace:
     tile_us: float
     change_us: float
     """Going on to another request."""
-    crowding: float = 1.0
+    contention: float = 1.0
     """How much a second CTA on the SM slows it. Those that sm90 holds one of have no figure."""
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelConfig:
     name: str
     """Tuned tables store it."""
     block_h: int
@@ -35,9 +35,9 @@ class Variant:
     tile_keys: int
     stages: int
     max_registers: int
-    footprint: Footprint
+    resource_usage: ResourceUsage
     """As compiled for sm90. A server replaces it with that of the binary it has loaded."""
-    pace: Pace
+    cta_cost: CtaCost
     layout: str = "v4"
 
     @property
@@ -48,21 +48,23 @@ class Variant:
         return max(ceil_div(keys, self.tile_keys), 1)
 
 
-def _variant(name: str, block_h: int, warps: int, stages: int, shared_bytes: int) -> Variant:
+def _variant(name: str, block_h: int, warps: int, stages: int, shared_bytes: int) -> KernelConfig:
     tile_keys = 64 if name.startswith("wgmma") else 32
     # These fill an sm90 SM: with two CTAs of four attending warps, or one of eight.
     registers = 128 if warps == 4 else 168
-    footprint = Footprint(warps + COPY_WARPS, registers, shared_bytes)
-    return Variant(name, block_h, warps, tile_keys, stages, registers, footprint, _PACES[name])
+    resource_usage = ResourceUsage(warps + COPY_WARPS, registers, shared_bytes)
+    return KernelConfig(
+        name, block_h, warps, tile_keys, stages, registers, resource_usage, _CTA_COSTS[name]
+    )
 
 
-_PACES = {
-    "mma8": Pace(start_us=1.88, tile_us=0.848, change_us=0.815, crowding=0.432),
-    "mma16": Pace(start_us=2.24, tile_us=0.957, change_us=0.983, crowding=0.448),
-    "mma32": Pace(start_us=2.67, tile_us=1.71, change_us=0.0),
-    "wgmma16": Pace(start_us=2.76, tile_us=1.64, change_us=1.13),
-    "wgmma32": Pace(start_us=3.32, tile_us=2.07, change_us=1.4),
-    "wgmma64": Pace(start_us=4.75, tile_us=3.23, change_us=3.25),
+_CTA_COSTS = {
+    "mma8": CtaCost(start_us=1.88, tile_us=0.848, change_us=0.815, contention=0.432),
+    "mma16": CtaCost(start_us=2.24, tile_us=0.957, change_us=0.983, contention=0.448),
+    "mma32": CtaCost(start_us=2.67, tile_us=1.71, change_us=0.0),
+    "wgmma16": CtaCost(start_us=2.76, tile_us=1.64, change_us=1.13),
+    "wgmma32": CtaCost(start_us=3.32, tile_us=2.07, change_us=1.4),
+    "wgmma64": CtaCost(start_us=4.75, tile_us=3.23, change_us=3.25),
 }
 VARIANTS = {
     variant.name: variant
@@ -78,27 +80,29 @@ VARIANTS = {
 BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))
 
 
-def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> Variant:
+def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
     """What is not fitted anew is as for V4."""
     like = VARIANTS[name]
-    footprint = replace(like.footprint, shared_bytes=shared_bytes)
-    return replace(like, footprint=footprint, pace=replace(like.pace, **fitted), layout="dsa")
+    resource_usage = replace(like.resource_usage, shared_bytes=shared_bytes)
+    return replace(
+        like, resource_usage=resource_usage, cta_cost=replace(like.cta_cost, **fitted), layout="dsa"
+    )
 
 
-def _for_bf16(name: str, shared_bytes: int, **fitted: float) -> Variant:
+def _for_bf16(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
     """Rows are twice as long, so tiles are half."""
     variant = _for_dsa(name, shared_bytes, **fitted)
     return replace(variant, tile_keys=16, stages=3, layout="dsa_bf16")
 
 
 _DSA_VARIANTS = (
-    _for_dsa("mma8", 59_752, start_us=2.28, tile_us=0.875, crowding=0.598),
-    _for_dsa("mma16", 75_144, start_us=2.54, tile_us=1.17, crowding=0.6),
+    _for_dsa("mma8", 59_752, start_us=2.28, tile_us=0.875, contention=0.598),
+    _for_dsa("mma16", 75_144, start_us=2.54, tile_us=1.17, contention=0.6),
     _for_dsa("wgmma16", 180_872, start_us=3.8, tile_us=1.82),
     _for_dsa("wgmma32", 209_608, start_us=3.97, tile_us=2.12),
     _for_dsa("wgmma64", 224_840, start_us=4.85, tile_us=3.56),
-    _for_bf16("mma8", 69_192, start_us=2.91, tile_us=0.421, crowding=0.47),
-    _for_bf16("mma16", 80_744, start_us=2.61, tile_us=0.589, crowding=0.627),
+    _for_bf16("mma8", 69_192, start_us=2.91, tile_us=0.421, contention=0.47),
+    _for_bf16("mma16", 80_744, start_us=2.61, tile_us=0.589, contention=0.627),
 )
 EVERY_VARIANT = (*VARIANTS.values(), *_DSA_VARIANTS)
 _ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
@@ -107,7 +111,7 @@ _ELSEWHERE = ("mma8", "mma16", "mma32")
 
 def variants_for(
     sm: Architecture, heads: int, block_h: int | None = None, layout: str = "v4"
-) -> tuple[Variant, ...]:
+) -> tuple[KernelConfig, ...]:
     """Those nearest the pin, or all but those whose head tile would be half empty.
 
     >>> from sglang_wavefill.planner.devices import SM120
@@ -125,12 +129,12 @@ def variants_for(
 
 MAX_NSPLIT = 256
 # The balanced schedule has a table of fixed size, and counts tiles in 32 bits.
-MOST_BALANCED_BATCH = 4_096
-MOST_BALANCED_TILES = 1 << 30
+MAX_BALANCED_BATCH = 4_096
+MAX_BALANCED_TILES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Cut:
+class SplitConfig:
     """Uniform, unless it has `parts`."""
 
     nsplit: int = 1
@@ -150,19 +154,19 @@ class Cut:
     @property
     def brief(self) -> str:
         """
-        >>> Cut(nsplit=5, whole=132, one_launch=True).brief
+        >>> SplitConfig(nsplit=5, whole=132, one_launch=True).brief
         'tail+join'
         """
         return self.family + ("+join" if self.one_launch else "")
 
 
 @dataclass(frozen=True)
-class Grid:
-    variant: Variant
+class LaunchConfig:
+    variant: KernelConfig
     ctas_per_sm: int
-    layer: Layer
+    layer: SparseSpec
     batch: int
-    cut: Cut
+    cut: SplitConfig
 
     @property
     def head_tiles(self) -> int:
@@ -187,8 +191,8 @@ class Grid:
         """Whether the kernels can run it in a backend's scratch. Every legal grid is right."""
         cut, tiles = self.cut, self.variant.tiles(self.layer.most_keys)
         if cut.parts:
-            fits = self.batch <= MOST_BALANCED_BATCH and self.batch * tiles <= MOST_BALANCED_TILES
-            fits &= 0 < cut.parts <= MOST_PARTS and (cut.nsplit, cut.whole) == (1, 0)
+            fits = self.batch <= MAX_BALANCED_BATCH and self.batch * tiles <= MAX_BALANCED_TILES
+            fits &= 0 < cut.parts <= MAX_PARTS and (cut.nsplit, cut.whole) == (1, 0)
         else:
             fits = 1 <= cut.nsplit <= MAX_NSPLIT and 0 <= cut.whole < self.batch
         fits &= 1 <= cut.tiles_per_split <= tiles

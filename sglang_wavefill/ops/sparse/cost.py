@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.waves import ceil_div
 
-from .config import Grid
+from .config import LaunchConfig
 from .spec import TOKEN_BYTES, Lengths
 
 CHANGE_TILES = 1
@@ -38,7 +38,7 @@ class Work:
     """Of one request."""
 
 
-def divide(grid: Grid, lengths: Lengths) -> Work:
+def divide(grid: LaunchConfig, lengths: Lengths) -> Work:
     tiles, longest = map(grid.variant.tiles, lengths)
     return (_balanced if grid.cut.parts else _uniform)(grid, tiles, longest)
 
@@ -54,7 +54,7 @@ def parts_in_use(parts: int, tiles: int, tiles_per_split: int, batch: int) -> in
     return aligned if aligned * 10 >= used * 9 else used
 
 
-def _uniform(grid: Grid, tiles: int, longest: int) -> Work:
+def _uniform(grid: LaunchConfig, tiles: int, longest: int) -> Work:
     cut, requests = grid.cut, grid.batch - grid.cut.whole
     each, most = (tiles_in_split(n, cut.nsplit, cut.tiles_per_split) for n in (tiles, longest))
     splits, most_splits = ceil_div(tiles, each), ceil_div(longest, most)
@@ -65,7 +65,7 @@ def _uniform(grid: Grid, tiles: int, longest: int) -> Work:
     return Work(parts, most, pieces, most_splits)
 
 
-def _balanced(grid: Grid, tiles: int, longest: int) -> Work:
+def _balanced(grid: LaunchConfig, tiles: int, longest: int) -> Work:
     batch, even = grid.batch, tiles == longest
     total = (batch - 1) * tiles + longest + (0 if even else batch * CHANGE_TILES)
     used = parts_in_use(grid.cut.parts, total, grid.cut.tiles_per_split, batch)
@@ -121,17 +121,17 @@ class Cost:
     total_us: float
 
 
-def expected_us(gpu: Gpu, grid: Grid, alone: bool = False) -> float:
+def expected_us(gpu: Gpu, grid: LaunchConfig, alone: bool = False) -> float:
     """The geometric mean over the mix of contexts. A call `alone` pays for all of its schedule."""
     layer, schedule_us = grid.layer, SCHEDULE_US if grid.cut.parts else 0.0
-    schedule_us /= 1 if alone else layer.alike
+    schedule_us /= 1 if alone else layer.layers_per_schedule
     return math.prod(
-        (price(gpu, grid, layer.lengths_at(contexts)).total_us + schedule_us) ** weight
+        (estimate_cost(gpu, grid, layer.lengths_at(contexts)).total_us + schedule_us) ** weight
         for contexts, weight in layer.context_mix().items()
     )
 
 
-def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
+def estimate_cost(gpu: Gpu, grid: LaunchConfig, lengths: Lengths, rates: Rates = RATES) -> Cost:
     work, heads = divide(grid, lengths), grid.layer.heads
     working = grid.head_tiles * sum(parts.number for parts in work.parts)
     waves_us = max(_busiest_sm_us(gpu, grid, work), _cta_us(grid, Parts(1, work.longest_part)))
@@ -146,7 +146,7 @@ def price(gpu: Gpu, grid: Grid, lengths: Lengths, rates: Rates = RATES) -> Cost:
     return Cost(working, waves_us, memory_us, merge_us, rates.launch_us + attend_us + merge_us)
 
 
-def _busiest_sm_us(gpu: Gpu, grid: Grid, work: Work) -> float:
+def _busiest_sm_us(gpu: Gpu, grid: LaunchConfig, work: Work) -> float:
     """Its slots each run a queue of CTAs, and slow one another for as long as they overlap."""
     queues = [0.0] * grid.ctas_per_sm
     for parts in work.parts:
@@ -158,15 +158,15 @@ def _busiest_sm_us(gpu: Gpu, grid: Grid, work: Work) -> float:
         rounds, rest = divmod(on_sm, grid.ctas_per_sm)
         each_us = _cta_us(grid, parts)
         queues = sorted(us + each_us * (rounds + (slot < rest)) for slot, us in enumerate(queues))
-    return queues[-1] + grid.variant.pace.crowding * sum(queues[:-1])
+    return queues[-1] + grid.variant.cta_cost.contention * sum(queues[:-1])
 
 
-def _cta_us(grid: Grid, parts: Parts) -> float:
-    pace = grid.variant.pace
-    return pace.start_us + parts.tiles * pace.tile_us + parts.changes * pace.change_us
+def _cta_us(grid: LaunchConfig, parts: Parts) -> float:
+    cta_cost = grid.variant.cta_cost
+    return cta_cost.start_us + parts.tiles * cta_cost.tile_us + parts.changes * cta_cost.change_us
 
 
-def _merge_us(gpu: Gpu, grid: Grid, work: Work, rates: Rates) -> float:
+def _merge_us(gpu: Gpu, grid: LaunchConfig, work: Work, rates: Rates) -> float:
     variant, cut = grid.variant, grid.cut
     if work.most_pieces == 1:  # A merge with nothing to do mostly hides behind the attention.
         return rates.idle_merge_us if grid.scratch_bytes and not cut.one_launch else 0.0

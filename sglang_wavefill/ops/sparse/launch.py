@@ -11,7 +11,7 @@ from triton.compiler import CompiledKernel
 from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
 from sglang_wavefill.ops.common.merge import FINE, MEDIUM, merge_launcher
 from sglang_wavefill.ops.common.partials import STATISTICS_BYTES, partials_in
-from sglang_wavefill.ops.common.scheduler import MOST_PARTS
+from sglang_wavefill.ops.common.scheduler import MAX_PARTS
 from sglang_wavefill.ops.common.triton_utils import LOG2E, launch_options, strided
 from sglang_wavefill.ops.sparse.kernels.epilogue import merge_sparse
 from sglang_wavefill.ops.sparse.kernels.portable import attend_plain
@@ -23,13 +23,13 @@ from sglang_wavefill.ops.sparse.kernels.scheduler import (
 )
 
 from .cache import SparseCache, page_divider
-from .config import Cut, Variant
+from .config import KernelConfig, SplitConfig
 from .v4_layout import DIM
 
 KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse", "balance_tiles")
 # Splits that the merge keeps in flight at once. Each size is a binary of its own.
 MERGE_CHUNKS = (4, 8, 32)
-PLAIN_MOST_BLOCK_H = 16  # More would not fit sm120's shared memory.
+PLAIN_MAX_BLOCK_H = 16  # More would not fit sm120's shared memory.
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def launch_balance(
 ) -> CompiledKernel:
     """The table then serves that launch on any caches with these lengths and widths."""
     batch = len(caches[0].lengths)
-    if len(table) < table_size(batch) or launch.parts > MOST_PARTS.value:
+    if len(table) < table_size(batch) or launch.parts > MAX_PARTS.value:
         raise ValueError(f"the table is too small for {launch.parts} parts of {batch} requests")
     return balance_tiles.run(
         *_lengths(caches), table, table[bounds_offset(batch) :], batch, batch.bit_length(),
@@ -173,7 +173,7 @@ def _bind(
         shape = {"STAGES": tiling.stages, "WGMMA": tiling.wgmma, "num_warps": tiling.warps}
         shape["maxnreg"] = tiling.max_registers
     else:
-        kernel, block_h = attend_plain, min(tiling.block_h, PLAIN_MOST_BLOCK_H)
+        kernel, block_h = attend_plain, min(tiling.block_h, PLAIN_MAX_BLOCK_H)
         shape = {"num_warps": 8}
     rows, requests = launch.partial_rows(batch), batch - launch.whole
     parts = launch.parts or launch.whole + requests * launch.nsplit
@@ -216,6 +216,6 @@ def _cache_arguments(cache: SparseCache, width: int) -> tuple[Tensor | int, ...]
     return (*pool, *page_divider(cache.page_size), *lists)
 
 
-def launch_of(tuned: bool, variant: Variant, cut: Cut) -> Launch:
+def launch_of(tuned: bool, variant: KernelConfig, cut: SplitConfig) -> Launch:
     shape = (variant.block_h, variant.warps, variant.tile_keys, variant.stages)
     return Launch(tuned, Tiling(*shape, variant.wgmma, variant.max_registers), **vars(cut))

@@ -6,23 +6,23 @@ from functools import lru_cache
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import NO_PINS, Pins
+from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
     FORCED,
-    MOST_PARTS,
+    MAX_PARTS,
     PIECE_BYTES,
     SCRATCH_BYTES,
-    Found,
     Route,
+    TunedChoice,
     TunedLookup,
     is_measured,
     tuned_route,
 )
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
-from .config import MAX_NSPLIT, Cut, Grid, Variant, variants_for
-from .cost import Cost, expected_us, price
-from .spec import TYPICAL, Layer
+from .config import MAX_NSPLIT, KernelConfig, LaunchConfig, SplitConfig, variants_for
+from .cost import Cost, estimate_cost, expected_us
+from .spec import TYPICAL, SparseSpec
 
 UNMEASURED_STOCK_HEADS = 32
 # Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
@@ -36,7 +36,11 @@ _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
 
 
 def choose_route(
-    gpu: Gpu, layer: Layer, batch: int, force_ours: bool = False, tuned: Found | None = None
+    gpu: Gpu,
+    layer: SparseSpec,
+    batch: int,
+    force_ours: bool = False,
+    tuned: TunedChoice | None = None,
 ) -> Route:
     if force_ours:
         return FORCED
@@ -55,13 +59,13 @@ def choose_route(
 
 
 def require_some_route(
-    gpu: Gpu, layers: Iterable[Layer], force_ours: bool, shelf: TunedLookup
+    gpu: Gpu, layers: Iterable[SparseSpec], force_ours: bool, tuned_tables: TunedLookup
 ) -> None:
     """A server on which nothing would be ours keeps the stock backend."""
     routes = [
-        choose_route(gpu, layer, batch, force_ours, shelf.find(layer, batch))
+        choose_route(gpu, layer, batch, force_ours, tuned_tables.find(layer, batch))
         for layer in layers
-        for batch in (1, *shelf.by_batch)
+        for batch in (1, *tuned_tables.by_batch)
     ]
     if not any(route.ours for route in routes):
         raise Unsupported(
@@ -72,82 +76,88 @@ def require_some_route(
 
 SMALLEST_TILE = 32
 # More splits than this only add starts and merges.
-MOST_SPLIT_WAVES = 5
+MAX_SPLIT_WAVES = 5
 # One CTA merges a request's pieces two at a time, so with many a second launch always wins.
-MOST_JOINED_SPLITS = 10
+MAX_JOINED_SPLITS = 10
 RESERVES = (2, 4, 8, 16, 32, 64)
 
 
 def candidate_grids(
-    gpu: Gpu, layer: Layer, batch: int, variants: Sequence[Variant], pins: Pins = NO_PINS
-) -> Iterator[Grid]:
+    gpu: Gpu,
+    layer: SparseSpec,
+    batch: int,
+    variants: Sequence[KernelConfig],
+    overrides: Overrides = NO_OVERRIDES,
+) -> Iterator[LaunchConfig]:
     for variant in variants:
-        ctas_per_sm = pins.ctas_per_sm or variant.footprint.ctas_per_sm(gpu.architecture)
-        unsplit = Grid(variant, ctas_per_sm, layer, batch, Cut())
-        if pinned := pins.nsplit_for(unsplit.ctas):
-            cuts = [Cut(min(pinned, _most_pinned_splits(layer, batch)))]
+        ctas_per_sm = overrides.ctas_per_sm or variant.resource_usage.ctas_per_sm(gpu.architecture)
+        unsplit = LaunchConfig(variant, ctas_per_sm, layer, batch, SplitConfig())
+        if pinned := overrides.nsplit_for(unsplit.ctas):
+            cuts = [SplitConfig(min(pinned, _most_pinned_splits(layer, batch)))]
         else:
             families = (_uniform(gpu, unsplit), _tails(gpu, unsplit), _balanced(gpu, unsplit))
             cuts = list(dict.fromkeys(cut for family in families for cut in family))
         for cut in cuts:
             if (grid := replace(unsplit, cut=cut)).is_legal:
                 yield grid
-                if cut.parts or 1 < cut.nsplit <= MOST_JOINED_SPLITS:
+                if cut.parts or 1 < cut.nsplit <= MAX_JOINED_SPLITS:
                     yield replace(grid, cut=replace(cut, one_launch=True))
 
 
-def _most_pinned_splits(layer: Layer, batch: int) -> int:
+def _most_pinned_splits(layer: SparseSpec, batch: int) -> int:
     fit = SCRATCH_BYTES // (batch * layer.heads * PIECE_BYTES)
     return max(min(ceil_div(layer.most_keys, SMALLEST_TILE), fit, MAX_NSPLIT), 1)
 
 
-def _uniform(gpu: Gpu, grid: Grid) -> Iterator[Cut]:
+def _uniform(gpu: Gpu, grid: LaunchConfig) -> Iterator[SplitConfig]:
     waves_hold = gpu.sms * grid.ctas_per_sm / grid.ctas
-    yield from (Cut(n) for n in _even_splits(grid) if n <= max(MOST_SPLIT_WAVES * waves_hold, 2))
+    yield from (
+        SplitConfig(n) for n in _even_splits(grid) if n <= max(MAX_SPLIT_WAVES * waves_hold, 2)
+    )
     # Where requests can outgrow the typical one, it may leave splits in reserve for them.
     for nsplit in (n for n in RESERVES if _can_grow(grid) and n <= 2 * waves_hold):
-        yield from (Cut(nsplit, n) for n in _least_tiles(grid) if n * nsplit > _tiles(grid))
+        yield from (SplitConfig(nsplit, n) for n in _least_tiles(grid) if n * nsplit > _tiles(grid))
 
 
-def _tails(gpu: Gpu, grid: Grid) -> Iterator[Cut]:
+def _tails(gpu: Gpu, grid: LaunchConfig) -> Iterator[SplitConfig]:
     """Just past a wave, only the few requests that are left over need be split."""
     waves = _parts_in_waves(gpu, grid)
     for wave in waves:
         left_over = grid.batch % wave
         for nsplit in _even_splits(grid)[1:]:
             if grid.batch > wave and 0 < left_over * nsplit <= waves[-1]:
-                yield Cut(nsplit, whole=grid.batch - left_over)
+                yield SplitConfig(nsplit, whole=grid.batch - left_over)
 
 
-def _balanced(gpu: Gpu, grid: Grid) -> Iterator[Cut]:
+def _balanced(gpu: Gpu, grid: LaunchConfig) -> Iterator[SplitConfig]:
     for wave in _parts_in_waves(gpu, grid):
-        parts = min(wave, MOST_PARTS)
-        yield Cut(parts=parts)
+        parts = min(wave, MAX_PARTS)
+        yield SplitConfig(parts=parts)
         for least in _least_tiles(grid) if _can_grow(grid) else ():
             if grid.batch * _tiles(grid) < parts * least:  # Otherwise it would change nothing.
-                yield Cut(tiles_per_split=least, parts=parts)
+                yield SplitConfig(tiles_per_split=least, parts=parts)
 
 
-def _parts_in_waves(gpu: Gpu, grid: Grid) -> list[int]:
+def _parts_in_waves(gpu: Gpu, grid: LaunchConfig) -> list[int]:
     """With one CTA on each SM, and with as many as fit."""
     return sorted({max(gpu.sms * n // grid.head_tiles, 1) for n in (1, grid.ctas_per_sm)})
 
 
-def _even_splits(grid: Grid) -> list[int]:
+def _even_splits(grid: LaunchConfig) -> list[int]:
     """The least NSPLIT that gives each size of split."""
     tiles = _tiles(grid)
     return sorted({ceil_div(tiles, ceil_div(tiles, n)) for n in range(1, min(tiles, 64) + 1)})
 
 
-def _least_tiles(grid: Grid) -> list[int]:
+def _least_tiles(grid: LaunchConfig) -> list[int]:
     return sorted({ceil_div(_tiles(grid), pieces) for pieces in (1, 2, 3, 6)})
 
 
-def _tiles(grid: Grid) -> int:
+def _tiles(grid: LaunchConfig) -> int:
     return grid.variant.tiles(grid.layer.lengths_at(TYPICAL).keys)
 
 
-def _can_grow(grid: Grid) -> bool:
+def _can_grow(grid: LaunchConfig) -> bool:
     return grid.variant.tiles(grid.layer.most_keys) > _tiles(grid)
 
 
@@ -157,8 +167,8 @@ CAPPED_NOTE = ", pin capped by the keys or the scratch"
 @dataclass(frozen=True)
 class Plan:
     gpu: Gpu
-    grid: Grid
-    pins: Pins
+    grid: LaunchConfig
+    overrides: Overrides
     route: Route
     table: str | None = None
     """The tuned table that the grid came from."""
@@ -169,12 +179,14 @@ class Plan:
 
     @property
     def target_ctas(self) -> int:
-        return self.pins.target_or(self.grid.ctas)
+        return self.overrides.target_or(self.grid.ctas)
 
     @property
     def pin_capped(self) -> bool:
         """The pins ask for more splits than the index lists or the scratch can hold."""
-        return self.grid.nsplit < (self.pins.nsplit_for(self.batch * self.grid.head_tiles) or 0)
+        return self.grid.nsplit < (
+            self.overrides.nsplit_for(self.batch * self.grid.head_tiles) or 0
+        )
 
     @property
     def waves(self) -> Waves:
@@ -183,7 +195,7 @@ class Plan:
     @property
     def cost(self) -> Cost:
         """At the typical context."""
-        return price(self.gpu, self.grid, self.grid.layer.lengths_at(TYPICAL))
+        return estimate_cost(self.gpu, self.grid, self.grid.layer.lengths_at(TYPICAL))
 
     def summary(self) -> str:
         grid = self.grid
@@ -217,11 +229,11 @@ class Plan:
 
 def plan_sparse(
     gpu: Gpu,
-    layer: Layer,
+    layer: SparseSpec,
     batch: int,
-    pins: Pins = NO_PINS,
-    variants: tuple[Variant, ...] | None = None,
-    tuned: Found | None = None,
+    overrides: Overrides = NO_OVERRIDES,
+    variants: tuple[KernelConfig, ...] | None = None,
+    tuned: TunedChoice | None = None,
 ) -> Plan:
     """Never reads lengths, which are all 1 while a graph is captured.
 
@@ -229,32 +241,34 @@ def plan_sparse(
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
-    variants = variants or variants_for(gpu.architecture, layer.heads, pins.block_h, layer.layout)
-    route = choose_route(gpu, layer, batch, pins.force_ours, tuned)
-    if tuned is None or tuned.entry.batch != batch or pins.override_tables:
-        return Plan(gpu, cheapest_grid(gpu, layer, batch, pins, variants), pins, route)
+    variants = variants or variants_for(
+        gpu.architecture, layer.heads, overrides.block_h, layer.layout
+    )
+    route = choose_route(gpu, layer, batch, overrides.force_ours, tuned)
+    if tuned is None or tuned.entry.batch != batch or overrides.override_tables:
+        return Plan(gpu, cheapest_grid(gpu, layer, batch, overrides, variants), overrides, route)
     entry = tuned.entry
     (variant,) = (variant for variant in variants if variant.name == entry.variant)
-    ctas_per_sm = variant.footprint.ctas_per_sm(gpu.architecture)
-    grid = Grid(variant, ctas_per_sm, layer, batch, entry.cut)
-    return Plan(gpu, grid, pins, route, tuned.file)
+    ctas_per_sm = variant.resource_usage.ctas_per_sm(gpu.architecture)
+    grid = LaunchConfig(variant, ctas_per_sm, layer, batch, entry.cut)
+    return Plan(gpu, grid, overrides, route, tuned.file)
 
 
 @lru_cache(maxsize=8_192)
 def cheapest_grid(
-    gpu: Gpu, layer: Layer, batch: int, pins: Pins, variants: tuple[Variant, ...],
-    alone: bool = False,
-) -> Grid:  # fmt: skip
+    gpu: Gpu, layer: SparseSpec, batch: int, overrides: Overrides,
+    variants: tuple[KernelConfig, ...], alone: bool = False,
+) -> LaunchConfig:  # fmt: skip
     """A call `alone` shares no schedule with other layers, and has no counters for one launch."""
-    grids = candidate_grids(gpu, layer, batch, variants, pins)
+    grids = candidate_grids(gpu, layer, batch, variants, overrides)
     usable = (grid for grid in grids if not (alone and grid.cut.one_launch))
     return min(usable, key=lambda grid: expected_us(gpu, grid, alone))
 
 
-def cost_of_pins(gpu: Gpu, layer: Layer, batch: int, pins: Pins) -> float:
+def cost_of_overrides(gpu: Gpu, layer: SparseSpec, batch: int, overrides: Overrides) -> float:
     """The predicted time with the pins, over the time with the model's own choice."""
     pinned, free = (
         expected_us(gpu, plan_sparse(gpu, layer, batch, each).grid)
-        for each in (pins, Pins(ctas_per_sm=pins.ctas_per_sm))
+        for each in (overrides, Overrides(ctas_per_sm=overrides.ctas_per_sm))
     )
     return pinned / free

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.selftest import POISON, require_match, running
-from sglang_wavefill.planner.waves import Footprint
+from sglang_wavefill.planner.waves import ResourceUsage
 
-from .config import Cut, Variant
+from .config import KernelConfig, SplitConfig
 from .launch import (
     KERNEL_NAMES,
     MERGE_CHUNKS,
@@ -27,22 +27,22 @@ _WINDOW_LENGTHS = (37, 0, 1, 128, 1)
 _EXTRA_LENGTHS = (5, 0, 0, 200, 1)
 # Each kind of cut, and each size of merge: the first two over more than one chunk.
 _SCHEDULES = (
-    (Cut(), None),
-    *zip((Cut(6), Cut(11, whole=2), Cut(7)), MERGE_CHUNKS, strict=True),
-    (Cut(3, whole=1, one_launch=True), None),
-    (Cut(parts=9), None),
-    (Cut(parts=3, one_launch=True), None),
+    (SplitConfig(), None),
+    *zip((SplitConfig(6), SplitConfig(11, whole=2), SplitConfig(7)), MERGE_CHUNKS, strict=True),
+    (SplitConfig(3, whole=1, one_launch=True), None),
+    (SplitConfig(parts=9), None),
+    (SplitConfig(parts=3, one_launch=True), None),
 )
 
 
 def check_variants(
-    variants: Sequence[Variant],
+    variants: Sequence[KernelConfig],
     *,
     tuned: bool,
     heads: int,
     page_sizes: Sequence[int],
     device: torch.device,
-) -> tuple[tuple[Variant, ...], float]:
+) -> tuple[tuple[KernelConfig, ...], float]:
     """Returns the variants with their compiled footprints, and the worst error seen.
 
     `page_sizes` are the window's and then each extra cache's. This compiles every binary that
@@ -60,9 +60,9 @@ def check_variants(
         for turn, (cut, merge_chunk) in enumerate(_SCHEDULES):
             problem, reference = cases[turn % len(cases)]
             launch = replace(launch_of(tuned, variant, cut), merge_chunk=merge_chunk)
-            result, footprint = _run(problem, launch)
+            result, resource_usage = _run(problem, launch)
             worst = max(worst, require_match(launch, result, reference))
-        checked.append(replace(variant, footprint=footprint or variant.footprint))
+        checked.append(replace(variant, resource_usage=resource_usage or variant.resource_usage))
     return tuple(checked), worst
 
 
@@ -76,7 +76,7 @@ def _awkward_problem(heads: int, window_page: int, extra_page: int, layout: str)
     return problem
 
 
-def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
+def _run(problem: Problem, launch: Launch) -> tuple[Tensor, ResourceUsage | None]:
     """The interpreter compiles nothing, and so has no footprint."""
     out, scratch = problem.new_out(), scratch_for(problem.q, launch)
     scratch.partials.fill_(POISON)
@@ -86,7 +86,7 @@ def _run(problem: Problem, launch: Launch) -> tuple[Tensor, Footprint | None]:
         kernel, *_ = launch_sparse(
             problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch
         )
-    footprint = kernel and Footprint(
+    resource_usage = kernel and ResourceUsage(
         kernel.metadata.num_warps, kernel.n_regs, kernel.metadata.shared
     )
-    return out.cpu(), footprint
+    return out.cpu(), resource_usage

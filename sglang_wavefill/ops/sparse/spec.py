@@ -42,7 +42,7 @@ CONTEXT_MIX = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class SparseSpec:
     heads: int
     window: int
     """The width of the window's index list."""
@@ -56,7 +56,7 @@ class Layer:
         return LAYER_KINDS[self.ratio] if self.layout == "v4" else "dsa"
 
     @property
-    def alike(self) -> int:
+    def layers_per_schedule(self) -> int:
         """About so many of a model's layers are of this kind, and share a step's schedule."""
         return {"swa": 2, "dsa": 60}.get(self.kind, 20)
 
@@ -75,7 +75,7 @@ class Layer:
     def context_mix(self) -> dict[Contexts, float]:
         """Contexts that give the same lengths count as the first of them.
 
-        >>> mix = Layer(heads=16, window=128, capacity=512, ratio=4).context_mix()
+        >>> mix = SparseSpec(heads=16, window=128, capacity=512, ratio=4).context_mix()
         >>> {contexts.name: round(weight, 2) for contexts, weight in mix.items()}
         {'typical': 0.8, 'short': 0.1, 'uneven': 0.1}
         """
@@ -87,15 +87,15 @@ class Layer:
         return mix
 
 
-def dsa_layer(heads: int, top_k: int, fp8: bool) -> Layer:
+def dsa_layer(heads: int, top_k: int, fp8: bool) -> SparseSpec:
     """It has no window: one list holds the keys that the indexer chose."""
-    return Layer(heads, 0, top_k, DSA_RATIO, "dsa" if fp8 else "dsa_bf16")
+    return SparseSpec(heads, 0, top_k, DSA_RATIO, "dsa" if fp8 else "dsa_bf16")
 
 
 def v4_layers(
     heads: int, ratios: Container[int], top_k: int, context_limit: int, window: int = 128
-) -> list[Layer]:
+) -> list[SparseSpec]:
     """One of each kind, with index lists wide enough for the limit. The engine's may be wider."""
     c128_width = ceil_div(context_limit, 128 * INDEX_WIDTH_GRAIN) * INDEX_WIDTH_GRAIN
     capacities = {0: 0, 4: top_k, 128: c128_width}
-    return [Layer(heads, window, width, r) for r, width in capacities.items() if r in ratios]
+    return [SparseSpec(heads, window, width, r) for r, width in capacities.items() if r in ratios]

@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_wavefill.engines.common.status import Board, board
+from sglang_wavefill.engines.common.status import StatusPublisher, publisher
 
 from . import engine
 from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
@@ -13,7 +13,7 @@ def flagged(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def fresh_status(monkeypatch):
-    monkeypatch.setattr(board, "status", Board().status)
+    monkeypatch.setattr(publisher, "status", StatusPublisher().status)
 
 
 @pytest.fixture

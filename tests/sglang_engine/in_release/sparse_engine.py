@@ -10,7 +10,7 @@ from sglang_wavefill.engines.common import report
 from sglang_wavefill.ops.indexer import api as scorer
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.selftest import check_plan
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.ops.sparse.selftest import check_variants
 from sglang_wavefill.planner.devices import GPUS
@@ -47,7 +47,7 @@ def check_each_kernel_once(patch):
 
 @cache
 def _check_indexer(tokens):
-    plan = plan_indexer(GPUS["h100"], Indexer(engine.INDEX_HEADS, tokens), 1)
+    plan = plan_indexer(GPUS["h100"], IndexerSpec(engine.INDEX_HEADS, tokens), 1)
     return check_plan(plan, torch.device("cpu"))
 
 

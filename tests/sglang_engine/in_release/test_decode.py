@@ -15,13 +15,13 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool
 from sglang_wavefill import SparseCache
 from sglang_wavefill.engines.sglang.backends import sparse as build
 from sglang_wavefill.engines.sglang.backends import v4 as backend
-from sglang_wavefill.engines.sglang.compat_v4 import SEAM
+from sglang_wavefill.engines.sglang.compat_v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse import api as decoder
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import Problem
-from sglang_wavefill.ops.sparse.spec import Layer, v4_layers
+from sglang_wavefill.ops.sparse.spec import SparseSpec, v4_layers
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import Route
 from sglang_wavefill.tables.format import empty_table, read_table, write_table
@@ -102,8 +102,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(
         decoder, "launch_sparse", lambda *a, **k: (seen.append(a[-1]), real(*a, **k))
     )
-    stock = getattr(DeepseekV4AttnBackend, SEAM)
-    monkeypatch.setattr(DeepseekV4AttnBackend, SEAM, wraps(stock)(lambda *_, **__: "stock"))
+    stock = getattr(DeepseekV4AttnBackend, HOOK_METHOD)
+    monkeypatch.setattr(DeepseekV4AttnBackend, HOOK_METHOD, wraps(stock)(lambda *_, **__: "stock"))
     return seen
 
 
@@ -226,8 +226,8 @@ def tuned(tmp_path, monkeypatch):
     """C4 is balanced and C128 is stock. A second file is damaged."""
     table = empty_table(replace(GPUS["h100"], sms=20), triton.__version__)
     table.entries = [
-        tuned_entry(Layer(HEADS, 128, 512, 4), 3, cut=Cut(parts=4)),
-        tuned_entry(Layer(HEADS, 128, 8192, 128), 3, use_stock=True),
+        tuned_entry(SparseSpec(HEADS, 128, 512, 4), 3, cut=SplitConfig(parts=4)),
+        tuned_entry(SparseSpec(HEADS, 128, 8192, 128), 3, use_stock=True),
     ]
     write_table(table, tmp_path / "mine.json")
     (tmp_path / "cut short.json").write_text("{")
@@ -254,7 +254,7 @@ def test_lists_padded_past_the_context_limit_keep_their_table(
     runner = engine.make_runner(flagged, HEADS)
     (layer,) = v4_layers(HEADS, {128}, 512, runner.model_config.context_len)  # As `tune` has it.
     table = read_table(tuned / "mine.json")
-    table.entries = [tuned_entry(layer, 3, cut=Cut(parts=7))]
+    table.entries = [tuned_entry(layer, 3, cut=SplitConfig(parts=7))]
     write_table(table, tuned / "mine.json")
     fresh = Step(engine.build(runner))
     caches = fresh.fill(2, 0)[1], fresh.fill(2, 128)[1]

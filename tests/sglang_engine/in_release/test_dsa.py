@@ -11,16 +11,16 @@ from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 
 from sglang_wavefill.cli.main import main
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang import plugin
 from sglang_wavefill.engines.sglang import support as modes
 from sglang_wavefill.engines.sglang.backends import dsa as build
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
-from sglang_wavefill.ops.indexer.api import Scorer
+from sglang_wavefill.ops.indexer.api import IndexerScorer
 from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.ops.sparse import plan
-from sglang_wavefill.ops.sparse.config import Cut
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.planner.plan import Route
 from tests.helpers import assert_matches
 
@@ -58,7 +58,7 @@ def step_on(*args, **options):
 def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wavefill_log):
     step = step_on(sub_backend, fp8, drafts)
     scored, launched = (
-        spy(monkeypatch, Scorer, "logits"),
+        spy(monkeypatch, IndexerScorer, "logits"),
         spy(monkeypatch, decoder, "launch_sparse"),
     )
     chosen = step.choose()
@@ -77,7 +77,7 @@ def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wa
     assert f"DSA on {'FP8' if fp8 else 'bf16'} rows, in place of {sub_backend}" in active
     assert planned.startswith("wavefill plan, batch 3: dsa NSPLIT=") and "; indexer " in planned
     assert planned.endswith("; 3 rows to a request") == bool(drafts)
-    assert [(each.layer, each.route) for each in board.status.plans[3]] == [
+    assert [(each.layer, each.route) for each in publisher.status.plans[3]] == [
         ("dsa", "ours"),
         ("indexer", "ours"),
     ]
@@ -95,7 +95,9 @@ def test_q_may_be_joined_or_padded_and_the_top_k_may_give_slots():
 
 def test_a_step_replayed_with_other_lengths_has_a_new_schedule(monkeypatch):
     real = plan.cheapest_grid
-    monkeypatch.setattr(plan, "cheapest_grid", lambda *a: replace(real(*a), cut=Cut(parts=3)))
+    monkeypatch.setattr(
+        plan, "cheapest_grid", lambda *a: replace(real(*a), cut=SplitConfig(parts=3))
+    )
     step, schedules = step_on(), spy(monkeypatch, decoder, "launch_balance")
     for lengths in ([3, 2, 1], [127, 20, 1]):
         step.batch.seq_lens = torch.tensor(lengths)
@@ -137,7 +139,7 @@ def test_a_call_that_we_cannot_serve_gets_the_chosen_sub_backend(wavefill_log):
     assert "it asks for llama_4_scaling" in wavefill_log()[-1]
     step.layer.logit_cap = 30.0
     assert step.attend(chosen) == "flashmla_kv" and "caps its logits" in wavefill_log()[-1]
-    assert board.status.state == "stock"
+    assert publisher.status.state == "stock"
 
 
 def on_the_backend(**changes):

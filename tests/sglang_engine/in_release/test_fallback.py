@@ -58,7 +58,7 @@ CAUSES = {
     "deterministic": lambda r, p: with_arguments(r, enable_deterministic_inference=True),
     "lacks store_cache": lambda r, p: p.delattr(DeepseekV4AttnBackend, "store_cache"),
     "other arguments": lambda r, p: p.setattr(
-        DeepseekV4AttnBackend, releases.SEAM, lambda self, x: x
+        DeepseekV4AttnBackend, releases.HOOK_METHOD, lambda self, x: x
     ),
     "lacks a hook.*get_extra_key_page_size": lambda r, p: p.delattr(
         type(r.token_to_kv_pool), "get_extra_key_page_size"

@@ -11,7 +11,7 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.model_executor import model_runner
 from sglang.srt.server_args import ServerArgs
 
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang.plugin import SPARE_FIELD, is_marked
 from sglang_wavefill.errors import Unsupported
 from tests.helpers import run_python
@@ -105,4 +105,4 @@ if hasattr(ServerArgs, "resolve_once"):  # Earlier releases have no such model.
                 model_runner.ModelRunner.init_attention_backends(runner)
         else:
             model_runner.ModelRunner.init_attention_backends(runner)
-            assert board.status.state == "stock"
+            assert publisher.status.state == "stock"

@@ -14,8 +14,8 @@ from sglang.srt.managers.io_struct import GetInternalStateReq, GetInternalStateR
 from sglang_wavefill.ab.arms import parse_arm
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.engines.common.fallback import fall_back
-from sglang_wavefill.engines.common.status import board
-from sglang_wavefill.engines.sglang.compat_v4 import SEAM
+from sglang_wavefill.engines.common.status import publisher
+from sglang_wavefill.engines.sglang.compat_v4 import HOOK_METHOD
 from sglang_wavefill.engines.sglang.http import SglangInfo
 from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.settings import Settings
@@ -140,10 +140,10 @@ def test_plans_reach_server_info_and_metrics_and_later_steps_publish_nothing(fla
     assert REGISTRY.get_sample_value("sglang:wavefill_plan_target_ctas", labels) == 6
 
     told = []
-    monkeypatch.setattr(board, "readers", [*board.readers, told.append])
+    monkeypatch.setattr(publisher, "subscribers", [*publisher.subscribers, told.append])
     step.forward(0)
     assert not told
-    monkeypatch.setattr(DeepseekV4AttnBackend, SEAM, lambda *_, **__: None)
+    monkeypatch.setattr(DeepseekV4AttnBackend, HOOK_METHOD, lambda *_, **__: None)
     for _ in range(2):
         step.forward(0, attn_sink=None)
     assert len(told) == 1 and "it has no sinks" in server_info().problem

@@ -9,7 +9,7 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
 
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang import support as indexers
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer import api as scorer
@@ -36,7 +36,7 @@ def a_new_process(monkeypatch):
 
 @pytest.fixture
 def scored(monkeypatch):
-    return spy(monkeypatch, scorer.Scorer, "logits")
+    return spy(monkeypatch, scorer.IndexerScorer, "logits")
 
 
 class Indexing:
@@ -149,9 +149,9 @@ def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
     warning, active, planned = wavefill_log()
     assert "only the indexer is ours" in warning and "4 heads (routed to stock)" in active
     assert planned.startswith("wavefill plan, batch 3: swa stock (slow); c4 stock (slow); c128")
-    last = board.status.plans[3][-1]
+    last = publisher.status.plans[3][-1]
     assert (last.layer, last.route) == ("indexer", "ours") and planned.endswith(last.summary)
-    assert "routes every layer to stock" in board.status.problem
+    assert "routes every layer to stock" in publisher.status.problem
 
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     with pytest.raises(Unsupported, match="every layer is routed to stock"):
@@ -245,7 +245,7 @@ def test_a_call_that_is_not_ours_is_reported(
         indexing.run(step_of(3))
     *_, warning = wavefill_log()
     assert wavefill_log().count(warning) == 1 and reason in warning and len(stock_scores) == 2
-    assert board.status.state == "active" and board.status.detail.count(reason) == 1
+    assert publisher.status.state == "active" and publisher.status.detail.count(reason) == 1
     stock = sys.modules["deep_gemm"].fp8_paged_mqa_logits
     with pytest.raises(Unsupported, match=reason):
         strict.run(step_of(3))

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from sglang_wavefill.engines.common import report
-from sglang_wavefill.engines.common.status import Board, board
+from sglang_wavefill.engines.common.status import StatusPublisher, publisher
 from sglang_wavefill.engines.vllm.support import LAUNCHER_STATUS
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.dense import api as dense
@@ -27,7 +27,7 @@ def check_each_kernel_once():
 
 @pytest.fixture(autouse=True)
 def fresh_status(monkeypatch):
-    monkeypatch.setattr(board, "status", Board().status)
+    monkeypatch.setattr(publisher, "status", StatusPublisher().status)
     monkeypatch.delenv(LAUNCHER_STATUS, raising=False)
     monkeypatch.setattr(report, "is_measured", lambda _: True)
     if INTERPRETED:  # It runs CTAs one by one, and they fill the card.

@@ -30,7 +30,7 @@ from tests.helpers import DEVICE
 
 OLDEST = vllm.__version__ == "0.26.0"
 FLAG = "--attention-backend", "CUSTOM" if OLDEST else "wavefill"
-CONTEXT, MOST_REQUESTS, MOST_GRAPHED = 1_024, 8, 4
+CONTEXT, MAX_REQUESTS, MAX_GRAPHED = 1_024, 8, 4
 LLAMA = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 2,
     "hidden_size": 512, "intermediate_size": 64, "vocab_size": 256, "num_attention_heads": 4,
@@ -46,8 +46,8 @@ def _parser():
 
 def engine_args(folder, model, *flags):
     (folder / "config.json").write_text(json.dumps(model))
-    usual = f"--max-model-len {CONTEXT} --max-num-seqs {MOST_REQUESTS} --skip-tokenizer-init"
-    usual += f" --max-num-batched-tokens {CONTEXT} --max-cudagraph-capture-size {MOST_GRAPHED}"
+    usual = f"--max-model-len {CONTEXT} --max-num-seqs {MAX_REQUESTS} --skip-tokenizer-init"
+    usual += f" --max-num-batched-tokens {CONTEXT} --max-cudagraph-capture-size {MAX_GRAPHED}"
     usual += " -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY"
     words = ["--model", str(folder), *usual.split(), *flags]
     return AsyncEngineArgs.from_cli_args(_parser().parse_args(words))
@@ -114,9 +114,9 @@ class Server:
                 )
         self.page_sizes = sizes
         # A graph reads these where it was captured.
-        self._tables = [self._ints(MOST_REQUESTS, -(-CONTEXT // size)) for size in sizes]
+        self._tables = [self._ints(MAX_REQUESTS, -(-CONTEXT // size)) for size in sizes]
         self._slots = self._ints(len(sizes), CONTEXT).long()
-        self._lengths, self._starts = self._ints(MOST_REQUESTS), self._ints(MOST_REQUESTS + 1)
+        self._lengths, self._starts = self._ints(MAX_REQUESTS), self._ints(MAX_REQUESTS + 1)
         return self
 
     def _plan_caches(self, size):

@@ -5,7 +5,7 @@ import torch
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import utils
 
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.vllm.backends import dense_metadata as steps
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense import api as decoder
@@ -69,7 +69,7 @@ def test_other_orders_of_the_cache_are_read_in_place(
     pages = server.layers[-1].kv_cache
     assert (pages.stride(1) > pages.stride(2)) == (layout.index("H") < layout.index("N"))
     check_gqa(server, monkeypatch, launches, LENGTHS[:1])
-    assert launches[-1][0].first.data_ptr() == pages.data_ptr()
+    assert launches[-1][0].k.data_ptr() == pages.data_ptr()
 
 
 @pytest.mark.parametrize("flags", [(), ("--disable-hybrid-kv-cache-manager",)], ids=["own", "one"])
@@ -117,7 +117,7 @@ def test_prefill_and_mixed_batches_are_stocks(tmp_path, launches, lengths, queri
     )
     assert_matches(out[last_rows].view_as(reference), reference)
     assert not launches
-    assert board.status.state == "active"
+    assert publisher.status.state == "active"
 
 
 def test_it_claims_only_the_graphs_and_the_invariance_that_it_has(tmp_path):
@@ -138,8 +138,8 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
         step = impl.steps.find(impl, server.batch(lengths).metadata[name])
         return step.indptr.data_ptr(), step.indices.data_ptr(), step.schedule.table.data_ptr()
 
-    captured = addresses([1] * engine.MOST_GRAPHED)
-    assert addresses([9] * (engine.MOST_GRAPHED + 1))[1] != captured[1]
+    captured = addresses([1] * engine.MAX_GRAPHED)
+    assert addresses([9] * (engine.MAX_GRAPHED + 1))[1] != captured[1]
     assert addresses([engine.CONTEXT, 3]) == captured
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.model_executor.layers.attention import Attention
 
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.vllm.backends import dense_metadata as layers
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense import api as decoder
@@ -96,7 +96,7 @@ def test_stock_stays_with_one_line_that_says_why(tmp_path, monkeypatch, wavefill
     server = OBSTACLES[reason](tmp_path, monkeypatch)
     (line,) = wavefill_log()
     assert line.startswith("wavefill: keeping stock attention: ") and reason in line
-    assert reason in board.status.problem
+    assert reason in publisher.status.problem
     for layer in server.layers:
         assert "Wavefill" not in type(layer.impl).__name__ + layer.attn_backend.__name__
 
@@ -117,7 +117,7 @@ def test_a_call_that_we_cannot_serve_gets_stocks_answer(tmp_path, monkeypatch, w
     reference = dense.gqa_reference(layer, batch, inputs[0].view(1, dense.HEADS, -1))
     assert_matches(out.view_as(reference), reference)
     assert "a decode call cannot be served" in wavefill_log()[-1]
-    assert board.status.state == "stock"
+    assert publisher.status.state == "stock"
 
 
 def test_a_layer_whose_pages_lie_otherwise_is_not_read_by_anothers_lists(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ from vllm.v1.outputs import LogprobsLists
 
 from sglang_wavefill.ab.load import measure
 from sglang_wavefill.ab.logprobs import TOP_TOKENS
-from sglang_wavefill.ab.setup import served_by
+from sglang_wavefill.ab.setup import serve_command_of
 from sglang_wavefill.deploy.client import Client, RequestFailed, open_session
 from sglang_wavefill.engines.vllm.args import (
     DEFAULT_PORT,
@@ -239,7 +239,9 @@ def test_an_arm_replaces_the_backend_and_nothing_else(parser, tmp_path, named, i
     inner = ["vllm", "serve", "m", *shlex.split(named)]
     (script := tmp_path / "serve.sh").write_text(f'exec {shlex.join(inner)} "$@"\n')
     typed = [str(script)] if in_a_script else inner
-    words, flags = served_by(typed).switched(typed, ["--attention-backend=TRITON_ATTN"], ours=False)
+    words, flags = serve_command_of(typed).switched(
+        typed, ["--attention-backend=TRITON_ATTN"], ours=False
+    )
     args = parser.parse([*(inner if in_a_script else words), *flags])
     (backend,) = filter(None, (args.attention_backend, args.attention_config.backend))
     assert getattr(backend, "name", backend) == "TRITON_ATTN"

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils import flashinfer
 
-from sglang_wavefill.engines.common.status import board
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
 from sglang_wavefill.ops.sparse import api as decoder
@@ -54,7 +54,7 @@ def test_each_kind_of_layer_matches_the_reference(
     active, planned = wavefill_log()
     assert f"8 heads within {kind.__name__}" in active and "stock indexer" in active
     assert planned.startswith("wavefill plan, batch 4: swa")
-    assert [layer.layer for layer in board.status.plans[4]] == ["swa", "c4", "c128"]
+    assert [layer.layer for layer in publisher.status.plans[4]] == ["swa", "c4", "c128"]
 
 
 def test_each_token_of_a_verify_is_a_row(tmp_path, launches, wavefill_log):
@@ -77,7 +77,7 @@ def test_a_mixed_batch_is_stocks(tmp_path, monkeypatch, launches, stock_decodes)
     server = v4.v4_server(tmp_path).allocate_caches(v4.CACHE_BYTES)
     layer = server.layers[0]
     v4.attend(server, layer, server.batch([30, 12], queries=[1, 5]), v4.queries(layer, 6))
-    assert (len(stock_decodes), launches, board.status.state) == (1, [], "active")
+    assert (len(stock_decodes), launches, publisher.status.state) == (1, [], "active")
 
 
 def test_a_batch_that_the_plan_routes_to_stock_goes_there(
@@ -90,13 +90,13 @@ def test_a_batch_that_the_plan_routes_to_stock_goes_there(
         v4.attend(server, layer, batch, v4.queries(layer, 1))
     assert (len(stock_decodes), launches) == (len(server.layers), [])
     assert "stock" in wavefill_log()[-1]
-    assert "routes every layer to stock" in board.status.problem
+    assert "routes every layer to stock" in publisher.status.problem
 
 
 def test_graphs_that_never_reached_our_hook_are_reported(tmp_path, monkeypatch):
     server = v4.v4_server(tmp_path)
     server.finish_warming_up()
-    assert board.status.problem.endswith("decode 4 of 4 attention layers without calling us")
+    assert publisher.status.problem.endswith("decode 4 of 4 attention layers without calling us")
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     with pytest.raises(Unsupported, match="without calling us"):
         server.finish_warming_up()

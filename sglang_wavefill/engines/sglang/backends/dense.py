@@ -19,19 +19,19 @@ from sglang_wavefill.engines.sglang.compat import require_no_options
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.params import DenseCall, latent_and_rope
+from sglang_wavefill.ops.dense.params import DenseParams, latent_and_rope
 from sglang_wavefill.settings import Settings
 
-from .dense_metadata import Pool, Site, Step, Steps, window_of
+from .dense_metadata import DecodeMetadata, LayerGroup, MetadataBuilder, Pool, window_of
 
 
 def take_over_decode(
-    stock: Any, ours: type, decoder: DenseDecoder, sites: dict[int, Site], pool: Pool, steps: Steps,
-    settings: Settings,
+    stock: Any, ours: type, decoder: DenseDecoder, groups: dict[int, LayerGroup], pool: Pool,
+    steps: MetadataBuilder, settings: Settings,
 ) -> Any:  # fmt: skip
     stock.__class__ = extended(stock.__class__, ours)
     stock.decoder, stock._wavefill_settings = decoder, settings
-    stock._sites, stock._pool, stock._steps = sites, pool, steps
+    stock._groups, stock._pool, stock._steps = groups, pool, steps
     return stock
 
 
@@ -42,10 +42,10 @@ def _is_capturing(q: Tensor) -> bool:
 class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     decoder: DenseDecoder
     _wavefill_settings: Settings
-    _sites: dict[int, Site]
+    _groups: dict[int, LayerGroup]
     _pool: Pool
-    _steps: Steps
-    _step: dict[Site, Step]
+    _steps: MetadataBuilder
+    _step: dict[LayerGroup, DecodeMetadata]
     # What stock would have done for its graphs and for this step, in case it must take over.
     _skipped_graph_state: Callable[[], None] | None = None
     _skipped_metadata: tuple[Callable[[], None], ...] = ()
@@ -94,14 +94,16 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     ) -> Any:  # fmt: skip
         if self._serves(forward_batch):
             try:
-                site = self._site_of(layer)
-                step = self._step[site]
+                group = self._group_of(layer)
+                step = self._step[group]
                 # To divide among ranks, a batch may end in a few rows that are no request's.
-                spare = q.shape[0] % site.layer.tokens
+                spare = q.shape[0] % group.layer.tokens
                 call = self._call(q[:-spare] if spare else q, layer, step, **options)
                 if save_kv_cache and k is not None and v is not None:
-                    slots = step.lists.newest if site.own_slots else forward_batch.out_cache_loc
-                    if spare and site.own_slots:
+                    slots = (
+                        step.lists.newest if group.uses_swa_pool else forward_batch.out_cache_loc
+                    )
+                    if spare and group.uses_swa_pool:
                         slots = pad(slots, (0, spare))
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
@@ -128,16 +130,16 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                 self._retire(str(error))
         stock()
 
-    def _site_of(self, layer: Any) -> Site:
-        site = self._sites.get(layer.layer_id)
-        if site is None or site.layer.window != window_of(layer):
+    def _group_of(self, layer: Any) -> LayerGroup:
+        group = self._groups.get(layer.layer_id)
+        if group is None or group.layer.window != window_of(layer):
             raise Unsupported(f"layer {layer.layer_id} is not as the model had it at start-up")
-        return site
+        return group
 
     def _call(
-        self, q: Tensor, layer: Any, step: Step, sinks: Tensor | None = None,
+        self, q: Tensor, layer: Any, step: DecodeMetadata, sinks: Tensor | None = None,
         q_rope: Tensor | None = None, k_rope: Tensor | None = None, **others: Any,
-    ) -> DenseCall:  # fmt: skip
+    ) -> DenseParams:  # fmt: skip
         require_no_options(others)
         keys, rows = self._pool.keys(layer), (q.shape[0], layer.tp_q_head_num, -1)
         scales = self._pool.scales(layer, keys)
@@ -155,7 +157,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_contiguous()):
             raise Unsupported("its sinks are not one to a head")
         cap = float(layer.logit_cap) if layer.logit_cap > 0 else None
-        return DenseCall(
+        return DenseParams(
             q, q_rope, *caches, step.lists.indptr, step.lists.indices,
             float(layer.scaling) * scales.keys, scales.values, cap, sinks, scales.live,
             step.schedule.plan.layer.tokens,

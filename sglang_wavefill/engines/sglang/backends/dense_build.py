@@ -6,7 +6,7 @@ import torch
 from sglang.srt import runtime_context
 
 from sglang_wavefill.engines.common.dense import build_decoder
-from sglang_wavefill.engines.common.report import Served
+from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.sglang.compat import backend_names
 from sglang_wavefill.engines.sglang.support import dense_drafts, require_dense_mode
 from sglang_wavefill.errors import Unsupported
@@ -14,7 +14,7 @@ from sglang_wavefill.ops.dense.selftest import check_packing
 from sglang_wavefill.settings import Settings
 
 from .dense import WavefillDecode, take_over_decode
-from .dense_metadata import Pool, Steps, read_model
+from .dense_metadata import MetadataBuilder, Pool, read_model
 
 TRITON = "TritonAttnBackend"
 # By name, because importing them loads their libraries. Models pass other backends more options.
@@ -24,21 +24,23 @@ EXTENDED = (
 )
 
 
-def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
+def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     stock_name = type(stock).__name__
     if stock_name not in EXTENDED:
         raise Unsupported(f"SGLang chose {stock_name}, which we do not extend")
     _require_plain_mode(runner)
     ours, drafts = _speculation(runner)
     pool = Pool(runner.token_to_kv_pool)
-    sites, kinds = read_model(runner, pool, tokens=drafts or 1)
+    groups, kinds = read_model(runner, pool, tokens=drafts or 1)
 
     device = torch.device(runner.device, runner.gpu_id)
-    decoder, served = build_decoder(device, kinds, settings, stock_name, stock_name == TRITON)
-    for translated in {site.own_slots for site in sites.values()}:
+    decoder, backend_info = build_decoder(device, kinds, settings, stock_name, stock_name == TRITON)
+    for translated in {group.uses_swa_pool for group in groups.values()}:
         check_packing(device, translated, drafts)
-    steps = Steps(decoder, sites.values(), pool, runner.req_to_token_pool.req_to_token, drafts)
-    return take_over_decode(stock, ours, decoder, sites, pool, steps, settings), served
+    steps = MetadataBuilder(
+        decoder, groups.values(), pool, runner.req_to_token_pool.req_to_token, drafts
+    )
+    return take_over_decode(stock, ours, decoder, groups, pool, steps, settings), backend_info
 
 
 def _speculation(runner: Any) -> tuple[type, int]:

@@ -12,9 +12,9 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
 from sglang_wavefill.engines.common.dense import (
-    Room,
-    allocate_room,
-    report_rooms,
+    MetadataBuffers,
+    allocate_buffers,
+    report_buffers,
     require_half,
     served_shape,
 )
@@ -24,8 +24,8 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.dispatch import CachingBinder
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.dense.api import DenseDecoder, Schedule
-from sglang_wavefill.ops.dense.params import FP8S, MAX_LOGIT_CAP, Kind
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.params import FP8S, MAX_LOGIT_CAP, KernelKey
+from sglang_wavefill.ops.dense.spec import DenseSpec
 
 
 class Scales(NamedTuple):
@@ -122,30 +122,32 @@ SPECIAL_ATTRIBUTES = {
 
 
 @dataclass(frozen=True)
-class Site:
+class LayerGroup:
     """Layers at one site share their index lists and their schedule."""
 
-    layer: DenseLayer
-    own_slots: bool
+    layer: DenseSpec
+    uses_swa_pool: bool
 
 
-def read_model(runner: Any, pool: Pool, tokens: int) -> tuple[dict[int, Site], list[Kind]]:
+def read_model(
+    runner: Any, pool: Pool, tokens: int
+) -> tuple[dict[int, LayerGroup], list[KernelKey]]:
     """The site of each layer id, and each kind of kernel that the model will call."""
     architecture = runner.model_config.hf_config.architectures[0]
     require_plain_architecture(architecture)
     require_half(runner.dtype)
-    sites: dict[int, Site] = {}
-    kinds: dict[Kind, None] = {}
+    groups: dict[int, LayerGroup] = {}
+    kinds: dict[KernelKey, None] = {}
     for parent, layer in _decode_layers(runner.model, pool):
         _require_plain(runner, layer, tokens)
-        kind = _kind_of(runner.dtype, pool, parent, layer, tokens)
-        site = Site(kind.layer, pool.has_own_slots(layer))
-        if sites.setdefault(layer.layer_id, site) != site:
+        kind = _kernel_key(runner.dtype, pool, parent, layer, tokens)
+        group = LayerGroup(kind.layer, pool.has_own_slots(layer))
+        if groups.setdefault(layer.layer_id, group) != group:
             raise Unsupported(f"layer {layer.layer_id} attends in more than one way")
         kinds[kind] = None
-    if not sites:
+    if not groups:
         raise Unsupported(f"{architecture} has no attention layer that decodes")
-    return sites, [*kinds]
+    return groups, [*kinds]
 
 
 def window_of(layer: Any) -> int:
@@ -184,9 +186,9 @@ def _require_plain(runner: Any, layer: Any, tokens: int) -> None:
         raise Unsupported(f"the model has layers with {features[0]}")
 
 
-def _kind_of(
+def _kernel_key(
     dtype: torch.dtype, pool: Pool, parent: torch.nn.Module, layer: Any, tokens: int
-) -> Kind:
+) -> KernelKey:
     cache = pool.keys(layer)
     if cache.dtype not in (dtype, *FP8S):
         raise Unsupported(f"the KV cache is {cache.dtype}, under a model in {dtype}")
@@ -198,7 +200,7 @@ def _kind_of(
     parameters = parent.named_parameters(recurse=False)
     sinks = next((p.dtype for name, p in parameters if name in SINK_NAMES), None)
     live_scales = pool.scales(layer, cache).live is not None
-    return Kind(shape, dtype, cache.dtype, layer.logit_cap > 0, sinks, live_scales)
+    return KernelKey(shape, dtype, cache.dtype, layer.logit_cap > 0, sinks, live_scales)
 
 
 class Lists(NamedTuple):
@@ -208,34 +210,38 @@ class Lists(NamedTuple):
     """The slot of each request's new token, or of each of its drafts."""
 
 
-class Step(NamedTuple):
+class DecodeMetadata(NamedTuple):
     lists: Lists
     schedule: Schedule
 
 
-class Steps:
+class MetadataBuilder:
     def __init__(
-        self, decoder: DenseDecoder, sites: Iterable[Site], pool: Pool, token_table: Tensor,
+        self, decoder: DenseDecoder, groups: Iterable[LayerGroup], pool: Pool, token_table: Tensor,
         drafts: int,
     ) -> None:  # fmt: skip
         """A request's length counts the token that it decodes, but not `drafts` to verify."""
         self.drafts = drafts
         self._decoder, self._pool, self._token_table = decoder, pool, token_table
-        self._sites = list(dict.fromkeys(sites))
-        self._lasting: dict[Site, tuple[Room, Tensor]] = {}
+        self._groups = list(dict.fromkeys(groups))
+        self._lasting: dict[LayerGroup, tuple[MetadataBuffers, Tensor]] = {}
         self._lasting_batch = 0
-        self._translates = any(site.own_slots for site in self._sites)
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, dict[Site, Step]]] = {}
-        self._binders = {site: CachingBinder() for site in self._sites}
-        self._log = PlanLog(self._sites)
+        self._translates = any(group.uses_swa_pool for group in self._groups)
+        self._graphs: dict[
+            Hashable, tuple[torch.cuda.CUDAGraph, dict[LayerGroup, DecodeMetadata]]
+        ] = {}
+        self._binders = {group: CachingBinder() for group in self._groups}
+        self._log = PlanLog(self._groups)
 
     def reserve(self, batch: int) -> None:
         """Graphs up to this batch get buffers whose addresses last."""
-        self._lasting = {site: self._allocate(site, batch, None) for site in self._sites}
+        self._lasting = {group: self._allocate(group, batch, None) for group in self._groups}
         self._lasting_batch, self._graphs = batch, {}
-        report_rooms((room for room, _ in self._lasting.values()), batch)
+        report_buffers((buffers for buffers, _ in self._lasting.values()), batch)
 
-    def prepare(self, forward_batch: Any, in_capture: bool = False) -> dict[Site, Step]:
+    def prepare(
+        self, forward_batch: Any, in_capture: bool = False
+    ) -> dict[LayerGroup, DecodeMetadata]:
         """Never waits for the device.
 
         SGLang 0.5.17 may rewrite its table of slots once its own graph has started, so this work
@@ -261,27 +267,27 @@ class Steps:
             tensors.append(self._pool.window_slots)
         return forward_batch.batch_size, *((each.data_ptr(), each.dtype) for each in tensors)
 
-    def _launch(self, forward_batch: Any) -> dict[Site, Step]:
+    def _launch(self, forward_batch: Any) -> dict[LayerGroup, DecodeMetadata]:
         """Three small kernels for each site."""
         batch, steps = forward_batch.batch_size, {}
         rows, lengths = forward_batch.req_pool_indices[:batch], forward_batch.seq_lens[:batch]
-        for site in self._sites if batch else ():
+        for group in self._groups if batch else ():
             if batch <= self._lasting_batch:
-                room, newest = self._lasting[site]
+                buffers, newest = self._lasting[group]
             else:
-                room, newest = self._allocate(site, batch, forward_batch.seq_lens_sum)
-            newest = newest[: batch * site.layer.tokens]
-            lists = Lists(room.indptr[: batch + 1], room.indices, newest)
-            mapping = self._pool.window_slots if site.own_slots else None
-            binder = self._binders[site].expect((batch, rows.dtype, lengths.dtype))
+                buffers, newest = self._allocate(group, batch, forward_batch.seq_lens_sum)
+            newest = newest[: batch * group.layer.tokens]
+            lists = Lists(buffers.indptr[: batch + 1], buffers.indices, newest)
+            mapping = self._pool.window_slots if group.uses_swa_pool else None
+            binder = self._binders[group].expect((batch, rows.dtype, lengths.dtype))
             launch_packing(
-                self._token_table, rows, lengths, site.layer.window, mapping, *lists,
+                self._token_table, rows, lengths, group.layer.window, mapping, *lists,
                 drafts=self.drafts, binder=binder,
             )  # fmt: skip
-            plan = self._decoder.plan(site.layer, batch)
-            schedule = self._decoder.schedule(plan, lists.indptr, len(lists.indices), room.table)
-            steps[site] = Step(lists, schedule)
-            self._log.note(Shape(batch), site, plan)
+            plan = self._decoder.plan(group.layer, batch)
+            schedule = self._decoder.schedule(plan, lists.indptr, len(lists.indices), buffers.table)
+            steps[group] = DecodeMetadata(lists, schedule)
+            self._log.note(Shape(batch), group, plan)
         return steps
 
     def _require_our_chain(self, verified: Any) -> None:
@@ -292,11 +298,13 @@ class Steps:
                 f"not a chain of {self.drafts}"
             )
 
-    def _allocate(self, site: Site, batch: int, tokens: int | None) -> tuple[Room, Tensor]:
+    def _allocate(
+        self, group: LayerGroup, batch: int, tokens: int | None
+    ) -> tuple[MetadataBuffers, Tensor]:
         """The room for a site's lists, and a buffer for the slots of the new tokens."""
         slots, most_keys = self._token_table, tokens and tokens + batch * self.drafts
-        room = allocate_room(site.layer, batch, slots.shape[1], slots.device, most_keys)
-        return room, slots.new_empty(batch * site.layer.tokens, dtype=torch.int64)
+        buffers = allocate_buffers(group.layer, batch, slots.shape[1], slots.device, most_keys)
+        return buffers, slots.new_empty(batch * group.layer.tokens, dtype=torch.int64)
 
 
 def _can_use_graphs() -> bool:

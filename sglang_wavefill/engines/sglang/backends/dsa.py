@@ -18,7 +18,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
 from sglang_wavefill.engines.common.fallback import fall_back
-from sglang_wavefill.engines.common.report import Served
+from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.sglang.compat import backend_names, require_no_options
 from sglang_wavefill.engines.sglang.support import (
     StockForm,
@@ -36,9 +36,9 @@ from sglang_wavefill.settings import Settings
 
 from .sparse import (
     CallSite,
+    IndexerHook,
     Operands,
     Parts,
-    Scoring,
     build_parts,
     decoded_heads,
     is_served,
@@ -64,8 +64,8 @@ def find_indexer(stock: Any, runner: Any) -> CallSite:
     return CallSite(dsa_indexer, SCORES, _operands, indexer_of(modules[0].n_heads, ratio=1))
 
 
-def mark(metadata: Any, scoring: Scoring) -> None:
-    object.__setattr__(metadata, MARK, scoring)  # It is frozen, but made anew for each layer.
+def mark(metadata: Any, indexer_hook: IndexerHook) -> None:
+    object.__setattr__(metadata, MARK, indexer_hook)  # It is frozen, but made anew for each layer.
 
 
 @cache
@@ -77,8 +77,8 @@ def _wrap_indexer() -> None:
         self: Any, forward_batch: Any, layer_id: int, q: Tensor, weights: Tensor, metadata: Any
     ) -> Any:
         indexer = partial(stock, self, forward_batch, layer_id, q, weights, metadata)
-        scoring = getattr(metadata, MARK, None)
-        return scoring.run(indexer, forward_batch) if scoring else indexer()
+        indexer_hook = getattr(metadata, MARK, None)
+        return indexer_hook.run(indexer, forward_batch) if indexer_hook else indexer()
 
     dsa_indexer.Indexer._get_topk_paged = top_k
 
@@ -103,13 +103,13 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
 
     def __init__(self, runner: Any, parts: Parts) -> None:
         super().__init__(runner)
-        self._attention, self._steps, self._scoring, self.settings = parts
+        self._attention, self._steps, self._indexer_hook, self.settings = parts
         self.decoder = parts.attention.decoder
 
     def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> Any:
         metadata = super().get_indexer_metadata(layer_id, forward_batch)
-        if self._scoring and is_served(forward_batch):
-            mark(metadata, self._scoring)
+        if self._indexer_hook and is_served(forward_batch):
+            mark(metadata, self._indexer_hook)
         return metadata
 
     def forward_decode(self, *args: Any, **options: Any) -> Any:
@@ -168,7 +168,7 @@ FA3_OPERANDS = {"q_nope", "q_rope", "kv_cache", "page_table", "cache_seqlens", "
 FP8_ROWS, BF16_ROWS = (torch.float8_e4m3fn, 656), (torch.bfloat16, LATENT_DIM + ROPE_DIM)
 
 
-def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
+def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     require_plain_backend(stock, runner, WavefillDsaBackend.__base__)
     require_plain_architecture(runner.model_config.hf_config.architectures[0])
     if missing := FA3_OPERANDS - inspect.signature(stock._forward_fa3).parameters.keys():
@@ -182,8 +182,10 @@ def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]
         f"in place of {stock.dsa_decode_impl}"
     )
     find = partial(find_indexer, stock, runner)
-    parts, served = build_parts(stock, runner, settings, description, [layer], [PAGE_SIZE], find)
-    return WavefillDsaBackend(runner, parts), served
+    parts, backend_info = build_parts(
+        stock, runner, settings, description, [layer], [PAGE_SIZE], find
+    )
+    return WavefillDsaBackend(runner, parts), backend_info
 
 
 def _has_fp8_rows(stock: Any) -> bool:

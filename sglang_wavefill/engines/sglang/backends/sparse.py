@@ -12,10 +12,10 @@ from torch import Tensor
 
 from sglang_wavefill.engines.common.fallback import fall_back_in_indexer, note_stock_indexer
 from sglang_wavefill.engines.common.hooks import missing_hook
-from sglang_wavefill.engines.common.report import PlanLog, Served, Shape, Tables
+from sglang_wavefill.engines.common.report import BackendInfo, PlanLog, Shape, Tables
 from sglang_wavefill.engines.common.sparse import (
     Attention,
-    open_shelf,
+    open_tables,
     require_bf16,
     require_served_heads,
 )
@@ -29,16 +29,16 @@ from sglang_wavefill.engines.sglang.support import (
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.indexer.api import Scorer
-from sglang_wavefill.ops.indexer.spec import Indexer
+from sglang_wavefill.ops.indexer.api import IndexerScorer
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.plan import cost_of_pins, require_some_route
-from sglang_wavefill.ops.sparse.spec import Layer
+from sglang_wavefill.ops.sparse.plan import cost_of_overrides, require_some_route
+from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import indexer_pins_warning
+from sglang_wavefill.planner.overrides import indexer_overrides_warning
 from sglang_wavefill.planner.plan import Route
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.lookup import Shelf
+from sglang_wavefill.tables.lookup import TunedTables
 
 
 def is_served(forward_batch: Any) -> bool:
@@ -54,8 +54,8 @@ def with_rows(metadata: Tensor, rows: int) -> Tensor:
     return torch.cat([metadata, metadata.new_zeros(rows - len(metadata), *metadata.shape[1:])])
 
 
-class Steps:
-    def __init__(self, stock: Any, layers: Sequence[Layer]) -> None:
+class MetadataBuilder:
+    def __init__(self, stock: Any, layers: Sequence[SparseSpec]) -> None:
         drafts = stock.speculative_num_draft_tokens
         self.verified_tokens: int = drafts if drafts and not ragged_verify_compact_enabled() else 1
         self.log = PlanLog(layer.kind for layer in layers)
@@ -85,15 +85,17 @@ class CallSite:
     module: ModuleType
     name: str
     operands: Callable[..., Operands]
-    indexer: Indexer
+    indexer: IndexerSpec
     """For one token to a request."""
 
-    def indexers(self, steps: Steps) -> list[Indexer]:
+    def indexers(self, steps: MetadataBuilder) -> list[IndexerSpec]:
         return shapes_of(self.indexer, steps.verified_tokens)
 
 
-class Scoring:
-    def __init__(self, scorer: Scorer, site: CallSite, steps: Steps, settings: Settings) -> None:
+class IndexerHook:
+    def __init__(
+        self, scorer: IndexerScorer, site: CallSite, steps: MetadataBuilder, settings: Settings
+    ) -> None:
         self.scorer, self._site, self._steps, self._settings = scorer, site, steps, settings
         self.indexers = site.indexers(steps)
 
@@ -154,8 +156,8 @@ class Scoring:
 
 class Parts(NamedTuple):
     attention: Attention
-    steps: Steps
-    scoring: Scoring | None
+    steps: MetadataBuilder
+    indexer_hook: IndexerHook | None
     settings: Settings
 
 
@@ -176,50 +178,69 @@ def decoded_heads(runner: Any) -> int:
 
 
 def build_parts(
-    stock: Any, runner: Any, settings: Settings, description: str, layers: Sequence[Layer],
+    stock: Any, runner: Any, settings: Settings, description: str, layers: Sequence[SparseSpec],
     page_sizes: Sequence[int], find_indexer: Callable[[], CallSite] | None,
-) -> tuple[Parts, Served]:  # fmt: skip
+) -> tuple[Parts, BackendInfo]:  # fmt: skip
     """Raises `Unsupported` if attention fails its check, or if neither part would be ours.
 
     STRICT is a promise about attention, which an indexer of ours does not keep.
     """
     device = torch.device(runner.device, runner.gpu_id)
-    gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
-    shelf = open_shelf(gpu, settings)
+    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
+    tuned_tables = open_tables(gpu, settings)
 
-    steps, scoring, obstacle = Steps(stock, layers), None, None
+    steps, indexer_hook, obstacle = MetadataBuilder(stock, layers), None, None
     try:
         if find_indexer:
-            scoring = _build_scoring(find_indexer(), gpu, device, shelf, steps, settings)
+            indexer_hook = _build_indexer_hook(
+                find_indexer(), gpu, device, tuned_tables, steps, settings
+            )
     except (Unsupported, ImportError, AttributeError) as error:
         if settings.strict and not isinstance(error, StockForm):
             raise
         obstacle = str(error) if isinstance(error, Unsupported) else missing_hook("SGLang", error)
     try:
-        require_some_route(gpu, layers, pins.force_ours, shelf)
+        require_some_route(gpu, layers, overrides.force_ours, tuned_tables)
     except Unsupported as error:
-        if settings.strict or not scoring:
+        if settings.strict or not indexer_hook:
             raise
         warn_once(f"{INDEXER_ALONE}: {error}")
         description += " (routed to stock)"
 
     heads, layout = layers[0].heads, layers[0].layout
-    decoder = SparseDecoder(gpu, device, heads, page_sizes, pins, shelf, layout=layout)
+    decoder = SparseDecoder(gpu, device, heads, page_sizes, overrides, tuned_tables, layout=layout)
     if obstacle:
         note_stock_indexer(obstacle)
-    indexer = scoring.describe() if scoring else obstacle and f"stock indexer ({obstacle})"
-    tunable: list[Layer | Indexer] = [*layers, *(scoring.indexers if scoring else ())]
-    tables = Tables(shelf.describe(tunable, pins), found=bool(shelf.in_use(layers)))
-    served = Served(description, layers, cost_of_pins, tables, indexer)
-    return Parts(Attention(decoder, layers, steps.log), steps, scoring, settings), served
+    indexer = (
+        indexer_hook.describe() if indexer_hook else obstacle and f"stock indexer ({obstacle})"
+    )
+    tunable: list[SparseSpec | IndexerSpec] = [
+        *layers,
+        *(indexer_hook.indexers if indexer_hook else ()),
+    ]
+    tables = Tables(
+        tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(layers))
+    )
+    backend_info = BackendInfo(description, layers, cost_of_overrides, tables, indexer)
+    return Parts(Attention(decoder, layers, steps.log), steps, indexer_hook, settings), backend_info
 
 
-def _build_scoring(
-    site: CallSite, gpu: Gpu, device: torch.device, shelf: Shelf, steps: Steps, settings: Settings
-) -> Scoring:
+def _build_indexer_hook(
+    site: CallSite,
+    gpu: Gpu,
+    device: torch.device,
+    tuned_tables: TunedTables,
+    steps: MetadataBuilder,
+    settings: Settings,
+) -> IndexerHook:
     getattr(site.module, site.name)  # A release without it is refused now, not at its first step.
     indexers = site.indexers(steps)
-    require_indexer_route(gpu, indexers, settings.pins.force_ours, shelf)
-    if settings.pins.of_indexer:
-        warn_once(indexer_pins_warning(settings.pins))
-    return Scoring(Scorer(gpu, device, indexers, settings.pins, shelf), site, steps, settings)
+    require_indexer_route(gpu, indexers, settings.overrides.force_ours, tuned_tables)
+    if settings.overrides.of_indexer:
+        warn_once(indexer_overrides_warning(settings.overrides))
+    return IndexerHook(
+        IndexerScorer(gpu, device, indexers, settings.overrides, tuned_tables),
+        site,
+        steps,
+        settings,
+    )

@@ -13,11 +13,11 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context
 from torch import Tensor
 
 from sglang_wavefill.engines.common.fallback import fall_back
-from sglang_wavefill.engines.common.report import Served
+from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.common.sparse import require_served_ratios
 from sglang_wavefill.engines.sglang import compat_v4
 from sglang_wavefill.engines.sglang.compat import require_no_options
-from sglang_wavefill.engines.sglang.compat_v4 import LIST_FIELDS, SEAM, window_page_size
+from sglang_wavefill.engines.sglang.compat_v4 import HOOK_METHOD, LIST_FIELDS, window_page_size
 from sglang_wavefill.engines.sglang.support import indexer_of, require_plain_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
@@ -40,7 +40,7 @@ from .sparse import (
 class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
     def __init__(self, runner: Any, parts: Parts) -> None:
         super().__init__(runner)
-        self._attention, self._steps, self._scoring, self.settings = parts
+        self._attention, self._steps, self._indexer_hook, self.settings = parts
         self.decoder = parts.attention.decoder
 
     def forward_c4_indexer(
@@ -48,10 +48,10 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         **options: Any,
     ) -> Any:  # fmt: skip
         stock = super().forward_c4_indexer
-        if not (self._scoring and is_served(forward_batch)):
+        if not (self._indexer_hook and is_served(forward_batch)):
             return stock(x, q_lora, c4_indexer, forward_batch, *args, **options)
         indexer = partial(stock, x, q_lora, c4_indexer, forward_batch, *args, **options)
-        return self._scoring.run(indexer, forward_batch)
+        return self._indexer_hook.run(indexer, forward_batch)
 
     def attend(
         self,
@@ -75,7 +75,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
                     return out
             except Unsupported as error:
                 fall_back(f"a decode call cannot be served: {error}", self.settings)
-        stock = getattr(super(), SEAM)
+        stock = getattr(super(), HOOK_METHOD)
         return stock(
             q, k, v, layer, forward_batch, compress_ratio, save_kv_cache, attn_sink, **options
         )
@@ -122,7 +122,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         return caches
 
 
-setattr(WavefillV4Backend, SEAM, WavefillV4Backend.attend)
+setattr(WavefillV4Backend, HOOK_METHOD, WavefillV4Backend.attend)
 
 
 TILELANG = "sglang.kernels.ops.attention.dsa.tilelang_kernel", "tilelang_fp8_paged_mqa_logits"
@@ -147,7 +147,7 @@ def _operands(
     return Operands(q.squeeze(1), pages, weights, lengths, page_table, columns)
 
 
-def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
+def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     require_plain_backend(stock, runner, WavefillV4Backend.__base__)
     compat_v4.require_hooks(stock)
     pool = stock.token_to_kv_pool
@@ -162,5 +162,7 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Served]:
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (compat_v4.window_page_size(pool), *sorted(extra_pages))
     find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in kinds else None
-    parts, served = build_parts(stock, runner, settings, f"{heads} heads", layers, page_sizes, find)
-    return WavefillV4Backend(runner, parts), served
+    parts, backend_info = build_parts(
+        stock, runner, settings, f"{heads} heads", layers, page_sizes, find
+    )
+    return WavefillV4Backend(runner, parts), backend_info

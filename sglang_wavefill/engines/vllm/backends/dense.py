@@ -19,22 +19,22 @@ from sglang_wavefill.engines.common.report import PlanLog
 from sglang_wavefill.engines.vllm.support import require_dense_mode, require_room_for_lists
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.params import FP8S, DenseCall, Kind, latent_and_rope
+from sglang_wavefill.ops.dense.params import FP8S, DenseParams, KernelKey, latent_and_rope
 from sglang_wavefill.ops.dense.selftest import check_page_packing
 from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.settings import Settings
 
 from .dense_metadata import (
     TRITON,
-    Step,
-    Steps,
+    DecodeMetadata,
+    MetadataBuilder,
     as_slots,
     decode_layers,
-    kind_of,
+    kernel_key,
     largest_graphed_batch,
     only_decodes,
 )
-from .installed import Takeover
+from .installed import InstalledBackend
 
 
 class WavefillBackend:
@@ -58,7 +58,7 @@ class WavefillBuilder:
         self.supports_update_block_table = self.supports_draft_decode_metadata_update = False
         layers = [config.compilation_config.static_forward_context[name] for name in names]
         decoder, log, _ = layers[0].impl.shared
-        self._steps = Steps(decoder, log, layers, spec.block_size, config)
+        self._steps = MetadataBuilder(decoder, log, layers, spec.block_size, config)
         for layer in layers:
             layer.impl.steps = self._steps
 
@@ -93,13 +93,13 @@ class Shared(NamedTuple):
 
 
 class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
-    kind: Kind
+    kind: KernelKey
     shared: Shared
-    steps: Steps | None = None
+    steps: MetadataBuilder | None = None
     """The builder brings them, after the pass in which vLLM profiles its memory."""
     reached = False
 
-    def _if_ours(self, metadata: Any, attend: Callable[[Step], Tensor]) -> Tensor | None:
+    def _if_ours(self, metadata: Any, attend: Callable[[DecodeMetadata], Tensor]) -> Tensor | None:
         try:
             if self.steps and (step := self.steps.find(self, metadata)):
                 self.reached = True
@@ -108,13 +108,13 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
             fall_back(f"a decode call cannot be served: {error}", self.shared.settings)
         return None
 
-    def _slots(self, step: Step, pages: Tensor) -> Tensor:
+    def _slots(self, step: DecodeMetadata, pages: Tensor) -> Tensor:
         slots, paging = as_slots(pages, self.kind.cache_dtype)
         if paging != step.paging or slots.shape[2] != sum(self.kind.layer.row_dims):
             raise Unsupported(f"its cache is {list(pages.shape)}, with strides {pages.stride()}")
         return slots
 
-    def _queries(self, step: Step, q: Tensor) -> Tensor:
+    def _queries(self, step: DecodeMetadata, q: Tensor) -> Tensor:
         """Rows past the requests are padding. For some stock kernels, vLLM narrows q to FP8."""
         if q.stride(2) != 1:
             raise Unsupported("its queries are not contiguous")
@@ -131,12 +131,12 @@ class WavefillGqa(WavefillImpl):
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor,
         attn_metadata: Any, output: Tensor, *rest: Any, **options: Any,
     ) -> Any:  # fmt: skip
-        def attend(step: Step) -> Tensor:
+        def attend(step: DecodeMetadata) -> Tensor:
             if any(each is not None for each in (*rest, *options.values())):
                 raise Unsupported("vLLM asks it to quantise its result")
             q, dim = self._queries(step, query), self.kind.layer.dim
             slots = self._slots(step, kv_cache)
-            call = DenseCall(
+            call = DenseParams(
                 q, None, slots[..., :dim], slots[..., dim:], step.indptr, step.indices, self.scale,
                 cap=float(self.logits_soft_cap or 0) or None, sinks=self.sinks,
                 live_scales=self._scales(layer, query, layer._v_scale),
@@ -153,10 +153,10 @@ class WavefillMla(WavefillImpl):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], pages: Tensor, attn_metadata: Any, layer: Any
     ) -> Any:
-        def attend(step: Step) -> Tensor:
+        def attend(step: DecodeMetadata) -> Tensor:
             rank = self.kind.layer.v_dim
             latent, rope = q if isinstance(q, tuple) else latent_and_rope(q, rank)
-            call = DenseCall(
+            call = DenseParams(
                 self._queries(step, latent), self._queries(step, rope),
                 *latent_and_rope(self._slots(step, pages), rank), step.indptr, step.indices,
                 self.scale, live_scales=self._scales(layer, latent, layer._k_scale),
@@ -170,19 +170,19 @@ class WavefillMla(WavefillImpl):
         return super().forward_mqa(q, pages, attn_metadata, layer) if out is None else (out, None)
 
 
-def take_over_dense(config: Any, device: torch.device, settings: Settings) -> Takeover:
+def take_over_dense(config: Any, device: torch.device, settings: Settings) -> InstalledBackend:
     """No layer is changed until all have passed."""
     model = config.model_config
     _require_plain_mode(config)
     require_half(model.dtype)
-    kinds = {layer: kind_of(layer, model.dtype) for layer in decode_layers(config)}
+    kinds = {layer: kernel_key(layer, model.dtype) for layer in decode_layers(config)}
     if not kinds:
         raise Unsupported("the model has no attention layer that decodes")
     longest = max(kind.layer.keys_at(model.max_model_len) for kind in kinds.values())
     require_room_for_lists(config.scheduler_config.max_num_seqs, longest)
 
     stock = dict.fromkeys(layer.attn_backend.__name__ for layer in kinds)
-    decoder, served = build_decoder(
+    decoder, backend_info = build_decoder(
         device, dict.fromkeys(kinds.values()), settings, " and ".join(stock),
         stock_is_triton=stock.keys() <= set(TRITON),
     )  # fmt: skip
@@ -196,7 +196,7 @@ def take_over_dense(config: Any, device: torch.device, settings: Settings) -> Ta
     list_bytes = index_list_bytes(
         decoder.layers, largest_graphed_batch(config), model.max_model_len
     )
-    return Takeover(decoder, served, [layer.impl for layer in kinds], list_bytes)
+    return InstalledBackend(decoder, backend_info, [layer.impl for layer in kinds], list_bytes)
 
 
 def _require_plain_mode(config: Any) -> None:

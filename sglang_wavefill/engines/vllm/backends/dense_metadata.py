@@ -11,7 +11,12 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionType
 
-from sglang_wavefill.engines.common.dense import Room, allocate_room, report_rooms, served_shape
+from sglang_wavefill.engines.common.dense import (
+    MetadataBuffers,
+    allocate_buffers,
+    report_buffers,
+    served_shape,
+)
 from sglang_wavefill.engines.common.report import PlanLog, Shape
 from sglang_wavefill.engines.vllm.support import is_fp8
 from sglang_wavefill.errors import Unsupported
@@ -19,8 +24,8 @@ from sglang_wavefill.ops.common.dispatch import CachingBinder
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_page_packing
 from sglang_wavefill.ops.common.validate import MAX_SLOTS
 from sglang_wavefill.ops.dense.api import DenseDecoder, Schedule
-from sglang_wavefill.ops.dense.params import MAX_LOGIT_CAP, Kind
-from sglang_wavefill.ops.dense.spec import DenseLayer
+from sglang_wavefill.ops.dense.params import MAX_LOGIT_CAP, KernelKey
+from sglang_wavefill.ops.dense.spec import DenseSpec
 
 
 def as_slots(pages: Tensor, dtype: torch.dtype) -> tuple[Tensor, Paging]:
@@ -67,7 +72,7 @@ def decode_layers(config: Any) -> Iterator[Any]:
         yield layer
 
 
-def kind_of(layer: Any, dtype: torch.dtype) -> Kind:
+def kernel_key(layer: Any, dtype: torch.dtype) -> KernelKey:
     impl, mla, fp8 = layer.impl, isinstance(layer, MLAAttention), is_fp8(layer.kv_cache_dtype)
     if not fp8 and layer.kv_cache_dtype not in ("auto", str(dtype).removeprefix("torch.")):
         raise Unsupported(f"the KV cache is {layer.kv_cache_dtype}, under a model in {dtype}")
@@ -78,7 +83,7 @@ def kind_of(layer: Any, dtype: torch.dtype) -> Kind:
     narrow = torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else torch.float8_e4m3fn
     sinks = None if mla or impl.sinks is None else impl.sinks.dtype
     capped = not mla and bool(impl.logits_soft_cap)
-    return Kind(shape, dtype, narrow if fp8 else dtype, capped, sinks, live_scales=fp8)
+    return KernelKey(shape, dtype, narrow if fp8 else dtype, capped, sinks, live_scales=fp8)
 
 
 def _require_plain(layer: Any, mla: bool, fp8: bool) -> None:
@@ -102,7 +107,7 @@ def _require_plain(layer: Any, mla: bool, fp8: bool) -> None:
         raise Unsupported(f"the model has layers with {found[0]}")
 
 
-class Step(NamedTuple):
+class DecodeMetadata(NamedTuple):
     indptr: Tensor
     indices: Tensor
     paging: Paging
@@ -119,7 +124,7 @@ def only_decodes(common: Any) -> bool:
     return bool(common.max_query_len == 1 and common.num_reqs)
 
 
-class Steps:
+class MetadataBuilder:
     def __init__(
         self, decoder: DenseDecoder, log: PlanLog, layers: Sequence[Any], page_size: int,
         config: Any,
@@ -131,17 +136,17 @@ class Steps:
         self._binders = {shape: CachingBinder() for shape in self._examples}
         self._common: Any = None
         self._metadata: Any = object()
-        self._steps: dict[DenseLayer, tuple[Any, Step]] = {}
+        self._steps: dict[DenseSpec, tuple[Any, DecodeMetadata]] = {}
         self._lasting_batch = batch = largest_graphed_batch(config)
         self._lasting = {shape: self._allocate(shape, batch) for shape in self._examples if batch}
         if batch:
-            report_rooms(self._lasting.values(), batch)
+            report_buffers(self._lasting.values(), batch)
 
     def begin(self, common: Any, metadata: Any) -> None:
         """This is all of ours that the host runs when a graph is replayed."""
         self._common, self._metadata, self._steps = common, metadata, {}
 
-    def find(self, impl: Any, metadata: Any) -> Step | None:
+    def find(self, impl: Any, metadata: Any) -> DecodeMetadata | None:
         """`None` if the step is stock's. `metadata` is stock's too, as the layer got it.
 
         The first layer of each shape launches the packing, which so becomes part of a graph. It
@@ -156,26 +161,33 @@ class Steps:
             self._steps[shape] = impl, step
         return step
 
-    def _pack(self, shape: DenseLayer, common: Any) -> Step:
+    def _pack(self, shape: DenseSpec, common: Any) -> DecodeMetadata:
         """Launches three small kernels, and never waits for the device."""
         layer, batch = self._examples[shape], common.num_reqs
         _, paging = as_slots(layer.kv_cache, layer.impl.kind.cache_dtype)
         if paging.page_size != self._page_size:
             raise Unsupported(f"pages of {paging.page_size} have a table for {self._page_size}")
         if batch <= self._lasting_batch:
-            room = self._lasting[shape]
+            buffers = self._lasting[shape]
         else:
             bounds = common.seq_lens_cpu_upper_bound
-            room = self._allocate(shape, batch, None if bounds is None else int(bounds.sum()))
-        indptr, plan = room.indptr[: batch + 1], self._decoder.plan(shape, batch)
+            buffers = self._allocate(shape, batch, None if bounds is None else int(bounds.sum()))
+        indptr, plan = buffers.indptr[: batch + 1], self._decoder.plan(shape, batch)
         table, lengths = common.block_table_tensor, common.seq_lens[:batch]
         if {(each.dtype, each.stride(-1)) for each in (table, lengths)} != {(torch.int32, 1)}:
             raise Unsupported("the block table or the lengths are not contiguous int32")
-        lists, binder = (indptr, room.indices), self._binders[shape].expect((batch, table.shape[1]))
+        lists, binder = (
+            (indptr, buffers.indices),
+            self._binders[shape].expect((batch, table.shape[1])),
+        )
         launch_page_packing(table, lengths, shape.window, paging, *lists, binder=binder)
-        schedule = self._decoder.schedule(plan, indptr, len(room.indices), room.table)
+        schedule = self._decoder.schedule(plan, indptr, len(buffers.indices), buffers.table)
         self._log.note(Shape(batch), shape, plan)
-        return Step(indptr, room.indices, paging, schedule)
+        return DecodeMetadata(indptr, buffers.indices, paging, schedule)
 
-    def _allocate(self, shape: DenseLayer, batch: int, most_keys: int | None = None) -> Room:
-        return allocate_room(shape, batch, self._context, self._decoder.scratch.device, most_keys)
+    def _allocate(
+        self, shape: DenseSpec, batch: int, most_keys: int | None = None
+    ) -> MetadataBuffers:
+        return allocate_buffers(
+            shape, batch, self._context, self._decoder.scratch.device, most_keys
+        )

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from sglang_wavefill.engines.common.report import Served
+from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 
 
-class Seam(Protocol):
+class HookedLayer(Protocol):
     """Where one layer's decode comes to us."""
 
     reached: bool
 
 
-class Takeover(NamedTuple):
+class InstalledBackend(NamedTuple):
     decoder: SparseDecoder | DenseDecoder
-    served: Served
-    seams: Sequence[Seam]
+    backend_info: BackendInfo
+    hooked_layers: Sequence[HookedLayer]
     later_bytes: int = 0
     """What we will allocate once vLLM has sized its KV cache."""

@@ -12,10 +12,10 @@ from vllm.models.deepseek_v4.common.ops import compute_global_topk_indices_and_l
 
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended, missing_hook
-from sglang_wavefill.engines.common.report import PlanLog, Served, Shape, Tables
+from sglang_wavefill.engines.common.report import BackendInfo, PlanLog, Shape, Tables
 from sglang_wavefill.engines.common.sparse import (
     Attention,
-    open_shelf,
+    open_tables,
     require_bf16,
     require_served_heads,
     require_served_ratios,
@@ -25,14 +25,14 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.cache import SparseCache
-from sglang_wavefill.ops.sparse.plan import cost_of_pins, require_some_route
+from sglang_wavefill.ops.sparse.plan import cost_of_overrides, require_some_route
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_layers
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
-from .installed import Takeover
+from .installed import InstalledBackend
 
-SEAM_PARAMETERS = ("q", "kv_cache", "swa_metadata", "attn_metadata", "swa_only", "output")
+HOOK_PARAMETERS = ("q", "kv_cache", "swa_metadata", "attn_metadata", "swa_only", "output")
 
 
 def ratio_of(layer: Any) -> int:
@@ -121,7 +121,7 @@ CHECKED_PAGE_SIZES = (64, 64, 2)
 
 def take_over_v4(
     model: torch.nn.Module, config: Any, device: torch.device, settings: Settings
-) -> Takeover:
+) -> InstalledBackend:
     """A draft model's layers are not among `model`'s, and stay stock."""
     modules: list[Any] = [m for m in model.modules() if isinstance(m, DeepseekV4Attention)]
     if not modules:
@@ -135,25 +135,27 @@ def take_over_v4(
     top_k, limit = config.model_config.hf_text_config.index_topk, config.model_config.max_model_len
     layers = v4_layers(heads, ratios, top_k, limit, window)
 
-    gpu, pins = describe_gpu(device, settings.sm_count), settings.pins
-    shelf = open_shelf(gpu, settings)
-    require_some_route(gpu, layers, pins.force_ours, shelf)
-    decoder = SparseDecoder(gpu, device, heads, CHECKED_PAGE_SIZES, pins, shelf)
+    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
+    tuned_tables = open_tables(gpu, settings)
+    require_some_route(gpu, layers, overrides.force_ours, tuned_tables)
+    decoder = SparseDecoder(gpu, device, heads, CHECKED_PAGE_SIZES, overrides, tuned_tables)
     attention = Attention(decoder, layers, PlanLog(layer.kind for layer in layers))
     description = f"{heads} heads within {type(modules[0]).__name__}"
     for place, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
         module.wavefill = attention, place, settings
-    tables = Tables(shelf.describe(layers, pins), found=bool(shelf.in_use(layers)))
-    served = Served(description, layers, cost_of_pins, tables, STOCK_INDEXER)
-    return Takeover(decoder, served, modules)
+    tables = Tables(
+        tuned_tables.describe(layers, overrides), found=bool(tuned_tables.in_use(layers))
+    )
+    backend_info = BackendInfo(description, layers, cost_of_overrides, tables, STOCK_INDEXER)
+    return InstalledBackend(decoder, backend_info, modules)
 
 
 def _require_plain(module: Any) -> None:
     if type(module).__name__ not in EXTENDED:
         raise Unsupported(f"vLLM chose {type(module).__name__}, which we do not extend")
     parameters = tuple(inspect.signature(module._forward_decode).parameters)
-    if parameters != SEAM_PARAMETERS:
+    if parameters != HOOK_PARAMETERS:
         raise Unsupported(f"this vLLM's V4 `_forward_decode` takes other arguments: {parameters}")
     if module.kv_cache_dtype != "fp8_ds_mla":
         raise Unsupported(f"the KV cache is {module.kv_cache_dtype}, not V4's packed FP8")

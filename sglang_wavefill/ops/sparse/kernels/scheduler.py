@@ -130,7 +130,7 @@ def row_pools(in_window: tl.tensor, pools: tl.tuple) -> tl.tuple:
 # Balanced work's table starts with a cursor for each part, so that one load starts a CTA. Then
 # come the table of the cuts, and the bounds of each request's tiles on the line.
 CURSOR_COLUMNS = tl.constexpr(8)
-CUTS = tl.constexpr(line.MOST_PARTS.value * CURSOR_COLUMNS.value)
+CUTS = tl.constexpr(line.MAX_PARTS.value * CURSOR_COLUMNS.value)
 # A part is charged this for each change of request: its queries, and its results.
 CHANGE_TILES = tl.constexpr(1)
 
@@ -161,12 +161,12 @@ def balance_tiles(
     parts: tl.tensor, tiles_per_split: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     lists = lists_of_lengths(window_width, window_lengths, extra_width, extra_lengths)
-    lanes = tl.arange(0, line.MOST_PARTS)
+    lanes = tl.arange(0, line.MAX_PARTS)
     wait_for_previous_kernel()
 
     total = 0
     tl.store(bounds, 0)
-    for first in range(0, batch, line.MOST_PARTS):
+    for first in range(0, batch, line.MAX_PARTS):
         exists = first + lanes < batch
         _, keys = count_keys(lists, tl.where(exists, first + lanes, 0))
         tiles = tl.where(exists, count_tiles(keys, TILE), 0)
