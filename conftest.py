@@ -1,6 +1,8 @@
 """Kernel tests run on the GPU if there is one, and in Triton's interpreter if not."""
 
 import os
+import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -11,11 +13,18 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 MARKERS = {
+    "full": "is dear, so only scripts/test --all runs it; `sample=N` leaves N cases quick",
+    "published": "checks the published timings, so only scripts/test --release runs it",
     "host_only": "runs no kernel on the card, so scripts/test-gpu leaves it out",
     "timing": "needs true timings, so scripts/test-gpu runs it last and alone",
     "big": "takes gigabytes of the card, so scripts/test-gpu runs one at a time",
     "slow": "takes a minute or so, so scripts/test-gpu starts it first",
 }
+
+
+def pytest_addoption(parser):
+    tiers = "quick", "all", "release"
+    parser.addoption("--tier", choices=tiers, help="run only this tier, as scripts/test does")
 
 
 def pytest_configure(config):
@@ -25,6 +34,30 @@ def pytest_configure(config):
         from tests.gpu.locks import compile_each_kernel_once
 
         compile_each_kernel_once()
+
+
+# It goes first so that `-k` does not change which cases are sampled.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not (tier := config.option.tier):
+        return
+    published = {item for item in items if item.get_closest_marker("published")}
+    unwanted = {*items} - published if tier == "release" else published
+    if tier == "quick":
+        unwanted |= _dear(items)
+    config.hook.pytest_deselected(items=[item for item in items if item in unwanted])
+    items[:] = [item for item in items if item not in unwanted]
+
+
+def _dear(items):
+    """The tests that need a GPU, and those marked `full` but for a seeded sample of their cases."""
+    dear, cases = {item for item in items if item.get_closest_marker("gpu")}, defaultdict(list)
+    for item in items:
+        if item not in dear and (marker := item.get_closest_marker("full")):
+            cases[item.function, marker.kwargs.get("sample", 0)].append(item)
+    for (_, sample), each in cases.items():
+        dear.update(random.Random(0).sample(each, len(each))[sample:])
+    return dear
 
 
 @pytest.fixture(autouse=True)

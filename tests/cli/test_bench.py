@@ -10,6 +10,7 @@ from tests.helpers import ROOT, run_python
 # Never regenerate this: users hold files like it.
 FORMAT_1 = Path(__file__).with_name("bench_format_1.json")
 DATA = ROOT / "docs" / "data"
+SWEEPS = ROOT / "tests/planner/sweeps"
 
 
 def edited(folder, **fields):
@@ -42,7 +43,7 @@ def test_the_speed_up_is_over_the_fastest_rival(wavefill, tmp_path):
 
 def test_files_are_joined_into_one_chart(wavefill, tmp_path):
     chart = tmp_path / "chart.SVG"
-    done = wavefill("bench --json --chart", chart, "--load", *DATA.glob("headline-*.json"))
+    done = wavefill("bench --json --chart", chart, "--load", *SWEEPS.glob("headline-*.json"))
     assert len(json.loads(done.out)["rows"]) == 112
     for text in ("C4 layer, 8 heads", "C128 layer, 16 heads", "flashmla", "read floor"):
         assert text in chart.read_text()
@@ -77,7 +78,7 @@ def test_a_file_that_cannot_be_joined_is_named(wavefill, tmp_path, fields, cause
 
 
 def test_other_contexts_are_not_joined_into_one_mean(wavefill):
-    done = wavefill("bench --load", DATA / "headline-c4.json", DATA / "one-1m.json")
+    done = wavefill("bench --load", SWEEPS / "headline-c4.json", DATA / "one-1m.json")
     assert done.status == 2 and "one-1m.json has other contexts" in done.err
 
 
@@ -111,6 +112,7 @@ def test_bad_options_are_named_before_any_timing(wavefill, options, named):
     assert (done.status, done.out) == (2, "") and named in done.err
 
 
+@pytest.mark.full
 def test_without_a_gpu_it_times_nothing():
     done = run_python(
         "-m", "sglang_wavefill", "bench", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES=""

@@ -9,6 +9,8 @@ from sglang_wavefill.ops.dense.plan import choose_dense_route, plan_dense, predi
 from sglang_wavefill.planner.devices import GPUS
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.published
+
 H100, SERVER_FILES = GPUS["h100"], ("audit", "logprobs", "throughput")
 ROWS = [
     row
