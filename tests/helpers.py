@@ -186,7 +186,7 @@ def assert_splitting_costs_little(unsplit, split, reference):
 def overlay(name):
     """A folder of packages that `scripts/test` installs, to put before the environment's own."""
     folder = Path(sys.prefix, "overlays", name)
-    assert folder.is_dir(), f"{folder} is missing: run scripts/test"
+    assert folder.is_dir(), f"{folder} is missing: run scripts/test --all"
     return folder
 
 

@@ -35,6 +35,7 @@ def build(**overrides):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tuned", KERNELS)
 @pytest.mark.parametrize("layout", ["v4", *on_gpu(*DSA_LAYOUTS)])
 def test_plans_for_a_wrong_sm_count_give_right_values(layout, tuned):
@@ -50,6 +51,7 @@ def test_plans_for_a_wrong_sm_count_give_right_values(layout, tuned):
     assert len(splits) > 1
 
 
+@pytest.mark.full
 def test_scratch_belongs_to_an_instance_and_is_bounded():
     first, second = build(), build(nsplit=256)
     assert first.scratch.data_ptr() != second.scratch.data_ptr()
@@ -57,6 +59,7 @@ def test_scratch_belongs_to_an_instance_and_is_bounded():
     assert first.scratch.nbytes == second.scratch.nbytes == 32_640 * 1_032
 
 
+@pytest.mark.full
 def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
     serving = build()
     grid = replace(serving.plan(C4, 2).grid, cut=SplitConfig(parts=3))
@@ -86,6 +89,7 @@ def test_layer_kinds_that_alternate_each_keep_their_own_plan_and_schedule(tuned)
         assert_matches(result, problem.reference())
 
 
+@pytest.mark.full
 def test_tensors_that_the_check_did_not_cover_are_declined():
     problem, serving = problem_of((5,), (5,), heads=2), build()
     for q, sinks in ((problem.q.half(), problem.sinks), (problem.q, problem.sinks[:1])):
@@ -127,6 +131,7 @@ def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch):
     return real(q, caches, sinks, out, scratch, scale, replace(launch, parts=launch.parts // 2))
 
 
+@pytest.mark.full(sample=2)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter meets the poison.
 @pytest.mark.parametrize(
     "fault",
@@ -147,6 +152,7 @@ def test_the_check_catches(fault, monkeypatch):
         build(force_ours=True)
 
 
+@pytest.mark.full
 def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplog):
     real = check.launch_sparse
 

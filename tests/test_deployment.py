@@ -115,6 +115,7 @@ def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed):
     assert launch() == (False, False)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "fault", "status", "said"),
     [
@@ -172,6 +173,7 @@ def demo_with_a_gpu(tmp_path):
     )  # fmt: skip
 
 
+@pytest.mark.full
 def test_the_demo_borrows_an_installed_sglang(demo_with_a_gpu, tmp_path):
     done = demo_with_a_gpu(overlay("sglang-0.5.17"))
     assert done.returncode == 0 and "NSPLIT=4: relative error" in done.stdout, done.stderr

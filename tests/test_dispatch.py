@@ -15,6 +15,7 @@ from tests.dense.helpers import assert_right, call_of, gqa
 from tests.helpers import DEVICE, overlay, run_python
 
 
+@pytest.mark.full
 @pytest.mark.host_only
 @pytest.mark.parametrize("triton", ["triton-3.6", "triton-3.8", "triton-newest"])
 def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(triton):

@@ -35,6 +35,7 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100(summarise):
     assert 365 <= held <= 392
 
 
+@pytest.mark.full
 def test_a_run_times_two_starts_of_each_arm_and_leaves_none(tmp_path):
     saved, starts = tmp_path / "saved.json", tmp_path / "starts"
     done = run_python(

@@ -13,6 +13,7 @@ import pytest
 from tests.helpers import ROOT
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_demo_and_has_its_data(tmp_path, source):
     def run(*command, cwd=tmp_path):

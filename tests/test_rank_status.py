@@ -4,6 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
+import pytest
+
 from sglang_wavefill.engines.common import status as publisher
 from sglang_wavefill.engines.sglang.http import SglangInfo
 from sglang_wavefill.ops.sparse.plan import plan_sparse
@@ -27,6 +29,7 @@ dist.barrier()
 """
 
 
+@pytest.mark.full
 def test_a_rank_without_the_plugin_is_seen_and_hangs_nothing():
     port = free_port()
     with ThreadPoolExecutor(3) as pool:

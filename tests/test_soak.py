@@ -91,6 +91,7 @@ def test_a_sound_server_passes_and_the_engines_compiles_are_listed(run_soak, ove
     assert "--chunked-prefill-size 2048" in saved["flags"]
 
 
+@pytest.mark.full(sample=4)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_fails_its_own_requirement(run_soak, fault):
     status, saved = run_soak(fault)
@@ -179,6 +180,7 @@ print(json.dumps(usage["gauges"]))
 """
 
 
+@pytest.mark.full
 def test_the_shim_hears_a_compile_and_a_load_from_the_cache(tmp_path):
     (tmp_path / "gauged.py").write_text(GAUGED)
     path = [overlay("triton-3.6"), SCRIPTS]

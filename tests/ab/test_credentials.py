@@ -83,6 +83,7 @@ def test_keys_reach_the_server_and_nothing_that_is_shared(ab, tmp_path):
     assert not any("hunter2" in log.name for log in logs)
 
 
+@pytest.mark.full
 def test_arms_that_differ_only_in_a_hidden_value_are_both_gated(ab):
     arms = "--baseline", "NAME=first", "--arm", "NAME=second"
     assert ab.run(*arms, "--rounds", 1, "--", *ab.server()) == 0
@@ -90,6 +91,7 @@ def test_arms_that_differ_only_in_a_hidden_value_are_both_gated(ab):
     assert "NAME=REDACTED-2 is not shown to reach" in ab.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "fault", ["--fault crash", "--fault errors", "--refuse steps all", "--refuse status all"]
 )

@@ -21,6 +21,7 @@ def is_hanging(ab):
     return log.exists() and "hanging" in log.read_text()
 
 
+@pytest.mark.full
 def test_a_crash_under_load(ab):
     server = ab.server("--fault", "crash", "--fault-after", 4, "--worker", "plain")
     assert ab.run("--", *server) == 1
@@ -35,11 +36,13 @@ def test_a_server_that_dies_as_it_starts(ab):
     assert points(ab) == [("stock", 2)] and not ab.survivors
 
 
+@pytest.mark.full
 def test_a_server_that_is_never_ready(ab):
     assert ab.run("--start-timeout", 1, "--", *ab.server("--fault", "slow-start")) == 1
     assert "stock, round 1: not ready after 1 s" in ab.stderr and not ab.survivors
 
 
+@pytest.mark.full
 def test_a_server_that_hangs(ab):
     assert ab.run("--timeout", 5, "--", *ab.server("--fault", "hang")) == 1
     assert "sent nothing for 5 s" in ab.stderr and not ab.survivors
@@ -51,6 +54,7 @@ def test_a_busy_port(ab):
     assert f"port {ab.port} on 127.0.0.1 is busy" in ab.stderr and not ab.starts
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption(ab, number):
     server = ab.server("--fault", "hang", "--fault-after", 4, "--worker", "plain")
@@ -62,6 +66,7 @@ def test_an_interruption(ab, number):
     assert "Stopped early: it was interrupted" in (ab.out / "report.html").read_text()
 
 
+@pytest.mark.full
 def test_under_nohup_a_lost_terminal_does_not_stop_it(ab):
     running = ab.start("--rounds", 1, "--", *ab.server(), under=["nohup"])
     wait_for(lambda: ab.starts)
@@ -69,6 +74,7 @@ def test_under_nohup_a_lost_terminal_does_not_stop_it(ab):
     assert ab.finish(running) == 0 and points(ab) == [("stock", 2), ("wavefill", 2)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "line", ['exec {} "$@"', '{} "$@" 2>&1 | cat', 'setsid -f {} "$@"; sleep 600']
 )
@@ -84,6 +90,7 @@ def test_even_kill_9_keeps_the_results_and_stops_the_server(ab, tmp_path, line):
     assert points(ab) == [("stock", 2)] and "killed" in ab.saved["stopped"]
 
 
+@pytest.mark.full
 def test_a_killed_supervisor_leaves_no_server_either(ab):
     running = ab.start("--", *ab.server("--fault", "hang", "--worker", "plain"))
     wait_for(lambda: is_hanging(ab))
@@ -92,6 +99,7 @@ def test_a_killed_supervisor_leaves_no_server_either(ab):
     assert ab.finish(running) == 1 and "killed by signal 9" in ab.stderr and not ab.survivors
 
 
+@pytest.mark.full
 def test_a_worker_that_ignores_sigterm_is_killed(ab):
     assert ab.run("--rounds", 1, "--", *ab.server("--worker", "stubborn")) == 0
     assert len(ab.starts) == 2 and not ab.survivors
@@ -102,6 +110,7 @@ def test_a_command_that_cannot_be_run(ab):
     assert "cannot run KEY: No such file" in ab.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "number", "errors"),
     [
@@ -122,6 +131,7 @@ def test_one_503_loses_nothing(ab, kind, number, errors):
     assert ours["answers"]["verdict"] == "agree" and ours["rows"][0]["errors"] == errors
 
 
+@pytest.mark.full
 def test_answers_that_are_always_refused_are_untested_and_the_runs_go_on(ab):
     with stand_in("--refuse", "steps", "all") as url:
         urls = "--url", f"{url}/stock/1", "--url", f"{url}/wavefill/1"
@@ -130,6 +140,7 @@ def test_answers_that_are_always_refused_are_untested_and_the_runs_go_on(ab):
     assert "wavefill's answers are untested" in ab.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("full", "named"),
     [(".results.json", "results.json"), ("report.html", "report.html"), ("c.svg", "c.svg")],
@@ -145,12 +156,14 @@ def test_a_full_disk_loses_nothing(ab, full, named):
     assert all((ab.out / name).stat().st_size for name in {"report.html", "c.svg"} - {named})
 
 
+@pytest.mark.full
 def test_a_log_that_cannot_be_made_keeps_the_earlier_runs(ab):
     (ab.out / "logs/round-1-wavefill.log").mkdir(parents=True)
     assert ab.run("--", *ab.server()) == 2 and "round-1-wavefill.log" in ab.stderr
     assert points(ab) == [("stock", 2)] and "Stopped early" in ab.stdout
 
 
+@pytest.mark.full
 def test_a_low_limit_on_open_files_is_raised_or_named_at_once(ab):
     words = "--rounds", 1, "--concurrency", 100, "--", *ab.server("--stock-ms", 50)
     assert ab.finish(ab.start(*words, under=["prlimit", "--nofile=64:64"])) == 2
@@ -159,6 +172,7 @@ def test_a_low_limit_on_open_files_is_raised_or_named_at_once(ab):
     assert [run["points"][0]["errors"] for run in ab.saved["runs"]] == [0, 0]
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -176,12 +190,14 @@ def test_an_arm_that_is_not_wavefill_is_refused(ab, fault, said):
     assert said in ab.stderr and points(ab) == [("stock", 2)]
 
 
+@pytest.mark.full
 def test_a_point_does_not_count_if_the_server_fell_back_during_it(ab):
     assert ab.run("--", *ab.server("--fault", "fallback", "--fault-after", 6)) == 1
     assert "rank 1 is stock: a decode call cannot be served" in ab.stderr
     assert points(ab) == [("stock", 2), ("wavefill", 1)]
 
 
+@pytest.mark.full
 def test_two_stock_servers_are_compared_only_as_a_control(ab, tmp_path):
     with stand_in() as url:
         urls = "--url", url, "--url", url, "--rounds", 1
@@ -189,6 +205,7 @@ def test_two_stock_servers_are_compared_only_as_a_control(ab, tmp_path):
         assert ab.run(*urls, "--control", "--out", tmp_path / "control") == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fixed", "said"),
     [
@@ -206,6 +223,7 @@ def test_a_script_that_does_not_switch_is_found_out(ab, tmp_path, fixed, said):
     assert said in ab.stderr and not ab.survivors
 
 
+@pytest.mark.full
 def test_a_server_that_wants_a_key(ab, monkeypatch):
     with stand_in("--api-key", "k") as url:
         words = "--url", url, "--url", url, "--rounds", 1, "--control"

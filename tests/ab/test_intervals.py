@@ -65,6 +65,7 @@ def test_one_interval_is_welchs():
     assert (found.low, found.high) == pytest.approx(tuple(map(math.exp, expected)))
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize(
     "noise", [{"start_noise": 0}, {"start_noise": 0.03}, {"rounds": 3}, {"drift": 0.01}], ids=str
 )
@@ -130,6 +131,7 @@ class NoisyStarts(RunningServers):
         yield Urls(*[f"{self.url}/{arm.backend}/{ms}"] * 2)
 
 
+@pytest.mark.full
 def test_coverage_against_the_stand_in():
     async def run_all(url):
         experiments = [

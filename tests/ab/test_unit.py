@@ -10,6 +10,8 @@ import pytest
 
 from .servers import is_listening, wait_for
 
+pytestmark = pytest.mark.full
+
 AS_FOUND = {"WAVEFILL_FLAGS": "--attention-backend wavefill", "SGLANG_WAVEFILL_TARGET_CTAS": "128"}
 
 

@@ -7,6 +7,7 @@ import pytest
 from .servers import stand_in
 
 
+@pytest.mark.full
 def test_it_alternates_restarts_and_finds_the_known_ratio(ab):
     server = ab.server("--stock-ms", 150, "--wavefill-ms", 50, "--worker", "plain")
     assert ab.run("--gate", "2", "--requests", 1, "--", *server) == 0, ab.stderr
@@ -29,6 +30,7 @@ def test_it_alternates_restarts_and_finds_the_known_ratio(ab):
     assert "wavefill against stock: faster" in page and "c4 NSPLIT=2" in page
 
 
+@pytest.mark.full
 def test_a_slower_arm_fails_the_gate_and_only_the_gate(ab):
     with stand_in() as url:
         urls = "--url", f"{url}/stock/20", "--url", f"{url}/wavefill/80"
@@ -40,6 +42,7 @@ def test_a_slower_arm_fails_the_gate_and_only_the_gate(ab):
     assert "wavefill is under 0.99x at concurrency 2" in ab.stderr
 
 
+@pytest.mark.full
 def test_an_a_a_control_is_inconclusive(ab):
     server = ab.server("--stock-ms", 30, "--paces", 1, 1.5, 1, 1.5, 1.2, 1.3)
     assert ab.run("--control", "--rounds", 3, "--requests", 1, "--gate", "--", *server) == 0
@@ -50,6 +53,7 @@ def test_an_a_a_control_is_inconclusive(ab):
     assert "stock again against stock: inconclusive" in ab.stdout
 
 
+@pytest.mark.full
 def test_arms_differ_by_their_variables(ab):
     arms = (
         "--baseline",
@@ -66,6 +70,7 @@ def test_arms_differ_by_their_variables(ab):
     assert "TARGET_CTAS=768 against TARGET_CTAS=256: inconclusive" in ab.stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("given", "stock", "added"),
     [
@@ -83,6 +88,7 @@ def test_only_decode_differs_between_the_arms(ab, given, stock, added):
     assert "Answers of wavefill are untested" in ab.stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -99,6 +105,7 @@ def test_what_is_wrong_with_an_arm_is_said(ab, fault, said):
     assert ("answers are untested" in ab.stderr) == (fault == "flat")
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize("fault", ["wrong", "garbage", "unrelated", "nan"])
 def test_wrong_answers_fail_without_the_gate(ab, fault):
     with stand_in("--fault", fault) as url:
@@ -107,6 +114,7 @@ def test_wrong_answers_fail_without_the_gate(ab, fault):
     assert ab.stdout.endswith("but its answers differ\n")
 
 
+@pytest.mark.full
 def test_load_may_go_to_a_router_while_the_decode_server_restarts(ab):
     with stand_in() as router:
         assert ab.run("--url", router, "--rounds", 1, "--", *ab.server()) == 0, ab.stderr
@@ -114,6 +122,7 @@ def test_load_may_go_to_a_router_while_the_decode_server_restarts(ab):
     assert f"127.0.0.1:{ab.port} shows no sign of the load" in ab.stdout  # This router kept it all.
 
 
+@pytest.mark.full
 def test_a_script_is_read_for_its_port_and_switched_by_a_variable(ab, tmp_path):
     script = tmp_path / "serve.sh"
     launcher = tmp_path / "sglang"
@@ -125,6 +134,7 @@ def test_a_script_is_read_for_its_port_and_switched_by_a_variable(ab, tmp_path):
     assert [start["ours"] for start in ab.starts] == [False, True]
 
 
+@pytest.mark.full
 def test_fresh_prompts_miss_the_cache_and_a_file_is_sent_as_it_is(ab, tmp_path):
     with stand_in() as url:
         urls = "--url", f"{url}/stock/1", "--url", f"{url}/wavefill/1"
@@ -132,6 +142,7 @@ def test_fresh_prompts_miss_the_cache_and_a_file_is_sent_as_it_is(ab, tmp_path):
     assert "uneven prompts of 16 tokens on average, 0% of them served" in ab.stdout
 
 
+@pytest.mark.full
 def test_a_decode_server_needs_its_router_unless_its_transfer_is_fake(ab):
     server = ab.server("--disaggregation-mode", "decode")
     assert ab.run("--", *server) == 1 and "Give its router as --url" in ab.stderr

@@ -31,6 +31,7 @@ def test_each_arm_gets_its_backend_and_the_key_is_read(ab, vllm):
     assert "hunter2" not in (ab.out / "results.json").read_text()
 
 
+@pytest.mark.full
 def test_three_running_servers(ab):
     with stand_in("--vllm") as url:
         urls = [f"--url={url}/{each}" for each in ("stock/60", "stock/120", "wavefill/30")]
@@ -42,6 +43,7 @@ def test_three_running_servers(ab):
     assert triton["rows"][0]["itl_p50_ms"] == pytest.approx(120, rel=0.2)
 
 
+@pytest.mark.full
 def test_a_dead_engine_is_reported_by_its_cause(ab, vllm):
     assert ab.run("--no-answers", "--", *vllm, "--fault", "crash") == 1
     assert "status 0 (RuntimeError); its log is" in ab.stderr and "foreground" not in ab.stderr

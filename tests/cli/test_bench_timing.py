@@ -42,6 +42,7 @@ def bench(wavefill, track, tmp_path):
     return run
 
 
+@pytest.mark.full
 def test_the_indexer_meets_both_rivals_at_each_context(bench, track):
     track.us = {"deepgemm": 12.0, "tilelang": 30.0}
     done = bench(f"{INDEXER} --batch 2 --context 128,2400 --uneven")
@@ -83,6 +84,7 @@ def test_a_lost_key_counts_though_a_tie_takes_its_place():
     assert top_k_gap(torch.tensor([-1.0, 2.0, 1.0, 0.0]), reference, 2) == 2
 
 
+@pytest.mark.full
 def test_a_sweep_times_each_tiling_and_names_one_that_fails(bench, track, monkeypatch):
     good, broken = [KernelConfig(64, 4, 1), KernelConfig(128, 8, 1)], KernelConfig(100, 4, 1)
     monkeypatch.setattr(measure, "candidate_tilings", lambda *_: [broken, *good])
@@ -157,6 +159,7 @@ def test_a_sparse_verify_has_a_row_of_lists_for_each_token(bench, options, monke
     assert lists[0].equal(lists[1]) and not lists[1].equal(lists[2])
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize("model", ["llama-3-8b --tp 8", "deepseek-v2-lite --tp 8"])
 def test_a_dense_verify_is_set_beside_a_step_of_one_token(bench, track, model, monkeypatch):
     real_decode = DenseDecoder.decode

@@ -220,6 +220,7 @@ def test_a_live_server(wavefill, engine, fault, status, said):
         )
 
 
+@pytest.mark.full
 def test_a_model_needs_a_gpu_to_be_checked_for():
     done = run_python(
         "-m", "sglang_wavefill", "check", "--model", "llama-3-8b", CUDA_VISIBLE_DEVICES=""

@@ -77,6 +77,7 @@ def test_a_faster_stock_kernel_is_saved_as_the_route(wavefill, track):
     assert (plan["route"], plan["reason"]) == ("stock", "flashmla was faster when tuned")
 
 
+@pytest.mark.full
 def test_an_interrupted_run_keeps_what_it_finished_and_resumes(wavefill, track):
     def interrupt(batch):
         if batch == 2:
@@ -92,6 +93,7 @@ def test_an_interrupted_run_keeps_what_it_finished_and_resumes(wavefill, track):
     assert [entry.stock_us["typical"] for entry in saved(track).entries] == [30, 30]
 
 
+@pytest.mark.full
 def test_a_stock_kernel_that_fails_is_named_and_raced_next_time(wavefill, track):
     track.on_stock = lambda batch: 1 / 0
     done = wavefill(f"{SMALL} --batch 1")
@@ -102,6 +104,7 @@ def test_a_stock_kernel_that_fails_is_named_and_raced_next_time(wavefill, track)
     assert "1 raced now" in wavefill(f"{SMALL} --batch 1").out
 
 
+@pytest.mark.full
 def test_a_race_without_stock_erases_no_verdict(wavefill, track):
     def out_of_memory(batch):
         raise torch.OutOfMemoryError
@@ -113,6 +116,7 @@ def test_a_race_without_stock_erases_no_verdict(wavefill, track):
         assert saved(track).entries[0].use_stock
 
 
+@pytest.mark.full
 def test_another_stock_kernel_is_raced_afresh(wavefill, track, monkeypatch):
     monkeypatch.setitem(baselines.BASELINES, "sglang_triton", baselines.BASELINES["flashmla"])
     wavefill(f"{SMALL} --batch 1")
@@ -120,6 +124,7 @@ def test_another_stock_kernel_is_raced_afresh(wavefill, track, monkeypatch):
     assert [entry.stock for entry in saved(track).entries] == ["sglang_triton"]
 
 
+@pytest.mark.full
 def test_two_runs_into_one_folder_keep_each_others_work(wavefill, track):
     def run_the_other(batch):
         track.on_stock = lambda batch: None
@@ -146,6 +151,7 @@ def test_a_damaged_table_is_named_and_left_alone(wavefill, track):
     assert done.status == 2 and str(path) in done.err and path.read_bytes() == cut_short
 
 
+@pytest.mark.full
 def test_it_says_how_to_use_a_folder_that_the_server_would_not_read(wavefill, track):
     done = wavefill(f"{SMALL} --batch 1 --out", track.folder / "new folder")
     assert f"set SGLANG_WAVEFILL_TUNED_DIR to {track.folder / 'new folder'}" in done.out
@@ -159,6 +165,7 @@ def test_a_bad_option_is_named(wavefill, option):
     assert (done.status, done.out) == (2, "") and option.split()[0] in done.err.splitlines()[-1]
 
 
+@pytest.mark.full
 def test_without_a_gpu_it_writes_nothing(tmp_path):
     command = ("-m", "sglang_wavefill", "tune", "--out", tmp_path / "tables")
     done = run_python(*command, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")

@@ -50,6 +50,7 @@ def test_a_faster_stock_indexer_takes_only_the_steps_that_it_won(wavefill, track
     assert verify["reason"] == "tilelang was faster when tuned" and decode["table"] is None
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("wrong", "status"), [({FAST.warps}, 0), ({SLOW.warps, FAST.warps}, 1)])
 def test_a_wrong_tiling_wins_nothing(wavefill, track, tmp_path, monkeypatch, wrong, status):
     launch = scorer.launch_indexer
@@ -65,6 +66,7 @@ def test_a_wrong_tiling_wins_nothing(wavefill, track, tmp_path, monkeypatch, wro
     assert saved == [SLOW] * (1 - status)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("dtype", "name", "stock"), [("fp8", "dsa", "flashmla"), ("auto", "dsa-bf16", "fa3")]
 )

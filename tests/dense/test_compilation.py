@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import overlay, run_python
 from tests.kernels.test_compilation import MAX_SHARED_BYTES
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
 # A few registers outside the loop over tiles. An operand in local memory would be hundreds.
 MAX_SPILLED_BYTES = 64

@@ -31,6 +31,7 @@ def decode(decoder, call, layer=KIND.layer):
     return decoder.decode(decoder.schedule(plan, call.indptr, len(call.indices), table), call)
 
 
+@pytest.mark.full(sample=2)
 @pytest.mark.parametrize("tuned", KERNELS)
 @each_kind([KIND, *on_gpu(*KINDS[1:])])
 @pytest.mark.parametrize("sms", [1, 7, 48, 188, 1_000])

@@ -40,6 +40,7 @@ def by_torch(q, k, v, kv_indptr, kv_indices, sm_scale):
     return torch.stack(rows)
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize("nsplit", [None, 1, 3])
 def test_gqa_agrees_with_torch(nsplit):
     arguments = gqa_arguments()
@@ -65,6 +66,7 @@ def test_the_cap_bends_scaled_logits_and_spares_the_sink():
     assert result.unique().item() == pytest.approx(logits.softmax(0)[0].item(), rel=2e-3)
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize(("dtype", "kv_scale"), [(BF16, 1.0), (E4M3, 0.6)])
 def test_mla_agrees_with_torch(dtype, kv_scale):
     given = mla_arguments(kv_cache=normal(60, 1, 576, dtype=dtype))
@@ -75,6 +77,7 @@ def test_mla_agrees_with_torch(dtype, kv_scale):
     assert_matches(mla_decode(**given, kv_scale=kv_scale), wanted)
 
 
+@pytest.mark.full
 def test_out_may_be_a_view_and_nothing_beside_it_is_written():
     whole = torch.full((8, 3, 80), 7.0, dtype=BF16, device=DEVICE)
     out = whole.transpose(0, 1)[:2, :, :64]

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.parametrize("tuned", KERNELS)
 families = pytest.mark.parametrize("family", FAMILIES)
 
 
+@pytest.mark.full(sample=2)
 @each_kind(KINDS)
 @pytest.mark.parametrize("lengths", [(5, 7, 9, 0), (0, 0, 5, 0, 0, 7)])
 def test_empty_rows_are_exact_zeros(kind, lengths, tuned):
@@ -51,6 +52,7 @@ def test_one_key_on_twenty_parts(kind, tuned):
     assert (solve(flat_call(kind, {3: 2.5}, [[3]]), tuned, 20) == 2.5).all()
 
 
+@pytest.mark.full(sample=2)
 @each_kind(KINDS + FP8_KINDS)
 @pytest.mark.parametrize("junk", [0xFF, *on_gpu(0x7F)])
 def test_junk_beyond_the_length_changes_no_bit(kind, junk, tuned):
@@ -59,6 +61,7 @@ def test_junk_beyond_the_length_changes_no_bit(kind, junk, tuned):
     assert torch.equal(solve(dirty, tuned, 2), solve(clean, tuned, 2))
 
 
+@pytest.mark.full(sample=2)
 @each_kind(KINDS)
 @pytest.mark.parametrize("absent", [-1, 6, 1 << 30])
 def test_an_index_outside_the_cache_is_no_key(kind, absent, tuned):
@@ -68,6 +71,7 @@ def test_an_index_outside_the_cache_is_no_key(kind, absent, tuned):
         assert (first == 3).all() and (second == 0).all()
 
 
+@pytest.mark.full(sample=1)
 @each_kind(KINDS)
 def test_repeats_are_bit_equal(kind, tuned):
     call = call_of(kind, (150, 11))
@@ -89,6 +93,7 @@ def test_a_sink_counts_once(kind, parts, tuned):
     assert (solve(call, tuned, parts) == 0.75).all()
 
 
+@pytest.mark.full(sample=3)
 @pytest.mark.parametrize("tokens", [1, *on_gpu(4)])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 32])
@@ -107,6 +112,7 @@ def test_each_head_of_mla_has_its_own_result(heads, tuned):
         assert_right(solve(call, tuned, parts), call)
 
 
+@pytest.mark.full(sample=1)
 @families
 @pytest.mark.parametrize("cache", [BF16, E4M3])
 def test_one_requests_nan_stays_out_of_its_neighbours(family, cache, tuned):

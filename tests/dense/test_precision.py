@@ -31,6 +31,7 @@ SPLIT_KINDS = [gqa(32, 8), mla(), *FP16_KINDS, *on_gpu(*KINDS[2:], *FP8_KINDS)]
 SPLIT_KINDS += on_gpu(gqa(dtype=FP16, cache=E4M3))
 
 
+@pytest.mark.full
 @each_kind(SPLIT_KINDS)
 def test_splitting_adds_under_5_percent_to_the_error(kind, tuned):
     lengths, splits = ([128] * 2, [4]) if INTERPRETED else ([8_192] * 4, [16, 64])
@@ -54,6 +55,7 @@ def test_a_nan_survives_in_a_partial_result_of_integers(kind, tuned):
     assert solve(call, tuned, 2)[..., 5].isnan().all()
 
 
+@pytest.mark.full(sample=1)
 @each_kind([*FP8_KINDS, gqa(cache=E5M2)])
 def test_one_channel_of_a_query_may_be_past_the_range_of_fp16(kind, tuned):
     call = replace(call_of(kind, [70, 9]), scale=1e-4)

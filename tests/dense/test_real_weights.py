@@ -1,5 +1,6 @@
 """A trained model, with every decode step's attention done by `gqa_decode`."""
 
+import pytest
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -12,6 +13,7 @@ QUESTION = "Name three planets of the solar system."
 NEW_TOKENS = 8
 
 
+@pytest.mark.full
 def test_greedy_tokens_are_those_of_transformers():
     decode_calls = []
 

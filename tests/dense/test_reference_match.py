@@ -33,6 +33,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.full(sample=8)
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: f"{kind.layer} {kind.cache_dtype}")
 def test_every_shape_and_dtype_cut_and_uncut(kind, tuned):
     call = replace(call_of(kind, LENGTHS), v_scale=0.3)
@@ -46,6 +47,7 @@ def test_each_level_of_the_merge_to_its_edge(pieces, tuned):
     assert_right(solve(call, tuned, pieces), call)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES)
 def test_many_short_requests_share_tiles(family, tuned):
     call = call_of(usual(family), [3, 1, 0, 0, 17, 2, 40, 1, 1, 90, 5, 16, 32, 0])

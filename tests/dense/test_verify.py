@@ -39,6 +39,7 @@ KINDS = {
 each_kernel = pytest.mark.parametrize("tuned", KERNELS)
 
 
+@pytest.mark.full(sample=3)
 @each_kernel
 @pytest.mark.parametrize("parts", [1, 7])
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -48,6 +49,7 @@ def test_each_draft_token_matches_the_reference(kind, parts, tuned):
     assert_right(solve(call, tuned, parts), call)
 
 
+@pytest.mark.full
 @each_kernel
 @pytest.mark.parametrize("pieces", [2, 3, 8, 9, 32, 33, 128, 129])
 def test_each_level_of_the_wide_kernels_merge(pieces, tuned):
@@ -62,6 +64,7 @@ def test_the_reference_is_that_of_single_tokens_on_their_own_lists():
     assert torch.equal(dense_decode_reference(call), dense_decode_reference(singles))
 
 
+@pytest.mark.full
 @each_kind(
     [
         *(drafting(gqa(heads, 1, 16), 4, window) for heads in (2, 8) for window in (0, 128)),

@@ -9,7 +9,7 @@ from sglang_wavefill.planner.waves import ResourceUsage
 from tests.helpers import overlay, run_python
 from tests.kernels.test_compilation import MAX_SHARED_BYTES, TRITONS
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
 # With 64 keys to a warp, or several tokens on sm120. An operand in local memory would be hundreds.
 MAX_SPILLED_BYTES = 128

@@ -49,6 +49,7 @@ def test_one_key_worked_by_hand():
     assert indexer_logits(**vars(call))[0, 0] == by_hand
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize(
     ("key_block", "warps"), [(64, 4), (128, 4), (128, 8), (256, 4), (256, 8), (256, 16)]
 )
@@ -121,6 +122,7 @@ def test_a_page_outside_the_pool_is_never_read(page):
     assert_right(solve(call, key_block=128), call)
 
 
+@pytest.mark.full
 def test_lengths_are_held_within_the_table_and_the_result():
     call = replace(call_of([128, 128]), lengths=ints([10**9, -5]))
     assert_right(solve(call), call)
@@ -146,6 +148,7 @@ def test_neither_the_sm_count_nor_the_batch_changes_a_bit(sms):
     assert_right(alone, call.requests(1, 2))
 
 
+@pytest.mark.full
 def test_a_long_row_has_the_same_bits_alone_and_among_others():
     call = call_of([4_097 if request == 5 else 70 * (request % 9 == 0) for request in range(64)])
     alone = solve(call.requests(5, 6), key_block=256)
@@ -155,6 +158,7 @@ def test_a_long_row_has_the_same_bits_alone_and_among_others():
         assert torch.equal(among[5, :4_097], alone[0, :4_097])
 
 
+@pytest.mark.full(sample=1)
 @pytest.mark.parametrize("top_k", [512, 2_048])
 def test_the_top_k_is_the_references_but_for_ties(top_k):
     call = call_of([4_096] if INTERPRETED else [65_536] * 8)

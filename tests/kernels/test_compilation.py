@@ -10,7 +10,7 @@ from sglang_wavefill.planner.devices import ARCHITECTURES
 from sglang_wavefill.planner.waves import ResourceUsage
 from tests.helpers import overlay, run_python
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
 TRITONS = ("triton-3.6", "triton-3.8", "triton-newest")
 MAX_SHARED_BYTES = {90: 232_448, 120: 101_376}

@@ -42,6 +42,7 @@ OTHERS = """[
 ]"""
 
 
+@pytest.mark.full
 @pytest.mark.host_only
 @pytest.mark.parametrize(
     ("kernels", "pattern", "count"),
@@ -77,6 +78,7 @@ STARTS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kernel", STARTS)
 def test_each_start_up_check_mends_the_cache(kernel, tmp_path, monkeypatch, caplog):
     index = tmp_path / "entry" / f"__grp__{kernel}.json"

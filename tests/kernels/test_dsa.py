@@ -42,6 +42,7 @@ def test_a_row_is_512_bytes_then_four_scales_then_the_rope_values():
     assert_matches(sparse_decode(q, [cache], sm_scale=1), value.expand(1, 2, 512))
 
 
+@pytest.mark.full(sample=3)
 @each_cut
 @each_kernel
 def test_ragged_empty_and_padded_rows_match_the_reference(layout, kernel, cut):
@@ -52,6 +53,7 @@ def test_ragged_empty_and_padded_rows_match_the_reference(layout, kernel, cut):
     assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
+@pytest.mark.full
 @each_kernel
 def test_a_full_top_k_matches_the_reference(layout, kernel):
     problem = problem_of(layout, [2_048], heads=4 if INTERPRETED else 128)

@@ -36,6 +36,7 @@ each_kernel_and_cut = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.full(sample=3)
 @each_kernel_and_cut
 @pytest.mark.parametrize("lengths", [(5, 7, 9, 0), (0, 0, 0, 0)])
 def test_empty_rows_give_exact_zeros(layout, kernel, cut, lengths):
@@ -51,6 +52,7 @@ def test_one_key_at_twenty_splits(kernel):
     assert (launch(zero_q(), [cache], kernel=kernel, cut=SplitConfig(20)) == 3).all()
 
 
+@pytest.mark.full(sample=2)
 @each_kernel_and_cut
 def test_splits_whose_keys_are_all_missing(layout, kernel, cut):
     cache = cache_of({5: 3.0}, [[-1] * 300 + [5] + [-1] * 339, [-1] * 640], [640, 640], layout)
@@ -81,6 +83,7 @@ def test_an_index_outside_the_pool_is_no_key(layout, kernel, missing):
     assert (result[0] == 2).all() and (result[1] == 0).all()
 
 
+@pytest.mark.full(sample=2)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @each_kernel_and_cut
 def test_a_padded_row_gives_zeros_whatever_its_q(layout, kernel, cut):
@@ -98,6 +101,7 @@ def test_lengths_are_held_within_the_list(layout, kernel, cut):
     assert (result[0] == 2).all() and (result[1] == 0).all()
 
 
+@pytest.mark.full(sample=3)
 @each_v4_kernel
 @pytest.mark.parametrize(
     "cut", [*CUTS.values(), *map(SplitConfig, (2, 8, 33)), SplitConfig(parts=33)], ids=str
@@ -149,6 +153,7 @@ def test_each_draft_token_is_the_mean_of_its_own_list(layout, kernel):
         assert_matches(launch(q, [cache], kernel=kernel, cut=cut), expected)
 
 
+@pytest.mark.full(sample=1)
 @each_kernel_and_cut
 def test_repeats_are_bit_equal(layout, kernel, cut):
     problem = problem_of((128, 90), (300, 11), layout=layout)

@@ -22,6 +22,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.parametrize(("layout", "kernel"), LAYOUTS_AND_KERNELS)
 
 
+@pytest.mark.full(sample=1)
 def test_splitting_adds_under_5_percent_to_the_error(layout, kernel):
     batch, keys = (1, 128) if INTERPRETED else (4, 8_192)
     problem = problem_of([keys] * batch, heads=16, widths=(keys, 0), layout=layout)

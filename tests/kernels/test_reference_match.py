@@ -24,6 +24,7 @@ from tests.helpers import (
 each_kernel = pytest.mark.parametrize("kernel", SPARSE_KERNELS)
 
 
+@pytest.mark.full(sample=8)
 @pytest.mark.parametrize("kernel", [*SPARSE_KERNELS, "plain mma8", *["plain wgmma16"] * ON_SM90])
 @pytest.mark.parametrize(
     "cut",
@@ -40,6 +41,7 @@ def test_every_variant_and_cut_on_a_c4_layer(kernel, cut):
     assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
 
 
+@pytest.mark.full(sample=8)
 @pytest.mark.parametrize(("layout", "kernel"), on_gpu(*LAYOUTS_AND_KERNELS) or [("v4", "plain")])
 @pytest.mark.parametrize("heads", [1, 3, 5, 6, 7, 12, 32, 33, 128])
 @pytest.mark.parametrize(
@@ -65,6 +67,7 @@ def test_one_cache_and_no_sinks(kernel, cut):
     assert_matches(launch(problem.q, problem.caches, kernel=kernel, cut=cut), reference)
 
 
+@pytest.mark.full
 @each_kernel
 def test_short_requests_drop_splits_beside_a_long_one(kernel):
     problem = problem_of((128, 128, 5), (1200, 64, 0), heads=2, widths=(128, 8192))

@@ -64,6 +64,7 @@ def random_cut(draw, batch):
     return SplitConfig(draw(1, 7), draw(1, 6), draw(0, 1) * draw(0, batch - 1))
 
 
+@pytest.mark.full(sample=8)
 @pytest.mark.parametrize("seed", range(40))
 def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
     draw = random.Random(seed).randint
@@ -82,6 +83,7 @@ def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
     assert len(scratch) == len({*scratch})
 
 
+@pytest.mark.full(sample=6)
 @pytest.mark.parametrize("seed", range(30))
 def test_the_planner_expects_what_even_lengths_get(seed):
     draw = random.Random(seed).randint

@@ -19,11 +19,32 @@ IN_BETWEEN = (
     "test_dsa and test_a_layer_matches_the_reference and flashmla_kv",
     "test_it_is_still_the_stock_class",
 )
+# The quick tier takes each kind of model from the flag to a checked result.
+SLICE = (
+    "test_this_is_the_release",
+    "test_the_flag_leaves_the_engines_own_choices",
+    "test_the_window_is_read",
+    "test_decode_is_ours_and_prefill_is_stock",
+    "test_dsa and test_a_layer_matches_the_reference and flashmla_kv",
+    "test_it_is_still_the_stock_class",
+    "test_mla_with_its_rope_columns",
+    "test_dense_verify and test_an_fp8_cache",
+    "test_plans_reach_server_info",
+)
 
 
-@pytest.mark.parametrize("release", TESTED_RELEASES)
-def test_release(release):
+def run(release, selections):
     newer = tuple(map(int, release.split("."))) >= (0, 5, 22)
     overlays = f"sglang-{release}", "transformers-5.19" if newer else "triton-3.6"
-    only = "" if release in IN_FULL else " or ".join(IN_BETWEEN)
+    only = " or ".join(selections)
     run_in_release(Path(__file__).with_name("in_release"), overlays, only, EXPECTED_SGLANG=release)
+
+
+def test_a_slice_of_the_newest_release():
+    run(TESTED_RELEASES[-1], SLICE)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", TESTED_RELEASES)
+def test_release(release):
+    run(release, () if release in IN_FULL else IN_BETWEEN)

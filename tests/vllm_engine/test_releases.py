@@ -12,12 +12,31 @@ SELECTIONS = {
     "0.26.0": "not test_rust_front_end or test_each_replica",
     "0.35.0": "not test_rust_front_end",
 }
+# The quick tier takes each kind of model from the flag to a checked result.
+SLICE = (
+    "test_this_is_the_expected_release",
+    "test_the_flag_leaves_the_choice",
+    "test_gqa_matches_the_reference",
+    "test_mla_matches_the_reference",
+    "test_each_kind_of_layer_matches_the_reference",
+    "test_an_active_server_logs",
+    "test_arguments_are_read_as_vllm_reads_them",
+)
 
 
-@pytest.mark.parametrize("release", TESTED_RELEASES)
-def test_release(release, tmp_path):
+def run(release, only, tmp_path):
     overlays = f"vllm-{release}", "triton-3.6" if release == "0.26.0" else "transformers-5.19"
     run_in_release(
-        Path(__file__).with_name("in_release"), overlays, SELECTIONS.get(release, ""),
+        Path(__file__).with_name("in_release"), overlays, only,
         EXPECTED_VLLM=release, VLLM_CACHE_ROOT=tmp_path, VLLM_NO_USAGE_STATS=1,
     )  # fmt: skip
+
+
+def test_a_slice_of_the_newest_release(tmp_path):
+    run(TESTED_RELEASES[-1], " or ".join(SLICE), tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", TESTED_RELEASES)
+def test_release(release, tmp_path):
+    run(release, SELECTIONS.get(release, ""), tmp_path)
