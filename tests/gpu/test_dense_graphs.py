@@ -12,7 +12,8 @@ from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import Overrides
-from tests.dense.helpers import (
+from tests.helpers import DEVICE, KERNELS, ints, with_kernel
+from tests.ops.dense.helpers import (
     FP8_KINDS,
     KINDS,
     assert_right,
@@ -24,7 +25,6 @@ from tests.dense.helpers import (
     gqa,
     mla,
 )
-from tests.helpers import DEVICE, KERNELS, ints, with_kernel
 
 from .helpers import (
     allocations_without_sync,

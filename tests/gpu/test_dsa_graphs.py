@@ -12,7 +12,7 @@ from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from sglang_wavefill.ops.sparse.spec import dsa_layer
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import assert_matches, each_cut, ints
-from tests.kernels.test_dsa import each_layout, problem_of
+from tests.ops.sparse.test_dsa import each_layout, problem_of
 
 from .helpers import capture, wrong_outputs_when_racing
 

@@ -20,7 +20,7 @@ from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import DEVICE, ints
-from tests.indexer.test_logits import assert_right, call_of
+from tests.ops.indexer.test_logits import assert_right, call_of
 
 from .helpers import allocations_without_sync, capture, rewrite_late, wrong_outputs_when_racing
 

@@ -24,9 +24,9 @@ EACH_THREAD_HANDS_BACK = {
         "async_copy.mbarrier_arrive(handover.emptied.index(turn.stage), increment_count=False)"
     ),
 }
-INDEXER = "indexer/test_logits.py::test_every_tiling_matches_the_reference"
-DSA = "kernels/test_dsa.py::test_ragged_empty_and_padded_rows_match_the_reference"
-VERIFY = "dense/test_verify.py::test_each_draft_token_matches_the_reference"
+INDEXER = "ops/indexer/test_logits.py::test_every_tiling_matches_the_reference"
+DSA = "ops/sparse/test_dsa.py::test_ragged_empty_and_padded_rows_match_the_reference"
+VERIFY = "ops/dense/test_verify.py::test_each_draft_token_matches_the_reference"
 
 
 def watch(tool, module, root, variables):

@@ -21,10 +21,9 @@ from sglang_wavefill.ops.sparse import api as sparse
 from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
-
-from .dense.helpers import gqa
-from .helpers import c4
-from .kernels.compile_variants import AbsentGpu
+from tests.helpers import c4
+from tests.ops.dense.helpers import gqa
+from tests.ops.sparse.compile_variants import AbsentGpu
 
 H100, CPU = GPUS["h100"], torch.device("cpu")
 

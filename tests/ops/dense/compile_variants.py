@@ -14,7 +14,7 @@ from sglang_wavefill.ops.dense.launch import cutting_of, launch_dense, launch_of
 from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.dense.reference import random_call
 from sglang_wavefill.planner.devices import GPUS
-from tests.kernels.compile_variants import AbsentGpu, describe
+from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla
 

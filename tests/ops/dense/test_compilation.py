@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.helpers import overlay, run_python
-from tests.kernels.test_compilation import MAX_SHARED_BYTES
+from tests.ops.sparse.test_compilation import MAX_SHARED_BYTES
 
 pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
@@ -25,7 +25,7 @@ MAX_SPILLED_BYTES = 64
     ],
 )
 def test_every_variant_compiles_and_fits(triton, capability, extent):
-    script = ("-m", "tests.dense.compile_variants", capability, extent)
+    script = ("-m", "tests.ops.dense.compile_variants", capability, extent)
     done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from tests.helpers import overlay, run_python
-from tests.kernels.test_compilation import MAX_SHARED_BYTES
+from tests.ops.sparse.test_compilation import MAX_SHARED_BYTES
 
 pytestmark = pytest.mark.host_only
 
 
 @pytest.mark.parametrize("capability", [90, 120])
 def test_each_operation_compiles_and_fits(capability):
-    script = ("-m", "tests.compile_usual", capability)
+    script = ("-m", "tests.ops.compile_usual", capability)
     done = run_python(*script, path=[overlay("triton-3.8")], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)

@@ -11,15 +11,17 @@ from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from tests.dense.helpers import assert_right, call_of, gqa
 from tests.helpers import DEVICE, overlay, run_python
+from tests.ops.dense.helpers import assert_right, call_of, gqa
 
 
 @pytest.mark.full
 @pytest.mark.host_only
 @pytest.mark.parametrize("triton", ["triton-3.6", "triton-3.8", "triton-newest"])
 def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(triton):
-    done = run_python("-m", "tests.direct_launches", path=[overlay(triton)], TRITON_INTERPRET=None)
+    done = run_python(
+        "-m", "tests.ops.direct_launches", path=[overlay(triton)], TRITON_INTERPRET=None
+    )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert [*map(len, report.pop("eager_steps"))] == [5, 0]

@@ -2,11 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_wavefill.cli.main import main
-
 
 @pytest.fixture
 def wavefill(capsys):
+    # The engines' tests load this file too, and a server never imports the commands.
+    from sglang_wavefill.cli.main import main
+
     def run(command, *more):
         try:
             status = main([*command.split(), *map(str, more)])

@@ -7,7 +7,7 @@ import pytest
 from sglang_wavefill.planner.devices import ARCHITECTURES
 from sglang_wavefill.planner.waves import ResourceUsage
 from tests.helpers import overlay, run_python
-from tests.kernels.test_compilation import MAX_SHARED_BYTES, TRITONS
+from tests.ops.sparse.test_compilation import MAX_SHARED_BYTES, TRITONS
 
 pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
@@ -18,7 +18,7 @@ MAX_SPILLED_BYTES = 128
 @pytest.mark.parametrize("capability", [90, 120])
 @pytest.mark.parametrize("triton", TRITONS)
 def test_every_tiling_compiles_for_fp8_tensor_cores_and_fits(triton, capability):
-    script = ("-m", "tests.indexer.compile_variants", capability)
+    script = ("-m", "tests.ops.indexer.compile_variants", capability)
     done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)

@@ -11,8 +11,8 @@ from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.indexer.api import IndexerScorer
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from tests.dense.helpers import gqa
 from tests.helpers import DEVICE, run_python, sparse_decoder
+from tests.ops.dense.helpers import gqa
 
 START = """
 import triton
@@ -23,10 +23,10 @@ from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.dense.launch import KERNEL_NAMES as DENSE
 from sglang_wavefill.ops.indexer.launch import KERNEL_NAMES as INDEXER
 from sglang_wavefill.ops.sparse.launch import KERNEL_NAMES as SPARSE
-from tests.dense import compile_variants as dense
-from tests.dense.helpers import drafting, gqa
-from tests.indexer import compile_variants as indexer
-from tests.kernels import compile_variants as sparse
+from tests.ops.dense import compile_variants as dense
+from tests.ops.dense.helpers import drafting, gqa
+from tests.ops.indexer import compile_variants as indexer
+from tests.ops.sparse import compile_variants as sparse
 
 triton.runtime.driver.set_active(sparse.AbsentGpu(90))
 discard_damaged_entries(DENSE + INDEXER + SPARSE)

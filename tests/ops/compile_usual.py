@@ -9,9 +9,9 @@ from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.config import variants_for
 from sglang_wavefill.planner.devices import GPUS
-from tests.dense import compile_variants as dense
-from tests.indexer import compile_variants as indexer
-from tests.kernels import compile_variants as sparse
+from tests.ops.dense import compile_variants as dense
+from tests.ops.indexer import compile_variants as indexer
+from tests.ops.sparse import compile_variants as sparse
 
 
 def main(capability):

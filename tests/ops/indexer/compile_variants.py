@@ -13,7 +13,7 @@ from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.reference import random_call
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
-from tests.kernels.compile_variants import AbsentGpu, describe
+from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 
 def compile_only(plan, lengths=(5,)):
