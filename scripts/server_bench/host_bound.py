@@ -30,8 +30,8 @@ from scipy import stats
 from server import free_port, prompts
 
 from sglang_wavefill.ab.arms import parse_arm
-from sglang_wavefill.deploy.client import Client, RequestFailed, open_session
-from sglang_wavefill.engines.common.http import ServerInfo
+from sglang_wavefill.deploy.client import Client, open_session
+from sglang_wavefill.engines.common.http import RequestFailed, ServerInfo
 
 ARMS = ("stock", "wavefill", "stock", "wavefill")
 TURN_S = 0.1
@@ -61,7 +61,7 @@ class Start:
 
     async def prove_arm(self) -> ServerInfo:
         info = await self.client.server_info()
-        parse_arm(self.arm).prove(info, decoded=True)
+        parse_arm(self.arm).check_server(info, decoded=True)
         return info
 
     def tokens_between(self, began: float, ended: float) -> int:

@@ -10,7 +10,8 @@ from typing import Any
 
 from soak_traffic import UNREACHABLE, Request, Wave
 
-from sglang_wavefill.deploy.client import Client, RequestFailed, open_session
+from sglang_wavefill.deploy.client import Client, open_session
+from sglang_wavefill.engines.common.http import RequestFailed
 
 
 @dataclass

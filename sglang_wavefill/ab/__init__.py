@@ -1,1 +1,1 @@
-"""An A/B of whole servers: its arms, hosts, load, statistics and report."""
+"""`wavefill ab`: compares whole servers, with and without wavefill. Start at `command`."""

@@ -1,4 +1,4 @@
-"""The configurations that an A/B compares, and the proof that a server is the one it claims."""
+"""The arms of an A/B: the server configurations that it compares."""
 
 import re
 import shlex
@@ -19,36 +19,42 @@ _ASSIGNMENT = re.compile(r"\s*([A-Za-z_]\w*)\s*=(.*)", re.ASCII)
 
 
 class Arm(BaseModel, frozen=True):
+    """One configuration of the server: a backend, and the variables that it is started with."""
+
     name: str
     backend: Literal["stock", "wavefill"]
     variables: dict[str, str] = {}
-    """As they are recorded, with only harmless values."""
+    """The variables as they are saved and shown, with any possible secret hidden."""
     environment: dict[str, str] = Field({}, exclude=True, repr=False)
-    """As its server gets them. They are never saved."""
+    """The variables as the server gets them. These are never saved."""
 
     @property
     def flags(self) -> list[str]:
         """Further arguments for its server, split as a script would split them."""
         return self.environment.get(FLAGS_VARIABLE, "").split()
 
-    def is_like(self, other: "Arm") -> bool:
+    def is_same_as(self, other: "Arm") -> bool:
+        """Return whether two arms have the same configuration, or the same name."""
         alike = (self.backend, self.variables) == (other.backend, other.variables)
         return alike or self.name == other.name
 
-    def prove(self, info: ServerInfo, decoded: bool) -> None:
-        """Raises `Failed` unless every rank runs this backend, with these settings."""
+    def check_server(self, info: ServerInfo, decoded: bool) -> None:
+        """Raise `Failed` unless every rank runs this arm's backend, with its settings.
+
+        If the server has `decoded`, every rank must also have made a plan.
+        """
         if self.backend == "stock":
             if info.ranks:
                 raise Failed("it should be stock, but the server was started with wavefill")
             return
         if problem := info.problem:
             raise Failed(f"the server is not using wavefill: {problem}")
-        meant = load_settings(self.environment).model_dump(mode="json")
+        expected = load_settings(self.environment).model_dump(mode="json")
         for rank in info.ranks:
             if decoded and not rank.plans:
                 raise Failed(f"rank {rank.rank} has wavefill, but has not decoded with it")
             for field in filter(None, map(FIELDS.get, self.variables)):
-                if (found := rank.settings.get(field)) != meant[field]:
+                if (found := rank.settings.get(field)) != expected[field]:
                     raise Failed(
                         f"rank {rank.rank} has {field.upper()}={'auto' if found is None else found}"
                         ", so the variable was overridden or did not reach the server"
@@ -56,7 +62,7 @@ class Arm(BaseModel, frozen=True):
 
 
 def parse_arm(text: str, number: int = 1) -> Arm:
-    """`stock` or `wavefill`, then any variables. Ours may leave out their prefix.
+    """Parse `stock` or `wavefill`, then any variables. Ours may leave out their prefix.
 
     Hidden values carry the arm's `number`, so that arms which differ only in them stay apart.
 
@@ -93,13 +99,13 @@ def parse_arm(text: str, number: int = 1) -> Arm:
 
 
 def choose_arms(baseline: str, others: Sequence[str], control: bool) -> list[Arm]:
-    """The baseline comes first. A control is the baseline again, and comes last."""
+    """Parse all of the arms: the baseline, the others, and the baseline again as a `control`."""
     texts = baseline, *(others or ["wavefill"] * (not control))
     arms = [parse_arm(text, number) for number, text in enumerate(texts, 1)]
     if not control and all(arm.backend == "stock" for arm in arms):
         raise BadInput("every arm is stock. For an A/A control, give --control")
     for index, arm in enumerate(arms):
-        if any(map(arm.is_like, arms[:index])):
+        if any(map(arm.is_same_as, arms[:index])):
             raise BadInput(f"two arms are both `{arm.name}`. --control adds the baseline again")
     if control:
         arms.append(arms[0].model_copy(update={"name": f"{arms[0].name} again"}))
@@ -109,7 +115,10 @@ def choose_arms(baseline: str, others: Sequence[str], control: bool) -> list[Arm
 
 
 def _variable_name(typed: str) -> str:
-    """Catches `TARGET_CTA=256`, which as another program's variable would change nothing."""
+    """Return a variable's full name, with our prefix if it is close to one of our settings.
+
+    That catches `TARGET_CTA=256`, which as another program's variable would change nothing.
+    """
     upper, short_names = typed.upper(), [name.removeprefix(PREFIX) for name in FIELDS]
     if upper in (*FIELDS, FLAGS_VARIABLE):
         return upper

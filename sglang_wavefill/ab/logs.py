@@ -1,22 +1,25 @@
-"""A server's own words may hold credentials, so they go only to files that their owner can read."""
+"""An A/B's log files. A server's output may hold credentials, so only their owner can read them."""
 
 import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sglang_wavefill.deploy.client import RequestFailed
+from sglang_wavefill.engines.common.http import RequestFailed
+from sglang_wavefill.engines.registry import ENGINES
 from sglang_wavefill.errors import Failed
 
 REQUESTS_LOG = "requests.log"
 LOG_TAIL_BYTES = 1 << 16
 EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Unsupported|BadInput|BadSettings)(?=: )")
 OUR_LINE = re.compile(r"(sglang_wavefill\.[\w.]+|wavefill): ")
-VLLM_LOG_PREFIX = re.compile(r"^(\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?)*(ERROR [\d :-]+\[\S+\] )?")
 
 
 def create_private(path: Path) -> Path:
-    """A new file, since someone may hold an earlier one open."""
+    """Create an empty file that only its owner can read.
+
+    An earlier one is deleted first, since someone may hold it open.
+    """
     path.unlink(missing_ok=True)
     path.touch(0o600, exist_ok=False)
     return path
@@ -27,8 +30,11 @@ def create_folder(logs: Path) -> None:
     create_private(logs / REQUESTS_LOG)
 
 
-def describe(error: Failed, logs: Path) -> str:
-    """Our own words for it. What a failed request quotes, after a colon, goes only to the log."""
+def describe_error(error: Failed, logs: Path) -> str:
+    """Return a failure's message.
+
+    What it quotes from a server, after a colon, goes only to a log.
+    """
     if not isinstance(error, RequestFailed):
         return str(error)
     _append_once(logs / REQUESTS_LOG, str(error))
@@ -42,11 +48,15 @@ def _append_once(path: Path, line: str) -> None:
 
 
 def cause_in(log: Path) -> str | None:
-    """The kind of exception that ended a server. Only a line that we wrote is given whole."""
+    """Return the type of the exception that ended a server, from the end of its log.
+
+    Only a line that we wrote is given whole.
+    """
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - LOG_TAIL_BYTES, 0))
         lines = file.read().decode(errors="replace").splitlines()
-    lines = [VLLM_LOG_PREFIX.sub("", line) for line in lines]
+    for prefix in filter(None, (engine.log_prefix for engine in ENGINES.values())):
+        lines = [prefix.sub("", line) for line in lines]
     raised = [line for line in lines if EXCEPTION.match(line) or OUR_LINE.match(line)]
     # After the exception that ended it, vLLM logs further ones that point back to it.
     causes = [line for line in raised if "root cause" not in line] or raised

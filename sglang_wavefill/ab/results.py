@@ -12,6 +12,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Workload(BaseModel):
+    """The load that every arm is given. `prompt_tokens` is a mean, and `None` for a file."""
+
     concurrency: list[int]
     requests_per_slot: int
     new_tokens: int
@@ -22,7 +24,7 @@ class Workload(BaseModel):
 
 
 class Point(BaseModel):
-    """One concurrency in one run. Failed requests count only in `errors`."""
+    """The measurements at one concurrency in one run. Failed requests count only in `errors`."""
 
     concurrency: int
     tokens_per_s: Positive
@@ -34,7 +36,7 @@ class Point(BaseModel):
     errors: int = 0
     first_error: str | None = None
     cached_share: float | None = 0.0
-    """Of the prompts' tokens, those that the server did not have to prefill, if it says."""
+    """The share of prompt tokens that the server did not have to prefill, if it says."""
     client_busy: float = 0.0
     """The share of the time for which the load generator itself was computing."""
 
@@ -47,26 +49,29 @@ class Agreement(BaseModel):
     mean_gap: float
     worst_gap: float
     broken_steps: int
-    """Those with a NaN or an infinity."""
+    """The steps with a NaN or an infinity."""
     cut_short: int = 0
     """The answers that matched the reference's tokens, but ended before it did."""
     spread: float
-    """Between the reference's first and last listed tokens. Dummy weights leave almost none."""
+    """The mean gap, in nats, between the reference's first and last listed tokens.
+
+    Dummy weights leave almost none.
+    """
 
 
 class Run(BaseModel):
-    """One start of one arm, once it has been proved to be that arm."""
+    """One start of one arm, whose server has been checked to be that arm."""
 
     arm: str
     round: int
     ready_s: float
     sglang: str | None = None
     vllm: str | None = None
-    """The release, of whichever engine it was."""
+    """The engine's release, in the one of these fields that has its name."""
     model: str | None = None
     ranks: int = 0
     status: RankStatus | None = None
-    """The first rank's."""
+    """The first rank's status."""
     points: list[Point] = []
     agreement: Agreement | None = None
     warnings: list[str] = []
@@ -76,7 +81,7 @@ class Run(BaseModel):
         return f"vLLM {self.vllm}" if self.vllm else f"SGLang {self.sglang}"
 
     def plans_at(self, batch: int) -> list[LayerStatus]:
-        """A batch is padded up to the next size that has a graph."""
+        """Return the plans that serve `batch`, which is padded to the next size with a graph."""
         plans = self.status.plans if self.status else {}
         return plans.get(min((size for size in plans if size >= batch), default=0), [])
 
@@ -85,19 +90,22 @@ class Run(BaseModel):
 
 
 class Results(BaseModel):
+    """The contents of `results.json`."""
+
     format_version: Literal[1]
     kind: Literal["ab"]
     command: str
     started: str
     wavefill: str
     restarts: bool
+    """Whether each run had a newly started server."""
     rounds: int
     workload: Workload
     arms: Annotated[list[Arm], Field(min_length=2)]
-    """The baseline is the first."""
+    """The arms, of which the baseline is the first."""
     runs: list[Run] = []
     stopped: str | None = None
-    """Why it did not finish."""
+    """Why the A/B did not finish, if it did not."""
 
     def runs_of(self, arm: Arm) -> list[Run]:
         return [run for run in self.runs if run.arm == arm.name]

@@ -1,4 +1,4 @@
-"""Where an A/B's servers come from: ones that already run, or the operator's serve command."""
+"""Provides each arm's server, from ones that already run or from the operator's serve command."""
 
 import os
 import re
@@ -12,34 +12,40 @@ from select import select
 from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
-from sglang_wavefill.engines.common.args import FLAGS_VARIABLE, Switched
+from sglang_wavefill.engines.common.args import FLAGS_VARIABLE, SwitchedCommand
 from sglang_wavefill.errors import BadInput, Failed
 
 from .arms import Arm
 from .logs import cause_in, create_private
-from .supervisor import KILL_S, reaping_descendants, supervise
-from .watchdog import watchdog
+from .processes import KILL_S, reaping_descendants, supervise, watchdog
 
 
 class Urls(NamedTuple):
+    """Where requests go, and where the status comes from."""
+
     load: str
     status: str
-    """Of the server that decodes, where the load goes to a router."""
+    """The server that decodes. It differs from `load` only where that is a router."""
 
 
 class Host(Protocol):
+    """A source of servers, one arm at a time."""
+
     restarts: bool
+    """Whether each run gets a newly started server."""
     advice: str
-    """For when a server turns out not to be the arm that it should be."""
+    """What to tell the operator when a server turns out not to be the arm that it should be."""
 
     def serving(self, arm: Arm, round_: int) -> AbstractContextManager[Urls]:
-        """The server has been started, but need not be ready."""
+        """Provide the arm's server for one run. It has been started, but need not be ready."""
 
-    def death(self) -> str | None:
-        """How the current server ended, if it has."""
+    def exit_reason(self) -> str | None:
+        """Return how the current server ended, or `None` if it has not."""
 
 
 class RunningServers:
+    """A `Host` of servers that the operator has started, one for each arm."""
+
     restarts = False
     advice = "The baseline's URL comes first. For two servers that are alike, give --control"
 
@@ -50,15 +56,18 @@ class RunningServers:
     def serving(self, arm: Arm, round_: int) -> Iterator[Urls]:
         yield self._urls[arm.name]
 
-    def death(self) -> None:
+    def exit_reason(self) -> None:
         return None
 
 
-def require_free_port(url: str, patience_s: float = 0) -> None:
-    """Or the load would go to whatever is there, while our server failed to bind."""
+def require_free_port(url: str, wait_s: float = 0) -> None:
+    """Raise `Failed` if something still listens at `url` after `wait_s` seconds.
+
+    Otherwise the load would go to whatever is there, while our server failed to bind.
+    """
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + wait_s
     while True:
         try:
             socket.create_connection((parts.hostname, port), timeout=2).close()
@@ -74,6 +83,8 @@ def require_free_port(url: str, patience_s: float = 0) -> None:
 
 
 class CommandHost:
+    """A `Host` that runs the operator's serve command afresh for each run."""
+
     restarts, _has_served = True, False
     _status: int | None
     advice = (
@@ -81,14 +92,14 @@ class CommandHost:
         "or the arm's variables itself"
     )
 
-    def __init__(self, commands: Mapping[str, Switched], urls: Urls, logs: Path) -> None:
-        """`commands` are by arm."""
+    def __init__(self, commands: Mapping[str, SwitchedCommand], urls: Urls, logs: Path) -> None:
+        """Take each arm's command, by the arm's name, and the folder for the servers' logs."""
         self._commands, self._urls, self._logs = commands, urls, logs
 
     @contextmanager
     def serving(self, arm: Arm, round_: int) -> Iterator[Urls]:
         # A container may outlive the client that started it, by the time that it takes to stop.
-        require_free_port(self._urls.status, patience_s=KILL_S if self._has_served else 0)
+        require_free_port(self._urls.status, wait_s=KILL_S if self._has_served else 0)
         self._has_served = True
         name = re.sub(r"[^\w=.-]+", "-", arm.name)[:100]
         self._log = create_private(self._logs / f"round-{round_}-{name}.log")
@@ -103,7 +114,7 @@ class CommandHost:
                 raise BadInput(f"cannot run {program}: {os.strerror(errno)}")
             yield self._urls
 
-    def death(self) -> str | None:
+    def exit_reason(self) -> str | None:
         if self._status is None:
             self._status = self._next_report(timeout=0)
         if (status := self._status) is None:
@@ -116,6 +127,7 @@ class CommandHost:
         return f"the server {how}; its log is {self._log}"
 
     def _next_report(self, timeout: float | None) -> int | None:
+        """Return the next number from `supervise`, or `None` after `timeout` seconds."""
         reports = self._supervisor.stdout
         if not (reports and select([reports], [], [], timeout)[0]):
             return None

@@ -9,27 +9,28 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from sglang_wavefill import __version__
-from sglang_wavefill.deploy.client import Prompt
 from sglang_wavefill.deploy.command import read_launch
 from sglang_wavefill.deploy.secrets import redacted
 from sglang_wavefill.engines.common.args import UNKNOWN, ServeCommand
-from sglang_wavefill.engines.registry import SERVE_COMMANDS, engine_of
+from sglang_wavefill.engines.common.http import Prompt
+from sglang_wavefill.engines.registry import engine_of
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.printing import say
 
 from .arms import Arm, choose_arms
-from .load import lengths_of, random_prompts, read_prompts
+from .prompts import lengths_of, random_prompts, read_prompts
 from .results import Results, Workload
 from .servers import CommandHost, Host, RunningServers, Urls
 from .systemd import Service, SystemdUnit
 
-# One past the end of a page, so that a prefix cache can serve all but the last token.
+# This is one past the end of a page, so that a prefix cache can serve all but the last token.
 PROMPT_TOKENS = 2_049
 MAX_TOKENS_IN_ALL = 1 << 27
 SPARE_FILES = 128
 
 
 def empty_results(args: argparse.Namespace) -> Results:
+    """Return results that hold the options' workload and arms, and no runs yet."""
     own_file = isinstance(args.prompts, Path)
     if own_file and (args.prompt_tokens or args.fresh_prompts):
         raise BadInput("--prompt-tokens and --fresh-prompts are not for a file of prompts")
@@ -47,7 +48,10 @@ def empty_results(args: argparse.Namespace) -> Results:
 
 
 def allow_open_files(work: Workload) -> None:
-    """Each slot holds a socket. A server that we start inherits the limit, and needs it too."""
+    """Raise the limit on open files to allow a socket for each slot.
+
+    A server that we start inherits the limit, and needs it too.
+    """
     slots = max(work.concurrency)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # A slot may open its next socket before its last has closed.
@@ -57,6 +61,7 @@ def allow_open_files(work: Workload) -> None:
 
 
 def prompts_of(work: Workload) -> list[Prompt]:
+    """Read or generate the workload's prompts."""
     slots = max(work.concurrency)
     if not work.prompt_tokens:
         if not Path(work.prompts).exists():
@@ -71,19 +76,19 @@ def prompts_of(work: Workload) -> list[Prompt]:
 def serve_command_of(
     command: Sequence[str], engine: str | None = None, files: Sequence[Path] = ()
 ) -> ServeCommand:
-    """The engine and its arguments, as far as the command, its script or a unit shows them."""
+    """Find the engine and its arguments, as far as a command, its script or a unit shows them."""
     words = command
     try:
         launch, _ = read_launch(files, command)
-        return SERVE_COMMANDS[engine_of(words := launch.words, engine)](words, launch.exported)
+        return engine_of(words := launch.words, engine).command(words, launch.exported)
     except (BadInput, OSError) as error:
         what = "unit" if files else "script"
         say(f"The {what} is run as it is, though it could not be read: {error}")
-        return SERVE_COMMANDS[engine_of(words, engine)](command, os.environ)
+        return engine_of(words, engine).command(command, os.environ)
 
 
 def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[Host, str | None]:
-    """And the API key that its command shows."""
+    """Return the `Host` that the options describe, and any API key that its command shows."""
     if args.command and args.unit:
         raise BadInput("give a serve command or --unit, not both")
     if args.user and not args.unit:
@@ -112,7 +117,10 @@ def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[
 
 
 def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
-    """A server reports only our settings, so other variables are followed through its script."""
+    """Raise `BadInput` if the command's script would override one of the arm's variables.
+
+    A running server reports only our settings, so other variables can be checked only here.
+    """
     try:
         launch, _ = read_launch([], [*map("=".join, arm.environment.items()), *command])
     except BadInput:

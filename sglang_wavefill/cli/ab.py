@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from sglang_wavefill.engines.common.args import ENGINES
+from sglang_wavefill.engines.registry import ENGINES
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 
 from .options import count, list_of, one_of, require_outputs, server_url

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from sglang_wavefill.engines.common.args import ENGINES
+from sglang_wavefill.engines.registry import ENGINES
 from sglang_wavefill.planner.devices import GPUS
 
 from .options import one_of, server_url

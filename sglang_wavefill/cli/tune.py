@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang_wavefill.cli.bench import indexer, sparse
 from sglang_wavefill.cli.bench.common import memory_for, require_gpu
-from sglang_wavefill.engines.sglang.args import GRAPH_BATCHES, SPECULATIVE_BATCHES
+from sglang_wavefill.engines.sglang.defaults import GRAPH_BATCHES, SPECULATIVE_BATCHES
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.models.dense import DenseModel

@@ -1,11 +1,11 @@
-"""`wavefill check --url`: is a running server really using wavefill?"""
+"""`wavefill check --url`: asks a running server whether it decodes with wavefill."""
 
 import argparse
 import asyncio
 import json
 
-from sglang_wavefill.engines.common.args import ENGINES
 from sglang_wavefill.engines.common.http import ServerInfo
+from sglang_wavefill.engines.registry import ENGINES
 from sglang_wavefill.errors import BadInput, Failed
 
 from .client import Client, open_session
@@ -14,6 +14,7 @@ TIMEOUT_S = 30
 
 
 def check_live(args: argparse.Namespace) -> None:
+    """Print each rank's status, and raise `Failed` unless all of them use wavefill."""
     if args.files or args.command or args.model or args.gpu:
         raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
     info = asyncio.run(_ask(args.url))
@@ -23,14 +24,15 @@ def check_live(args: argparse.Namespace) -> None:
         # A router may answer for its first prefill server, whatever the decode servers run.
         problem = None if args.allow_idle else f"{problem}. Give the decode server's own URL"
     if args.json:
+        releases = dict.fromkeys(ENGINES) | {info.engine: info.version}
         record = {
             "format_version": 1, "ok": not problem, "active": not info.problem, "problem": problem,
-            "engine": info.engine, **info.releases, "model": info.model_path,
+            "engine": info.engine, **releases, "model": info.model_path,
             "ranks": [rank.model_dump(mode="json") for rank in ranks],
         }  # fmt: skip
         print(json.dumps(record, indent=2))
     else:
-        print(f"{args.url}: {info.model_path}, {ENGINES[info.engine]} {info.version}")
+        print(f"{args.url}: {info.model_path}, {ENGINES[info.engine].title} {info.version}")
         for rank in ranks:
             place = f" on {rank.host}" if rank.host else ""
             print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")

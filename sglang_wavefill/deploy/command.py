@@ -9,25 +9,29 @@ from pathlib import Path
 from sglang_wavefill.deploy.shell.assignments import assignments_in, positionals
 from sglang_wavefill.deploy.shell.reader import Shell
 from sglang_wavefill.deploy.shell.scope import Launch, Scope, Variable
-from sglang_wavefill.engines.common.args import QUOTED_LAUNCH, UNKNOWN, launch_end
-from sglang_wavefill.engines.vllm.args import is_wavefill
+from sglang_wavefill.engines.common.args import UNKNOWN
+from sglang_wavefill.engines.registry import QUOTED_LAUNCH, launch_end, names_wavefill
 from sglang_wavefill.errors import BadInput
 
-from .files import UNIT_SYNTAX, Entry, command_of, read_env_file, unit_settings
+from .files import UNIT_SYNTAX, UnitEntry, command_of, read_env_file, unit_settings
 
 MAX_FILE_CHARACTERS = 1 << 20
 SHEBANG = re.compile(rb"#!.*\b(ba|z|da)?sh\b")
-# What an env file cannot hold.
+# A file that matches this is a script, since an env file cannot hold these.
 SHELL_SYNTAX = re.compile(
     r"\A#!|^[ \t]*(source|\.|if|set|unset|exec|cd)[ \t]|^[ \t]*export[ \t]+\w+=\S*[ \t]+\w+="
     rf"|^[^#\n]*(sglang\.launch_server|{QUOTED_LAUNCH.pattern})",
     re.MULTILINE,
 )
+# Scripts name their own folder in this way.
 OWN_FOLDER = r"^\$\(.*\bdirname .*\)/"
 
 
 def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, Scope]:
-    """`command` is a serve command, a script with its arguments, or arguments to add to one."""
+    """Return the launch that `files` and `command` lead to, and all that reading them found.
+
+    `command` is a serve command, a script with its arguments, or arguments to add to one.
+    """
     reader = _Reader()
     scope = reader.scope
     for file in files:
@@ -43,7 +47,7 @@ def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, 
         variables = {n: v._replace(exported=True) for n, v in scope.variables.items()}
         variables |= assignments_in(command[: end or 0], "the command")
         return Launch(list(command), variables), scope
-    launch = max(reversed(scope.launches), key=_decodes_with_wavefill)
+    launch = max(reversed(scope.launches), key=_preference)
     if len(scope.launches) > 1:
         scope.warnings.append(f"of {len(scope.launches)} serve commands, {launch.where} is checked")
     launch.words += command
@@ -51,6 +55,8 @@ def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, 
 
 
 class _Reader:
+    """Reads env files, scripts and units into one `Scope`, and follows what they include."""
+
     def __init__(self) -> None:
         self.scope = Scope()
         self.scope.variables |= positionals([])
@@ -58,6 +64,7 @@ class _Reader:
         self._open: list[Path] = []
 
     def read(self, path: Path, sourced: bool = False) -> None:
+        """Read one file, as a unit, a script or an env file, whichever it looks like."""
         text, has_crlf = _text_of(path)
         self._open.append(path.resolve())
         if text.startswith("#!") and not sourced:
@@ -73,10 +80,10 @@ class _Reader:
         self._open.pop()
 
     def _read_unit(self, text: str, path: Path) -> None:
-        """With its drop-ins: the variables, then the files that override them, then the command."""
+        """Read a unit with its drop-ins: variables, the files that override them, the command."""
         drop_ins = sorted(path.with_name(f"{path.name}.d").glob("*.conf"))
         settings = unit_settings({path: text, **{each: _text_of(each)[0] for each in drop_ins}})
-        for user in settings["User"]:  # Whose Hugging Face cache holds the model.
+        for user in settings["User"]:  # This user's Hugging Face cache holds the model.
             home = os.path.expanduser(f"~{user.value}")
             self.scope.variables["HOME"] = Variable(home, user.where)
         for entry in settings["Environment"]:
@@ -85,9 +92,9 @@ class _Reader:
             needed = not re.search(r"^-|[%*]", entry.value)
             self._include(entry.value.removeprefix("-"), entry.where, sourced=False, needed=needed)
         for entry in settings["ExecStart"]:
-            self._start(entry)
+            self._read_exec_start(entry)
 
-    def _start(self, entry: Entry) -> None:
+    def _read_exec_start(self, entry: UnitEntry) -> None:
         self.scope.programs.append(entry.file)
         words, unset = command_of(entry, self.scope.variables)
         if launch_end(words) or any(map(QUOTED_LAUNCH.search, words)):
@@ -101,6 +108,7 @@ class _Reader:
             launch.unset += unset
 
     def _include(self, name: str, where: str, sourced: bool = True, needed: bool = False) -> None:
+        """Read the file that `where` refers to. If it is `needed`, its absence is a problem."""
         shown = name.replace(UNKNOWN, "")
         # A relative path is from the folder that it is run in, which is often its own.
         path = Path(os.path.expanduser(shown))
@@ -110,13 +118,13 @@ class _Reader:
         if path.is_file():
             self.read(path, sourced)
         elif needed:
-            self.scope.mistakes.append(f"{where}: {shown} is missing, so the unit would not start")
+            self.scope.problems.append(f"{where}: {shown} is missing, so the unit would not start")
         else:
             self.scope.warnings.append(f"{where}: {shown} was not found. Give it as an --env-file")
 
 
 def _text_of(path: Path) -> tuple[str, bool]:
-    """And whether its lines end as on Windows."""
+    """Return a file's text, and whether it has Windows line ends."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text, ends = file.read(MAX_FILE_CHARACTERS + 1), file.newlines
@@ -130,7 +138,10 @@ def _text_of(path: Path) -> tuple[str, bool]:
 
 
 def _script_in(command: Sequence[str]) -> int | None:
-    """It comes before any of its own options, and perhaps after `bash` or `env A=1`."""
+    """Return the index of the shell script that a command runs, if it runs one.
+
+    A script comes before any of its own options, and perhaps after `bash` or `env A=1`.
+    """
     for index, word in enumerate(command):
         if word.startswith("--"):
             break
@@ -141,6 +152,7 @@ def _script_in(command: Sequence[str]) -> int | None:
     return None
 
 
-def _decodes_with_wavefill(launch: Launch) -> tuple[bool, bool]:
+def _preference(launch: Launch) -> tuple[bool, bool]:
+    """Rank one of a script's launches: first those that decode, then those with our flag."""
     values = [word.rpartition("=")[2] for word in launch.words]
-    return "prefill" not in values, any(map(is_wavefill, values))
+    return "prefill" not in values, any(map(names_wavefill, values))

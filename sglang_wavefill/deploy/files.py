@@ -16,8 +16,16 @@ from sglang_wavefill.deploy.shell.scope import Scope, Variable, is_ours
 from sglang_wavefill.engines.common.args import UNKNOWN
 from sglang_wavefill.errors import BadInput
 
+UNIT_SYNTAX = re.compile(r"^[ \t]*\[Service\]", re.MULTILINE)
+# systemd drops a comment within a continued line, and the line goes on.
+_COMMENT = re.compile(r"(?<=\\\n)[ \t]*[#;].*")
+_SETTING = re.compile(
+    r"^[ \t]*(User|Environment|EnvironmentFile|ExecStart)[ \t]*=((?:.*\\\n)*.*)", re.MULTILINE
+)
+
 
 def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
+    """Add an env file's variables to `scope`, as systemd would read them or else a shell."""
     shell_only = []
     for binding in parse_stream(io.StringIO(text)):
         line, before = binding.original.string.strip(), binding.original.string.rstrip()
@@ -36,16 +44,17 @@ def read_env_file(text: str, file: str, scope: Scope, by_systemd: bool) -> None:
             value = binding.value if by_systemd else _expanded(binding.value, scope)
             scope.variables[binding.key] = Variable(value, where)
         elif (binding.key or binding.error) and not line.startswith(";"):
-            complaints = scope.mistakes if is_ours(line) else scope.warnings
-            complaints.append(f"{where} is not NAME=value")
+            messages = scope.problems if is_ours(line) else scope.warnings
+            messages.append(f"{where} is not NAME=value")
     if shell_only:
-        (scope.mistakes if by_systemd else scope.warnings).append(
+        (scope.problems if by_systemd else scope.warnings).append(
             f"{shell_only[0]} is right for a shell, but systemd's EnvironmentFile takes no "
             "`export`, no `$` and no comment after a value"
         )
 
 
 def _expanded(value: str, scope: Scope) -> str:
+    """Expand the `${NAME}`s in a value, and mark it `UNKNOWN` if it needs more of a shell."""
     atoms = list(parse_variables(value))
     names = (atom.name for atom in atoms if isinstance(atom, Reference))
     known = {name: scope.variables[name].text for name in names if name in scope.variables}
@@ -53,14 +62,9 @@ def _expanded(value: str, scope: Scope) -> str:
     return mark + "".join(atom.resolve(known) for atom in atoms)
 
 
-UNIT_SYNTAX = re.compile(r"^[ \t]*\[Service\]", re.MULTILINE)
-_COMMENT = re.compile(r"(?<=\\\n)[ \t]*[#;].*")  # Within a continued line, which goes on.
-_SETTING = re.compile(
-    r"^[ \t]*(User|Environment|EnvironmentFile|ExecStart)[ \t]*=((?:.*\\\n)*.*)", re.MULTILINE
-)
+class UnitEntry(NamedTuple):
+    """One `Name=value` line of a systemd unit."""
 
-
-class Entry(NamedTuple):
     file: str
     line: int
     value: str
@@ -76,21 +80,24 @@ class Entry(NamedTuple):
             raise BadInput(f"{self.where}: {error}") from None
 
 
-def unit_settings(texts: Mapping[Path, str]) -> dict[str, list[Entry]]:
-    """From a unit, and then its drop-ins."""
-    settings: dict[str, list[Entry]] = defaultdict(list)
+def unit_settings(texts: Mapping[Path, str]) -> dict[str, list[UnitEntry]]:
+    """Return the entries of each setting that we read, from a unit and then its drop-ins."""
+    settings: dict[str, list[UnitEntry]] = defaultdict(list)
     for file, text in texts.items():
         text = _COMMENT.sub(r"\\", text)
         for match in _SETTING.finditer(text):
             line, value = text.count("\n", 0, match.start()) + 1, match[2].replace("\\\n", " ")
-            entry = Entry(str(file), line, value.strip())
+            entry = UnitEntry(str(file), line, value.strip())
             # An empty value clears the earlier ones.
             settings[match[1]] = [*settings[match[1]], entry] if entry.value else []
     return settings
 
 
-def command_of(start: Entry, variables: Mapping[str, Variable]) -> tuple[list[str], list[str]]:
-    """And the variables that it uses and nothing sets. Only a lone `$NAME` is split into words."""
+def command_of(start: UnitEntry, variables: Mapping[str, Variable]) -> tuple[list[str], list[str]]:
+    """Return an `ExecStart`'s words, and the variables that it uses but nothing sets.
+
+    As in systemd, only a lone `$NAME` is split into words.
+    """
     unset: list[str] = []
 
     def value(match: re.Match[str]) -> str:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from sglang_wavefill.engines.common.args import FLAGS_VARIABLE, SERVER_MODULES, launch_end
+from sglang_wavefill.engines.common.args import FLAGS_VARIABLE
+from sglang_wavefill.engines.registry import ENGINES, LAUNCHERS, launch_end
 from sglang_wavefill.settings import FIELDS, PREFIX
 
 HIDDEN = "REDACTED"
@@ -17,11 +18,14 @@ _NUMBERS = re.compile(r"-?\d[\d., ]*(e-?\d+|[kKmMgG]i?|x)?")
 _WORD, _PATH = re.compile(r"[\w.-]{1,40}"), re.compile(r"[\w ./~+-]+")
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?"
 _URL = re.compile(rf"(\w+://)([^/?#]*@)?({_HOST})(/[\w./~+-]*)?([?#][^@]*)?")
+_MODULES = "|".join(re.escape(module) for launcher in LAUNCHERS for module in launcher.modules)
+_IMAGES = "|".join(re.escape(launcher.image) for launcher in LAUNCHERS)
 # These are harmless wherever they stand: small numbers, switches, and programs that start servers.
 _ANYWHERE = re.compile(
     r"|-?\d{1,2}|(?i:true|false|auto|none|stock|wavefill)|ab|run|exec|all"
-    rf"|{'|'.join(map(re.escape, SERVER_MODULES))}|(lmsysorg/sglang|vllm/vllm-openai)(:[\w.-]+)?"
-    r"|([\w.~/-]*/)?(python[\d.]*|sglang|vllm|serve|env|bash|sh|docker|uv|[\w.-]+\.(sh|py))"
+    rf"|{_MODULES}|({_IMAGES})(:[\w.-]+)?"
+    rf"|([\w.~/-]*/)?(python[\d.]*|{'|'.join(ENGINES)}|serve|env|bash|sh|docker|uv"
+    r"|[\w.-]+\.(sh|py))"
 )
 
 # Any other value is harmless only if its name says what it is, since a key may be a number too.
@@ -41,11 +45,13 @@ _ADDRESS_NAME = re.compile(r"(.* )?(url|host|addr)")
 _BEFORE_VARIABLES = ("", "--", "-e", "--env", "-i")
 # A key may begin with dashes, and so look like the next option.
 _KEY_OPTION = re.compile(r"--(.*[-_])?(key|token|secret|password)")
+# The value of each of these is itself a list of words.
 _HOLD_WORDS = ("--arm", "--baseline", "-c", FLAGS_VARIABLE)
 
 
 def redacted(words: Sequence[str]) -> list[str]:
-    """
+    """Return a command with every value hidden that is not known to be harmless.
+
     >>> redacted(["HF_TOKEN=a", "vllm", "serve", "org/m", "--api-key", "1234", "--port", "8000"])
     ['HF_TOKEN=REDACTED', 'vllm', 'serve', 'org/m', '--api-key', 'REDACTED', '--port', '8000']
     """
@@ -69,7 +75,7 @@ def redacted(words: Sequence[str]) -> list[str]:
 
 
 def redacted_value(name: str, value: str) -> str:
-    """The value of an option, a variable or a JSON key.
+    """Return the value of an option, a variable or a JSON key, with any possible secret hidden.
 
     >>> redacted_value("model", "s3://me:key@bucket/llama?signature=a")
     's3://REDACTED@bucket/llama?REDACTED'
@@ -97,7 +103,7 @@ def redacted_value(name: str, value: str) -> str:
 
 
 def redacted_url(url: str, keep_path: bool = False) -> str:
-    """A proxy may take its key in the path.
+    """Return a URL without its user, query or path, since a proxy may take its key in the path.
 
     >>> redacted_url("https://proxy:8443/key"), redacted_url("127.0.0.1:30000")
     ('https://proxy:8443/REDACTED', '127.0.0.1:30000')

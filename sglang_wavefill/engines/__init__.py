@@ -1,1 +1,1 @@
-"""One folder for each serving engine, with all that we know of it."""
+"""One package for each serving engine. `registry` is the way in from outside."""

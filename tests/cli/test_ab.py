@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sglang_wavefill.ab import load as prompts
+from sglang_wavefill.ab import prompts
 from sglang_wavefill.errors import BadInput
 from tests.helpers import ROOT
 

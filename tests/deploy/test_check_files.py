@@ -81,7 +81,7 @@ def test_a_script_is_read_as_bash_runs_it(tmp_path, script):
     command = ["bash", str(file), "one", "two words"]
     words, variables = json.loads(subprocess.check_output(command))
     launch, scope = read_launch([], command)
-    assert launch.words[launch.words[0] == "exec" :] == words and not scope.mistakes
+    assert launch.words[launch.words[0] == "exec" :] == words and not scope.problems
     assert {n: v.text for n, v in launch.variables.items() if v.exported and n[:2] == "V_"} == {
         name: value for name, value in variables.items() if name[:2] == "V_"
     }

@@ -110,7 +110,7 @@ def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed):
     with (installed / "wavefill.env").open("a") as settings:
         settings.write("SGLANG_WAVEFILL_NSPLIT=2 # systemd would keep this in the value\n")
     _, scope = read_launch([installed / "sglang.service"], [])
-    assert "no comment after a value" in scope.mistakes[0]
+    assert "no comment after a value" in scope.problems[0]
     (installed / "sglang.service.d/wavefill.conf").unlink()
     assert launch() == (False, False)
 

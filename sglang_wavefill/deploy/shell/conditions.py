@@ -11,8 +11,8 @@ from .expansion import Expander, text_of
 from .scope import Scope
 
 MAX_TEST_NODES = 200
-ASSIGNS = "variable_assignment"
-COMPARING = ("command", "unary_expression", "binary_expression")
+ASSIGNMENT_NODE = "variable_assignment"
+COMPARISON_NODES = ("command", "unary_expression", "binary_expression")
 COMPARISONS = {
     "-eq": operator.eq, "-ne": operator.ne, "-gt": operator.gt, "-ge": operator.ge,
     "-lt": operator.lt, "-le": operator.le,
@@ -20,7 +20,12 @@ COMPARISONS = {
 
 
 def decide(node: Node, scope: Scope) -> bool | None:
-    """`None` for anything but comparisons, `-n`, `-z`, `true` and `false`, and their joins."""
+    """Return whether a test holds, or `None` if that cannot be known without running it.
+
+    Comparisons, `-n`, `-z`, `true` and `false` are decided, and so are `!`, `&&` and `
+
+    ` of them.
+    """
     if node.descendant_count > MAX_TEST_NODES:
         return None
     parts = [child for child in node.children if child.type != "comment"]
@@ -32,17 +37,21 @@ def decide(node: Node, scope: Scope) -> bool | None:
         case [_, "&&" | "||" as join, _]:
             # The right side may test what the left has yet to assign.
             right = (
-                None if _assigns(parts[0]) and parts[2].type != ASSIGNS else decide(parts[2], scope)
+                None
+                if _assigns(parts[0]) and parts[2].type != ASSIGNMENT_NODE
+                else decide(parts[2], scope)
             )
-            sides, enough = {decide(parts[0], scope), right}, join == "||"
-            return enough if enough in sides else None if None in sides else not enough
-    if node.type == ASSIGNS and not re.search(r"\$\(|`", text_of(node)):
-        return True  # As in `TEST && A=1 || A=2`.
-    return _compare(parts, scope) if node.type in COMPARING else None
+            sides, decisive = {decide(parts[0], scope), right}, join == "||"
+            return decisive if decisive in sides else None if None in sides else not decisive
+    if node.type == ASSIGNMENT_NODE and not re.search(r"\$\(|`", text_of(node)):
+        return True  # A plain assignment succeeds, as in `TEST && A=1 || A=2`.
+    return _compare(parts, scope) if node.type in COMPARISON_NODES else None
 
 
 def _assigns(node: Node) -> bool:
-    return node.type in (ASSIGNS, "declaration_command") or any(map(_assigns, node.children))
+    return node.type in (ASSIGNMENT_NODE, "declaration_command") or any(
+        map(_assigns, node.children)
+    )
 
 
 def _compare(parts: list[Node], scope: Scope) -> bool | None:
@@ -51,7 +60,7 @@ def _compare(parts: list[Node], scope: Scope) -> bool | None:
         expander.value(part) if part.is_named and part.type != "test_operator" else text_of(part)
         for part in parts
     ]
-    if expander.doubtful or any(UNKNOWN in word for word in words):
+    if expander.uncertain or any(UNKNOWN in word for word in words):
         return None
     match words:
         case ["true" | "false" as word]:

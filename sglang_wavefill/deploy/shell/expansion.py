@@ -1,4 +1,4 @@
-"""A shell word's value, as far as it can be known without running anything."""
+"""Expands a shell word, as far as its value can be known without running anything."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ MAX_VALUE_CHARACTERS = 1 << 20
 SET_BY_BASH = re.compile(
     r"BASH\w*|(HOST|OS|MACH)TYPE|HOSTNAME|E?UID|PPID|RANDOM|SECONDS|OPT(ARG|IND)"
 )
-_BREAK = "\1"  # Between the words that one expansion gives.
+_BREAK = "\1"  # This separates the words that one expansion gives.
 
 
 def text_of(node: Node) -> str:
@@ -22,13 +22,15 @@ def text_of(node: Node) -> str:
 
 
 class Expander:
+    """Expands words in a scope, and notes the `unset` and `uncertain` variables that they use."""
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.unset: list[str] = []
-        self.doubtful: list[str] = []
+        self.uncertain: list[str] = []
 
     def words(self, nodes: list[Node]) -> list[str]:
-        """As a command's arguments or an array's items."""
+        """Expand and split `nodes`, as a command's arguments or an array's items."""
         words: list[str] = []
         for node in nodes:
             pieces = self._expand(node, split=True).split(_BREAK)
@@ -37,7 +39,7 @@ class Expander:
         return words
 
     def value(self, node: Node) -> str:
-        """As the right side of an assignment."""
+        """Expand `node` without splitting it, as the right side of an assignment."""
         return self._expand(node, split=False).replace(_BREAK, " ")
 
     def _expand(self, node: Node, split: bool) -> str:
@@ -59,7 +61,11 @@ class Expander:
         return UNKNOWN + text
 
     def _quoted(self, node: Node) -> Iterator[str]:
-        """By position, since the grammar gives line ends to no node and spaces to the next."""
+        """Yield the expanded pieces of a double-quoted string.
+
+        They are found by position, since the grammar gives line ends to no node, and spaces to the
+        next one.
+        """
         source, start = node.text or b"", 1
         for child in (c for c in node.named_children if c.type != "string_content"):
             indent = len(text_of(child)) - len(text_of(child).lstrip())
@@ -69,7 +75,7 @@ class Expander:
         yield _unescaped(source[start:-1])
 
     def _parameter(self, node: Node) -> str:
-        """`$A`, `${A}`, `${A[@]}`, and the forms with `-`, `=`, `+` and `?`."""
+        """Expand `$A`, `${A}`, `${A[@]}`, or a form with `-`, `=`, `+` or `?`."""
         text = text_of(node).strip()
         form = re.match(r"\$\{?(\w+|[@*#])(?:\[[@*]\])?(?:\}?$|(:?)([-=+?]))", text)
         if not form or form[1] == "0":
@@ -91,7 +97,7 @@ class Expander:
 
     def _variable(self, name: str) -> Variable | None:
         variable = self._scope.variables.get(name if name.isidentifier() else "@")
-        self.doubtful += [name] * bool(variable and variable.conditional)
+        self.uncertain += [name] * bool(variable and variable.conditional)
         if not variable:
             return Variable(f"{UNKNOWN}${name}", "bash") if SET_BY_BASH.fullmatch(name) else None
         if name == "#":

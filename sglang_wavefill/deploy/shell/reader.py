@@ -9,7 +9,8 @@ from shutil import which
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from sglang_wavefill.engines.common.args import QUOTED_LAUNCH, UNKNOWN, launch_end
+from sglang_wavefill.engines.common.args import UNKNOWN
+from sglang_wavefill.engines.registry import QUOTED_LAUNCH, launch_end
 from sglang_wavefill.errors import BadInput
 
 from . import assignments
@@ -18,23 +19,26 @@ from .expansion import Expander, text_of
 from .scope import Launch, Scope, is_ours
 
 MAX_STEPS, MAX_DEPTH = 100_000, 100
-# They start nothing, though they may mention a server.
+# These commands start nothing, though they may mention a server.
 NOT_LAUNCHERS = ("echo", "printf", "pkill", "pgrep", "grep", "killall", "logger")
 RUNS_A_STRING = re.compile(r"-[a-z]*c|(.*/)?(tmux|ssh)")
-# How people comment on one line of a continued command. The grammar ends the command there.
+# People comment on one line of a continued command in this way. The grammar ends the command there.
 BACKQUOTED_COMMENT = re.compile(r"`#[^`\n]*`")
 
 
 class Shell:
-    """A branch that cannot be decided is taken, and what it sets is marked as conditional."""
+    """Walks a script's syntax tree, and records its variables and launches in a `Scope`.
+
+    A branch that cannot be decided is taken, and what it sets is marked as conditional.
+    """
 
     def __init__(self, scope: Scope, source: Callable[[str, str], None]) -> None:
-        """`source` is given each file that the script includes, and where it does so."""
+        """Start in `scope`. `source` is called with each included file, and where it is named."""
         self._scope, self._source = scope, source
         self._functions: dict[str, Node] = {}
         self._locals: list[str] = []
-        self._returned: bool | None = False  # `None` if it may have.
-        self._replaced = False  # By `exec`, with the server.
+        self._returned: bool | None = False  # It is `None` after a conditional `return`.
+        self._replaced = False  # An `exec` has replaced the shell with the server.
         self._steps = self._depth = 0
 
     def read(self, text: str, file: str) -> None:
@@ -47,8 +51,8 @@ class Shell:
             while broken := [child for child in root.children if child.has_error]:
                 root = broken[0]
             # The grammar also balks at some valid shell, which need not be the part that matters.
-            complaints = scope.warnings if scope.launches else scope.mistakes
-            complaints.append(f"{scope.where(root)} cannot be read as shell")
+            messages = scope.warnings if scope.launches else scope.problems
+            messages.append(f"{scope.where(root)} cannot be read as shell")
         scope.file, self._returned = outer_file, returned
         self._replaced &= self._depth > 0
 
@@ -98,22 +102,26 @@ class Shell:
                 break
 
     def _holds(self, clause: Node) -> bool | None:
-        """Of several statements before `then`, the last may depend on the others."""
+        """Decide an `if` or `elif` clause that has one test.
+
+        Of several statements before `then`, the last may depend on the others.
+        """
         before = takewhile(lambda child: child.type != "then", clause.children)
         tests = [child for child in before if child.is_named and child.type != "comment"]
         return decide(tests[0], self._scope) if len(tests) == 1 else None
 
     def _loop(self, node: Node) -> None:
-        """Once through, and with no say from what differs between passes."""
+        """Walk a loop's body once, treating whatever differs between passes as unknown."""
         if node.children[0].type == "while" and decide(node.children[1], self._scope) is False:
-            return  # As where a script parses options of its own, and was given none.
+            return  # A script that parses options of its own may have been given none.
         if re.search(r"\bshift\b", text_of(node)):
-            self._scope.doubt("@")
+            self._scope.mark_conditional("@")
         if variable := node.child_by_field_name("variable"):
             assignments.store_unknown([text_of(variable)], node, self._scope)
         self._branch(node.named_children, certain=False)
 
     def _branch(self, nodes: Sequence[Node], certain: bool = True) -> None:
+        """Walk statements in order. Unless they are `certain` to run, they are conditional."""
         outer = self._scope.conditional
         for node in nodes:
             if self._returned or self._replaced:
@@ -133,21 +141,21 @@ class Shell:
             for prefix in prefixes:
                 assignments.assign(prefix, scope, export=True)
             if prefixes and "=--" in text_of(prefixes[-1]) and self._is_no_command(words):
-                scope.mistakes.append(f"{scope.where(node)}: a value with spaces needs quotes")
+                scope.problems.append(f"{scope.where(node)}: a value with spaces needs quotes")
             earlier = len(scope.launches)
-            self._run(words or [""], node, bool(expander.doubtful))
+            self._run(words or [""], node, bool(expander.uncertain))
             for launch in scope.launches[earlier:]:
                 launch.unset += expander.unset
-                launch.doubtful += expander.doubtful
+                launch.uncertain += expander.uncertain
 
     def _is_no_command(self, words: list[str]) -> bool:
         name = words[0] if words else ""
         return not (launch_end(words) or "/" in name or name in self._functions or which(name))
 
-    def _run(self, words: list[str], node: Node, doubtful: bool) -> None:
+    def _run(self, words: list[str], node: Node, uncertain: bool) -> None:
         scope, (name, *rest) = self._scope, words
         if name == "set":
-            assignments.set_options(rest, node, scope, doubtful)
+            assignments.set_options(rest, node, scope, uncertain)
         elif name == "shift":
             assignments.shift(rest, node, scope)
         elif name in ("read", "mapfile", "readarray"):
@@ -168,7 +176,7 @@ class Shell:
             self._launch(words, node)
 
     def _call(self, name: str, arguments: list[str]) -> None:
-        body = self._functions.pop(name)  # So that it cannot recurse.
+        body = self._functions.pop(name)  # Without its definition, it cannot recurse.
         outer_locals, returned = self._locals, self._returned
         self._locals = ["@"]
         with self._restoring(self._locals):
@@ -178,6 +186,7 @@ class Shell:
         self._functions[name] = body
 
     def _launch(self, words: list[str], node: Node) -> None:
+        """Record a command that starts a server, or read the string in which it quotes one."""
         scope, where = self._scope, self._scope.where(node)
         quoted = next(filter(QUOTED_LAUNCH.search, words), None)
         if end := launch_end(words):
@@ -199,7 +208,10 @@ class Shell:
 
     @contextmanager
     def _restoring(self, names: Collection[str]) -> Iterator[None]:
-        """`names` may grow meanwhile, unless it starts empty."""
+        """Restore the variables in `names` on leaving.
+
+        `names` may grow meanwhile, unless it starts empty.
+        """
         before = dict(self._scope.variables) if names else {}
         yield
         for name in list(names):
@@ -208,6 +220,7 @@ class Shell:
 
 
 def _forks(node: Node) -> bool:
+    """Return whether a statement runs in a child shell, so that its `exec` replaces only that."""
     following = node.next_sibling.type if node.next_sibling else ""
     return node.type == "subshell" or following in ("&", "|", "|&")
 

@@ -1,4 +1,4 @@
-"""What reading an operator's files has found so far."""
+"""The variables, launches and problems found so far in an operator's files."""
 
 import os
 from dataclasses import dataclass, field
@@ -8,11 +8,13 @@ from tree_sitter import Node
 
 
 class Variable(NamedTuple):
+    """A variable's value, and `where` it was set, in words for a message."""
+
     value: str | list[str]
     where: str
     exported: bool = True
     conditional: bool = False
-    """It, or something in its value, was set in a branch that may not be taken."""
+    """Whether it, or something in its value, was set in a branch that may not be taken."""
 
     @property
     def text(self) -> str:
@@ -28,8 +30,8 @@ class Launch:
     where: str = "the command"
     unset: list[str] = field(default_factory=list)
     """Variables that its words use, and that nothing has set."""
-    doubtful: list[str] = field(default_factory=list)
-    """Those that are conditional."""
+    uncertain: list[str] = field(default_factory=list)
+    """Variables that its words use, and that are conditional."""
 
     @property
     def exported(self) -> dict[str, str]:
@@ -38,17 +40,19 @@ class Launch:
 
 @dataclass
 class Scope:
+    """The state of a reading, which every file that is read adds to."""
+
     variables: dict[str, Variable] = field(
         default_factory=lambda: {n: Variable(v, "the environment") for n, v in os.environ.items()}
     )
     launches: list[Launch] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    mistakes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
     programs: list[str] = field(default_factory=list)
     """The scripts and units among the files, from which a launch is expected."""
     file: str = ""
     conditional: bool = False
-    """The statement being read may not be reached."""
+    """Whether the statement being read may not be reached."""
     export_all: bool = False
     exported_early: set[str] = field(default_factory=set)
     """Names that were exported before they had a value."""
@@ -62,18 +66,20 @@ class Scope:
         value: str | list[str],
         node: Node,
         export: bool = False,
-        doubtful: bool = False,
+        uncertain: bool = False,
     ) -> None:
+        """Set a variable as a shell would, so that one which was exported stays so."""
         earlier = self.variables.get(name)
         export |= self.export_all or name in self.exported_early
         export |= bool(earlier and earlier.exported)
-        doubtful |= self.conditional
-        self.variables[name] = Variable(value, self.where(node), export and name != "@", doubtful)
+        uncertain |= self.conditional
+        self.variables[name] = Variable(value, self.where(node), export and name != "@", uncertain)
 
-    def doubt(self, name: str) -> None:
+    def mark_conditional(self, name: str) -> None:
         if name in self.variables:
             self.variables[name] = self.variables[name]._replace(conditional=True)
 
 
 def is_ours(name: str) -> bool:
+    """Return whether a variable's name is meant for wavefill, even if it is misspelt."""
     return "WAVEFIL" in name.upper()

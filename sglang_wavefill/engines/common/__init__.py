@@ -1,1 +1,1 @@
-"""What the engines' adapters share."""
+"""What the engines share: the interfaces that each implements, its log and its status."""

@@ -1,9 +1,9 @@
-"""What the engines' serve commands share. Neither engine is imported to read one."""
+"""The interface to an engine's serve command, which is read without importing the engine."""
 
 import argparse
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from itertools import pairwise
 from typing import ClassVar, NamedTuple, NoReturn
@@ -11,27 +11,42 @@ from typing import ClassVar, NamedTuple, NoReturn
 from sglang_wavefill.errors import BadInput
 
 UNKNOWN = "\0"
-"""Precedes text whose value only running it would give. No real word can hold this character."""
-
-
+"""Marks text that only running a script would give. No real word holds this character."""
+NAME = "wavefill"
+"""The name of our backend, and of our plugin's entry points."""
 FLAG = "--attention-backend"
 FLAGS_VARIABLE = "WAVEFILL_FLAGS"
-"""A serve script or a unit puts this among its arguments, so that a variable can switch it."""
-ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
-"""By the name of the package, which is also that of the program that has a `serve`."""
-SERVER_MODULES = {
-    "sglang.launch_server": "sglang",
-    "vllm.entrypoints.openai.api_server": "vllm",
-    "vllm.entrypoints.launchers.api_server.entry": "vllm",
-}
-PROGRAMS = {"sglang": "sglang", "vllm": "vllm", "vllm.entrypoints.cli.main": "vllm"}
-QUOTED_LAUNCH = re.compile(
-    rf"\s-m\s+({'|'.join(map(re.escape, SERVER_MODULES))})"
-    rf"|\b({'|'.join(map(re.escape, PROGRAMS))})\s+serve\b"
-)
+"""The variable that a serve script or a unit adds to its arguments, so that we can switch them."""
+
+
+class Launcher(NamedTuple):
+    """The words by which a command starts one engine's server."""
+
+    modules: tuple[str, ...]
+    """Modules that start it when run with `python -m`."""
+    programs: tuple[str, ...]
+    """Programs that start it when followed by `serve`."""
+    image: str
+    """Its official container image."""
+    hint: re.Pattern[str] | None = None
+    """Matches a word that gives the engine away, in a command that shows no launch."""
+
+    def end(self, words: Sequence[str]) -> int | None:
+        """Return the index at which the engine's own arguments begin, if `words` start it."""
+        for end, (before, word) in enumerate(pairwise(["", *words]), 1):
+            program = before.rpartition("/")[2] if word == "serve" else ""
+            if word in self.modules or program in self.programs:
+                return end
+        return None
+
+    def own_arguments(self, words: Sequence[str]) -> list[str]:
+        """Return the words that the engine parses: all of them, unless they are a whole command."""
+        return [word for word in words[self.end(words) or 0 :] if word != "--"]
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises `BadInput` instead of exiting."""
+
     def __init__(self) -> None:
         super().__init__(add_help=False)
 
@@ -39,91 +54,56 @@ class Parser(argparse.ArgumentParser):
         raise BadInput(f"the serve command: {message}")
 
 
-def find_launch(words: Sequence[str]) -> tuple[str, int] | None:
-    """The engine that this command starts, and where its own arguments begin.
+class SwitchedCommand(NamedTuple):
+    """A serve command rewritten to run one backend."""
 
-    >>> find_launch("env A=1 /opt/bin/vllm serve org/model".split())
-    ('vllm', 4)
-    """
-    for end, (before, word) in enumerate(pairwise(["", *words]), 1):
-        program = before.rpartition("/")[2] if word == "serve" else ""
-        if engine := SERVER_MODULES.get(word) or PROGRAMS.get(program):
-            return engine, end
-    return None
-
-
-def launch_end(words: Sequence[str]) -> int | None:
-    return found[1] if (found := find_launch(words)) else None
-
-
-def own_arguments(words: Sequence[str]) -> list[str]:
-    """All of them, if they are not a whole command."""
-    return [word for word in words[launch_end(words) or 0 :] if word != "--"]
-
-
-def unreadable_arguments(words: Sequence[str], switches: Collection[str] = ()) -> list[str]:
-    """Those that only running a script would give, and that are no option's value.
-
-    >>> unreadable_arguments(["--a", UNKNOWN + "$(a)", UNKNOWN + "$(b)"])
-    ['$(b)']
-    """
-    return [
-        word.replace(UNKNOWN, "")
-        for before, word in pairwise(words[max((launch_end(words) or 0) - 1, 0) :])
-        if word.startswith(UNKNOWN) and (before in switches or not re.fullmatch("-[^=]+", before))
-    ]
-
-
-def count(text: str, units: Mapping[str, int], least: int = 1) -> int | str:
-    """With any of the engine's suffixes.
-
-    >>> count("1.5k", {"k": 1_000})
-    1500
-    """
-    if UNKNOWN in text:
-        return text
-    digits = text.strip().rstrip("".join(units))
-    try:
-        if (number := int(float(digits) * {"": 1, **units}[text.strip()[len(digits) :]])) >= least:
-            return number
-    except (KeyError, ValueError, OverflowError):
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-
-
-class Switched(NamedTuple):
     words: list[str]
     flags: list[str]
-    """They follow the words, and are also the value of `WAVEFILL_FLAGS`."""
+    """Arguments that follow `words`. They are also the value of `WAVEFILL_FLAGS`."""
 
 
 class ServeCommand(ABC):
+    """One engine's serve command, parsed. The class variables describe its command line."""
+
+    launcher: ClassVar[Launcher]
     default_port: ClassVar[int]
+    model_option: ClassVar[str]
+    backend_names: ClassVar[Sequence[str]]
+    """The values of `--attention-backend` that select wavefill, in lower case."""
+    switches: ClassVar[Sequence[str]]
+    """The options that we parse and that take no value."""
+    unread_options: ClassVar[Sequence[str]]
+    """Fields of `args` that can change what the server runs, but that we do not follow."""
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
-        """`words` are those that reach the engine, once any script has been followed."""
+        """Parse the `words` that reach the engine, once any script has been followed."""
         self.words, self.environment, self.args = words, environment, self.parse(words)
 
     @staticmethod
     @abstractmethod
     def parse(words: Sequence[str]) -> argparse.Namespace:
-        """Among its fields are `model_path`, `host`, `port` and `ssl_certfile`."""
+        """Return the options that we read, with `model_path`, `host`, `port` and `ssl_certfile`."""
 
     @property
     @abstractmethod
-    def api_key(self) -> str | None: ...
+    def api_key(self) -> str | None:
+        """The key that clients must send, if the command or its environment sets one."""
 
     @abstractmethod
-    def switched(self, typed: Sequence[str], flags: Sequence[str], ours: bool) -> Switched:
-        """The operator's command, which for a unit is empty, with further flags and our backend."""
+    def switched(self, typed: Sequence[str], flags: Sequence[str], ours: bool) -> SwitchedCommand:
+        """Rewrite the operator's command to add `flags`, and to run wavefill only if `ours`.
+
+        `typed` is the command as the operator gave it, which for a systemd unit is empty.
+        """
 
     @property
     def port(self) -> int | None:
-        """If the command shows one."""
+        """The port that the command names, if it names one."""
         return self.args.port if isinstance(self.args.port, int) else None
 
     @property
     def url(self) -> str:
+        """The address at which a client on this machine reaches the server."""
         args = self.args
         if UNKNOWN in f"{args.host}{args.port}":
             raise BadInput("the script works out its address as it runs, so give --url")
@@ -132,7 +112,29 @@ class ServeCommand(ABC):
         return f"http{'s' if args.ssl_certfile else ''}://{host}:{args.port or self.default_port}"
 
 
+def parse_count(text: str, units: Mapping[str, int], minimum: int = 1) -> int | str:
+    """Parse a number that may end in one of the suffixes in `units`.
+
+    Text that holds `UNKNOWN` is returned as it is.
+
+    >>> parse_count("1.5k", {"k": 1_000})
+    1500
+    """
+    if UNKNOWN in text:
+        return text
+    digits = text.strip().rstrip("".join(units))
+    try:
+        if (
+            number := int(float(digits) * {"": 1, **units}[text.strip()[len(digits) :]])
+        ) >= minimum:
+            return number
+    except (KeyError, ValueError, OverflowError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
 def installed_release(engine: str) -> str | None:
+    """Return the installed version of an engine's package, without importing it."""
     try:
         return metadata.version(engine)
     except metadata.PackageNotFoundError:

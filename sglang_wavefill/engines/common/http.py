@@ -1,4 +1,4 @@
-"""What a client needs of an engine's HTTP interface, in the same terms for each."""
+"""The interface to an engine's HTTP API, in the same terms for every engine."""
 
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -10,17 +10,15 @@ from pydantic import BaseModel, ValidationError
 from sglang_wavefill.errors import Failed
 from sglang_wavefill.status import RankStatus, ReplicaStatus
 
-from .args import ENGINES
-
 NO_STATUS = (
     "it reports no wavefill status, so it was started without `--attention-backend wavefill`, "
     "or the plugin did not load, or its log says why the flag never reached its workers"
 )
 
 Prompt = str | list[int]
-Get = Callable[..., Awaitable[bytes]]
-"""Takes a path. Given `json` too, and any `headers`, it posts."""
-Answer = TypeVar("Answer", bound=BaseModel)
+Fetch = Callable[..., Awaitable[bytes]]
+"""Requests a path and returns the body. It posts if it is given `json`, with any `headers`."""
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class RequestFailed(Failed):
@@ -32,12 +30,16 @@ class RequestFailed(Failed):
 
 
 class TokenLogprobs(NamedTuple):
+    """One generated token, and the most likely tokens at its position."""
+
     token: int
     top: dict[int, float]
-    """Log-probabilities by token. What the server sends for NaN or infinity is NaN."""
+    """Log-probabilities by token id. Whatever the server sends for NaN or infinity is NaN here."""
 
 
 class ServerInfo(BaseModel):
+    """What a running server says of itself and of wavefill."""
+
     engine: ClassVar[str]
     version: str | None = None
     model_path: str | None = None
@@ -45,16 +47,14 @@ class ServerInfo(BaseModel):
     @property
     @abstractmethod
     def replicas(self) -> Sequence[ReplicaStatus | None]:
-        """One for each group of ranks that has its own batch. `None` if it reports nothing."""
-
-    @property
-    def releases(self) -> dict[str, str | None]:
-        """By engine, as our JSON has them."""
-        return dict.fromkeys(ENGINES) | {self.engine: self.version}
+        """The status of each group of ranks that has its own batch, or `None` for a silent one."""
 
     @property
     def ranks(self) -> list[RankStatus]:
-        """None at all means stock. Data-parallel attention has one replica answer many times."""
+        """Every rank's status, which is an empty list for a stock server.
+
+        Under data-parallel attention one replica answers many times, so repeats are dropped.
+        """
         replicas = self.replicas
         if not any(replicas):
             return []
@@ -66,43 +66,63 @@ class ServerInfo(BaseModel):
 
     @property
     def problem(self) -> str | None:
-        """Why the server does not decode with our kernels on every rank."""
+        """Why the server does not decode with our kernels on every rank, or `None` if it does."""
         ranks = self.ranks
         return next(filter(None, (rank.problem for rank in ranks)), None) if ranks else NO_STATUS
 
     def shows_no_load_since(self, earlier: "ServerInfo") -> bool:
-        """False also where the engine does not say."""
+        """Return whether the server has generated nothing since `earlier`, if its engine says."""
         return False
 
-    def fields_for_load(self, url: str, routed: bool) -> dict[str, Any]:
-        """What each request must add. Raises `Failed` if the server cannot take load this way."""
+    def extra_request_fields(self, url: str, routed: bool) -> dict[str, Any]:
+        """Return the fields that each generation request must add for this server.
+
+        `routed` is whether requests go through a router. Raises `Failed` if the server cannot take
+        them that way.
+        """
         return {}
 
 
 class EngineProtocol(Protocol):
-    """Requests are greedy and ignore end-of-text. An answer that is not streamed is one event."""
+    """Builds one engine's generation requests and parses its responses.
+
+    Requests are greedy and ignore end-of-text. A response that is not streamed is one event.
+    """
 
     path: str
+    """Where generation requests are posted."""
 
-    async def describe(self, get: Get, url: str) -> ServerInfo: ...
+    @staticmethod
+    async def recognises(fetch: Fetch) -> bool:
+        """Return whether the server says that it is this engine."""
+
+    async def server_info(self, fetch: Fetch, url: str) -> ServerInfo:
+        """Ask the server for its version, model and status. `url` names it in messages."""
 
     def request(self, prompt: Prompt, tokens: int, stream: bool) -> dict[str, Any]:
-        """Each event of a stream must carry the `completion_tokens` so far."""
+        """Return the body of a request for `tokens` new tokens.
 
-    def request_for_steps(self, prompt: Prompt, tokens: int, top: int) -> dict[str, Any]: ...
-
-    def totals(self, events: Sequence[bytes]) -> dict[str, Any]:
-        """`completion_tokens`, `prompt_tokens` and any `cached_tokens`, from the last two events.
-
-        Raises `RequestFailed`, since errors and aborts also come with status 200.
+        Each event of a stream must carry the `completion_tokens` so far.
         """
 
-    def steps(self, events: Sequence[bytes]) -> list[TokenLogprobs]: ...
+    def logprobs_request(self, prompt: Prompt, tokens: int, top: int) -> dict[str, Any]:
+        """Return the body of a request that also asks for each position's `top` tokens."""
+
+    def usage(self, events: Sequence[bytes]) -> dict[str, Any]:
+        """Return a response's `completion_tokens`, `prompt_tokens` and any `cached_tokens`.
+
+        The last two events are enough. Raises `RequestFailed`, since errors and aborts also come
+        with status 200.
+        """
+
+    def logprobs(self, events: Sequence[bytes]) -> list[TokenLogprobs]:
+        """Return each generated token's log-probabilities, from all of a response's events."""
 
 
-def read_answer(kind: type[Answer], body: bytes, url: str, path: str) -> Answer:
+def parse_response(model: type[Model], body: bytes, url: str, path: str) -> Model:
+    """Parse a JSON body as `model`, or raise `Failed` with the likely cause of the mismatch."""
     try:
-        return kind.model_validate_json(body)
+        return model.model_validate_json(body)
     except ValidationError as error:
         if {"wavefill", "replicas", "format_version"} & set(error.errors()[0]["loc"]):
             raise Failed(f"{url} runs a later wavefill, so upgrade this one") from None
@@ -113,7 +133,8 @@ def read_answer(kind: type[Answer], body: bytes, url: str, path: str) -> Answer:
 
 
 @contextmanager
-def reading(event: bytes) -> Iterator[None]:
+def parsing(event: bytes) -> Iterator[None]:
+    """Turn any error in parsing a response's event into a `RequestFailed` that quotes it."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError):

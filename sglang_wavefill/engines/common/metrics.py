@@ -13,6 +13,8 @@ PLAN_GAUGES = {
 
 
 class Metrics:
+    """This rank's gauges, whose names all start with `prefix`."""
+
     def __init__(self, prefix: str) -> None:
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             # This mode adds a `pid` label, which tells data-parallel replicas' ranks apart.
@@ -25,7 +27,7 @@ class Metrics:
             for name, meaning in PLAN_GAUGES.items()
         }
 
-    def show(self, status: RankStatus) -> None:
+    def update(self, status: RankStatus) -> None:
         self._active.labels(status.rank).set(status.problem is None)
         for batch, layers in status.plans.items():
             for layer in layers:

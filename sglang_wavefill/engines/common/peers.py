@@ -1,4 +1,4 @@
-"""Shows each rank the others' statuses, since only one rank of a replica answers requests.
+"""Shares statuses between ranks, since only one rank of a replica answers requests.
 
 They go through the key-value store that torch.distributed already has, on one node or many. A
 collective would hang the server if one rank lacked the plugin, which is what we want to detect.
@@ -14,16 +14,18 @@ from .status import publisher
 
 
 def share_with_peers() -> None:
-    if _ranks() > 1:
+    """Publish each later change of this rank's status to the other ranks."""
+    if _world_size() > 1:
         publisher.status.rank = dist.get_rank()
-        publisher.subscribers.append(_leave)
+        publisher.subscribers.append(_publish)
 
 
 def replica_status() -> ReplicaStatus:
-    return ReplicaStatus(ranks=[_fetch(rank) for rank in range(_ranks())])
+    """Return the latest status of every rank. One that has published none is `silent`."""
+    return ReplicaStatus(ranks=[_fetch(rank) for rank in range(_world_size())])
 
 
-def _leave(status: RankStatus) -> None:
+def _publish(status: RankStatus) -> None:
     _store().set(f"{KEY}/{status.rank}", status.model_dump_json())
 
 
@@ -35,7 +37,7 @@ def _fetch(rank: int) -> RankStatus:
     return RankStatus.model_validate_json(_store().get(f"{KEY}/{rank}"))
 
 
-def _ranks() -> int:
+def _world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 

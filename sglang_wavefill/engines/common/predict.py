@@ -102,16 +102,8 @@ class Predictor(Protocol):
     @property
     def tested_releases(self) -> Sequence[str]: ...
 
-    @property
-    def switches(self) -> Sequence[str]:
-        """Options that take no value."""
-
-    @property
-    def unread_options(self) -> Sequence[str]: ...
-
     plugin_group: str
     plugins_variable: str
-    model_option: str
 
     def loads_plugin(self, listed: str) -> bool:
         """Given the value of `plugins_variable`."""

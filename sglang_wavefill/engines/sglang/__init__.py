@@ -1,1 +1,1 @@
-"""The SGLang plugin. `plugin.register` is its entry point."""
+"""All that we know of SGLang. `plugin.register` is its entry point."""

@@ -1,8 +1,7 @@
-"""Makes `--attention-backend wavefill` an alias for "the stock choice, with our decode".
+"""SGLang's entry points, which hook its arguments and its attention backend factories.
 
-SGLang replaces a backend name that it does not know on V4, and skips its per-model defaults on
-other models. So the name is taken off the arguments before those steps, and a mark is left in its
-place. The mark travels to the scheduler processes, where the backend factories read it.
+They make `--attention-backend wavefill` mean "the stock choice, with our decode". `flag` swaps our
+name for a mark on the arguments, and `select` builds our backend where it finds the mark.
 
 Every SGLang process loads this module, flag or no flag, so it imports the rest late.
 """
@@ -10,100 +9,32 @@ Every SGLang process loads this module, flag or no flag, so it imports the rest 
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
+from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.log import warn_once
 
-from .compat import hook_once
-from .support import NAME, ON_RAY, flag_obstacle, flagged_fields
-
-MARK = "_wavefill"
-# Up to 0.5.19 resolution writes to the fields, so a copy such as `Engine(**asdict(args))` would
-# have neither our name nor the mark. Those releases never read this field, so it keeps the name.
-SPARE_FIELD = "file_storage_path"
-
-
-def is_marked(args: Any) -> bool:
-    return getattr(args, MARK, False)
-
-
-def is_flagged(args: Any) -> bool:
-    return bool(flagged_fields(args)) or getattr(args, SPARE_FIELD, None) == NAME
-
-
-def take_flag(args: Any, obstacle: str | None) -> None:
-    """From 0.5.20, `args` is a view that records our writes and leaves the fields as given."""
-    from sglang_wavefill.engines.common.fallback import fall_back
-    from sglang_wavefill.settings import load_settings
-
-    settings = load_settings()  # A bad one stops start-up here, before any weights load.
-    for field in flagged_fields(args):
-        setattr(args, field, None)
-    if obstacle := flag_obstacle(args) or obstacle:
-        fall_back(obstacle, settings)
-    elif is_dataclass(args):
-        setattr(args, MARK, True)
-        setattr(args, SPARE_FIELD, NAME)
-
-
-def mark_if_flagged(args: Any) -> None:
-    """For resolved arguments whose fields still have our name."""
-    if flagged_fields(args) and not flag_obstacle(args):
-        setattr(args, MARK, True)
-
-
-RAY_MODULE = "sglang.srt.ray.engine"
-RAY_LAUNCH = f"{RAY_MODULE}.RayEngine._launch_scheduler_processes"
-BUILD_BACKENDS = "sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends"
-
-
-def watch_for_ray(*_: object) -> None:
-    """Called just before a launch. A `RayEngine` needs no `--use-ray`, so arguments cannot tell."""
-    if RAY_MODULE in sys.modules:
-        hook_once(RAY_LAUNCH, _report_ray, "BEFORE")
-
-
-def watch_for_no_backend() -> None:
-    hook_once(BUILD_BACKENDS, _report_no_backend, "AFTER")
-
-
-def _report_ray(_engine_class: type, args: Any, *_: object, **__: object) -> None:
-    if is_marked(args):
-        from sglang_wavefill.engines.common.fallback import fall_back
-        from sglang_wavefill.settings import load_settings
-
-        fall_back(ON_RAY, load_settings())
-
-
-def _report_no_backend(_result: None, runner: Any) -> None:
-    if is_marked(runner.server_args):
-        from .select import require_a_choice
-
-        require_a_choice(runner)
-
-
-ARGUMENTS = "sglang.srt.server_args.ServerArgs"
+from .compat import has_resolve_once
+from .flag import MARK, is_flagged, is_marked, mark_if_flagged, take_flag
+from .hooks import (
+    BUILD_BACKENDS,
+    CHECK_ARGUMENTS,
+    RAY_LAUNCH,
+    RAY_MODULE,
+    RESOLVE_ARGUMENTS,
+    hook_once,
+)
+from .support import ON_RAY
 
 _obstacle: str | None = None
 """Why the backend factories could not be wrapped."""
 
 
-def watch_arguments() -> None:
-    """SGLang calls this as it looks for hardware platforms. Returning None says that we are none.
-
-    A program may resolve its `ServerArgs` before SGLang loads general plugins. On V4 that would
-    erase our name, and only a platform's entry point runs soon enough to see it.
-    """
-    from sglang.srt.platforms.interface import SRTPlatform
-
-    _hook_defaults(SRTPlatform)
-
-
 def register() -> None:
+    """Add our backend's name and install our hooks. SGLang calls this as it loads plugins."""
     from sglang.srt.platforms import current_platform
     from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
@@ -120,8 +51,20 @@ def register() -> None:
         _give_up(missing_hook("SGLang", error))
 
 
+def watch_arguments() -> None:
+    """Hook the arguments early. SGLang calls this as it looks for hardware platforms.
+
+    A program may resolve its `ServerArgs` before SGLang loads general plugins. On V4 that would
+    erase our name, and only a platform's entry point runs soon enough to see it. Returning None
+    says that we are no platform.
+    """
+    from sglang.srt.platforms.interface import SRTPlatform
+
+    _hook_defaults(SRTPlatform)
+
+
 def _wrap_factories() -> None:
-    """All of them, so that a model which we do not serve is reported too."""
+    """Wrap every backend factory, so that a model which we do not serve is reported too."""
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
     for name, factory in ATTENTION_BACKENDS.items():
@@ -139,7 +82,7 @@ def _build_backend(name: str, stock_factory: Callable[[Any], Any], runner: Any) 
 
 
 def _hook_defaults(platform_class: Any) -> None:
-    """SGLang lets its platform change the arguments just before it applies the model's defaults."""
+    """Take our flag in the platform's hook, which runs just before the model's defaults apply."""
     stock = platform_class.apply_server_args_defaults
     if hasattr(stock, MARK):
         return
@@ -159,20 +102,44 @@ def _hook_defaults(platform_class: Any) -> None:
 def _hook_arguments(arguments_class: type) -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register(f"{ARGUMENTS}.check_server_args", watch_for_ray, HookType.BEFORE)
-    if hasattr(arguments_class, "resolve_once"):
-        HookRegistry.register(f"{ARGUMENTS}.resolve_once", _mark, HookType.AFTER)
+    HookRegistry.register(CHECK_ARGUMENTS, _watch_for_ray, HookType.BEFORE)
+    if has_resolve_once(arguments_class):
+        HookRegistry.register(RESOLVE_ARGUMENTS, _mark_resolved, HookType.AFTER)
 
 
-def _mark(_result: None, args: Any) -> None:
-    """From 0.5.19 each process calls `resolve_once`, even on arguments that arrive resolved."""
+def _mark_resolved(_result: None, args: Any) -> None:
+    """Mark the arguments after `resolve_once`, which runs even on ones that arrive resolved."""
     mark_if_flagged(args)
     if is_marked(args):
-        watch_for_no_backend()
+        hook_once(BUILD_BACKENDS, _report_no_backend, "AFTER")
+
+
+def _report_no_backend(_result: None, runner: Any) -> None:
+    if is_marked(runner.server_args):
+        from .select import report_if_no_backend
+
+        report_if_no_backend(runner)
+
+
+def _watch_for_ray(*_: object) -> None:
+    """Hook a `RayEngine`'s launch, just before it. The arguments need not say `--use-ray`."""
+    if RAY_MODULE in sys.modules:
+        hook_once(RAY_LAUNCH, _report_ray, "BEFORE")
+
+
+def _report_ray(_engine_class: type, args: Any, *_: object, **__: object) -> None:
+    if is_marked(args):
+        from sglang_wavefill.engines.common.fallback import fall_back
+        from sglang_wavefill.settings import load_settings
+
+        fall_back(ON_RAY, load_settings())
 
 
 def _give_up(reason: str) -> None:
-    """Without the argument hooks, only the command line shows whether wavefill was asked for."""
+    """Report that the arguments cannot be hooked, as a fallback if wavefill was asked for.
+
+    Without those hooks, only the command line shows whether it was.
+    """
     from sglang_wavefill.engines.common.fallback import fall_back
     from sglang_wavefill.settings import load_settings
 

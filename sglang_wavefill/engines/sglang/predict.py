@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from sglang_wavefill.engines.common.args import installed_release
+from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.engines.common.predict import (
     V4_CACHE,
     CheckReport,
@@ -33,13 +33,11 @@ from sglang_wavefill.planner.overrides import Overrides, indexer_overrides_warni
 from sglang_wavefill.planner.plan import Route
 from sglang_wavefill.tables.lookup import TunedTables
 
-from .args import (
-    SWITCHES,
+from .args import is_on, parse_serve_arguments, wavefill_flags
+from .compat import insists_on_tilelang_indexer
+from .defaults import (
+    attention_tp_size,
     captured_batches,
-    head_sharers,
-    is_on,
-    parse_serve_arguments,
-    wavefill_flags,
     with_draft_defaults,
     with_sparse_context_parallelism,
 )
@@ -48,7 +46,6 @@ from .support import (
     DSA_NAMES,
     IDLE,
     INDEXER_ALONE,
-    NAME,
     TESTED_RELEASES,
     StockForm,
     dense_drafts,
@@ -93,7 +90,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     if drafts and server_args.speculative_adaptive:
         report.warnings.append(adaptive_warning(drafts))
     with shapes_may_be_unserved():
-        sharers, fp8 = head_sharers(server_args), server_args.kv_cache_dtype in FP8_CACHES
+        sharers, fp8 = attention_tp_size(server_args), server_args.kv_cache_dtype in FP8_CACHES
     layers = dense_layers(model, server, report, sharers=sharers, fp8=fp8, tokens=drafts or 1)
     if layers[0].mla and layers[0].fp8 and server.checkpoint.fp8_cache:
         report.warnings.append(
@@ -128,7 +125,7 @@ def _v4_layers(model: V4Model, server_args: argparse.Namespace) -> tuple[list[Sp
     if server_args.dsv4_attn_backend not in ("auto", "flashmla"):
         raise Unsupported(f"we do not extend --dsv4-attn-backend {server_args.dsv4_attn_backend}")
     require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_e4m3"))
-    return model.layers(head_sharers(server_args), server_args.context_length), V4_CACHE
+    return model.layers(attention_tp_size(server_args), server_args.context_length), V4_CACHE
 
 
 def _dsa_layers(
@@ -158,7 +155,7 @@ def _dsa_layers(
         unfused_flashinfer_top_k=server_args.dsa_topk_backend == "flashinfer" and not fused,
     )  # fmt: skip
     rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, in place of {decode}"
-    return model.layers(head_sharers(server_args), fp8), rows
+    return model.layers(attention_tp_size(server_args), fp8), rows
 
 
 def _require_dsa_backend(server_args: argparse.Namespace) -> None:
@@ -274,15 +271,13 @@ def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:
     on_sm120 = gpu.architecture != SM90
     tilelang = is_on(environment, "SGLANG_OPT_USE_TILELANG_INDEXER", default=on_sm120)
     pytorch = is_on(environment, "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", default=on_sm120)
-    insists = on_sm120 and installed_release("sglang") == "0.5.17"
+    insists = on_sm120 and insists_on_tilelang_indexer()
     return pytorch and not tilelang and not insists
 
 
 class SglangPredictor:
-    tested_releases, switches = TESTED_RELEASES, SWITCHES
-    unread_options = "config", "json_model_override_args"
+    tested_releases = TESTED_RELEASES
     plugin_group, plugins_variable = "sglang.srt.plugins", "SGLANG_PLUGINS"
-    model_option = "--model-path"
     dense, sparse = staticmethod(predict_dense), staticmethod(predict_sparse)
 
     def loads_plugin(self, listed: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
 from sglang_wavefill.ops.indexer.plan import choose_indexer_route
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
@@ -11,7 +12,8 @@ from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import SAMPLE_BATCHES
 from sglang_wavefill.planner.plan import MAX_TOKENS, TunedLookup
 
-NAME = "wavefill"
+from .compat import may_switch_role
+
 TESTED_RELEASES = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
 V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses nothing.
 DSA_NAMES = ("dsa", "nsa")
@@ -35,7 +37,7 @@ def flagged_fields(args: Any) -> list[str]:
 
 def flag_obstacle(args: Any) -> str | None:
     """Why the flag would never reach the process that decodes."""
-    if getattr(args, "use_ray", False):
+    if args.use_ray:
         return ON_RAY
     if args.decode_attention_backend not in (None, NAME, *V4_NAMES):
         return f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
@@ -43,8 +45,7 @@ def flag_obstacle(args: Any) -> str | None:
 
 
 def never_decodes(args: Any) -> bool:
-    may_switch = getattr(args, "enable_pd_role_switch", False)
-    return args.disaggregation_mode == "prefill" and not may_switch
+    return args.disaggregation_mode == "prefill" and not may_switch_role(args)
 
 
 def require_served_mode(args: Any) -> None:

@@ -1,1 +1,1 @@
-"""The vLLM plugin. `plugin.register` is its entry point."""
+"""All that we know of vLLM. `plugin.register` is its entry point."""

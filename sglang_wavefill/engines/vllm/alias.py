@@ -1,9 +1,11 @@
-"""What our names stand for in vLLM's registry. The flag is taken off before vLLM looks there."""
+"""The placeholder that our backend's names stand for in vLLM's registry."""
 
 from vllm.v1.attention.backend import AttentionBackend
 
 
 class WavefillAlias(AttentionBackend):  # type: ignore[misc]
+    """Refuses to be selected. The plugin takes the server's flag off before vLLM looks here."""
+
     @classmethod
     def validate_configuration(cls, *_: object, **__: object) -> list[str]:
         return [

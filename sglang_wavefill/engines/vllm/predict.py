@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Mapping
 
-from sglang_wavefill.engines.common.args import FLAG, installed_release
+from sglang_wavefill.engines.common.args import FLAG, NAME
 from sglang_wavefill.engines.common.predict import (
     V4_CACHE,
     CheckReport,
@@ -24,25 +24,23 @@ from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.plan import Route
 
-from .args import (
-    SWITCHES,
-    backend_of,
+from .args import backend_of, is_wavefill
+from .compat import text_only_mode_is_causal
+from .defaults import (
     captured_batches,
-    is_wavefill,
-    most_requests,
-    positive,
-    speculation,
-    usual_sizes,
+    default_graph_sizes,
+    max_requests,
+    positive_field,
+    speculative_config,
 )
 from .support import (
     DSA_UNSERVED,
     FP8_CACHES,
-    NAME,
     STOCK_INDEXER,
     TESTED_RELEASES,
     is_fp8,
     require_dense_mode,
-    require_room_for_lists,
+    require_lists_to_fit,
     require_served_mode,
 )
 
@@ -57,7 +55,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         server_args.attention_config.get("use_non_causal"), _is_prefix_lm(model, server),
     )  # fmt: skip
     require_dense_mode(
-        speculative=bool(speculation(server_args)),
+        speculative=bool(speculative_config(server_args)),
         fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks),
     )  # fmt: skip
     require_plain_layers(model, server)
@@ -65,9 +63,9 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         raise Unsupported("the model has layers with ALiBi")
     sharers, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
     layers = dense_layers(model, server, report, sharers=sharers, fp8=fp8)
-    requests = most_requests(server_args)
+    requests = max_requests(server_args)
     if context := server_args.max_model_len or config.max_position_embeddings:
-        require_room_for_lists(requests, max(layer.keys_at(context) for layer in layers))
+        require_lists_to_fit(requests, max(layer.keys_at(context) for layer in layers))
 
     graphed = max(captured_batches(server_args), default=0)
     triton = layers[0].mla and server.gpu.architecture != SM90
@@ -78,7 +76,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
 
 def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:
     config = server.checkpoint.config
-    if server.server_args.language_model_only and installed_release("vllm") != "0.26.0":
+    if server.server_args.language_model_only and text_only_mode_is_causal():
         return False
     if config.is_mm_prefix_lm is not None:
         return bool(config.is_mm_prefix_lm)
@@ -96,7 +94,9 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     with shapes_may_be_unserved():
         layers = model.layers(server_args.tensor_parallel_size, server_args.max_model_len)
     tokens = _verified_tokens(server_args, report)
-    batches = captured_batches(server_args, tokens) or usual_sizes(most_requests(server_args))
+    batches = captured_batches(server_args, tokens) or default_graph_sizes(
+        max_requests(server_args)
+    )
     indexed = batches if model.index_ratio in model.compress_ratios else ()
     indexer_routes = IndexerRoutes(dict.fromkeys(indexed, Route(False, STOCK_INDEXER)))
     route_sparse(
@@ -107,7 +107,7 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
 
 def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> int:
     """vLLM's count leaves out the token that the drafts follow."""
-    if not (options := speculation(server_args)):
+    if not (options := speculative_config(server_args)):
         return 1
     if (drafts := options.get("num_speculative_tokens")) is None:
         report.warnings.append(
@@ -115,14 +115,12 @@ def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> in
             "num_speculative_tokens"
         )
         return 2
-    return 1 + positive(drafts, "num_speculative_tokens")
+    return 1 + positive_field(drafts, "num_speculative_tokens")
 
 
 class VllmPredictor:
-    tested_releases, switches = TESTED_RELEASES, SWITCHES
-    unread_options = "config", "hf_config_path", "hf_overrides"
+    tested_releases = TESTED_RELEASES
     plugin_group, plugins_variable = "vllm.general_plugins", "VLLM_PLUGINS"
-    model_option = "--model"
     dense, sparse = staticmethod(predict_dense), staticmethod(predict_sparse)
 
     def loads_plugin(self, listed: str) -> bool:

@@ -1,4 +1,4 @@
-"""Gets the status through vLLM's Rust front end, to which a plugin cannot add a route.
+"""Publishes the status through vLLM's Rust front end, to which a plugin cannot add a route.
 
 That front end passes a request's `vllm_xargs` to the engine core, and the core's `stop_reason` back
 to the client. So a request may ask for the status, which comes as the reason that it stopped.
@@ -19,8 +19,11 @@ from .support import LAUNCHER_STATUS, STATUS_ARGUMENT, WORKER
 
 
 @never_fatal()
-def tell_cores(parallel: Any) -> None:
-    """Only the launcher knows which engines share a front end, or why it kept vLLM's worker."""
+def share_with_cores(parallel: Any) -> None:
+    """Pass the launcher's status to its engine cores, in an environment variable.
+
+    Only the launcher knows which engines share a front end, or why it kept vLLM's worker.
+    """
     engines = range(parallel.data_parallel_size)
     if parallel.local_engines_only:
         engines = engines[parallel.data_parallel_rank :][: parallel.data_parallel_size_local]
@@ -31,6 +34,7 @@ def tell_cores(parallel: Any) -> None:
 
 @cache
 def answer_probes() -> None:
+    """Make this process's engine core answer the requests that ask for the status."""
     add_stock = EngineCore.add_request
 
     @wraps(add_stock)
@@ -49,4 +53,4 @@ def _answer(core: Any, request: Any) -> None:
     if core.vllm_config.parallel_config.worker_cls == WORKER:
         status.replica = read_replica(core.collective_rpc("check_health"))
     request.stop_reason = status.model_dump_json()
-    request.get_finished_reason = lambda: FinishReason.STOP  # No other kind has its reason shown.
+    request.get_finished_reason = lambda: FinishReason.STOP  # Only a stop shows its reason.

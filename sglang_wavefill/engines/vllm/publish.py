@@ -1,4 +1,4 @@
-"""Adds the ranks' statuses to the HTTP server of a flagged vLLM."""
+"""Publishes the ranks' statuses at a route that we add to vLLM's Python HTTP server."""
 
 import asyncio
 from functools import cache
@@ -19,7 +19,11 @@ ROUTERS = "vllm.entrypoints.serve", "register_vllm_serve_api_routers"
 @cache
 @never_fatal()
 def publish_status(ask_workers: bool) -> None:
-    """vLLM resolves its arguments before it builds its application."""
+    """Arrange for the status route to be added when vLLM builds its application.
+
+    That comes after it resolves its arguments. Without `ask_workers`, the route gives this
+    process's own status.
+    """
     module, name = import_module(ROUTERS[0]), ROUTERS[1]
     register_stock = getattr(module, name)
 
@@ -38,7 +42,7 @@ def publish_status(ask_workers: bool) -> None:
 
 
 async def _ask_workers(client: Any) -> list[ReplicaStatus]:
-    """The client's public call would give only the first data-parallel replica's answer."""
+    """Return every data-parallel replica's status. The public call would give only the first's."""
     asked = (
         client._call_utility_async("collective_rpc", "check_health", engine=engine)
         for engine in client.core_engines
@@ -47,11 +51,11 @@ async def _ask_workers(client: Any) -> list[ReplicaStatus]:
 
 
 def read_replica(answers: list[str | None]) -> ReplicaStatus:
-    """From its workers' answers to `check_health`."""
-    return ReplicaStatus(ranks=[_read(rank, said) for rank, said in enumerate(answers)])
+    """Return a replica's status, given its workers' answers to `check_health`."""
+    return ReplicaStatus(ranks=[_read_rank(rank, answer) for rank, answer in enumerate(answers)])
 
 
-def _read(rank: int, said: str | None) -> RankStatus:
-    if said is None:
+def _read_rank(rank: int, answer: str | None) -> RankStatus:
+    if answer is None:
         return RankStatus(rank=rank, detail="its node was started without wavefill")
-    return RankStatus.model_validate_json(said)
+    return RankStatus.model_validate_json(answer)

@@ -1,26 +1,31 @@
-"""The releases and modes of vLLM that we serve. `wavefill check` asks here too, so no torch."""
+"""The releases and modes of vLLM that we support, and the names that our parts of it share.
+
+`wavefill check` asks here too, so this module imports neither torch nor vLLM.
+"""
+
+import re
 
 from sglang_wavefill.errors import Unsupported, refuse_modes
 from sglang_wavefill.ops.dense.spec import MAX_ENTRIES
 
-NAME = "wavefill"
-SHARED_NAME = "custom"
-"""The one name that vLLM 0.26 has for outside backends. It is ours if no other plugin wants it."""
 TESTED_RELEASES = ("0.26.0", "0.35.0", "0.36.0")
 STATUS_PATH = "/v1/wavefill"  # vLLM asks for its API key only under /v1.
-STATUS_ARGUMENT = "wavefill_status"  # In `vllm_xargs`, where the front end lacks that path.
+STATUS_ARGUMENT = "wavefill_status"
+"""The key in `vllm_xargs` that asks for the status, where the front end lacks that path."""
 LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
-"""A flagged launcher sets this variable for its engine cores."""
+"""The variable in which a launcher that has our flag passes its status to its engine cores."""
 WORKER = f"{__package__}.worker.WavefillWorker"
 STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 WIDE_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
 STOCK_INDEXER = "stock indexer (ours serves SGLang only)"
 DSA_UNSERVED = "DSA is served in SGLang only"
+LOG_PREFIX = re.compile(r"^(\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?)*(ERROR [\d :-]+\[\S+\] )?")
 
 
 def require_served_mode(
     *, worker_class: object, batch_invariant: bool, context_parallel: bool, microbatches: bool
 ) -> None:
+    """Raise `Unsupported` for a server mode in which we serve no model."""
     if worker_class not in STOCK_WORKERS:
         raise Unsupported(f"vLLM's worker is {worker_class}, and we extend only its GPU worker")
     if batch_invariant:
@@ -29,6 +34,7 @@ def require_served_mode(
 
 
 def require_dense_mode(*, speculative: bool, fast_prefill: bool, special_mask: bool) -> None:
+    """Raise `Unsupported` for a server mode in which we serve no dense model."""
     refuse_modes({
         "speculative decoding of a dense model in vLLM": speculative,
         "--kv-sharing-fast-prefill": fast_prefill,
@@ -37,12 +43,17 @@ def require_dense_mode(*, speculative: bool, fast_prefill: bool, special_mask: b
 
 
 def is_fp8(kv_cache_dtype: str) -> bool:
+    """Return whether a dense KV cache is FP8.
+
+    Raises `Unsupported` for a type that we cannot read.
+    """
     if kv_cache_dtype not in (*WIDE_CACHES, *FP8_CACHES):
         raise Unsupported(f"a KV cache in {kv_cache_dtype} is not served")
     return kv_cache_dtype in FP8_CACHES
 
 
-def require_room_for_lists(requests: int, keys: int) -> None:
+def require_lists_to_fit(requests: int, keys: int) -> None:
+    """Raise `Unsupported` if `requests` of `keys` keys each would overflow the index lists."""
     if requests * keys > MAX_ENTRIES:
         raise Unsupported(
             f"{requests} requests of {keys} keys are more than {MAX_ENTRIES} in all: "

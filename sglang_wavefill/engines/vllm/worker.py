@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, which hands the loaded model's decode to our kernels, or says why not."""
+"""vLLM's GPU worker, extended to decode with our kernels or to say why it does not."""
 
 import time
 from collections.abc import Sequence
@@ -24,14 +24,15 @@ class WavefillWorker(Worker):  # type: ignore[misc]
     _later_bytes = 0
 
     def load_model(self, *args: Any, **options: Any) -> None:
-        """vLLM sizes its KV cache afterwards, and so allows for our scratch."""
+        """Load the stock model, then install our decode.
+
+        vLLM sizes its KV cache afterwards, and so allows for our scratch.
+        """
         super().load_model(*args, **options)
         log_as_vllm_does()
         started, settings = time.monotonic(), load_settings()
         try:
-            decoder, backend_info, self._hooked_layers, self._later_bytes = self._take_over(
-                settings
-            )
+            decoder, backend_info, self._hooked_layers, self._later_bytes = self._install(settings)
         except Unsupported as error:
             fall_back(str(error), settings)
         except (ImportError, AttributeError) as error:
@@ -42,12 +43,16 @@ class WavefillWorker(Worker):  # type: ignore[misc]
             report_start(f"vLLM {release}", decoder, backend_info, settings, seconds, tested=tested)
 
     def determine_available_memory(self, *args: Any, **options: Any) -> int:
+        """Return the bytes free for the KV cache, less those that we have yet to allocate."""
         available: int = super().determine_available_memory(*args, **options)
         given = self.vllm_config.cache_config.kv_cache_memory_bytes
         return available if given else available - self._later_bytes
 
     def compile_or_warm_up_model(self, *args: Any, **options: Any) -> Any:
-        """A model may decode by a path of its own, which would leave us off without a word."""
+        """Capture graphs as stock does, then report any layer whose decode never reached us.
+
+        A model may decode by a path of its own, which would otherwise bypass us silently.
+        """
         result = super().compile_or_warm_up_model(*args, **options)
         missed = sum(not hooked.reached for hooked in self._hooked_layers)
         if missed and self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
@@ -56,21 +61,27 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         return result
 
     def check_health(self) -> str:
-        """Carries our status. A call of our own would fail on a node that lacks the flag."""
+        """Run the stock health check, and return this rank's status as JSON.
+
+        A call of our own would fail on a node that lacks the flag.
+        """
         super().check_health()
         return publisher.status.model_copy(update={"rank": self.rank}).model_dump_json()
 
-    def _take_over(self, settings: Settings) -> InstalledBackend:
-        """Each adapter imports parts of vLLM that the other's models need not have."""
+    def _install(self, settings: Settings) -> InstalledBackend:
+        """Install our backend for this kind of model.
+
+        Each is imported late, since it needs parts of vLLM that other models may lack.
+        """
         model = self.vllm_config.model_config.hf_text_config
         if model.model_type == "deepseek_v4":
-            from sglang_wavefill.engines.vllm.backends.v4 import take_over_v4
+            from sglang_wavefill.engines.vllm.backends.v4 import install_v4
 
-            return take_over_v4(self.get_model(), self.vllm_config, self.device, settings)
+            return install_v4(self.get_model(), self.vllm_config, self.device, settings)
         if model.model_type.startswith("deepseek_v4"):
             raise Unsupported(f"{model.model_type} is not served")
         if getattr(model, "index_topk", None):
             raise Unsupported(DSA_UNSERVED)
-        from sglang_wavefill.engines.vllm.backends.dense import take_over_dense
+        from sglang_wavefill.engines.vllm.backends.dense import install_dense
 
-        return take_over_dense(self.vllm_config, self.device, settings)
+        return install_dense(self.vllm_config, self.device, settings)

@@ -7,7 +7,7 @@ from sglang.srt import runtime_context
 
 from sglang_wavefill.engines.common.dense import build_decoder
 from sglang_wavefill.engines.common.report import BackendInfo
-from sglang_wavefill.engines.sglang.compat import backend_names
+from sglang_wavefill.engines.sglang.compat import backend_names, uses_megakernel
 from sglang_wavefill.engines.sglang.support import dense_drafts, require_dense_mode
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.selftest import check_packing
@@ -61,5 +61,5 @@ def _require_plain_mode(runner: Any) -> None:
         diffusion=bool(execution.dllm.dllm_algorithm),
         encoder_decoder=runner.model_config.is_encoder_decoder,
         unified_memory=runtime_context.get_memory().enable_unified_memory,
-        megakernel=getattr(runner.server_args, "enable_nvidia_megakernel", False),
+        megakernel=uses_megakernel(runner.server_args),
     )

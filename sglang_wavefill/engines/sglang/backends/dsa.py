@@ -5,7 +5,6 @@ them get the same slots, but only `fa3` gets q without a copy that joins its hal
 is ours takes that branch, whichever sub-backend was chosen, and finds our kernel at its end.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial, wraps
@@ -19,7 +18,14 @@ from torch import Tensor
 
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.report import BackendInfo
-from sglang_wavefill.engines.sglang.compat import backend_names, require_no_options
+from sglang_wavefill.engines.sglang.compat import (
+    backend_names,
+    has_fp4_index_keys,
+    has_pooled_indexer,
+    has_ue8m0_scales,
+    require_dsa_hooks,
+    require_no_options,
+)
 from sglang_wavefill.engines.sglang.support import (
     StockForm,
     indexer_of,
@@ -56,7 +62,7 @@ SCORES = "deepgemm_paged_mqa_logits_split"
 
 
 def find_indexer(stock: Any, runner: Any) -> CallSite:
-    require_plain_indexer(fp4=getattr(stock, "dsa_fp4_index_k", False))
+    require_plain_indexer(fp4=has_fp4_index_keys(stock))
     modules = [each for each in runner.model.modules() if hasattr(each, "_get_topk_paged")]
     if {type(each) for each in modules} != {dsa_indexer.Indexer}:
         raise StockForm("this rank's layers do not use SGLang's plain DSA indexer")
@@ -164,15 +170,13 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
         )  # fmt: skip
 
 
-FA3_OPERANDS = {"q_nope", "q_rope", "kv_cache", "page_table", "cache_seqlens", "sm_scale"}
 FP8_ROWS, BF16_ROWS = (torch.float8_e4m3fn, 656), (torch.bfloat16, LATENT_DIM + ROPE_DIM)
 
 
 def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     require_plain_backend(stock, runner, WavefillDsaBackend.__base__)
     require_plain_architecture(runner.model_config.hf_config.architectures[0])
-    if missing := FA3_OPERANDS - inspect.signature(stock._forward_fa3).parameters.keys():
-        raise Unsupported(f"this SGLang's `_forward_fa3` lacks {', '.join(sorted(missing))}")
+    require_dsa_hooks(stock)
     fp8 = _has_fp8_rows(stock)
     _require_plain_mode(stock, runner)
 
@@ -205,11 +209,11 @@ def _require_plain_mode(stock: Any, runner: Any) -> None:
     sinks = (getattr(each, "learnable_sink_param", None) for each in runner.model.modules())
     require_dsa_mode(
         stock.dsa_decode_impl,
-        pooled_indexer=getattr(stock, "dsa_index_kpool", 1) > 1,
+        pooled_indexer=has_pooled_indexer(stock),
         context_parallel=get_parallel().attn_dcp_size > 1,
         hisparse=stock.hisparse_coordinator is not None,
         sinks=any(each is not None for each in sinks),
-        ue8m0_scales=getattr(stock, "kv_scale_ue8m0", False),
+        ue8m0_scales=has_ue8m0_scales(stock),
         unfused_flashinfer_top_k=(
             stock.dsa_topk_backend.is_flashinfer() and not stock.use_fused_topk
         ),

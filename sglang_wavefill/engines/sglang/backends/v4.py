@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from sglang.srt.environ import envs
-from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend, DSV4AttnMetadata
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import (
     is_in_breakable_cuda_graph,
 )
@@ -15,9 +15,15 @@ from torch import Tensor
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.common.sparse import require_served_ratios
-from sglang_wavefill.engines.sglang import compat_v4
-from sglang_wavefill.engines.sglang.compat import require_no_options
-from sglang_wavefill.engines.sglang.compat_v4 import HOOK_METHOD, LIST_FIELDS, window_page_size
+from sglang_wavefill.engines.sglang.compat import (
+    V4_LIST_FIELDS,
+    cache_layouts,
+    layer_ratios,
+    require_no_options,
+    require_v4_hooks,
+    v4_hook_method,
+    window_page_size,
+)
 from sglang_wavefill.engines.sglang.support import indexer_of, require_plain_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
@@ -35,6 +41,8 @@ from .sparse import (
     require_plain_backend,
     with_rows,
 )
+
+HOOK_METHOD = v4_hook_method(DeepseekV4AttnBackend)
 
 
 class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
@@ -115,7 +123,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
             )
         caches = []
         for kind, (pages, page_size) in stores.items():
-            indices, lengths = (with_rows(getattr(metadata, f), rows) for f in LIST_FIELDS[kind])
+            indices, lengths = (with_rows(getattr(metadata, f), rows) for f in V4_LIST_FIELDS[kind])
             caches.append(
                 SparseCache(pages.view(torch.uint8), page_size, indices.flatten(1), lengths)
             )
@@ -149,18 +157,18 @@ def _operands(
 
 def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     require_plain_backend(stock, runner, WavefillV4Backend.__base__)
-    compat_v4.require_hooks(stock)
+    require_v4_hooks(stock, DSV4AttnMetadata)
     pool = stock.token_to_kv_pool
-    ratios = compat_v4.layer_ratios(pool)
+    ratios = layer_ratios(pool)
     kinds = set(ratios.values())
     require_served_ratios(kinds)
-    if others_named := compat_v4.cache_layouts(pool) - {"v4"}:
+    if others_named := cache_layouts(pool) - {"v4"}:
         raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
 
     config, heads = runner.model_config, decoded_heads(runner)
     layers = v4_layers(heads, kinds, config.hf_text_config.index_topk, config.context_len)
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
-    page_sizes = (compat_v4.window_page_size(pool), *sorted(extra_pages))
+    page_sizes = (window_page_size(pool), *sorted(extra_pages))
     find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in kinds else None
     parts, backend_info = build_parts(
         stock, runner, settings, f"{heads} heads", layers, page_sizes, find

@@ -16,7 +16,7 @@ from sglang_wavefill.engines.common.dense import build_decoder, require_half
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import PlanLog
-from sglang_wavefill.engines.vllm.support import require_dense_mode, require_room_for_lists
+from sglang_wavefill.engines.vllm.support import require_dense_mode, require_lists_to_fit
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.dense.params import FP8S, DenseParams, KernelKey, latent_and_rope
@@ -170,7 +170,7 @@ class WavefillMla(WavefillImpl):
         return super().forward_mqa(q, pages, attn_metadata, layer) if out is None else (out, None)
 
 
-def take_over_dense(config: Any, device: torch.device, settings: Settings) -> InstalledBackend:
+def install_dense(config: Any, device: torch.device, settings: Settings) -> InstalledBackend:
     """No layer is changed until all have passed."""
     model = config.model_config
     _require_plain_mode(config)
@@ -179,7 +179,7 @@ def take_over_dense(config: Any, device: torch.device, settings: Settings) -> In
     if not kinds:
         raise Unsupported("the model has no attention layer that decodes")
     longest = max(kind.layer.keys_at(model.max_model_len) for kind in kinds.values())
-    require_room_for_lists(config.scheduler_config.max_num_seqs, longest)
+    require_lists_to_fit(config.scheduler_config.max_num_seqs, longest)
 
     stock = dict.fromkeys(layer.attn_backend.__name__ for layer in kinds)
     decoder, backend_info = build_decoder(

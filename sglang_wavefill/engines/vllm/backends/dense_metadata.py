@@ -18,6 +18,7 @@ from sglang_wavefill.engines.common.dense import (
     served_shape,
 )
 from sglang_wavefill.engines.common.report import PlanLog, Shape
+from sglang_wavefill.engines.vllm.compat import sliding_window
 from sglang_wavefill.engines.vllm.support import is_fp8
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.dispatch import CachingBinder
@@ -78,7 +79,7 @@ def kernel_key(layer: Any, dtype: torch.dtype) -> KernelKey:
         raise Unsupported(f"the KV cache is {layer.kv_cache_dtype}, under a model in {dtype}")
     _require_plain(layer, mla, fp8)
     dims = layer.head_size, layer.kv_lora_rank if mla else layer.head_size_v
-    window = getattr(layer, "sliding_window", None) or 0
+    window = sliding_window(layer)
     shape = served_shape((layer.num_heads, layer.num_kv_heads), dims, mla, fp8, window)
     narrow = torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else torch.float8_e4m3fn
     sinks = None if mla or impl.sinks is None else impl.sinks.dtype

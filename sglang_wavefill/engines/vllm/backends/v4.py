@@ -1,6 +1,5 @@
 """vLLM's V4 attention layer, with our kernels in the steps that only decode or verify."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,7 @@ from sglang_wavefill.engines.common.sparse import (
     require_served_heads,
     require_served_ratios,
 )
+from sglang_wavefill.engines.vllm.compat import require_v4_hook
 from sglang_wavefill.engines.vllm.support import STOCK_INDEXER
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
@@ -31,8 +31,6 @@ from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
 from .installed import InstalledBackend
-
-HOOK_PARAMETERS = ("q", "kv_cache", "swa_metadata", "attn_metadata", "swa_only", "output")
 
 
 def ratio_of(layer: Any) -> int:
@@ -119,7 +117,7 @@ EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
 CHECKED_PAGE_SIZES = (64, 64, 2)
 
 
-def take_over_v4(
+def install_v4(
     model: torch.nn.Module, config: Any, device: torch.device, settings: Settings
 ) -> InstalledBackend:
     """A draft model's layers are not among `model`'s, and stay stock."""
@@ -154,8 +152,6 @@ def take_over_v4(
 def _require_plain(module: Any) -> None:
     if type(module).__name__ not in EXTENDED:
         raise Unsupported(f"vLLM chose {type(module).__name__}, which we do not extend")
-    parameters = tuple(inspect.signature(module._forward_decode).parameters)
-    if parameters != HOOK_PARAMETERS:
-        raise Unsupported(f"this vLLM's V4 `_forward_decode` takes other arguments: {parameters}")
+    require_v4_hook(module)
     if module.kv_cache_dtype != "fp8_ds_mla":
         raise Unsupported(f"the KV cache is {module.kv_cache_dtype}, not V4's packed FP8")

@@ -13,7 +13,7 @@ from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
 
-from sglang_wavefill.engines.sglang.plugin import MARK
+from sglang_wavefill.engines.sglang.flag import MARK
 
 SLOTS, CONTEXT, REQUESTS = 1_024, 256, 4
 LENGTHS = (200, 1, 37)

@@ -15,7 +15,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 
-from sglang_wavefill.engines.sglang.plugin import MARK
+from sglang_wavefill.engines.sglang.flag import MARK
 
 from .sparse_engine import PAGE, TOP_K, IndexerInputs
 

@@ -15,7 +15,7 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool
 from sglang_wavefill import SparseCache
 from sglang_wavefill.engines.sglang.backends import sparse as build
 from sglang_wavefill.engines.sglang.backends import v4 as backend
-from sglang_wavefill.engines.sglang.compat_v4 import HOOK_METHOD
+from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse import api as decoder

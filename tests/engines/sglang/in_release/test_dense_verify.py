@@ -19,12 +19,9 @@ from sglang.srt.speculative import eagle_worker_common
 
 from sglang_wavefill.engines.common import dense
 from sglang_wavefill.engines.sglang import support as modes
-from sglang_wavefill.engines.sglang.args import (
-    captured_batches,
-    parse_serve_arguments,
-    with_draft_defaults,
-)
+from sglang_wavefill.engines.sglang.args import parse_serve_arguments
 from sglang_wavefill.engines.sglang.backends.dense_build import build_dense
+from sglang_wavefill.engines.sglang.defaults import captured_batches, with_draft_defaults
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.params import latent_and_rope
 from sglang_wavefill.settings import load_settings

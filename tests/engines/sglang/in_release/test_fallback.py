@@ -8,8 +8,8 @@ import sglang
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
-from sglang_wavefill.engines.sglang import compat_v4 as releases
 from sglang_wavefill.engines.sglang import plugin
+from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import device
 from sglang_wavefill.ops.sparse import api as decoder
@@ -58,7 +58,7 @@ CAUSES = {
     "deterministic": lambda r, p: with_arguments(r, enable_deterministic_inference=True),
     "lacks store_cache": lambda r, p: p.delattr(DeepseekV4AttnBackend, "store_cache"),
     "other arguments": lambda r, p: p.setattr(
-        DeepseekV4AttnBackend, releases.HOOK_METHOD, lambda self, x: x
+        DeepseekV4AttnBackend, HOOK_METHOD, lambda self, x: x
     ),
     "lacks a hook.*get_extra_key_page_size": lambda r, p: p.delattr(
         type(r.token_to_kv_pool), "get_extra_key_page_size"

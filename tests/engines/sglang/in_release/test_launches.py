@@ -12,7 +12,8 @@ from sglang.srt.model_executor import model_runner
 from sglang.srt.server_args import ServerArgs
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.sglang.plugin import SPARE_FIELD, is_marked
+from sglang_wavefill.engines.sglang.compat import SPARE_FIELD
+from sglang_wavefill.engines.sglang.flag import is_marked
 from sglang_wavefill.errors import Unsupported
 from tests.helpers import run_python
 

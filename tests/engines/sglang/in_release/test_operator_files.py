@@ -15,7 +15,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.deploy.command import read_launch
-from sglang_wavefill.engines.common.args import launch_end
+from sglang_wavefill.engines.registry import launch_end
 from sglang_wavefill.engines.sglang.args import parse_serve_arguments
 from tests.helpers import ROOT
 

@@ -15,7 +15,7 @@ from sglang_wavefill.ab.arms import parse_arm
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.sglang.compat_v4 import HOOK_METHOD
+from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.engines.sglang.http import SglangInfo
 from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.settings import Settings
@@ -128,7 +128,7 @@ def test_plans_reach_server_info_and_metrics_and_later_steps_publish_nothing(fla
         step.forward(ratio)
 
     info = server_info()
-    parse_arm("TARGET_CTAS=6").prove(info, decoded=True)
+    parse_arm("TARGET_CTAS=6").check_server(info, decoded=True)
     (rank,) = info.ranks
     assert [(each.layer, each.nsplit) for each in rank.plans[3]] == [
         ("swa", 2),

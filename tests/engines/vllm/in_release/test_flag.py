@@ -36,7 +36,7 @@ def test_a_new_process_finds_the_plugin_and_loads_no_kernel():
     )
     done = run_python("-c", code)
     assert done.stdout.split()[-3:] == [plugin.ALIAS, str(not engine.OLDEST), "False"], done.stderr
-    assert metadata.entry_points(group="vllm.general_plugins", name=modes.NAME)
+    assert metadata.entry_points(group="vllm.general_plugins", name=plugin.NAME)
 
 
 @pytest.mark.parametrize("flags", SPELLINGS, ids=" ".join)

@@ -30,13 +30,10 @@ from vllm.v1.outputs import LogprobsLists
 from sglang_wavefill.ab.load import measure
 from sglang_wavefill.ab.logprobs import TOP_TOKENS
 from sglang_wavefill.ab.setup import serve_command_of
-from sglang_wavefill.deploy.client import Client, RequestFailed, open_session
-from sglang_wavefill.engines.vllm.args import (
-    DEFAULT_PORT,
-    captured_batches,
-    most_requests,
-    parse_serve_arguments,
-)
+from sglang_wavefill.deploy.client import Client, open_session
+from sglang_wavefill.engines.common.http import RequestFailed
+from sglang_wavefill.engines.vllm.args import DEFAULT_PORT, parse_serve_arguments
+from sglang_wavefill.engines.vllm.defaults import captured_batches, max_requests
 from sglang_wavefill.engines.vllm.support import STATUS_PATH
 
 LLAMA = {
@@ -145,7 +142,7 @@ def serving(parser, model):
     def ask(question, **options):
         async def main():
             async with client(**options) as connected:
-                await connected.suit(connected)
+                await connected.configure_for(connected)
                 return await question(connected)
 
         return asyncio.run(main())
@@ -165,13 +162,13 @@ def test_tokens_are_counted_with_no_tokenizer(serving):
     totals = {"completion_tokens": 3, "prompt_tokens": 2, "cached_tokens": 0}
     assert serving(lambda client: client.generate([7, 8], 3)) == totals
     reply = serving(lambda client: client.stream([7, 8], 3))
-    assert reply.meta == totals and [tokens for _, tokens in reply.arrivals] == [1, 2, 3, 3]
+    assert reply.usage == totals and [tokens for _, tokens in reply.arrivals] == [1, 2, 3, 3]
     point = serving(lambda client: measure(client, [[7], ABORT, [8]], 2, 3, str))
     assert (point.requests, point.errors) == (3, 1)
 
 
 def test_log_probabilities_come_by_token_and_a_nan_gets_through(serving):
-    sound, broken = serving(lambda client: client.steps(NAN, 2, TOP_TOKENS))
+    sound, broken = serving(lambda client: client.logprobs(NAN, 2, TOP_TOKENS))
     assert sound == (100, {100 + rank: -1.0 - rank for rank in range(TOP_TOKENS)})
     assert broken.token == 101 and sum(map(math.isnan, broken.top.values())) == 2
 
@@ -254,7 +251,7 @@ def test_an_arm_replaces_the_backend_and_nothing_else(parser, tmp_path, named, i
 def test_the_captured_batches_are_vllms(parser, model, words):
     command = f"vllm serve {model} --skip-tokenizer-init {words}".split()
     args, ours = parser.parse(command), parse_serve_arguments(command)
-    args.model, args.max_num_seqs = model, most_requests(ours)
+    args.model, args.max_num_seqs = model, max_requests(ours)
     args.max_num_batched_tokens = 8_192
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
     sizes = config.compilation_config.cudagraph_capture_sizes

@@ -64,7 +64,7 @@ def ask(url):
         async with open_session(60) as session:
             client = Client(session, url)
             info = await client.server_info()
-            assert (await client.stream([5, 6], 3)).meta["completion_tokens"] == 3
+            assert (await client.stream([5, 6], 3)).usage["completion_tokens"] == 3
             return info
 
     return asyncio.run(questions())
@@ -75,9 +75,9 @@ def test_each_replica_of_a_flagged_server_reports(tmp_path, capsys):
         assert main(["check", "--allow-idle", "--url", url]) == 0
         info = ask(url)
     assert "wavefill is active on all 2 rank(s)" in capsys.readouterr().out
-    parse_arm("wavefill").prove(info, decoded=False)
+    parse_arm("wavefill").check_server(info, decoded=False)
     with pytest.raises(Failed, match="should be stock"):
-        parse_arm("stock").prove(info, decoded=False)
+        parse_arm("stock").check_server(info, decoded=False)
 
 
 def test_a_flagged_server_that_kept_stock_says_why(tmp_path):
@@ -87,4 +87,4 @@ def test_a_flagged_server_that_kept_stock_says_why(tmp_path):
 
 def test_a_stock_server_is_stock(tmp_path):
     with serving(tmp_path) as url:
-        parse_arm("stock").prove(ask(url), decoded=True)
+        parse_arm("stock").check_server(ask(url), decoded=True)
