@@ -14,7 +14,7 @@ from pathlib import Path
 from scipy.optimize import least_squares
 
 from sglang_wavefill.bench.sparse.results import SparseRow, Trial, load_sparse_results
-from sglang_wavefill.ops.sparse.config import EVERY_VARIANT, CtaCost, KernelConfig, LaunchConfig
+from sglang_wavefill.ops.sparse.config import ALL_CONFIGS, CtaCost, KernelConfig, LaunchConfig
 from sglang_wavefill.ops.sparse.cost import RATES, Rates, estimate_cost
 from sglang_wavefill.planner.devices import GPUS
 
@@ -27,18 +27,18 @@ Constants = tuple[dict[str, KernelConfig], Rates]
 
 def unpack(values: Sequence[float], fitted: Sequence[KernelConfig]) -> Constants:
     rest = iter(values)
-    variants = {
-        variant.name: replace(variant, cta_cost=CtaCost(*(next(rest) for _ in fields(CtaCost))))
-        for variant in fitted
+    configs = {
+        config.name: replace(config, cta_cost=CtaCost(*(next(rest) for _ in fields(CtaCost))))
+        for config in fitted
     }
-    return variants, Rates(*([*rest] or astuple(RATES)))
+    return configs, Rates(*([*rest] or astuple(RATES)))
 
 
 def log_error(row: SparseRow, trial: Trial, constants: Constants) -> float:
-    (variants, rates), layer = constants, row.as_layer()
-    grid = LaunchConfig(variants[trial.variant], trial.ctas_per_sm, layer, row.batch, trial.cut)
+    (configs, rates), spec = constants, row.as_spec()
+    launch = LaunchConfig(configs[trial.variant], trial.ctas_per_sm, spec, row.batch, trial.split)
     cost = estimate_cost(
-        replace(GPUS["h100"], sms=row.sms), grid, layer.lengths_at(row.contexts), rates
+        replace(GPUS["h100"], sms=row.sms), launch, spec.lengths_at(row.contexts), rates
     )
     return math.log(cost.total_us / trial.us)
 
@@ -52,22 +52,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="+")
     rows = [row for path in parser.parse_args().results for row in load_sparse_results(path).rows]
-    layout, *others = {row.as_layer().layout for row in rows}
+    layout, *others = {row.as_spec().layout for row in rows}
     if others or any(row.tokens for row in rows):
         parser.error("give results of one layout, and none of a verify")
-    fitted = [variant for variant in EVERY_VARIANT if variant.layout == layout]
+    fitted = [config for config in ALL_CONFIGS if config.layout == layout]
     trials = [trial for row in rows if row.sweep for trial in weighted_trials(row)]
 
     def residuals(values: Sequence[float]) -> list[float]:
         constants = unpack(values, fitted)
         return [weight * log_error(row, trial, constants) for row, trial, weight in trials]
 
-    cta_costs = [value for variant in fitted for value in astuple(variant.cta_cost)]
+    cta_costs = [value for config in fitted for value in astuple(config.cta_cost)]
     free_rates = vars(RATES) if layout == "v4" else {}
-    most = [20.0] * len(cta_costs) + [UPPER_BOUNDS.get(name, 20.0) for name in free_rates]
-    fit = least_squares(residuals, [*cta_costs, *free_rates.values()], bounds=(0, most), ftol=1e-4)
-    variants, rates = constants = unpack([float(f"{value:.3g}") for value in fit.x], fitted)
-    print(*(f"{name}: {variant.cta_cost}" for name, variant in variants.items()), rates, sep="\n")
+    maximum = [20.0] * len(cta_costs) + [UPPER_BOUNDS.get(name, 20.0) for name in free_rates]
+    fit = least_squares(
+        residuals, [*cta_costs, *free_rates.values()], bounds=(0, maximum), ftol=1e-4
+    )
+    configs, rates = constants = unpack([float(f"{value:.3g}") for value in fit.x], fitted)
+    print(*(f"{name}: {config.cta_cost}" for name, config in configs.items()), rates, sep="\n")
     errors = [abs(log_error(row, t, constants)) for row, t, weight in trials if weight == 1]
     print(f"mean error on {len(errors)} contending launches: {statistics.fmean(errors):.1%}")
 

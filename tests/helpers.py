@@ -16,8 +16,8 @@ from sglang_wavefill.ops.common.selftest import POISON, TOLERANCE, relative_erro
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.sparse import dsa_layout, v4_layout
 from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.config import VARIANTS, SplitConfig, variants_for
-from sglang_wavefill.ops.sparse.launch import launch_balance, launch_of, launch_sparse, scratch_for
+from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig, configs_for
+from sglang_wavefill.ops.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, SparseSpec
 from sglang_wavefill.planner.devices import SM90, SM120
@@ -33,24 +33,24 @@ ON_SM90 = not torch.cuda.is_available() or torch.cuda.get_device_capability() ==
 # Each variant that this card can run, and the plain kernel.
 SPARSE_KERNELS = [
     "plain",
-    *(name for name, v in VARIANTS.items() if not INTERPRETED and (ON_SM90 or not v.wgmma)),
+    *(name for name, v in V4_CONFIGS.items() if not INTERPRETED and (ON_SM90 or not v.wgmma)),
 ]
 DSA_LAYOUTS = ("dsa", "dsa_bf16")
 DSA_KERNELS = [(layout, "plain") for layout in DSA_LAYOUTS] + [
-    (layout, variant.name)
+    (layout, config.name)
     for layout in DSA_LAYOUTS
-    for variant in variants_for(SM90 if ON_SM90 else SM120, 128, layout=layout)
+    for config in configs_for(SM90 if ON_SM90 else SM120, 128, layout=layout)
     if not INTERPRETED
 ]
 LAYOUTS_AND_KERNELS = [("v4", kernel) for kernel in SPARSE_KERNELS] + DSA_KERNELS
-CUTS = {
+SPLITS = {
     "unsplit": SplitConfig(),
     "uniform": SplitConfig(4),
     "uniform+join": SplitConfig(4, one_launch=True),
     "balanced": SplitConfig(parts=5),
     "balanced+join": SplitConfig(parts=5, one_launch=True),
 }
-each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+each_split = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 
 
 def on_gpu(*cases):
@@ -62,9 +62,9 @@ def c4(heads):
     return SparseSpec(heads, 128, 512, 4)
 
 
-def tuned_entry(layer, batch, **changes):
+def tuned_entry(spec, batch, **changes):
     launch = {"variant": "mma8", "cut": SplitConfig(2), "use_stock": False, "stock": "flashmla"}
-    return SparseEntry(**vars(layer), batch=batch, **{"us": {}, "stock_us": {}} | launch | changes)
+    return SparseEntry(**vars(spec), batch=batch, **{"us": {}, "stock_us": {}} | launch | changes)
 
 
 def problem_of(window, extra=None, heads=4, pages=(256, 64), widths=(128, 512), layout="v4"):
@@ -112,23 +112,32 @@ def zero_q(batch=1, heads=2, layout="v4"):
     return torch.zeros(batch, heads, key_dim(layout), dtype=torch.bfloat16, device=DEVICE)
 
 
-def launch_for(kernel, cut, layout="v4"):
+def launch_for(kernel, split, layout="v4"):
     """`plain wgmma16` is the plain kernel with that variant's tile."""
-    *_, variant = kernel.replace("plain", "mma16").split()
-    variants = {v.name: v for sm in (SM90, SM120) for v in variants_for(sm, 128, layout=layout)}
-    return launch_of("plain" not in kernel, variants[variant], cut)
+    *_, name = kernel.replace("plain", "mma16").split()
+    configs = {v.name: v for sm in (SM90, SM120) for v in configs_for(sm, 128, layout=layout)}
+    return any_launch(configs[name], split)
 
 
-def launch(q, caches, sinks=None, *, kernel, cut=CUTS["unsplit"]):
+def any_launch(config, split):
+    """A launcher takes its heads and batch from the tensors, so this spec and batch are unread."""
+    return LaunchConfig(config, 1, SparseSpec(1, 0, layout=config.layout), 1, split)
+
+
+def is_gluon(kernel):
+    return "plain" not in kernel
+
+
+def launch(q, caches, sinks=None, *, kernel, split=SPLITS["unsplit"]):
     """One exact launch, with NaN in the output and the scratch, and a guard after the scratch."""
-    how = launch_for(kernel, cut, caches[0].stored_as)
+    how = launch_for(kernel, split, caches[0].stored_as)
     out, scratch = q.new_full((*q.shape[:2], 512), math.nan), scratch_for(q, how)
     size = len(scratch.partials)
     guarded = scratch.partials.new_full((size + 4096,), POISON)
     scratch = replace(scratch, partials=guarded[:size])
-    if cut.parts:
-        launch_balance(caches, scratch.table, how)
-    launch_sparse(q, caches, sinks, out, scratch, SM_SCALE, how)
+    if split.parts:
+        launch_balance(caches, scratch.schedule, how)
+    launch_sparse(q, caches, sinks, out, scratch, SM_SCALE, how, is_gluon(kernel))
     assert (guarded[size:] == POISON).all()
     assert scratch.counters is None or not scratch.counters.any()
     return out
@@ -138,20 +147,20 @@ def solve(problem, **how):
     return launch(problem.q, problem.caches, problem.sinks, **how)
 
 
-def with_kernel(tuned, build, *arguments, **options):
+def with_kernel(use_gluon, build, *arguments, **options):
     """A decoder that checks and serves the tuned kernel, or the plain one even on a GPU."""
-    with mock.patch.object(verdict, "INTERPRETED", not tuned):
+    with mock.patch.object(verdict, "INTERPRETED", not use_gluon):
         decoder = build(*arguments, **options)
-    assert decoder.tuned == tuned
+    assert decoder.use_gluon == use_gluon
     return decoder
 
 
-def sparse_decoder(layout="v4", tuned=not INTERPRETED, heads=16, sms=None, **overrides):
+def sparse_decoder(layout="v4", use_gluon=not INTERPRETED, heads=16, sms=None, **overrides):
     gpu = describe_gpu(device := torch.device(DEVICE), sms)
     # The plain kernel takes only its tile from a variant, so one spares the others' compiles.
-    variants = () if tuned else variants_for(gpu.architecture, heads, 16, layout)[:1]
+    configs = () if use_gluon else configs_for(gpu.architecture, heads, 16, layout)[:1]
     return with_kernel(
-        tuned,
+        use_gluon,
         SparseDecoder,
         gpu,
         device,
@@ -159,12 +168,12 @@ def sparse_decoder(layout="v4", tuned=not INTERPRETED, heads=16, sms=None, **ove
         (256, 2),
         Overrides(**overrides),
         None,
-        variants,
+        configs,
         layout,
     )
 
 
-def layer_of(problem, ratio=128):
+def spec_of(problem, ratio=128):
     """DSA has no choice of ratio."""
     *window, extra = (cache.width for cache in problem.caches)
     layout = problem.caches[0].stored_as

@@ -157,22 +157,22 @@ def gain_of(name: str, gains: dict[str, float]) -> float:
     return next((gain for end, gain in gains.items() if name.endswith(end)), 1)
 
 
-def skip_keys(decoder: Any, grid: Any, q: Any, caches: Any, *rest: Any, **options: Any) -> Any:
+def skip_keys(decoder: Any, launch: Any, q: Any, caches: Any, *rest: Any, **options: Any) -> Any:
     first, *extra = caches
     if first.layout == "v4":
         first = replace(first, lengths=first.lengths - BROKEN_KEYS)
     else:  # Rounding alone changes more than a few dozen of the top 2,048.
         first = replace(first, indices=first.indices.clone())
         first.indices[:, 1::2] = -1
-    return (decoder, grid, q, [first, *extra], *rest), options
+    return (decoder, launch, q, [first, *extra], *rest), options
 
 
-def misread_keys(decoder: Any, schedule: Any, call: Any, *rest: Any) -> Any:
+def misread_keys(decoder: Any, schedule: Any, params: Any, *rest: Any) -> Any:
     """The schedule has fixed the lengths by now, so each list's oldest key replaces its newest."""
-    starts, ends = call.indptr[:-1, None].long(), call.indptr[1:, None].long()
+    starts, ends = params.indptr[:-1, None].long(), params.indptr[1:, None].long()
     newest = torch.maximum(starts, ends - 1 - torch.arange(BROKEN_KEYS, device=ends.device))
-    indices = call.indices.index_put((newest,), call.indices[starts])
-    return (decoder, schedule, replace(call, indices=indices), *rest), {}
+    indices = params.indices.index_put((newest,), params.indices[starts])
+    return (decoder, schedule, replace(params, indices=indices), *rest), {}
 
 
 def invert(logits: torch.Tensor, *_: Any) -> torch.Tensor:

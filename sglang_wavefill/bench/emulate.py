@@ -34,6 +34,6 @@ def as_sm120(gpu: Gpu) -> Gpu:
     return replace(gpu, name=f"{gpu.name}, held to the limits of", architecture=SM120)
 
 
-def one_to_an_sm(variants: Sequence[KernelConfig]) -> list[KernelConfig]:
+def one_to_an_sm(configs: Sequence[KernelConfig]) -> list[KernelConfig]:
     """sm120's shared memory holds one CTA of each variant. On sm90, registers must see to that."""
-    return [replace(v, max_registers=max(v.max_registers, LONE_CTA_REGISTERS)) for v in variants]
+    return [replace(v, max_registers=max(v.max_registers, LONE_CTA_REGISTERS)) for v in configs]

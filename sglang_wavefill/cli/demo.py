@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from sglang_wavefill.cli.plan import command as plan
+from sglang_wavefill.cli import plan
 from sglang_wavefill.engines.sglang.args import DEFAULT_PORT
 from sglang_wavefill.errors import Failed, Unsupported
 

@@ -24,10 +24,10 @@ CHART_FORMATS = (".png", ".svg", ".pdf")
 Item = TypeVar("Item")
 
 
-def count(most: int = MAX_COUNT) -> Callable[[str], int]:
+def count(maximum: int = MAX_COUNT) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        if not text.strip().isdecimal() or not 1 <= int(text) <= maximum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {maximum}")
         return int(text)
 
     return parse
@@ -131,25 +131,25 @@ def require_outputs(chart: Path | None, *others: Path | None) -> None:
 INDEXER = IndexerSpec.kind
 SPARSE_KINDS = (*LAYER_KINDS.values(), "dsa", INDEXER)
 KINDS = (*SPARSE_KINDS, "full", "window")
-AnyLayer = TypeVar("AnyLayer", SparseSpec, DenseSpec)
+AnySpec = TypeVar("AnySpec", SparseSpec, DenseSpec)
 
 
-def dense_layers(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseSpec]:
-    return _chosen(args, args.layer, model.layers(tp, wants_fp8(args), args.draft_tokens))
+def dense_specs(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseSpec]:
+    return _chosen(args, args.layer, model.specs(tp, wants_fp8(args), args.draft_tokens))
 
 
-def sparse_layers(
+def sparse_specs(
     args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
 ) -> list[SparseSpec]:
     """Those of attention, so none for `--layer indexer` alone."""
     if isinstance(model, DsaModel):
-        layers = model.layers(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
+        specs = model.specs(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
     else:
         refuse(args, "is for dense models and DSA", "--kv-cache-dtype")
-        layers = model.layers(tp, args.context_limit)
+        specs = model.specs(tp, args.context_limit)
     if args.layer == [INDEXER]:
         return []
-    return _chosen(args, [kind for kind in args.layer or () if kind != INDEXER], layers)
+    return _chosen(args, [kind for kind in args.layer or () if kind != INDEXER], specs)
 
 
 def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[IndexerSpec]:
@@ -162,8 +162,8 @@ def context_limit(args: argparse.Namespace, model: SparseModel) -> int:
 
 
 def _chosen(
-    args: argparse.Namespace, kinds: Sequence[str] | None, layers: Sequence[AnyLayer]
-) -> list[AnyLayer]:
-    if kept := [layer for layer in layers if not kinds or layer.kind in kinds]:
+    args: argparse.Namespace, kinds: Sequence[str] | None, specs: Sequence[AnySpec]
+) -> list[AnySpec]:
+    if kept := [spec for spec in specs if not kinds or spec.kind in kinds]:
         return kept
     raise BadInput(f"--layer: {args.model} has no {' or '.join(kinds or ())} layers")

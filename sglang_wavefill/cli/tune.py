@@ -39,7 +39,7 @@ from .options import (
     count,
     list_of,
     one_of,
-    sparse_layers,
+    sparse_specs,
 )
 
 if TYPE_CHECKING:
@@ -108,8 +108,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _require_sound_options(args: argparse.Namespace, model: SparseModel) -> None:
     """Before the GPU is asked for anything."""
-    layers = [layer for tp in args.tp for layer in sparse_layers(args, model, tp, SM90)]
-    offers = [sparse.stock_kernels(model)] if layers else []
+    specs = [spec for tp in args.tp for spec in sparse_specs(args, model, tp, SM90)]
+    offers = [sparse.stock_kernels(model)] if specs else []
     offers += [list(indexer.STOCK_KERNELS) for _ in chosen_indexers(args, model)]
     named = set(args.stock or ())
     if sum(bool(named.intersection(offer)) for offer in offers) < len(named):
@@ -136,10 +136,10 @@ def _of_attention(
 
     bench = SparseBench(settings, ())
     sm = bench.gpu.architecture
-    for layers in filter(None, (sparse_layers(args, model, tp, sm) for tp in args.tp)):
-        layout = layers[0].layout
+    for specs in filter(None, (sparse_specs(args, model, tp, sm) for tp in args.tp)):
+        layout = specs[0].layout
         default = sparse.STOCK_KERNELS[layout][0] if sm == SM90 else "flashinfer"
-        cases = [(layer, n * args.draft_tokens) for n in _batches(args) for layer in layers]
+        cases = [(spec, n * args.draft_tokens) for n in _batches(args) for spec in specs]
         stock = _stock(args, sparse.stock_kernels(model), default)
         yield TuningJobs(
             bench, layout * (layout != "v4"), cases, stock, partial(tune_sparse, bench)
@@ -168,7 +168,7 @@ def _fill_table(jobs: TuningJobs, folder: Path, again: bool) -> dict[str, object
     path = folder / file_name(gpu, triton.__version__, heads, jobs.of)
     held = _entries_in(path, jobs.bench, triton.__version__)
     alike = (e for e in held if getattr(e, "context_limit", None) == jobs.context_limit)
-    done = {(e.layer, e.batch) for e in alike if e.stock == jobs.stock and not again}
+    done = {(e.spec, e.batch) for e in alike if e.stock == jobs.stock and not again}
     cases = [case for case in jobs.cases if case not in done]
     say(f"{heads} heads on {gpu}: {len(cases)} races, into {path}")
     for entry in _tune_all(jobs._replace(cases=cases)):
@@ -194,14 +194,14 @@ def _entries_in(
 
 def _tune_all(jobs: TuningJobs) -> Iterator[SparseEntry | IndexerEntry]:
     started, stock, skipped = time.monotonic(), jobs.stock, jobs.bench.skipped
-    for number, (layer, batch) in enumerate(jobs.cases, 1):
+    for number, (spec, batch) in enumerate(jobs.cases, 1):
         with memory_for(f"batch {batch}"):
-            entry = jobs.run(layer, batch, stock)
+            entry = jobs.run(spec, batch, stock)
         yield entry
         ours, theirs = (us.get(TYPICAL.name) for us in (entry.us, entry.stock_us))
         say(
             f"[{number}/{len(jobs.cases)}, {time.monotonic() - started:.0f} s] "
-            f"{layer.kind} batch {batch}: {entry.launch} {ours} us"
+            f"{spec.kind} batch {batch}: {entry.launch} {ours} us"
             + (f", {stock} {theirs} us" if theirs else f", no {stock} ({skipped[stock]})")
             + (", stock wins" if entry.use_stock else "")
         )

@@ -58,21 +58,21 @@ class DenseModel(BaseModel, frozen=True):
             config = config | {"num_key_value_heads": 1}
         return config
 
-    def layers(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseSpec]:
+    def specs(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseSpec]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
         if self.index_topk:
             raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
         heads = heads_per_rank(self.num_attention_heads, tp)
         try:
             if rank := self.kv_lora_rank:
-                layers = [DenseSpec(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
+                specs = [DenseSpec(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
             else:
-                layers = [self._layer(heads, tp, fp8, window) for window in self._windows()]
-            return [replace(layer, tokens=tokens) for layer in layers]
+                specs = [self._spec(heads, tp, fp8, window) for window in self._windows()]
+            return [replace(spec, tokens=tokens) for spec in specs]
         except ValueError as error:
             raise BadInput(f"--model at --tp {tp}: {error}") from None
 
-    def _layer(self, heads: int, tp: int, fp8: bool, window: int) -> DenseSpec:
+    def _spec(self, heads: int, tp: int, fp8: bool, window: int) -> DenseSpec:
         kv_heads, dim, v_dim = self.num_global_key_value_heads, self.global_head_dim, None
         if window:
             kv_heads, dim, v_dim = (

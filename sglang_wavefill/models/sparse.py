@@ -11,8 +11,8 @@ from sglang_wavefill.ops.sparse.spec import (
     MAX_HEADS,
     ROPE_DIM,
     SparseSpec,
-    dsa_layer,
-    v4_layers,
+    dsa_spec,
+    v4_specs,
 )
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.planner.plan import DSA_RATIO, MAX_CONTEXT, V4_INDEX_RATIO, heads_per_rank
@@ -58,10 +58,10 @@ class V4Model(_SparseModel, frozen=True):
     )
     index_ratio: ClassVar[int] = V4_INDEX_RATIO
 
-    def layers(self, tp: int = 1, context_limit: int | None = None) -> list[SparseSpec]:
+    def specs(self, tp: int = 1, context_limit: int | None = None) -> list[SparseSpec]:
         """One of each kind, as a rank sees it when `tp` ranks share the heads."""
         heads, limit = self._heads(tp), context_limit or self.max_position_embeddings
-        return v4_layers(heads, self.compress_ratios, self.index_topk, limit, self.sliding_window)
+        return v4_specs(heads, self.compress_ratios, self.index_topk, limit, self.sliding_window)
 
     def indexer(self, tokens: int = 1) -> IndexerSpec:
         if self.index_ratio not in self.compress_ratios:
@@ -84,13 +84,13 @@ class DsaModel(_SparseModel, frozen=True):
     def _of_the_text(cls, config: dict[str, Any]) -> dict[str, Any]:
         return text_config(config)
 
-    def layers(self, tp: int = 1, fp8: bool = False) -> list[SparseSpec]:
+    def specs(self, tp: int = 1, fp8: bool = False) -> list[SparseSpec]:
         """Its one kind, as a rank sees it when `tp` ranks share the heads."""
         if (dims := (self.kv_lora_rank, self.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
             raise BadInput(
                 f"--model: its latent and RoPE dimensions are {dims}, not {LATENT_DIM, ROPE_DIM}"
             )
-        return [dsa_layer(self._heads(tp), self.index_topk, fp8)]
+        return [dsa_spec(self._heads(tp), self.index_topk, fp8)]
 
 
 def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:

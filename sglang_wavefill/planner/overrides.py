@@ -60,13 +60,13 @@ def indexer_overrides_warning(overrides: Overrides) -> str:
 def overrides_warning(
     overrides: Overrides,
     gpu: Gpu,
-    layers: Iterable[Any],
+    specs: Iterable[Any],
     cost: Callable[[Gpu, Any, int, Overrides], float],
 ) -> str:
     """`cost` is the `cost_of_overrides` of the layers' family."""
     ratios = {
-        (layer.kind, batch): cost(gpu, layer, batch, overrides)
-        for layer in layers
+        (spec.kind, batch): cost(gpu, spec, batch, overrides)
+        for spec in specs
         for batch in SAMPLE_BATCHES
     }
     mean = statistics.geometric_mean(ratios.values())

@@ -52,8 +52,12 @@ def waves(ctas: int, sms: int, ctas_per_sm: int = 1) -> Waves:
     >>> waves(ctas=198, sms=132, ctas_per_sm=1)
     Waves(count=2, utilization=0.75)
     """
-    for name, value, least in (("ctas", ctas, 0), ("sms", sms, 1), ("ctas_per_sm", ctas_per_sm, 1)):
-        if value < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}")
+    for name, value, minimum in (
+        ("ctas", ctas, 0),
+        ("sms", sms, 1),
+        ("ctas_per_sm", ctas_per_sm, 1),
+    ):
+        if value < minimum:
+            raise ValueError(f"{name} must be at least {minimum}, not {value}")
     count = ceil_div(ctas, sms * ctas_per_sm)
     return Waves(count, ctas / (count * sms * ctas_per_sm) if ctas else 0.0)

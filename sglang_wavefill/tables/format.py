@@ -12,9 +12,9 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.json_files import read_record
-from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_tilings
+from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.config import LaunchConfig, SplitConfig, variants_for
+from sglang_wavefill.ops.sparse.config import LaunchConfig, SplitConfig, configs_for
 from sglang_wavefill.ops.sparse.spec import MAX_HEADS, SparseSpec
 from sglang_wavefill.planner.devices import ARCHITECTURES, Architecture, Gpu
 from sglang_wavefill.planner.plan import DSA_RATIO, MAX_CONTEXT
@@ -45,40 +45,36 @@ class SparseEntry(TuningResult, frozen=True):
     cut: SplitConfig
 
     @property
-    def layer(self) -> SparseSpec:
+    def spec(self) -> SparseSpec:
         return SparseSpec(self.heads, self.window, self.capacity, self.ratio, self.layout)
 
     @property
     def launch(self) -> str:
         return f"{self.variant} {self.cut.brief}"
 
-    def serves(self, layer: SparseSpec | IndexerSpec) -> bool:
+    def serves(self, spec: SparseSpec | IndexerSpec) -> bool:
         """A C128 list's width is only the context limit, so an entry also serves lower limits."""
-        if (
-            isinstance(layer, SparseSpec)
-            and layer.kind == "c128"
-            and layer.capacity < self.capacity
-        ):
-            layer = replace(layer, capacity=self.capacity)
-        return layer == self.layer
+        if isinstance(spec, SparseSpec) and spec.kind == "c128" and spec.capacity < self.capacity:
+            spec = replace(spec, capacity=self.capacity)
+        return spec == self.spec
 
-    def loses_within(self, layer: SparseSpec | IndexerSpec) -> bool:
+    def loses_within(self, spec: SparseSpec | IndexerSpec) -> bool:
         """Whether stock wins under a lower context limit, on the contexts that still fit."""
-        if isinstance(layer, IndexerSpec) or layer.capacity >= self.capacity:
+        if isinstance(spec, IndexerSpec) or spec.capacity >= self.capacity:
             return False
         lead = sum(
             weight * (math.log(self.stock_us[contexts.name]) - math.log(self.us[contexts.name]))
-            for contexts, weight in layer.context_mix().items()
+            for contexts, weight in spec.context_mix().items()
             if contexts.name in self.us.keys() & self.stock_us.keys()
-            and layer.lengths_at(contexts) == self.layer.lengths_at(contexts)
+            and spec.lengths_at(contexts) == self.spec.lengths_at(contexts)
         )
         return lead < 0
 
     def runs_on(self, sm: Architecture) -> bool:
         return (self.ratio == DSA_RATIO) == (self.layout != "v4") and any(
-            variant.name == self.variant
-            and LaunchConfig(variant, 1, self.layer, self.batch, self.cut).is_legal
-            for variant in variants_for(sm, self.heads, layout=self.layout)
+            config.name == self.variant
+            and LaunchConfig(config, 1, self.spec, self.batch, self.cut).is_legal
+            for config in configs_for(sm, self.heads, layout=self.layout)
         )
 
 
@@ -96,21 +92,25 @@ class IndexerEntry(TuningResult, frozen=True):
     """Every tiling that was timed. A record for people: no plan reads it."""
 
     @property
+    def spec(self) -> IndexerSpec:
+        return self.layer
+
+    @property
     def launch(self) -> str:
         return str(self.tiling)
 
-    def serves(self, layer: SparseSpec | IndexerSpec) -> bool:
-        return layer == self.layer
+    def serves(self, spec: SparseSpec | IndexerSpec) -> bool:
+        return spec == self.spec
 
     def runs_on(self, sm: Architecture) -> bool:
         """Any residency that compiles is right, so a table outlives a change of footprint."""
         residency = self.tiling.ctas_per_sm
-        fitting = (replace(t, ctas_per_sm=residency) for t in candidate_tilings(self.layer, sm))
+        fitting = (replace(t, ctas_per_sm=residency) for t in candidate_configs(self.spec, sm))
         fits = 1 <= residency <= sm.ctas and self.tiling in fitting
         return fits and self.tiling.max_registers(sm) >= MIN_REGISTERS
 
 
-class Table(BaseModel, extra="forbid"):
+class TunedTable(BaseModel, extra="forbid"):
     format_version: Literal[1]
     architecture: str
     sms: PositiveInt
@@ -125,7 +125,7 @@ class Table(BaseModel, extra="forbid"):
         return [*self.entries, *self.indexer_entries]
 
     @model_validator(mode="after")
-    def _every_entry_can_run(self) -> "Table":
+    def _every_entry_can_run(self) -> "TunedTable":
         if self.architecture not in ARCHITECTURES:
             raise ValueError(f"architecture is not one of {', '.join(ARCHITECTURES)}")
         for position, entry in enumerate(self.all_entries):
@@ -141,8 +141,8 @@ class Table(BaseModel, extra="forbid"):
         )
 
 
-def empty_table(gpu: Gpu, triton: str) -> Table:
-    return Table(
+def empty_table(gpu: Gpu, triton: str) -> TunedTable:
+    return TunedTable(
         format_version=1, architecture=gpu.architecture.name, sms=gpu.sms, triton=triton,
         gpu=gpu.name, gigabytes_per_second=round(gpu.gigabytes_per_second), entries=[],
     )  # fmt: skip
@@ -159,8 +159,8 @@ def file_name(gpu: Gpu, triton: str, heads: int, of: str = "") -> str:
     return f"{'-'.join(words + of.split('_') * bool(of))}-{heads}-heads.json"
 
 
-def read_table(path: Path) -> Table:
-    return read_record(path, Table, "a tuned table")
+def read_table(path: Path) -> TunedTable:
+    return read_record(path, TunedTable, "a tuned table")
 
 
 class _Marks(BaseModel):
@@ -176,23 +176,23 @@ def is_other_json(path: Path) -> bool:
         return False
 
 
-def add_entry(entry: SparseEntry | IndexerEntry, path: Path, blank: Table) -> None:
+def add_entry(entry: SparseEntry | IndexerEntry, path: Path, blank: TunedTable) -> None:
     """Runs on several cards of one kind may share a file, so each reads it again under a lock."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         table = read_table(path) if path.exists() else blank
         field = "entries" if isinstance(entry, SparseEntry) else "indexer_entries"
-        entries = {(each.layer, each.batch): each for each in getattr(table, field)}
-        known = entries.get((entry.layer, entry.batch))
+        entries = {(each.spec, each.batch): each for each in getattr(table, field)}
+        known = entries.get((entry.spec, entry.batch))
         if entry.stock or not (known and known.stock):  # A race without stock erases no verdict.
-            entries[entry.layer, entry.batch] = entry
+            entries[entry.spec, entry.batch] = entry
             write_table(table.model_copy(update={field: [*entries.values()]}), path)
     finally:
         os.close(folder)
 
 
-def write_table(table: Table, path: Path) -> None:
+def write_table(table: TunedTable, path: Path) -> None:
     """A reader, or a run that is cut short, finds the old table or the new one, whole."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:

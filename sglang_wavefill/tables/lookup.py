@@ -14,7 +14,7 @@ from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import TunedChoice
 
-from .format import IndexerEntry, SparseEntry, Table, is_other_json, read_table
+from .format import IndexerEntry, SparseEntry, TunedTable, is_other_json, read_table
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -28,32 +28,32 @@ class TunedTables:
     refused: list[str] = field(default_factory=list)
     """What is wrong with each file that could not be read."""
 
-    def find(self, layer: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
+    def find(self, spec: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
         """The batch's own entry, or else a neighbour's, of which only the route applies.
 
         SGLang also captures its request limit, which may be any number. Between two tuned
         batches, the verdict that is less in our favour holds.
         """
-        if own := self._own(layer, batch):
+        if own := self._own(spec, batch):
             return own
         below = sorted((b for b in self.by_batch if b < batch), reverse=True)
         above = sorted(b for b in self.by_batch if b > batch)
-        lower, upper = (next(self._entries(layer, side), None) for side in (below, above))
+        lower, upper = (next(self._entries(spec, side), None) for side in (below, above))
         if not (lower and upper):
             return None
         return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
 
-    def in_use(self, layers: Iterable[SparseSpec | IndexerSpec]) -> list[TunedChoice]:
-        return [found for layer in layers for found in self._entries(layer, self.by_batch)]
+    def in_use(self, specs: Iterable[SparseSpec | IndexerSpec]) -> list[TunedChoice]:
+        return [found for spec in specs for found in self._entries(spec, self.by_batch)]
 
     def describe(
-        self, layers: Sequence[SparseSpec | IndexerSpec], overrides: Overrides = NO_OVERRIDES
+        self, specs: Sequence[SparseSpec | IndexerSpec], overrides: Overrides = NO_OVERRIDES
     ) -> str:
-        if not (found := self.in_use(layers)):
+        if not (found := self.in_use(specs)):
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in found))
-        served = {each.entry.layer.kind for each in found}
-        if missed := dict.fromkeys(layer.kind for layer in layers if layer.kind not in served):
+        served = {each.entry.spec.kind for each in found}
+        if missed := dict.fromkeys(spec.kind for spec in specs if spec.kind not in served):
             files += f", but none for {' or '.join(missed)} layers"
         pinned: dict[type, bool] = {
             SparseEntry: overrides.override_tables,
@@ -64,19 +64,19 @@ class TunedTables:
         return f"pins override the tuned launches, so only routes come from {files}"
 
     def _entries(
-        self, layer: SparseSpec | IndexerSpec, batches: Iterable[int]
+        self, spec: SparseSpec | IndexerSpec, batches: Iterable[int]
     ) -> Iterator[TunedChoice]:
-        return filter(None, (self._own(layer, batch) for batch in batches))
+        return filter(None, (self._own(spec, batch) for batch in batches))
 
-    def _own(self, layer: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
+    def _own(self, spec: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
         """An entry that raced no stock kernel takes its route from the next that did."""
-        found = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(layer)]
+        found = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(spec)]
         if not found:
             return None
         entry, file = found[0]
         raced = (each.entry for each in found if each.entry.stock)
         judge = entry if entry.use_stock else next(raced, entry)
-        loses = judge.use_stock or (isinstance(judge, SparseEntry) and judge.loses_within(layer))
+        loses = judge.use_stock or (isinstance(judge, SparseEntry) and judge.loses_within(spec))
         verdict = {"stock": judge.stock, "use_stock": loses}
         return TunedChoice(entry.model_copy(update=verdict), file)
 
@@ -107,7 +107,7 @@ def load_tables(gpu: Gpu, triton: str, folder: Path | None, *, strict: bool = Fa
     return tuned_tables
 
 
-def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[Table, Path]]:
+def _tables_in(folder: Path, refused: list[str]) -> Iterator[tuple[TunedTable, Path]]:
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:

@@ -26,8 +26,8 @@ def use_stopwatch(monkeypatch, microseconds):
     """On six SMs, and without the start-up checks, which have tests of their own."""
     monkeypatch.setattr(runner, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
     monkeypatch.setattr(runner, "current_device", lambda: torch.device(DEVICE))
-    monkeypatch.setattr(decoder, "check_variants", lambda variants, **_: (tuple(variants), 0.0))
-    monkeypatch.setattr(dense_decoder, "check_kind", lambda kind, **_: 0.0)
+    monkeypatch.setattr(decoder, "check_configs", lambda configs, **_: (tuple(configs), 0.0))
+    monkeypatch.setattr(dense_decoder, "check_key", lambda key, **_: 0.0)
     monkeypatch.setattr(scorer, "check_plan", lambda plan, device: 0.0)
     for module in (tune, common):
         monkeypatch.setattr(module, "require_gpu", lambda: None)
@@ -91,14 +91,14 @@ def install_stock(monkeypatch, on_call):
 def new_track(monkeypatch):
     """`track.us` gives the time of each stock kernel by name, and of the rest by `track.ours`.
 
-    That is given the indexer's launch, or `None`. `track.spoil` changes stock kernels' results.
+    That is given the indexer's config, or `None`. `track.spoil` changes stock kernels' results.
     """
-    track = SimpleNamespace(us={}, ours=lambda launch: 10.0, spoil={}, last=None)
+    track = SimpleNamespace(us={}, ours=lambda config: 10.0, spoil={}, last=None)
     real_launch = scorer.launch_indexer
 
-    def launch(call, out, how, **_):
-        track.last = how
-        return real_launch(call, out, how)
+    def launch(params, out, plan, use_gluon, **_):
+        track.last = plan.config
+        return real_launch(params, out, plan, use_gluon)
 
     def on_call(name, result):
         track.last = name

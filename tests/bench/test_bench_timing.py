@@ -68,8 +68,8 @@ def test_a_dsa_indexer_verifies_on_one_key_to_a_token(bench):
 def test_another_top_k_shows_even_where_the_error_is_small(bench, monkeypatch):
     real_launch = scorer.launch_indexer
 
-    def launch(call, out, how, **_):
-        real_launch(call, out, how)
+    def launch(params, out, plan, use_gluon, **_):
+        real_launch(params, out, plan, use_gluon)
         logits = out[0, :600]
         logits[logits.argsort(descending=True)[512]] += 0.1 * logits.square().mean().sqrt()
 
@@ -87,8 +87,8 @@ def test_a_lost_key_counts_though_a_tie_takes_its_place():
 @pytest.mark.full
 def test_a_sweep_times_each_tiling_and_names_one_that_fails(bench, track, monkeypatch):
     good, broken = [KernelConfig(64, 4, 1), KernelConfig(128, 8, 1)], KernelConfig(100, 4, 1)
-    monkeypatch.setattr(measure, "candidate_tilings", lambda *_: [broken, *good])
-    track.ours = lambda launch: launch.key_block / 8 if launch else 1.0
+    monkeypatch.setattr(measure, "candidate_configs", lambda *_: [broken, *good])
+    track.ours = lambda config: config.key_block / 8 if config else 1.0
     done = bench(f"{INDEXER} --batch 1 --context 800 --sweep")
     assert done.rows[0]["sweep"] == [{"tiling": vars(t), "us": t.key_block / 8} for t in good]
     assert f"{good[1]}, time over the sweep's best: 2.000x" in done.out
@@ -164,12 +164,12 @@ def test_a_sparse_verify_has_a_row_of_lists_for_each_token(bench, options, monke
 def test_a_dense_verify_is_set_beside_a_step_of_one_token(bench, track, model, monkeypatch):
     real_decode = DenseDecoder.decode
 
-    def decode(self, schedule, call):
-        track.last = call
-        return real_decode(self, schedule, call)
+    def decode(self, schedule, params):
+        track.last = params
+        return real_decode(self, schedule, params)
 
     monkeypatch.setattr(DenseDecoder, "decode", decode)
-    track.ours = lambda call: 7.0 + call.tokens if call else 1.0
+    track.ours = lambda params: 7.0 + params.tokens if params else 1.0
     done = bench(f"--model {model} --mix 2x40 --draft-tokens 3 --stock sglang_triton")
     row = done.rows[0]
     assert (row["layer"]["tokens"], row["us"]["wavefill"], row["one_token_us"]) == (3, 10, 8)

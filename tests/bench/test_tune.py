@@ -26,7 +26,7 @@ def track(monkeypatch, tmp_path):
     real_launch = decoder.launch_sparse
 
     def launch(*arguments, **options):
-        track.last = arguments[-1]
+        track.last = arguments[6].split
         return real_launch(*arguments, **options)
 
     def stock(problem):

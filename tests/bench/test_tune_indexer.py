@@ -19,8 +19,8 @@ SLOW, FAST = KernelConfig(64, 4, 1), KernelConfig(128, 8, 1)
 @pytest.fixture
 def track(monkeypatch, tmp_path):
     track = new_track(monkeypatch)
-    track.ours = lambda launch: 5.0 if launch and launch.key_block == FAST.key_block else 9.0
-    monkeypatch.setattr(measure, "candidate_tilings", lambda *_: [SLOW, FAST])
+    track.ours = lambda config: 5.0 if config and config.key_block == FAST.key_block else 9.0
+    monkeypatch.setattr(measure, "candidate_configs", lambda *_: [SLOW, FAST])
     monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
     return track
 
@@ -55,9 +55,9 @@ def test_a_faster_stock_indexer_takes_only_the_steps_that_it_won(wavefill, track
 def test_a_wrong_tiling_wins_nothing(wavefill, track, tmp_path, monkeypatch, wrong, status):
     launch = scorer.launch_indexer
 
-    def spoilt(call, out, how, **_):
-        launch(call, out, how)
-        out *= 2 if how.warps in wrong else 1
+    def spoilt(params, out, plan, use_gluon, **_):
+        launch(params, out, plan, use_gluon)
+        out *= 2 if plan.config.warps in wrong else 1
 
     monkeypatch.setattr(scorer, "launch_indexer", spoilt)
     done = wavefill(INDEXER)

@@ -3,7 +3,7 @@
 import sys
 
 from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
-from tests.helpers import CUTS, assert_matches, solve
+from tests.helpers import SPLITS, assert_matches, solve
 
 from .locks import compile_each_kernel_once
 
@@ -15,9 +15,9 @@ def main():
     on_cpu.caches[1].indices[0, ::5] = -1
     problem, reference = on_cpu.to("cuda"), on_cpu.reference()
     for kernel in sys.argv[1:]:
-        for cut in CUTS.values():
-            assert_matches(solve(problem, kernel=kernel, cut=cut).cpu(), reference)
-    print(f"{len(sys.argv[1:]) * len(CUTS)} launches matched")
+        for split in SPLITS.values():
+            assert_matches(solve(problem, kernel=kernel, split=split).cpu(), reference)
+    print(f"{len(sys.argv[1:]) * len(SPLITS)} launches matched")
 
 
 if __name__ == "__main__":

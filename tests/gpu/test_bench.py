@@ -25,7 +25,7 @@ def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):
     small, large = results.rows
     assert 0 < large.us["read_floor"] < large.us["wavefill"] > small.us["wavefill"]
     assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *BASELINES}
-    assert {trial.cut.brief for trial in large.sweep} >= {"uniform", "uniform+join", "balanced"}
+    assert {trial.split.brief for trial in large.sweep} >= {"uniform", "uniform+join", "balanced"}
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
@@ -66,11 +66,11 @@ def test_what_tune_saves_is_what_then_runs(tmp_path, monkeypatch):
     saved = tmp_path / "results.txt"
     assert main(["bench", "--batch", "3,70", "--stock", "flashmla", "--save", str(saved)]) == 0
     ran = {
-        (r.as_layer(), r.batch, r.variant, r.cut)
+        (r.as_spec(), r.batch, r.variant, r.split)
         for r in load_sparse_results(saved).rows
         if r.tuned
     }
-    assert len(ran) == 6 and ran == {(e.layer, e.batch, e.variant, e.cut) for e in table.entries}
+    assert len(ran) == 6 and ran == {(e.spec, e.batch, e.variant, e.cut) for e in table.entries}
 
 
 @pytest.mark.parametrize("model", ["llama-3-8b", "deepseek-v2-lite"])

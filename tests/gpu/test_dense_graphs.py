@@ -14,16 +14,16 @@ from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import DEVICE, KERNELS, ints, with_kernel
 from tests.ops.dense.helpers import (
-    FP8_KINDS,
-    KINDS,
+    FP8_KEYS,
+    KEYS,
     assert_right,
     by_public_function,
-    call_of,
     drafting,
-    each_kind,
-    flat_call,
+    each_key,
+    flat_params,
     gqa,
     mla,
+    params_of,
 )
 
 from .helpers import (
@@ -35,89 +35,91 @@ from .helpers import (
 )
 
 pytestmark = pytest.mark.gpu
-kinds = each_kind(KINDS)
-each_kernel = pytest.mark.parametrize("tuned", KERNELS)
+keys = each_key(KEYS)
+each_kernel = pytest.mark.parametrize("use_gluon", KERNELS)
 each_way_in = pytest.mark.parametrize("through", ["function", "tuned", "plain"])
 
 
-def serving(kind, tuned=True, sm_count=None, **overrides):
+def serving(key, use_gluon=True, sm_count=None, **overrides):
     """A function that does one whole step of one layer."""
     gpu = describe_gpu(device := torch.device(DEVICE), sm_count)
-    decoder = with_kernel(tuned, DenseDecoder, gpu, device, [kind], Overrides(**overrides))
+    decoder = with_kernel(use_gluon, DenseDecoder, gpu, device, [key], Overrides(**overrides))
     table = torch.empty(table_size(4_096), dtype=torch.int32, device=device)
 
-    def step(call):
-        plan = decoder.plan(kind.layer, call.batch)
-        return decoder.decode(decoder.schedule(plan, call.indptr, len(call.indices), table), call)
+    def step(params):
+        plan = decoder.plan(key.spec, params.batch)
+        return decoder.decode(
+            decoder.schedule(plan, params.indptr, len(params.indices), table), params
+        )
 
     step.decoder = decoder
     return step
 
 
-def way_in(kind, through):
-    return by_public_function if through == "function" else serving(kind, through == "tuned")
+def way_in(key, through):
+    return by_public_function if through == "function" else serving(key, through == "tuned")
 
 
-def set_lengths(call, lengths):
-    call.indptr.copy_(ints([0, *accumulate(lengths)]))
+def set_lengths(params, lengths):
+    params.indptr.copy_(ints([0, *accumulate(lengths)]))
 
 
 @each_kernel
-@kinds
-def test_stale_scratch_is_never_read(kind, tuned):
-    step, call = serving(kind, tuned, nsplit=8), call_of(kind, (4_096, 4_096))
-    graph, result = capture(partial(step, call))
+@keys
+def test_stale_scratch_is_never_read(key, use_gluon):
+    step, params = serving(key, use_gluon, nsplit=8), params_of(key, (4_096, 4_096))
+    graph, result = capture(partial(step, params))
     for lengths in ((4_096, 4_096), (1, 0), (0, 0), (33, 700)):
-        set_lengths(call, lengths)
+        set_lengths(params, lengths)
         graph.replay()
-        assert_right(result, call)
+        assert_right(result, params)
 
 
 @pytest.mark.big
 @each_kernel
-@kinds
-def test_graphs_captured_at_length_one_follow_any_lengths(kind, tuned, compiles):
-    step, call = serving(kind, tuned), call_of(kind, (131_072,) + (1_024,) * 8)
+@keys
+def test_graphs_captured_at_length_one_follow_any_lengths(key, use_gluon, compiles):
+    step, params = serving(key, use_gluon), params_of(key, (131_072,) + (1_024,) * 8)
     address = step.decoder.scratch.data_ptr()
     compiles.clear()
-    set_lengths(call, [1] * 9)
-    graphs = {rows: capture(partial(step, call.requests(0, rows))) for rows in (8, 4, 1)}
+    set_lengths(params, [1] * 9)
+    graphs = {rows: capture(partial(step, params.requests(0, rows))) for rows in (8, 4, 1)}
     for rows, longest in ((1, 131_072), (8, 5), (1, 0), (4, 40_000)):
-        set_lengths(call, [longest, 1_024, 0, 1, 33, 700, 64, 1_024, 9])
+        set_lengths(params, [longest, 1_024, 0, 1, 33, 700, 64, 1_024, 9])
         graph, result = graphs[rows]
         graph.replay()
-        assert_right(result, call.requests(0, rows))
-        assert_right(step(call), call)
+        assert_right(result, params.requests(0, rows))
+        assert_right(step(params), params)
     assert not compiles and step.decoder.scratch.data_ptr() == address
 
 
-@each_kind(KINDS + FP8_KINDS[:2])
-def test_replays_with_random_lengths_are_right_and_repeat_bit_for_bit(kind):
+@each_key(KEYS + FP8_KEYS[:2])
+def test_replays_with_random_lengths_are_right_and_repeat_bit_for_bit(key):
     generator = torch.Generator().manual_seed(0)
-    step, call = serving(kind), call_of(kind, [1_000] * 200)
-    graph, result = capture(partial(step, call))
+    step, params = serving(key), params_of(key, [1_000] * 200)
+    graph, result = capture(partial(step, params))
     for longest in (2, 40, 150, 1_000):
-        set_lengths(call, torch.randint(0, longest, (200,), generator=generator).tolist())
+        set_lengths(params, torch.randint(0, longest, (200,), generator=generator).tolist())
         graph.replay()
         first = result.clone()
-        assert_right(first, call)
+        assert_right(first, params)
         for _ in range(200):
             graph.replay()
             assert torch.equal(result, first)
 
 
 @each_kernel
-@kinds
-def test_a_step_allocates_only_its_result_and_never_synchronises(kind, tuned):
-    step, call = serving(kind, tuned), call_of(kind, (900, 0))
-    assert allocations_without_sync(partial(step, call)) == 1
+@keys
+def test_a_step_allocates_only_its_result_and_never_synchronises(key, use_gluon):
+    step, params = serving(key, use_gluon), params_of(key, (900, 0))
+    assert allocations_without_sync(partial(step, params)) == 1
 
 
 @pytest.mark.timing
-@kinds
-def test_work_follows_the_request_and_not_the_room_for_indices(kind):
-    step, timer, call = serving(kind), Timer(), call_of(kind, [1_024])
-    roomy = (replace(call, indices=call.indices.repeat(times)) for times in (4, 1_024))
+@keys
+def test_work_follows_the_request_and_not_the_room_for_indices(key):
+    step, timer, params = serving(key), Timer(), params_of(key, [1_024])
+    roomy = (replace(params, indices=params.indices.repeat(times)) for times in (4, 1_024))
     at_4k, at_1m = (
         min(timer.microseconds([partial(step, each)] * LAYERS) for _ in range(5)) for each in roomy
     )
@@ -125,37 +127,37 @@ def test_work_follows_the_request_and_not_the_room_for_indices(kind):
 
 
 @each_kernel
-@each_kind([gqa(32, 2, 256), drafting(gqa(32, 2, 256), 4), mla(), drafting(gqa(), 4)])
-def test_512_wide_rows_on_188_sms_stay_within_scratch(kind, tuned):
-    step = serving(kind, tuned, 188, nsplit=256)  # Unbounded, scratch could pass 2 GiB.
-    call = call_of(kind, [i % 97 for i in range(512)])
+@each_key([gqa(32, 2, 256), drafting(gqa(32, 2, 256), 4), mla(), drafting(gqa(), 4)])
+def test_512_wide_rows_on_188_sms_stay_within_scratch(key, use_gluon):
+    step = serving(key, use_gluon, 188, nsplit=256)  # Unbounded, scratch could pass 2 GiB.
+    params = params_of(key, [i % 97 for i in range(512)])
     size = len(step.decoder.scratch)
     guarded = torch.full((size + 4_096,), 7, dtype=torch.uint8, device="cuda")
     step.decoder.scratch = guarded[:size]
-    assert_right(step(call), call)
+    assert_right(step(params), params)
     assert (guarded[size:] == 7).all()
 
 
 @each_way_in
-@kinds
-def test_two_streams_share_nothing(kind, through):
+@keys
+def test_two_streams_share_nothing(key, through):
     calls = {
-        value: partial(way_in(kind, through), flat_call(kind, {1: value}, [[1] * 512] * 4))
+        value: partial(way_in(key, through), flat_params(key, {1: value}, [[1] * 512] * 4))
         for value in (1.0, 2.0)
     }
     assert wrong_outputs_when_racing(calls) == [0, 0]
 
 
 @each_way_in
-@kinds
-def test_inputs_rewritten_by_the_kernel_just_before_are_used(kind, through):
-    decode, call = way_in(kind, through), flat_call(kind, {1: 1.0, 2: 5.0}, [[1] * 128])
+@keys
+def test_inputs_rewritten_by_the_kernel_just_before_are_used(key, through):
+    decode, params = way_in(key, through), flat_params(key, {1: 1.0, 2: 5.0}, [[1] * 128])
 
     def step():
-        call.indices.fill_(1)
-        call.indptr[1:].fill_(0)
-        rewrite_late[(1,)](call.indices, call.indptr[1:])
-        return decode(call)
+        params.indices.fill_(1)
+        params.indptr[1:].fill_(0)
+        rewrite_late[(1,)](params.indices, params.indptr[1:])
+        return decode(params)
 
     assert (step() == 5).all()
     for result in replays(step, 20):
@@ -163,13 +165,13 @@ def test_inputs_rewritten_by_the_kernel_just_before_are_used(kind, through):
 
 
 def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel():
-    step, call = serving(gqa(), nsplit=1), call_of(gqa(), [4_096] * 8)
+    step, params = serving(gqa(), nsplit=1), params_of(gqa(), [4_096] * 8)
 
     def two_layers():
-        first = step(call)
-        return first, step(replace(call, q=first))
+        first = step(params)
+        return first, step(replace(params, q=first))
 
     graph, (first, second) = capture(two_layers)
     first.fill_(torch.nan)
     graph.replay()
-    assert_right(second, replace(call, q=first))
+    assert_right(second, replace(params, q=first))

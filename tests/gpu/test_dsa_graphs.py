@@ -9,9 +9,9 @@ import pytest
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
-from sglang_wavefill.ops.sparse.spec import dsa_layer
+from sglang_wavefill.ops.sparse.spec import dsa_spec
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from tests.helpers import assert_matches, each_cut, ints
+from tests.helpers import assert_matches, each_split, ints
 from tests.ops.sparse.test_dsa import each_layout, problem_of
 
 from .helpers import capture, wrong_outputs_when_racing
@@ -19,21 +19,21 @@ from .helpers import capture, wrong_outputs_when_racing
 pytestmark = pytest.mark.gpu
 
 
-def serving(problem, cut=None):
+def serving(problem, split=None):
     batch, heads, _ = problem.q.shape
     device, layout = problem.q.device, problem.caches[0].stored_as
     decoder = SparseDecoder(describe_gpu(device), device, heads, [64], NO_OVERRIDES, layout=layout)
-    grid = decoder.plan(dsa_layer(heads, 2_048, fp8=layout == "dsa"), batch).grid
-    grid = replace(grid, cut=cut) if cut else grid
-    return partial(decoder.decode, grid, problem.q, problem.caches, None, SM_SCALE)
+    launch = decoder.plan(dsa_spec(heads, 2_048, fp8=layout == "dsa"), batch).launch
+    launch = replace(launch, split=split) if split else launch
+    return partial(decoder.decode, launch, problem.q, problem.caches, None, SM_SCALE)
 
 
-@each_cut
+@each_split
 @each_layout
-def test_a_graph_captured_at_length_one_follows_any_lengths(layout, cut):
+def test_a_graph_captured_at_length_one_follows_any_lengths(layout, split):
     problem, draw = problem_of(layout, [2_048] * 5, heads=16), random.Random(0)
     lengths = problem.caches[0].lengths.fill_(1)
-    step = serving(problem, cut)  # It owns the scratch, and so must outlive the graph.
+    step = serving(problem, split)  # It owns the scratch, and so must outlive the graph.
     graph, result = capture(step)
     for longest in (2_048, 1, 40, 2_048):  # The short ones find the long ones' pieces in scratch.
         lengths.copy_(ints([draw.randint(0, longest) for _ in lengths]))

@@ -11,16 +11,16 @@ from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
 from tests.helpers import (
-    CUTS,
     DSA_LAYOUTS,
     KERNELS,
+    SPLITS,
     assert_matches,
     cache_of,
-    each_cut,
+    each_split,
     ints,
-    layer_of,
     problem_of,
     sparse_decoder,
+    spec_of,
     zero_q,
 )
 
@@ -34,14 +34,15 @@ from .helpers import (
 
 pytestmark = pytest.mark.gpu
 each_layout = pytest.mark.parametrize("layout", ["v4", *DSA_LAYOUTS])
-each_kernel = pytest.mark.parametrize("tuned", KERNELS)
+each_kernel = pytest.mark.parametrize("use_gluon", KERNELS)
 
 
-def decode(decoder, problem, cut=None, same_lengths=False):
+def decode(decoder, problem, split=None, same_lengths=False):
     """With the planner's cut, or the one given."""
-    plan = decoder.plan(layer_of(problem), len(problem.q))
-    grid = replace(plan.grid, cut=cut) if cut else plan.grid  # A copy would be scheduled anew.
-    return decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE, same_lengths)
+    plan = decoder.plan(spec_of(problem), len(problem.q))
+    # A copy would be scheduled anew.
+    launch = replace(plan.launch, split=split) if split else plan.launch
+    return decoder.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE, same_lengths)
 
 
 def c128(window, extra, width=8192, layout="v4", heads=16):
@@ -59,11 +60,14 @@ def flat_problem(values, indices, lengths, layout):
 
 @each_kernel
 @each_layout
-def test_stale_scratch_is_never_read(layout, tuned):
-    decoder, problem = sparse_decoder(layout, tuned), c128((128, 128), (4096, 4096), layout=layout)
+def test_stale_scratch_is_never_read(layout, use_gluon):
+    decoder, problem = (
+        sparse_decoder(layout, use_gluon),
+        c128((128, 128), (4096, 4096), layout=layout),
+    )
     steps = ((128, 128), (4096, 4096)), ((1, 0), (0, 0)), ((0, 0), (1, 0)), ((128, 33), (0, 70))
-    for cut in (SplitConfig(8), *CUTS.values()):
-        graph, result = capture(partial(decode, decoder, problem, cut))
+    for split in (SplitConfig(8), *SPLITS.values()):
+        graph, result = capture(partial(decode, decoder, problem, split))
         for lengths in steps:
             for cache, each in zip(problem.caches[::-1], lengths[::-1], strict=False):
                 cache.lengths.copy_(ints(each))
@@ -74,8 +78,8 @@ def test_stale_scratch_is_never_read(layout, tuned):
 @pytest.mark.big
 @each_kernel
 @each_layout
-def test_graphs_captured_at_length_one_follow_any_lengths(layout, tuned, compiles):
-    decoder = sparse_decoder(layout, tuned)
+def test_graphs_captured_at_length_one_follow_any_lengths(layout, use_gluon, compiles):
+    decoder = sparse_decoder(layout, use_gluon)
     problem = c128((128,) * 9, (131_072,) + (1024,) * 8, 131_072, layout)
     address = decoder.scratch.data_ptr()
     compiles.clear()
@@ -97,17 +101,17 @@ def test_graphs_captured_at_length_one_follow_any_lengths(layout, tuned, compile
 
 @each_kernel
 @each_layout
-def test_a_call_allocates_only_its_result_and_never_synchronises(layout, tuned):
-    decoder, problem = sparse_decoder(layout, tuned), c128((128, 5), (900, 0), layout=layout)
-    for cut in CUTS.values():
-        assert allocations_without_sync(partial(decode, decoder, problem, cut)) == 1, cut
+def test_a_call_allocates_only_its_result_and_never_synchronises(layout, use_gluon):
+    decoder, problem = sparse_decoder(layout, use_gluon), c128((128, 5), (900, 0), layout=layout)
+    for split in SPLITS.values():
+        assert allocations_without_sync(partial(decode, decoder, problem, split)) == 1, split
 
 
 def test_the_check_leaves_only_scratch_behind():
     before, random_state = torch.cuda.memory_allocated(), torch.cuda.get_rng_state()
     decoder = sparse_decoder()
     assert torch.cuda.memory_allocated() - before <= decoder.scratch.nbytes + (1 << 19)
-    assert decoder.tuned and torch.equal(torch.cuda.get_rng_state(), random_state)
+    assert decoder.use_gluon and torch.equal(torch.cuda.get_rng_state(), random_state)
 
 
 @pytest.mark.timing
@@ -127,8 +131,8 @@ def test_work_follows_the_request_and_not_the_context_limit():
 @each_kernel
 @each_layout
 @pytest.mark.parametrize("nsplit", [None, 256])  # Unbounded, 256 would take 8 GiB of scratch.
-def test_batch_512_on_188_sms_stays_within_scratch(nsplit, layout, tuned):
-    decoder = sparse_decoder(layout, tuned, heads=64, sms=188, nsplit=nsplit, force_ours=True)
+def test_batch_512_on_188_sms_stays_within_scratch(nsplit, layout, use_gluon):
+    decoder = sparse_decoder(layout, use_gluon, heads=64, sms=188, nsplit=nsplit, force_ours=True)
     size = len(decoder.scratch)
     guarded = decoder.scratch.new_full((size + 4096,), 7)
     decoder.scratch = guarded[:size]
@@ -149,45 +153,45 @@ def test_two_streams_that_call_the_function_share_nothing(layout):
 
 @each_kernel
 @each_layout
-def test_two_streams_share_nothing(layout, tuned):
+def test_two_streams_share_nothing(layout, use_gluon):
     lanes = {
         value: (
-            sparse_decoder(layout, tuned),
+            sparse_decoder(layout, use_gluon),
             flat_problem({1: value}, [[1] * 512] * 4, [512] * 4, layout),
         )
         for value in (1.0, 2.0)
     }
-    for cut in (SplitConfig(8), SplitConfig(parts=9, one_launch=True)):
-        calls = {value: partial(decode, *lane, cut) for value, lane in lanes.items()}
-        assert wrong_outputs_when_racing(calls) == [0, 0], cut
+    for split in (SplitConfig(8), SplitConfig(parts=9, one_launch=True)):
+        calls = {value: partial(decode, *lane, split) for value, lane in lanes.items()}
+        assert wrong_outputs_when_racing(calls) == [0, 0], split
 
 
-@each_cut
+@each_split
 @each_kernel
 @each_layout
-def test_inputs_rewritten_by_the_kernel_just_before_are_used(layout, tuned, cut):
+def test_inputs_rewritten_by_the_kernel_just_before_are_used(layout, use_gluon, split):
     problem = flat_problem({1: 1.0, 2: 5.0}, [[1] * 128], [1], layout)
-    cache, decoder = problem.caches[0], sparse_decoder(layout, tuned)
+    cache, decoder = problem.caches[0], sparse_decoder(layout, use_gluon)
 
     def step():
         cache.indices.fill_(1)
         cache.lengths.fill_(1)
         rewrite_late[(1,)](cache.indices, cache.lengths)
-        return decode(decoder, problem, cut)
+        return decode(decoder, problem, split)
 
     assert (step() == 5).all()
     for result in replays(step, 20):
         assert (result == 5).all()
 
 
-@pytest.mark.parametrize("cut", [SplitConfig(4, 1000), SplitConfig(parts=8)], ids=str)
-def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel(cut):
+@pytest.mark.parametrize("split", [SplitConfig(4, 1000), SplitConfig(parts=8)], ids=str)
+def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel(split):
     decoder, problem = sparse_decoder(), c128((128,) * 8, (4096,) * 8)
-    grid = replace(decoder.plan(layer_of(problem), 8).grid, cut=cut)
+    launch = replace(decoder.plan(spec_of(problem), 8).launch, split=split)
 
     def two_layers():
-        first = decoder.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE)
-        return first, decoder.decode(grid, first, problem.caches, problem.sinks, SM_SCALE, True)
+        first = decoder.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE)
+        return first, decoder.decode(launch, first, problem.caches, problem.sinks, SM_SCALE, True)
 
     graph, (first, second) = capture(two_layers)
     first.fill_(torch.nan)

@@ -8,14 +8,14 @@ import torch
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
-from tests.helpers import SPARSE_KERNELS, assert_matches, ints, launch_for, problem_of
+from tests.helpers import SPARSE_KERNELS, assert_matches, ints, is_gluon, launch_for, problem_of
 
 from .helpers import capture
 
 pytestmark = pytest.mark.gpu
 
 REPLAYS, LENGTH_SETS, BATCH, WIDTH = 10_000, 12, 20, 1_500
-CUTS = (
+SPLITS = (
     SplitConfig(),
     SplitConfig(9),
     SplitConfig(16, whole=3, one_launch=True),
@@ -41,16 +41,17 @@ def steps():
 @pytest.mark.parametrize("kernel", SPARSE_KERNELS)
 def test_every_replay_is_right_and_has_the_same_bits(kernel, steps):
     problem, sets = steps
-    launches = [launch_for(kernel, cut) for cut in CUTS]
+    launches = [launch_for(kernel, split) for split in SPLITS]
     scratch = scratch_for(problem.q, launches[-1])  # The largest, which all share as layers do.
-    outs = problem.q.new_empty(len(CUTS), *problem.q.shape)
+    outs = problem.q.new_empty(len(SPLITS), *problem.q.shape)
 
     def step():
         outs.fill_(torch.nan)
         for launch, out in zip(launches, outs, strict=True):
-            if launch.parts:
-                launch_balance(problem.caches, scratch.table, launch)
-            launch_sparse(problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch)
+            if launch.split.parts:
+                launch_balance(problem.caches, scratch.schedule, launch)
+            tensors = problem.q, problem.caches, problem.sinks, out, scratch
+            launch_sparse(*tensors, SM_SCALE, launch, is_gluon(kernel))
 
     def replay(lengths):
         for cache, each in zip(problem.caches, lengths, strict=True):

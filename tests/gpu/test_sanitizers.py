@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.helpers import CUTS, ROOT, SPARSE_KERNELS
+from tests.helpers import ROOT, SPARSE_KERNELS, SPLITS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -43,7 +43,7 @@ def watch(tool, module, root, variables):
 
 def sanitize(tool, kernels, root=ROOT, **variables):
     report = watch(tool, ["tests.gpu.every_launch", *kernels], root, variables)
-    assert f"{len(kernels) * len(CUTS)} launches matched" in report, report
+    assert f"{len(kernels) * len(SPLITS)} launches matched" in report, report
     return report
 
 

@@ -13,7 +13,7 @@ from sglang_wavefill.ops.common.dispatch import CachingBinder
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense import api as dense
-from sglang_wavefill.ops.dense.reference import random_call
+from sglang_wavefill.ops.dense.reference import random_params
 from sglang_wavefill.ops.indexer import api as scorer
 from sglang_wavefill.ops.indexer import reference as synthetic
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
@@ -29,50 +29,51 @@ H100, CPU = GPUS["h100"], torch.device("cpu")
 
 
 def dense_decoder():
-    kind = gqa(32, 8)
-    with mock.patch.object(dense, "check_kind"):
-        decoder = dense.DenseDecoder(H100, CPU, [kind], NO_OVERRIDES)
-    return decoder, decoder.plan(kind.layer, 1), random_call(kind, [5], CPU)
+    key = gqa(32, 8)
+    with mock.patch.object(dense, "check_key"):
+        decoder = dense.DenseDecoder(H100, CPU, [key], NO_OVERRIDES)
+    return decoder, decoder.plan(key.spec, 1), random_params(key, [5], CPU)
 
 
 def dense_layer():
-    decoder, plan, call = dense_decoder()
-    table = call.indptr.new_empty(table_size(1))
-    schedule = dense.Schedule(plan, dense.launch_of(plan, tuned=True), table)
-    return call.q, lambda q: decoder.decode(schedule, replace(call, q=q))
+    decoder, plan, params = dense_decoder()
+    assert decoder.use_gluon
+    table = params.indptr.new_empty(table_size(1))
+    schedule = dense.Schedule(plan, table)
+    return params.q, lambda q: decoder.decode(schedule, replace(params, q=q))
 
 
 def dispatches_of_eager_steps():
     """Two whole steps, whose lists differ in length as they do outside graphs."""
-    decoder, plan, call = dense_decoder()
-    binder, ints = CachingBinder(), call.indptr.new_zeros
+    decoder, plan, params = dense_decoder()
+    binder, ints = CachingBinder(), params.indptr.new_zeros
 
     def step(q, keys):
-        lists, rows, table = (call.indptr, ints(keys)), ints(1), ints(table_size(1))
+        lists, rows, table = (params.indptr, ints(keys)), ints(1), ints(table_size(1))
         launch_packing(ints(2, 8), rows, rows, 0, None, *lists, ints(1), binder=binder.expect(1))
-        schedule = decoder.schedule(decoder.plan(plan.layer, 1), call.indptr, keys, table)
-        decoder.decode(schedule, replace(call, q=q, indices=lists[1]))
+        schedule = decoder.schedule(decoder.plan(plan.spec, 1), params.indptr, keys, table)
+        decoder.decode(schedule, replace(params, q=q, indices=lists[1]))
 
-    return [observe(call.q, partial(step, keys=keys))["dispatched"] for keys in (5, 6)]
+    return [observe(params.q, partial(step, keys=keys))["dispatched"] for keys in (5, 6)]
 
 
 def sparse_layer():
-    with mock.patch.object(sparse, "check_variants", lambda variants, **_: (variants, 0)):
+    with mock.patch.object(sparse, "check_configs", lambda configs, **_: (configs, 0)):
         decoder = sparse.SparseDecoder(H100, CPU, 8, (256, 64), Overrides(nsplit=2))
     problem = random_problem(8, [ListShape(256, 128, [5]), ListShape(64, 512, [7])], CPU)
-    grid = decoder.plan(c4(8), 1).grid
-    return problem.q, lambda q: decoder.decode(grid, q, problem.caches, problem.sinks, 1.0, True)
+    launch = decoder.plan(c4(8), 1).launch
+    return problem.q, lambda q: decoder.decode(launch, q, problem.caches, problem.sinks, 1.0, True)
 
 
 def indexer_layer():
-    indexer = IndexerSpec(64)
+    spec = IndexerSpec(64)
     with mock.patch.object(scorer, "check_plan", return_value=0):
-        decoder = scorer.IndexerScorer(H100, CPU, [indexer], NO_OVERRIDES)
-    q, *rest = vars(synthetic.random_call(indexer, [5], CPU)).values()
-    return q, lambda q: decoder.logits(decoder.plan(indexer, 1), q, *rest, 64)
+        decoder = scorer.IndexerScorer(H100, CPU, [spec], NO_OVERRIDES)
+    q, *rest = vars(synthetic.random_params(spec, [5], CPU)).values()
+    return q, lambda q: decoder.logits(decoder.plan(spec, 1), q, *rest, 64)
 
 
-def observe(q, layer):
+def observe(q, spec):
     """The kernels that Triton dispatched, and all that the launcher got, in one call."""
     launched, dispatched, dispatch = [], [], triton.JITFunction.run
 
@@ -92,7 +93,7 @@ def observe(q, layer):
         mock.patch.multiple(CompiledKernel, run=property(launcher), _init_handles=mock.DEFAULT),
         mock.patch.object(triton.JITFunction, "run", counted),
     ):
-        layer(q)
+        spec(q)
     return {"dispatched": dispatched, "launched": launched}
 
 
@@ -100,9 +101,9 @@ def main():
     triton.runtime.driver.set_active(AbsentGpu(90))
     report = {"eager_steps": dispatches_of_eager_steps()}
     for make in (dense_layer, sparse_layer, indexer_layer):
-        q, layer = make()
+        q, spec = make()
         spread = q.new_zeros(*q.shape[:2], 2 * q.shape[2])[..., : q.shape[2]]
-        report[make.__name__] = [observe(each, layer) for each in (q, q.clone(), spread)]
+        report[make.__name__] = [observe(each, spec) for each in (q, q.clone(), spread)]
     print(json.dumps(report))
 
 

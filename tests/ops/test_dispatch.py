@@ -12,7 +12,7 @@ from sglang_wavefill.ops.common.scheduler import table_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import DEVICE, overlay, run_python
-from tests.ops.dense.helpers import assert_right, call_of, gqa
+from tests.ops.dense.helpers import assert_right, gqa, params_of
 
 
 @pytest.mark.full
@@ -32,12 +32,12 @@ def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(tr
 
 
 def test_a_call_like_the_last_in_all_but_alignment_is_still_refused():
-    device, call = torch.device(DEVICE), call_of(kind := gqa(), [40])
-    decoder = DenseDecoder(describe_gpu(device, 2), device, [kind], NO_OVERRIDES)
-    table = call.indptr.new_empty(table_size(1))
-    schedule = decoder.schedule(decoder.plan(kind.layer, 1), call.indptr, 40, table)
-    shifted = call.q.new_zeros(call.q.numel() + 1)[1:].view_as(call.q)
-    for q in (call.q, -call.q):
-        assert_right(decoder.decode(schedule, replace(call, q=q)), replace(call, q=q))
+    device, params = torch.device(DEVICE), params_of(key := gqa(), [40])
+    decoder = DenseDecoder(describe_gpu(device, 2), device, [key], NO_OVERRIDES)
+    table = params.indptr.new_empty(table_size(1))
+    schedule = decoder.schedule(decoder.plan(key.spec, 1), params.indptr, 40, table)
+    shifted = params.q.new_zeros(params.q.numel() + 1)[1:].view_as(params.q)
+    for q in (params.q, -params.q):
+        assert_right(decoder.decode(schedule, replace(params, q=q)), replace(params, q=q))
         with pytest.raises(Unsupported, match="aligned"):
-            decoder.decode(schedule, replace(call, q=shifted))
+            decoder.decode(schedule, replace(params, q=shifted))

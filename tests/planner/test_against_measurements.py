@@ -29,13 +29,13 @@ def rows_of(*names):
 
 
 def by_the_model(row):
-    return plan_sparse(replace(H100, sms=row.sms), row.as_layer(), row.batch)
+    return plan_sparse(replace(H100, sms=row.sms), row.as_spec(), row.batch)
 
 
 def over_the_best(row):
     """The model's choice against the sweep's fastest launch, or None if the sweep lacks it."""
-    grid = by_the_model(row).grid
-    chosen = {(t.variant, t.cut): t.us for t in row.sweep}.get((grid.variant.name, grid.cut))
+    launch = by_the_model(row).launch
+    chosen = {(t.variant, t.split): t.us for t in row.sweep}.get((launch.config.name, launch.split))
     return chosen and chosen / min(trial.us for trial in row.sweep)
 
 
@@ -43,17 +43,17 @@ def over_the_best(row):
 def test_the_published_timings_are_of_todays_plans():
     tuned_tables = load_tables(H100, "3.6.0", None, strict=True)
     for row in rows_of(*HEADLINE, "flash", "one-1m"):
-        entry = tuned_tables.find(row.as_layer(), row.batch).entry
-        assert (row.variant, row.cut) == (entry.variant, entry.cut), row
+        entry = tuned_tables.find(row.as_spec(), row.batch).entry
+        assert (row.variant, row.split) == (entry.variant, entry.cut), row
     for row in rows_of(*UNTUNED, *CONFINED):
-        grid = by_the_model(row).grid
-        assert (row.variant, row.cut) == (grid.variant.name, grid.cut), row
+        launch = by_the_model(row).launch
+        assert (row.variant, row.split) == (launch.config.name, launch.split), row
 
 
 @pytest.mark.published
 def test_without_a_table_what_loses_goes_to_stock():
     def default_us(row):
-        return row.us["fa3" if row.as_layer().layout == "dsa_bf16" else "flashmla"]
+        return row.us["fa3" if row.as_spec().layout == "dsa_bf16" else "flashmla"]
 
     losers = [row for row in rows_of(*UNTUNED) if default_us(row) < 0.99 * row.us["wavefill"]]
     assert losers and not any(by_the_model(row).route.ours for row in losers)
@@ -66,7 +66,7 @@ def test_the_indexer_as_planned_today_kept_up_with_deepgemm():
     assert len(rows) > 100
     for row in rows:
         plan = plan_indexer(H100, row.layer, row.batch)
-        assert (row.tiling, row.ctas, row.route) == (plan.tiling, plan.ctas, plan.route.name)
+        assert (row.tiling, row.ctas, row.route) == (plan.config, plan.ctas, plan.route.name)
         assert row.us["deepgemm"] / row.us["wavefill"] > 0.975 and row.top_k_gap["wavefill"] <= TIE
 
 

@@ -24,13 +24,17 @@ def test_the_published_timings_are_of_todays_plans():
     assert len(ROWS) > 100
     for row in ROWS:
         plan = plan_dense(H100, row.layer, row.batch)
-        assert (row.block_h, row.parts, row.ctas) == (plan.tiling.block_h, plan.parts, plan.ctas)
+        assert (row.block_h, row.parts, row.ctas) == (
+            plan.config.block_h,
+            plan.partitions,
+            plan.ctas,
+        )
 
 
 def test_mla_beat_vllms_triton_kernel_at_every_head_count_with_todays_plans():
     rows = load_dense_results(*(ROOT / "docs/data/vllm").glob("mla-*.json")).rows
     for row in rows:
-        assert row.parts == plan_dense(H100, row.layer, row.batch).parts and row.speed_up > 1
+        assert row.parts == plan_dense(H100, row.layer, row.batch).partitions and row.speed_up > 1
     for heads in (16, 32, 128):
         assert geometric_mean(row.speed_up for row in rows if row.layer.heads == heads) >= 2
 
@@ -42,10 +46,10 @@ def test_a_shape_is_ours_only_if_it_beat_the_default_on_every_mix():
 
 
 def test_a_verify_that_is_ours_beat_stock_on_average_and_never_lost_a_tenth_to_the_default():
-    layers = {row.layer for row in ROWS if row.layer.tokens > 1}
-    assert layers and all(choose_dense_route(H100, [layer]).ours for layer in layers)
-    for layer in layers:
-        rows = [row for row in ROWS if row.layer == layer]
+    specs = {row.layer for row in ROWS if row.layer.tokens > 1}
+    assert specs and all(choose_dense_route(H100, [spec]).ours for spec in specs)
+    for spec in specs:
+        rows = [row for row in ROWS if row.layer == spec]
         assert geometric_mean(row.speed_up for row in rows) > 1
         assert min(row.us["fa3"] / row.us["wavefill"] for row in rows) > 0.9
 

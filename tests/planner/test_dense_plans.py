@@ -27,7 +27,7 @@ def gqa(group, kv_heads, dim, v_dim, **rest):
     return DenseSpec(group * kv_heads, kv_heads, dim, v_dim, **rest)
 
 
-layers = st.builds(gqa, st.integers(1, 32), st.integers(1, 8), dims, dims, **shared) | st.builds(
+specs = st.builds(gqa, st.integers(1, 32), st.integers(1, 8), dims, dims, **shared) | st.builds(
     DenseSpec, st.integers(1, 256), *map(st.just, (1, 576, 512, True)), **shared
 )
 gpus = st.builds(replace, st.sampled_from([*GPUS.values()]), sms=st.integers(1, 1_000))
@@ -41,44 +41,46 @@ overrides = st.builds(
 
 
 @seeded
-@given(gpus, layers, batches, overrides)
-def test_any_plan_fits_the_card_and_the_scratch(gpu, layer, batch, overrides):
-    plan = plan_dense(gpu, layer, batch, overrides)
-    assert 1 <= plan.parts <= MAX_PARTS and plan.tiling.stages >= 2
-    assert 1 <= plan.ctas_per_sm <= plan.tiling.resource_usage(layer).ctas_per_sm(gpu.architecture)
-    assert plan.scratch_bytes <= scratch_bound(layer, overrides)
+@given(gpus, specs, batches, overrides)
+def test_any_plan_fits_the_card_and_the_scratch(gpu, spec, batch, overrides):
+    plan = plan_dense(gpu, spec, batch, overrides)
+    assert 1 <= plan.partitions <= MAX_PARTS and plan.config.stages >= 2
+    assert 1 <= plan.ctas_per_sm <= plan.config.resource_usage(spec).ctas_per_sm(gpu.architecture)
+    assert plan.scratch_bytes <= scratch_bound(spec, overrides)
     pinned = overrides.nsplit or overrides.target_ctas
-    assert scratch_bound(layer, overrides) <= (2 if pinned else 1) * 32_640 * 1_032
-    assert plan.tiling == plan_dense(gpu, layer, 1, overrides).tiling, (
-        "a batch would need a compile"
-    )
+    assert scratch_bound(spec, overrides) <= (2 if pinned else 1) * 32_640 * 1_032
+    assert plan.config == plan_dense(gpu, spec, 1, overrides).config, "a batch would need a compile"
 
 
 @seeded
-@given(st.sampled_from([*GPUS.values()]), layers, batches)
-def test_an_unpinned_grid_is_one_wave(gpu, layer, batch):
-    plan = plan_dense(gpu, layer, batch)
-    assert plan.waves == 1 and not plan.pin_capped and plan.target_ctas == plan.ctas
+@given(st.sampled_from([*GPUS.values()]), specs, batches)
+def test_an_unpinned_grid_is_one_wave(gpu, spec, batch):
+    plan = plan_dense(gpu, spec, batch)
+    assert plan.waves.count == 1 and not plan.pin_capped and plan.target_ctas == plan.ctas
 
 
 @pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000", "rtx-5090", "h20"])
-@pytest.mark.parametrize("layer", [LLAMA, DenseSpec(8, 1, 128, 128), DenseSpec(8, 1, 64, 64)])
-def test_the_wave_is_full_at_every_batch(gpu, layer):
-    assert min(plan_dense(GPUS[gpu], layer, batch).utilization for batch in range(1, 513)) >= 0.9
+@pytest.mark.parametrize("spec", [LLAMA, DenseSpec(8, 1, 128, 128), DenseSpec(8, 1, 64, 64)])
+def test_the_wave_is_full_at_every_batch(gpu, spec):
+    assert (
+        min(plan_dense(GPUS[gpu], spec, batch).waves.utilization for batch in range(1, 513)) >= 0.9
+    )
 
 
 def test_parts_and_requests_divide_where_that_fills_a_wave():
-    parts = {batch: plan_dense(H100, LLAMA, batch).parts for batch in (1, 8, 24, 64, 80, 96, 5_000)}
+    parts = {
+        batch: plan_dense(H100, LLAMA, batch).partitions for batch in (1, 8, 24, 64, 80, 96, 5_000)
+    }
     assert parts == {1: 33, 8: 32, 24: 48, 64: 64, 80: 33, 96: 32, 5_000: 33}
 
 
 def test_a_window_gets_no_parts_that_it_cannot_fill():
-    assert plan_dense(H100, replace(LLAMA, window=128), 2).parts == 8
+    assert plan_dense(H100, replace(LLAMA, window=128), 2).partitions == 8
 
 
 def test_pins_set_the_parts_and_are_priced():
-    assert plan_dense(H100, LLAMA, 10, Overrides(target_ctas=100)).parts == 13
-    assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=3, target_ctas=100)).parts == 30
+    assert plan_dense(H100, LLAMA, 10, Overrides(target_ctas=100)).partitions == 13
+    assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=3, target_ctas=100)).partitions == 30
     assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=100)).pin_capped
     assert plan_dense(H100, LLAMA, 10, Overrides(block_h=32)).pin_capped
     assert cost_of_overrides(H100, LLAMA, 1, Overrides(nsplit=1)) > 5
@@ -90,8 +92,8 @@ def test_no_batch_is_refused():
 
 
 def test_one_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced():
-    layers = [LLAMA, DenseSpec(128, 1, 576, 512, mla=True)]
-    assert choose_dense_route(H100, layers[:1]).ours and not choose_dense_route(H100, layers).ours
-    assert choose_dense_route(H100, layers, force_ours=True).ours
-    assert choose_dense_route(H100, layers, default_is_triton=True).ours
-    assert "unmeasured" in choose_dense_route(GPUS["rtx-5090"], layers[:1]).reason
+    specs = [LLAMA, DenseSpec(128, 1, 576, 512, mla=True)]
+    assert choose_dense_route(H100, specs[:1]).ours and not choose_dense_route(H100, specs).ours
+    assert choose_dense_route(H100, specs, force_ours=True).ours
+    assert choose_dense_route(H100, specs, default_is_triton=True).ours
+    assert "unmeasured" in choose_dense_route(GPUS["rtx-5090"], specs[:1]).reason

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.indexer.config import candidate_tilings, resource_usage
+from sglang_wavefill.ops.indexer.config import candidate_configs, resource_usage
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
@@ -21,20 +21,20 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(50))
 def test_a_plan_is_one_wave_with_no_room_for_another_part(seed):
-    gpu, indexer, batch = random_case(seed)
-    plan = plan_indexer(gpu, indexer, batch)
-    needs = resource_usage(indexer, plan.tiling.key_block, plan.tiling.warps)
-    slots, groups = gpu.sms * needs.ctas_per_sm(gpu.architecture), plan.ctas // plan.parts
+    gpu, spec, batch = random_case(seed)
+    plan = plan_indexer(gpu, spec, batch)
+    needs = resource_usage(spec, plan.config.key_block, plan.config.warps)
+    slots, groups = gpu.sms * needs.ctas_per_sm(gpu.architecture), plan.ctas // plan.partitions
     assert slots - groups < plan.ctas <= slots
-    assert (groups - 1) * indexer.tokens_at_once < indexer.tokens <= groups * indexer.tokens_at_once
+    assert (groups - 1) * spec.tokens_at_once < spec.tokens <= groups * spec.tokens_at_once
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_candidate_can_be_pinned(seed):
-    gpu, indexer, batch = random_case(seed)
-    for tiling in candidate_tilings(indexer, gpu.architecture):
-        overrides = Overrides(key_block=tiling.key_block, indexer_warps=tiling.warps)
-        assert plan_indexer(gpu, indexer, batch, overrides).tiling == tiling
+    gpu, spec, batch = random_case(seed)
+    for config in candidate_configs(spec, gpu.architecture):
+        overrides = Overrides(key_block=config.key_block, indexer_warps=config.warps)
+        assert plan_indexer(gpu, spec, batch, overrides).config == config
 
 
 def test_a_pin_that_outgrows_shared_memory_is_refused():

@@ -10,16 +10,15 @@ from hypothesis import strategies as st
 from sglang_wavefill.models.sparse import V4_MODELS
 from sglang_wavefill.ops.sparse.config import (
     BLOCK_HS,
-    VARIANTS,
+    V4_CONFIGS,
     LaunchConfig,
     SplitConfig,
-    variants_for,
+    configs_for,
 )
 from sglang_wavefill.ops.sparse.cost import divide, estimate_cost
-from sglang_wavefill.ops.sparse.launch import launch_of
 from sglang_wavefill.ops.sparse.plan import (
-    candidate_grids,
-    cheapest_grid,
+    candidate_launches,
+    cheapest_launch,
     cost_of_overrides,
     plan_sparse,
 )
@@ -32,7 +31,7 @@ H100, RTX = GPUS["h100"], GPUS["rtx-pro-6000"]
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 gpus = st.builds(replace, st.sampled_from([*GPUS.values()]), sms=st.integers(1, 1000))
 head_counts, batches = st.integers(1, 128), st.integers(1, 1024)
-layers = st.one_of(
+specs = st.one_of(
     st.builds(SparseSpec, head_counts, st.just(128)),
     st.builds(SparseSpec, head_counts, st.just(128), st.sampled_from([512, 1024]), st.just(4)),
     st.builds(SparseSpec, head_counts, st.just(128), st.integers(1, 131_072), st.just(128)),
@@ -46,32 +45,32 @@ any_overrides = st.builds(
 
 
 @seeded
-@given(gpus, layers, batches, any_overrides)
-def test_every_plan_is_legal_and_adds_up(gpu, layer, batch, overrides):
-    plan = plan_sparse(gpu, layer, batch, overrides)
-    grid, cut, sm90 = plan.grid, plan.grid.cut, gpu.architecture.name == "sm90"
-    assert grid.is_legal and grid.ctas_per_sm >= 1 and (sm90 or not grid.variant.wgmma)
-    assert grid.variant.block_h == min(
-        overrides.block_h or grid.variant.block_h, 64 if sm90 else 32
+@given(gpus, specs, batches, any_overrides)
+def test_every_plan_is_legal_and_adds_up(gpu, spec, batch, overrides):
+    plan = plan_sparse(gpu, spec, batch, overrides)
+    launch, split, sm90 = plan.launch, plan.launch.split, gpu.architecture.name == "sm90"
+    assert launch.is_legal and launch.ctas_per_sm >= 1 and (sm90 or not launch.config.wgmma)
+    assert launch.config.block_h == min(
+        overrides.block_h or launch.config.block_h, 64 if sm90 else 32
     )
-    parts = cut.parts or cut.whole + (batch - cut.whole) * cut.nsplit
-    assert grid.ctas == parts * math.ceil(layer.heads / grid.variant.block_h)
-    slots = gpu.sms * grid.ctas_per_sm
-    assert (plan.waves.count - 1) * slots < grid.ctas <= plan.waves.count * slots
-    assert plan.waves.utilization == pytest.approx(grid.ctas / (plan.waves.count * slots))
-    assert 1 <= cut.nsplit <= math.ceil(layer.most_keys / 32) and cut.tiles_per_split >= 1
-    assert 0 < plan.cost.working_ctas <= grid.ctas
+    parts = split.parts or split.whole + (batch - split.whole) * split.nsplit
+    assert launch.ctas == parts * math.ceil(spec.heads / launch.config.block_h)
+    slots = gpu.sms * launch.ctas_per_sm
+    assert (plan.waves.count - 1) * slots < launch.ctas <= plan.waves.count * slots
+    assert plan.waves.utilization == pytest.approx(launch.ctas / (plan.waves.count * slots))
+    assert 1 <= split.nsplit <= math.ceil(spec.max_keys / 32) and split.tiles_per_split >= 1
+    assert 0 < plan.cost.working_ctas <= launch.ctas
     if overrides.nsplit or overrides.target_ctas:
-        assert (cut.parts, cut.whole) == (0, 0)
+        assert (split.parts, split.whole) == (0, 0)
 
 
 @seeded
-@given(gpus, layers, batches)
-def test_every_candidate_fits_the_scratch_that_its_launch_needs(gpu, layer, batch):
-    for grid in candidate_grids(gpu, layer, batch, variants_for(gpu.architecture, layer.heads)):
-        rows = launch_of(True, grid.variant, grid.cut).partial_rows(batch)
-        assert rows * layer.heads * (512 * 2 + 8) == grid.scratch_bytes
-        assert rows * layer.heads <= 32_640
+@given(gpus, specs, batches)
+def test_every_candidate_fits_the_scratch_that_its_launch_needs(gpu, spec, batch):
+    for launch in candidate_launches(gpu, spec, batch, configs_for(gpu.architecture, spec.heads)):
+        rows = launch.split.partial_rows(batch)
+        assert rows * spec.heads * (512 * 2 + 8) == launch.scratch_bytes
+        assert rows * spec.heads <= 32_640
 
 
 @seeded
@@ -89,60 +88,62 @@ def test_the_motivating_deployment(batch, ctas, speed_up):
         plan_sparse(RTX, c4(64), batch, Overrides(target_ctas=target, block_h=32, ctas_per_sm=1))
         for target in (256, 512)
     )
-    assert at_256.grid.ctas == ctas
-    slow, fast = (plan.waves.count / plan.grid.nsplit for plan in (at_256, at_512))
+    assert at_256.launch.ctas == ctas
+    slow, fast = (plan.waves.count / plan.launch.nsplit for plan in (at_256, at_512))
     assert slow / fast == pytest.approx(speed_up)
 
 
 def test_one_cta_past_a_wave_costs_a_wave_unless_the_tail_is_split():
-    def waves_us(batch, **cut):
-        grid = LaunchConfig(VARIANTS["mma16"], 1, c4(16), batch, SplitConfig(**cut))
-        return estimate_cost(RTX, grid, Lengths(640, 640)).waves_us
+    def waves_us(batch, **split):
+        launch = LaunchConfig(V4_CONFIGS["mma16"], 1, c4(16), batch, SplitConfig(**split))
+        return estimate_cost(RTX, launch, Lengths(640, 640)).waves_us
 
     assert waves_us(189) == pytest.approx(2 * waves_us(188)) == pytest.approx(2 * waves_us(100))
     assert waves_us(189, nsplit=20, whole=188) < 1.3 * waves_us(188)
-    cut = plan_sparse(RTX, c4(16), 192).grid.cut
-    assert cut.whole == 188 or cut.parts == 188
+    split = plan_sparse(RTX, c4(16), 192).launch.split
+    assert split.whole == 188 or split.parts == 188
 
 
 def test_the_plan_follows_the_sm_count_and_the_compiled_residency():
-    few, many = (plan_sparse(replace(H100, sms=sms), c4(16), 24).grid for sms in (48, 132))
+    few, many = (plan_sparse(replace(H100, sms=sms), c4(16), 24).launch for sms in (48, 132))
     assert few.nsplit < many.nsplit
-    variant = VARIANTS["mma16"]
-    bulky = replace(variant, resource_usage=replace(variant.resource_usage, shared_bytes=200_000))
-    assert plan_sparse(H100, c4(16), 80, variants=(variant,)).grid.ctas > 132
-    assert plan_sparse(H100, c4(16), 80, variants=(bulky,)).grid.ctas_per_sm == 1
+    config = V4_CONFIGS["mma16"]
+    bulky = replace(config, resource_usage=replace(config.resource_usage, shared_bytes=200_000))
+    assert plan_sparse(H100, c4(16), 80, configs=(config,)).launch.ctas > 132
+    assert plan_sparse(H100, c4(16), 80, configs=(bulky,)).launch.ctas_per_sm == 1
 
 
 @pytest.mark.parametrize("gpu", [H100, RTX], ids=str)
 @pytest.mark.parametrize("batch", [8, 64, 96, 136, 256])
 def test_a_c128_plan_spreads_one_long_request(gpu, batch):
-    layer = V4_MODELS["deepseek-v4-flash"].layers(4)[2]
-    grid = plan_sparse(gpu, layer, batch).grid
-    work = divide(grid, layer.lengths_at(Contexts(4096, 1 << 20)))
-    assert work.most_pieces >= 8
+    spec = V4_MODELS["deepseek-v4-flash"].specs(4)[2]
+    launch = plan_sparse(gpu, spec, batch).launch
+    work = divide(launch, spec.lengths_at(Contexts(4096, 1 << 20)))
+    assert work.max_segments >= 8
 
 
 def test_a_call_alone_needs_no_counters():
     def ever_joins(alone):
         plan = partial(
-            cheapest_grid, overrides=Overrides(), variants=(VARIANTS["wgmma16"],), alone=alone
+            cheapest_launch, overrides=Overrides(), configs=(V4_CONFIGS["wgmma16"],), alone=alone
         )
-        return any(plan(H100, c4(16), batch).cut.one_launch for batch in range(8, 257, 8))
+        return any(plan(H100, c4(16), batch).split.one_launch for batch in range(8, 257, 8))
 
     assert ever_joins(alone=False) and not ever_joins(alone=True)
 
 
 def test_a_batch_too_large_for_the_balanced_table_is_cut_uniformly():
-    layer = V4_MODELS["deepseek-v4-flash"].layers(4)[2]
-    assert not any(g.cut.parts for g in candidate_grids(H100, layer, 4_097, [VARIANTS["mma16"]]))
+    spec = V4_MODELS["deepseek-v4-flash"].specs(4)[2]
+    assert not any(
+        g.split.parts for g in candidate_launches(H100, spec, 4_097, [V4_CONFIGS["mma16"]])
+    )
 
 
 def test_a_plan_is_frozen_and_explains_itself():
-    plan = plan_sparse(H100, c4(16), 80, Overrides(nsplit=3), (VARIANTS["mma16"],))
+    plan = plan_sparse(H100, c4(16), 80, Overrides(nsplit=3), (V4_CONFIGS["mma16"],))
     assert "240 CTAs of mma16, which fill 91% of 1 wave(s) of 132 SMs x 2" in plan.explain()
     with pytest.raises(dataclasses.FrozenInstanceError):
-        plan.grid = None
+        plan.launch = None
 
 
 def test_no_sms_and_no_requests_are_refused():

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.ops.sparse.plan import choose_route
-from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_spec
 from sglang_wavefill.planner.devices import GPUS
 from tests.helpers import c4
 
@@ -20,7 +20,7 @@ def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
 
 
 def test_dsas_bf16_rows_have_limits_and_a_rival_of_their_own():
-    bf16, fp8 = (dsa_layer(32, 2_048, fp8=each) for each in (False, True))
+    bf16, fp8 = (dsa_spec(32, 2_048, fp8=each) for each in (False, True))
     small, large = (choose_route(H100, bf16, batch) for batch in (112, 113))
     assert (small.name, large.name) == ("ours", "stock") and "FlashAttention" in large.reason
     assert choose_route(H100, fp8, 113).ours

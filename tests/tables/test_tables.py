@@ -10,12 +10,12 @@ import pytest
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.sparse import V4_MODELS
-from sglang_wavefill.ops.indexer.config import candidate_tilings
+from sglang_wavefill.ops.indexer.config import candidate_configs
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.plan import plan_sparse
-from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_layer
+from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_spec
 from sglang_wavefill.planner.devices import GPUS, SM121
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.tables.format import (
@@ -41,8 +41,8 @@ def tables_of(folder, content=FORMAT_1, gpu=RTX, triton="3.6.0"):
 
 def plans(tuned_tables, **overrides):
     return [
-        plan_sparse(RTX, layer, 200, Overrides(**overrides), tuned=tuned_tables.find(layer, 200))
-        for layer in FLASH.layers()
+        plan_sparse(RTX, spec, 200, Overrides(**overrides), choice=tuned_tables.find(spec, 200))
+        for spec in FLASH.specs()
     ]
 
 
@@ -54,25 +54,27 @@ def test_format_1_opens_whole(tmp_path):
 
 def test_the_planner_takes_a_tables_launch_and_route(tmp_path):
     swa, c4_plan, c128 = plans(tables_of(tmp_path))
-    assert (swa.grid.variant.name, swa.grid.cut) == (
+    assert (swa.launch.config.name, swa.launch.split) == (
         "mma32",
         SplitConfig(2, whole=188, one_launch=True),
     )
-    assert swa.route.ours and swa.table == str(tmp_path / "table.json")
+    assert swa.route.ours and swa.tuned_table == str(tmp_path / "table.json")
     assert c4_plan.summary() == "c4 stock (flashinfer was faster when tuned)"
-    assert c128.grid.cut == SplitConfig(tiles_per_split=3, parts=23)
+    assert c128.launch.split == SplitConfig(tiles_per_split=3, parts=23)
     assert not c128.route.ours and "unmeasured" in c128.route.reason  # No stock kernel was raced.
 
 
 def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
     tuned_tables = tables_of(tmp_path)
     for overrides in ({"nsplit": 1}, {"block_h": 8}, {"target_ctas": 64}):
-        pinned = [(plan.table, plan.route.ours) for plan in plans(tuned_tables, **overrides)]
+        pinned = [(plan.tuned_table, plan.route.ours) for plan in plans(tuned_tables, **overrides)]
         assert pinned == [(None, True), (None, False), (None, False)]
-        assert tuned_tables.describe(FLASH.layers(), Overrides(**overrides)).startswith(
+        assert tuned_tables.describe(FLASH.specs(), Overrides(**overrides)).startswith(
             "pins override"
         )
-    assert all(plan.table and plan.route.ours for plan in plans(tuned_tables, force_ours=True))
+    assert all(
+        plan.tuned_table and plan.route.ours for plan in plans(tuned_tables, force_ours=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,27 +88,27 @@ def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
 )
 def test_another_key_is_a_miss_that_names_the_key(tmp_path, other):
     tuned_tables = tables_of(tmp_path, **other)
-    assert not tuned_tables.refused and not any(plan.table for plan in plans(tuned_tables))
-    assert tuned_tables.describe(FLASH.layers()).startswith("no tuned table for this shape on sm12")
+    assert not tuned_tables.refused and not any(plan.tuned_table for plan in plans(tuned_tables))
+    assert tuned_tables.describe(FLASH.specs()).startswith("no tuned table for this shape on sm12")
 
 
 def test_only_a_c128_entry_serves_narrower_lists(tmp_path):
     tuned_tables = tables_of(tmp_path)
     assert tuned_tables.find(SparseSpec(64, 128, 64, 128), 200)
-    for layer in (
+    for spec in (
         SparseSpec(64, 128, 16_384, 128),
         SparseSpec(64, 128, 256, 4),
         SparseSpec(64, 64),
         c4(32),
     ):
-        assert not tuned_tables.find(layer, 200)
+        assert not tuned_tables.find(spec, 200)
     assert not tuned_tables.find(c4(64), 199)
 
 
 def test_the_description_names_the_kinds_that_no_entry_serves(tmp_path):
     tuned_tables = tables_of(tmp_path)
-    assert tuned_tables.describe(FLASH.layers()).endswith("table.json")
-    assert tuned_tables.describe(FLASH.layers(context_limit=2 << 20)).endswith(
+    assert tuned_tables.describe(FLASH.specs()).endswith("table.json")
+    assert tuned_tables.describe(FLASH.specs(context_limit=2 << 20)).endswith(
         "none for c128 layers"
     )
 
@@ -121,14 +123,14 @@ def tables_with(folder, entries):
 @pytest.mark.parametrize("heads", [16, 32])  # Untuned, the first is ours and the second stock.
 @pytest.mark.parametrize("stock_at", [(), (96,), (104,), (96, 104)], ids=str)
 def test_a_batch_between_two_tuned_ones_is_ours_only_if_both_are(tmp_path, heads, stock_at):
-    layer = c4(heads)
-    entries = [tuned_entry(layer, b, use_stock=b in (*stock_at, 8, 256)) for b in (8, 96, 104, 256)]
+    spec = c4(heads)
+    entries = [tuned_entry(spec, b, use_stock=b in (*stock_at, 8, 256)) for b in (8, 96, 104, 256)]
     tuned_tables = tables_with(tmp_path, [*entries, tuned_entry(SparseSpec(heads, 128), 101)])
-    plan = plan_sparse(RTX, layer, 100, tuned=tuned_tables.find(layer, 100))
+    plan = plan_sparse(RTX, spec, 100, choice=tuned_tables.find(spec, 100))
     assert plan.route.ours == (not stock_at) and "when tuned at batch" in plan.route.reason
-    assert plan.table is None and plan.grid == plan_sparse(RTX, layer, 100).grid
-    assert not tuned_tables.find(layer, 7) and not tuned_tables.find(layer, 257)
-    assert tuned_tables.describe([layer]).startswith("4 tuned launches")
+    assert plan.tuned_table is None and plan.launch == plan_sparse(RTX, spec, 100).launch
+    assert not tuned_tables.find(spec, 7) and not tuned_tables.find(spec, 257)
+    assert tuned_tables.describe([spec]).startswith("4 tuned launches")
 
 
 def test_a_win_on_contexts_past_the_servers_limit_does_not_count(tmp_path):
@@ -136,18 +138,18 @@ def test_a_win_on_contexts_past_the_servers_limit_does_not_count(tmp_path):
         "us": {"typical": 11, "short": 11, "long": 10, "uneven": 1},
         "stock_us": {"typical": 10, "short": 10, "long": 20, "uneven": 10},
     }
-    tuned_tables = tables_with(tmp_path, [tuned_entry(FLASH.layers(4)[2], 8, **times)])
+    tuned_tables = tables_with(tmp_path, [tuned_entry(FLASH.specs(4)[2], 8, **times)])
     limits = (8_192, 32_768, 65_536, None)
-    found = (tuned_tables.find(FLASH.layers(4, limit)[2], 8) for limit in limits)
+    found = (tuned_tables.find(FLASH.specs(4, limit)[2], 8) for limit in limits)
     assert [each.entry.use_stock for each in found] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_the_shipped_tables_cover_v4_flash_on_their_own_card(card):
     tuned_tables = load_tables(GPUS[card], "3.6.0", None, strict=True)
-    for layer in (layer for tp in (1, 2, 4, 8) for layer in FLASH.layers(tp)):
+    for spec in (spec for tp in (1, 2, 4, 8) for spec in FLASH.specs(tp)):
         for batch in (1, 2, 4, 8, 12, *range(16, 257, 8)):
-            found = tuned_tables.find(layer, batch)
+            found = tuned_tables.find(spec, batch)
             assert card in found.file and found.entry.stock == "flashmla"
 
 
@@ -163,10 +165,10 @@ def test_the_operators_table_wins_and_the_shipped_ones_fill_its_gaps(tmp_path):
 
 
 def test_an_entry_that_raced_no_stock_keeps_the_shipped_route(tmp_path):
-    table, layer = empty_table(H100, "3.6.0"), SparseSpec(64, 128)
-    table.entries = [tuned_entry(layer, 256, cut=SplitConfig(), stock=None)]
+    table, spec = empty_table(H100, "3.6.0"), SparseSpec(64, 128)
+    table.entries = [tuned_entry(spec, 256, cut=SplitConfig(), stock=None)]
     write_table(table, tmp_path / "mine.json")
-    entry, file = load_tables(H100, "3.6.0", tmp_path, strict=True).find(layer, 256)
+    entry, file = load_tables(H100, "3.6.0", tmp_path, strict=True).find(spec, 256)
     assert file.endswith("mine.json") and (entry.variant, entry.use_stock) == ("mma8", True)
 
 
@@ -222,14 +224,14 @@ def test_a_damaged_table_is_refused_whole_and_by_name(tmp_path, old, new, cause)
 def random_entry(rng):
     batch, verdict = rng.choice([1, 2, 8]), {"use_stock": rng.random() < 0.5, "stock": "theirs"}
     if rng.random() < 0.5:
-        layer = dsa_layer(rng.choice([8, 16]), rng.choice([512, 2_048]), fp8=rng.random() < 0.5)
-        return tuned_entry(layer, batch, cut=SplitConfig(rng.randint(1, 4)), **verdict)
-    indexer = IndexerSpec(rng.choice([32, 64]), rng.choice([1, 4]), rng.choice([1, 4]))
-    tiling = rng.choice([*candidate_tilings(indexer, RTX.architecture)])
+        spec = dsa_spec(rng.choice([8, 16]), rng.choice([512, 2_048]), fp8=rng.random() < 0.5)
+        return tuned_entry(spec, batch, cut=SplitConfig(rng.randint(1, 4)), **verdict)
+    spec = IndexerSpec(rng.choice([32, 64]), rng.choice([1, 4]), rng.choice([1, 4]))
+    config = rng.choice([*candidate_configs(spec, RTX.architecture)])
     us = {"typical": rng.uniform(1, 9)}
     return IndexerEntry(
-        layer=indexer, batch=batch, tiling=tiling, us=us, stock_us={}, context_limit=4_096,
-        trials=[IndexerTrial(tiling=tiling, us=us)], **verdict,
+        layer=spec, batch=batch, tiling=config, us=us, stock_us={}, context_limit=4_096,
+        trials=[IndexerTrial(tiling=config, us=us)], **verdict,
     )  # fmt: skip
 
 
@@ -238,32 +240,32 @@ def test_each_shape_and_batch_is_planned_from_its_own_latest_entry(tmp_path, see
     rng, latest = random.Random(seed), {}
     for entry in (random_entry(rng) for _ in range(30)):
         add_entry(entry, tmp_path / "t.json", empty_table(RTX, "3.6.0"))
-        latest[entry.layer, entry.batch] = entry
+        latest[entry.spec, entry.batch] = entry
     tuned_tables = load_tables(RTX, "3.6.0", tmp_path, strict=True)
-    for (layer, batch), entry in latest.items():
-        found = tuned_tables.find(layer, batch)
-        if isinstance(layer, IndexerSpec):
-            plan = plan_indexer(RTX, layer, batch, tuned_tables=tuned_tables)
-            assert plan.tiling == entry.tiling
+    for (spec, batch), entry in latest.items():
+        found = tuned_tables.find(spec, batch)
+        if isinstance(spec, IndexerSpec):
+            plan = plan_indexer(RTX, spec, batch, tuned_tables=tuned_tables)
+            assert plan.config == entry.tiling
         else:
-            plan = plan_sparse(RTX, layer, batch, tuned=found)
-            assert plan.grid.cut == entry.cut
-        assert found.entry == entry and plan.table and plan.route.ours != entry.use_stock
-    assert not tuned_tables.in_use([*FLASH.layers(4), *FLASH.layers(8), IndexerSpec(16)])
+            plan = plan_sparse(RTX, spec, batch, choice=found)
+            assert plan.launch.split == entry.cut
+        assert found.entry == entry and plan.tuned_table and plan.route.ours != entry.use_stock
+    assert not tuned_tables.in_use([*FLASH.specs(4), *FLASH.specs(8), IndexerSpec(16)])
 
 
 def indexer_table(folder):
     entries = (random_entry(random.Random(seed)) for seed in range(99))
     entry = next(each for each in entries if isinstance(each, IndexerEntry))
     add_entry(entry, folder / "table.json", empty_table(RTX, "3.6.0"))
-    return entry.layer, json.loads((folder / "table.json").read_text())
+    return entry.spec, json.loads((folder / "table.json").read_text())
 
 
 def test_only_the_indexers_own_pins_override_its_entries(tmp_path):
-    indexer, _ = indexer_table(tmp_path)
+    spec, _ = indexer_table(tmp_path)
     tuned_tables = load_tables(RTX, "3.6.0", tmp_path, strict=True)
-    assert tuned_tables.describe([indexer], Overrides(nsplit=2)).startswith("1 tuned launches")
-    assert tuned_tables.describe([indexer], Overrides(key_block=64)).startswith("pins override")
+    assert tuned_tables.describe([spec], Overrides(nsplit=2)).startswith("1 tuned launches")
+    assert tuned_tables.describe([spec], Overrides(key_block=64)).startswith("pins override")
 
 
 @pytest.mark.parametrize(

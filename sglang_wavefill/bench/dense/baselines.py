@@ -27,7 +27,7 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
     """On MLA, SGLang has it plan in every call."""
     require_architecture(9, "sm90")
     batch, (_, heads, dim) = step.batch, step.q.shape
-    table, dtype = _page_table(step, page_size), step.k.dtype
+    page_table, dtype = _page_table(step, page_size), step.k.dtype
     shared = {
         "cache_seqlens": step.indptr.diff(),
         "cu_seqlens_q": _query_bounds(step),
@@ -36,7 +36,7 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
         "window_size": (step.window - 1, 0 if step.window else -1),
     }
     kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
-    kernel = partial(kernel, page_table=table, softmax_scale=step.scale, **shared)
+    kernel = partial(kernel, page_table=page_table, softmax_scale=step.scale, **shared)
     paged = partial(_paged, page_size=page_size)
     if step.q_rope is not None:
         if dtype in FP8S:
@@ -48,7 +48,7 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
     except ModuleNotFoundError:
         planner = import_module("sgl_kernel.flash_attn")  # Where 0.5.17 has it.
     metadata = planner.get_scheduler_metadata(
-        batch_size=batch, max_seqlen_k=table.shape[1] * page_size, num_heads=heads,
+        batch_size=batch, max_seqlen_k=page_table.shape[1] * page_size, num_heads=heads,
         num_heads_k=step.k.shape[1], headdim=dim, qkv_dtype=dtype, page_size=page_size,
         **shared,
     )  # fmt: skip
@@ -59,10 +59,12 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
 def flashinfer(step: DenseParams, page_size: int) -> Attend:
     module = import_module("flashinfer")
     _, heads, dim = step.q.shape
-    lengths, table = step.indptr.diff(), _page_table(step, page_size)
+    lengths, page_table = step.indptr.diff(), _page_table(step, page_size)
     counts = (lengths + page_size - 1) // page_size
     indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-    pages = table[torch.arange(table.shape[1], device=table.device) < counts[:, None]]
+    pages = page_table[
+        torch.arange(page_table.shape[1], device=page_table.device) < counts[:, None]
+    ]
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
     paged, dtypes = partial(_paged, page_size=page_size), (step.q.dtype, step.k.dtype)
     if step.q_rope is not None:
@@ -139,10 +141,10 @@ def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = Non
     partials = q.new_empty(batch, heads, cap, out.shape[2], dtype=torch.float32)
     lse = partials.new_empty(batch, heads, cap)
 
-    def attend(call: DenseParams) -> Tensor:
-        keys = joined(call.k, call.v_or_rope) if mla else call.k
+    def attend(params: DenseParams) -> Tensor:
+        keys = joined(params.k, params.v_or_rope) if mla else params.k
         kernel(
-            q, keys, call.values, out, step.indptr, indices, partials, lse, splits, cap,
+            q, keys, params.values, out, step.indptr, indices, partials, lse, splits, cap,
             step.scale, 1.0, 1.0, has_mla=mla, use_pdl=True,
         )  # fmt: skip
         return out
@@ -156,17 +158,17 @@ def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None
         raise Unsupported("it is timed on MLA's decode only")
     backend = import_module("vllm.v1.attention.backends.mla.triton_mla")
     sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
-    lengths, table = step.indptr.diff(), _page_table(step, page_size)
+    lengths, page_table = step.indptr.diff(), _page_table(step, page_size)
     splits = backend._compute_num_kv_splits(context_limit or int(lengths.max()), sms)
     q, out = joined(step.q, step.q_rope), step.q.new_zeros(step.out_shape)
     batch, heads, rank = step.out_shape
     partials = q.new_empty(batch, heads, splits, rank + 1, dtype=torch.float32)
     lse, unscaled = partials.new_empty(batch, heads), partials.new_ones(())
 
-    def attend(call: DenseParams) -> Tensor:
-        keys = _paged(joined(call.k, call.v_or_rope), page_size)
+    def attend(params: DenseParams) -> Tensor:
+        keys = _paged(joined(params.k, params.v_or_rope), page_size)
         backend.decode_attention_fwd(
-            q, keys, keys[..., :rank], out, lse, table, lengths, partials, splits, step.scale,
+            q, keys, keys[..., :rank], out, lse, page_table, lengths, partials, splits, step.scale,
             page_size, k_scale=unscaled, v_scale=unscaled, is_mla=True,
         )  # fmt: skip
         return out

@@ -15,7 +15,7 @@ from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.dense.params import DenseParams, KernelKey
 from sglang_wavefill.ops.dense.plan import DensePlan, choose_dense_route, plan_dense
-from sglang_wavefill.ops.dense.reference import dense_decode_reference, random_call, with_caches
+from sglang_wavefill.ops.dense.reference import dense_decode_reference, random_params, with_caches
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
@@ -34,65 +34,73 @@ class DenseBench(BenchmarkRunner):
         self.page_size = page_size
         self._fp8 = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
         self._decoder = cache(
-            lambda kind: DenseDecoder(self.gpu, self.device, [kind], self.overrides)
+            lambda key: DenseDecoder(self.gpu, self.device, [key], self.overrides)
         )
 
-    def measure(self, layer: DenseSpec, mix: Mix, sweep: bool) -> DenseRow:
-        kind = KernelKey(layer, torch.bfloat16, self._fp8 if layer.fp8 else torch.bfloat16)
-        lengths = [layer.keys_at(context) for context in mix.lengths()]
-        decoder = self._decoder(kind)
-        plan = decoder.plan(layer, len(lengths))
-        key_bytes = sum(lengths) * layer.kv_heads * layer.key_bytes
+    def measure(self, spec: DenseSpec, mix: Mix, sweep: bool) -> DenseRow:
+        key = KernelKey(spec, torch.bfloat16, self._fp8 if spec.fp8 else torch.bfloat16)
+        lengths = [spec.keys_at(context) for context in mix.lengths()]
+        decoder = self._decoder(key)
+        plan = decoder.plan(spec, len(lengths))
+        key_bytes = sum(lengths) * spec.kv_heads * spec.key_bytes
 
         @cache
         def inputs(page_size: int) -> list[DenseParams]:
             # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
-            step = random_call(kind, lengths, self.device, page_size, unused=0)
+            step = random_params(key, lengths, self.device, page_size, unused=0)
             copies = [with_caches(step, torch.clone) for _ in range(copies_for(key_bytes) - 1)]
             return [step, *copies] if copies else [step] * LAYERS
 
         def provider(name: str) -> tuple[Callable[[], float], list[Callable[[], object]]]:
             # FlashMLA takes only whole pages, which are easier to read than scattered tokens.
-            page_size = FLASHMLA_PAGE_SIZE if name == "flashmla" and layer.mla else self.page_size
-            calls = inputs(page_size)
-            attend = BASELINES[name](calls[0], page_size) if name in BASELINES else ours(plan)
-            return partial(_error, attend, calls[0]), [partial(attend, call) for call in calls]
+            page_size = FLASHMLA_PAGE_SIZE if name == "flashmla" and spec.mla else self.page_size
+            layer_params = inputs(page_size)
+            attend = (
+                BASELINES[name](layer_params[0], page_size) if name in BASELINES else ours(plan)
+            )
+            return partial(_error, attend, layer_params[0]), [
+                partial(attend, params) for params in layer_params
+            ]
 
         step = inputs(self.page_size)[0]
-        table = step.indptr.new_empty(table_size(len(lengths)))
+        schedule_buffer = step.indptr.new_empty(table_size(len(lengths)))
 
         def ours(plan: DensePlan) -> Attend:
-            schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
+            schedule = decoder.schedule(plan, step.indptr, len(step.indices), schedule_buffer)
             return partial(decoder.decode, schedule)
 
-        timed = self.run_case(provider, key_bytes, f"{layer} at {mix.name}")
+        timed = self.run_case(provider, key_bytes, f"{spec} at {mix.name}")
         row = DenseRow(
-            layer=layer, page_size=self.page_size, mix=mix.name,
+            layer=spec, page_size=self.page_size, mix=mix.name,
             batch=len(lengths), keys=sum(lengths),
-            block_h=plan.tiling.block_h, parts=plan.parts, ctas=plan.ctas,
-            scratch_bytes=plan.scratch_bytes + table.nbytes,
-            route=choose_dense_route(self.gpu, [layer], self.overrides.force_ours).name,
+            block_h=plan.config.block_h, parts=plan.partitions, ctas=plan.ctas,
+            scratch_bytes=plan.scratch_bytes + schedule_buffer.nbytes,
+            route=choose_dense_route(self.gpu, [spec], self.overrides.force_ours).name,
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
             packing_us=self._packing_us(step, max(lengths)), **dict(timed),
         )  # fmt: skip
-        if layer.tokens > 1 and not layer.window:
-            row.one_token_us = self._one_token_us(kind, inputs(self.page_size), table)
+        if spec.tokens > 1 and not spec.window:
+            row.one_token_us = self._one_token_us(key, inputs(self.page_size), schedule_buffer)
         for target in FIXED_TARGETS if sweep else ():
             overrides = replace(self.overrides, nsplit=None, target_ctas=target)
-            attend = ours(plan_dense(self.gpu, layer, len(lengths), overrides))
-            calls = inputs(self.page_size)
-            row.fixed_target_us[target] = self.time([partial(attend, call) for call in calls])
+            attend = ours(plan_dense(self.gpu, spec, len(lengths), overrides))
+            layer_params = inputs(self.page_size)
+            row.fixed_target_us[target] = self.time(
+                [partial(attend, params) for params in layer_params]
+            )
         return row
 
-    def _one_token_us(self, kind: KernelKey, calls: Sequence[DenseParams], table: Tensor) -> float:
+    def _one_token_us(
+        self, key: KernelKey, layer_params: Sequence[DenseParams], schedule_buffer: Tensor
+    ) -> float:
         """Our decode of the same keys, without drafts."""
-        step, single = calls[0], replace(kind, layer=replace(kind.layer, tokens=1))
+        step, single = layer_params[0], replace(key, spec=replace(key.spec, tokens=1))
         decoder, rows = self._decoder(single), slice(step.batch)
-        plan = decoder.plan(single.layer, step.batch)
-        schedule = decoder.schedule(plan, step.indptr, len(step.indices), table)
+        plan = decoder.plan(single.spec, step.batch)
+        schedule = decoder.schedule(plan, step.indptr, len(step.indices), schedule_buffer)
         q, q_rope = step.q[rows], None if step.q_rope is None else step.q_rope[rows]
-        singles = (replace(call, tokens=1, q=q, q_rope=q_rope) for call in calls)
-        return self.time([partial(decoder.decode, schedule, call) for call in singles])
+        singles = (replace(params, tokens=1, q=q, q_rope=q_rope) for params in layer_params)
+        return self.time([partial(decoder.decode, schedule, params) for params in singles])
 
     def _packing_us(self, step: DenseParams, longest: int) -> float:
         """What a server spends on copying the step's index lists out of the engine's table."""
@@ -103,10 +111,11 @@ class DenseBench(BenchmarkRunner):
         return self.time([partial(launch_packing, slots, rows, lengths, 0, None, *packed)] * LAYERS)
 
 
-def _error(attend: Attend, call: DenseParams) -> float:
+def _error(attend: Attend, params: DenseParams) -> float:
     """The worst of the first, middle, last and longest requests."""
-    result, batch = attend(call).unflatten(0, (-1, call.tokens)), call.batch
-    requests = {0, batch // 2, batch - 1, int(call.indptr.diff().argmax())}
+    result, batch = attend(params).unflatten(0, (-1, params.tokens)), params.batch
+    requests = {0, batch // 2, batch - 1, int(params.indptr.diff().argmax())}
     return max(
-        relative_error(result[r], dense_decode_reference(call.requests(r, r + 1))) for r in requests
+        relative_error(result[r], dense_decode_reference(params.requests(r, r + 1)))
+        for r in requests
     )

@@ -34,8 +34,8 @@ def _bind(
     kernel: Callable[..., Tensor], step: IndexerParams, lengths: Tensor, schedule: Tensor | None
 ) -> Score:
     """Each draft token is a request of its own."""
-    table = step.page_table.repeat_interleave(step.tokens, 0)
-    rest = (step.weights, lengths, table, schedule, step.most_keys, False)
+    page_table = step.page_table.repeat_interleave(step.tokens, 0)
+    rest = (step.weights, lengths, page_table, schedule, step.max_keys, False)
     return lambda pages: kernel(
         step.q[:, None], pages.view(len(pages), PAGE_KEYS.value, 1, -1), *rest
     )

@@ -14,10 +14,10 @@ from sglang_wavefill.bench.tune import mean_us, time_stock
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
 from sglang_wavefill.ops.indexer.api import IndexerScorer
-from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_tilings
+from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.indexer.params import PAGE_KEYS
 from sglang_wavefill.ops.indexer.plan import IndexerPlan
-from sglang_wavefill.ops.indexer.reference import indexer_reference, random_call
+from sglang_wavefill.ops.indexer.reference import indexer_reference, random_params
 from sglang_wavefill.ops.indexer.selftest import comparable
 from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
@@ -27,7 +27,7 @@ from sglang_wavefill.tables.format import IndexerEntry, IndexerTrial
 from sglang_wavefill.tables.lookup import TunedTables
 
 from .baselines import BASELINES, Score
-from .results import IndexerRow, TilingTrial
+from .results import ConfigTrial, IndexerRow
 
 SPREAD = 64
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -35,7 +35,7 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 @dataclass(frozen=True)
 class Case:
-    indexer: IndexerSpec
+    spec: IndexerSpec
     batch: int
     contexts: Contexts
     """The longest request is the first."""
@@ -45,23 +45,23 @@ class Case:
 
     def lengths(self) -> list[int]:
         shrink = (SPREAD ** (i * GOLDEN_RATIO % 1 * self.uneven) for i in range(1, self.batch))
-        contexts = [self.contexts.longest, *(int(self.contexts.most / each) for each in shrink)]
-        return [max(context // self.indexer.ratio, self.indexer.tokens) for context in contexts]
+        contexts = [self.contexts.longest, *(int(self.contexts.usual / each) for each in shrink)]
+        return [max(context // self.spec.ratio, self.spec.tokens) for context in contexts]
 
     @property
     def key_bytes(self) -> int:
         return sum(self.lengths()) * KEY_BYTES
 
     def __str__(self) -> str:
-        return f"the {self.indexer} at batch {self.batch}, up to {self.contexts.longest} tokens"
+        return f"the {self.spec} at batch {self.batch}, up to {self.contexts.longest} tokens"
 
 
 class Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
-        width = ceil_div(case.context_limit, case.indexer.ratio * PAGE_KEYS.value)
+        width = ceil_div(case.context_limit, case.spec.ratio * PAGE_KEYS.value)
         self.case = case
         # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
-        self.step = random_call(case.indexer, case.lengths(), device, width, unused=0)
+        self.step = random_params(case.spec, case.lengths(), device, width, unused=0)
         pages = self.step.pages
         self._pages = [pages, *(pages.clone() for _ in range(copies_for(case.key_bytes) - 1))]
         checked = {0, case.batch // 2, case.batch - 1}
@@ -69,7 +69,7 @@ class Workload:
 
     def ours(self, scorer: IndexerScorer, plan: IndexerPlan) -> Score:
         step = self.step
-        rest = (step.weights, step.lengths, step.page_table, step.most_keys)
+        rest = (step.weights, step.lengths, step.page_table, step.max_keys)
         return lambda pages: scorer.logits(plan, step.q, pages, *rest)
 
     def error_of(self, score: Score) -> float:
@@ -112,8 +112,8 @@ class IndexerBench(BenchmarkRunner):
         self._scorer = cache(self._build_scorer)
 
     def measure(self, case: Case, top_k: int, sweep: bool) -> IndexerRow:
-        scorer, workload = self._scorer(case.indexer), Workload(case, self.device)
-        plan = scorer.plan(case.indexer, case.batch)
+        scorer, workload = self._scorer(case.spec), Workload(case, self.device)
+        plan = scorer.plan(case.spec, case.batch)
         kernels: dict[str, Score] = {}
 
         def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
@@ -123,36 +123,37 @@ class IndexerBench(BenchmarkRunner):
 
         timed = self.run_case(provider, case.key_bytes, case)
         gaps = {name: workload.top_k_gap(kernels[name], top_k) for name in timed.relative_error}
-        trials = self.time_tilings(workload) if sweep else {}
+        trials = self.time_configs(workload) if sweep else {}
         return IndexerRow(
-            layer=case.indexer, batch=case.batch, keys=sum(case.lengths()),
-            context=case.contexts.most, longest_context=case.contexts.longest,
+            layer=case.spec, batch=case.batch, keys=sum(case.lengths()),
+            context=case.contexts.usual, longest_context=case.contexts.longest,
             uneven=case.uneven, context_limit=case.context_limit,
-            tiling=plan.tiling, ctas=plan.ctas, tuned=plan.table is not None, route=plan.route.name,
+            tiling=plan.config, ctas=plan.ctas, tuned=plan.tuned_table is not None,
+            route=plan.route.name,
             top_k=top_k, top_k_gap={name: round(gap, 6) for name, gap in gaps.items()},
-            sweep=[TilingTrial(tiling=tiling, us=us) for tiling, us in trials.items()],
+            sweep=[ConfigTrial(tiling=config, us=us) for config, us in trials.items()],
             **dict(timed),
         )  # fmt: skip
 
-    def time_tilings(self, workload: Workload) -> dict[KernelConfig, float]:
+    def time_configs(self, workload: Workload) -> dict[KernelConfig, float]:
         """One that is wrong or does not compile is skipped, and never tried again."""
-        indexer, times = workload.case.indexer, {}
-        scorer = self._scorer(indexer)
-        plan = scorer.plan(indexer, workload.case.batch)
-        for tiling in candidate_tilings(indexer, self.gpu.architecture):
-            if str(tiling) in self.skipped:
+        spec, times = workload.case.spec, {}
+        scorer = self._scorer(spec)
+        plan = scorer.plan(spec, workload.case.batch)
+        for config in candidate_configs(spec, self.gpu.architecture):
+            if str(config) in self.skipped:
                 continue
-            score = workload.ours(scorer, replace(plan, tiling=tiling))
+            score = workload.ours(scorer, replace(plan, config=config))
             try:
-                times[tiling] = self.time_if_right(workload, score, "our kernel", TOLERANCE)
+                times[config] = self.time_if_right(workload, score, "our kernel", TOLERANCE)
             except torch.OutOfMemoryError:
                 raise
             except Exception as failure:  # Triton's failures share no narrower base.
-                self.skip(str(tiling), failure)
+                self.skip(str(config), failure)
         return times
 
-    def _build_scorer(self, indexer: IndexerSpec) -> IndexerScorer:
-        return IndexerScorer(self.gpu, self.device, [indexer], self.overrides, self.tuned_tables)
+    def _build_scorer(self, spec: IndexerSpec) -> IndexerScorer:
+        return IndexerScorer(self.gpu, self.device, [spec], self.overrides, self.tuned_tables)
 
 
 # Finds the indexer's fastest tiling for a batch on the card at hand, stock included. There are few,
@@ -160,26 +161,26 @@ class IndexerBench(BenchmarkRunner):
 
 
 def tune_indexer(
-    bench: IndexerBench, indexer: IndexerSpec, batch: int, stock: str, context_limit: int
+    bench: IndexerBench, spec: IndexerSpec, batch: int, stock: str, context_limit: int
 ) -> IndexerEntry:
     workloads = {}
-    for most, longest, name in CONTEXT_MIX:
-        contexts = Contexts(min(most, context_limit), min(longest, context_limit))
-        workloads[name] = Workload(Case(indexer, batch, contexts, context_limit), bench.device)
-    times = {name: bench.time_tilings(workload) for name, workload in workloads.items()}
+    for usual, longest, name in CONTEXT_MIX:
+        contexts = Contexts(min(usual, context_limit), min(longest, context_limit))
+        workloads[name] = Workload(Case(spec, batch, contexts, context_limit), bench.device)
+    times = {name: bench.time_configs(workload) for name, workload in workloads.items()}
     *_, never_failed = times.values()
     trials = [
-        IndexerTrial(tiling=tiling, us={name: us[tiling] for name, us in times.items()})
-        for tiling in never_failed
+        IndexerTrial(tiling=config, us={name: us[config] for name, us in times.items()})
+        for config in never_failed
     ]
     if not trials:
-        raise Unsupported(f"no tiling of the {indexer} works: {'; '.join(bench.skipped.values())}")
+        raise Unsupported(f"no tiling of the {spec} works: {'; '.join(bench.skipped.values())}")
     winner = min(trials, key=lambda trial: mean_us(CONTEXT_MIX, trial.us))
 
     stock_us = time_stock(bench, stock, workloads, lambda each: BASELINES[stock](each.step))
     loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, winner.us)
     return IndexerEntry(
-        layer=indexer, batch=batch, tiling=winner.tiling, us=winner.us, trials=trials,
+        layer=spec, batch=batch, tiling=winner.tiling, us=winner.us, trials=trials,
         use_stock=loses, stock=stock if stock_us else None, stock_us=stock_us,
         context_limit=context_limit,
     )  # fmt: skip

@@ -13,7 +13,7 @@ from sglang_wavefill.ops.indexer.spec import IndexerSpec
 TIE = 2e-3
 
 
-class TilingTrial(BaseModel):
+class ConfigTrial(BaseModel):
     tiling: KernelConfig
     us: PositiveFloat
 
@@ -34,7 +34,7 @@ class IndexerRow(Timed):
     top_k: int
     top_k_gap: dict[str, NonNegativeFloat]
     """By kernel. Up to `TIE`, its top-k is the reference's, ties aside."""
-    sweep: list[TilingTrial]
+    sweep: list[ConfigTrial]
 
     @property
     def lengths(self) -> str:

@@ -116,8 +116,8 @@ BASELINES: dict[str, Baseline] = {
 }
 
 
-def baseline_for(name: str, layer: SparseSpec) -> Baseline:
-    return (BASELINES if layer.layout == "v4" else DSA_BASELINES)[name]
+def baseline_for(name: str, spec: SparseSpec) -> Baseline:
+    return (BASELINES if spec.layout == "v4" else DSA_BASELINES)[name]
 
 
 def _flashmla_module() -> Any:

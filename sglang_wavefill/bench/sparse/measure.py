@@ -14,9 +14,9 @@ from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
 from sglang_wavefill.bench.tune import mean_us, time_stock
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
 from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.config import LaunchConfig, variants_for
+from sglang_wavefill.ops.sparse.config import LaunchConfig, configs_for
 from sglang_wavefill.ops.sparse.cost import estimate_cost, expected_us
-from sglang_wavefill.ops.sparse.plan import candidate_grids, cheapest_grid
+from sglang_wavefill.ops.sparse.plan import candidate_launches, cheapest_launch
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, Problem, random_problem
 from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, TOKEN_BYTES, TYPICAL, Contexts, SparseSpec
 from sglang_wavefill.planner.overrides import Overrides
@@ -34,7 +34,7 @@ PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}
 
 @dataclass(frozen=True)
 class Case:
-    layer: SparseSpec
+    spec: SparseSpec
     batch: int
     contexts: Contexts
     """The longest request is the first."""
@@ -46,22 +46,20 @@ class Case:
         return self.batch * self.tokens
 
     def lists(self) -> list[ListShape]:
-        contexts = [self.contexts.longest] + [self.contexts.most] * (self.batch - 1)
-        window, extra = zip(*map(self.layer.keys_at, contexts), strict=True)
-        lists = [ListShape(PAGE_SIZES[0], self.layer.window, window)] if self.layer.window else []
-        if self.layer.ratio:
-            lists.append(ListShape(PAGE_SIZES[self.layer.ratio], self.layer.capacity, extra))
+        contexts = [self.contexts.longest] + [self.contexts.usual] * (self.batch - 1)
+        window, extra = zip(*map(self.spec.keys_at, contexts), strict=True)
+        lists = [ListShape(PAGE_SIZES[0], self.spec.window, window)] if self.spec.window else []
+        if self.spec.ratio:
+            lists.append(ListShape(PAGE_SIZES[self.spec.ratio], self.spec.capacity, extra))
         return lists
 
     @property
     def key_bytes(self) -> int:
-        return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES[self.layer.layout]
+        return sum(sum(shape.lengths) for shape in self.lists()) * TOKEN_BYTES[self.spec.layout]
 
     def __str__(self) -> str:
-        layer, (most, longest, _) = self.layer, self.contexts
-        return (
-            f"{layer.kind} at {layer.heads} heads, batch {self.batch}, {most} to {longest} tokens"
-        )
+        spec, (usual, longest, _) = self.spec, self.contexts
+        return f"{spec.kind} at {spec.heads} heads, batch {self.batch}, {usual} to {longest} tokens"
 
 
 class Workload:
@@ -69,7 +67,7 @@ class Workload:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case = case
-        problem = random_problem(case.layer.heads, case.lists(), device, layout=case.layer.layout)
+        problem = random_problem(case.spec.heads, case.lists(), device, layout=case.spec.layout)
         self.problem = problem = _for_each_token(problem, case.tokens)
         copies = copies_for(case.key_bytes)
         self._layers = [problem.caches] + [
@@ -79,11 +77,13 @@ class Workload:
         self._checked = sorted({0, case.rows // 3, 2 * case.rows // 3, case.rows - 1})
         self._reference = problem.requests(self._checked).reference()
 
-    def ours(self, decoder: SparseDecoder, grid: LaunchConfig) -> Attend:
+    def ours(self, decoder: SparseDecoder, launch: LaunchConfig) -> Attend:
         """As in a server, the schedule is made once and serves every layer."""
         problem = self.problem
-        decoder.schedule(grid, problem.caches)
-        return lambda caches: decoder.decode(grid, problem.q, caches, problem.sinks, SM_SCALE, True)
+        decoder.schedule(launch, problem.caches)
+        return lambda caches: decoder.decode(
+            launch, problem.q, caches, problem.sinks, SM_SCALE, True
+        )
 
     def error_of(self, attend: Attend) -> float:
         return relative_error(attend(self.problem.caches)[self._checked], self._reference)
@@ -111,67 +111,69 @@ class SparseBench(BenchmarkRunner):
         self.tuned_tables, self._as_sm120 = TunedTables(), as_sm120
         self._decoder = cache(self._build_decoder)
 
-    def decoder(self, layer: SparseSpec) -> SparseDecoder:
-        return self._decoder(layer.heads, layer.layout)
+    def decoder(self, spec: SparseSpec) -> SparseDecoder:
+        return self._decoder(spec.heads, spec.layout)
 
     def measure(self, case: Case, sweep: bool) -> SparseRow:
-        layer, rows = case.layer, case.rows
-        decoder, workload = self.decoder(layer), Workload(case, self.device)
-        plan = decoder.plan(layer, rows)
+        spec, rows = case.spec, case.rows
+        decoder, workload = self.decoder(spec), Workload(case, self.device)
+        plan = decoder.plan(spec, rows)
 
         def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
-            baseline = None if name == OURS else baseline_for(name, layer)
-            attend = baseline(workload.problem) if baseline else workload.ours(decoder, plan.grid)
+            baseline = None if name == OURS else baseline_for(name, spec)
+            attend = baseline(workload.problem) if baseline else workload.ours(decoder, plan.launch)
             return partial(workload.error_of, attend), workload.calls(attend)
 
-        def time(grid: LaunchConfig) -> float:
-            return self.time(workload.calls(workload.ours(decoder, grid)))
+        def time(launch: LaunchConfig) -> float:
+            return self.time(workload.calls(workload.ours(decoder, launch)))
 
         timed = self.run_case(provider, case.key_bytes, case)
         row = SparseRow(
-            layer=layer.kind, heads=layer.heads, batch=case.batch,
-            window=layer.window, capacity=layer.capacity,
-            context=case.contexts.most, longest_context=case.contexts.longest,
-            route=plan.route.name, **dict(timed), **_form(case), **_described(plan.grid),
-            sms=self.gpu.sms, tuned=plan.table is not None,
-            schedule_us=self.schedule_us(workload, plan.grid),
+            layer=spec.kind, heads=spec.heads, batch=case.batch,
+            window=spec.window, capacity=spec.capacity,
+            context=case.contexts.usual, longest_context=case.contexts.longest,
+            route=plan.route.name, **dict(timed), **_form(case), **_described(plan.launch),
+            sms=self.gpu.sms, tuned=plan.tuned_table is not None,
+            schedule_us=self.schedule_us(workload, plan.launch),
         )  # fmt: skip
         if sweep:
             for target in FIXED_TARGETS:
                 row.fixed_target_us[target] = time(self._at_target(case, target))
-            grids = candidate_grids(self.gpu, layer, rows, decoder.variants)
-            row.sweep = [Trial(**_described(grid), us=time(grid)) for grid in grids]
+            launches = candidate_launches(self.gpu, spec, rows, decoder.configs)
+            row.sweep = [Trial(**_described(launch), us=time(launch)) for launch in launches]
         return row
 
-    def schedule_us(self, workload: Workload, grid: LaunchConfig) -> float:
+    def schedule_us(self, workload: Workload, launch: LaunchConfig) -> float:
         """Paid once a step, by all layers of a kind together."""
-        call = partial(self.decoder(grid.layer).schedule, grid, workload.problem.caches)
-        return self.time([call] * LAYERS) if grid.cut.parts else 0.0
+        call = partial(self.decoder(launch.spec).schedule, launch, workload.problem.caches)
+        return self.time([call] * LAYERS) if launch.split.parts else 0.0
 
     def _build_decoder(self, heads: int, layout: str) -> SparseDecoder:
-        variants = variants_for(self.gpu.architecture, heads, self.overrides.block_h, layout)
+        configs = configs_for(self.gpu.architecture, heads, self.overrides.block_h, layout)
         page_sizes = [PAGE_SIZES[r] for r in (LAYER_KINDS if layout == "v4" else [DSA_RATIO])]
         return SparseDecoder(
             self.gpu, self.device, heads, page_sizes, self.overrides, self.tuned_tables,
-            emulate.one_to_an_sm(variants) if self._as_sm120 else variants, layout,
+            emulate.one_to_an_sm(configs) if self._as_sm120 else configs, layout,
         )  # fmt: skip
 
     def _at_target(self, case: Case, target: int) -> LaunchConfig:
         """A fixed target at its best: the planner picks its variant and its merge."""
-        layer, variants = case.layer, self.decoder(case.layer).variants
-        filled = replace(layer, capacity=layer.keys_at(case.contexts.longest)[1])
-        return cheapest_grid(self.gpu, filled, case.rows, Overrides(target_ctas=target), variants)
+        spec, configs = case.spec, self.decoder(case.spec).configs
+        filled = replace(spec, capacity=spec.keys_at(case.contexts.longest)[1])
+        return cheapest_launch(self.gpu, filled, case.rows, Overrides(target_ctas=target), configs)
 
 
 def _form(case: Case) -> dict[str, Any]:
     """V4's plain decode leaves both out."""
-    layout = None if case.layer.layout == "v4" else case.layer.layout
+    layout = None if case.spec.layout == "v4" else case.spec.layout
     return {"layout": layout, "tokens": case.tokens if case.tokens > 1 else None}
 
 
-def _described(grid: LaunchConfig) -> dict[str, Any]:
-    launch = {"variant": grid.variant.name, "block_h": grid.variant.block_h}
-    return vars(grid.cut) | launch | {"nsplit": grid.nsplit, "ctas_per_sm": grid.ctas_per_sm}
+def _described(launch: LaunchConfig) -> dict[str, Any]:
+    kernel = {"variant": launch.config.name, "block_h": launch.config.block_h}
+    return (
+        vars(launch.split) | kernel | {"nsplit": launch.nsplit, "ctas_per_sm": launch.ctas_per_sm}
+    )
 
 
 # Finds the fastest launch of a layer kind and batch on the card at hand, stock included. A heat
@@ -181,48 +183,50 @@ def _described(grid: LaunchConfig) -> dict[str, Any]:
 IN_HEAT, IN_FINAL = 16, 4
 
 
-def tune_sparse(bench: SparseBench, layer: SparseSpec, batch: int, stock: str) -> SparseEntry:
-    mix = layer.context_mix()
-    workloads = {c.name: Workload(Case(layer, batch, c), bench.device) for c in mix}
+def tune_sparse(bench: SparseBench, spec: SparseSpec, batch: int, stock: str) -> SparseEntry:
+    mix = spec.context_mix()
+    workloads = {c.name: Workload(Case(spec, batch, c), bench.device) for c in mix}
     typical = workloads[TYPICAL.name]
 
-    def promise(grid: LaunchConfig) -> float:
+    def promise(launch: LaunchConfig) -> float:
         """The model's figure for the mix, corrected by its error in the heat."""
-        predicted_us = estimate_cost(bench.gpu, grid, layer.lengths_at(TYPICAL)).total_us
-        return expected_us(bench.gpu, grid) * heat[grid] / predicted_us
+        predicted_us = estimate_cost(bench.gpu, launch, spec.lengths_at(TYPICAL)).total_us
+        return expected_us(bench.gpu, launch) * heat[launch] / predicted_us
 
-    heat = {grid: _time_ours(bench, typical, grid) for grid in _favourites(bench, layer, batch)}
-    final = {
-        grid: {name: _time_ours(bench, workload, grid) for name, workload in workloads.items()}
-        for grid in sorted(heat, key=promise)[:IN_FINAL]
+    heat = {
+        launch: _time_ours(bench, typical, launch) for launch in _favourites(bench, spec, batch)
     }
-    balanced = next((grid for grid in final if grid.cut.parts), None)
+    final = {
+        launch: {name: _time_ours(bench, workload, launch) for name, workload in workloads.items()}
+        for launch in sorted(heat, key=promise)[:IN_FINAL]
+    }
+    balanced = next((launch for launch in final if launch.split.parts), None)
     schedule_us = (
-        bench.schedule_us(typical, balanced) / layer.layers_per_schedule if balanced else 0.0
+        bench.schedule_us(typical, balanced) / spec.layers_per_schedule if balanced else 0.0
     )
-    scores = {g: mean_us(mix, us, schedule_us if g.cut.parts else 0) for g, us in final.items()}
+    scores = {g: mean_us(mix, us, schedule_us if g.split.parts else 0) for g, us in final.items()}
     winner = min(scores, key=scores.__getitem__)
 
     stock_us = time_stock(
-        bench, stock, workloads, lambda each: baseline_for(stock, layer)(each.problem)
+        bench, stock, workloads, lambda each: baseline_for(stock, spec)(each.problem)
     )
     return SparseEntry(
-        **vars(layer), batch=batch, variant=winner.variant.name, cut=winner.cut,
+        **vars(spec), batch=batch, variant=winner.config.name, cut=winner.split,
         use_stock=bool(stock_us) and mean_us(mix, stock_us) < scores[winner],
         stock=stock if stock_us else None, us=final[winner], stock_us=stock_us,
     )  # fmt: skip
 
 
-def _favourites(bench: SparseBench, layer: SparseSpec, batch: int) -> Iterable[LaunchConfig]:
+def _favourites(bench: SparseBench, spec: SparseSpec, batch: int) -> Iterable[LaunchConfig]:
     """The model may misjudge another card, so each variant's best of each family comes first."""
-    grids = candidate_grids(bench.gpu, layer, batch, bench.decoder(layer).variants)
-    ranked = sorted(grids, key=lambda grid: expected_us(bench.gpu, grid))
+    launches = candidate_launches(bench.gpu, spec, batch, bench.decoder(spec).configs)
+    ranked = sorted(launches, key=lambda launch: expected_us(bench.gpu, launch))
     leaders: dict[object, LaunchConfig] = {}
-    for grid in ranked:
-        leaders.setdefault((grid.variant, grid.cut.family), grid)
+    for launch in ranked:
+        leaders.setdefault((launch.config, launch.split.family), launch)
     return list(dict.fromkeys([*ranked[: IN_HEAT // 2], *leaders.values(), *ranked]))[:IN_HEAT]
 
 
-def _time_ours(bench: SparseBench, workload: Workload, grid: LaunchConfig) -> float:
-    attend = workload.ours(bench.decoder(grid.layer), grid)
-    return bench.time_if_right(workload, attend, f"our kernel ({grid})", TOLERANCE)
+def _time_ours(bench: SparseBench, workload: Workload, launch: LaunchConfig) -> float:
+    attend = workload.ours(bench.decoder(launch.spec), launch)
+    return bench.time_if_right(workload, attend, f"our kernel ({launch})", TOLERANCE)

@@ -25,9 +25,11 @@ class Launched(Stored):
     ctas_per_sm: int | None = None
 
     @property
-    def cut(self) -> SplitConfig:
-        nsplit, least = 1 if self.parts else self.nsplit, self.tiles_per_split or 1
-        return SplitConfig(nsplit, least, self.whole or 0, self.parts or 0, bool(self.one_launch))
+    def split(self) -> SplitConfig:
+        nsplit, min_tiles = 1 if self.parts else self.nsplit, self.tiles_per_split or 1
+        return SplitConfig(
+            nsplit, min_tiles, self.whole or 0, self.parts or 0, bool(self.one_launch)
+        )
 
 
 class Trial(Launched):
@@ -66,7 +68,7 @@ class SparseRow(Launched, Timed):
     def contexts(self) -> Contexts:
         return Contexts(self.context, self.longest_context)
 
-    def as_layer(self) -> SparseSpec:
+    def as_spec(self) -> SparseSpec:
         """What the planner was given."""
         ratios = {kind: ratio for ratio, kind in LAYER_KINDS.items()} | {"dsa": DSA_RATIO}
         layout = self.layout or "v4"

@@ -9,7 +9,7 @@ from pathlib import Path
 from sglang_wavefill.bench.dense.mixes import DEFAULT_MIXES, Mix, parse_mix
 from sglang_wavefill.bench.dense.results import DenseResults, DenseRow, load_dense_results
 from sglang_wavefill.bench.results import summarise
-from sglang_wavefill.cli.options import dense_layers, refuse
+from sglang_wavefill.cli.options import dense_specs, refuse
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 from sglang_wavefill.printing import format_table
@@ -26,18 +26,16 @@ load = load_dense_results
 def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResults]:
     refuse(args, "is for sparse models", "--no-tables", "--confine", "--as-sm120")
     settings, mixes = load_settings(), _mixes(args)
-    layers = [layer for tp in args.tp or [1] for layer in dense_layers(args, model, tp)]
+    specs = [spec for tp in args.tp or [1] for spec in dense_specs(args, model, tp)]
     common.baselines(args, STOCK_KERNELS, "a dense model")
     common.require_gpu()
 
     from sglang_wavefill.bench.dense.measure import DenseBench
 
-    baselines = args.stock or _default_baselines(layers[0].mla)
+    baselines = args.stock or _default_baselines(specs[0].mla)
     bench = DenseBench(settings, baselines, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
     cases = [
-        (mix.name, partial(bench.measure, layer, mix, args.sweep))
-        for layer in layers
-        for mix in mixes
+        (mix.name, partial(bench.measure, spec, mix, args.sweep)) for spec in specs for mix in mixes
     ]
     return common.measure_all(DenseResults, cases, args, bench)
 

@@ -32,7 +32,7 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[IndexerRes
     of_attention = ("--tp", "--kv-cache-dtype", "--mix", "--page-size", "--confine", "--as-sm120")
     refuse(args, "does not apply to the indexer", *of_attention)
     settings, baselines = load_settings(), common.baselines(args, STOCK_KERNELS, "the indexer")
-    indexer, limit = model.indexer(args.draft_tokens), context_limit(args, model)
+    spec, limit = model.indexer(args.draft_tokens), context_limit(args, model)
     every_contexts = list(common.each_contexts(args, limit))
     common.require_gpu()
 
@@ -42,7 +42,7 @@ def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[IndexerRes
     if not args.no_tables:
         bench.tuned_tables = common.tables_for(bench, settings)
     cases = [
-        Case(indexer, batch, contexts, limit, uneven)
+        Case(spec, batch, contexts, limit, uneven)
         for contexts in every_contexts
         for uneven in ((False, True) if args.uneven else (False,))
         for batch in args.batch or common.BATCHES
@@ -59,7 +59,7 @@ def report(results: IndexerResults) -> str:
         lines += [*common.over_stock(case, rows), *common.over_each_stock(case, rows)]
         if floors := [row.us[OURS] / row.us[READ_FLOOR] for row in rows if READ_FLOOR in row.us]:
             lines.append(f"{case}, time over the read floor: {summarise(floors)}")
-        lines += _by_tiling(case, [row for row in rows if row.sweep])
+        lines += _by_config(case, [row for row in rows if row.sweep])
     same = sum(map(_has_the_same_top_k, results.rows))
     lines += [
         "",
@@ -74,14 +74,14 @@ def draw(results: IndexerResults, path: Path) -> None:
     draw_indexer_chart(results, path)
 
 
-def _by_tiling(case: str, rows: Sequence[IndexerRow]) -> Iterator[str]:
+def _by_config(case: str, rows: Sequence[IndexerRow]) -> Iterator[str]:
     gaps: dict[KernelConfig, list[float]] = {}
     for row in rows:
         best = min(trial.us for trial in row.sweep)
         for trial in row.sweep:
             gaps.setdefault(trial.tiling, []).append(trial.us / best)
-    for tiling, each in gaps.items():
-        yield f"{case}, {tiling}, time over the sweep's best: {summarise(each)}"
+    for config, each in gaps.items():
+        yield f"{case}, {config}, time over the sweep's best: {summarise(each)}"
 
 
 def _has_the_same_top_k(row: IndexerRow) -> bool:

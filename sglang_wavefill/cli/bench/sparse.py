@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sglang_wavefill.bench.results import OURS, summarise
 from sglang_wavefill.bench.sparse.results import SparseResults, SparseRow, load_sparse_results
-from sglang_wavefill.cli.options import context_limit, refuse, sparse_layers
+from sglang_wavefill.cli.options import context_limit, refuse, sparse_specs
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Architecture
@@ -32,28 +32,28 @@ def stock_kernels(model: SparseModel) -> list[str]:
 
 
 def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[SparseResults]:
-    def layers_on(sm: Architecture) -> list[SparseSpec]:
-        return [layer for tp in args.tp or [4] for layer in sparse_layers(args, model, tp, sm)]
+    def specs_on(sm: Architecture) -> list[SparseSpec]:
+        return [spec for tp in args.tp or [4] for spec in sparse_specs(args, model, tp, sm)]
 
     refuse(args, "is for dense models", "--mix", "--page-size")
     common.baselines(args, stock_kernels(model), f"the attention of {args.model}")
     if args.confine:
         refuse(args, "cannot be timed with --confine", "--stock")
     settings, contexts = load_settings(), common.contexts(args, context_limit(args, model))
-    layers_on(SM90)  # A bad option is named even where there is no GPU.
+    specs_on(SM90)  # A bad option is named even where there is no GPU.
     common.require_gpu()
 
     from sglang_wavefill.bench.sparse.measure import Case, SparseBench
 
     bench = SparseBench(settings, (), args.confine, bool(args.as_sm120))
-    layers = layers_on(bench.gpu.architecture)
+    specs = specs_on(bench.gpu.architecture)
     if not args.confine:  # A stock kernel plans for the whole card, which would be unfair to it.
-        bench.baselines = list(args.stock or STOCK_KERNELS[layers[0].layout])
+        bench.baselines = list(args.stock or STOCK_KERNELS[specs[0].layout])
     if not (args.no_tables or args.confine or args.as_sm120):
         bench.tuned_tables = common.tables_for(bench, settings)
     cases = [
-        Case(layer, batch, contexts, args.draft_tokens)
-        for layer in layers
+        Case(spec, batch, contexts, args.draft_tokens)
+        for spec in specs
         for batch in args.batch or common.BATCHES
     ]
     sized = [(f"batch {case.batch}", partial(bench.measure, case, args.sweep)) for case in cases]
@@ -84,5 +84,5 @@ def draw(results: SparseResults, path: Path) -> None:
 def _as_cells(row: SparseRow) -> dict[str, object]:
     cells: dict[str, object] = {"layer": row.layer + row.form, "heads": row.heads}
     cells |= {"batch": row.batch, "BLOCK_H": row.block_h, "NSPLIT": row.nsplit}
-    cells |= {"launch": f"{row.variant} {row.cut.brief}"} if row.variant else {}
+    cells |= {"launch": f"{row.variant} {row.split.brief}"} if row.variant else {}
     return cells | common.time_cells(row) | {"route when timed": row.route}

@@ -23,8 +23,7 @@ from .report import BackendInfo
 class MetadataBuffers(NamedTuple):
     indptr: Tensor
     indices: Tensor
-    table: Tensor
-    """The schedule's."""
+    schedule: Tensor
 
 
 def require_half(dtype: torch.dtype) -> None:
@@ -43,23 +42,23 @@ def served_shape(
 
 
 def build_decoder(
-    device: torch.device, kinds: Collection[KernelKey], settings: Settings, stock_name: str,
+    device: torch.device, keys: Collection[KernelKey], settings: Settings, stock_name: str,
     stock_is_triton: bool,
 ) -> tuple[DenseDecoder, BackendInfo]:  # fmt: skip
     """Raises `Unsupported` if stock is the faster, or if the kernels fail their check."""
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
-    require_dense_route(gpu, [kind.layer for kind in kinds], overrides.force_ours, stock_is_triton)
-    decoder = DenseDecoder(gpu, device, kinds, overrides)
-    shapes = " and ".join(map(str, decoder.layers))
-    return decoder, BackendInfo(f"{shapes} within {stock_name}", decoder.layers, cost_of_overrides)
+    require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
+    decoder = DenseDecoder(gpu, device, keys, overrides)
+    shapes = " and ".join(map(str, decoder.specs))
+    return decoder, BackendInfo(f"{shapes} within {stock_name}", decoder.specs, cost_of_overrides)
 
 
 def allocate_buffers(
-    layer: DenseSpec, batch: int, context: int, device: torch.device, most_keys: int | None = None
+    spec: DenseSpec, batch: int, context: int, device: torch.device, max_keys: int | None = None
 ) -> MetadataBuffers:
-    """For requests of up to `context` tokens each, and `most_keys` in all if that is known."""
-    entries = batch * layer.keys_at(context)
-    entries = min(entries, most_keys or entries)
+    """For requests of up to `context` tokens each, and `max_keys` in all if that is known."""
+    entries = batch * spec.keys_at(context)
+    entries = min(entries, max_keys or entries)
     if entries > MAX_ENTRIES:
         raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
     ints = partial(torch.empty, dtype=torch.int32, device=device)

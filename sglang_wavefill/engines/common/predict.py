@@ -139,7 +139,7 @@ def dense_layers(
     """`fp8` is whether the command asks for such a cache."""
     by_checkpoint = server.server_args.kv_cache_dtype == "auto" and server.checkpoint.fp8_cache
     with shapes_may_be_unserved():
-        layers = model.layers(sharers, by_checkpoint or fp8)
+        layers = model.specs(sharers, by_checkpoint or fp8)
     layers = [replace(layer, tokens=tokens) for layer in layers]
     report.facts["attention"] = f"{' and '.join(map(str, layers))} on each rank"
     report.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint

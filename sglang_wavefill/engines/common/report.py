@@ -15,10 +15,10 @@ from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides, overrides_warning
-from sglang_wavefill.planner.plan import is_measured, unmeasured_warning
+from sglang_wavefill.planner.plan import Plan, is_measured, unmeasured_warning
 from sglang_wavefill.settings import Settings
 
-from .status import AnyPlan, publisher
+from .status import publisher
 
 
 class Tables(NamedTuple):
@@ -50,7 +50,7 @@ def report_start(
     detail = (
         f"version {__version__}, {engine}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, on {decoder.gpu}; "
-        f"{'tuned' if decoder.tuned else 'plain'} kernel for {backend_info.description}, "
+        f"{'tuned' if decoder.use_gluon else 'plain'} kernel for {backend_info.description}, "
         f"checked to {decoder.checked_error:.1e}; "
         f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
         + (f"; {tables.description}" if tables else "")
@@ -82,9 +82,9 @@ class PlanLog:
 
     def __init__(self, kinds: Iterable[Hashable]) -> None:
         self._kinds = dict.fromkeys(kinds)
-        self._plans: dict[Shape, dict[Hashable, AnyPlan]] = {}
+        self._plans: dict[Shape, dict[Hashable, Plan]] = {}
 
-    def note(self, shape: Shape, kind: Hashable, plan: AnyPlan) -> None:
+    def note(self, shape: Shape, kind: Hashable, plan: Plan) -> None:
         """An indexer is no kind of attention. It runs sooner, and is listed last."""
         plans = self._plans.setdefault(shape, {})
         if kind not in plans:
@@ -93,7 +93,7 @@ class PlanLog:
                 _report_batch(shape, [plans[each] for each in self._kinds | plans])
 
 
-def _report_batch(shape: Shape, plans: Sequence[AnyPlan]) -> None:
+def _report_batch(shape: Shape, plans: Sequence[Plan]) -> None:
     summaries = [plan.summary() for plan in plans]
     summaries += [f"{shape.tokens} rows to a request"] * (shape.tokens > 1)
     logger.info(f"wavefill plan, batch {shape.batch}: {'; '.join(summaries)}")

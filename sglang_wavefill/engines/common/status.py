@@ -8,15 +8,12 @@ from typing import Literal
 
 from sglang_wavefill import __version__
 from sglang_wavefill.log import one_line, warn_once
-from sglang_wavefill.ops.dense.plan import DensePlan
-from sglang_wavefill.ops.indexer.plan import IndexerPlan
-from sglang_wavefill.ops.sparse.plan import Plan
+from sglang_wavefill.planner.plan import Plan
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import LayerStatus, RankStatus
 
 # SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
 MAX_BATCH_SIZES = 128
-AnyPlan = Plan | DensePlan | IndexerPlan
 
 
 @contextmanager
@@ -56,7 +53,7 @@ class StatusPublisher:
             self.status.detail += f"; {remark}"
             self._tell()
 
-    def set_plans(self, batch: int, plans: Sequence[AnyPlan]) -> None:
+    def set_plans(self, batch: int, plans: Sequence[Plan]) -> None:
         if len(self.status.plans) < MAX_BATCH_SIZES:
             self.status.plans[batch] = [_layer_status(plan) for plan in plans]
             self._tell()
@@ -67,19 +64,11 @@ class StatusPublisher:
                 subscriber(self.status)
 
 
-def _layer_status(plan: AnyPlan) -> LayerStatus:
-    if isinstance(plan, Plan):
-        layer, route, nsplit = plan.grid.layer.kind, plan.route.name, plan.grid.nsplit
-        waves, utilization = plan.waves.count, plan.waves.utilization
-    elif isinstance(plan, DensePlan):
-        layer, route, nsplit = str(plan.layer), "ours", plan.nsplit
-        waves, utilization = plan.waves, plan.utilization
-    else:
-        layer, route, nsplit = plan.indexer.kind, plan.route.name, plan.nsplit
-        waves, utilization = plan.waves.count, plan.waves.utilization
+def _layer_status(plan: Plan) -> LayerStatus:
     return LayerStatus(
-        layer=layer, route=route, nsplit=nsplit, target_ctas=plan.target_ctas, waves=waves,
-        utilization=round(utilization, 4), summary=plan.summary(),
+        layer=plan.label, route=plan.route.name, nsplit=plan.nsplit, target_ctas=plan.target_ctas,
+        waves=plan.waves.count, utilization=round(plan.waves.utilization, 4),
+        summary=plan.summary(),
     )  # fmt: skip
 
 

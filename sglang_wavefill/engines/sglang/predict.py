@@ -24,7 +24,7 @@ from sglang_wavefill.models.checkpoint import Checkpoint
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, dsa_is_fp8
 from sglang_wavefill.ops.dense.spec import index_list_bytes
-from sglang_wavefill.ops.indexer.config import default_tiling
+from sglang_wavefill.ops.indexer.config import default_config
 from sglang_wavefill.ops.indexer.plan import choose_indexer_route
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.spec import SparseSpec
@@ -125,7 +125,7 @@ def _v4_layers(model: V4Model, server_args: argparse.Namespace) -> tuple[list[Sp
     if server_args.dsv4_attn_backend not in ("auto", "flashmla"):
         raise Unsupported(f"we do not extend --dsv4-attn-backend {server_args.dsv4_attn_backend}")
     require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_e4m3"))
-    return model.layers(attention_tp_size(server_args), server_args.context_length), V4_CACHE
+    return model.specs(attention_tp_size(server_args), server_args.context_length), V4_CACHE
 
 
 def _dsa_layers(
@@ -155,7 +155,7 @@ def _dsa_layers(
         unfused_flashinfer_top_k=server_args.dsa_topk_backend == "flashinfer" and not fused,
     )  # fmt: skip
     rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, in place of {decode}"
-    return model.layers(attention_tp_size(server_args), fp8), rows
+    return model.specs(attention_tp_size(server_args), fp8), rows
 
 
 def _require_dsa_backend(server_args: argparse.Namespace) -> None:
@@ -230,7 +230,7 @@ def _check_indexer_overrides(
     report.warnings.append(indexer_overrides_warning(overrides))
     try:
         for indexer in indexers:
-            default_tiling(indexer, gpu.architecture, overrides)
+            default_config(indexer, gpu.architecture, overrides)
     except BadInput as error:
         report.problems.append(f"the indexer would not be ours: {error}")
 

@@ -92,7 +92,7 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     require_bfloat16(stored if server_args.dtype == "auto" else server_args.dtype)
     require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_ds_mla", *FP8_CACHES))
     with shapes_may_be_unserved():
-        layers = model.layers(server_args.tensor_parallel_size, server_args.max_model_len)
+        layers = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
     tokens = _verified_tokens(server_args, report)
     batches = captured_batches(server_args, tokens) or default_graph_sizes(
         max_requests(server_args)

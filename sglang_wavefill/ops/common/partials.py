@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sglang_wavefill.planner.plan import STATISTICS_BYTES
+
 # By the output's dtype.
 PARTIAL_DTYPES = {
     torch.bfloat16: torch.float16,
     torch.float16: torch.int16,
     torch.float32: torch.float32,
 }
-STATISTICS_BYTES = 8
 # The largest number that both 16-bit formats hold exactly.
 FULL_SCALE = tl.constexpr(32_752.0)
 # A log-sum-exp of minus infinity, and a factor of zero.

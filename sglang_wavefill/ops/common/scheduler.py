@@ -7,12 +7,13 @@ its first and last piece can be less than a whole request, so two rows of scratc
     parts     |     0      |      1      |      2      |      3      |   4  |
 """
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
+
+from sglang_wavefill.planner import plan
+from sglang_wavefill.planner.plan import SchedulerConfig
 
 from .dispatch import Binder, Launcher, bind_afresh
 from .triton_utils import launch_options, wait_for_previous_kernel
@@ -22,19 +23,7 @@ from .triton_utils import launch_options, wait_for_previous_kernel
 # is the kernel's workspace.
 BEGIN, END, FIRST_REQUEST, END_REQUEST, FIRST_PART, LAST_PART, ENTRIES = map(tl.constexpr, range(7))
 COLUMNS = tl.constexpr(8)
-# With more, the merge of one long request costs more than its pieces gain.
-MAX_PARTS = tl.constexpr(256)
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    """All that is settled about a schedule before the lengths are known."""
-
-    parts: int
-    least_keys: int = 1
-    """A small batch leaves parts empty, so that the others have about this many keys."""
-    change_keys: int = 0
-    """A CTA could read this many keys in the time that it takes to change to another request."""
+MAX_PARTS = tl.constexpr(plan.MAX_PARTS)
 
 
 def table_size(batch: int) -> int:
@@ -47,11 +36,13 @@ def launch_schedule(
 ) -> CompiledKernel:  # fmt: skip
     """Fill the int32 `table` for the lists that `indptr` marks among so many `entries`."""
     batch = indptr.shape[0] - 1
-    if table.shape[0] < table_size(batch) or config.parts > MAX_PARTS.value:
-        raise ValueError(f"the table is too small for {config.parts} parts of {batch} requests")
+    if table.shape[0] < table_size(batch) or config.partitions > MAX_PARTS.value:
+        raise ValueError(
+            f"the table is too small for {config.partitions} parts of {batch} requests"
+        )
     return binder(_bind, compile_only)(
         indptr, table, batch, batch.bit_length(), entries,
-        config.parts, config.least_keys, config.change_keys,
+        config.partitions, config.min_keys, config.change_keys,
     )  # fmt: skip
 
 

@@ -53,7 +53,9 @@ def warn_of_plain_kernel(reason: str) -> None:
     warn_once(f"using the slower plain kernel, because {reason}")
 
 
-def tuned_or_plain(check: Callable[[bool], Checked], overrides: Overrides) -> tuple[bool, Checked]:
+def gluon_or_portable(
+    check: Callable[[bool], Checked], overrides: Overrides
+) -> tuple[bool, Checked]:
     """Whether the tuned kernel is to serve, and what `check` gave for the one that is."""
     try:
         return not INTERPRETED, check(not INTERPRETED)

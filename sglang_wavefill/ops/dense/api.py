@@ -13,24 +13,17 @@ from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
 from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
-from sglang_wavefill.ops.common.selftest import tuned_or_plain, warn_of_plain_kernel
+from sglang_wavefill.ops.common.selftest import gluon_or_portable, warn_of_plain_kernel
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.common.validate import expect_gpu, expect_nsplit, expect_out
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 
-from .launch import (
-    KERNEL_NAMES,
-    DenseLaunch,
-    cutting_of,
-    launch_dense,
-    launch_of,
-    suits_tuned_kernel,
-)
-from .params import DenseParams, KernelKey, gqa_call, kernel_key, layer_of, mla_call
+from .launch import KERNEL_NAMES, launch_dense, suits_gluon_kernel
+from .params import DenseParams, KernelKey, gqa_params, kernel_key, mla_params, spec_of
 from .plan import DensePlan, plan_dense, scratch_bound
-from .reference import random_call
-from .selftest import check_kind
+from .reference import random_params
+from .selftest import check_key
 from .spec import DenseSpec
 
 
@@ -39,7 +32,6 @@ class Schedule:
     """One step's division of the work, for all layers of one shape."""
 
     plan: DensePlan
-    launch: DenseLaunch
     table: Tensor
 
 
@@ -50,15 +42,16 @@ class DenseDecoder:
     """
 
     def __init__(
-        self, gpu: Gpu, device: torch.device, kinds: Collection[KernelKey], overrides: Overrides
+        self, gpu: Gpu, device: torch.device, keys: Collection[KernelKey], overrides: Overrides
     ) -> None:
         self.gpu, self.overrides = gpu, overrides
-        self.layers = list(dict.fromkeys(kind.layer for kind in kinds))
-        self._check = partial(check_kind, gpu=gpu, overrides=overrides, device=device)
-        self.tuned, self._errors = tuned_or_plain(
-            lambda tuned: {kind: self._check(kind, tuned=tuned) for kind in kinds}, overrides
+        self.specs = list(dict.fromkeys(key.spec for key in keys))
+        self._check = partial(check_key, gpu=gpu, overrides=overrides, device=device)
+        self.use_gluon, self._errors = gluon_or_portable(
+            lambda use_gluon: {key: self._check(key, use_gluon=use_gluon) for key in keys},
+            overrides,
         )
-        size = max(scratch_bound(layer, overrides) for layer in self.layers)
+        size = max(scratch_bound(spec, overrides) for spec in self.specs)
         self.scratch = torch.empty(size, dtype=torch.uint8, device=device)
         # By window, because full and window layers alternate.
         self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
@@ -68,39 +61,39 @@ class DenseDecoder:
     def checked_error(self) -> float:
         return max(self._errors.values())
 
-    def plan(self, layer: DenseSpec, batch: int) -> DensePlan:
-        return plan_dense(self.gpu, layer, batch, self.overrides)
+    def plan(self, spec: DenseSpec, batch: int) -> DensePlan:
+        return plan_dense(self.gpu, spec, batch, self.overrides)
 
     def schedule(self, plan: DensePlan, indptr: Tensor, entries: int, table: Tensor) -> Schedule:
         binder = self._schedule_binder.expect((indptr.dtype, table.data_ptr() % 16))
-        launch_schedule(indptr, entries, table, cutting_of(plan), binder=binder)
-        return Schedule(plan, launch_of(plan, self.tuned), table)
+        launch_schedule(indptr, entries, table, plan, binder=binder)
+        return Schedule(plan, table)
 
-    def decode(self, schedule: Schedule, call: DenseParams, out: Tensor | None = None) -> Tensor:
+    def decode(self, schedule: Schedule, params: DenseParams, out: Tensor | None = None) -> Tensor:
         """Raises `Unsupported`, before any launch, for a call that it cannot vouch for."""
         plan = schedule.plan
-        if call.window != plan.layer.masked_window:
-            call = replace(call, window=plan.layer.masked_window)
+        if params.window != plan.spec.masked_window:
+            params = replace(params, window=plan.spec.masked_window)
         if out is None:
-            out = call.q.new_empty(call.out_shape)
-        binder = self._binders[plan.layer.window]
-        if binder.layout != (layout := (plan, call.layout, layout_of(out, schedule.table))):
-            self._require_servable(plan, call, out)
+            out = params.q.new_empty(params.out_shape)
+        binder = self._binders[plan.spec.window]
+        if binder.layout != (layout := (plan, params.layout, layout_of(out, schedule.table))):
+            self._require_servable(plan, params, out)
             binder.expect(layout)
-        launch_dense(call, out, schedule.table, self.scratch, schedule.launch, binder=binder)
+        launch_dense(params, out, schedule.table, self.scratch, plan, self.use_gluon, binder=binder)
         return out
 
-    def _require_servable(self, plan: DensePlan, call: DenseParams, out: Tensor) -> None:
-        kind, rows = kernel_key(call, plan.layer.window), plan.batch * plan.layer.tokens
-        if (kind.layer, len(call.q)) != (plan.layer, rows):
+    def _require_servable(self, plan: DensePlan, params: DenseParams, out: Tensor) -> None:
+        key, rows = kernel_key(params, plan.spec.window), plan.batch * plan.spec.tokens
+        if (key.spec, len(params.q)) != (plan.spec, rows):
             raise Unsupported(
-                f"it is {len(call.q)} rows of {kind.layer}, not {rows} of {plan.layer}"
+                f"it is {len(params.q)} rows of {key.spec}, not {rows} of {plan.spec}"
             )
-        if kind not in self._errors:  # Such as sinks that the model did not announce.
-            self._errors[kind] = self._check(kind, tuned=self.tuned)
-        if (out.shape, out.dtype, out.stride(2)) != (call.out_shape, call.q.dtype, 1):
-            raise Unsupported(f"its result is not {call.out_shape} in {call.q.dtype}")
-        if not suits_tuned_kernel(call, out):
+        if key not in self._errors:  # Such as sinks that the model did not announce.
+            self._errors[key] = self._check(key, use_gluon=self.use_gluon)
+        if (out.shape, out.dtype, out.stride(2)) != (params.out_shape, params.q.dtype, 1):
+            raise Unsupported(f"its result is not {params.out_shape} in {params.q.dtype}")
+        if not suits_gluon_kernel(params, out):
             raise Unsupported("its queries or its cache are not aligned to 16 bytes")
 
 
@@ -143,11 +136,11 @@ def gqa_decode(
     Raises:
         ValueError: An argument has the wrong shape, dtype or device. The message names it.
     """
-    call = gqa_call(
+    params = gqa_params(
         q, k_cache, v_cache, kv_indptr, kv_indices, sm_scale, logit_cap, sinks, k_scale, v_scale,
         draft_tokens, window,
     )  # fmt: skip
-    return _decode(call, nsplit, out)
+    return _decode(params, nsplit, out)
 
 
 def mla_decode(
@@ -168,53 +161,53 @@ def mla_decode(
     `kv_cache` is `[slots, 1, dim]`. A row times `kv_scale` is a key, and its first `v_dim` columns
     are the value. `q` is `[batch, heads, dim]`, with the RoPE columns last.
     """
-    call = mla_call(q, kv_cache, kv_indptr, kv_indices, sm_scale, v_dim, kv_scale, draft_tokens)
-    return _decode(call, nsplit, out)
+    params = mla_params(q, kv_cache, kv_indptr, kv_indices, sm_scale, v_dim, kv_scale, draft_tokens)
+    return _decode(params, nsplit, out)
 
 
-def _decode(call: DenseParams, nsplit: int | None, out: Tensor | None) -> Tensor:
-    q, overrides = call.q, Overrides(nsplit=expect_nsplit(nsplit))
+def _decode(params: DenseParams, nsplit: int | None, out: Tensor | None) -> Tensor:
+    q, overrides = params.q, Overrides(nsplit=expect_nsplit(nsplit))
     gpu = expect_gpu(q)
     if out is None:
-        out = q.new_empty(call.out_shape)
-    expect_out(out, call.out_shape, q)
-    if len(q) == 0 or len(call.indices) == 0 or len(call.k) == 0:
+        out = q.new_empty(params.out_shape)
+    expect_out(out, params.out_shape, q)
+    if len(q) == 0 or len(params.indices) == 0 or len(params.k) == 0:
         return out.zero_()
 
-    plan = plan_dense(gpu, layer_of(call), call.batch, overrides)
+    plan = plan_dense(gpu, spec_of(params), params.batch, overrides)
     # From the caller's stream or graph pool, so that concurrent calls share nothing.
-    table = q.new_empty(table_size(call.batch), dtype=torch.int32)
+    table = q.new_empty(table_size(params.batch), dtype=torch.int32)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
     with torch.cuda.device(q.device if q.is_cuda else -1):
-        tuned = not INTERPRETED and _can_use_tuned(gpu, call, out)
-        launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan))
-        launch_dense(call, out, table, scratch, launch_of(plan, tuned))
+        use_gluon = not INTERPRETED and _can_use_gluon(gpu, params, out)
+        launch_schedule(params.indptr, len(params.indices), table, plan)
+        launch_dense(params, out, table, scratch, plan, use_gluon)
     return out
 
 
-def _can_use_tuned(gpu: Gpu, call: DenseParams, out: Tensor) -> bool:
-    if not suits_tuned_kernel(call, out):
+def _can_use_gluon(gpu: Gpu, params: DenseParams, out: Tensor) -> bool:
+    if not suits_gluon_kernel(params, out):
         obstacle: str | None = "takes only rows that are aligned to 16 bytes"
     else:
-        obstacle = _compile_failure(gpu, kernel_key(call))
+        obstacle = _compile_failure(gpu, kernel_key(params))
     if obstacle:
         warn_of_plain_kernel(f"the tuned one {obstacle}")
     return not obstacle
 
 
 @cache
-def _compile_failure(gpu: Gpu, kind: KernelKey) -> str | None:
+def _compile_failure(gpu: Gpu, key: KernelKey) -> str | None:
     """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
     discard_damaged_entries(KERNEL_NAMES)
-    call = replace(random_call(kind, [1], "cpu"), window=kind.layer.window)
-    plan = plan_dense(gpu, kind.layer, 1)
+    params = replace(random_params(key, [1], "cpu"), window=key.spec.window)
+    plan = plan_dense(gpu, key.spec, 1)
     buffers = (
-        call.q.new_empty(call.out_shape),
-        call.indices,
+        params.q.new_empty(params.out_shape),
+        params.indices,
         torch.empty(plan.scratch_bytes, dtype=torch.uint8),
     )
     try:
-        launch_dense(call, *buffers, launch_of(plan, tuned=True), compile_only=True)
+        launch_dense(params, *buffers, plan, use_gluon=True, compile_only=True)
     except Exception as error:  # Triton's failures share no narrower base.
         return f"does not compile for {gpu}: {one_line(error)}"
     return None

@@ -34,53 +34,53 @@ class KernelConfig:
     def wide(self) -> bool:
         return self.block_h == WIDE_BLOCK_H
 
-    def resource_usage(self, layer: DenseSpec) -> ResourceUsage:
+    def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """The twin of the kernel's allocations, at their largest."""
         if self.wide:
-            first, second = (max(_power_of_two(dim), 64) for dim in layer.row_dims)
+            first, second = (max(_power_of_two(dim), 64) for dim in spec.row_dims)
             ring = self.stages * self.tile * (2 * (first + second) + 12)
-            request = 2 * self.block_h * (first + second * layer.mla)
+            request = 2 * self.block_h * (first + second * spec.mla)
             weights = 2 * self.block_h * self.tile * (self.warps > 4) + 1_024
             return ResourceUsage(self.warps, REGISTERS_PER_THREAD, ring + request + weights)
-        per_word = 2 if layer.fp8 else 1
+        per_word = 2 if spec.fp8 else 1
         first, second = (
-            max(_power_of_two(dim // per_word), 16 * self.warps, 32) for dim in layer.row_dims
+            max(_power_of_two(dim // per_word), 16 * self.warps, 32) for dim in spec.row_dims
         )
         ring = self.stages * self.tile * (2 * (first + second) + 12)
-        request = 2 * per_word * self.block_h * (first + second * layer.mla) + 16
+        request = 2 * per_word * self.block_h * (first + second * spec.mla) + 16
         scores = 4 * self.warps * self.tile * self.block_h
-        result = 2 * per_word * self.block_h * (first if layer.mla else second)
+        result = 2 * per_word * self.block_h * (first if spec.mla else second)
         shared = ring + request + scores + result
         return ResourceUsage(self.warps, REGISTERS_PER_THREAD, shared)
 
 
-def tiling_for(layer: DenseSpec, sm: Architecture, block_h: int | None = None) -> KernelConfig:
+def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) -> KernelConfig:
     """
     >>> from sglang_wavefill.planner.devices import SM90
-    >>> tiling_for(DenseSpec(32, 8, 128, 128), SM90)
+    >>> config_for(DenseSpec(32, 8, 128, 128), SM90)
     KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2)
     """
-    wanted = block_h or _power_of_two(max(layer.queries, BLOCK_HS[0]))
+    wanted = block_h or _power_of_two(max(spec.queries, BLOCK_HS[0]))
     block_h = min(wanted, BLOCK_HS[-1])
-    if wanted > block_h and layer.tokens > 1 and sm == SM90 and not layer.fp8:
-        two_warpgroups = layer.mla or layer.v_dim > 128
-        tiling = KernelConfig(WIDE_BLOCK_H, 8 if two_warpgroups else 4, WIDE_TILE, 2, ctas_per_sm=2)
-    elif not layer.mla:
-        widest = max(layer.row_dims)
+    if wanted > block_h and spec.tokens > 1 and sm == SM90 and not spec.fp8:
+        two_warpgroups = spec.mla or spec.v_dim > 128
+        config = KernelConfig(WIDE_BLOCK_H, 8 if two_warpgroups else 4, WIDE_TILE, 2, ctas_per_sm=2)
+    elif not spec.mla:
+        widest = max(spec.row_dims)
         # One KV head has too few CTAs, at one for each part, to fill the SMs with single warps.
-        warps = 1 if widest <= 64 and layer.kv_heads > 1 else 2
+        warps = 1 if widest <= 64 and spec.kv_heads > 1 else 2
         tile = 32 if widest <= 128 else 16
         ctas_per_sm = WARPS_PER_SM // warps
-        stages = ceil_div(MIN_BYTES_IN_FLIGHT, ctas_per_sm * tile * layer.key_bytes)
-        tiling = KernelConfig(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)
-    elif layer.fp8 or layer.queries > block_h:  # Arithmetic binds these, so two CTAs take turns.
-        tiling = KernelConfig(block_h, 4, 32 if layer.fp8 else 16, stages=2, ctas_per_sm=2)
+        stages = ceil_div(MIN_BYTES_IN_FLIGHT, ctas_per_sm * tile * spec.key_bytes)
+        config = KernelConfig(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)
+    elif spec.fp8 or spec.queries > block_h:  # Arithmetic binds these, so two CTAs take turns.
+        config = KernelConfig(block_h, 4, 32 if spec.fp8 else 16, stages=2, ctas_per_sm=2)
     else:
-        tiling = KernelConfig(block_h, 4, 16, stages=4, ctas_per_sm=1)
-    while not (resident := tiling.resource_usage(layer).ctas_per_sm(sm)):
-        tiling = replace(tiling, stages=tiling.stages - 1)
-    return replace(tiling, ctas_per_sm=min(tiling.ctas_per_sm, resident))
+        config = KernelConfig(block_h, 4, 16, stages=4, ctas_per_sm=1)
+    while not (resident := config.resource_usage(spec).ctas_per_sm(sm)):
+        config = replace(config, stages=config.stages - 1)
+    return replace(config, ctas_per_sm=min(config.ctas_per_sm, resident))
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+def _power_of_two(minimum: int) -> int:
+    return 1 << max(minimum - 1, 0).bit_length()

@@ -82,7 +82,7 @@ MAX_BATCH = 1 << 20  # It keeps the kernels' 32-bit arithmetic exact.
 MAX_LOGIT_CAP = 1_000
 
 
-def gqa_call(
+def gqa_params(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
     sm_scale: float, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float,
     tokens: int = 1, window: int = 0,
@@ -100,14 +100,14 @@ def gqa_call(
         raise ValueError(f"logit_cap must be from 0, for none, to {MAX_LOGIT_CAP}, not {cap}")
     scale = expect_number("sm_scale", sm_scale) * expect_number("k_scale", k_scale)
     v_scale = expect_number("v_scale", v_scale)
-    call = DenseParams(
+    params = DenseParams(
         q, None, k_cache, v_cache, kv_indptr, kv_indices, scale, v_scale, cap or None, sinks,
         tokens=tokens, window=window,
     )  # fmt: skip
-    return _if_served(call, "q, k_cache and v_cache")
+    return _if_served(params, "q, k_cache and v_cache")
 
 
-def mla_call(
+def mla_params(
     q: Tensor, kv_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
     sm_scale: float, v_dim: int, kv_scale: float, tokens: int = 1,
 ) -> DenseParams:  # fmt: skip
@@ -118,16 +118,16 @@ def mla_call(
     kv_scale = expect_number("kv_scale", kv_scale)
     scale = expect_number("sm_scale", sm_scale) * kv_scale
     columns = (*latent_and_rope(q, v_dim), *latent_and_rope(kv_cache, v_dim))
-    call = DenseParams(*columns, kv_indptr, kv_indices, scale, kv_scale, tokens=tokens)
-    return _if_served(call, "q and kv_cache")
+    params = DenseParams(*columns, kv_indptr, kv_indices, scale, kv_scale, tokens=tokens)
+    return _if_served(params, "q and kv_cache")
 
 
-def layer_of(call: DenseParams, window: int = 0) -> DenseSpec:
-    mla = call.q_rope is not None
-    dim = call.k.shape[2] + mla * call.v_or_rope.shape[2]
-    _, heads, v_dim = call.out_shape
-    kv_heads, fp8 = call.k.shape[1], call.k.dtype in FP8S
-    return DenseSpec(heads, kv_heads, dim, v_dim, mla, fp8, call.window or window, call.tokens)
+def spec_of(params: DenseParams, window: int = 0) -> DenseSpec:
+    mla = params.q_rope is not None
+    dim = params.k.shape[2] + mla * params.v_or_rope.shape[2]
+    _, heads, v_dim = params.out_shape
+    kv_heads, fp8 = params.k.shape[1], params.k.dtype in FP8S
+    return DenseSpec(heads, kv_heads, dim, v_dim, mla, fp8, params.window or window, params.tokens)
 
 
 def _expect_queries_and_keys(q: Tensor, name: str, cache: Tensor, kv_heads: int | str) -> None:
@@ -150,17 +150,17 @@ def _expect_lists(kv_indptr: Tensor, kv_indices: Tensor, q: Tensor, tokens: int)
         raise ValueError(f"kv_indices has more than {MAX_ENTRIES} entries")
 
 
-def _if_served(call: DenseParams, names: str) -> DenseParams:
+def _if_served(params: DenseParams, names: str) -> DenseParams:
     try:
-        layer_of(call)
+        spec_of(params)
     except ValueError as error:
         raise ValueError(f"{names} have a shape that is not served: {error}") from None
-    return call
+    return params
 
 
 @dataclass(frozen=True)
 class KernelKey:
-    layer: DenseSpec
+    spec: DenseSpec
     dtype: torch.dtype
     cache_dtype: torch.dtype
     capped: bool = False
@@ -168,12 +168,12 @@ class KernelKey:
     live_scales: bool = False
 
 
-def kernel_key(call: DenseParams, window: int = 0) -> KernelKey:
+def kernel_key(params: DenseParams, window: int = 0) -> KernelKey:
     return KernelKey(
-        layer_of(call, window),
-        dtype=call.q.dtype,
-        cache_dtype=call.k.dtype,
-        capped=call.cap is not None,
-        sinks_dtype=None if call.sinks is None else call.sinks.dtype,
-        live_scales=call.live_scales is not None,
+        spec_of(params, window),
+        dtype=params.q.dtype,
+        cache_dtype=params.k.dtype,
+        capped=params.cap is not None,
+        sinks_dtype=None if params.sinks is None else params.sinks.dtype,
+        live_scales=params.live_scales is not None,
     )

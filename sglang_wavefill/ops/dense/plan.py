@@ -15,11 +15,12 @@ from sglang_wavefill.planner.plan import (
     STATISTICS_BYTES,
     TYPICAL_CONTEXT,
     Route,
+    SchedulerConfig,
     is_measured,
 )
-from sglang_wavefill.planner.waves import ceil_div, waves
+from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
-from .config import KernelConfig, tiling_for
+from .config import KernelConfig, config_for
 from .spec import DenseSpec
 
 PINNED_SCRATCH_BYTES = 2 * SCRATCH_BYTES
@@ -39,61 +40,103 @@ START_US, KEY_US, ACHIEVED_BANDWIDTH = 4.0, 0.028, 0.89
 PARTIAL_WEIGHT = 2
 
 
-@dataclass(frozen=True)
-class DensePlan:
-    layer: DenseSpec
+# A dense model is routed as a whole, before any of its layers is planned.
+MODEL_IS_OURS = Route(True, "the model decodes with our kernels")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DensePlan(SchedulerConfig):
+    """A dense layer's launch at one batch size: the scheduler's settings, and the kernel's."""
+
+    gpu: Gpu
+    spec: DenseSpec
     batch: int
-    tiling: KernelConfig
-    parts: int
-    """The batch's keys are cut into this many equal runs, each with a CTA for every head tile."""
-    least_keys: int
+    config: KernelConfig
     target_ctas: int
     """The pin, or else `ctas`."""
     pin_capped: bool
-    sms: int
     ctas_per_sm: int
     """As many as the grid needs to run in one wave, or as fit."""
+    route: Route = MODEL_IS_OURS
+
+    @property
+    def label(self) -> str:
+        return str(self.spec)
 
     @property
     def ctas(self) -> int:
-        return self.parts * _head_tiles(self.layer, self.tiling)
+        return self.partitions * _head_tiles(self.spec, self.config)
 
     @property
     def nsplit(self) -> int:
         """Parts for each request, rounded up. A long one takes them from the short ones."""
-        return ceil_div(self.parts, self.batch)
+        return ceil_div(self.partitions, self.batch)
 
     @property
-    def waves(self) -> int:
-        return waves(self.ctas, self.sms, self.ctas_per_sm).count
-
-    @property
-    def utilization(self) -> float:
-        return waves(self.ctas, self.sms, self.ctas_per_sm).utilization
+    def waves(self) -> Waves:
+        return waves(self.ctas, self.gpu.sms, self.ctas_per_sm)
 
     @property
     def scratch_bytes(self) -> int:
-        return self.parts * _part_bytes(self.layer)
+        return self.partitions * _part_bytes(self.spec)
 
     def summary(self) -> str:
         return (
-            f"{self.layer} TARGET_CTAS={self.target_ctas} NSPLIT={self.nsplit} "
-            f"BLOCK_H={self.tiling.block_h} waves={self.waves} ({self.utilization:.0%} full)"
-            f"{', pin capped' if self.pin_capped else ''}"
+            f"{self.spec} TARGET_CTAS={self.target_ctas} NSPLIT={self.nsplit} "
+            f"BLOCK_H={self.config.block_h} waves={self.waves.count} "
+            f"({self.waves.utilization:.0%} full){', pin capped' if self.pin_capped else ''}"
         )
 
     def explain(self) -> str:
         return (
-            f"The keys of {self.batch} requests are cut into {self.parts} equal parts at replay. "
-            f"With {self.ctas // self.parts} head tile(s) that is {self.ctas} CTAs, which fill "
-            f"{self.utilization:.0%} of {self.waves} wave(s) of "
-            f"{self.sms} SMs x {self.ctas_per_sm}."
+            f"The keys of {self.batch} requests are cut into {self.partitions} equal parts "
+            f"at replay. With {self.ctas // self.partitions} head tile(s) that is {self.ctas} "
+            f"CTAs, which fill {self.waves.utilization:.0%} of {self.waves.count} wave(s) of "
+            f"{self.gpu.sms} SMs x {self.ctas_per_sm}."
         )
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "layer": self.spec.kind,
+            **vars(self.spec),
+            "batch": self.batch,
+            "nsplit": self.nsplit,
+            "parts": self.partitions,
+            "target_ctas": self.target_ctas,
+            "pin_capped": self.pin_capped,
+            "ctas": self.ctas,
+            "sms": self.gpu.sms,
+            "ctas_per_sm": self.ctas_per_sm,
+            "waves": self.waves.count,
+            "utilization": self.waves.utilization,
+            "scratch_bytes": self.scratch_bytes,
+            "block_h": self.config.block_h,
+            "predicted_us": round(predicted_us(self.gpu, self), 2),
+            "route": self.route.name,
+            "reason": self.route.reason,
+            "explanation": self.explain(),
+        }
+
+    def as_row(self) -> dict[str, object]:
+        return {
+            "layer": self.spec.kind,
+            "batch": self.batch,
+            "BLOCK_H": self.config.block_h,
+            "parts": f"{self.partitions} (capped)" if self.pin_capped else self.partitions,
+            "NSPLIT": self.nsplit,
+            "TARGET_CTAS": self.target_ctas,
+            "CTAs": self.ctas,
+            "per SM": self.ctas_per_sm,
+            "waves": self.waves.count,
+            "full": f"{self.waves.utilization:.0%}",
+            "us": f"{predicted_us(self.gpu, self):.1f}",
+            "runs on": self.route.name,
+        }
 
 
 @lru_cache(maxsize=8_192)
 def plan_dense(
-    gpu: Gpu, layer: DenseSpec, batch: int, overrides: Overrides = NO_OVERRIDES
+    gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides = NO_OVERRIDES
 ) -> DensePlan:
     """Never reads lengths, which are all 1 while a graph is captured.
 
@@ -103,97 +146,98 @@ def plan_dense(
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
-    tiling = tiling_for(layer, gpu.architecture, overrides.block_h)
-    head_tiles, most = _head_tiles(layer, tiling), most_parts(layer, overrides)
-    resident = overrides.ctas_per_sm or tiling.resource_usage(layer).ctas_per_sm(gpu.architecture)
+    config = config_for(spec, gpu.architecture, overrides.block_h)
+    head_tiles, limit = _head_tiles(spec, config), max_partitions(spec, overrides)
+    resident = overrides.ctas_per_sm or config.resource_usage(spec).ctas_per_sm(gpu.architecture)
     pinned = (
         batch * overrides.nsplit
         if overrides.nsplit
         else ceil_div(overrides.target_ctas or 0, head_tiles)
     )
-    if layer.window and not pinned:
-        most = min(most, batch * ceil_div(layer.window, MIN_KEYS))
-    if layer.mla and not pinned:
-        most = min(most, max(gpu.sms, batch * MAX_MLA_PIECES))
-    if tiling.wide and not pinned:
-        most = min(most, max(FEW_WIDE_PARTS, batch * WIDE_PIECES))
-    parts = min(pinned, most) or _full_wave(gpu.sms, layer, batch, tiling, resident, most)
-    ctas = parts * head_tiles
+    if spec.window and not pinned:
+        limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
+    if spec.mla and not pinned:
+        limit = min(limit, max(gpu.sms, batch * MAX_MLA_PIECES))
+    if config.wide and not pinned:
+        limit = min(limit, max(FEW_WIDE_PARTS, batch * WIDE_PIECES))
+    partitions = min(pinned, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
+    ctas = partitions * head_tiles
     return DensePlan(
-        layer=layer,
+        gpu=gpu,
+        spec=spec,
         batch=batch,
-        tiling=tiling,
-        parts=parts,
-        least_keys=1 if overrides.nsplit else MIN_WIDE_KEYS if tiling.wide else MIN_KEYS,
+        config=config,
+        partitions=partitions,
+        min_keys=1 if overrides.nsplit else MIN_WIDE_KEYS if config.wide else MIN_KEYS,
         target_ctas=overrides.target_or(ctas),
-        pin_capped=parts < pinned or tiling.block_h < (overrides.block_h or 0),
-        sms=gpu.sms,
+        pin_capped=partitions < pinned or config.block_h < (overrides.block_h or 0),
+        change_keys=CHANGE_KEYS,
         ctas_per_sm=overrides.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
     )
 
 
-def most_parts(layer: DenseSpec, overrides: Overrides) -> int:
+def max_partitions(spec: DenseSpec, overrides: Overrides) -> int:
     limit = PINNED_SCRATCH_BYTES if overrides.nsplit or overrides.target_ctas else SCRATCH_BYTES
-    return min(MAX_PARTS, limit // _part_bytes(layer))
+    return min(MAX_PARTS, limit // _part_bytes(spec))
 
 
-def scratch_bound(layer: DenseSpec, overrides: Overrides) -> int:
+def scratch_bound(spec: DenseSpec, overrides: Overrides) -> int:
     """For any batch and any lengths."""
-    return most_parts(layer, overrides) * _part_bytes(layer)
+    return max_partitions(spec, overrides) * _part_bytes(spec)
 
 
 def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
     """For that many keys in the batch, or else for the typical context."""
-    layer = plan.layer
-    keys = keys or plan.batch * layer.keys_at(TYPICAL_CONTEXT)
-    working = min(plan.parts, max(ceil_div(keys, plan.least_keys), plan.batch))
-    partial_bytes = 0 if plan.batch % working == 0 else working * _part_bytes(layer) // 2
+    spec = plan.spec
+    keys = keys or plan.batch * spec.keys_at(TYPICAL_CONTEXT)
+    working = min(plan.partitions, max(ceil_div(keys, plan.min_keys), plan.batch))
+    partial_bytes = 0 if plan.batch % working == 0 else working * _part_bytes(spec) // 2
     bytes_per_us = gpu.gigabytes_per_second * 1e3 * ACHIEVED_BANDWIDTH
-    memory_us = keys * layer.kv_heads * layer.key_bytes / bytes_per_us
-    contention = plan.ctas_per_sm if layer.mla else 1  # MLA's warps fill an SM's arithmetic units.
-    waves_us = plan.waves * contention * keys / working * KEY_US
+    memory_us = keys * spec.kv_heads * spec.key_bytes / bytes_per_us
+    contention = plan.ctas_per_sm if spec.mla else 1  # MLA's warps fill an SM's arithmetic units.
+    waves_us = plan.waves.count * contention * keys / working * KEY_US
     return START_US + max(memory_us, waves_us) + PARTIAL_WEIGHT * partial_bytes / bytes_per_us
 
 
-def cost_of_overrides(gpu: Gpu, layer: DenseSpec, batch: int, overrides: Overrides) -> float:
+def cost_of_overrides(gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides) -> float:
     """The predicted time with the pins, over the time with the planner's own choice."""
-    unpinned = plan_dense(gpu, layer, batch, Overrides(ctas_per_sm=overrides.ctas_per_sm))
-    return predicted_us(gpu, plan_dense(gpu, layer, batch, overrides)) / predicted_us(gpu, unpinned)
+    unpinned = plan_dense(gpu, spec, batch, Overrides(ctas_per_sm=overrides.ctas_per_sm))
+    return predicted_us(gpu, plan_dense(gpu, spec, batch, overrides)) / predicted_us(gpu, unpinned)
 
 
 def _full_wave(
-    sms: int, layer: DenseSpec, batch: int, tiling: KernelConfig, resident: int, most: int
+    sms: int, spec: DenseSpec, batch: int, config: KernelConfig, resident: int, limit: int
 ) -> int:
     """The parts of the smallest full wave that even lengths divide. Failing that, of the smallest.
 
     With whole parts to a request no CTA changes request, and with whole requests to a part
     nothing is merged.
     """
-    head_tiles = _head_tiles(layer, tiling)
+    head_tiles = _head_tiles(spec, config)
     fillable = max(int(MAX_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
-    fewest = min(tiling.ctas_per_sm, resident, fillable)
-    crowds = range(fewest, fewest + 1 if layer.mla else min(2 * fewest, resident) + 1)
-    rooms = {crowd * sms: max(min(crowd * sms // head_tiles, most), 1) for crowd in crowds}
+    fewest = min(config.ctas_per_sm, resident, fillable)
+    crowds = range(fewest, fewest + 1 if spec.mla else min(2 * fewest, resident) + 1)
+    rooms = {crowd * sms: max(min(crowd * sms // head_tiles, limit), 1) for crowd in crowds}
     multiples = [(slots, room // batch * batch) for slots, room in rooms.items()]
     divisors = [(slots, batch // ceil_div(batch, room)) for slots, room in rooms.items()]
-    for slots, parts in multiples + [pair for pair in divisors if batch % pair[1] == 0]:
-        if parts * head_tiles >= FULL_ENOUGH * slots:
-            return parts
+    for slots, partitions in multiples + [pair for pair in divisors if batch % pair[1] == 0]:
+        if partitions * head_tiles >= FULL_ENOUGH * slots:
+            return partitions
     return rooms[fewest * sms]
 
 
-def _head_tiles(layer: DenseSpec, tiling: KernelConfig) -> int:
-    return layer.kv_heads * ceil_div(layer.queries, tiling.block_h)
+def _head_tiles(spec: DenseSpec, config: KernelConfig) -> int:
+    return spec.kv_heads * ceil_div(spec.queries, config.block_h)
 
 
-def _part_bytes(layer: DenseSpec) -> int:
+def _part_bytes(spec: DenseSpec) -> int:
     """Two pieces, each a 16-bit row and its statistics for every head."""
-    return 2 * layer.tokens * layer.heads * (2 * layer.v_dim + STATISTICS_BYTES)
+    return 2 * spec.tokens * spec.heads * (2 * spec.v_dim + STATISTICS_BYTES)
 
 
 def choose_dense_route(
     gpu: Gpu,
-    layers: Iterable[DenseSpec],
+    specs: Iterable[DenseSpec],
     force_ours: bool = False,
     default_is_triton: bool = False,
 ) -> Route:
@@ -204,10 +248,10 @@ def choose_dense_route(
     """
     if force_ours:
         return FORCED
-    widest = max(layers, key=lambda layer: layer.queries)
+    widest = max(specs, key=lambda spec: spec.queries)
     heads = f"{widest.group} query heads to a KV head"
     heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
-    if widest.queries <= tiling_for(widest, gpu.architecture).block_h:
+    if widest.queries <= config_for(widest, gpu.architecture).block_h:
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
@@ -217,9 +261,9 @@ def choose_dense_route(
 
 
 def require_dense_route(
-    gpu: Gpu, layers: Iterable[DenseSpec], force_ours: bool, default_is_triton: bool
+    gpu: Gpu, specs: Iterable[DenseSpec], force_ours: bool, default_is_triton: bool
 ) -> Route:
-    route = choose_dense_route(gpu, layers, force_ours, default_is_triton)
+    route = choose_dense_route(gpu, specs, force_ours, default_is_triton)
     if not route.ours:
         raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")
     return route

@@ -15,10 +15,10 @@ from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 
-from .launch import KERNEL_NAMES, cutting_of, launch_dense, launch_of
+from .launch import KERNEL_NAMES, describe, launch_dense
 from .params import DenseParams, KernelKey
-from .plan import DensePlan, most_parts, plan_dense
-from .reference import dense_decode_reference, moved, random_call
+from .plan import DensePlan, max_partitions, plan_dense
+from .reference import dense_decode_reference, moved, random_params
 
 # Many tiles, an empty row, one key, ragged tiles, a row whose one index is -1, and padding.
 _LENGTHS = (500, 0, 1, 37, 1, 70, 0)
@@ -28,32 +28,34 @@ _PARTS = (1, 4) if INTERPRETED else _GPU_PARTS
 PACKING = "the kernel that packs index lists"
 
 
-def check_kind(
-    kind: KernelKey, gpu: Gpu, overrides: Overrides, device: torch.device, *, tuned: bool
+def check_key(
+    key: KernelKey, gpu: Gpu, overrides: Overrides, device: torch.device, *, use_gluon: bool
 ) -> float:
     """Returns the worst error seen. This compiles every binary that serving the kind launches."""
     discard_damaged_entries(KERNEL_NAMES)
     # Built and solved on the CPU, so that the card under test does not mark its own work.
-    call = replace(random_call(kind, _LENGTHS, "cpu"), v_scale=0.75)
-    call.indices[3:500:7] = -1
-    call.indices[call.indptr[4]] = -1
-    reference, call = dense_decode_reference(call), moved(call, device)
+    params = replace(random_params(key, _LENGTHS, "cpu"), v_scale=0.75)
+    params.indices[3:500:7] = -1
+    params.indices[params.indptr[4]] = -1
+    reference, params = dense_decode_reference(params), moved(params, device)
 
-    plan, worst = plan_dense(gpu, kind.layer, len(_LENGTHS), overrides), 0.0
+    plan, worst = plan_dense(gpu, key.spec, len(_LENGTHS), overrides), 0.0
     for parts in _PARTS:
-        cut = replace(plan, parts=min(parts, most_parts(kind.layer, overrides)), least_keys=1)
-        name = f"{launch_of(cut, tuned)} for {kind.layer}"
+        trial = replace(
+            plan, partitions=min(parts, max_partitions(key.spec, overrides)), min_keys=1
+        )
+        name = f"{describe(trial, use_gluon)} for {key.spec}"
         with running(name):
-            result = run_poisoned(call, cut, tuned)
+            result = run_poisoned(params, trial, use_gluon)
         worst = max(worst, require_match(name, result.cpu(), reference))
     return worst
 
 
 def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> None:
     """An engine's index lists: a row longer than the window, a short one, and padding."""
-    table, window = torch.arange(3 * 5_000, dtype=torch.int32).view(3, -1), 4_500
-    mapping = torch.arange(table.numel()).flip(0)
-    slots, new = mapping[table] if translated else table, max(drafts, 1)
+    req_to_token, window = torch.arange(3 * 5_000, dtype=torch.int32).view(3, -1), 4_500
+    mapping = torch.arange(req_to_token.numel()).flip(0)
+    slots, new = mapping[req_to_token] if translated else req_to_token, max(drafts, 1)
     long, short = slots[2, 1 - window - new :].tolist(), slots[1, : 3 + drafts].tolist()
     requests = [2, 1, 0], [5_000 - drafts, 3, 1]
     rows, lengths = (torch.tensor(each, device=device) for each in requests)
@@ -61,8 +63,8 @@ def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> No
     newest = rows.new_ones(3 * new)
     with running(PACKING):
         launch_packing(
-            table.to(device), rows, lengths, window, mapping.to(device) if translated else None,
-            indptr, indices, newest, drafts=drafts,
+            req_to_token.to(device), rows, lengths, window,
+            mapping.to(device) if translated else None, indptr, indices, newest, drafts=drafts,
         )  # fmt: skip
     bounds = [0, len(long), len(indices), len(indices)]
     expected = bounds, long + short, long[-new:] + short[-new:] + [0] * new
@@ -72,22 +74,24 @@ def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> No
 
 def check_page_packing(device: torch.device) -> None:
     """The same three rows, out of a block table."""
-    table, window = torch.arange(3 * 320, dtype=torch.int32).flip(0).view(3, -1), 4_500
-    slots = (table[:, :, None] * 100 + torch.arange(16) * 3).flatten(1)
+    page_table, window = torch.arange(3 * 320, dtype=torch.int32).flip(0).view(3, -1), 4_500
+    slots = (page_table[:, :, None] * 100 + torch.arange(16) * 3).flatten(1)
     listed = slots[0, 5_001 - window : 5_001].tolist() + slots[1, :3].tolist()
     lengths = torch.tensor([5_001, 3, 0], dtype=torch.int32, device=device)
     indptr, indices = lengths.new_zeros(4), lengths.new_zeros(len(listed))
     with running(PACKING):
-        launch_page_packing(table.to(device), lengths, window, Paging(16, 100, 3), indptr, indices)
+        launch_page_packing(
+            page_table.to(device), lengths, window, Paging(16, 100, 3), indptr, indices
+        )
     if (indptr.tolist(), indices.tolist()) != ([0, window, len(listed), len(listed)], listed):
         raise Unsupported(f"{PACKING} failed the start-up check")
 
 
-def run_poisoned(call: DenseParams, plan: DensePlan, tuned: bool) -> Tensor:
+def run_poisoned(params: DenseParams, plan: DensePlan, use_gluon: bool) -> Tensor:
     """One exact launch, with NaN wherever a kernel could read what it has not written."""
-    out = call.q.new_full(call.out_shape, math.nan)
-    table = call.q.new_full((table_size(call.batch),), -1, dtype=torch.int32)
-    scratch = call.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
-    launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan))
-    launch_dense(call, out, table, scratch, launch_of(plan, tuned))
+    out = params.q.new_full(params.out_shape, math.nan)
+    schedule = params.q.new_full((table_size(params.batch),), -1, dtype=torch.int32)
+    scratch = params.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
+    launch_schedule(params.indptr, len(params.indices), schedule, plan)
+    launch_dense(params, out, schedule, scratch, plan, use_gluon)
     return out

@@ -43,10 +43,10 @@ class DenseSpec:
                 "v_dim": (self.v_dim, DIM_GRAIN, MAX_LATENT_DIM),
                 "RoPE dim": (self.dim - self.v_dim, 0, MAX_ROPE_DIM),
             }
-        for name, (width, least, most) in widths.items():
-            if width % DIM_GRAIN or not least <= width <= most:
+        for name, (width, minimum, maximum) in widths.items():
+            if width % DIM_GRAIN or not minimum <= width <= maximum:
                 raise ValueError(
-                    f"{name} {width} is not a multiple of {DIM_GRAIN} from {least} to {most}"
+                    f"{name} {width} is not a multiple of {DIM_GRAIN} from {minimum} to {maximum}"
                 )
 
     @property
@@ -94,6 +94,6 @@ class DenseSpec:
         return self.shape + (f" window {self.window}" if self.window else "")
 
 
-def index_list_bytes(layers: Iterable[DenseSpec], requests: int, context: int) -> int:
+def index_list_bytes(specs: Iterable[DenseSpec], requests: int, context: int) -> int:
     """What a server keeps for its graphs: an int32 slot for each key of each kind of layer."""
-    return sum(4 * requests * layer.keys_at(context) for layer in layers)
+    return sum(4 * requests * spec.keys_at(context) for spec in specs)

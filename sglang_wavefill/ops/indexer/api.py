@@ -10,6 +10,7 @@ from torch import Tensor
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.common.validate import expect_gpu, expect_tensor
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
@@ -17,7 +18,7 @@ from sglang_wavefill.planner.plan import MAX_TOKENS, TunedLookup
 from sglang_wavefill.planner.waves import ceil_div
 
 from .config import KEY_BLOCKS, WARP_COUNTS
-from .launch import KERNEL_NAMES, launch_indexer, launch_of
+from .launch import KERNEL_NAMES, launch_indexer
 from .params import DIM, PAGE_BYTES, IndexerParams
 from .plan import IndexerPlan, plan_indexer
 from .selftest import check_plan
@@ -29,24 +30,27 @@ MAX_LISTED_PAGES = 1 << 24
 MAX_SPAN = 2**31 - 1
 
 
-def validate_indexer(call: IndexerParams) -> None:
-    q, pages, table = call.q, call.pages, call.page_table
+def validate_indexer(params: IndexerParams) -> None:
+    q, pages, page_table = params.q, params.pages, params.page_table
     expect_tensor("q", q, (torch.float8_e4m3fn,), ("rows", "heads", DIM.value), None)
     rows, heads, _ = q.shape
     if not 1 <= heads <= MAX_HEADS or rows > MAX_ROWS:
         raise ValueError(f"q must have 1 to {MAX_HEADS} heads, and at most {MAX_ROWS} rows")
     expect_tensor("pages", pages, (torch.uint8,), ("pages", PAGE_BYTES), q.device)
-    expect_tensor("weights", call.weights, (torch.float32,), (rows, heads), q.device)
-    expect_tensor("lengths", call.lengths, (torch.int32,), (rows,), q.device)
-    expect_tensor("page_table", table, (torch.int32,), ("batch", "width"), q.device)
-    if rows not in (len(table) * tokens for tokens in range(1, MAX_TOKENS + 1)):
+    expect_tensor("weights", params.weights, (torch.float32,), (rows, heads), q.device)
+    expect_tensor("lengths", params.lengths, (torch.int32,), (rows,), q.device)
+    expect_tensor("page_table", page_table, (torch.int32,), ("batch", "width"), q.device)
+    if rows not in (len(page_table) * tokens for tokens in range(1, MAX_TOKENS + 1)):
         raise ValueError(
-            f"page_table has {len(table)} rows, and q must have 1 to {MAX_TOKENS} for each, "
+            f"page_table has {len(page_table)} rows, and q must have 1 to {MAX_TOKENS} for each, "
             f"not {rows} in all"
         )
-    if table.numel() > MAX_LISTED_PAGES:
+    if page_table.numel() > MAX_LISTED_PAGES:
         raise ValueError(f"page_table has more than {MAX_LISTED_PAGES} entries")
-    for name, span in (("page_table", len(table) * table.stride(0)), ("pages", pages.stride(0))):
+    for name, span in (
+        ("page_table", len(page_table) * page_table.stride(0)),
+        ("pages", pages.stride(0)),
+    ):
         if span > MAX_SPAN:
             raise ValueError(f"{name} has its rows too far apart")
     for name, tensor in (("q", q), ("pages", pages)):
@@ -65,7 +69,7 @@ class IndexerScorer:
     """
 
     def __init__(
-        self, gpu: Gpu, device: torch.device, indexers: Sequence[IndexerSpec], overrides: Overrides,
+        self, gpu: Gpu, device: torch.device, specs: Sequence[IndexerSpec], overrides: Overrides,
         tuned_tables: TunedLookup | None = None,
     ) -> None:  # fmt: skip
         self.gpu, self.overrides = gpu, overrides
@@ -74,13 +78,11 @@ class IndexerScorer:
             partial(plan_indexer, gpu, overrides=overrides, tuned_tables=tuned_tables)
         )
         try:
-            plans = [plan_indexer(gpu, indexer, 1, overrides) for indexer in indexers]
+            plans = [plan_indexer(gpu, spec, 1, overrides) for spec in specs]
         except BadInput as error:
             raise Unsupported(str(error)) from None
-        plans += starmap(
-            self.plan, product(indexers, tuned_tables.by_batch if tuned_tables else ())
-        )
-        binaries = {(plan.indexer, plan.tiling): plan for plan in plans}
+        plans += starmap(self.plan, product(specs, tuned_tables.by_batch if tuned_tables else ()))
+        binaries = {(plan.spec, plan.config): plan for plan in plans}
         self.checked_error = max(check_plan(plan, device) for plan in binaries.values())
 
     def logits(
@@ -88,25 +90,25 @@ class IndexerScorer:
         page_table: Tensor, columns: int,
     ) -> Tensor:  # fmt: skip
         """Raises `Unsupported`, before any launch, for tensors that the check did not cover."""
-        call = IndexerParams(q, pages, weights, lengths, page_table)
+        params = IndexerParams(q, pages, weights, lengths, page_table)
         layout = plan, columns, layout_of(q, pages, weights, lengths, page_table)
         if self._binder.layout != layout:
-            _require_servable(plan, call)
+            _require_servable(plan, params)
             self._binder.expect(layout)
         out = weights.new_empty(len(q), ceil_div(columns, ROW_GRAIN) * ROW_GRAIN)[:, :columns]
-        launch_indexer(call, out, launch_of(plan), binder=self._binder)
+        launch_indexer(params, out, plan, not INTERPRETED, binder=self._binder)
         return out
 
 
-def _require_servable(plan: IndexerPlan, call: IndexerParams) -> None:
+def _require_servable(plan: IndexerPlan, params: IndexerParams) -> None:
     try:
-        validate_indexer(call)
+        validate_indexer(params)
     except ValueError as error:
         raise Unsupported(str(error)) from None
-    q, indexer = call.q, plan.indexer
-    planned = plan.batch, plan.batch * indexer.tokens, indexer.heads
-    if (len(call.page_table), *q.shape[:2]) != planned:
-        raise Unsupported(f"q is {list(q.shape)}, not {plan.batch} requests of a {indexer}")
+    q, spec = params.q, plan.spec
+    planned = plan.batch, plan.batch * spec.tokens, spec.heads
+    if (len(params.page_table), *q.shape[:2]) != planned:
+        raise Unsupported(f"q is {list(q.shape)}, not {plan.batch} requests of a {spec}")
 
 
 def indexer_logits(
@@ -140,8 +142,8 @@ def indexer_logits(
     Raises:
         ValueError: An argument has the wrong shape, dtype or device. The message names it.
     """
-    call = IndexerParams(q, pages, weights, lengths, page_table)
-    validate_indexer(call)
+    params = IndexerParams(q, pages, weights, lengths, page_table)
+    validate_indexer(params)
     for name, value, allowed in (
         ("key_block", key_block, KEY_BLOCKS),
         ("warps", warps, WARP_COUNTS),
@@ -150,7 +152,7 @@ def indexer_logits(
             raise ValueError(f"{name} must be None or one of {allowed}, not {value!r}")
     gpu = expect_gpu(q)
     if out is None:
-        out = weights.new_empty(len(q), call.most_keys)
+        out = weights.new_empty(len(q), params.max_keys)
     expect_tensor("out", out, (torch.float32,), (len(q), "columns"), q.device)
     if out.numel() == 0 or page_table.numel() == 0:
         return out
@@ -158,8 +160,8 @@ def indexer_logits(
         raise ValueError("out has rows that overlap")
 
     overrides = Overrides(key_block=key_block, indexer_warps=warps)
-    plan = plan_indexer(gpu, IndexerSpec(q.shape[1], call.tokens), len(page_table), overrides)
+    plan = plan_indexer(gpu, IndexerSpec(q.shape[1], params.tokens), len(page_table), overrides)
     discard_damaged_entries(KERNEL_NAMES)
     with torch.cuda.device(q.device if q.is_cuda else -1):
-        launch_indexer(call, out, launch_of(plan))
+        launch_indexer(params, out, plan, not INTERPRETED)
     return out

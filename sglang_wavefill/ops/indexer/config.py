@@ -31,34 +31,34 @@ class KernelConfig:
         return f"{self.key_block} keys x {self.warps} warps x {self.ctas_per_sm}"
 
 
-def resource_usage(indexer: IndexerSpec, key_block: int, warps: int) -> ResourceUsage:
+def resource_usage(spec: IndexerSpec, key_block: int, warps: int) -> ResourceUsage:
     """The twin of the kernel's allocations, and the registers that it needs."""
     ring = STAGES * key_block * (KEY_BYTES + 8)
-    tokens = 2 * indexer.tokens_at_once * (indexer.block_h * KEY_BYTES + 4)
+    tokens = 2 * spec.tokens_at_once * (spec.block_h * KEY_BYTES + 4)
     return ResourceUsage(warps, 128 if key_block == warps * WARP_KEYS else 255, ring + tokens)
 
 
-def candidate_tilings(indexer: IndexerSpec, sm: Architecture) -> Iterator[KernelConfig]:
+def candidate_configs(spec: IndexerSpec, sm: Architecture) -> Iterator[KernelConfig]:
     """Each pair that fits, with as many CTAs as an SM holds, and the smallest blocks first.
 
     >>> from sglang_wavefill.planner.devices import SM90
-    >>> [str(tiling) for tiling in candidate_tilings(IndexerSpec(64), SM90)][:3]
+    >>> [str(config) for config in candidate_configs(IndexerSpec(64), SM90)][:3]
     ['64 keys x 4 warps x 4', '128 keys x 8 warps x 2', '128 keys x 4 warps x 2']
     """
     for key_block, warps in product(KEY_BLOCKS, reversed(WARP_COUNTS)):
-        resident = resource_usage(indexer, key_block, warps).ctas_per_sm(sm)
+        resident = resource_usage(spec, key_block, warps).ctas_per_sm(sm)
         if resident and warps * WARP_KEYS <= key_block:
             yield KernelConfig(key_block, warps, resident)
 
 
-def default_tiling(indexer: IndexerSpec, sm: Architecture, overrides: Overrides) -> KernelConfig:
+def default_config(spec: IndexerSpec, sm: Architecture, overrides: Overrides) -> KernelConfig:
     """Small CTAs hide one another's waits. Raises `BadInput` if the pins leave none."""
-    for tiling in candidate_tilings(indexer, sm):
-        pairs = (overrides.key_block, tiling.key_block), (overrides.indexer_warps, tiling.warps)
+    for config in candidate_configs(spec, sm):
+        pairs = (overrides.key_block, config.key_block), (overrides.indexer_warps, config.warps)
         if all(pin in (None, value) for pin, value in pairs):
-            return tiling
+            return config
     raise BadInput(
-        f"{overrides.of_indexer} does not fit the {indexer} on {sm.name}: "
+        f"{overrides.of_indexer} does not fit the {spec} on {sm.name}: "
         "key_block and warps may be "
-        + ", ".join(f"({t.key_block}, {t.warps})" for t in candidate_tilings(indexer, sm))
+        + ", ".join(f"({t.key_block}, {t.warps})" for t in candidate_configs(spec, sm))
     )

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 import triton.language as tl
 from torch import Tensor
 
-DIM = tl.constexpr(128)
+from . import spec
+
+DIM = tl.constexpr(spec.KEY_DIM)
 PAGE_KEYS = tl.constexpr(64)
 SCALES_AT = tl.constexpr(PAGE_KEYS.value * DIM.value)
-PAGE_BYTES: int = SCALES_AT.value + 4 * PAGE_KEYS.value
+PAGE_BYTES: int = PAGE_KEYS.value * spec.KEY_BYTES
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class IndexerParams:
         return len(self.q) // len(self.page_table)
 
     @property
-    def most_keys(self) -> int:
+    def max_keys(self) -> int:
         return int(self.page_table.shape[1] * PAGE_KEYS.value)
 
     def requests(self, start: int, stop: int) -> "IndexerParams":

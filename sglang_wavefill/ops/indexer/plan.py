@@ -7,27 +7,34 @@ from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import FORCED, Route, TunedLookup, is_measured, tuned_route
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
-from .config import KernelConfig, default_tiling
+from .config import KernelConfig, default_config
 from .spec import IndexerSpec
 
 
 @dataclass(frozen=True)
 class IndexerPlan:
     gpu: Gpu
-    indexer: IndexerSpec
+    spec: IndexerSpec
     batch: int
-    tiling: KernelConfig
+    config: KernelConfig
     route: Route
-    table: str | None = None
+    tuned_table: str | None = None
     """The tuned table that the tiling came from."""
+    forced_partitions: int | None = None
+    """Replaces the one full wave. The start-up check uses a few, so each has several blocks."""
 
     @property
-    def parts(self) -> int:
-        return max(self.gpu.sms * self.tiling.ctas_per_sm // self._token_groups, 1)
+    def label(self) -> str:
+        return self.spec.kind
+
+    @property
+    def partitions(self) -> int:
+        full_wave = self.gpu.sms * self.config.ctas_per_sm // self._token_groups
+        return self.forced_partitions or max(full_wave, 1)
 
     @property
     def ctas(self) -> int:
-        return self.parts * self._token_groups
+        return self.partitions * self._token_groups
 
     @property
     def target_ctas(self) -> int:
@@ -36,15 +43,15 @@ class IndexerPlan:
     @property
     def nsplit(self) -> int:
         """Parts for each request, rounded up. A long one takes them from the short ones."""
-        return ceil_div(self.parts, self.batch)
+        return ceil_div(self.partitions, self.batch)
 
     @property
     def waves(self) -> Waves:
-        return waves(self.ctas, self.gpu.sms, self.tiling.ctas_per_sm)
+        return waves(self.ctas, self.gpu.sms, self.config.ctas_per_sm)
 
     @property
     def _token_groups(self) -> int:
-        return ceil_div(self.indexer.tokens, self.indexer.tokens_at_once)
+        return ceil_div(self.spec.tokens, self.spec.tokens_at_once)
 
     def summary(self) -> str:
         if not self.route.ours:
@@ -52,30 +59,65 @@ class IndexerPlan:
         return (
             f"indexer NSPLIT={self.nsplit} TARGET_CTAS={self.ctas} waves={self.waves.count} "
             f"({self.waves.utilization:.0%} full) "
-            f"[{self.tiling}, {'tuned' if self.table else 'not tuned'}]"
+            f"[{self.config}, {'tuned' if self.tuned_table else 'not tuned'}]"
         )
 
     def explain(self) -> str:
-        tiling = self.tiling
+        config = self.config
         return (
-            f"The keys of {self.batch} requests are cut into {self.parts} equal parts at replay, "
-            f"in blocks of {tiling.key_block}. That is {self.ctas} CTAs of {tiling.warps} warps, "
-            f"one wave of {self.gpu.sms} SMs x {tiling.ctas_per_sm}. "
-            f"Chosen by {self.table or 'the default rule'}. "
+            f"The keys of {self.batch} requests are cut into {self.partitions} equal parts "
+            f"at replay, in blocks of {config.key_block}. "
+            f"That is {self.ctas} CTAs of {config.warps} warps, "
+            f"one wave of {self.gpu.sms} SMs x {config.ctas_per_sm}. "
+            f"Chosen by {self.tuned_table or 'the default rule'}. "
             f"Runs on {'our kernel' if self.route.ours else 'stock'}: {self.route.reason}."
         )
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "layer": self.spec.kind,
+            "batch": self.batch,
+            **vars(self.spec),
+            **vars(self.config),
+            "parts": self.partitions,
+            "nsplit": self.nsplit,
+            "target_ctas": self.target_ctas,
+            "ctas": self.ctas,
+            "sms": self.gpu.sms,
+            "waves": self.waves.count,
+            "utilization": self.waves.utilization,
+            "table": self.tuned_table,
+            "route": self.route.name,
+            "reason": self.route.reason,
+            "explanation": self.explain(),
+        }
+
+    def as_row(self) -> dict[str, object]:
+        return {
+            "layer": self.spec.kind,
+            "batch": self.batch,
+            "key block": self.config.key_block,
+            "warps": self.config.warps,
+            "NSPLIT": self.nsplit,
+            "CTAs": self.ctas,
+            "per SM": self.config.ctas_per_sm,
+            "waves": self.waves.count,
+            "full": f"{self.waves.utilization:.0%}",
+            "tuned": "yes" if self.tuned_table else "no",
+            "runs on": self.route.name,
+        }
 
 
 def choose_indexer_route(
     gpu: Gpu,
-    indexer: IndexerSpec,
+    spec: IndexerSpec,
     batch: int,
     force_ours: bool = False,
     tuned_tables: TunedLookup | None = None,
 ) -> Route:
     if force_ours:
         return FORCED
-    if route := tuned_route(tuned_tables.find(indexer, batch) if tuned_tables else None, batch):
+    if route := tuned_route(tuned_tables.find(spec, batch) if tuned_tables else None, batch):
         return route
     if is_measured(gpu):
         return Route(True, "on average faster than DeepGEMM on an H100")
@@ -84,7 +126,7 @@ def choose_indexer_route(
 
 def plan_indexer(
     gpu: Gpu,
-    indexer: IndexerSpec,
+    spec: IndexerSpec,
     batch: int,
     overrides: Overrides = NO_OVERRIDES,
     tuned_tables: TunedLookup | None = None,
@@ -92,14 +134,12 @@ def plan_indexer(
     """Never reads lengths. Under a pin, or at another batch, a tuned entry gives only the route."""
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
-    route = choose_indexer_route(gpu, indexer, batch, overrides.force_ours, tuned_tables)
-    tuned = tuned_tables.find(indexer, batch) if tuned_tables else None
+    route = choose_indexer_route(gpu, spec, batch, overrides.force_ours, tuned_tables)
+    choice = tuned_tables.find(spec, batch) if tuned_tables else None
     if (
-        tuned
-        and tuned.entry.batch == batch
+        choice
+        and choice.entry.batch == batch
         and not (overrides.key_block or overrides.indexer_warps)
     ):
-        return IndexerPlan(gpu, indexer, batch, tuned.entry.tiling, route, tuned.file)
-    return IndexerPlan(
-        gpu, indexer, batch, default_tiling(indexer, gpu.architecture, overrides), route
-    )
+        return IndexerPlan(gpu, spec, batch, choice.entry.tiling, route, choice.file)
+    return IndexerPlan(gpu, spec, batch, default_config(spec, gpu.architecture, overrides), route)

@@ -6,7 +6,8 @@ from typing import ClassVar
 from sglang_wavefill.planner.plan import DSA_RATIO, MAX_TOKENS, V4_INDEX_RATIO
 
 MAX_HEADS = 64
-KEY_BYTES = 132
+KEY_DIM = 128
+KEY_BYTES = KEY_DIM + 4  # FP8 values, and a float32 scale.
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,9 @@ class IndexerSpec:
     kind: ClassVar[str] = "indexer"
 
     def __post_init__(self) -> None:
-        for name, most in (("heads", MAX_HEADS), ("tokens", MAX_TOKENS)):
-            if not 1 <= (count := getattr(self, name)) <= most:
-                raise ValueError(f"an indexer with {count} {name} is outside 1 to {most}")
+        for name, maximum in (("heads", MAX_HEADS), ("tokens", MAX_TOKENS)):
+            if not 1 <= (count := getattr(self, name)) <= maximum:
+                raise ValueError(f"an indexer with {count} {name} is outside 1 to {maximum}")
         if self.ratio not in (DSA_RATIO, V4_INDEX_RATIO):
             raise ValueError(f"an indexer's ratio is 1 or 4, not {self.ratio}")
 

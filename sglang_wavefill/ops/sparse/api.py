@@ -12,7 +12,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
-from sglang_wavefill.ops.common.selftest import tuned_or_plain, warn_of_plain_kernel
+from sglang_wavefill.ops.common.selftest import gluon_or_portable, warn_of_plain_kernel
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.common.validate import (
     FLOATS,
@@ -26,22 +26,21 @@ from sglang_wavefill.ops.common.validate import (
 from sglang_wavefill.ops.sparse.kernels.scheduler import table_size
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
-from sglang_wavefill.planner.plan import DSA_RATIO, PIECE_BYTES, SCRATCH_BYTES, TunedLookup
+from sglang_wavefill.planner.plan import DSA_RATIO, SCRATCH_BYTES, SEGMENT_BYTES, TunedLookup
 
-from .cache import SparseCache
-from .config import MAX_BALANCED_BATCH, KernelConfig, LaunchConfig, SplitConfig, variants_for
+from .cache import SparseCache, spec_of
+from .config import MAX_BALANCED_BATCH, KernelConfig, LaunchConfig, SplitConfig, configs_for
 from .launch import (
     KERNEL_NAMES,
     Scratch,
     launch_balance,
-    launch_of,
     launch_sparse,
     scratch_for,
-    suits_tuned_kernel,
+    suits_gluon_kernel,
 )
-from .plan import Plan, cheapest_grid, plan_sparse
+from .plan import SparsePlan, cheapest_launch, plan_sparse
 from .reference import SM_SCALE, ListShape, random_problem
-from .selftest import check_variants
+from .selftest import check_configs
 from .spec import LAYER_KINDS, MAX_HEADS, TOKEN_BYTES, SparseSpec
 from .v4_layout import DIM, ROPE_DIM
 
@@ -119,33 +118,35 @@ class SparseDecoder:
     def __init__(
         self, gpu: Gpu, device: torch.device, heads: int, page_sizes: Sequence[int],
         overrides: Overrides, tuned_tables: TunedLookup | None = None,
-        variants: Sequence[KernelConfig] = (), layout: str = "v4",
+        configs: Sequence[KernelConfig] = (), layout: str = "v4",
     ) -> None:  # fmt: skip
         self.gpu, self.overrides, self.tuned_tables = gpu, overrides, tuned_tables
-        variants = variants or variants_for(gpu.architecture, heads, overrides.block_h, layout)
-        check = partial(check_variants, variants, heads=heads, page_sizes=page_sizes, device=device)
-        self.tuned, checked = tuned_or_plain(lambda tuned: check(tuned=tuned), overrides)
-        self.variants, self.checked_error = checked
+        configs = configs or configs_for(gpu.architecture, heads, overrides.block_h, layout)
+        check = partial(check_configs, configs, heads=heads, page_sizes=page_sizes, device=device)
+        self.use_gluon, checked = gluon_or_portable(
+            lambda use_gluon: check(use_gluon=use_gluon), overrides
+        )
+        self.configs, self.checked_error = checked
 
         self.scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
-        self.counters = zeros(SCRATCH_BYTES // PIECE_BYTES)
+        self.counters = zeros(SCRATCH_BYTES // SEGMENT_BYTES)
         # The kinds alternate within a step, so each keeps a schedule of its own.
         ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
-        self._tables = {ratio: zeros(table_size(MAX_BALANCED_BATCH)) for ratio in ratios}
+        self._schedules = {ratio: zeros(table_size(MAX_BALANCED_BATCH)) for ratio in ratios}
         self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
         self._scheduled: dict[int, LaunchConfig] = {}
-        self._plans: dict[tuple[SparseSpec, int], Plan] = {}
+        self._plans: dict[tuple[SparseSpec, int], SparsePlan] = {}
 
-    def plan(self, layer: SparseSpec, batch: int) -> Plan:
-        if (plan := self._plans.get((layer, batch))) is None:
-            tuned = self.tuned_tables.find(layer, batch) if self.tuned_tables else None
-            plan = plan_sparse(self.gpu, layer, batch, self.overrides, self.variants, tuned)
-            self._plans[layer, batch] = plan
+    def plan(self, spec: SparseSpec, batch: int) -> SparsePlan:
+        if (plan := self._plans.get((spec, batch))) is None:
+            use_gluon = self.tuned_tables.find(spec, batch) if self.tuned_tables else None
+            plan = plan_sparse(self.gpu, spec, batch, self.overrides, self.configs, use_gluon)
+            self._plans[spec, batch] = plan
         return plan
 
     def decode(
-        self, grid: LaunchConfig, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
+        self, launch: LaunchConfig, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
         sm_scale: float, same_lengths: bool = False, q_rope: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
@@ -155,26 +156,25 @@ class SparseDecoder:
         """
         if out is None:
             out = q.new_empty(*q.shape[:2], DIM.value)
-        ratio, binder = grid.layer.ratio, self._binders[grid.layer.ratio]
-        layout = grid, layout_of(q, q_rope, sinks, out), *map(_layout_of_cache, caches)
+        ratio, binder = launch.spec.ratio, self._binders[launch.spec.ratio]
+        layout = launch, layout_of(q, q_rope, sinks, out), *map(_layout_of_cache, caches)
         if binder.layout != layout:
-            _require_servable(grid, q, caches, sinks, out, q_rope)
+            _require_servable(launch, q, caches, sinks, out, q_rope)
             binder.expect(layout)
-        if not same_lengths or self._scheduled.get(ratio) is not grid:
-            self.schedule(grid, caches)
-        scratch = Scratch(self.scratch, self._tables[ratio], self.counters)
-        launch = launch_of(self.tuned, grid.variant, grid.cut)
+        if not same_lengths or self._scheduled.get(ratio) is not launch:
+            self.schedule(launch, caches)
+        scratch = Scratch(self.scratch, self._schedules[ratio], self.counters)
         launch_sparse(
-            q, caches, sinks, out, scratch, sm_scale, launch, q_rope=q_rope, binder=binder
-        )
+            q, caches, sinks, out, scratch, sm_scale, launch, self.use_gluon,
+            q_rope=q_rope, binder=binder,
+        )  # fmt: skip
         return out
 
-    def schedule(self, grid: LaunchConfig, caches: Sequence[SparseCache]) -> None:
+    def schedule(self, launch: LaunchConfig, caches: Sequence[SparseCache]) -> None:
         """A uniform cut needs none."""
-        self._scheduled[grid.layer.ratio] = grid
-        if grid.cut.parts:
-            launch = launch_of(self.tuned, grid.variant, grid.cut)
-            launch_balance(caches, self._tables[grid.layer.ratio], launch)
+        self._scheduled[launch.spec.ratio] = launch
+        if launch.split.parts:
+            launch_balance(caches, self._schedules[launch.spec.ratio], launch)
 
 
 def _layout_of_cache(cache: SparseCache) -> object:
@@ -182,23 +182,18 @@ def _layout_of_cache(cache: SparseCache) -> object:
 
 
 def _require_servable(
-    grid: LaunchConfig, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None, out: Tensor,
-    q_rope: Tensor | None,
+    launch: LaunchConfig, q: Tensor, caches: Sequence[SparseCache], sinks: Tensor | None,
+    out: Tensor, q_rope: Tensor | None,
 ) -> None:  # fmt: skip
     try:
         validate_sparse(q, caches, sinks, out, q_rope)
     except ValueError as error:
         raise Unsupported(str(error)) from None
-    if (rows := caches[0].stored_as) != grid.variant.layout:
-        raise Unsupported(f"the cache's rows are {rows}, not {grid.variant.layout}")
+    if (rows := caches[0].stored_as) != launch.config.layout:
+        raise Unsupported(f"the cache's rows are {rows}, not {launch.config.layout}")
     usual_sinks = getattr(sinks, "dtype", None) == (torch.float32 if rows == "v4" else None)
-    if not (usual_sinks and suits_tuned_kernel(q, caches, out, q_rope)):
+    if not (usual_sinks and suits_gluon_kernel(q, caches, out, q_rope)):
         raise Unsupported("q must be bf16, sinks float32, and q and the pages 16-byte aligned")
-
-
-# A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
-# be sized by the context limit, as a C128 list is.
-WIDEST_TOP_K = 2_048
 
 
 def sparse_decode(
@@ -231,48 +226,40 @@ def sparse_decode(
     if len(q) == 0:
         return out
 
-    layer = _layer_of(q, caches)
-    variants = variants_for(gpu.architecture, layer.heads, layout=layer.layout)
-    grid = cheapest_grid(gpu, layer, len(q), Overrides(nsplit=nsplit), variants, alone=True)
+    spec = spec_of(q, caches)
+    configs = configs_for(gpu.architecture, spec.heads, layout=spec.layout)
+    launch = cheapest_launch(gpu, spec, len(q), Overrides(nsplit=nsplit), configs, alone=True)
     with torch.cuda.device(q.device if q.is_cuda else -1):
-        tuned = not INTERPRETED and _can_use_tuned(q, caches, out, grid.variant)
-        launch = launch_of(tuned, grid.variant, grid.cut)
+        use_gluon = not INTERPRETED and _can_use_gluon(q, caches, out, launch.config)
         # From the caller's stream or graph pool, so that concurrent calls share nothing.
         scratch = scratch_for(q, launch)
-        if scratch.table is not None:
-            launch_balance(caches, scratch.table, launch)
-        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch)
+        if scratch.schedule is not None:
+            launch_balance(caches, scratch.schedule, launch)
+        launch_sparse(q, caches, sinks, out, scratch, sm_scale, launch, use_gluon)
     return out
 
 
-def _can_use_tuned(
-    q: Tensor, caches: Sequence[SparseCache], out: Tensor, variant: KernelConfig
+def _can_use_gluon(
+    q: Tensor, caches: Sequence[SparseCache], out: Tensor, config: KernelConfig
 ) -> bool:
-    if not suits_tuned_kernel(q, caches, out):
+    if not suits_gluon_kernel(q, caches, out):
         obstacle: str | None = "takes only bf16 that is aligned to 16 bytes"
     else:
-        obstacle = _compile_failure(q.device, variant)
+        obstacle = _compile_failure(q.device, config)
     if obstacle:
         warn_of_plain_kernel(f"the tuned one {obstacle}")
     return not obstacle
 
 
 @functools.cache
-def _compile_failure(device: torch.device, variant: KernelConfig) -> str | None:
+def _compile_failure(device: torch.device, config: KernelConfig) -> str | None:
     """Only compiles, from CPU stand-ins, so it is safe while a graph is being captured."""
     discard_damaged_entries(KERNEL_NAMES)
-    small = random_problem(variant.block_h, [ListShape(1, 1, [1])], "cpu", layout=variant.layout)
-    launch = launch_of(True, variant, SplitConfig())
+    small = random_problem(config.block_h, [ListShape(1, 1, [1])], "cpu", layout=config.layout)
+    launch = LaunchConfig(config, 1, spec_of(small.q, small.caches), 1, SplitConfig())
     tensors = (small.q, small.caches, small.sinks, small.new_out(), scratch_for(small.q, launch))
     try:
-        launch_sparse(*tensors, SM_SCALE, launch, compile_only=True)
+        launch_sparse(*tensors, SM_SCALE, launch, use_gluon=True, compile_only=True)
     except Exception as error:  # Triton's failures share no narrower base.
         return f"does not compile for {device}: {one_line(error)}"
     return None
-
-
-def _layer_of(q: Tensor, caches: Sequence[SparseCache]) -> SparseSpec:
-    *narrower, widest = sorted(cache.width for cache in caches)
-    layout = caches[0].stored_as
-    ratio = DSA_RATIO if layout != "v4" else 4 if widest <= WIDEST_TOP_K else 128
-    return SparseSpec(q.shape[1], sum(narrower), widest, ratio, layout)

@@ -1,13 +1,17 @@
 """A paged cache with the slots that each request reads, and the address of a slot in any layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sglang_wavefill.planner.plan import DSA_RATIO
+
 from . import dsa_layout, v4_layout
 from .dsa_layout import BF16_ROW_BYTES, FP8_ROW_BYTES
+from .spec import WIDEST_TOP_K, SparseSpec
 from .v4_layout import DIM, FOOTER_BYTES, ROW_BYTES
 
 
@@ -78,3 +82,11 @@ def locate(slots: tl.tensor, pool: tl.tuple, LAYOUT: tl.constexpr) -> tuple[tl.t
         rows = pages + token * (FP8_ROW_BYTES if LAYOUT == "dsa" else BF16_ROW_BYTES)
         scales = rows + DIM
     return rows, scales, unsigned < slot_count.to(tl.uint32)
+
+
+def spec_of(q: Tensor, caches: Sequence[SparseCache]) -> SparseSpec:
+    """Infer the layer's spec from a call's tensors, guessing the ratio from the lists' widths."""
+    *narrower, widest = sorted(cache.width for cache in caches)
+    layout = caches[0].stored_as
+    ratio = DSA_RATIO if layout != "v4" else 4 if widest <= WIDEST_TOP_K else 128
+    return SparseSpec(q.shape[1], sum(narrower), widest, ratio, layout)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 from sglang_wavefill.planner.devices import SM90, Architecture
-from sglang_wavefill.planner.plan import MAX_PARTS, PIECE_BYTES, SCRATCH_BYTES
+from sglang_wavefill.planner.plan import MAX_PARTS, SCRATCH_BYTES, SEGMENT_BYTES
 from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 
 from .spec import SparseSpec
 
 COPY_WARPS = 4
+# The balanced schedule charges this for each change of request: its queries, and its results.
+CHANGE_TILES = 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class KernelConfig:
         return max(ceil_div(keys, self.tile_keys), 1)
 
 
-def _variant(name: str, block_h: int, warps: int, stages: int, shared_bytes: int) -> KernelConfig:
+def _v4_config(name: str, block_h: int, warps: int, stages: int, shared_bytes: int) -> KernelConfig:
     tile_keys = 64 if name.startswith("wgmma") else 32
     # These fill an sm90 SM: with two CTAs of four attending warps, or one of eight.
     registers = 128 if warps == 4 else 168
@@ -66,23 +68,23 @@ _CTA_COSTS = {
     "wgmma32": CtaCost(start_us=3.32, tile_us=2.07, change_us=1.4),
     "wgmma64": CtaCost(start_us=4.75, tile_us=3.23, change_us=3.25),
 }
-VARIANTS = {
-    variant.name: variant
-    for variant in (
-        _variant("mma8", block_h=8, warps=4, stages=2, shared_bytes=56_680),
-        _variant("mma16", block_h=16, warps=4, stages=2, shared_bytes=69_512),
-        _variant("mma32", block_h=32, warps=8, stages=2, shared_bytes=95_176),
-        _variant("wgmma16", block_h=16, warps=8, stages=2, shared_bytes=177_800),
-        _variant("wgmma32", block_h=32, warps=8, stages=2, shared_bytes=204_488),
-        _variant("wgmma64", block_h=64, warps=8, stages=1, shared_bytes=216_136),
+V4_CONFIGS = {
+    config.name: config
+    for config in (
+        _v4_config("mma8", block_h=8, warps=4, stages=2, shared_bytes=56_680),
+        _v4_config("mma16", block_h=16, warps=4, stages=2, shared_bytes=69_512),
+        _v4_config("mma32", block_h=32, warps=8, stages=2, shared_bytes=95_176),
+        _v4_config("wgmma16", block_h=16, warps=8, stages=2, shared_bytes=177_800),
+        _v4_config("wgmma32", block_h=32, warps=8, stages=2, shared_bytes=204_488),
+        _v4_config("wgmma64", block_h=64, warps=8, stages=1, shared_bytes=216_136),
     )
 }
-BLOCK_HS = tuple(sorted({variant.block_h for variant in VARIANTS.values()}))
+BLOCK_HS = tuple(sorted({config.block_h for config in V4_CONFIGS.values()}))
 
 
 def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
     """What is not fitted anew is as for V4."""
-    like = VARIANTS[name]
+    like = V4_CONFIGS[name]
     resource_usage = replace(like.resource_usage, shared_bytes=shared_bytes)
     return replace(
         like, resource_usage=resource_usage, cta_cost=replace(like.cta_cost, **fitted), layout="dsa"
@@ -91,11 +93,11 @@ def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
 
 def _for_bf16(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
     """Rows are twice as long, so tiles are half."""
-    variant = _for_dsa(name, shared_bytes, **fitted)
-    return replace(variant, tile_keys=16, stages=3, layout="dsa_bf16")
+    config = _for_dsa(name, shared_bytes, **fitted)
+    return replace(config, tile_keys=16, stages=3, layout="dsa_bf16")
 
 
-_DSA_VARIANTS = (
+_DSA_CONFIGS = (
     _for_dsa("mma8", 59_752, start_us=2.28, tile_us=0.875, contention=0.598),
     _for_dsa("mma16", 75_144, start_us=2.54, tile_us=1.17, contention=0.6),
     _for_dsa("wgmma16", 180_872, start_us=3.8, tile_us=1.82),
@@ -104,27 +106,27 @@ _DSA_VARIANTS = (
     _for_bf16("mma8", 69_192, start_us=2.91, tile_us=0.421, contention=0.47),
     _for_bf16("mma16", 80_744, start_us=2.61, tile_us=0.589, contention=0.627),
 )
-EVERY_VARIANT = (*VARIANTS.values(), *_DSA_VARIANTS)
+ALL_CONFIGS = (*V4_CONFIGS.values(), *_DSA_CONFIGS)
 _ON_SM90 = ("mma8", "mma16", "wgmma16", "wgmma32", "wgmma64")
 _ELSEWHERE = ("mma8", "mma16", "mma32")
 
 
-def variants_for(
+def configs_for(
     sm: Architecture, heads: int, block_h: int | None = None, layout: str = "v4"
 ) -> tuple[KernelConfig, ...]:
     """Those nearest the pin, or all but those whose head tile would be half empty.
 
     >>> from sglang_wavefill.planner.devices import SM120
-    >>> [variant.name for variant in variants_for(SM90, heads=12)]
+    >>> [config.name for config in configs_for(SM90, heads=12)]
     ['mma8', 'mma16', 'wgmma16']
-    >>> [variant.name for variant in variants_for(SM120, heads=64, block_h=64)]
+    >>> [config.name for config in configs_for(SM120, heads=64, block_h=64)]
     ['mma32']
     """
     names = _ON_SM90 if sm == SM90 else _ELSEWHERE
-    offered = tuple(each for each in EVERY_VARIANT if each.name in names and each.layout == layout)
+    offered = tuple(each for each in ALL_CONFIGS if each.name in names and each.layout == layout)
     if block_h is not None:
         return tuple(v for v in offered if v.block_h == min(block_h, offered[-1].block_h))
-    return tuple(variant for variant in offered if variant.block_h < 2 * heads) or offered[:1]
+    return tuple(config for config in offered if config.block_h < 2 * heads) or offered[:1]
 
 
 MAX_NSPLIT = 256
@@ -159,48 +161,53 @@ class SplitConfig:
         """
         return self.family + ("+join" if self.one_launch else "")
 
+    def partial_rows(self, batch: int) -> int:
+        """Return how many partial results, each of all heads, the launch may leave in scratch."""
+        return 2 * self.parts or ((batch - self.whole) * self.nsplit if self.nsplit > 1 else 0)
+
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    variant: KernelConfig
+    config: KernelConfig
     ctas_per_sm: int
-    layer: SparseSpec
+    spec: SparseSpec
     batch: int
-    cut: SplitConfig
+    split: SplitConfig
+    merge_chunk: int | None = None
+    """Splits that the merge loads at once. Any of `MERGE_CHUNKS` is right, and `None` fastest."""
 
     @property
     def head_tiles(self) -> int:
-        return ceil_div(self.layer.heads, self.variant.block_h)
+        return ceil_div(self.spec.heads, self.config.block_h)
 
     @property
     def nsplit(self) -> int:
         """For a balanced cut, the parts for each request, rounded up."""
-        return ceil_div(self.cut.parts, self.batch) or self.cut.nsplit
+        return ceil_div(self.split.parts, self.batch) or self.split.nsplit
 
     @property
     def ctas(self) -> int:
-        return self.head_tiles * (self.cut.parts or self.cut.whole + self._splits)
+        return self.head_tiles * (self.split.parts or self.split.whole + self._splits)
 
     @property
     def scratch_bytes(self) -> int:
-        pieces = 2 * self.cut.parts or (self._splits if self.cut.nsplit > 1 else 0)
-        return pieces * self.layer.heads * PIECE_BYTES
+        return self.split.partial_rows(self.batch) * self.spec.heads * SEGMENT_BYTES
 
     @property
     def is_legal(self) -> bool:
         """Whether the kernels can run it in a backend's scratch. Every legal grid is right."""
-        cut, tiles = self.cut, self.variant.tiles(self.layer.most_keys)
-        if cut.parts:
+        split, tiles = self.split, self.config.tiles(self.spec.max_keys)
+        if split.parts:
             fits = self.batch <= MAX_BALANCED_BATCH and self.batch * tiles <= MAX_BALANCED_TILES
-            fits &= 0 < cut.parts <= MAX_PARTS and (cut.nsplit, cut.whole) == (1, 0)
+            fits &= 0 < split.parts <= MAX_PARTS and (split.nsplit, split.whole) == (1, 0)
         else:
-            fits = 1 <= cut.nsplit <= MAX_NSPLIT and 0 <= cut.whole < self.batch
-        fits &= 1 <= cut.tiles_per_split <= tiles
+            fits = 1 <= split.nsplit <= MAX_NSPLIT and 0 <= split.whole < self.batch
+        fits &= 1 <= split.tiles_per_split <= tiles
         return fits and self.scratch_bytes <= SCRATCH_BYTES
 
     @property
     def _splits(self) -> int:
-        return (self.batch - self.cut.whole) * self.cut.nsplit
+        return (self.batch - self.split.whole) * self.split.nsplit
 
     def __str__(self) -> str:
-        return f"{self.variant.name} {self.cut.brief}"
+        return f"{self.config.name} {self.split.brief}"

@@ -12,10 +12,8 @@ from typing import NamedTuple
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.waves import ceil_div
 
-from .config import LaunchConfig
-from .spec import TOKEN_BYTES, Lengths
-
-CHANGE_TILES = 1
+from .config import CHANGE_TILES, LaunchConfig
+from .spec import LATENT_DIM, TOKEN_BYTES, Lengths
 
 
 class Parts(NamedTuple):
@@ -34,13 +32,13 @@ class Work:
     longest_part: int
     pieces: int
     """That go through scratch."""
-    most_pieces: int
+    max_segments: int
     """Of one request."""
 
 
-def divide(grid: LaunchConfig, lengths: Lengths) -> Work:
-    tiles, longest = map(grid.variant.tiles, lengths)
-    return (_balanced if grid.cut.parts else _uniform)(grid, tiles, longest)
+def divide(launch: LaunchConfig, lengths: Lengths) -> Work:
+    tiles, longest = map(launch.config.tiles, lengths)
+    return (_balanced if launch.split.parts else _uniform)(launch, tiles, longest)
 
 
 def tiles_in_split(tiles: int, nsplit: int, tiles_per_split: int) -> int:
@@ -54,21 +52,23 @@ def parts_in_use(parts: int, tiles: int, tiles_per_split: int, batch: int) -> in
     return aligned if aligned * 10 >= used * 9 else used
 
 
-def _uniform(grid: LaunchConfig, tiles: int, longest: int) -> Work:
-    cut, requests = grid.cut, grid.batch - grid.cut.whole
-    each, most = (tiles_in_split(n, cut.nsplit, cut.tiles_per_split) for n in (tiles, longest))
-    splits, most_splits = ceil_div(tiles, each), ceil_div(longest, most)
-    parts = Parts(cut.whole, tiles), Parts(requests * splits, each)
+def _uniform(launch: LaunchConfig, tiles: int, longest: int) -> Work:
+    split, requests = launch.split, launch.batch - launch.split.whole
+    each, max_tiles = (
+        tiles_in_split(n, split.nsplit, split.tiles_per_split) for n in (tiles, longest)
+    )
+    splits, max_splits = ceil_div(tiles, each), ceil_div(longest, max_tiles)
+    parts = Parts(split.whole, tiles), Parts(requests * splits, each)
     pieces = requests * splits if splits > 1 else 0
-    if cut.whole:  # The long request is taken to be among the whole ones.
+    if split.whole:  # The long request is taken to be among the whole ones.
         return Work(parts, longest, pieces, splits)
-    return Work(parts, most, pieces, most_splits)
+    return Work(parts, max_tiles, pieces, max_splits)
 
 
-def _balanced(grid: LaunchConfig, tiles: int, longest: int) -> Work:
-    batch, even = grid.batch, tiles == longest
+def _balanced(launch: LaunchConfig, tiles: int, longest: int) -> Work:
+    batch, even = launch.batch, tiles == longest
     total = (batch - 1) * tiles + longest + (0 if even else batch * CHANGE_TILES)
-    used = parts_in_use(grid.cut.parts, total, grid.cut.tiles_per_split, batch)
+    used = parts_in_use(launch.split.parts, total, launch.split.tiles_per_split, batch)
     each = ceil_div(total, used)
     if even and batch % used == 0:
         return Work((Parts(used, each, batch // used - 1),), each, 0, 1)
@@ -81,7 +81,7 @@ def _balanced(grid: LaunchConfig, tiles: int, longest: int) -> Work:
     return Work((parts,), each, used + min(used, batch), ceil_div(longest - 1, each) + 1)
 
 
-HEAD_BYTES = 512 * 2
+HEAD_BYTES = LATENT_DIM * 2
 SCHEDULE_US = 4.7  # The balanced schedule's kernel.
 
 
@@ -121,62 +121,70 @@ class Cost:
     total_us: float
 
 
-def expected_us(gpu: Gpu, grid: LaunchConfig, alone: bool = False) -> float:
+def expected_us(gpu: Gpu, launch: LaunchConfig, alone: bool = False) -> float:
     """The geometric mean over the mix of contexts. A call `alone` pays for all of its schedule."""
-    layer, schedule_us = grid.layer, SCHEDULE_US if grid.cut.parts else 0.0
-    schedule_us /= 1 if alone else layer.layers_per_schedule
+    spec, schedule_us = launch.spec, SCHEDULE_US if launch.split.parts else 0.0
+    schedule_us /= 1 if alone else spec.layers_per_schedule
     return math.prod(
-        (estimate_cost(gpu, grid, layer.lengths_at(contexts)).total_us + schedule_us) ** weight
-        for contexts, weight in layer.context_mix().items()
+        (estimate_cost(gpu, launch, spec.lengths_at(contexts)).total_us + schedule_us) ** weight
+        for contexts, weight in spec.context_mix().items()
     )
 
 
-def estimate_cost(gpu: Gpu, grid: LaunchConfig, lengths: Lengths, rates: Rates = RATES) -> Cost:
-    work, heads = divide(grid, lengths), grid.layer.heads
-    working = grid.head_tiles * sum(parts.number for parts in work.parts)
-    waves_us = max(_busiest_sm_us(gpu, grid, work), _cta_us(grid, Parts(1, work.longest_part)))
-    waves_us += rates.idle_cta_us * (grid.ctas - working) / (gpu.sms * grid.ctas_per_sm)
+def estimate_cost(gpu: Gpu, launch: LaunchConfig, lengths: Lengths, rates: Rates = RATES) -> Cost:
+    work, heads = divide(launch, lengths), launch.spec.heads
+    working = launch.head_tiles * sum(parts.number for parts in work.parts)
+    waves_us = max(_busiest_sm_us(gpu, launch, work), _cta_us(launch, Parts(1, work.longest_part)))
+    waves_us += rates.idle_cta_us * (launch.ctas - working) / (gpu.sms * launch.ctas_per_sm)
 
-    traffic = ((grid.batch - 1) * lengths.keys + lengths.longest) * TOKEN_BYTES[grid.layer.layout]
-    traffic += (2 * grid.batch + work.pieces) * heads * HEAD_BYTES
+    traffic = ((launch.batch - 1) * lengths.keys + lengths.longest) * TOKEN_BYTES[
+        launch.spec.layout
+    ]
+    traffic += (2 * launch.batch + work.pieces) * heads * HEAD_BYTES
     memory_us = traffic / (gpu.gigabytes_per_second * 1e3 * rates.achieved_bandwidth)
 
     attend_us = (waves_us**rates.overlap + memory_us**rates.overlap) ** (1 / rates.overlap)
-    merge_us = _merge_us(gpu, grid, work, rates)
+    merge_us = _merge_us(gpu, launch, work, rates)
     return Cost(working, waves_us, memory_us, merge_us, rates.launch_us + attend_us + merge_us)
 
 
-def _busiest_sm_us(gpu: Gpu, grid: LaunchConfig, work: Work) -> float:
+def _busiest_sm_us(gpu: Gpu, launch: LaunchConfig, work: Work) -> float:
     """Its slots each run a queue of CTAs, and slow one another for as long as they overlap."""
-    queues = [0.0] * grid.ctas_per_sm
+    queues = [0.0] * launch.ctas_per_sm
     for parts in work.parts:
-        ctas = parts.number * grid.head_tiles
+        ctas = parts.number * launch.head_tiles
         on_sm = ceil_div(ctas, gpu.sms)
-        if grid.ctas > gpu.sms and 2 * ctas > gpu.sms and not (grid.cut.whole or grid.cut.parts):
+        if (
+            launch.ctas > gpu.sms
+            and 2 * ctas > gpu.sms
+            and not (launch.split.whole or launch.split.parts)
+        ):
             # Idle CTAs take places too, so those with work end up in pairs.
-            on_sm = max(on_sm, min(grid.ctas_per_sm, 2))
-        rounds, rest = divmod(on_sm, grid.ctas_per_sm)
-        each_us = _cta_us(grid, parts)
+            on_sm = max(on_sm, min(launch.ctas_per_sm, 2))
+        rounds, rest = divmod(on_sm, launch.ctas_per_sm)
+        each_us = _cta_us(launch, parts)
         queues = sorted(us + each_us * (rounds + (slot < rest)) for slot, us in enumerate(queues))
-    return queues[-1] + grid.variant.cta_cost.contention * sum(queues[:-1])
+    return queues[-1] + launch.config.cta_cost.contention * sum(queues[:-1])
 
 
-def _cta_us(grid: LaunchConfig, parts: Parts) -> float:
-    cta_cost = grid.variant.cta_cost
+def _cta_us(launch: LaunchConfig, parts: Parts) -> float:
+    cta_cost = launch.config.cta_cost
     return cta_cost.start_us + parts.tiles * cta_cost.tile_us + parts.changes * cta_cost.change_us
 
 
-def _merge_us(gpu: Gpu, grid: LaunchConfig, work: Work, rates: Rates) -> float:
-    variant, cut = grid.variant, grid.cut
-    if work.most_pieces == 1:  # A merge with nothing to do mostly hides behind the attention.
-        return rates.idle_merge_us if grid.scratch_bytes and not cut.one_launch else 0.0
-    if cut.one_launch:
-        steps = ceil_div(work.most_pieces, 2) * ceil_div(variant.block_h, 2 * variant.warps)
+def _merge_us(gpu: Gpu, launch: LaunchConfig, work: Work, rates: Rates) -> float:
+    config, split = launch.config, launch.split
+    if work.max_segments == 1:  # A merge with nothing to do mostly hides behind the attention.
+        return rates.idle_merge_us if launch.scratch_bytes and not split.one_launch else 0.0
+    if split.one_launch:
+        steps = ceil_div(work.max_segments, 2) * ceil_div(config.block_h, 2 * config.warps)
         return rates.join_start_us + rates.join_step_us * steps
-    if cut.parts:
-        level = ((work.most_pieces - 1).bit_length() - 1) // 2
+    if split.parts:
+        level = ((work.max_segments - 1).bit_length() - 1) // 2
         depth_us = rates.merge_level_us * level + rates.last_level_us * (level == 3)
     else:
-        depth_us = rates.merge_split_us * work.most_pieces + rates.wide_merge_us * (cut.nsplit > 8)
-    pieces_us = rates.merge_piece_us * work.pieces * grid.layer.heads / gpu.sms
+        depth_us = rates.merge_split_us * work.max_segments + rates.wide_merge_us * (
+            split.nsplit > 8
+        )
+    pieces_us = rates.merge_piece_us * work.pieces * launch.spec.heads / gpu.sms
     return rates.merge_start_us + depth_us + pieces_us

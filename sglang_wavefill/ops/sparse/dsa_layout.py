@@ -10,13 +10,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .spec import TOKEN_BYTES
 from .v4_layout import DIM, E4M3_MAX, ROPE_DIM
 
 KEY_DIM: int = DIM.value + ROPE_DIM.value
 SCALES = tl.constexpr(4)
 SCALED_DIM = tl.constexpr(DIM.value // SCALES.value)
-FP8_ROW_BYTES = tl.constexpr(656)
-BF16_ROW_BYTES = tl.constexpr(1_152)
+FP8_ROW_BYTES = tl.constexpr(TOKEN_BYTES["dsa"])
+BF16_ROW_BYTES = tl.constexpr(TOKEN_BYTES["dsa_bf16"])
 
 
 def write_tokens(pages: Tensor, page_size: int, slots: Tensor, values: Tensor) -> None:

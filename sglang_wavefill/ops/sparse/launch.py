@@ -10,8 +10,7 @@ from triton.compiler import CompiledKernel
 
 from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
 from sglang_wavefill.ops.common.merge import FINE, MEDIUM, merge_launcher
-from sglang_wavefill.ops.common.partials import STATISTICS_BYTES, partials_in
-from sglang_wavefill.ops.common.scheduler import MAX_PARTS
+from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import LOG2E, launch_options, strided
 from sglang_wavefill.ops.sparse.kernels.epilogue import merge_sparse
 from sglang_wavefill.ops.sparse.kernels.portable import attend_plain
@@ -21,9 +20,10 @@ from sglang_wavefill.ops.sparse.kernels.scheduler import (
     bounds_offset,
     table_size,
 )
+from sglang_wavefill.planner.plan import MAX_PARTS, STATISTICS_BYTES
 
 from .cache import SparseCache, page_divider
-from .config import KernelConfig, SplitConfig
+from .config import LaunchConfig
 from .v4_layout import DIM
 
 KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse", "balance_tiles")
@@ -33,67 +33,37 @@ PLAIN_MAX_BLOCK_H = 16  # More would not fit sm120's shared memory.
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """What makes a binary of the tuned kernel. The plain one follows its tile and its heads."""
-
-    block_h: int
-    warps: int
-    tile_keys: int
-    stages: int
-    wgmma: bool
-    max_registers: int
-
-
-@dataclass(frozen=True)
-class Launch:
-    """Everything about a launch that is settled before its tensors are known."""
-
-    tuned: bool
-    tiling: Tiling
-    nsplit: int = 1
-    tiles_per_split: int = 1
-    whole: int = 0
-    """So many requests come first, and are not split."""
-    parts: int = 0
-    """Of the balanced schedule, which then takes the place of `nsplit`."""
-    one_launch: bool = False
-    """The last CTA to finish a request merges it."""
-    merge_chunk: int | None = None
-    """Any of `MERGE_CHUNKS` is right. `None` takes the fastest."""
-
-    def __str__(self) -> str:
-        kernel = ("wgmma" if self.tiling.wgmma else "tuned") if self.tuned else "plain"
-        cut = f"{self.parts} balanced parts" if self.parts else f"NSPLIT={self.nsplit}"
-        cut += " in one launch" if self.one_launch else ""
-        return f"the {kernel} kernel at BLOCK_H={self.tiling.block_h} {cut}"
-
-    def partial_rows(self, batch: int) -> int:
-        return 2 * self.parts or ((batch - self.whole) * self.nsplit if self.nsplit > 1 else 0)
-
-
-@dataclass(frozen=True)
 class Scratch:
     partials: Tensor
     """Bytes. Each head of each piece leaves a row and its statistics there."""
-    table: Tensor | None = None
+    schedule: Tensor | None = None
     """int32, for the balanced schedule. `launch_balance` fills it."""
     counters: Tensor | None = None
     """int32 zeros, for one launch: one for each CTA. They are zeros again afterwards."""
 
 
-def scratch_for(q: Tensor, launch: Launch) -> Scratch:
+def describe(launch: LaunchConfig, use_gluon: bool) -> str:
+    """Name the kernel and its split, for a message."""
+    config, split = launch.config, launch.split
+    kernel = ("wgmma" if config.wgmma else "tuned") if use_gluon else "plain"
+    how = f"{split.parts} balanced parts" if split.parts else f"NSPLIT={split.nsplit}"
+    how += " in one launch" if split.one_launch else ""
+    return f"the {kernel} kernel at BLOCK_H={config.block_h} {how}"
+
+
+def scratch_for(q: Tensor, launch: LaunchConfig) -> Scratch:
     """Just enough for one call."""
-    batch, heads, _ = q.shape
-    rows = launch.partial_rows(batch) * heads
+    (batch, heads, _), split = q.shape, launch.split
+    rows = split.partial_rows(batch) * heads
     row_bytes = DIM.value * q.element_size() + STATISTICS_BYTES
     return Scratch(
         q.new_empty(max(rows * row_bytes, 16), dtype=torch.uint8),
-        q.new_empty(table_size(batch), dtype=torch.int32) if launch.parts else None,
-        q.new_zeros(rows, dtype=torch.int32) if launch.one_launch else None,
+        q.new_empty(table_size(batch), dtype=torch.int32) if split.parts else None,
+        q.new_zeros(rows, dtype=torch.int32) if split.one_launch else None,
     )
 
 
-def suits_tuned_kernel(
+def suits_gluon_kernel(
     q: Tensor, caches: Sequence[SparseCache], out: Tensor, q_rope: Tensor | None = None
 ) -> bool:
     """It takes bf16 and moves 16 bytes at a time."""
@@ -105,15 +75,19 @@ def suits_tuned_kernel(
 
 
 def launch_balance(
-    caches: Sequence[SparseCache], table: Tensor, launch: Launch, *, compile_only: bool = False
+    caches: Sequence[SparseCache],
+    schedule: Tensor,
+    launch: LaunchConfig,
+    *,
+    compile_only: bool = False,
 ) -> CompiledKernel:
     """The table then serves that launch on any caches with these lengths and widths."""
-    batch = len(caches[0].lengths)
-    if len(table) < table_size(batch) or launch.parts > MAX_PARTS.value:
-        raise ValueError(f"the table is too small for {launch.parts} parts of {batch} requests")
+    batch, split = len(caches[0].lengths), launch.split
+    if len(schedule) < table_size(batch) or split.parts > MAX_PARTS:
+        raise ValueError(f"the table is too small for {split.parts} parts of {batch} requests")
     return balance_tiles.run(
-        *_lengths(caches), table, table[bounds_offset(batch) :], batch, batch.bit_length(),
-        launch.parts, launch.tiles_per_split, TILE=launch.tiling.tile_keys,
+        *_lengths(caches), schedule, schedule[bounds_offset(batch) :], batch, batch.bit_length(),
+        split.parts, split.tiles_per_split, TILE=launch.config.tile_keys,
         grid=(1,), num_warps=8, **launch_options(compile_only),
     )  # fmt: skip
 
@@ -125,7 +99,8 @@ def launch_sparse(
     out: Tensor,
     scratch: Scratch,
     sm_scale: float,
-    launch: Launch,
+    launch: LaunchConfig,
+    use_gluon: bool,
     *,
     q_rope: Tensor | None = None,
     compile_only: bool = False,
@@ -135,63 +110,72 @@ def launch_sparse(
 
     DSA's RoPE columns are the last of `q`, unless they are given apart.
     """
-    (batch, heads, _), layout = q.shape, caches[0].stored_as
+    (batch, heads, _), layout, split = q.shape, caches[0].stored_as, launch.split
     if layout != "v4" and q_rope is None:
         q_rope = q[..., DIM.value :]
-    attend, merge, partials = binder(_bind, out, layout, scratch, launch, compile_only)
-    rows = launch.partial_rows(batch)
+    attend, merge, partials = binder(_bind, out, layout, scratch, launch, use_gluon, compile_only)
+    rows = split.partial_rows(batch)
     results = (sinks, out, *out.stride()[:2], heads, *partials, rows)
     window_width, window_lengths, extra_width, _ = lengths = _lengths(caches)
-    cut = (launch.whole, launch.nsplit, launch.tiles_per_split)
+    uniform = (split.whole, split.nsplit, split.tiles_per_split)
     # An int32 pointer that is never read stands in, so that one binary serves every schedule.
-    table = scratch.table if launch.parts else window_lengths
-    counters = scratch.counters if launch.one_launch and rows else window_lengths
+    schedule = scratch.schedule if split.parts else window_lengths
+    counters = scratch.counters if split.one_launch and rows else window_lengths
     kernel = attend(
         q, *q.stride()[:2], strided(q_rope),
         *_cache_arguments(caches[0], window_width), *_cache_arguments(caches[-1], extra_width),
-        *results, table, int(launch.parts > 0), *cut,
-        counters, int(launch.one_launch), sm_scale * LOG2E.value,
+        *results, schedule, int(split.parts > 0), *uniform,
+        counters, int(split.one_launch), sm_scale * LOG2E.value,
     )  # fmt: skip
     if merge is None:
         return [kernel]
-    if scratch.table is None or not launch.parts:
-        return [kernel, merge(*lengths, *results, *cut, launch.tiling.tile_keys)]
-    cuts, bounds = scratch.table[CUTS.value :], scratch.table[bounds_offset(batch) :]
+    if scratch.schedule is None or not split.parts:
+        return [kernel, merge(*lengths, *results, *uniform, launch.config.tile_keys)]
+    cuts, bounds = scratch.schedule[CUTS.value :], scratch.schedule[bounds_offset(batch) :]
     return [kernel, merge(cuts, bounds, sinks, strided(out), partials, batch)]
 
 
 def _bind(
-    out: Tensor, layout: str, scratch: Scratch, launch: Launch, compile_only: bool
+    out: Tensor,
+    layout: str,
+    scratch: Scratch,
+    launch: LaunchConfig,
+    use_gluon: bool,
+    compile_only: bool,
 ) -> tuple[Launcher, Launcher | None, tuple[Tensor, Tensor]]:
-    (batch, heads, _), tiling, options = out.shape, launch.tiling, launch_options(compile_only)
-    if launch.tuned:
+    (batch, heads, _), options = out.shape, launch_options(compile_only)
+    config, split = launch.config, launch.split
+    if use_gluon:
         from sglang_wavefill.ops.sparse.kernels.attention import (
             attend_tuned,  # Late: Gluon's API moves, and plain must not care.
         )
 
-        kernel, block_h = attend_tuned, tiling.block_h
-        shape = {"STAGES": tiling.stages, "WGMMA": tiling.wgmma, "num_warps": tiling.warps}
-        shape["maxnreg"] = tiling.max_registers
+        kernel, block_h = attend_tuned, config.block_h
+        shape = {"STAGES": config.stages, "WGMMA": config.wgmma, "num_warps": config.warps}
+        shape["maxnreg"] = config.max_registers
     else:
-        kernel, block_h = attend_plain, min(tiling.block_h, PLAIN_MAX_BLOCK_H)
+        kernel, block_h = attend_plain, min(config.block_h, PLAIN_MAX_BLOCK_H)
         shape = {"num_warps": 8}
-    rows, requests = launch.partial_rows(batch), batch - launch.whole
-    parts = launch.parts or launch.whole + requests * launch.nsplit
+    rows, requests = split.partial_rows(batch), batch - split.whole
+    parts = split.parts or split.whole + requests * split.nsplit
     head_tiles = math.ceil(heads / block_h)
     counters = 0 if scratch.counters is None else len(scratch.counters)
-    if (launch.parts and scratch.table is None) or counters < launch.one_launch * rows * head_tiles:
-        raise ValueError(f"scratch lacks the table or the counters for {launch}")
+    if (
+        split.parts and scratch.schedule is None
+    ) or counters < split.one_launch * rows * head_tiles:
+        name = describe(launch, use_gluon)
+        raise ValueError(f"scratch lacks the table or the counters for {name}")
     attend = Launcher(
-        kernel, LAYOUT=layout, BLOCK_H=block_h, TILE=tiling.tile_keys,
+        kernel, LAYOUT=layout, BLOCK_H=block_h, TILE=config.tile_keys,
         grid=(parts * head_tiles,), num_stages=1, **shape, **options,
     )  # fmt: skip
-    if launch.one_launch or not rows:
+    if split.one_launch or not rows:
         merge = None
-    elif launch.parts:
+    elif split.parts:
         grain = MEDIUM if layout != "v4" and heads >= 16 else FINE
-        merge = merge_launcher(out, launch.parts, grain=grain, compile_only=compile_only)
+        merge = merge_launcher(out, split.parts, grain=grain, compile_only=compile_only)
     else:
-        chunk = launch.merge_chunk or _fastest_chunk(launch.nsplit, requests * heads)
+        chunk = launch.merge_chunk or _fastest_chunk(split.nsplit, requests * heads)
         merge = Launcher(merge_sparse, CHUNK=chunk, grid=(requests, heads), **options)
     return attend, merge, partials_in(scratch.partials, rows, out)
 
@@ -214,8 +198,3 @@ def _cache_arguments(cache: SparseCache, width: int) -> tuple[Tensor | int, ...]
     pool = (cache.pages, cache.pages.stride(0), cache.slots, cache.page_size)
     lists = (cache.indices, cache.indices.stride(0), width, cache.lengths)
     return (*pool, *page_divider(cache.page_size), *lists)
-
-
-def launch_of(tuned: bool, variant: KernelConfig, cut: SplitConfig) -> Launch:
-    shape = (variant.block_h, variant.warps, variant.tile_keys, variant.stages)
-    return Launch(tuned, Tiling(*shape, variant.wgmma, variant.max_registers), **vars(cut))

@@ -10,13 +10,13 @@ from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.selftest import POISON, require_match, running
 from sglang_wavefill.planner.waves import ResourceUsage
 
-from .config import KernelConfig, SplitConfig
+from .cache import spec_of
+from .config import KernelConfig, LaunchConfig, SplitConfig
 from .launch import (
     KERNEL_NAMES,
     MERGE_CHUNKS,
-    Launch,
+    describe,
     launch_balance,
-    launch_of,
     launch_sparse,
     scratch_for,
 )
@@ -35,10 +35,10 @@ _SCHEDULES = (
 )
 
 
-def check_variants(
-    variants: Sequence[KernelConfig],
+def check_configs(
+    configs: Sequence[KernelConfig],
     *,
-    tuned: bool,
+    use_gluon: bool,
     heads: int,
     page_sizes: Sequence[int],
     device: torch.device,
@@ -51,18 +51,19 @@ def check_variants(
     discard_damaged_entries(KERNEL_NAMES)
     window_page, *extra_pages = page_sizes
     # Built and solved on the CPU, so that the card under test does not mark its own work.
-    pages, layout = extra_pages or [window_page], variants[0].layout
+    pages, layout = extra_pages or [window_page], configs[0].layout
     problems = [_awkward_problem(heads, window_page, page, layout) for page in pages]
     cases = [(problem.to(device), problem.reference()) for problem in problems]
 
     checked, worst = [], 0.0
-    for variant in variants:
-        for turn, (cut, merge_chunk) in enumerate(_SCHEDULES):
+    for config in configs:
+        for turn, (split, merge_chunk) in enumerate(_SCHEDULES):
             problem, reference = cases[turn % len(cases)]
-            launch = replace(launch_of(tuned, variant, cut), merge_chunk=merge_chunk)
-            result, resource_usage = _run(problem, launch)
-            worst = max(worst, require_match(launch, result, reference))
-        checked.append(replace(variant, resource_usage=resource_usage or variant.resource_usage))
+            spec = spec_of(problem.q, problem.caches)
+            launch = LaunchConfig(config, 1, spec, len(problem.q), split, merge_chunk)
+            result, resource_usage = _run(problem, launch, use_gluon)
+            worst = max(worst, require_match(describe(launch, use_gluon), result, reference))
+        checked.append(replace(config, resource_usage=resource_usage or config.resource_usage))
     return tuple(checked), worst
 
 
@@ -76,15 +77,17 @@ def _awkward_problem(heads: int, window_page: int, extra_page: int, layout: str)
     return problem
 
 
-def _run(problem: Problem, launch: Launch) -> tuple[Tensor, ResourceUsage | None]:
+def _run(
+    problem: Problem, launch: LaunchConfig, use_gluon: bool
+) -> tuple[Tensor, ResourceUsage | None]:
     """The interpreter compiles nothing, and so has no footprint."""
     out, scratch = problem.new_out(), scratch_for(problem.q, launch)
     scratch.partials.fill_(POISON)
-    with running(launch):
-        if scratch.table is not None:
-            launch_balance(problem.caches, scratch.table, launch)
+    with running(describe(launch, use_gluon)):
+        if scratch.schedule is not None:
+            launch_balance(problem.caches, scratch.schedule, launch)
         kernel, *_ = launch_sparse(
-            problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch
+            problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch, use_gluon
         )
     resource_usage = kernel and ResourceUsage(
         kernel.metadata.num_warps, kernel.n_regs, kernel.metadata.shared

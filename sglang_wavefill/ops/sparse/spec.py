@@ -14,12 +14,15 @@ LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}
 # Of a token in the cache, by layout.
 TOKEN_BYTES = {"v4": 584, "dsa": 656, "dsa_bf16": 1_152}
 LATENT_DIM, ROPE_DIM = 512, 64
+# A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
+# be sized by the context limit, as a C128 list is.
+WIDEST_TOP_K = 2_048
 
 
 class Contexts(NamedTuple):
     """In tokens: of a batch's requests, and of one of them that may be longer."""
 
-    most: int
+    usual: int
     longest: int
     name: str = ""
 
@@ -61,7 +64,7 @@ class SparseSpec:
         return {"swa": 2, "dsa": 60}.get(self.kind, 20)
 
     @property
-    def most_keys(self) -> int:
+    def max_keys(self) -> int:
         return self.window + self.capacity
 
     def keys_at(self, context: int) -> tuple[int, int]:
@@ -70,7 +73,7 @@ class SparseSpec:
         return min(context, self.window), extra
 
     def lengths_at(self, contexts: Contexts) -> Lengths:
-        return Lengths(sum(self.keys_at(contexts.most)), sum(self.keys_at(contexts.longest)))
+        return Lengths(sum(self.keys_at(contexts.usual)), sum(self.keys_at(contexts.longest)))
 
     def context_mix(self) -> dict[Contexts, float]:
         """Contexts that give the same lengths count as the first of them.
@@ -87,12 +90,12 @@ class SparseSpec:
         return mix
 
 
-def dsa_layer(heads: int, top_k: int, fp8: bool) -> SparseSpec:
+def dsa_spec(heads: int, top_k: int, fp8: bool) -> SparseSpec:
     """It has no window: one list holds the keys that the indexer chose."""
     return SparseSpec(heads, 0, top_k, DSA_RATIO, "dsa" if fp8 else "dsa_bf16")
 
 
-def v4_layers(
+def v4_specs(
     heads: int, ratios: Container[int], top_k: int, context_limit: int, window: int = 128
 ) -> list[SparseSpec]:
     """One of each kind, with index lists wide enough for the limit. The engine's may be wider."""

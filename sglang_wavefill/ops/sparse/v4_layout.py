@@ -11,14 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-DIM = tl.constexpr(512)
+from . import spec
+
+DIM = tl.constexpr(spec.LATENT_DIM)
 FP8_DIM = tl.constexpr(448)
-ROPE_DIM = tl.constexpr(64)
+ROPE_DIM = tl.constexpr(spec.ROPE_DIM)
 GROUP_DIM = tl.constexpr(64)
 FP8_GROUPS = tl.constexpr(7)
 ROW_BYTES = tl.constexpr(576)
-FOOTER_BYTES = tl.constexpr(8)
-TOKEN_BYTES: int = ROW_BYTES.value + FOOTER_BYTES.value
+TOKEN_BYTES = spec.TOKEN_BYTES["v4"]
+FOOTER_BYTES = tl.constexpr(TOKEN_BYTES - ROW_BYTES.value)
 E4M3_MAX = 448.0
 
 

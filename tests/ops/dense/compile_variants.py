@@ -10,9 +10,9 @@ import triton
 
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
 from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
-from sglang_wavefill.ops.dense.launch import cutting_of, launch_dense, launch_of
+from sglang_wavefill.ops.dense.launch import launch_dense
 from sglang_wavefill.ops.dense.plan import plan_dense
-from sglang_wavefill.ops.dense.reference import random_call
+from sglang_wavefill.ops.dense.reference import random_params
 from sglang_wavefill.planner.devices import GPUS
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
@@ -20,7 +20,7 @@ from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla
 
 DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 # Each head tile and cache width, at each dim that a plan's tiling depends on.
-EVERY_TILING = [
+EVERY_CONFIG = [
     *(gqa(h, 1, *dims, cache=cache) for h, dims, cache in product((8, 16), DIMS, (None, E4M3))),
     *(gqa(h, 2, 64, cache=cache) for h, cache in product((16, 32), (None, E4M3))),
     *(mla(heads, cache=cache) for heads, cache in product((8, 16, 128), (None, E4M3))),
@@ -36,27 +36,27 @@ SAMPLE = [
 ]
 
 
-def compile_only(gpu, kind, lengths=(5,), tuned=True, index=torch.int32):
-    call, plan = random_call(kind, lengths, "cpu"), plan_dense(gpu, kind.layer, len(lengths))
-    call = replace(call, indices=call.indices.to(index))
-    table = call.indptr.new_empty(table_size(len(lengths)))
-    buffers = call.q.new_empty(call.out_shape), table, torch.empty(1 << 26, dtype=torch.uint8)
+def compile_only(gpu, key, lengths=(5,), use_gluon=True, index=torch.int32):
+    params, plan = random_params(key, lengths, "cpu"), plan_dense(gpu, key.spec, len(lengths))
+    params = replace(params, indices=params.indices.to(index))
+    table = params.indptr.new_empty(table_size(len(lengths)))
+    buffers = params.q.new_empty(params.out_shape), table, torch.empty(1 << 26, dtype=torch.uint8)
     return plan, (
-        *launch_dense(call, *buffers, launch_of(plan, tuned), compile_only=True),
-        launch_schedule(call.indptr, len(call.indices), table, cutting_of(plan), compile_only=True),
+        *launch_dense(params, *buffers, plan, use_gluon, compile_only=True),
+        launch_schedule(params.indptr, len(params.indices), table, plan, compile_only=True),
     )
 
 
 def main(capability, extent):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     gpu, kernels = GPUS["h100" if capability == 90 else "rtx-pro-6000"], []
-    for kind in SAMPLE + (EVERY_TILING if extent == "all" else []):
-        index = torch.int64 if kind.capped else torch.int32  # A server's are int32.
-        plan, compiled = compile_only(gpu, kind, index=index)
-        planned = plan.tiling.resource_usage(kind.layer).shared_bytes
-        kernels += [describe(k, shape=str(kind.layer), planned_bytes=planned) for k in compiled]
-    for kind in SAMPLE[1:3]:
-        kernels.append(describe(compile_only(gpu, kind, tuned=False)[1][0]))
+    for key in SAMPLE + (EVERY_CONFIG if extent == "all" else []):
+        index = torch.int64 if key.capped else torch.int32  # A server's are int32.
+        plan, compiled = compile_only(gpu, key, index=index)
+        planned = plan.config.resource_usage(key.spec).shared_bytes
+        kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in compiled]
+    for key in SAMPLE[1:3]:
+        kernels.append(describe(compile_only(gpu, key, use_gluon=False)[1][0]))
     ints = torch.zeros(4, 4, dtype=torch.int32)
     lists = ints[0], ints[0], ints[0].long()
     packing = launch_packing(ints, ints[0], ints[0], 9, ints[0], *lists, compile_only=True)

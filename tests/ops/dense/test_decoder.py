@@ -14,72 +14,72 @@ from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import DEVICE, KERNELS, ints, on_gpu, with_kernel
 
-from .helpers import KINDS, assert_right, call_of, drafting, each_kind, gqa
+from .helpers import KEYS, assert_right, drafting, each_key, gqa, params_of
 
 HERE = torch.device(DEVICE)
-KIND = gqa(4, 1, 64, capped=True, sinks_dtype=torch.float32)
+KEY = gqa(4, 1, 64, capped=True, sinks_dtype=torch.float32)
 
 
-def build(*kinds, sms=None, tuned=KERNELS[-1], **overrides):
+def build(*keys, sms=None, use_gluon=KERNELS[-1], **overrides):
     return with_kernel(
-        tuned, DenseDecoder, describe_gpu(HERE, sms), HERE, kinds, Overrides(**overrides)
+        use_gluon, DenseDecoder, describe_gpu(HERE, sms), HERE, keys, Overrides(**overrides)
     )
 
 
-def decode(decoder, call, layer=KIND.layer):
-    table, plan = ints([-1] * table_size(call.batch)), decoder.plan(layer, call.batch)
-    return decoder.decode(decoder.schedule(plan, call.indptr, len(call.indices), table), call)
+def decode(decoder, params, spec=KEY.spec):
+    table, plan = ints([-1] * table_size(params.batch)), decoder.plan(spec, params.batch)
+    return decoder.decode(decoder.schedule(plan, params.indptr, len(params.indices), table), params)
 
 
 @pytest.mark.full(sample=2)
-@pytest.mark.parametrize("tuned", KERNELS)
-@each_kind([KIND, *on_gpu(*KINDS[1:])])
+@pytest.mark.parametrize("use_gluon", KERNELS)
+@each_key([KEY, *on_gpu(*KEYS[1:])])
 @pytest.mark.parametrize("sms", [1, 7, 48, 188, 1_000])
-def test_any_sm_count_gives_right_values(sms, kind, tuned):
-    decoder, call = build(kind, sms=sms, tuned=tuned), call_of(kind, (300, 0, 41))
+def test_any_sm_count_gives_right_values(sms, key, use_gluon):
+    decoder, params = build(key, sms=sms, use_gluon=use_gluon), params_of(key, (300, 0, 41))
     assert 0 < decoder.checked_error <= verdict.TOLERANCE
-    assert_right(decode(decoder, call, kind.layer), call)
+    assert_right(decode(decoder, params, key.spec), params)
 
 
-@pytest.mark.parametrize("tuned", KERNELS)
+@pytest.mark.parametrize("use_gluon", KERNELS)
 @pytest.mark.parametrize("tokens", [1, *on_gpu(4)])
-def test_each_layer_kind_has_its_own_plan_and_they_share_scratch(tokens, tuned):
-    kinds = [drafting(gqa(4, kv_heads, 64), tokens) for kv_heads in (1, 4)]
-    decoder = build(*kinds, sms=2, tuned=tuned)
-    assert [decoder.plan(kind.layer, 1).parts for kind in kinds] == [4, 2]
-    for kind in kinds:
-        call = call_of(kind, [200])
-        assert_right(decode(decoder, call, kind.layer), call)
+def test_each_layer_kind_has_its_own_plan_and_they_share_scratch(tokens, use_gluon):
+    keys = [drafting(gqa(4, kv_heads, 64), tokens) for kv_heads in (1, 4)]
+    decoder = build(*keys, sms=2, use_gluon=use_gluon)
+    assert [decoder.plan(key.spec, 1).partitions for key in keys] == [4, 2]
+    for key in keys:
+        params = params_of(key, [200])
+        assert_right(decode(decoder, params, key.spec), params)
 
 
 def test_the_check_leaves_the_random_stream_alone():
     before = torch.get_rng_state()
-    build(KIND)
+    build(KEY)
     assert torch.equal(torch.get_rng_state(), before)
 
 
 FAULTS = {
-    "no sinks": lambda call: replace(call, sinks=None),
-    "no cap": lambda call: replace(call, cap=None),
-    "no value scale": lambda call: replace(call, v_scale=1.0),
-    "-1 read as slot 0": lambda call: replace(call, indices=call.indices.clamp(min=0)),
-    "values for keys": lambda call: replace(call, k=call.v_or_rope),
+    "no sinks": lambda params: replace(params, sinks=None),
+    "no cap": lambda params: replace(params, cap=None),
+    "no value scale": lambda params: replace(params, v_scale=1.0),
+    "-1 read as slot 0": lambda params: replace(params, indices=params.indices.clamp(min=0)),
+    "values for keys": lambda params: replace(params, k=params.v_or_rope),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_check_catches(fault, monkeypatch):
     real = check.launch_dense
-    monkeypatch.setattr(check, "launch_dense", lambda call, *rest: real(fault(call), *rest))
+    monkeypatch.setattr(check, "launch_dense", lambda params, *rest: real(fault(params), *rest))
     with pytest.raises(Unsupported, match="4/1x64 failed the start-up check: relative error"):
-        build(KIND)
+        build(KEY)
 
 
 def test_the_check_catches_a_merge_that_does_nothing(monkeypatch):
     launcher = "sglang_wavefill.ops.dense.launch.merge_launcher"
     monkeypatch.setattr(launcher, lambda *_, **__: lambda *_: None)
     with pytest.raises(Unsupported, match="failed the start-up check"):
-        build(KIND)
+        build(KEY)
 
 
 @pytest.mark.parametrize("translated", [False, True])
@@ -94,14 +94,14 @@ def test_the_check_of_packing_catches_a_short_window(translated, monkeypatch):
 
 
 def test_a_kind_that_was_not_announced_is_checked_before_it_serves(monkeypatch):
-    decoder, call = build(gqa(4, 1, 64), sms=1), call_of(KIND, [50])
+    decoder, params = build(gqa(4, 1, 64), sms=1), params_of(KEY, [50])
     with monkeypatch.context() as patch:
         patch.setattr(check, "launch_dense", lambda *_: None)
         with pytest.raises(Unsupported, match="failed the start-up check"):
-            decode(decoder, call)
-    assert_right(decode(decoder, call), call)
+            decode(decoder, params)
+    assert_right(decode(decoder, params), params)
 
 
 def test_a_call_of_another_shape_than_its_schedule_is_refused():
     with pytest.raises(Unsupported, match="8/2x128, not 1 of 4/1x64"):
-        decode(build(KIND), call_of(gqa(), [5]))
+        decode(build(KEY), params_of(gqa(), [5]))

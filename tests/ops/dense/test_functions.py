@@ -99,10 +99,10 @@ def test_no_requests_and_no_keys():
 
 def test_nsplit_sets_the_parts(monkeypatch):
     launches = []
-    monkeypatch.setattr(functions, "launch_dense", lambda *a, **_: launches.append(a[-1]))
+    monkeypatch.setattr(functions, "launch_dense", lambda *a, **_: launches.append(a[4]))
     for nsplit in (1, 7, 10**6):
         gqa_decode(**gqa_arguments(), nsplit=nsplit)
-    assert [launch.parts for launch in launches[-3:]] == [2, 14, 256]
+    assert [plan.partitions for plan in launches[-3:]] == [2, 14, 256]
 
 
 GQA_MISTAKES = [

@@ -26,7 +26,7 @@ def schedule(lengths, config):
     indptr = [0, *accumulate(lengths)]
     table = torch.full((table_size(len(lengths)),), -1, dtype=torch.int32, device=DEVICE)
     launch_schedule(ints(indptr), indptr[-1], table, config)
-    rows = table[: config.parts * COLUMNS.value].view(config.parts, -1)[:, :6].tolist()
+    rows = table[: config.partitions * COLUMNS.value].view(config.partitions, -1)[:, :6].tolist()
     pieces = [
         [
             (request, max(begin, indptr[request]), min(end, indptr[request + 1]))
@@ -69,10 +69,10 @@ def test_every_key_is_in_one_part_and_the_merge_finds_every_piece(seed):
             assert not first_part < number <= last_part
 
     gap, live = config.change_keys, sum(map(bool, lengths))
-    fair_share = (sum(lengths) + gap * live) / (0.9 * config.parts)
+    fair_share = (sum(lengths) + gap * live) / (0.9 * config.partitions)
     for part, load in zip(pieces, loads(pieces), strict=True):
         charged = load + gap * (len(part) - 1) * (len({*lengths} - {0}) > 1)
-        assert charged <= max(fair_share, config.least_keys / 0.9) + 1
+        assert charged <= max(fair_share, config.min_keys / 0.9) + 1
 
 
 def test_equal_lengths_are_cut_evenly_and_only_inside_requests():

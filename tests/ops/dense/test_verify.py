@@ -18,15 +18,15 @@ from .helpers import (
     FP16,
     assert_right,
     by_public_function,
-    call_of,
     drafting,
-    each_kind,
+    each_key,
     gqa,
     mla,
+    params_of,
     solve,
 )
 
-KINDS = {
+KEYS = {
     "16 queries": drafting(gqa(8, 2), 4),
     "a group of 7": drafting(gqa(14, 2, 64, sinks_dtype=torch.float32), 3),
     "a window": drafting(gqa(16, 2, 192, 128, capped=True), 5, window=20),
@@ -36,36 +36,36 @@ KINDS = {
     "MLA": drafting(mla(16), 4),
     "MLA past a head tile": drafting(mla(24, 128, 32), 3),
 }
-each_kernel = pytest.mark.parametrize("tuned", KERNELS)
+each_kernel = pytest.mark.parametrize("use_gluon", KERNELS)
 
 
 @pytest.mark.full(sample=3)
 @each_kernel
 @pytest.mark.parametrize("parts", [1, 7])
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_each_draft_token_matches_the_reference(kind, parts, tuned):
-    call = call_of(kind, [150, 0, kind.layer.tokens, 2, 66, 0])
-    call.indices[3:140:7] = -1
-    assert_right(solve(call, tuned, parts), call)
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+def test_each_draft_token_matches_the_reference(key, parts, use_gluon):
+    params = params_of(key, [150, 0, key.spec.tokens, 2, 66, 0])
+    params.indices[3:140:7] = -1
+    assert_right(solve(params, use_gluon, parts), params)
 
 
 @pytest.mark.full
 @each_kernel
 @pytest.mark.parametrize("pieces", [2, 3, 8, 9, 32, 33, 128, 129])
-def test_each_level_of_the_wide_kernels_merge(pieces, tuned):
-    call = call_of(drafting(gqa(6, 1, 64, sinks_dtype=torch.float32), 3), [200])
-    assert_right(solve(call, tuned, pieces), call)
+def test_each_level_of_the_wide_kernels_merge(pieces, use_gluon):
+    params = params_of(drafting(gqa(6, 1, 64, sinks_dtype=torch.float32), 3), [200])
+    assert_right(solve(params, use_gluon, pieces), params)
 
 
 def test_the_reference_is_that_of_single_tokens_on_their_own_lists():
-    call = call_of(drafting(gqa(4, 2, 32), 3, window=4), [9])
-    lists = torch.cat([call.indices[3:7], call.indices[4:8], call.indices[5:9]])
-    singles = replace(call, indptr=ints([0, 4, 8, 12]), indices=lists, tokens=1, window=0)
-    assert torch.equal(dense_decode_reference(call), dense_decode_reference(singles))
+    params = params_of(drafting(gqa(4, 2, 32), 3, window=4), [9])
+    lists = torch.cat([params.indices[3:7], params.indices[4:8], params.indices[5:9]])
+    singles = replace(params, indptr=ints([0, 4, 8, 12]), indices=lists, tokens=1, window=0)
+    assert torch.equal(dense_decode_reference(params), dense_decode_reference(singles))
 
 
 @pytest.mark.full
-@each_kind(
+@each_key(
     [
         *(drafting(gqa(heads, 1, 16), 4, window) for heads in (2, 8) for window in (0, 128)),
         drafting(gqa(2, 1, 16), 1, 128),
@@ -73,43 +73,44 @@ def test_the_reference_is_that_of_single_tokens_on_their_own_lists():
     ]
 )
 @pytest.mark.parametrize("through", ["function", *on_gpu("plain")])
-def test_each_row_is_the_mean_of_the_positions_that_it_may_see(kind, through):
-    layer, window = kind.layer, kind.layer.window
-    prefixes, drafts = [0, 62, 4_096 if INTERPRETED else 131_072], layer.tokens
+def test_each_row_is_the_mean_of_the_positions_that_it_may_see(key, through):
+    spec, window = key.spec, key.spec.window
+    prefixes, drafts = [0, 62, 4_096 if INTERPRETED else 131_072], spec.tokens
     lengths = [prefix + drafts for prefix in prefixes] + [0]  # The last request is padding.
     # Counted from each prefix's end and capped, so that one key too many shows in 16 bits.
     values = [(torch.arange(n + drafts) - n).clamp(min=-1).add(1) * 2.0**10 for n in prefixes]
-    v = torch.cat(values).to(DEVICE, torch.bfloat16)[:, None, None].repeat(1, 1, layer.dim)
-    q = v.new_zeros(len(lengths) * drafts, layer.heads, layer.dim)
+    v = torch.cat(values).to(DEVICE, torch.bfloat16)[:, None, None].repeat(1, 1, spec.dim)
+    q = v.new_zeros(len(lengths) * drafts, spec.heads, spec.dim)
     tensors = q, None, torch.zeros_like(v), v
-    if layer.mla:
-        tensors = *latent_and_rope(q, layer.v_dim), *latent_and_rope(v, layer.v_dim)
+    if spec.mla:
+        tensors = *latent_and_rope(q, spec.v_dim), *latent_and_rope(v, spec.v_dim)
     lists = ints([0, *accumulate(lengths)]), ints(range(len(v)))
-    call = DenseParams(*tensors, *lists, 1.0, tokens=drafts, window=window)
-    result = by_public_function(call) if through == "function" else solve(call, False, 1)
+    params = DenseParams(*tensors, *lists, 1.0, tokens=drafts, window=window)
+    result = by_public_function(params) if through == "function" else solve(params, False, 1)
     means = [
         each[: prefix + token + 1][-window:].double().mean()
         for prefix, each in zip(prefixes, values, strict=True)
         for token in range(drafts)
     ]
     expected = torch.tensor(means + [0] * drafts, device=DEVICE)
-    assert_matches(result, expected[:, None, None].expand(call.out_shape))
+    assert_matches(result, expected[:, None, None].expand(params.out_shape))
 
 
 def test_one_token_may_have_a_window_too():
-    call = replace(call_of(gqa(), [40, 3]), window=5)
-    lists = call.k, call.v_or_rope, call.indptr, call.indices
-    assert_right(gqa_decode(call.q, *lists, sm_scale=call.scale, window=5), call)
+    params = replace(params_of(gqa(), [40, 3]), window=5)
+    lists = params.k, params.v_or_rope, params.indptr, params.indices
+    assert_right(gqa_decode(params.q, *lists, sm_scale=params.scale, window=5), params)
 
 
 def test_mla_decode_verifies_into_a_strided_out():
-    call = call_of(drafting(mla(8), 3), [70, 5])
-    out = call.q.new_full((6, 12, 512), torch.nan)
+    params = params_of(drafting(mla(8), 3), [70, 5])
+    out = params.q.new_full((6, 12, 512), torch.nan)
     mla_decode(
-        joined(call.q, call.q_rope), joined(call.k, call.v_or_rope), call.indptr, call.indices,
-        sm_scale=call.scale, draft_tokens=3, nsplit=2, out=out[:, :8],
+        joined(params.q, params.q_rope), joined(params.k, params.v_or_rope),
+        params.indptr, params.indices,
+        sm_scale=params.scale, draft_tokens=3, nsplit=2, out=out[:, :8],
     )  # fmt: skip
-    assert_right(out[:, :8], call)
+    assert_right(out[:, :8], params)
     assert out[:, 8:].isnan().all()
 
 
@@ -124,9 +125,17 @@ def test_mla_decode_verifies_into_a_strided_out():
     ],
 )
 def test_bad_options_are_refused_by_name(options, named):
-    call = call_of(gqa(), [4] * 4)
+    params = params_of(gqa(), [4] * 4)
     with pytest.raises(ValueError, match=named):
-        gqa_decode(call.q, call.k, call.v_or_rope, call.indptr, call.indices, sm_scale=1, **options)
+        gqa_decode(
+            params.q,
+            params.k,
+            params.v_or_rope,
+            params.indptr,
+            params.indices,
+            sm_scale=1,
+            **options,
+        )
 
 
 @pytest.mark.parametrize("drafts", [1, 4])

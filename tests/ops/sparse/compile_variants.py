@@ -10,11 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_wavefill.ops.sparse.config import VARIANTS, SplitConfig, variants_for
+from sglang_wavefill.ops.sparse.cache import spec_of
+from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig, configs_for
 from sglang_wavefill.ops.sparse.launch import (
     MERGE_CHUNKS,
     launch_balance,
-    launch_of,
     launch_sparse,
     scratch_for,
 )
@@ -38,12 +38,13 @@ class AbsentGpu:
 
 
 def compile_only(
-    variant, cut=None, tuned=True, heads=16, lists=((256, 128, [5]), (64, 512, [7])),
+    config, split=None, use_gluon=True, heads=16, lists=((256, 128, [5]), (64, 512, [7])),
     dtype=torch.bfloat16,
 ):  # fmt: skip
-    variant = VARIANTS.get(variant, variant)
-    problem = random_problem(heads, [ListShape(*s) for s in lists], "cpu", layout=variant.layout)
-    q, launch = problem.q.to(dtype), launch_of(tuned, variant, cut or SplitConfig())
+    config = V4_CONFIGS.get(config, config)
+    problem = random_problem(heads, [ListShape(*s) for s in lists], "cpu", layout=config.layout)
+    q, spec = problem.q.to(dtype), spec_of(problem.q, problem.caches)
+    launch = LaunchConfig(config, 1, spec, len(q), split or SplitConfig())
     scratch = scratch_for(q, launch)
     arguments = (
         q,
@@ -54,9 +55,9 @@ def compile_only(
         1.0,
         launch,
     )
-    kernels = launch_sparse(*arguments, compile_only=True)
-    if launch.parts:
-        kernels.append(launch_balance(problem.caches, scratch.table, launch, compile_only=True))
+    kernels = launch_sparse(*arguments, use_gluon, compile_only=True)
+    if launch.split.parts:
+        kernels.append(launch_balance(problem.caches, scratch.schedule, launch, compile_only=True))
     return kernels
 
 
@@ -83,17 +84,17 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     kernels = []
     for layout in TOKEN_BYTES:
-        for variant in variants_for(ARCHITECTURES[f"sm{capability}"], 128, layout=layout):
-            kernels.append(describe(*compile_only(variant), variant=variant.name, layout=layout))
+        for config in configs_for(ARCHITECTURES[f"sm{capability}"], 128, layout=layout):
+            kernels.append(describe(*compile_only(config), variant=config.name, layout=layout))
         for dtype in (torch.bfloat16, torch.float32):  # The last variant's plain one is largest.
-            kernels.append(describe(*compile_only(variant, tuned=False, dtype=dtype)))
-    for cut in (*map(SplitConfig, MERGE_CHUNKS), SplitConfig(parts=2)):
-        kernels += map(describe, compile_only("mma16", cut)[1:])
+            kernels.append(describe(*compile_only(config, use_gluon=False, dtype=dtype)))
+    for split in (*map(SplitConfig, MERGE_CHUNKS), SplitConfig(parts=2)):
+        kernels += map(describe, compile_only("mma16", split)[1:])
 
     one, odd = [(1, 1, [1])], [(3, 17, [1] * 7), (2, 8192, [1] * 7)]
     binaries = {
         kernel
-        for cut in (
+        for split in (
             SplitConfig(2),
             SplitConfig(4, 16),
             SplitConfig(3, one_launch=True),
@@ -101,7 +102,7 @@ def main(capability):
             SplitConfig(parts=256),
         )
         for lists in (one, odd)
-        for kernel in compile_only("mma16", cut, lists=lists)
+        for kernel in compile_only("mma16", split, lists=lists)
     }
     binaries |= {*compile_only("mma16", SplitConfig(3, whole=1), heads=64, lists=odd)}
     binaries |= {*compile_only("mma16", heads=1)}

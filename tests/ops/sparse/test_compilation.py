@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sglang_wavefill.ops.sparse.config import variants_for
+from sglang_wavefill.ops.sparse.config import configs_for
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES
 from sglang_wavefill.planner.devices import ARCHITECTURES
 from sglang_wavefill.planner.waves import ResourceUsage
@@ -30,8 +30,8 @@ def test_every_variant_compiles_and_fits(triton, capability):
     assert report["one_binary"], "a shape caused a compile that the start-up check would not see"
 
     tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_tuned"]
-    variants = [v for layout in TOKEN_BYTES for v in variants_for(sm, 128, layout=layout)]
-    assert [(k["variant"], k["layout"]) for k in tuned] == [(v.name, v.layout) for v in variants]
+    configs = [v for layout in TOKEN_BYTES for v in configs_for(sm, 128, layout=layout)]
+    assert [(k["variant"], k["layout"]) for k in tuned] == [(v.name, v.layout) for v in configs]
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
         widest = kernel.get("variant") == "wgmma64"
@@ -40,11 +40,11 @@ def test_every_variant_compiles_and_fits(triton, capability):
         assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] <= spills, kernel
         # A merge may read lengths early: it starts only after the attention kernel's wait.
         assert kernel["name"].startswith("merge") or not kernel["reads_before_wait"], kernel
-    for kernel, variant in zip(tuned, variants, strict=True):
+    for kernel, config in zip(tuned, configs, strict=True):
         assert kernel["copies_16_bytes"], kernel
         compiled = ResourceUsage(kernel["warps"], kernel["registers"], kernel["shared_bytes"])
         resident = compiled.ctas_per_sm(sm)
-        assert resident == variant.resource_usage.ctas_per_sm(sm), kernel
+        assert resident == config.resource_usage.ctas_per_sm(sm), kernel
         assert resident * compiled.warps >= 8, kernel
 
 

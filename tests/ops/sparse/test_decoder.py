@@ -20,10 +20,10 @@ from tests.helpers import (
     DSA_LAYOUTS,
     KERNELS,
     assert_matches,
-    layer_of,
     on_gpu,
     problem_of,
     sparse_decoder,
+    spec_of,
 )
 
 C4 = SparseSpec(heads=2, window=128, capacity=512, ratio=4)
@@ -36,17 +36,17 @@ def build(**overrides):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tuned", KERNELS)
+@pytest.mark.parametrize("use_gluon", KERNELS)
 @pytest.mark.parametrize("layout", ["v4", *on_gpu(*DSA_LAYOUTS)])
-def test_plans_for_a_wrong_sm_count_give_right_values(layout, tuned):
+def test_plans_for_a_wrong_sm_count_give_right_values(layout, use_gluon):
     problem = problem_of((128, 40, 0), (512, 9, 0), heads=2, layout=layout)
-    serving, layer = sparse_decoder(layout, tuned, heads=2), layer_of(problem, ratio=4)
+    serving, spec = sparse_decoder(layout, use_gluon, heads=2), spec_of(problem, ratio=4)
     assert 0 < serving.checked_error <= verdict.TOLERANCE
     splits = set()
     for sms in (1, 7, 48, 188, 1000):
-        grid = plan_sparse(replace(serving.gpu, sms=sms), layer, 3, variants=serving.variants).grid
-        splits.add(grid.nsplit)
-        result = serving.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE)
+        launch = plan_sparse(replace(serving.gpu, sms=sms), spec, 3, configs=serving.configs).launch
+        splits.add(launch.nsplit)
+        result = serving.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE)
         assert_matches(result, problem.reference())
     assert len(splits) > 1
 
@@ -62,30 +62,32 @@ def test_scratch_belongs_to_an_instance_and_is_bounded():
 @pytest.mark.full
 def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
     serving = build()
-    grid = replace(serving.plan(C4, 2).grid, cut=SplitConfig(parts=3))
+    launch = replace(serving.plan(C4, 2).launch, split=SplitConfig(parts=3))
     first, second = problem_of((128, 4), (90, 0), heads=2), problem_of((3, 70), (0, 70), heads=2)
-    for problem, grid_now, promised in (
-        (first, grid, True),
-        (second, grid, False),
-        (first, replace(grid, cut=SplitConfig(parts=4)), True),
+    for problem, launch_now, promised in (
+        (first, launch, True),
+        (second, launch, False),
+        (first, replace(launch, split=SplitConfig(parts=4)), True),
     ):
         arguments = (problem.q, problem.caches, problem.sinks, SM_SCALE, promised)
-        assert_matches(serving.decode(grid_now, *arguments), problem.reference())
+        assert_matches(serving.decode(launch_now, *arguments), problem.reference())
 
 
-@pytest.mark.parametrize("tuned", KERNELS)
-def test_layer_kinds_that_alternate_each_keep_their_own_plan_and_schedule(tuned):
-    serving = sparse_decoder(tuned=tuned, heads=2)
+@pytest.mark.parametrize("use_gluon", KERNELS)
+def test_layer_kinds_that_alternate_each_keep_their_own_plan_and_schedule(use_gluon):
+    serving = sparse_decoder(use_gluon=use_gluon, heads=2)
     problems = {
         SparseSpec(2, 128): problem_of((128, 4), heads=2),
         C4: problem_of((3, 70), (0, 90), heads=2),
         SparseSpec(2, 128, 512, 128): problem_of((40, 0), (130, 0), heads=2),
     }
-    grids = [replace(serving.plan(layer, 2).grid, cut=SplitConfig(parts=3)) for layer in problems]
-    assert [grid.layer for grid in grids] == [*problems]
-    for grid in grids * 2:
-        problem = problems[grid.layer]
-        result = serving.decode(grid, problem.q, problem.caches, problem.sinks, SM_SCALE, True)
+    launches = [
+        replace(serving.plan(spec, 2).launch, split=SplitConfig(parts=3)) for spec in problems
+    ]
+    assert [launch.spec for launch in launches] == [*problems]
+    for launch in launches * 2:
+        problem = problems[launch.spec]
+        result = serving.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE, True)
         assert_matches(result, problem.reference())
 
 
@@ -94,7 +96,7 @@ def test_tensors_that_the_check_did_not_cover_are_declined():
     problem, serving = problem_of((5,), (5,), heads=2), build()
     for q, sinks in ((problem.q.half(), problem.sinks), (problem.q, problem.sinks[:1])):
         with pytest.raises(Unsupported):
-            serving.decode(serving.plan(C4, 1).grid, q, problem.caches, sinks, SM_SCALE)
+            serving.decode(serving.plan(C4, 1).launch, q, problem.caches, sinks, SM_SCALE)
 
 
 def ignoring_sinks(real, q, caches, sinks, *rest):
@@ -115,20 +117,20 @@ def dirtying_an_empty_row(real, q, caches, sinks, out, *rest):
     return kernels
 
 
-def skipping_the_widest_merge(real, q, caches, sinks, out, scratch, scale, launch):
-    return real(
-        q, caches, sinks, out.clone() if launch.merge_chunk == 32 else out, scratch, scale, launch
-    )
+def skipping_the_widest_merge(real, q, caches, sinks, out, scratch, scale, launch, use_gluon):
+    out = out.clone() if launch.merge_chunk == 32 else out
+    return real(q, caches, sinks, out, scratch, scale, launch, use_gluon)
 
 
-def never_joining(real, q, caches, sinks, out, scratch, scale, launch):
-    if launch.one_launch:
+def never_joining(real, q, caches, sinks, out, scratch, scale, launch, use_gluon):
+    if launch.split.one_launch:
         scratch.counters.fill_(1000)
-    return real(q, caches, sinks, out, scratch, scale, launch)
+    return real(q, caches, sinks, out, scratch, scale, launch, use_gluon)
 
 
-def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch):
-    return real(q, caches, sinks, out, scratch, scale, replace(launch, parts=launch.parts // 2))
+def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch, use_gluon):
+    halved = replace(launch, split=replace(launch.split, parts=launch.split.parts // 2))
+    return real(q, caches, sinks, out, scratch, scale, halved, use_gluon)
 
 
 @pytest.mark.full(sample=2)
@@ -157,7 +159,7 @@ def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplo
     real = check.launch_sparse
 
     def without_gluon(*arguments):
-        if arguments[-1].tuned:
+        if arguments[-1]:
             raise ImportError("no module named gluon")
         return real(*arguments)
 
@@ -165,6 +167,6 @@ def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplo
     monkeypatch.setattr(verdict, "INTERPRETED", False)
     with pytest.raises(Unsupported, match="does not compile or launch: ImportError: no module"):
         build()
-    assert not build(force_ours=True).tuned
+    assert not build(force_ours=True).use_gluon
     (warning,) = caplog.messages
     assert "plain kernel" in warning and "no module named gluon" in warning

@@ -16,7 +16,7 @@ from tests.helpers import (
     DSA_LAYOUTS,
     assert_matches,
     cache_of,
-    each_cut,
+    each_split,
     ints,
     launch,
     solve,
@@ -43,21 +43,21 @@ def test_a_row_is_512_bytes_then_four_scales_then_the_rope_values():
 
 
 @pytest.mark.full(sample=3)
-@each_cut
+@each_split
 @each_kernel
-def test_ragged_empty_and_padded_rows_match_the_reference(layout, kernel, cut):
+def test_ragged_empty_and_padded_rows_match_the_reference(layout, kernel, split):
     problem = problem_of(layout, [5, 0, 130, 1, 1], heads=20, page_size=3)
     problem.caches[0].indices[2, 3::7] = -1
     problem.caches[0].indices[0, 5:] = 0  # Poison, past the length.
     problem.caches[0].indices[4] = -1
-    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, split=split), problem.reference())
 
 
 @pytest.mark.full
 @each_kernel
 def test_a_full_top_k_matches_the_reference(layout, kernel):
     problem = problem_of(layout, [2_048], heads=4 if INTERPRETED else 128)
-    assert_matches(solve(problem, kernel=kernel, cut=SplitConfig(3)), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, split=SplitConfig(3)), problem.reference())
 
 
 @each_kernel
@@ -74,7 +74,7 @@ def test_keys_far_from_one_keep_their_precision(layout, kernel, magnitude):
 @each_kernel
 def test_one_key_among_missing_ones_gives_its_value_at_20_splits(layout, kernel):
     cache = cache_of({5: 7.0}, [[5] + [-1] * 63, [-1] * 64], [64, 1], layout)
-    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, cut=SplitConfig(20))
+    result = launch(zero_q(2, layout=layout), [cache], kernel=kernel, split=SplitConfig(20))
     assert (result[0] == 7).all()
     assert (result[1] == 0).all()
 
@@ -85,7 +85,7 @@ def test_a_sink_counts_once(layout, kernel, nsplit):
     listed = [1, *[-1] * 70, 2, *[-1] * 70, 3]
     cache = cache_of(dict.fromkeys((1, 2, 3), 448.0), [listed], [len(listed)], layout)
     q, sinks = zero_q(layout=layout), torch.zeros(2, device=DEVICE)
-    assert (launch(q, [cache], sinks, kernel=kernel, cut=SplitConfig(nsplit)) == 0.75 * 448).all()
+    assert (launch(q, [cache], sinks, kernel=kernel, split=SplitConfig(nsplit)) == 0.75 * 448).all()
 
 
 @each_layout

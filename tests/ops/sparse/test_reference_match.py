@@ -8,13 +8,13 @@ from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, sparse_decode_reference
 from sglang_wavefill.ops.sparse.v4_layout import read_tokens
 from tests.helpers import (
-    CUTS,
     DEVICE,
     LAYOUTS_AND_KERNELS,
     ON_SM90,
     SPARSE_KERNELS,
+    SPLITS,
     assert_matches,
-    each_cut,
+    each_split,
     launch,
     on_gpu,
     problem_of,
@@ -27,75 +27,75 @@ each_kernel = pytest.mark.parametrize("kernel", SPARSE_KERNELS)
 @pytest.mark.full(sample=8)
 @pytest.mark.parametrize("kernel", [*SPARSE_KERNELS, "plain mma8", *["plain wgmma16"] * ON_SM90])
 @pytest.mark.parametrize(
-    "cut",
+    "split",
     [
-        *CUTS.values(), SplitConfig(7), SplitConfig(20), SplitConfig(3, whole=1),
+        *SPLITS.values(), SplitConfig(7), SplitConfig(20), SplitConfig(3, whole=1),
         SplitConfig(3, whole=2, one_launch=True), SplitConfig(parts=1),
         SplitConfig(parts=2, one_launch=True), SplitConfig(parts=40),
         SplitConfig(tiles_per_split=3, parts=9),
     ],
     ids=str,
 )  # fmt: skip
-def test_every_variant_and_cut_on_a_c4_layer(kernel, cut):
+def test_every_variant_and_cut_on_a_c4_layer(kernel, split):
     problem = problem_of((33, 0, 128), (8, 0, 512), heads=9)
-    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, split=split), problem.reference())
 
 
 @pytest.mark.full(sample=8)
 @pytest.mark.parametrize(("layout", "kernel"), on_gpu(*LAYOUTS_AND_KERNELS) or [("v4", "plain")])
 @pytest.mark.parametrize("heads", [1, 3, 5, 6, 7, 12, 32, 33, 128])
 @pytest.mark.parametrize(
-    "cut", [SplitConfig(), SplitConfig(2), SplitConfig(parts=2, one_launch=True)], ids=str
+    "split", [SplitConfig(), SplitConfig(2), SplitConfig(parts=2, one_launch=True)], ids=str
 )
-def test_any_head_count(layout, kernel, heads, cut):
+def test_any_head_count(layout, kernel, heads, split):
     problem = problem_of((60,), (10,), heads=heads, layout=layout)
-    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, split=split), problem.reference())
 
 
 @each_kernel
 @pytest.mark.parametrize("pages", [(1, 1), (3, 7), (256, 2), (128, 64), (1000, 5)])
 def test_any_page_size(kernel, pages):
     problem = problem_of((70, 2), (45, 31), pages=pages)
-    assert_matches(solve(problem, kernel=kernel, cut=SplitConfig(2)), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, split=SplitConfig(2)), problem.reference())
 
 
 @each_kernel
-@each_cut
-def test_one_cache_and_no_sinks(kernel, cut):
+@each_split
+def test_one_cache_and_no_sinks(kernel, split):
     problem = problem_of((128, 0, 17))
     reference = sparse_decode_reference(problem.q, problem.caches, sm_scale=SM_SCALE)
-    assert_matches(launch(problem.q, problem.caches, kernel=kernel, cut=cut), reference)
+    assert_matches(launch(problem.q, problem.caches, kernel=kernel, split=split), reference)
 
 
 @pytest.mark.full
 @each_kernel
 def test_short_requests_drop_splits_beside_a_long_one(kernel):
     problem = problem_of((128, 128, 5), (1200, 64, 0), heads=2, widths=(128, 8192))
-    for cut in (
+    for split in (
         SplitConfig(40),
         SplitConfig(8, 6),
         SplitConfig(4, 100),
         SplitConfig(8, 6, one_launch=True),
         SplitConfig(parts=30),
     ):
-        assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
+        assert_matches(solve(problem, kernel=kernel, split=split), problem.reference())
 
 
 @each_kernel
-@each_cut
-def test_extreme_scores_and_sinks(kernel, cut):
+@each_split
+def test_extreme_scores_and_sinks(kernel, split):
     problem = problem_of((128, 60), (100, 0))
     problem.q.mul_(16)
     problem.sinks.copy_(torch.tensor([-torch.inf, -1e30, 40.0, 1e4]))
-    assert_matches(solve(problem, kernel=kernel, cut=cut), problem.reference())
+    assert_matches(solve(problem, kernel=kernel, split=split), problem.reference())
 
 
 @each_kernel
-@each_cut
-def test_an_infinite_sink_takes_all_the_weight(kernel, cut):
+@each_split
+def test_an_infinite_sink_takes_all_the_weight(kernel, split):
     problem = problem_of((128,))
     problem.sinks.fill_(torch.inf)
-    assert solve(problem, kernel=kernel, cut=cut).abs().max() < 1e-30
+    assert solve(problem, kernel=kernel, split=split).abs().max() < 1e-30
 
 
 @each_kernel

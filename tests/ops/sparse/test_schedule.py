@@ -10,9 +10,8 @@ import triton.language as tl
 
 from sglang_wavefill import SparseCache
 from sglang_wavefill.ops.common.scheduler import MAX_PARTS
-from sglang_wavefill.ops.sparse import config as grid
 from sglang_wavefill.ops.sparse import cost as work
-from sglang_wavefill.ops.sparse.config import VARIANTS, LaunchConfig, SplitConfig
+from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig
 from sglang_wavefill.ops.sparse.kernels.scheduler import (
     CHANGE_TILES,
     find_part,
@@ -25,6 +24,7 @@ from sglang_wavefill.ops.sparse.kernels.scheduler import (
 )
 from sglang_wavefill.ops.sparse.launch import launch_balance
 from sglang_wavefill.ops.sparse.spec import Lengths, SparseSpec
+from sglang_wavefill.planner import plan
 from tests.helpers import DEVICE, ints, launch_for
 
 TILE, WIDTH = 32, 1 << 24
@@ -44,21 +44,21 @@ def walk(lengths, table, balanced, whole, nsplit, least, rows, batch, WIDTH: tl.
         piece = next_piece(piece, lists, 32)
 
 
-def pieces_of(lengths, cut):
+def pieces_of(lengths, split):
     """Rows of CTA, request, tiles, first tile, part, request's first part, its parts, scratch."""
     batch, lengths = len(lengths), ints(lengths)
-    ctas = cut.parts or cut.whole + (batch - cut.whole) * cut.nsplit
+    ctas = split.parts or split.whole + (batch - split.whole) * split.nsplit
     table = ints([-1] * table_size(batch))
-    if cut.parts:
+    if split.parts:
         indices = torch.empty(1, 1, dtype=torch.int32, device=DEVICE).expand(batch, WIDTH)
-        launch_balance([SparseCache(None, 1, indices, lengths)], table, launch_for("plain", cut))
+        launch_balance([SparseCache(None, 1, indices, lengths)], table, launch_for("plain", split))
     rows = torch.zeros(ctas, batch, 6, dtype=torch.int32, device=DEVICE)
-    place = (cut.parts, cut.whole, cut.nsplit, cut.tiles_per_split)
+    place = (split.parts, split.whole, split.nsplit, split.tiles_per_split)
     walk[(ctas,)](lengths, table, *place, rows, batch, WIDTH)
     return torch.cat([(rows[..., 0] > 0).nonzero(), rows[rows[..., 0] > 0]], dim=1).tolist()
 
 
-def random_cut(draw, batch):
+def random_split(draw, batch):
     if draw(0, 1):
         return SplitConfig(tiles_per_split=draw(1, 6), parts=draw(1, 40))
     return SplitConfig(draw(1, 7), draw(1, 6), draw(0, 1) * draw(0, batch - 1))
@@ -70,7 +70,7 @@ def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
     draw = random.Random(seed).randint
     lengths = [draw(0, (1, 100, 700, 30_000, WIDTH)[draw(0, 9) // 2]) for _ in range(draw(1, 12))]
     by_request, scratch = defaultdict(list), []
-    for _, request, *piece in pieces_of(lengths, random_cut(draw, len(lengths))):
+    for _, request, *piece in pieces_of(lengths, random_split(draw, len(lengths))):
         by_request[request].append(piece)
     for request, keys in enumerate(lengths):
         tiles, starts, parts, firsts, counts, rows = zip(*by_request[request], strict=True)
@@ -88,11 +88,11 @@ def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
 def test_the_planner_expects_what_even_lengths_get(seed):
     draw = random.Random(seed).randint
     batch, keys = draw(1, 20), draw(1, 700)
-    cut = random_cut(draw, batch)
+    split = random_split(draw, batch)
     tiles = Counter()
-    for cta, _, count, *_ in pieces_of([keys] * batch, cut):
+    for cta, _, count, *_ in pieces_of([keys] * batch, split):
         tiles[cta] += count
-    planned = LaunchConfig(VARIANTS["mma16"], 1, SparseSpec(16, WIDTH), batch, cut)
+    planned = LaunchConfig(V4_CONFIGS["mma16"], 1, SparseSpec(16, WIDTH), batch, split)
     expected = work.divide(planned, Lengths(keys, keys))
     assert sum(parts.number for parts in expected.parts) == len(tiles)
     assert expected.longest_part == max(tiles.values())
@@ -107,4 +107,4 @@ def test_one_long_request_is_spread_over_the_card():
 
 @pytest.mark.host_only
 def test_the_planner_and_the_kernels_agree_on_their_constants():
-    assert (MAX_PARTS.value, CHANGE_TILES.value) == (grid.MAX_PARTS, work.CHANGE_TILES)
+    assert (MAX_PARTS.value, CHANGE_TILES.value) == (plan.MAX_PARTS, work.CHANGE_TILES)

@@ -52,8 +52,10 @@ def test_out_may_interleave_its_requests_and_heads():
 
 
 def test_a_balanced_call_makes_its_own_schedule(monkeypatch):
-    real, cut = function.cheapest_grid, SplitConfig(parts=5)
-    monkeypatch.setattr(function, "cheapest_grid", lambda *a, **k: replace(real(*a, **k), cut=cut))
+    real, split = function.cheapest_launch, SplitConfig(parts=5)
+    monkeypatch.setattr(
+        function, "cheapest_launch", lambda *a, **k: replace(real(*a, **k), split=split)
+    )
     problem = problem_of((9, 0, 9), (300, 0, 1))
     assert_matches(decode(problem, q=problem.q.float()), problem.reference())
 

@@ -97,8 +97,8 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                 group = self._group_of(layer)
                 step = self._step[group]
                 # To divide among ranks, a batch may end in a few rows that are no request's.
-                spare = q.shape[0] % group.layer.tokens
-                call = self._call(q[:-spare] if spare else q, layer, step, **options)
+                spare = q.shape[0] % group.spec.tokens
+                params = self._params(q[:-spare] if spare else q, layer, step, **options)
                 if save_kv_cache and k is not None and v is not None:
                     slots = (
                         step.lists.newest if group.uses_swa_pool else forward_batch.out_cache_loc
@@ -107,7 +107,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                         slots = pad(slots, (0, spare))
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
-                out = self.decoder.decode(step.schedule, call).flatten(1)
+                out = self.decoder.decode(step.schedule, params).flatten(1)
                 self._in_a_graph |= _is_capturing(q)
                 return pad(out, (0, 0, 0, spare)) if spare else out
             except Unsupported as error:
@@ -132,11 +132,11 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
 
     def _group_of(self, layer: Any) -> LayerGroup:
         group = self._groups.get(layer.layer_id)
-        if group is None or group.layer.window != window_of(layer):
+        if group is None or group.spec.window != window_of(layer):
             raise Unsupported(f"layer {layer.layer_id} is not as the model had it at start-up")
         return group
 
-    def _call(
+    def _params(
         self, q: Tensor, layer: Any, step: DecodeMetadata, sinks: Tensor | None = None,
         q_rope: Tensor | None = None, k_rope: Tensor | None = None, **others: Any,
     ) -> DenseParams:  # fmt: skip
@@ -160,7 +160,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         return DenseParams(
             q, q_rope, *caches, step.lists.indptr, step.lists.indices,
             float(layer.scaling) * scales.keys, scales.values, cap, sinks, scales.live,
-            step.schedule.plan.layer.tokens,
+            step.schedule.plan.spec.tokens,
         )  # fmt: skip
 
     def _retire(self, reason: str) -> None:

@@ -31,10 +31,10 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backe
     _require_plain_mode(runner)
     ours, drafts = _speculation(runner)
     pool = Pool(runner.token_to_kv_pool)
-    groups, kinds = read_model(runner, pool, tokens=drafts or 1)
+    groups, keys = read_model(runner, pool, tokens=drafts or 1)
 
     device = torch.device(runner.device, runner.gpu_id)
-    decoder, backend_info = build_decoder(device, kinds, settings, stock_name, stock_name == TRITON)
+    decoder, backend_info = build_decoder(device, keys, settings, stock_name, stock_name == TRITON)
     for translated in {group.uses_swa_pool for group in groups.values()}:
         check_packing(device, translated, drafts)
     steps = MetadataBuilder(

@@ -125,7 +125,7 @@ SPECIAL_ATTRIBUTES = {
 class LayerGroup:
     """Layers at one site share their index lists and their schedule."""
 
-    layer: DenseSpec
+    spec: DenseSpec
     uses_swa_pool: bool
 
 
@@ -137,17 +137,17 @@ def read_model(
     require_plain_architecture(architecture)
     require_half(runner.dtype)
     groups: dict[int, LayerGroup] = {}
-    kinds: dict[KernelKey, None] = {}
+    keys: dict[KernelKey, None] = {}
     for parent, layer in _decode_layers(runner.model, pool):
         _require_plain(runner, layer, tokens)
-        kind = _kernel_key(runner.dtype, pool, parent, layer, tokens)
-        group = LayerGroup(kind.layer, pool.has_own_slots(layer))
+        key = _kernel_key(runner.dtype, pool, parent, layer, tokens)
+        group = LayerGroup(key.spec, pool.has_own_slots(layer))
         if groups.setdefault(layer.layer_id, group) != group:
             raise Unsupported(f"layer {layer.layer_id} attends in more than one way")
-        kinds[kind] = None
+        keys[key] = None
     if not groups:
         raise Unsupported(f"{architecture} has no attention layer that decodes")
-    return groups, [*kinds]
+    return groups, [*keys]
 
 
 def window_of(layer: Any) -> int:
@@ -276,16 +276,18 @@ class MetadataBuilder:
                 buffers, newest = self._lasting[group]
             else:
                 buffers, newest = self._allocate(group, batch, forward_batch.seq_lens_sum)
-            newest = newest[: batch * group.layer.tokens]
+            newest = newest[: batch * group.spec.tokens]
             lists = Lists(buffers.indptr[: batch + 1], buffers.indices, newest)
             mapping = self._pool.window_slots if group.uses_swa_pool else None
             binder = self._binders[group].expect((batch, rows.dtype, lengths.dtype))
             launch_packing(
-                self._token_table, rows, lengths, group.layer.window, mapping, *lists,
+                self._token_table, rows, lengths, group.spec.window, mapping, *lists,
                 drafts=self.drafts, binder=binder,
             )  # fmt: skip
-            plan = self._decoder.plan(group.layer, batch)
-            schedule = self._decoder.schedule(plan, lists.indptr, len(lists.indices), buffers.table)
+            plan = self._decoder.plan(group.spec, batch)
+            schedule = self._decoder.schedule(
+                plan, lists.indptr, len(lists.indices), buffers.schedule
+            )
             steps[group] = DecodeMetadata(lists, schedule)
             self._log.note(Shape(batch), group, plan)
         return steps
@@ -302,9 +304,9 @@ class MetadataBuilder:
         self, group: LayerGroup, batch: int, tokens: int | None
     ) -> tuple[MetadataBuffers, Tensor]:
         """The room for a site's lists, and a buffer for the slots of the new tokens."""
-        slots, most_keys = self._token_table, tokens and tokens + batch * self.drafts
-        buffers = allocate_buffers(group.layer, batch, slots.shape[1], slots.device, most_keys)
-        return buffers, slots.new_empty(batch * group.layer.tokens, dtype=torch.int64)
+        slots, max_keys = self._token_table, tokens and tokens + batch * self.drafts
+        buffers = allocate_buffers(group.spec, batch, slots.shape[1], slots.device, max_keys)
+        return buffers, slots.new_empty(batch * group.spec.tokens, dtype=torch.int64)
 
 
 def _can_use_graphs() -> bool:

@@ -36,8 +36,8 @@ from sglang_wavefill.engines.sglang.support import (
 )
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
-from sglang_wavefill.ops.sparse.plan import Plan
-from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, dsa_layer
+from sglang_wavefill.ops.sparse.plan import SparsePlan
+from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, TOKEN_BYTES, dsa_spec
 from sglang_wavefill.settings import Settings
 
 from .sparse import (
@@ -104,7 +104,7 @@ KNOWN_OPTIONS = ("save_kv_cache", "q_rope", "k_rope", "topk_indices")
 
 class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
     dsa_decode_impl: str
-    _call: tuple[Plan, int] | None = None
+    _call: tuple[SparsePlan, int] | None = None
     """The plan and the layer, while a call is ours."""
 
     def __init__(self, runner: Any, parts: Parts) -> None:
@@ -143,8 +143,8 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
         """`None` where the plan routes this batch to stock."""
         if layer.logit_cap > 0:
             raise Unsupported("it caps its logits")
-        kind = replace(self._attention.layers[0], heads=layer.tp_q_head_num)
-        plan = self._attention.plan(kind, self._steps.shape(forward_batch, rows))
+        spec = replace(self._attention.specs[0], heads=layer.tp_q_head_num)
+        plan = self._attention.plan(spec, self._steps.shape(forward_batch, rows))
         if not plan.route.ours:
             return None
         chosen = self.dsa_decode_impl
@@ -170,7 +170,8 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
         )  # fmt: skip
 
 
-FP8_ROWS, BF16_ROWS = (torch.float8_e4m3fn, 656), (torch.bfloat16, LATENT_DIM + ROPE_DIM)
+FP8_ROWS = (torch.float8_e4m3fn, TOKEN_BYTES["dsa"])
+BF16_ROWS = (torch.bfloat16, LATENT_DIM + ROPE_DIM)
 
 
 def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
@@ -180,14 +181,14 @@ def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backend
     fp8 = _has_fp8_rows(stock)
     _require_plain_mode(stock, runner)
 
-    layer = dsa_layer(decoded_heads(runner), stock.dsa_index_topk, fp8)
+    spec = dsa_spec(decoded_heads(runner), stock.dsa_index_topk, fp8)
     description = (
-        f"{layer.heads} heads of DSA on {'FP8' if fp8 else 'bf16'} rows, "
+        f"{spec.heads} heads of DSA on {'FP8' if fp8 else 'bf16'} rows, "
         f"in place of {stock.dsa_decode_impl}"
     )
     find = partial(find_indexer, stock, runner)
     parts, backend_info = build_parts(
-        stock, runner, settings, description, [layer], [PAGE_SIZE], find
+        stock, runner, settings, description, [spec], [PAGE_SIZE], find
     )
     return WavefillDsaBackend(runner, parts), backend_info
 

@@ -55,10 +55,10 @@ def with_rows(metadata: Tensor, rows: int) -> Tensor:
 
 
 class MetadataBuilder:
-    def __init__(self, stock: Any, layers: Sequence[SparseSpec]) -> None:
+    def __init__(self, stock: Any, specs: Sequence[SparseSpec]) -> None:
         drafts = stock.speculative_num_draft_tokens
         self.verified_tokens: int = drafts if drafts and not ragged_verify_compact_enabled() else 1
-        self.log = PlanLog(layer.kind for layer in layers)
+        self.log = PlanLog(spec.kind for spec in specs)
 
     def shape(self, forward_batch: Any, rows: int) -> Shape:
         verifies = forward_batch.forward_mode.is_target_verify()
@@ -85,11 +85,11 @@ class CallSite:
     module: ModuleType
     name: str
     operands: Callable[..., Operands]
-    indexer: IndexerSpec
+    spec: IndexerSpec
     """For one token to a request."""
 
     def indexers(self, steps: MetadataBuilder) -> list[IndexerSpec]:
-        return shapes_of(self.indexer, steps.verified_tokens)
+        return shapes_of(self.spec, steps.verified_tokens)
 
 
 class IndexerHook:
@@ -100,7 +100,7 @@ class IndexerHook:
         self.indexers = site.indexers(steps)
 
     def describe(self) -> str:
-        heads = self._site.indexer.heads
+        heads = self._site.spec.heads
         return f"indexer for {heads} heads, checked to {self.scorer.checked_error:.1e}"
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -137,13 +137,13 @@ class IndexerHook:
         if len(q) == 0:
             return None
         shape = self._steps.shape(forward_batch, len(q))
-        indexer = sharing(self._site.indexer, shape.tokens)
-        plan = self.scorer.plan(indexer, len(q) // indexer.tokens)
+        spec = sharing(self._site.spec, shape.tokens)
+        plan = self.scorer.plan(spec, len(q) // spec.tokens)
         try:
             if not plan.route.ours:
                 return None
             # A request's last token is the one whose row must list all of its pages.
-            requests = page_table[indexer.tokens - 1 :: indexer.tokens]
+            requests = page_table[spec.tokens - 1 :: spec.tokens]
             return self.scorer.logits(
                 plan, q, pages.flatten(1), weights, lengths.flatten(), requests, columns
             )
@@ -151,7 +151,7 @@ class IndexerHook:
             plan = replace(plan, route=Route(False, str(error)))
             raise
         finally:
-            self._steps.log.note(shape, indexer.kind, plan)
+            self._steps.log.note(shape, spec.kind, plan)
 
 
 class Parts(NamedTuple):
@@ -178,7 +178,7 @@ def decoded_heads(runner: Any) -> int:
 
 
 def build_parts(
-    stock: Any, runner: Any, settings: Settings, description: str, layers: Sequence[SparseSpec],
+    stock: Any, runner: Any, settings: Settings, description: str, specs: Sequence[SparseSpec],
     page_sizes: Sequence[int], find_indexer: Callable[[], CallSite] | None,
 ) -> tuple[Parts, BackendInfo]:  # fmt: skip
     """Raises `Unsupported` if attention fails its check, or if neither part would be ours.
@@ -189,7 +189,7 @@ def build_parts(
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
     tuned_tables = open_tables(gpu, settings)
 
-    steps, indexer_hook, obstacle = MetadataBuilder(stock, layers), None, None
+    steps, indexer_hook, obstacle = MetadataBuilder(stock, specs), None, None
     try:
         if find_indexer:
             indexer_hook = _build_indexer_hook(
@@ -200,14 +200,14 @@ def build_parts(
             raise
         obstacle = str(error) if isinstance(error, Unsupported) else missing_hook("SGLang", error)
     try:
-        require_some_route(gpu, layers, overrides.force_ours, tuned_tables)
+        require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
     except Unsupported as error:
         if settings.strict or not indexer_hook:
             raise
         warn_once(f"{INDEXER_ALONE}: {error}")
         description += " (routed to stock)"
 
-    heads, layout = layers[0].heads, layers[0].layout
+    heads, layout = specs[0].heads, specs[0].layout
     decoder = SparseDecoder(gpu, device, heads, page_sizes, overrides, tuned_tables, layout=layout)
     if obstacle:
         note_stock_indexer(obstacle)
@@ -215,14 +215,14 @@ def build_parts(
         indexer_hook.describe() if indexer_hook else obstacle and f"stock indexer ({obstacle})"
     )
     tunable: list[SparseSpec | IndexerSpec] = [
-        *layers,
+        *specs,
         *(indexer_hook.indexers if indexer_hook else ()),
     ]
     tables = Tables(
-        tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(layers))
+        tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(specs))
     )
-    backend_info = BackendInfo(description, layers, cost_of_overrides, tables, indexer)
-    return Parts(Attention(decoder, layers, steps.log), steps, indexer_hook, settings), backend_info
+    backend_info = BackendInfo(description, specs, cost_of_overrides, tables, indexer)
+    return Parts(Attention(decoder, specs, steps.log), steps, indexer_hook, settings), backend_info
 
 
 def _build_indexer_hook(

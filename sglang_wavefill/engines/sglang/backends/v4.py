@@ -27,7 +27,7 @@ from sglang_wavefill.engines.sglang.compat import (
 from sglang_wavefill.engines.sglang.support import indexer_of, require_plain_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
-from sglang_wavefill.ops.sparse.spec import v4_layers
+from sglang_wavefill.ops.sparse.spec import v4_specs
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
@@ -100,8 +100,8 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         # Heads past the real ones are uninitialised padding, and the model drops their results.
         rows, heads = len(q), layer.tp_q_head_num
         caches = self._caches(layer.layer_id, ratio, rows)
-        kind = self._attention.v4_layer(heads, ratio, caches)
-        plan = self._attention.plan(kind, self._steps.shape(forward_batch, rows))
+        spec = self._attention.v4_spec(heads, ratio, caches)
+        plan = self._attention.plan(spec, self._steps.shape(forward_batch, rows))
         if not plan.route.ours:
             return None
         out = self._attention.run(
@@ -166,11 +166,11 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
         raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
 
     config, heads = runner.model_config, decoded_heads(runner)
-    layers = v4_layers(heads, kinds, config.hf_text_config.index_topk, config.context_len)
+    specs = v4_specs(heads, kinds, config.hf_text_config.index_topk, config.context_len)
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (window_page_size(pool), *sorted(extra_pages))
     find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in kinds else None
     parts, backend_info = build_parts(
-        stock, runner, settings, f"{heads} heads", layers, page_sizes, find
+        stock, runner, settings, f"{heads} heads", specs, page_sizes, find
     )
     return WavefillV4Backend(runner, parts), backend_info

@@ -93,7 +93,7 @@ class Shared(NamedTuple):
 
 
 class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
-    kind: KernelKey
+    key: KernelKey
     shared: Shared
     steps: MetadataBuilder | None = None
     """The builder brings them, after the pass in which vLLM profiles its memory."""
@@ -109,8 +109,8 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
         return None
 
     def _slots(self, step: DecodeMetadata, pages: Tensor) -> Tensor:
-        slots, paging = as_slots(pages, self.kind.cache_dtype)
-        if paging != step.paging or slots.shape[2] != sum(self.kind.layer.row_dims):
+        slots, paging = as_slots(pages, self.key.cache_dtype)
+        if paging != step.paging or slots.shape[2] != sum(self.key.spec.row_dims):
             raise Unsupported(f"its cache is {list(pages.shape)}, with strides {pages.stride()}")
         return slots
 
@@ -118,10 +118,10 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
         """Rows past the requests are padding. For some stock kernels, vLLM narrows q to FP8."""
         if q.stride(2) != 1:
             raise Unsupported("its queries are not contiguous")
-        return q[: step.schedule.plan.batch].to(self.kind.dtype)
+        return q[: step.schedule.plan.batch].to(self.key.dtype)
 
     def _scales(self, layer: Any, q: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor] | None:
-        if not self.kind.layer.fp8:
+        if not self.key.spec.fp8:
             return None
         return layer._k_scale * layer._q_scale if q.dtype in FP8S else layer._k_scale, v_scale
 
@@ -134,14 +134,14 @@ class WavefillGqa(WavefillImpl):
         def attend(step: DecodeMetadata) -> Tensor:
             if any(each is not None for each in (*rest, *options.values())):
                 raise Unsupported("vLLM asks it to quantise its result")
-            q, dim = self._queries(step, query), self.kind.layer.dim
+            q, dim = self._queries(step, query), self.key.spec.dim
             slots = self._slots(step, kv_cache)
-            call = DenseParams(
+            params = DenseParams(
                 q, None, slots[..., :dim], slots[..., dim:], step.indptr, step.indices, self.scale,
                 cap=float(self.logits_soft_cap or 0) or None, sinks=self.sinks,
                 live_scales=self._scales(layer, query, layer._v_scale),
             )  # fmt: skip
-            return self.shared.decoder.decode(step.schedule, call, output[: len(q)])
+            return self.shared.decoder.decode(step.schedule, params, output[: len(q)])
 
         if self._if_ours(attn_metadata, attend) is not None:
             return output
@@ -154,14 +154,14 @@ class WavefillMla(WavefillImpl):
         self, q: Tensor | tuple[Tensor, Tensor], pages: Tensor, attn_metadata: Any, layer: Any
     ) -> Any:
         def attend(step: DecodeMetadata) -> Tensor:
-            rank = self.kind.layer.v_dim
+            rank = self.key.spec.v_dim
             latent, rope = q if isinstance(q, tuple) else latent_and_rope(q, rank)
-            call = DenseParams(
+            params = DenseParams(
                 self._queries(step, latent), self._queries(step, rope),
                 *latent_and_rope(self._slots(step, pages), rank), step.indptr, step.indices,
                 self.scale, live_scales=self._scales(layer, latent, layer._k_scale),
             )  # fmt: skip
-            out = self.shared.decoder.decode(step.schedule, call)
+            out = self.shared.decoder.decode(step.schedule, params)
             spare = len(latent) - len(out)
             return pad(out, (0, 0, 0, 0, 0, spare)) if spare else out
 
@@ -175,28 +175,26 @@ def install_dense(config: Any, device: torch.device, settings: Settings) -> Inst
     model = config.model_config
     _require_plain_mode(config)
     require_half(model.dtype)
-    kinds = {layer: kernel_key(layer, model.dtype) for layer in decode_layers(config)}
-    if not kinds:
+    keys = {layer: kernel_key(layer, model.dtype) for layer in decode_layers(config)}
+    if not keys:
         raise Unsupported("the model has no attention layer that decodes")
-    longest = max(kind.layer.keys_at(model.max_model_len) for kind in kinds.values())
+    longest = max(key.spec.keys_at(model.max_model_len) for key in keys.values())
     require_lists_to_fit(config.scheduler_config.max_num_seqs, longest)
 
-    stock = dict.fromkeys(layer.attn_backend.__name__ for layer in kinds)
+    stock = dict.fromkeys(layer.attn_backend.__name__ for layer in keys)
     decoder, backend_info = build_decoder(
-        device, dict.fromkeys(kinds.values()), settings, " and ".join(stock),
+        device, dict.fromkeys(keys.values()), settings, " and ".join(stock),
         stock_is_triton=stock.keys() <= set(TRITON),
     )  # fmt: skip
     check_page_packing(device)
-    shared = Shared(decoder, PlanLog(decoder.layers), settings)
-    for layer, kind in kinds.items():
+    shared = Shared(decoder, PlanLog(decoder.specs), settings)
+    for layer, key in keys.items():
         impl = layer.impl
-        impl.__class__ = extended(impl.__class__, WavefillMla if kind.layer.mla else WavefillGqa)
-        impl.kind, impl.shared = kind, shared
+        impl.__class__ = extended(impl.__class__, WavefillMla if key.spec.mla else WavefillGqa)
+        impl.key, impl.shared = key, shared
         layer.attn_backend = extended(layer.attn_backend, WavefillBackend)
-    list_bytes = index_list_bytes(
-        decoder.layers, largest_graphed_batch(config), model.max_model_len
-    )
-    return InstalledBackend(decoder, backend_info, [layer.impl for layer in kinds], list_bytes)
+    list_bytes = index_list_bytes(decoder.specs, largest_graphed_batch(config), model.max_model_len)
+    return InstalledBackend(decoder, backend_info, [layer.impl for layer in keys], list_bytes)
 
 
 def _require_plain_mode(config: Any) -> None:

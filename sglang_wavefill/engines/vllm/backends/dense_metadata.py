@@ -133,7 +133,7 @@ class MetadataBuilder:
         """Graphs get buffers whose addresses last. `layers` have no caches yet."""
         self._decoder, self._log, self._page_size = decoder, log, page_size
         self._context: int = config.model_config.max_model_len
-        self._examples = {layer.impl.kind.layer: layer for layer in layers}
+        self._examples = {layer.impl.key.spec: layer for layer in layers}
         self._binders = {shape: CachingBinder() for shape in self._examples}
         self._common: Any = None
         self._metadata: Any = object()
@@ -155,7 +155,7 @@ class MetadataBuilder:
         """
         if metadata is not self._metadata or not only_decodes(self._common):
             return None
-        shape = impl.kind.layer
+        shape = impl.key.spec
         packer, step = self._steps.get(shape, (impl, None))
         if packer is impl:
             step = self._pack(shape, self._common)
@@ -165,7 +165,7 @@ class MetadataBuilder:
     def _pack(self, shape: DenseSpec, common: Any) -> DecodeMetadata:
         """Launches three small kernels, and never waits for the device."""
         layer, batch = self._examples[shape], common.num_reqs
-        _, paging = as_slots(layer.kv_cache, layer.impl.kind.cache_dtype)
+        _, paging = as_slots(layer.kv_cache, layer.impl.key.cache_dtype)
         if paging.page_size != self._page_size:
             raise Unsupported(f"pages of {paging.page_size} have a table for {self._page_size}")
         if batch <= self._lasting_batch:
@@ -182,13 +182,11 @@ class MetadataBuilder:
             self._binders[shape].expect((batch, table.shape[1])),
         )
         launch_page_packing(table, lengths, shape.window, paging, *lists, binder=binder)
-        schedule = self._decoder.schedule(plan, indptr, len(buffers.indices), buffers.table)
+        schedule = self._decoder.schedule(plan, indptr, len(buffers.indices), buffers.schedule)
         self._log.note(Shape(batch), shape, plan)
         return DecodeMetadata(indptr, buffers.indices, paging, schedule)
 
     def _allocate(
-        self, shape: DenseSpec, batch: int, most_keys: int | None = None
+        self, shape: DenseSpec, batch: int, max_keys: int | None = None
     ) -> MetadataBuffers:
-        return allocate_buffers(
-            shape, batch, self._context, self._decoder.scratch.device, most_keys
-        )
+        return allocate_buffers(shape, batch, self._context, self._decoder.scratch.device, max_keys)

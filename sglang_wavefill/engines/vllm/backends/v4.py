@@ -26,7 +26,7 @@ from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.plan import cost_of_overrides, require_some_route
-from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_layers
+from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_specs
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
@@ -80,7 +80,7 @@ def _decode(
         )
     tokens, uneven = divmod(rows, window.num_decodes)
     shape = Shape(rows) if uneven else Shape(window.num_decodes, tokens)
-    plan = attention.plan(attention.v4_layer(heads, ratio, caches), shape)
+    plan = attention.plan(attention.v4_spec(heads, ratio, caches), shape)
     if not plan.route.ours:
         return False
     if ratio == V4_INDEX_RATIO:
@@ -131,21 +131,19 @@ def install_v4(
     require_served_heads(heads)
     require_served_ratios(ratios := set(map(ratio_of, modules)))
     top_k, limit = config.model_config.hf_text_config.index_topk, config.model_config.max_model_len
-    layers = v4_layers(heads, ratios, top_k, limit, window)
+    specs = v4_specs(heads, ratios, top_k, limit, window)
 
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
     tuned_tables = open_tables(gpu, settings)
-    require_some_route(gpu, layers, overrides.force_ours, tuned_tables)
+    require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
     decoder = SparseDecoder(gpu, device, heads, CHECKED_PAGE_SIZES, overrides, tuned_tables)
-    attention = Attention(decoder, layers, PlanLog(layer.kind for layer in layers))
+    attention = Attention(decoder, specs, PlanLog(spec.kind for spec in specs))
     description = f"{heads} heads within {type(modules[0]).__name__}"
     for place, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
         module.wavefill = attention, place, settings
-    tables = Tables(
-        tuned_tables.describe(layers, overrides), found=bool(tuned_tables.in_use(layers))
-    )
-    backend_info = BackendInfo(description, layers, cost_of_overrides, tables, STOCK_INDEXER)
+    tables = Tables(tuned_tables.describe(specs, overrides), found=bool(tuned_tables.in_use(specs)))
+    backend_info = BackendInfo(description, specs, cost_of_overrides, tables, STOCK_INDEXER)
     return InstalledBackend(decoder, backend_info, modules)
 
 

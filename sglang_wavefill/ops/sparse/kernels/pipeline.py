@@ -10,10 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mbarrier
 
 from sglang_wavefill.ops.common.gluon_utils import FLAT
+from sglang_wavefill.ops.sparse import config
 from sglang_wavefill.ops.sparse.dsa_layout import SCALES
 from sglang_wavefill.ops.sparse.v4_layout import DIM, FOOTER_BYTES, ROPE_DIM
 
-COPY_WARPS = gl.constexpr(4)
+COPY_WARPS = gl.constexpr(config.COPY_WARPS)
 ROWS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 # As `wgmma` reads rows of 64 values or more, and of 32.
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))

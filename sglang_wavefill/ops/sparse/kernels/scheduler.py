@@ -13,6 +13,7 @@ import triton.language as tl
 
 from sglang_wavefill.ops.common import scheduler as line
 from sglang_wavefill.ops.common.triton_utils import wait_for_previous_kernel
+from sglang_wavefill.ops.sparse import config
 
 # Arguments on which the sparse kernels are never specialised. Triton would otherwise compile anew
 # whenever a count became 1 or a multiple of 16. This way the binary that the start-up check ran is
@@ -131,8 +132,7 @@ def row_pools(in_window: tl.tensor, pools: tl.tuple) -> tl.tuple:
 # come the table of the cuts, and the bounds of each request's tiles on the line.
 CURSOR_COLUMNS = tl.constexpr(8)
 CUTS = tl.constexpr(line.MAX_PARTS.value * CURSOR_COLUMNS.value)
-# A part is charged this for each change of request: its queries, and its results.
-CHANGE_TILES = tl.constexpr(1)
+CHANGE_TILES = tl.constexpr(config.CHANGE_TILES)
 
 
 class Part(NamedTuple):

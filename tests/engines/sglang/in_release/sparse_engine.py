@@ -12,7 +12,7 @@ from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.selftest import check_plan
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse import api as decoder
-from sglang_wavefill.ops.sparse.selftest import check_variants
+from sglang_wavefill.ops.sparse.selftest import check_configs
 from sglang_wavefill.planner.devices import GPUS
 
 from . import engine
@@ -41,8 +41,8 @@ def stand_in_for_scoring_kernels(patch):
 
 def check_each_kernel_once(patch):
     """The interpreter takes seconds over each start-up check."""
-    patch.setattr(scorer, "check_plan", lambda plan, _: _check_indexer(plan.indexer.tokens))
-    patch.setattr(decoder, "check_variants", _check_attention)
+    patch.setattr(scorer, "check_plan", lambda plan, _: _check_indexer(plan.spec.tokens))
+    patch.setattr(decoder, "check_configs", _check_attention)
 
 
 @cache
@@ -52,10 +52,10 @@ def _check_indexer(tokens):
 
 
 def _check_attention(variants, *, page_sizes, **options):
-    return _check_variants(tuple(variants), page_sizes=tuple(page_sizes), **options)
+    return _check_configs(tuple(variants), page_sizes=tuple(page_sizes), **options)
 
 
-_check_variants = cache(check_variants)
+_check_configs = cache(check_configs)
 
 
 def start_on_a_small_card(patch):

@@ -21,7 +21,7 @@ from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse import api as decoder
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import Problem
-from sglang_wavefill.ops.sparse.spec import SparseSpec, v4_layers
+from sglang_wavefill.ops.sparse.spec import SparseSpec, v4_specs
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import Route
 from sglang_wavefill.tables.format import empty_table, read_table, write_table
@@ -100,7 +100,7 @@ def step(flagged):
 def launches(monkeypatch):
     seen, real = [], decoder.launch_sparse
     monkeypatch.setattr(
-        decoder, "launch_sparse", lambda *a, **k: (seen.append(a[-1]), real(*a, **k))
+        decoder, "launch_sparse", lambda *a, **k: (seen.append(a[6].split), real(*a, **k))
     )
     stock = getattr(DeepseekV4AttnBackend, HOOK_METHOD)
     monkeypatch.setattr(DeepseekV4AttnBackend, HOOK_METHOD, wraps(stock)(lambda *_, **__: "stock"))
@@ -252,7 +252,7 @@ def test_lists_padded_past_the_context_limit_keep_their_table(
     flagged, tuned, launches, wavefill_log
 ):
     runner = engine.make_runner(flagged, HEADS)
-    (layer,) = v4_layers(HEADS, {128}, 512, runner.model_config.context_len)  # As `tune` has it.
+    (layer,) = v4_specs(HEADS, {128}, 512, runner.model_config.context_len)  # As `tune` has it.
     table = read_table(tuned / "mine.json")
     table.entries = [tuned_entry(layer, 3, cut=SplitConfig(parts=7))]
     write_table(table, tuned / "mine.json")

@@ -158,7 +158,7 @@ def test_stock_verifies_rightly_when_it_takes_over_in_mid_step(
     with_our_backend(engine.RadixAttention(*shape))
     verifying.run_dense_spec_verify_case(unittest.TestCase(), case, topk=1, **ON_CPU)
     monkeypatch.delenv("SGLANG_WAVEFILL_STRICT")
-    monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)
+    monkeypatch.setattr(decoder, "suits_gluon_kernel", lambda *_: False)
     verifying.run_dense_spec_verify_case(unittest.TestCase(), case, topk=1, **ON_CPU)
     assert "keeping stock" in wavefill_log()[-1]
 
@@ -169,6 +169,6 @@ def test_stock_is_right_when_it_takes_over_in_mid_step(with_our_backend, monkeyp
     with_our_backend(engine.RadixAttention(*shape))
     dense.run_dense_attention_case(unittest.TestCase(), case, **ON_CPU)
     monkeypatch.delenv("SGLANG_WAVEFILL_STRICT")
-    monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)  # After we have stored.
+    monkeypatch.setattr(decoder, "suits_gluon_kernel", lambda *_: False)  # After we have stored.
     dense.run_dense_attention_case(unittest.TestCase(), case, **ON_CPU)
     assert "keeping stock" in wavefill_log()[-1]

@@ -64,7 +64,7 @@ def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wa
     chosen = step.choose()
     (((_, scoring, *_), logits),) = scored
     step.inputs.assert_scored(logits, chosen, step.slots[:, ::PAGE] // PAGE, step.lengths)
-    assert scoring.indexer.tokens == (drafts or 1)
+    assert scoring.spec.tokens == (drafts or 1)
 
     result = step.attend(chosen)
     assert len(launched) == 1 and step.backend.dsa_decode_impl == sub_backend
@@ -94,9 +94,9 @@ def test_q_may_be_joined_or_padded_and_the_top_k_may_give_slots():
 
 
 def test_a_step_replayed_with_other_lengths_has_a_new_schedule(monkeypatch):
-    real = plan.cheapest_grid
+    real = plan.cheapest_launch
     monkeypatch.setattr(
-        plan, "cheapest_grid", lambda *a: replace(real(*a), cut=SplitConfig(parts=3))
+        plan, "cheapest_launch", lambda *a: replace(real(*a), split=SplitConfig(parts=3))
     )
     step, schedules = step_on(), spy(monkeypatch, decoder, "launch_balance")
     for lengths in ([3, 2, 1], [127, 20, 1]):

@@ -42,7 +42,7 @@ def another_ratio(runner, patch):
 
 
 def a_kernel_that_writes_nothing(runner, patch):
-    patch.setattr(decoder, "check_variants", check.check_variants)
+    patch.setattr(decoder, "check_configs", check.check_configs)
     patch.setattr(check, "launch_sparse", lambda *_, **__: [None])
 
 

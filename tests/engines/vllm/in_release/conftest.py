@@ -19,9 +19,9 @@ if INTERPRETED:
 @pytest.fixture(scope="session", autouse=True)
 def check_each_kernel_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dense, "check_kind", cache(dense.check_kind))
-        checked = cache(sparse.check_variants)
-        patch.setattr(sparse, "check_variants", lambda each, **how: checked(tuple(each), **how))
+        patch.setattr(dense, "check_key", cache(dense.check_key))
+        checked = cache(sparse.check_configs)
+        patch.setattr(sparse, "check_configs", lambda each, **how: checked(tuple(each), **how))
         yield
 
 

@@ -62,7 +62,7 @@ METHODS = {
 
 # At import, so that the processes which vLLM spawns have them too.
 patch.multiple(Worker, create=True, **METHODS).start()
-decoder.check_kind = returning(0.0)  # Other tests run this check, which is slow in the interpreter.
+decoder.check_key = returning(0.0)  # Other tests run this check, which is slow in the interpreter.
 
 if __name__ == "__main__":
     main()

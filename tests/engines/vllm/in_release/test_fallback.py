@@ -40,7 +40,7 @@ def faster_stock(folder, patch):
 
 def wrong_kernel(folder, patch):
     real = check.run_poisoned
-    patch.setattr(decoder, "check_kind", check.check_kind)
+    patch.setattr(decoder, "check_key", check.check_key)
     patch.setattr(check, "run_poisoned", lambda *arguments: real(*arguments) * 1.02)
     return dense.gqa_server(folder)
 
@@ -110,7 +110,7 @@ def test_strict_stops_start_up_instead(tmp_path, monkeypatch, reason):
 
 def test_a_call_that_we_cannot_serve_gets_stocks_answer(tmp_path, monkeypatch, wavefill_log):
     server = dense.fill_caches(dense.gqa_server(tmp_path, *dense.EXACT_STOCK))
-    monkeypatch.setattr(decoder, "suits_tuned_kernel", lambda *_: False)
+    monkeypatch.setattr(decoder, "suits_gluon_kernel", lambda *_: False)
     layer, batch, inputs = server.layers[0], server.batch([20]), dense.gqa_inputs(server, 1)
     with server.running(batch):
         out = layer(*inputs)
