@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import Launcher
-from .partials import NO_PIECE, unpack_statistics
+from .partials import NO_PIECE, saw_keys, unpack_statistics
 from .scheduler import (
     COLUMNS,
     ENTRIES,
@@ -28,6 +28,7 @@ from .triton_utils import (
     LOG2E,
     NO_PEAK,
     launch_options,
+    natural_lse,
     reciprocal_or_zero,
     round_to,
     row_starts,
@@ -74,10 +75,11 @@ def merge_launcher(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["indptr", "sinks", "batch"])
+@triton.jit(do_not_specialize=["indptr", "sinks", "lse", "batch"])
 def merge_balanced(
-    table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
-    batch: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
+    table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, lse: tl.tensor,
+    scratch: tl.tuple, batch: tl.tensor,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
     part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
@@ -91,6 +93,9 @@ def merge_balanced(
             head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
             zeros = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
             _store(out, other, head, dims, zeros, HEADS, TOKENS, DIM)
+            if lse is not None:
+                sink = _load_sinks(sinks, head, HEADS, TOKENS)
+                tl.store(lse + tl.cast(other, tl.int64) * HEADS + head, sink, head < HEADS)
 
     pieces, share = last_part - first_part + 1, part - first_part - 1
     if part == 0:
@@ -99,14 +104,14 @@ def merge_balanced(
         for level in tl.static_range(LEVELS):
             if (pieces > RADIX**level) & (pieces <= RADIX ** (level + 1)) & (share < RADIX**level):
                 _join(
-                    sinks, out, scratch, request, first_part, pieces, first_head, share,
+                    sinks, out, lse, scratch, request, first_part, pieces, first_head, share,
                     HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, RADIX**level,
                 )  # fmt: skip
 
 
 @triton.jit
 def _join(
-    sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple,
     request: tl.tensor, first_part: tl.tensor, pieces: tl.tensor,
     first_head: tl.tensor, share: tl.tensor,
     HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
@@ -120,24 +125,39 @@ def _join(
     piece = tl.arange(0, RADIX * SHARES)[None, :]
     rows = scratch_row(first_part + piece, piece == 0)
     live = (piece < pieces) & (head < HEADS)[:, None]
-    sink = tl.full(head.shape, -float("inf"), tl.float32)
-    if sinks is not None:
-        sink = tl.load(sinks + _token_and_head(head, HEADS, TOKENS)[1], head < HEADS, 0.0).to(
-            tl.float32
-        )
-        sink = tl.minimum(sink * LOG2E, -NO_PEAK)
+    sink = _load_sinks(sinks, head, HEADS, TOKENS)
+    log2_sink = sink if sinks is None else tl.minimum(sink * LOG2E, -NO_PEAK)
     wait_for_previous_kernel()
 
     partial_out, statistics = scratch
     values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
     values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
     statistics += statistics_index(rows, head[:, None])
-    lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
-    peak = tl.maximum(tl.maximum(tl.max(lse, 1), sink), NO_PEAK)
-    weight = tl.exp2(lse - peak[:, None])
+    piece_lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
+    peak = tl.maximum(tl.maximum(tl.max(piece_lse, 1), log2_sink), NO_PEAK)
+    weight = tl.exp2(piece_lse - peak[:, None])
     merged = tl.sum(values.to(tl.float32) * (weight * factor)[:, :, None], 1)
-    merged *= reciprocal_or_zero(tl.sum(weight, 1) + tl.exp2(sink - peak))[:, None]
+    total = tl.sum(weight, 1) + tl.exp2(log2_sink - peak)
+    merged *= reciprocal_or_zero(total)[:, None]
     _store(out, request, head, dims, merged, HEADS, TOKENS, DIM)
+    if lse is not None:
+        has_keys = tl.max(saw_keys(piece_lse, factor).to(tl.int32), 1) != 0
+        # Of the CTAs that share a head, the one with its first dimensions stores this.
+        stored = tl.where(share % (BLOCK_D // SHARE_D) == 0, HEADS, 0)
+        row = lse + request.to(tl.int64) * HEADS
+        tl.store(row + head, natural_lse(peak, total, has_keys, sink), head < stored)
+
+
+@triton.jit
+def _load_sinks(
+    sinks: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, TOKENS: tl.constexpr
+) -> tl.tensor:
+    """Return each head's natural-log sink in float32, or minus infinity if there are none."""
+    if sinks is None:
+        return tl.full(head.shape, -float("inf"), tl.float32)
+    else:
+        its_head = _token_and_head(head, HEADS, TOKENS)[1]
+        return tl.load(sinks + its_head, head < HEADS, 0.0).to(tl.float32)
 
 
 @triton.jit

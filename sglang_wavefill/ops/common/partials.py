@@ -13,6 +13,8 @@ from torch import Tensor
 
 from sglang_wavefill.planner.plan import STATISTICS_BYTES
 
+from .triton_utils import NO_PEAK
+
 # By the output's dtype.
 PARTIAL_DTYPES = {
     torch.bfloat16: torch.float16,
@@ -79,3 +81,9 @@ def pack_statistics(lse: tl.tensor, factor: tl.tensor) -> tl.tensor:
 def unpack_statistics(word: tl.tensor) -> tuple[tl.tensor, ...]:
     low, high = word.to(tl.int32), (word >> 32).to(tl.int32)
     return low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def saw_keys(lse: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Return whether these statistics cover any key. NaN logits show in the factor alone."""
+    return (lse > NO_PEAK) | (factor != 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
 # A softmax's peak before it has met a key. Finite, because -inf - -inf is NaN.
 NO_PEAK = tl.constexpr(-1e30)
 
@@ -48,6 +49,29 @@ def sink_mass(sink: tl.tensor, peak: tl.tensor) -> tl.tensor:
 def log_sum_exp(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """In base 2. A split without keys gives NO_PEAK, and its values are zeros."""
     return peak + tl.log2(tl.maximum(total, 1e-30))
+
+
+@triton.jit
+def natural_lse(
+    row_max: tl.tensor, row_sum: tl.tensor, has_keys: tl.tensor, sink: tl.tensor
+) -> tl.tensor:
+    """Return the natural log of a base-2 softmax's denominator, whose `row_sum` includes the sink.
+
+    `sink` is a float32 natural-log logit, or minus infinity. A row without keys gives exactly that.
+    """
+    lse = (row_max + tl.log2(tl.where(has_keys, row_sum, 1.0))) * LN2
+    # A huge sink's weight was capped, so it is taken as it is. `tl.maximum` would drop a NaN.
+    return tl.where(has_keys, tl.where(lse < sink, sink, lse), sink)
+
+
+@triton.jit
+def unsplit_lse(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """Return a request's natural log-sum-exp, from its keys' base-2 softmax and a sink or None."""
+    if sink is None:
+        return natural_lse(row_max, row_sum, row_sum != 0, -float("inf"))
+    else:
+        with_sink = row_sum + sink_mass(sink, row_max)
+        return natural_lse(row_max, with_sink, row_sum != 0, sink.to(tl.float32))
 
 
 @triton.jit

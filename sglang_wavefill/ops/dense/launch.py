@@ -37,11 +37,14 @@ def suits_gluon_kernel(params: DenseParams, out: Tensor) -> bool:
 
 def launch_dense(
     params: DenseParams, out: Tensor, schedule: Tensor, scratch: Tensor, plan: DensePlan,
-    use_gluon: bool, *, compile_only: bool = False, binder: Binder = bind_afresh,
+    use_gluon: bool, *, lse: Tensor | None = None,
+    compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> tuple[CompiledKernel, CompiledKernel]:  # fmt: skip
     """Allocates nothing and never synchronises. The arguments must have been validated.
 
     `schedule` must hold the schedule of `params.indptr` on `plan.partitions` parts.
+    `lse`, contiguous float32 `[rows, heads]`, gets each row's natural log-sum-exp, with its sink.
+    It selects other binaries, so a caching `binder` must tell calls with it from those without.
     """
     attend, merge, partials, slots, batch = binder(
         _bind, params, out, scratch, plan, use_gluon, compile_only
@@ -50,7 +53,7 @@ def launch_dense(
     q_rope, second = (
         (params.q_rope, params.v_or_rope) if params.v_or_rope.shape[2] else (params.q, params.k)
     )
-    results = params.sinks, strided(out), partials
+    results = params.sinks, strided(out), lse, partials
     kernel = attend(
         strided(params.q), strided(q_rope), strided(params.k), strided(second), slots,
         params.indptr, params.indices, schedule, *results,

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -14,8 +15,22 @@ from sglang_wavefill.planner.waves import ceil_div
 from .params import DenseParams, KernelKey, latent_and_rope
 
 
-def dense_decode_reference(params: DenseParams) -> Tensor:
+@overload
+def dense_decode_reference(
+    params: DenseParams, *, return_lse: Literal[False] = False
+) -> Tensor: ...
+@overload
+def dense_decode_reference(
+    params: DenseParams, *, return_lse: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+def dense_decode_reference(
+    params: DenseParams, *, return_lse: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Return the float64 output, and if asked the natural log-sum-exp `[rows, heads]` as well."""
     out = params.q.new_zeros(params.out_shape, dtype=torch.float64)
+    lse = out.new_full(out.shape[:2], -torch.inf)
+    if params.sinks is not None:
+        lse[:] = params.sinks
     k_live, v_live = map(float, params.live_scales or (1, 1))
     scale, v_scale = params.scale * k_live, params.v_scale * v_live
     for row, slots in enumerate(_seen_by_each_token(params)):
@@ -34,7 +49,9 @@ def dense_decode_reference(params: DenseParams) -> Tensor:
         weights = logits.softmax(-1)[..., : len(slots)]
         values = _rows(params.values, slots) * v_scale
         out[row] = torch.einsum("hgt,thd->hgd", weights, values).flatten(0, 1)
-    return out
+        if return_lse:
+            lse[row] = logits.logsumexp(-1).flatten()
+    return (out, lse) if return_lse else out
 
 
 def _seen_by_each_token(params: DenseParams) -> Iterator[Tensor]:

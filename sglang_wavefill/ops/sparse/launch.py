@@ -103,19 +103,22 @@ def launch_sparse(
     use_gluon: bool,
     *,
     q_rope: Tensor | None = None,
+    lse: Tensor | None = None,
     compile_only: bool = False,
     binder: Binder = bind_afresh,
 ) -> list[CompiledKernel]:
     """Allocates nothing and never synchronises. The arguments must have been validated.
 
     DSA's RoPE columns are the last of `q`, unless they are given apart.
+    `lse`, contiguous float32 `[batch, heads]`, gets each row's natural log-sum-exp, with its sink.
+    It selects other binaries, so a caching `binder` must tell calls with it from those without.
     """
     (batch, heads, _), layout, split = q.shape, caches[0].stored_as, launch.split
     if layout != "v4" and q_rope is None:
         q_rope = q[..., DIM.value :]
     attend, merge, partials = binder(_bind, out, layout, scratch, launch, use_gluon, compile_only)
     rows = split.partial_rows(batch)
-    results = (sinks, out, *out.stride()[:2], heads, *partials, rows)
+    results = (sinks, out, *out.stride()[:2], lse, heads, *partials, rows)
     window_width, window_lengths, extra_width, _ = lengths = _lengths(caches)
     uniform = (split.whole, split.nsplit, split.tiles_per_split)
     # An int32 pointer that is never read stands in, so that one binary serves every schedule.
@@ -132,7 +135,7 @@ def launch_sparse(
     if scratch.schedule is None or not split.parts:
         return [kernel, merge(*lengths, *results, *uniform, launch.config.tile_keys)]
     cuts, bounds = scratch.schedule[CUTS.value :], scratch.schedule[bounds_offset(batch) :]
-    return [kernel, merge(cuts, bounds, sinks, strided(out), partials, batch)]
+    return [kernel, merge(cuts, bounds, sinks, strided(out), lse, partials, batch)]
 
 
 def _bind(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -15,17 +16,32 @@ from .spec import TOKEN_BYTES
 from .v4_layout import DIM, GROUP_DIM, page_bytes, write_tokens
 
 
+@overload
 def sparse_decode_reference(
-    q: Tensor, caches: Sequence[SparseCache], *, sm_scale: float, sinks: Tensor | None = None
-) -> Tensor:
+    q: Tensor, caches: Sequence[SparseCache], *, sm_scale: float, sinks: Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> Tensor: ...  # fmt: skip
+@overload
+def sparse_decode_reference(
+    q: Tensor, caches: Sequence[SparseCache], *, sm_scale: float, sinks: Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def sparse_decode_reference(
+    q: Tensor, caches: Sequence[SparseCache], *, sm_scale: float, sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """Return the float64 output, and if asked the natural log-sum-exp `[batch, heads]` as well."""
     out = torch.zeros(*q.shape[:2], DIM.value, dtype=torch.float64, device=q.device)
+    lse = out.new_empty(q.shape[:2])
     for request in range(len(q)):
         keys = torch.cat([_keys_of(cache, request) for cache in caches])
         logits = q[request].double() @ keys.T * sm_scale
         if sinks is not None:  # A sink is one more key, whose value is zero.
             logits = torch.cat([logits, sinks.double()[:, None]], dim=1)
         out[request] = logits.softmax(dim=1)[:, : len(keys)] @ keys[:, : DIM.value]
-    return out
+        if return_lse:
+            lse[request] = logits.logsumexp(dim=1)
+    return (out, lse) if return_lse else out
 
 
 def _keys_of(cache: SparseCache, request: int) -> Tensor:

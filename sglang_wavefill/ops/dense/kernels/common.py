@@ -14,7 +14,7 @@ from sglang_wavefill.ops.common.scheduler import statistics_index
 from sglang_wavefill.ops.common.triton_utils import LOG2E
 
 # Triton would otherwise compile anew for another alignment, or a count that is a multiple of 16.
-UNSPECIALISED = ["slots", "indptr", "indices", "sinks", "window"]
+UNSPECIALISED = ["slots", "indptr", "indices", "sinks", "lse", "window"]
 FP16_BOOST_BITS = tl.constexpr(15)
 
 
@@ -74,6 +74,16 @@ def store_statistics(
 ) -> None:  # fmt: skip
     index = statistics_index(row, queries.token * HEADS + queries.head)
     tl.store(scratch[1] + index, pack_statistics(lse, factor), queries.live)
+
+
+@triton.jit
+def store_lse(
+    lse: tl.tensor, request: tl.tensor, queries: Queries, values: tl.tensor,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store one value for each query into the contiguous `[rows, heads]` tensor `lse`."""
+    first_row = lse + tl.cast(request, tl.int64) * (TOKENS * HEADS)
+    tl.store(first_row + (queries.token * HEADS + queries.head), values, queries.live)
 
 
 @triton.jit

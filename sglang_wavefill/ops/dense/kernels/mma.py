@@ -23,6 +23,7 @@ from sglang_wavefill.ops.common.triton_utils import (
     reciprocal_or_zero,
     row_starts,
     sink_mass,
+    unsplit_lse,
     wait_for_previous_kernel,
 )
 
@@ -36,6 +37,7 @@ from .common import (
     in_output,
     in_scratch,
     queries_of,
+    store_lse,
     store_statistics,
 )
 from .operands import (
@@ -63,7 +65,7 @@ from .pipeline import (
 def dense_tuned(
     q: gl.tuple, q_rope: gl.tuple, first: gl.tuple, second: gl.tuple, slots: gl.tensor,
     indptr: gl.tensor, indices: gl.tensor, table: gl.tensor,
-    sinks: gl.tensor, out: gl.tuple, scratch: gl.tuple,
+    sinks: gl.tensor, out: gl.tuple, lse: gl.tensor, scratch: gl.tuple,
     scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor, live_scales: gl.tuple, window: gl.tensor,
     HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
     DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
@@ -175,6 +177,9 @@ def dense_tuned(
         if start < stop:
             total = gl.sum(mass, 1, keep_dims=True)
             if whole:
+                if lse is not None:
+                    own_lse = unsplit_lse(peak, total, None if sinks is None else sink)
+                    store_lse(lse, request, own, own_lse, HEADS, TOKENS)
                 if sinks is not None:
                     total += sink_mass(sink, peak)
                 target, row = in_output(out), request

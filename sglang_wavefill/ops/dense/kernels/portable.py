@@ -17,6 +17,7 @@ from sglang_wavefill.ops.common.triton_utils import (
     round_to,
     row_starts,
     sink_mass,
+    unsplit_lse,
     wait_for_previous_kernel,
 )
 
@@ -28,6 +29,7 @@ from .common import (
     head_tile,
     in_scratch,
     queries_of,
+    store_lse,
     store_statistics,
     weight_boost,
 )
@@ -37,7 +39,7 @@ from .common import (
 def dense_plain(
     q: tl.tuple, q_rope: tl.tuple, first: tl.tuple, second: tl.tuple, slots: tl.tensor,
     indptr: tl.tensor, indices: tl.tensor, table: tl.tensor,
-    sinks: tl.tensor, out: tl.tuple, scratch: tl.tuple,
+    sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple,
     scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple, window: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr,
     DIM: tl.constexpr, SECOND_DIM: tl.constexpr,
@@ -87,7 +89,12 @@ def dense_plain(
         stored = real[:, None] & (dims < V_DIM)
         if whole & (start < stop):
             if sinks is not None:
-                total += sink_mass(tl.load(sinks + head, real, 0.0), peak)
+                sink = tl.load(sinks + head, real, 0.0)
+            if lse is not None:
+                own_lse = unsplit_lse(peak, total, None if sinks is None else sink)
+                store_lse(lse, request, own, own_lse, HEADS, TOKENS)
+            if sinks is not None:
+                total += sink_mass(sink, peak)
             result = round_to(acc * (reciprocal_or_zero(total) * v_scale)[:, None], DTYPE)
             tl.store(row_starts(out, q_row, head)[:, None] + dims, result, stored)
         elif start < stop:

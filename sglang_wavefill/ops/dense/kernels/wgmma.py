@@ -20,6 +20,7 @@ from sglang_wavefill.ops.common.triton_utils import (
     round_to,
     row_starts,
     sink_mass,
+    unsplit_lse,
     wait_for_previous_kernel,
 )
 
@@ -32,6 +33,7 @@ from .common import (
     in_output,
     in_scratch,
     queries_of,
+    store_lse,
     store_statistics,
     weight_boost,
 )
@@ -55,7 +57,7 @@ def _mma_layout(columns: int, warps: int) -> gl.NVMMADistributedLayout:
 def dense_wide(
     q: gl.tuple, q_rope: gl.tuple, first: gl.tuple, second: gl.tuple, slots: gl.tensor,
     indptr: gl.tensor, indices: gl.tensor, table: gl.tensor,
-    sinks: gl.tensor, out: gl.tuple, scratch: gl.tuple,
+    sinks: gl.tensor, out: gl.tuple, lse: gl.tensor, scratch: gl.tuple,
     scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor, live_scales: gl.tuple, window: gl.tensor,
     HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
     DIM: gl.constexpr, SECOND_DIM: gl.constexpr,
@@ -142,7 +144,14 @@ def dense_wide(
             total = gl.sum(mass, 1, keep_dims=True)
             if whole:
                 if sinks is not None:
-                    total += sink_mass(gl.load(sinks + own.head, own.live, 0.0), peak)
+                    sink = gl.load(sinks + own.head, own.live, 0.0)
+                if lse is not None:
+                    # The sum only drops an axis, as for the statistics below.
+                    own_lse = gl.sum(unsplit_lse(peak, total, None if sinks is None else sink), 1)
+                    flat = queries_of(tile, lanes, GROUP, TOKENS)
+                    store_lse(lse, request, flat, own_lse, HEADS, TOKENS)
+                if sinks is not None:
+                    total += sink_mass(sink, peak)
                 target, row = in_output(out), request
                 acc *= gl.convert_layout(reciprocal_or_zero(total) * v_scale, RESULTS)
                 words = acc.to(DTYPE)
@@ -151,9 +160,9 @@ def dense_wide(
                 row_scale = scale_for(bound_of(acc, 1, PARTIAL))
                 factor = gl.convert_layout(row_scale, SCORES) * reciprocal_or_zero(total) * v_scale
                 # These sums only drop an axis. With it, Triton would store each word 32 times.
-                lse, factor = gl.sum(log_sum_exp(peak, total), 1), gl.sum(factor, 1)
+                piece_lse, factor = gl.sum(log_sum_exp(peak, total), 1), gl.sum(factor, 1)
                 in_a_row = queries_of(tile, lanes, GROUP, TOKENS)
-                store_statistics(scratch, row, in_a_row, lse, factor, HEADS)
+                store_statistics(scratch, row, in_a_row, piece_lse, factor, HEADS)
                 words = round_to(acc * (1 / row_scale), PARTIAL).to(DTYPE, bitcast=True)
             async_copy.wait_group(0)
             result = _through(value_stages.index(0), words, ROWS).to(gl.int16, bitcast=True)

@@ -50,7 +50,8 @@ def attend_tuned(
     extra_indices: gl.tensor, stride_extra_indices: gl.tensor,
     extra_width: gl.tensor, extra_lengths: gl.tensor,
     sinks: gl.tensor, out: gl.tensor, stride_out_request: gl.tensor, stride_out_head: gl.tensor,
-    heads: gl.tensor, partial_out: gl.tensor, statistics: gl.tensor, rows: gl.tensor,
+    lse: gl.tensor, heads: gl.tensor, partial_out: gl.tensor, statistics: gl.tensor,
+    rows: gl.tensor,
     table: gl.tensor, balanced: gl.tensor,
     whole: gl.tensor, nsplit: gl.tensor, tiles_per_split: gl.tensor,
     counters: gl.tensor, one_launch: gl.tensor, log2_scale: gl.tensor,
@@ -66,7 +67,7 @@ def attend_tuned(
         IndexList(extra_indices, stride_extra_indices, extra_width, extra_lengths),
     )
     results = Results(
-        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
+        sinks, out, stride_out_request, stride_out_head, lse, heads, partial_out, statistics, rows
     )
     ring = allocate_ring(STAGES, TILE, LAYOUT)
     request = allocate_request(BLOCK_H, WGMMA, LAYOUT)
@@ -132,7 +133,7 @@ def _attend(
         )
         whole, peak, total = is_whole(piece, TILE), softmax.peak, total_mass(softmax)
         if whole:
-            to, factor = close_request(results, piece, sink, peak, total)
+            to, factor = close_request(results, piece, own_heads, sink, peak, total)
             factors.store(factor * BOOST)
             stride = results.stride_head
             words = round_heads(acc, head_factors(factors, acc), gl.bfloat16)

@@ -9,14 +9,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sglang_wavefill.ops.common.partials import NO_PIECE, pack_statistics, unpack_statistics
+from sglang_wavefill.ops.common.partials import (
+    NO_PIECE,
+    pack_statistics,
+    saw_keys,
+    unpack_statistics,
+)
 from sglang_wavefill.ops.common.triton_utils import (
     LOG2E,
     NO_PEAK,
     log_sum_exp,
+    natural_lse,
     reciprocal_or_zero,
     round_to,
     sink_mass,
+    unsplit_lse,
     wait_for_previous_kernel,
 )
 from sglang_wavefill.ops.sparse.v4_layout import DIM
@@ -38,6 +45,8 @@ class Results(NamedTuple):
     out: tl.tensor
     stride_request: tl.tensor
     stride_head: tl.tensor
+    lse: tl.tensor
+    """Contiguous `[batch, heads]`, or None."""
     heads: tl.tensor
     partial_out: tl.tensor
     """`[rows, heads, DIM]`."""
@@ -62,11 +71,19 @@ def load_sinks(results: Results, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def close_request(
-    results: Results, piece: Cursor, sink: tl.tensor, peak: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, ...]:
+    results: Results, piece: Cursor, head: tl.tensor,
+    sink: tl.tensor, peak: tl.tensor, total: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Head 0's row of the output, and the factor that normalises each head."""
+    if results.lse is not None:
+        _store_lse(results, piece.request, head, unsplit_lse(peak, total, sink))
     factor = reciprocal_or_zero(total + sink_mass(sink, peak))
     return results.out + piece.request.to(tl.int64) * results.stride_request, factor
+
+
+@triton.jit
+def _store_lse(results: Results, request: tl.tensor, head: tl.tensor, lse: tl.tensor) -> None:
+    tl.store(results.lse + request.to(tl.int64) * results.heads + head, lse, head < results.heads)
 
 
 @triton.jit
@@ -96,10 +113,12 @@ def join_pieces(
     head: tl.tensor, dims: tl.tensor, sink: tl.tensor, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`head` and `dims` broadcast together. Each thread reads all pieces of its own outputs."""
-    sink = tl.minimum(sink * LOG2E, -NO_PEAK)
-    peak = tl.maximum(sink, NO_PEAK)
+    log2_sink = tl.minimum(sink * LOG2E, -NO_PEAK)
+    peak = tl.maximum(log2_sink, NO_PEAK)
     each_head = head + 0 * dims  # The interpreter cannot broadcast a scalar mask.
-    total, acc = tl.exp2(sink - peak), (0 * each_head).to(tl.float32)
+    total, acc = tl.exp2(log2_sink - peak), (0 * each_head).to(tl.float32)
+    if results.lse is not None:
+        has_keys = head < 0  # False, in the layout of `head`.
     for first in range(0, pieces, CHUNK):
         # A merge is pure latency, so all of a chunk's loads must be in flight together. Volatile
         # keeps them in this order, and out of L1: ptxas would move each value's down to its use.
@@ -122,10 +141,14 @@ def join_pieces(
             lse, factor = statistics[i]  # type: ignore[var-annotated]
             weight = tl.exp2(lse - peak)
             total, acc = total + weight, acc + weight * factor * values[i].to(tl.float32)
+            if results.lse is not None:
+                has_keys |= saw_keys(lse, factor)
 
     out = results.out + (request.to(tl.int64) * results.stride_request + head * results.stride_head)
     result = round_to(acc * reciprocal_or_zero(total), out.dtype.element_ty)
     tl.store(out + dims, result, each_head < results.heads)
+    if results.lse is not None:
+        _store_lse(results, request, head, natural_lse(peak, total, has_keys, sink))
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -133,7 +156,8 @@ def merge_sparse(
     window_width: tl.tensor, window_lengths: tl.tensor,
     extra_width: tl.tensor, extra_lengths: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
-    heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor, rows: tl.tensor,
+    lse: tl.tensor, heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor,
+    rows: tl.tensor,
     whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor, tile_keys: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -141,7 +165,7 @@ def merge_sparse(
     request, head = whole + tl.program_id(0), tl.program_id(1)
     lists = lists_of_lengths(window_width, window_lengths, extra_width, extra_lengths)
     results = Results(
-        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
+        sinks, out, stride_out_request, stride_out_head, lse, heads, partial_out, statistics, rows
     )
     # This kernel starts only after the attention kernel's own wait, so the lengths are final.
     _, keys = count_keys(lists, request)

@@ -90,7 +90,8 @@ def attend_plain(
     extra_indices: tl.tensor, stride_extra_indices: tl.tensor,
     extra_width: tl.tensor, extra_lengths: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
-    heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor, rows: tl.tensor,
+    lse: tl.tensor, heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor,
+    rows: tl.tensor,
     table: tl.tensor, balanced: tl.tensor,
     whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor,
     counters: tl.tensor, one_launch: tl.tensor, log2_scale: tl.tensor,
@@ -106,7 +107,7 @@ def attend_plain(
         IndexList(extra_indices, stride_extra_indices, extra_width, extra_lengths),
     )
     results = Results(
-        sinks, out, stride_out_request, stride_out_head, heads, partial_out, statistics, rows
+        sinks, out, stride_out_request, stride_out_head, lse, heads, partial_out, statistics, rows
     )
     head_tiles = tl.cdiv(heads, BLOCK_H)
     unit = quotient(tl.program_id(0), head_tiles)
@@ -126,7 +127,7 @@ def attend_plain(
         pools = (window, extra)
         acc, peak, total = _attend_piece(queries, piece, lists, pools, log2_scale, LAYOUT, TILE)
         if is_whole(piece, TILE):
-            to, factor = close_request(results, piece, sink, peak, total)
+            to, factor = close_request(results, piece, head, sink, peak, total)
             result = round_to(acc * factor, out.dtype.element_ty)
             tl.store(to + head * stride_out_head + dims, result, head < heads)
         else:

@@ -33,7 +33,7 @@ _PER_CACHE = (
 
 UNSPECIALISED = [
     *(name.format(cache) for cache in ("window", "extra") for name in _PER_CACHE),
-    "sinks",
+    *("sinks", "lse"),
     *("heads", "rows", "table", "counters", "balanced", "one_launch"),
     *("whole", "nsplit", "tiles_per_split", "tile_keys", "bounds", "batch", "batch_bits", "parts"),
 ]
