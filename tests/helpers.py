@@ -128,7 +128,7 @@ def is_gluon(kernel):
     return "plain" not in kernel
 
 
-def launch(q, caches, sinks=None, *, kernel, split=SPLITS["unsplit"]):
+def launch(q, caches, sinks=None, *, kernel, split=SPLITS["unsplit"], lse=None):
     """One exact launch, with NaN in the output and the scratch, and a guard after the scratch."""
     how = launch_for(kernel, split, caches[0].stored_as)
     out, scratch = q.new_full((*q.shape[:2], 512), math.nan), scratch_for(q, how)
@@ -137,7 +137,7 @@ def launch(q, caches, sinks=None, *, kernel, split=SPLITS["unsplit"]):
     scratch = replace(scratch, partials=guarded[:size])
     if split.parts:
         launch_balance(caches, scratch.schedule, how)
-    launch_sparse(q, caches, sinks, out, scratch, SM_SCALE, how, is_gluon(kernel))
+    launch_sparse(q, caches, sinks, out, scratch, SM_SCALE, how, is_gluon(kernel), lse=lse)
     assert (guarded[size:] == POISON).all()
     assert scratch.counters is None or not scratch.counters.any()
     return out
@@ -184,6 +184,13 @@ def spec_of(problem, ratio=128):
 def assert_matches(result, reference):
     assert result.shape == reference.shape
     assert relative_error(result, reference) <= TOLERANCE
+
+
+def assert_lse_matches(lse, reference, tolerance=1e-3):
+    """Infinities must be in the same places. Float32 cannot hold a huge value to the tolerance."""
+    lse, finite = lse.double(), reference.isfinite()
+    assert torch.equal(lse.isfinite(), finite) and torch.equal(lse[~finite], reference[~finite])
+    torch.testing.assert_close(lse[finite], reference[finite], atol=tolerance, rtol=3e-7)
 
 
 def assert_splitting_costs_little(unsplit, split, reference):

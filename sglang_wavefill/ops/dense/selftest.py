@@ -87,11 +87,13 @@ def check_page_packing(device: torch.device) -> None:
         raise Unsupported(f"{PACKING} failed the start-up check")
 
 
-def run_poisoned(params: DenseParams, plan: DensePlan, use_gluon: bool) -> Tensor:
+def run_poisoned(
+    params: DenseParams, plan: DensePlan, use_gluon: bool, lse: Tensor | None = None
+) -> Tensor:
     """One exact launch, with NaN wherever a kernel could read what it has not written."""
     out = params.q.new_full(params.out_shape, math.nan)
     schedule = params.q.new_full((table_size(params.batch),), -1, dtype=torch.int32)
     scratch = params.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
     launch_schedule(params.indptr, len(params.indices), schedule, plan)
-    launch_dense(params, out, schedule, scratch, plan, use_gluon)
+    launch_dense(params, out, schedule, scratch, plan, use_gluon, lse=lse)
     return out

@@ -36,13 +36,13 @@ SAMPLE = [
 ]
 
 
-def compile_only(gpu, key, lengths=(5,), use_gluon=True, index=torch.int32):
+def compile_only(gpu, key, lengths=(5,), use_gluon=True, index=torch.int32, lse=None):
     params, plan = random_params(key, lengths, "cpu"), plan_dense(gpu, key.spec, len(lengths))
     params = replace(params, indices=params.indices.to(index))
     table = params.indptr.new_empty(table_size(len(lengths)))
     buffers = params.q.new_empty(params.out_shape), table, torch.empty(1 << 26, dtype=torch.uint8)
     return plan, (
-        *launch_dense(params, *buffers, plan, use_gluon, compile_only=True),
+        *launch_dense(params, *buffers, plan, use_gluon, lse=lse, compile_only=True),
         launch_schedule(params.indptr, len(params.indices), table, plan, compile_only=True),
     )
 

@@ -74,12 +74,12 @@ def flat_params(key, values, lists):
     return DenseParams(q, None, *caches, *indexing, 1.0, tokens=spec.tokens)
 
 
-def solve(params, use_gluon, parts, **overrides):
+def solve(params, use_gluon, parts, lse=None, **overrides):
     """Exactly that many parts, with NaN in the output and the scratch."""
     plan = plan_dense(
         describe_gpu(params.q.device), spec_of(params), params.batch, Overrides(**overrides)
     )
-    return run_poisoned(params, replace(plan, partitions=parts, min_keys=1), use_gluon)
+    return run_poisoned(params, replace(plan, partitions=parts, min_keys=1), use_gluon, lse)
 
 
 def by_public_function(params):

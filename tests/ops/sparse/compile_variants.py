@@ -39,7 +39,7 @@ class AbsentGpu:
 
 def compile_only(
     config, split=None, use_gluon=True, heads=16, lists=((256, 128, [5]), (64, 512, [7])),
-    dtype=torch.bfloat16,
+    dtype=torch.bfloat16, lse=None,
 ):  # fmt: skip
     config = V4_CONFIGS.get(config, config)
     problem = random_problem(heads, [ListShape(*s) for s in lists], "cpu", layout=config.layout)
@@ -55,7 +55,7 @@ def compile_only(
         1.0,
         launch,
     )
-    kernels = launch_sparse(*arguments, use_gluon, compile_only=True)
+    kernels = launch_sparse(*arguments, use_gluon, lse=lse, compile_only=True)
     if launch.split.parts:
         kernels.append(launch_balance(problem.caches, scratch.schedule, launch, compile_only=True))
     return kernels
