@@ -1,4 +1,4 @@
-"""The ways in which wavefill declines."""
+"""The exceptions that wavefill raises, each with a message meant for the user."""
 
 
 class BadInput(ValueError):
@@ -6,7 +6,7 @@ class BadInput(ValueError):
 
 
 class Unsupported(RuntimeError):
-    """Something that our kernels cannot serve here. The message says why."""
+    """A model, mode or GPU that our kernels cannot serve. The message says why."""
 
 
 class Failed(RuntimeError):
@@ -14,6 +14,7 @@ class Failed(RuntimeError):
 
 
 def refuse_modes(modes: dict[str, bool]) -> None:
+    """Raise `Unsupported` for the first mode that is active. The keys are the modes' names."""
     for mode, active in modes.items():
         if active:
             raise Unsupported(f"{mode} is not served")

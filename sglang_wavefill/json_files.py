@@ -11,11 +11,12 @@ MAX_FILE_BYTES = 16 << 20
 Record = TypeVar("Record", bound=BaseModel)
 
 
-def read_record(path: Path, kind: type[Record], description: str) -> Record:
+def read_record(path: Path, record_type: type[Record], description: str) -> Record:
+    """Parse a JSON file, or raise `BadInput` saying that it is not `description`, and why."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
     try:
-        return kind.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        return record_type.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text") from None
     except ValidationError as error:

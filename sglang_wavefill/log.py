@@ -10,10 +10,11 @@ logger.setLevel(logging.INFO)
 
 @cache
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has already logged the same one."""
     logger.warning("wavefill: %s", message)
 
 
 def one_line(error: BaseException) -> str:
-    """Triton's compile errors quote source at length, and give the cause last."""
+    """Return an error's type and last line. Triton's compile errors give their cause last."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Tables and progress, for people."""
+"""Prints tables and progress for people to read."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 def format_table(rows: Sequence[Mapping[str, object]]) -> str:
-    """The keys are the headings. A row may lack some.
+    """Lay rows out in right-aligned columns, headed by their keys. A row may lack some.
 
     >>> print(format_table([{"batch": 8, "us": 7.5}, {"batch": 128}]))
     batch   us
@@ -20,6 +20,6 @@ def format_table(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 def say(progress: str) -> None:
-    """A terminal that has hung up must not stop the work, or its cleaning up."""
+    """Print progress to stderr. A terminal that has hung up must not stop the work or clean-up."""
     with suppress(OSError):
         print(progress, file=sys.stderr, flush=True)

@@ -19,14 +19,15 @@ MAX_COUNT = 65_536
 
 
 class BadSettings(BadInput):
+    """One or more misspelt or invalid variables. `problems` has a message for each, by name."""
+
     def __init__(self, problems: dict[str, str]) -> None:
         super().__init__("; ".join(problems.values()))
         self.problems = problems
-        """By variable."""
 
 
 def _bare(value: Any) -> Any:
-    """Env files leave quotes, spaces and carriage returns on their values."""
+    """Strip the quotes, spaces and carriage returns that env files leave on a value."""
     return value.strip().strip("\"'").strip() if isinstance(value, str) else value
 
 
@@ -57,7 +58,7 @@ Splits = Annotated[int, Field(ge=1, le=MAX_NSPLIT)]
 
 
 class Settings(BaseSettings):
-    """`None` is `auto`."""
+    """The values of the `SGLANG_WAVEFILL_` variables. `None` stands for `auto`."""
 
     model_config = SettingsConfigDict(
         frozen=True, extra="ignore", alias_generator=AliasGenerator(validation_alias=_variable)
@@ -86,7 +87,10 @@ FIELDS = {_variable(field): field for field in Settings.model_fields}
 
 
 def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
-    """`variables` override the environment. Raises `BadSettings` for misspelt or bad ones."""
+    """Read the settings from the environment, with `variables` taking precedence.
+
+    Raises `BadSettings` for misspelt or invalid ones.
+    """
     environment = {name.upper(): v for name, v in {**os.environ, **(variables or {})}.items()}
     problems = {name: problem for name in environment if (problem := _misspelling(name))}
     try:
@@ -106,6 +110,7 @@ def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
 
 
 def unfit_indexer_overrides(overrides: Overrides, block_name: str, warps_name: str) -> str | None:
+    """Return why the indexer's two overrides conflict, under the given names, or `None`."""
     block, warps = overrides.key_block, overrides.indexer_warps
     if not (block and warps) or warps * WARP_KEYS <= block:
         return None

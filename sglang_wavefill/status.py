@@ -1,16 +1,18 @@
-"""What a running server says of wavefill. The plugin writes it, and `check` and `ab` read it."""
+"""The status that a running server reports. The plugins write it, and `check` and `ab` read it."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 KEY = "wavefill"
-"""In each of the `internal_states` of SGLang's `/server_info`."""
+"""The status's key in each of the `internal_states` of SGLang's `/server_info`."""
 RUST_PREFIX = f"{KEY}:"
 """SGLang's Rust server drops `KEY`. There the status is JSON, in a key of `memory_usage.graph`."""
 
 
 class LayerStatus(BaseModel):
+    """The plan of one layer kind at one batch size."""
+
     layer: str
     route: Literal["ours", "stock"]
     nsplit: int
@@ -21,6 +23,8 @@ class LayerStatus(BaseModel):
 
 
 class RankStatus(BaseModel):
+    """One rank's state, settings and plans."""
+
     rank: int = 0
     state: Literal["active", "stock", "idle", "silent"] = "silent"
     """A `silent` rank has said nothing, so its process did not load the plugin."""
@@ -32,11 +36,11 @@ class RankStatus(BaseModel):
     gpu: str | None = None
     settings: dict[str, Any] = {}
     plans: dict[int, list[LayerStatus]] = {}
-    """By batch size."""
+    """The plans of each batch size."""
 
     @property
     def problem(self) -> str | None:
-        """Why this rank does not attend with our kernels."""
+        """The reason why this rank does not attend with our kernels, or `None` if it does."""
         if self.state != "active":
             return f"rank {self.rank} is {self.state}: {self.detail}"
         planned = (each for layers in self.plans.values() for each in layers)

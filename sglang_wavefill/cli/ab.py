@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("results").add_argument
     add("--out", type=Path, metavar="DIR", help="default: wavefill-ab-DATE-TIME")
-    add("--gate", type=_least_ratio, nargs="?", const=1.0, metavar="RATIO",
+    add("--gate", type=_min_ratio, nargs="?", const=1.0, metavar="RATIO",
         help="exit 1 unless each arm agrees and is shown to reach it (default: 1)")  # fmt: skip
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--chart", type=Path, metavar="FILE", help="also draw to a .png, .svg or .pdf")
@@ -77,7 +77,7 @@ def _prompts(text: str) -> str | Path:
         return Path(text).expanduser()
 
 
-def _least_ratio(text: str) -> float:
+def _min_ratio(text: str) -> float:
     word = text.strip().lower()
     try:
         ratio = 1.0 if word == "faster" else float(word.removesuffix("x"))

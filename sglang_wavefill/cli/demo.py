@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _bench() -> None:
-    """In a process of its own, which gives the GPU's memory back before any server starts."""
+    """Run the benchmark in its own process, which frees the GPU before any server starts."""
     print(f"$ wavefill bench {BRIEF_BENCH}", flush=True)
     if subprocess.call([sys.executable, "-m", "sglang_wavefill", "bench", *BRIEF_BENCH.split()]):
         raise Failed("the benchmark did not finish")
@@ -79,6 +79,7 @@ def _is_free(port: int) -> bool:
 
 
 def _show(name: str, command: ModuleType, options: str) -> None:
+    """Print a subcommand's line, and then run it."""
     print(f"$ wavefill {name} {options}", flush=True)
     parser, words = argparse.ArgumentParser(), shlex.split(options)
     command.add_arguments(parser)
@@ -86,6 +87,7 @@ def _show(name: str, command: ModuleType, options: str) -> None:
 
 
 def _interpret() -> None:
+    """Check the sparse kernel against its reference, in Triton's interpreter."""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined, just below.
     from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
     from sglang_wavefill.ops.sparse.api import sparse_decode

@@ -1,4 +1,4 @@
-"""Exit status: 0 on success, 1 for a failed check, 2 for bad input."""
+"""Runs the `wavefill` command. It exits 0 on success, 1 for a failed check, 2 for bad input."""
 
 import argparse
 import os

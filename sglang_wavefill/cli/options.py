@@ -25,6 +25,8 @@ Item = TypeVar("Item")
 
 
 def count(maximum: int = MAX_COUNT) -> Callable[[str], int]:
+    """Return a parser of a whole number from 1 to `maximum`."""
+
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or not 1 <= int(text) <= maximum:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {maximum}")
@@ -34,11 +36,12 @@ def count(maximum: int = MAX_COUNT) -> Callable[[str], int]:
 
 
 def or_auto(parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    """Extend a parser to take `auto`, which gives `None`."""
     return lambda text: None if text.strip().lower() == "auto" else parse(text)
 
 
 def one_of(names: Collection[str]) -> Callable[[str], str]:
-    """Letter case does not matter, and spaces, hyphens and underscores are alike."""
+    """Return a parser of one of `names`, in any case and with spaces, hyphens or underscores."""
 
     def spelling(text: str) -> str:
         return "-".join(text.lower().replace("_", " ").split())
@@ -57,6 +60,8 @@ def number_in(numbers: Collection[int]) -> Callable[[str], int]:
 
 
 def list_of(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    """Return a parser of a list between commas or spaces, which drops repeats."""
+
     def parse_list(text: str) -> list[Item]:
         words = text.replace(",", " ").split()
         if not 1 <= len(words) <= MAX_LIST_ITEMS:
@@ -67,7 +72,8 @@ def list_of(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
 
 
 def server_url(text: str) -> str:
-    """
+    """Parse a server's address into its base URL, without an endpoint's path.
+
     >>> server_url("localhost:30000/v1/"), server_url(" HTTPS://gpu-1/generate")
     ('http://localhost:30000', 'https://gpu-1')
     """
@@ -113,14 +119,14 @@ def wants_fp8(args: argparse.Namespace) -> bool:
 
 
 def refuse(args: argparse.Namespace, why: str, *options: str) -> None:
-    """For options that mean nothing with this model, and whose default is `None`."""
+    """Raise `BadInput` if any of the options was given. Each must have `None` as its default."""
     for option in options:
         if getattr(args, option.removeprefix("--").replace("-", "_")) not in (None, "auto"):
             raise BadInput(f"{option} {why}")
 
 
 def require_outputs(chart: Path | None, *others: Path | None) -> None:
-    """Before measuring, so that no run is lost to a slip in its last step."""
+    """Check the output paths before measuring, so that no run is lost to a slip at its end."""
     for path in filter(None, (*others, chart)):
         if path.is_dir() or not path.parent.is_dir():
             raise BadInput(f"{path} must be a file in a folder that exists")
@@ -135,13 +141,14 @@ AnySpec = TypeVar("AnySpec", SparseSpec, DenseSpec)
 
 
 def dense_specs(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseSpec]:
+    """Return the specs of the dense layers that `--layer` chooses."""
     return _chosen(args, args.layer, model.specs(tp, wants_fp8(args), args.draft_tokens))
 
 
 def sparse_specs(
     args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
 ) -> list[SparseSpec]:
-    """Those of attention, so none for `--layer indexer` alone."""
+    """Return the attention specs that `--layer` chooses, so none for `--layer indexer` alone."""
     if isinstance(model, DsaModel):
         specs = model.specs(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
     else:
@@ -153,7 +160,10 @@ def sparse_specs(
 
 
 def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[IndexerSpec]:
-    """It must be asked for, since programs that read our output expect attention alone."""
+    """Return the indexer's spec if `--layer` names it, or else nothing.
+
+    It must be asked for, since programs that read our output expect attention alone.
+    """
     return [model.indexer(args.draft_tokens)] if INDEXER in (args.layer or ()) else []
 
 

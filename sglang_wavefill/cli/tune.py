@@ -47,20 +47,21 @@ if TYPE_CHECKING:
 
 FOLDER = Path("wavefill-tuned")
 OVERRIDES = ("nsplit", "target_ctas", "block_h", "indexer_block", "indexer_warps")
-MAX_DEFAULT_TOKENS = 1_024  # In one verify. Larger ones take long, and much memory.
+# A verify with more tokens than this takes long to tune, and much memory.
+MAX_DEFAULT_TOKENS = 1_024
 
 
 class TuningJobs(NamedTuple):
-    """Those that fill one table."""
+    """The specs and batch sizes to tune for one table, and the function that tunes each."""
 
     bench: "BenchmarkRunner"
     of: str
-    """As `file_name` takes it."""
+    """The layout or operation in the table's name, as `file_name` takes it."""
     cases: Sequence[tuple[SparseSpec | IndexerSpec, int]]
     stock: str
     run: Callable[[Any, int, str], SparseEntry | IndexerEntry]
     context_limit: int | None = None
-    """The indexer's. An attention layer's is in its shape."""
+    """The indexer's context limit in tokens. An attention layer's is in its spec."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,9 +88,9 @@ def run(args: argparse.Namespace) -> None:
     if not os.access(folder, os.W_OK):
         raise BadInput(f"{folder} cannot be written to")
 
-    # A table records the free choice, whatever is pinned.
-    unpinned = settings.model_copy(update=dict.fromkeys(OVERRIDES))
-    tables = [*_of_attention(args, model, unpinned), *_of_indexer(args, model, unpinned)]
+    # A table records the free choice, whatever is overridden.
+    free = settings.model_copy(update=dict.fromkeys(OVERRIDES))
+    tables = [*_attention_jobs(args, model, free), *_indexer_jobs(args, model, free)]
     summaries = [_fill_table(jobs, folder, args.again) for jobs in tables]
     stock_names = {jobs.stock for jobs in tables}
     for name, why in {n: why for jobs in tables for n, why in jobs.bench.skipped.items()}.items():
@@ -107,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _require_sound_options(args: argparse.Namespace, model: SparseModel) -> None:
-    """Before the GPU is asked for anything."""
+    """Raise `BadInput` for options that conflict, before the GPU is asked for anything."""
     specs = [spec for tp in args.tp for spec in sparse_specs(args, model, tp, SM90)]
     offers = [sparse.stock_kernels(model)] if specs else []
     offers += [list(indexer.STOCK_KERNELS) for _ in chosen_indexers(args, model)]
@@ -128,10 +129,13 @@ def _stock(args: argparse.Namespace, offered: Sequence[str], default: str) -> st
     return next((name for name in args.stock or () if name in offered), default)
 
 
-def _of_attention(
+def _attention_jobs(
     args: argparse.Namespace, model: SparseModel, settings: Settings
 ) -> Iterator[TuningJobs]:
-    """A verified token is planned as a request, so a verify's entries are decode's."""
+    """Yield a table's jobs for each `--tp`.
+
+    A verified token is planned as a request, so a verify's entries are decode's.
+    """
     from sglang_wavefill.bench.sparse.measure import SparseBench, tune_sparse
 
     bench = SparseBench(settings, ())
@@ -146,7 +150,7 @@ def _of_attention(
         )
 
 
-def _of_indexer(
+def _indexer_jobs(
     args: argparse.Namespace, model: SparseModel, settings: Settings
 ) -> Iterator[TuningJobs]:
     from sglang_wavefill.bench.indexer.measure import IndexerBench, tune_indexer
@@ -161,14 +165,17 @@ def _of_indexer(
 
 
 def _fill_table(jobs: TuningJobs, folder: Path, again: bool) -> dict[str, object]:
-    """The file is rewritten after each race, so an interrupted run keeps what it finished."""
+    """Tune what a table lacks, and return its summary.
+
+    The file is rewritten after each entry, so an interrupted run keeps what it finished.
+    """
     import triton
 
     gpu, heads = jobs.bench.gpu, jobs.cases[0][0].heads
     path = folder / file_name(gpu, triton.__version__, heads, jobs.of)
     held = _entries_in(path, jobs.bench, triton.__version__)
-    alike = (e for e in held if getattr(e, "context_limit", None) == jobs.context_limit)
-    done = {(e.spec, e.batch) for e in alike if e.stock == jobs.stock and not again}
+    comparable = (e for e in held if getattr(e, "context_limit", None) == jobs.context_limit)
+    done = {(e.spec, e.batch) for e in comparable if e.stock == jobs.stock and not again}
     cases = [case for case in jobs.cases if case not in done]
     say(f"{heads} heads on {gpu}: {len(cases)} races, into {path}")
     for entry in _tune_all(jobs._replace(cases=cases)):

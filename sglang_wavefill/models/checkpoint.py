@@ -1,4 +1,4 @@
-"""A checkpoint's config: where it is, its attention's shape, and how it is quantised."""
+"""Finds a model's `config.json`, and reads its attention shapes and its quantisation."""
 
 import os
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ class _Family(BaseModel):
 
 
 def load_model(name: str) -> SparseModel | DenseModel:
-    """A folder with a `config.json`, that file itself, or a preset in any letter case."""
+    """Return a model's attention shapes, from a folder, a `config.json` or a preset's name.
+
+    A preset may be in any letter case.
+    """
     path = Path(os.path.expanduser(name))
     config = path / "config.json" if path.is_dir() else path
     if not config.is_file():
@@ -40,7 +43,7 @@ def load_model(name: str) -> SparseModel | DenseModel:
 
 
 class _Quantisation(BaseModel):
-    """The fields that DeepSeek's, ModelOpt's and compressed-tensors' configs have between them."""
+    """The quantisation fields of DeepSeek's, ModelOpt's and compressed-tensors' configs."""
 
     quant_method: str | None = None
     quant_algo: str | None = None
@@ -64,6 +67,8 @@ class _Quantisation(BaseModel):
 
 
 class _Config(BaseModel):
+    """The fields of a `config.json` that decide whether an engine's attention can be ours."""
+
     architectures: list[str] | None = None
     dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     max_position_embeddings: int | None = None
@@ -91,10 +96,12 @@ class _Config(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that `wavefill check` reads of a model, without its weights."""
+
     name: str
     model: SparseModel | DenseModel
     config: _Config
-    """Empty for a preset."""
+    """The config's other fields. A preset has only the defaults."""
     quantisation: _Quantisation | None
 
     @property
@@ -103,7 +110,7 @@ class Checkpoint:
 
 
 def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
-    """A folder, a preset, or a Hugging Face name that is in this machine's cache."""
+    """Read a model from a folder, a preset, or a Hugging Face name in this machine's cache."""
     path = Path(os.path.expanduser(name))
     path = path / "config.json" if path.is_dir() else path
     if not path.is_file() and not (path := _in_hub_cache(name, environment)).is_file():

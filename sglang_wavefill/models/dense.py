@@ -13,7 +13,7 @@ Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
 SizeOrZero = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
 # These alternate window and full layers without saying so in older configs.
 ALTERNATING = ("gemma2", "gemma3", "gemma3_text", "cohere2")
-# What Gemma 3's configs leave out.
+# Gemma 3's configs leave these out.
 GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 KV_HEADS_NAMES = AliasChoices(
     "num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups"
@@ -21,13 +21,13 @@ KV_HEADS_NAMES = AliasChoices(
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model nests it."""
+    """Return the language model's config, which a multimodal model nests."""
     nested = config.get("text_config")
     return {"model_type": config.get("model_type")} | nested if isinstance(nested, dict) else config
 
 
 class DenseModel(BaseModel, frozen=True):
-    """The fields that decide a plan. A server reads its own layers instead."""
+    """The fields of a dense `config.json` that decide a plan. A server reads its layers instead."""
 
     model_type: str
     num_attention_heads: Size
@@ -41,7 +41,7 @@ class DenseModel(BaseModel, frozen=True):
     sliding_window: SizeOrZero | None = None
     use_sliding_window: bool = True
     layer_types: frozenset[str] | None = None
-    # Where window layers, or full ones, have a shape of their own.
+    # These are set where window layers, or full ones, have a shape of their own.
     swa_num_key_value_heads: Size | None = None
     swa_head_dim: Size | None = None
     swa_v_head_dim: Size | None = None
@@ -50,7 +50,7 @@ class DenseModel(BaseModel, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_the_usual_words(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def _normalise_fields(cls, config: dict[str, Any]) -> dict[str, Any]:
         config = text_config(config)
         if config.get("model_type") == "gemma3_text":
             config = GEMMA3_DEFAULTS | config
@@ -59,7 +59,7 @@ class DenseModel(BaseModel, frozen=True):
         return config
 
     def specs(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseSpec]:
-        """One of each kind, as a rank sees it when `tp` ranks share the heads."""
+        """Return a spec for each layer kind, as a rank sees it when `tp` ranks share the heads."""
         if self.index_topk:
             raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
         heads = heads_per_rank(self.num_attention_heads, tp)
@@ -89,7 +89,7 @@ class DenseModel(BaseModel, frozen=True):
         return DenseSpec(heads, max(kv_heads // tp, 1), dim, v_dim, fp8=fp8, window=window)
 
     def _windows(self) -> list[int]:
-        """0 stands for full attention."""
+        """Return the window of each layer kind in tokens, with 0 for full attention."""
         if not (self.sliding_window and self.use_sliding_window):
             return [0]
         windows = {"full_attention": 0, "sliding_attention": self.sliding_window}

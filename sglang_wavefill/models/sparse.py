@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.indexer.spec import KEY_DIM, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import (
     LATENT_DIM,
     MAX_HEADS,
@@ -21,19 +21,18 @@ from .dense import text_config
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
-INDEX_DIM = 128
 
 
 class _SparseModel(BaseModel, frozen=True):
     num_attention_heads: PositiveInt
     index_n_heads: PositiveInt = 64
-    index_head_dim: PositiveInt = INDEX_DIM
+    index_head_dim: PositiveInt = KEY_DIM
     index_ratio: ClassVar[int]
 
     def indexer(self, tokens: int = 1) -> IndexerSpec:
-        """Every rank holds all of its heads. Raises `BadInput` for one that is not served."""
-        if self.index_head_dim != INDEX_DIM:
-            raise BadInput(f"--model: index_head_dim is {self.index_head_dim}, not {INDEX_DIM}")
+        """Return the indexer's spec, or raise `BadInput`. Every rank holds all of its heads."""
+        if self.index_head_dim != KEY_DIM:
+            raise BadInput(f"--model: index_head_dim is {self.index_head_dim}, not {KEY_DIM}")
         try:
             return IndexerSpec(self.index_n_heads, tokens, self.index_ratio)
         except ValueError as error:
@@ -59,7 +58,7 @@ class V4Model(_SparseModel, frozen=True):
     index_ratio: ClassVar[int] = V4_INDEX_RATIO
 
     def specs(self, tp: int = 1, context_limit: int | None = None) -> list[SparseSpec]:
-        """One of each kind, as a rank sees it when `tp` ranks share the heads."""
+        """Return a spec for each layer kind, as a rank sees it when `tp` ranks share the heads."""
         heads, limit = self._heads(tp), context_limit or self.max_position_embeddings
         return v4_specs(heads, self.compress_ratios, self.index_topk, limit, self.sliding_window)
 
@@ -70,7 +69,10 @@ class V4Model(_SparseModel, frozen=True):
 
 
 class DsaModel(_SparseModel, frozen=True):
-    """MLA on the keys that an indexer chooses. Defaults are DeepSeek-V3.2's."""
+    """The fields of a DSA `config.json` that decide a plan. Defaults are DeepSeek-V3.2's.
+
+    DSA is MLA on the keys that an indexer chooses.
+    """
 
     model_type: str
     kv_lora_rank: PositiveInt = LATENT_DIM
@@ -81,11 +83,11 @@ class DsaModel(_SparseModel, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _of_the_text(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def _unnest_text_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         return text_config(config)
 
     def specs(self, tp: int = 1, fp8: bool = False) -> list[SparseSpec]:
-        """Its one kind, as a rank sees it when `tp` ranks share the heads."""
+        """Return the one layer kind's spec, as a rank sees it when `tp` ranks share the heads."""
         if (dims := (self.kv_lora_rank, self.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
             raise BadInput(
                 f"--model: its latent and RoPE dimensions are {dims}, not {LATENT_DIM, ROPE_DIM}"
@@ -94,7 +96,7 @@ class DsaModel(_SparseModel, frozen=True):
 
 
 def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:
-    """For `auto`, SGLang takes bf16 rows on sm90 and FP8 ones on later cards."""
+    """Return whether a DSA cache has FP8 rows. SGLang's `auto` is bf16 on sm90, and FP8 later."""
     if kv_cache_dtype == "fp8_e5m2":
         raise BadInput("--kv-cache-dtype fp8_e5m2 is not served for DSA, whose FP8 rows are e4m3")
     return sm != SM90 if kv_cache_dtype in (None, "auto") else kv_cache_dtype in ("fp8", "fp8_e4m3")

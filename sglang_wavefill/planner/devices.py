@@ -1,11 +1,11 @@
-"""What the planner knows of a GPU. A server asks its device; the presets serve offline planning."""
+"""Describes a GPU to the planner. A server queries its device, and offline plans use a preset."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The limits of one SM."""
+    """The resource limits of one SM, which bound how many CTAs it holds at once."""
 
     name: str
     shared_bytes: int
@@ -22,6 +22,8 @@ ARCHITECTURES = {architecture.name: architecture for architecture in (SM90, SM12
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU model: its architecture, its SM count and its nominal memory bandwidth."""
+
     name: str
     architecture: Architecture
     sms: int

@@ -1,4 +1,4 @@
-"""An operator's overrides of the planner."""
+"""An operator's overrides of the planner, which messages and docs call pins."""
 
 import statistics
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ SAMPLE_BATCHES = (1, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
 
 @dataclass(frozen=True)
 class Overrides:
-    """Choices taken out of the planner's hands. `None` leaves one to it."""
+    """Launch parameters that an operator has fixed. `None` leaves one to the planner."""
 
     nsplit: int | None = None
     target_ctas: int | None = None
@@ -22,27 +22,29 @@ class Overrides:
     force_ours: bool = False
     key_block: int | None = None
     indexer_warps: int | None = None
-    """These two are the indexer's, and the others do not apply to it."""
+    """This and `key_block` apply only to the indexer, which ignores the other parameters."""
 
     @property
     def override_tables(self) -> bool:
+        """Whether an attention parameter is fixed, so that tuned launches no longer apply."""
         return any((self.nsplit, self.target_ctas, self.block_h, self.ctas_per_sm))
 
     @property
     def of_indexer(self) -> str:
-        """Empty if its tiling is free."""
+        """The indexer's overrides as `NAME=value` words, or empty if there are none."""
         return _listed(INDEXER_BLOCK=self.key_block, INDEXER_WARPS=self.indexer_warps)
 
     def __str__(self) -> str:
-        """The pins that override the cost model, by the names that operators know."""
+        """List the overrides of the attention cost model, by the names that operators know."""
         overrides = _listed(NSPLIT=self.nsplit, TARGET_CTAS=self.target_ctas, BLOCK_H=self.block_h)
         return overrides + (" (NSPLIT wins)" if self.nsplit and self.target_ctas else "")
 
     def target_or(self, ctas: int) -> int:
-        """The TARGET_CTAS that a plan reports: the pin, where it was in force."""
+        """Return the TARGET_CTAS to report: the override if it is in force, or else `ctas`."""
         return self.target_ctas if self.target_ctas and not self.nsplit else ctas
 
     def nsplit_for(self, ctas_per_split: int) -> int | None:
+        """Return the NSPLIT that the overrides ask for, or `None` if the planner may choose."""
         return self.nsplit or ceil_div(self.target_ctas or 0, ctas_per_split) or None
 
 
@@ -63,7 +65,10 @@ def overrides_warning(
     specs: Iterable[Any],
     cost: Callable[[Gpu, Any, int, Overrides], float],
 ) -> str:
-    """`cost` is the `cost_of_overrides` of the layers' family."""
+    """Return a warning that says how much the overrides are predicted to slow attention.
+
+    `cost` is the `cost_of_overrides` of the operation that the specs belong to.
+    """
     ratios = {
         (spec.kind, batch): cost(gpu, spec, batch, overrides)
         for spec in specs

@@ -1,4 +1,9 @@
-"""What every operation's plan shares: its limits, its route, and the lookup of tuned choices."""
+"""What every operation's plan shares: the `Plan` protocol, limits, routes and tuned choices.
+
+A balanced schedule divides a batch's keys into equal *partitions*, each run by one CTA per head
+tile. A *segment* is the share of one request that lies in one partition or split. A request with
+several segments leaves a partial result for each in scratch, and a merge combines them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,24 +15,25 @@ from .devices import SM90, Gpu
 from .waves import Waves
 
 MAX_CONTEXT = 1 << 24
-MAX_TOKENS = 16  # Of one request, in a verify.
+MAX_TOKENS = 16  # A speculative verify has at most this many tokens for one request.
 TYPICAL_CONTEXT = 8_192
+# A key of the indexer stands for this many tokens of context.
 DSA_RATIO, V4_INDEX_RATIO = 1, 4
 
-
-def heads_per_rank(heads: int, tp: int) -> int:
-    if heads % tp:
-        raise BadInput(f"--tp {tp} does not divide {heads} heads")
-    return heads // tp
-
-
-STATISTICS_BYTES = 8  # A log-sum-exp and a factor, in float32.
-SEGMENT_BYTES = 512 * 2 + STATISTICS_BYTES  # One head of one piece in scratch.
-# About 32 MiB, out of the engine's small reserve. With fewer pieces, some stored tuned tables
-# would no longer fit.
+STATISTICS_BYTES = 8  # Each partial result keeps a log-sum-exp and a scale, in float32.
+SEGMENT_BYTES = 512 * 2 + STATISTICS_BYTES  # This holds one head of one sparse segment.
+# Scratch takes about 32 MiB out of the engine's small reserve. With fewer segments, some stored
+# tuned tables would no longer fit.
 SCRATCH_BYTES = 32_640 * SEGMENT_BYTES
 # With more, the merge of one long request costs more than its segments gain.
 MAX_PARTS = 256
+
+
+def heads_per_rank(heads: int, tp: int) -> int:
+    """Return each tensor-parallel rank's share of the heads. Raises `BadInput` if uneven."""
+    if heads % tp:
+        raise BadInput(f"--tp {tp} does not divide {heads} heads")
+    return heads // tp
 
 
 @dataclass(frozen=True)
@@ -43,13 +49,15 @@ class SchedulerConfig:
 
 
 class TunedChoice(NamedTuple):
+    """An entry of a tuned table, with the name of the file that holds it."""
+
     entry: Any
-    """The tuned table's entry, whose type is that of the operation that was looked up."""
+    """Its type depends on the operation that was looked up."""
     file: str
 
 
 class TunedLookup(Protocol):
-    """What a plan needs of the tuned tables, which import the operations and not the reverse."""
+    """The view of the tuned tables that plans use, so that operations need not import them."""
 
     @property
     def by_batch(self) -> Mapping[int, Sequence[TunedChoice]]: ...
@@ -59,6 +67,8 @@ class TunedLookup(Protocol):
 
 @dataclass(frozen=True)
 class Route:
+    """Whether our kernels or the engine's stock ones run a layer, and the reason to show."""
+
     ours: bool
     reason: str
 
@@ -120,11 +130,12 @@ HOW_TO_FORCE = f"If `wavefill bench` shows a win, set {FORCED.reason}"
 
 
 def is_measured(gpu: Gpu) -> bool:
+    """Return whether the GPU is like the H100 on which the built-in rules were measured."""
     return gpu.architecture == SM90 and gpu.sms == 132
 
 
 def tuned_route(choice: TunedChoice | None, batch: int) -> Route | None:
-    """`None` if no stock kernel was raced."""
+    """Return the route that tuning found, or `None` if it timed no stock kernel."""
     if not choice:
         return None
     entry = choice.entry

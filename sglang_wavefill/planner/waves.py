@@ -1,11 +1,11 @@
-"""How many CTAs an SM holds at once, and the waves in which a grid therefore runs."""
+"""Computes occupancy: how many CTAs an SM holds at once, and in how many waves a grid runs."""
 
 from dataclasses import dataclass
 
 from .devices import Architecture
 
 WARP_THREADS = 32
-SM_PARTITIONS = 4  # Each has a quarter of the registers, and a warp lives in one.
+SM_PARTITIONS = 4  # Each sub-core has a quarter of the registers, and a warp lives in one.
 REGISTER_GRAIN = 8
 SHARED_GRAIN = 128
 SHARED_RESERVED_PER_CTA = 1_024
@@ -17,14 +17,14 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 @dataclass(frozen=True)
 class ResourceUsage:
-    """What one CTA of a compiled kernel occupies."""
+    """The warps, registers and shared memory that one CTA of a compiled kernel occupies."""
 
     warps: int
     registers_per_thread: int
     shared_bytes: int
 
     def ctas_per_sm(self, sm: Architecture) -> int:
-        """Zero if the kernel does not fit.
+        """Return how many such CTAs an SM holds at once, or zero if none fits.
 
         >>> from sglang_wavefill.planner.devices import SM90, SM120
         >>> [ResourceUsage(4, 255, size).ctas_per_sm(SM120) for size in (50_176, 50_177, 101_377)]
@@ -41,13 +41,15 @@ class ResourceUsage:
 
 @dataclass(frozen=True)
 class Waves:
+    """The number of waves in which a grid runs, and how full they are."""
+
     count: int
     utilization: float
-    """The share of those waves' CTA slots that the grid fills."""
+    """The share of those waves' CTA slots that the grid fills, from 0 to 1."""
 
 
 def waves(ctas: int, sms: int, ctas_per_sm: int = 1) -> Waves:
-    """The waves in which `ctas` run. A partly filled last wave counts whole.
+    """Return the waves in which a grid of `ctas` runs. A partly filled last wave counts whole.
 
     >>> waves(ctas=198, sms=132, ctas_per_sm=1)
     Waves(count=2, utilization=0.75)

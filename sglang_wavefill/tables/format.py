@@ -1,4 +1,4 @@
-"""A tuned table, as it is stored. docs/tuning.md describes the format."""
+"""Reads and writes tuned tables, whose fields are the stored keys. docs/tuning.md has them."""
 
 import fcntl
 import math
@@ -24,17 +24,20 @@ MIN_REGISTERS = 64
 
 
 class TuningResult(BaseModel, frozen=True, extra="forbid"):
+    """The times of our best launch and of the stock kernel, at one batch size."""
+
     batch: PositiveInt
     use_stock: bool
-    """Ours are then still the best of ours, for SGLANG_WAVEFILL_ROUTE=ours."""
+    """Whether stock was faster. Our best launch is kept anyway, for SGLANG_WAVEFILL_ROUTE=ours."""
     stock: str | None
-    """The stock kernel that was raced, if one could be."""
+    """The name of the stock kernel that was timed, or `None` if it could not run."""
     us: dict[str, PositiveFloat]
+    """Our microseconds per layer, by the name of the contexts."""
     stock_us: dict[str, PositiveFloat]
 
 
 class SparseEntry(TuningResult, frozen=True):
-    """Of an attention layer."""
+    """The tuned launch of a sparse attention layer. `variant` names its `KernelConfig`."""
 
     heads: Annotated[int, Field(ge=1, le=MAX_HEADS)]
     window: Width
@@ -53,13 +56,16 @@ class SparseEntry(TuningResult, frozen=True):
         return f"{self.variant} {self.cut.brief}"
 
     def serves(self, spec: SparseSpec | IndexerSpec) -> bool:
-        """A C128 list's width is only the context limit, so an entry also serves lower limits."""
+        """Return whether the entry applies to `spec`.
+
+        A C128 list's width is only the context limit, so an entry also serves lower limits.
+        """
         if isinstance(spec, SparseSpec) and spec.kind == "c128" and spec.capacity < self.capacity:
             spec = replace(spec, capacity=self.capacity)
         return spec == self.spec
 
     def loses_within(self, spec: SparseSpec | IndexerSpec) -> bool:
-        """Whether stock wins under a lower context limit, on the contexts that still fit."""
+        """Return whether stock is faster on the contexts that fit `spec`'s lower context limit."""
         if isinstance(spec, IndexerSpec) or spec.capacity >= self.capacity:
             return False
         lead = sum(
@@ -71,6 +77,7 @@ class SparseEntry(TuningResult, frozen=True):
         return lead < 0
 
     def runs_on(self, sm: Architecture) -> bool:
+        """Return whether the stored launch is legal on the architecture."""
         return (self.ratio == DSA_RATIO) == (self.layout != "v4") and any(
             config.name == self.variant
             and LaunchConfig(config, 1, self.spec, self.batch, self.cut).is_legal
@@ -79,17 +86,21 @@ class SparseEntry(TuningResult, frozen=True):
 
 
 class IndexerTrial(BaseModel, frozen=True, extra="forbid"):
+    """The microseconds of one indexer config, by the name of the contexts."""
+
     tiling: KernelConfig
     us: dict[str, PositiveFloat]
 
 
 class IndexerEntry(TuningResult, frozen=True):
+    """The tuned config of an indexer."""
+
     layer: IndexerSpec
     context_limit: PositiveInt
-    """The contexts that it was timed on were cut to this."""
+    """The limit, in tokens, to which the timed contexts were shortened."""
     tiling: KernelConfig
     trials: list[IndexerTrial] = []
-    """Every tiling that was timed. A record for people: no plan reads it."""
+    """Every config that was timed. It is a record for people, and no plan reads it."""
 
     @property
     def spec(self) -> IndexerSpec:
@@ -103,7 +114,10 @@ class IndexerEntry(TuningResult, frozen=True):
         return spec == self.spec
 
     def runs_on(self, sm: Architecture) -> bool:
-        """Any residency that compiles is right, so a table outlives a change of footprint."""
+        """Return whether the stored config is legal on the architecture.
+
+        Any residency that compiles is correct, so a table outlives a change in resource usage.
+        """
         residency = self.tiling.ctas_per_sm
         fitting = (replace(t, ctas_per_sm=residency) for t in candidate_configs(self.spec, sm))
         fits = 1 <= residency <= sm.ctas and self.tiling in fitting
@@ -111,6 +125,8 @@ class IndexerEntry(TuningResult, frozen=True):
 
 
 class TunedTable(BaseModel, extra="forbid"):
+    """One file of tuned entries, for one architecture, SM count and Triton version."""
+
     format_version: Literal[1]
     architecture: str
     sms: PositiveInt
@@ -149,7 +165,7 @@ def empty_table(gpu: Gpu, triton: str) -> TunedTable:
 
 
 def file_name(gpu: Gpu, triton: str, heads: int, of: str = "") -> str:
-    """`of` is for all but V4's attention: another layout, or the indexer.
+    """Return the name of a table's file. `of` is a layout or `indexer`, and empty for V4.
 
     >>> from sglang_wavefill.planner.devices import GPUS
     >>> file_name(GPUS["rtx-5090"], "3.6.0", 16)
@@ -163,21 +179,27 @@ def read_table(path: Path) -> TunedTable:
     return read_record(path, TunedTable, "a tuned table")
 
 
-class _Marks(BaseModel):
+class _TableKeys(BaseModel):
     entries: Any = None
     sms: Any = None
 
 
 def is_other_json(path: Path) -> bool:
-    """Such as a benchmark's result. What is not even a JSON object counts as a damaged table."""
+    """Return whether the file is a JSON object of another sort, such as a benchmark's result.
+
+    What is not even a JSON object counts as a damaged table.
+    """
     try:
-        return not read_record(path, _Marks, "a JSON object").model_fields_set
+        return not read_record(path, _TableKeys, "a JSON object").model_fields_set
     except (BadInput, OSError):
         return False
 
 
 def add_entry(entry: SparseEntry | IndexerEntry, path: Path, blank: TunedTable) -> None:
-    """Runs on several cards of one kind may share a file, so each reads it again under a lock."""
+    """Add or replace an entry in the table at `path`, which starts as `blank` if it is missing.
+
+    Runs on several cards of one kind may share a file, so each reads it again under a lock.
+    """
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
@@ -185,7 +207,8 @@ def add_entry(entry: SparseEntry | IndexerEntry, path: Path, blank: TunedTable) 
         field = "entries" if isinstance(entry, SparseEntry) else "indexer_entries"
         entries = {(each.spec, each.batch): each for each in getattr(table, field)}
         known = entries.get((entry.spec, entry.batch))
-        if entry.stock or not (known and known.stock):  # A race without stock erases no verdict.
+        # A run that could not time stock must not erase a comparison with it.
+        if entry.stock or not (known and known.stock):
             entries[entry.spec, entry.batch] = entry
             write_table(table.model_copy(update={field: [*entries.values()]}), path)
     finally:
@@ -193,7 +216,7 @@ def add_entry(entry: SparseEntry | IndexerEntry, path: Path, blank: TunedTable) 
 
 
 def write_table(table: TunedTable, path: Path) -> None:
-    """A reader, or a run that is cut short, finds the old table or the new one, whole."""
+    """Replace the file atomically, so that a reader or an interrupted run finds a whole table."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("w", encoding="utf-8") as file:

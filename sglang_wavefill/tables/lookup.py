@@ -21,18 +21,20 @@ SHIPPED = Path(__file__).with_name("shipped")
 
 @dataclass
 class TunedTables:
+    """The tuned entries that apply to one GPU and Triton version."""
+
     key: str = "this card"
-    """What its tables were matched on, in words."""
+    """What the tables were matched on, in words."""
     by_batch: dict[int, list[TunedChoice]] = field(default_factory=lambda: defaultdict(list))
-    """In order of preference."""
+    """The entries for each batch size, in order of preference."""
     refused: list[str] = field(default_factory=list)
     """What is wrong with each file that could not be read."""
 
     def find(self, spec: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
-        """The batch's own entry, or else a neighbour's, of which only the route applies.
+        """Return the batch's own entry, or else a neighbour's, of which only the route applies.
 
-        SGLang also captures its request limit, which may be any number. Between two tuned
-        batches, the verdict that is less in our favour holds.
+        SGLang also captures its request limit, which may be any number. Between two tuned batches,
+        the result that is less in our favour holds.
         """
         if own := self._own(spec, batch):
             return own
@@ -44,22 +46,24 @@ class TunedTables:
         return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
 
     def in_use(self, specs: Iterable[SparseSpec | IndexerSpec]) -> list[TunedChoice]:
-        return [found for spec in specs for found in self._entries(spec, self.by_batch)]
+        """Return the preferred entry for each of the specs, at each tuned batch size."""
+        return [choice for spec in specs for choice in self._entries(spec, self.by_batch)]
 
     def describe(
         self, specs: Sequence[SparseSpec | IndexerSpec], overrides: Overrides = NO_OVERRIDES
     ) -> str:
-        if not (found := self.in_use(specs)):
+        """Return a phrase for the log that says which tables serve the specs."""
+        if not (choices := self.in_use(specs)):
             return f"no tuned table for this shape on {self.key}"
-        files = ", ".join(dict.fromkeys(each.file for each in found))
-        served = {each.entry.spec.kind for each in found}
+        files = ", ".join(dict.fromkeys(each.file for each in choices))
+        served = {each.entry.spec.kind for each in choices}
         if missed := dict.fromkeys(spec.kind for spec in specs if spec.kind not in served):
             files += f", but none for {' or '.join(missed)} layers"
-        pinned: dict[type, bool] = {
+        overridden: dict[type, bool] = {
             SparseEntry: overrides.override_tables,
             IndexerEntry: bool(overrides.of_indexer),
         }
-        if free := sum(not pinned[type(each.entry)] for each in found):
+        if free := sum(not overridden[type(each.entry)] for each in choices):
             return f"{free} tuned launches from {files}"
         return f"pins override the tuned launches, so only routes come from {files}"
 
@@ -69,27 +73,33 @@ class TunedTables:
         return filter(None, (self._own(spec, batch) for batch in batches))
 
     def _own(self, spec: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
-        """An entry that raced no stock kernel takes its route from the next that did."""
-        found = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(spec)]
-        if not found:
+        """Return the preferred entry at exactly this batch size.
+
+        An entry that timed no stock kernel takes its route from the next that did.
+        """
+        choices = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(spec)]
+        if not choices:
             return None
-        entry, file = found[0]
-        raced = (each.entry for each in found if each.entry.stock)
-        judge = entry if entry.use_stock else next(raced, entry)
-        loses = judge.use_stock or (isinstance(judge, SparseEntry) and judge.loses_within(spec))
-        verdict = {"stock": judge.stock, "use_stock": loses}
-        return TunedChoice(entry.model_copy(update=verdict), file)
+        entry, file = choices[0]
+        compared = (each.entry for each in choices if each.entry.stock)
+        decisive = entry if entry.use_stock else next(compared, entry)
+        loses = decisive.use_stock or (
+            isinstance(decisive, SparseEntry) and decisive.loses_within(spec)
+        )
+        outcome = {"stock": decisive.stock, "use_stock": loses}
+        return TunedChoice(entry.model_copy(update=outcome), file)
 
 
 def installed_triton() -> str:
-    """As `triton.__version__` gives it, for commands that do not import Triton."""
+    """Return `triton.__version__` without importing Triton, for commands that need no more."""
     return metadata.version("triton").partition("+")[0]
 
 
 def load_tables(gpu: Gpu, triton: str, folder: Path | None, *, strict: bool = False) -> TunedTables:
-    """The operator's come first. The H100 and H200 share a key, so then the nearest bandwidth.
+    """Load the entries for a GPU and Triton version, from `folder` and then the shipped tables.
 
-    `strict` is for a command, which should stop at a damaged file where a server carries on.
+    The H100 and H200 share a key, so within each place the nearest bandwidth comes first. With
+    `strict` a damaged file raises `BadInput`: a command should stop where a server carries on.
     """
     tuned_tables = TunedTables(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
     for place in filter(None, (folder, SHIPPED)):

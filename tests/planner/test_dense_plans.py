@@ -56,7 +56,7 @@ def test_any_plan_fits_the_card_and_the_scratch(gpu, spec, batch, overrides):
 @given(st.sampled_from([*GPUS.values()]), specs, batches)
 def test_an_unpinned_grid_is_one_wave(gpu, spec, batch):
     plan = plan_dense(gpu, spec, batch)
-    assert plan.waves.count == 1 and not plan.pin_capped and plan.target_ctas == plan.ctas
+    assert plan.waves.count == 1 and not plan.override_capped and plan.target_ctas == plan.ctas
 
 
 @pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000", "rtx-5090", "h20"])
@@ -81,8 +81,8 @@ def test_a_window_gets_no_parts_that_it_cannot_fill():
 def test_pins_set_the_parts_and_are_priced():
     assert plan_dense(H100, LLAMA, 10, Overrides(target_ctas=100)).partitions == 13
     assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=3, target_ctas=100)).partitions == 30
-    assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=100)).pin_capped
-    assert plan_dense(H100, LLAMA, 10, Overrides(block_h=32)).pin_capped
+    assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=100)).override_capped
+    assert plan_dense(H100, LLAMA, 10, Overrides(block_h=32)).override_capped
     assert cost_of_overrides(H100, LLAMA, 1, Overrides(nsplit=1)) > 5
 
 

@@ -23,17 +23,17 @@ from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 from .config import KernelConfig, config_for
 from .spec import DenseSpec
 
-PINNED_SCRATCH_BYTES = 2 * SCRATCH_BYTES
-# A part with fewer keys costs more in the merge than it saves.
+OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
+# A partition with fewer keys costs more in the merge than it saves.
 MIN_KEYS, MIN_WIDE_KEYS = 32, 128
 CHANGE_KEYS = 48
 # MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
-MAX_MLA_PIECES = 64
-# The wide kernel's are larger still: one request takes half as long again on 256 parts as on 128.
-FEW_WIDE_PARTS, WIDE_PIECES = 128, 8
-FULL_ENOUGH = 0.9
+MAX_MLA_SEGMENTS = 64
+# The wide kernel's are larger still: one request is 1.5 times slower on 256 partitions than on 128.
+FEW_WIDE_PARTITIONS, WIDE_SEGMENTS = 128, 8
+FULL_ENOUGH = 0.9  # A wave counts as full with this share of its slots.
 
-# From sweeps on an H100: a call's fixed time, a CTA's time for a key when memory does not bind,
+# Sweeps on an H100 gave a call's fixed time, a CTA's time for a key when memory does not bind,
 # and the share of the nominal bandwidth that scattered rows reach.
 START_US, KEY_US, ACHIEVED_BANDWIDTH = 4.0, 0.028, 0.89
 # Each byte of a partial result is written and read back, at the end, when nothing else runs.
@@ -53,10 +53,11 @@ class DensePlan(SchedulerConfig):
     batch: int
     config: KernelConfig
     target_ctas: int
-    """The pin, or else `ctas`."""
-    pin_capped: bool
+    """The TARGET_CTAS override if it is in force, or else `ctas`."""
+    override_capped: bool
+    """Whether the overrides ask for more partitions, or a larger head tile, than are allowed."""
     ctas_per_sm: int
-    """As many as the grid needs to run in one wave, or as fit."""
+    """The CTAs per SM that run the grid in one wave, or as many as fit if that is fewer."""
     route: Route = MODEL_IS_OURS
 
     @property
@@ -69,7 +70,7 @@ class DensePlan(SchedulerConfig):
 
     @property
     def nsplit(self) -> int:
-        """Parts for each request, rounded up. A long one takes them from the short ones."""
+        """The partitions per request, rounded up. A long request takes them from short ones."""
         return ceil_div(self.partitions, self.batch)
 
     @property
@@ -78,13 +79,13 @@ class DensePlan(SchedulerConfig):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.partitions * _part_bytes(self.spec)
+        return self.partitions * _partition_bytes(self.spec)
 
     def summary(self) -> str:
         return (
             f"{self.spec} TARGET_CTAS={self.target_ctas} NSPLIT={self.nsplit} "
             f"BLOCK_H={self.config.block_h} waves={self.waves.count} "
-            f"({self.waves.utilization:.0%} full){', pin capped' if self.pin_capped else ''}"
+            f"({self.waves.utilization:.0%} full){', pin capped' if self.override_capped else ''}"
         )
 
     def explain(self) -> str:
@@ -103,7 +104,7 @@ class DensePlan(SchedulerConfig):
             "nsplit": self.nsplit,
             "parts": self.partitions,
             "target_ctas": self.target_ctas,
-            "pin_capped": self.pin_capped,
+            "pin_capped": self.override_capped,
             "ctas": self.ctas,
             "sms": self.gpu.sms,
             "ctas_per_sm": self.ctas_per_sm,
@@ -122,7 +123,7 @@ class DensePlan(SchedulerConfig):
             "layer": self.spec.kind,
             "batch": self.batch,
             "BLOCK_H": self.config.block_h,
-            "parts": f"{self.partitions} (capped)" if self.pin_capped else self.partitions,
+            "parts": f"{self.partitions} (capped)" if self.override_capped else self.partitions,
             "NSPLIT": self.nsplit,
             "TARGET_CTAS": self.target_ctas,
             "CTAs": self.ctas,
@@ -138,7 +139,9 @@ class DensePlan(SchedulerConfig):
 def plan_dense(
     gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides = NO_OVERRIDES
 ) -> DensePlan:
-    """Never reads lengths, which are all 1 while a graph is captured.
+    """Choose the kernel's config and the number of partitions, for a spec and batch size.
+
+    It never reads lengths, which are all 1 while a graph is captured.
 
     >>> from sglang_wavefill.planner.devices import GPUS
     >>> plan_dense(GPUS["h100"], DenseSpec(32, 8, 128, 128), batch=48).summary()
@@ -149,18 +152,14 @@ def plan_dense(
     config = config_for(spec, gpu.architecture, overrides.block_h)
     head_tiles, limit = _head_tiles(spec, config), max_partitions(spec, overrides)
     resident = overrides.ctas_per_sm or config.resource_usage(spec).ctas_per_sm(gpu.architecture)
-    pinned = (
-        batch * overrides.nsplit
-        if overrides.nsplit
-        else ceil_div(overrides.target_ctas or 0, head_tiles)
-    )
-    if spec.window and not pinned:
+    forced = batch * (overrides.nsplit or 0) or ceil_div(overrides.target_ctas or 0, head_tiles)
+    if spec.window and not forced:
         limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
-    if spec.mla and not pinned:
-        limit = min(limit, max(gpu.sms, batch * MAX_MLA_PIECES))
-    if config.wide and not pinned:
-        limit = min(limit, max(FEW_WIDE_PARTS, batch * WIDE_PIECES))
-    partitions = min(pinned, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
+    if spec.mla and not forced:
+        limit = min(limit, max(gpu.sms, batch * MAX_MLA_SEGMENTS))
+    if config.wide and not forced:
+        limit = min(limit, max(FEW_WIDE_PARTITIONS, batch * WIDE_SEGMENTS))
+    partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
     ctas = partitions * head_tiles
     return DensePlan(
         gpu=gpu,
@@ -170,28 +169,29 @@ def plan_dense(
         partitions=partitions,
         min_keys=1 if overrides.nsplit else MIN_WIDE_KEYS if config.wide else MIN_KEYS,
         target_ctas=overrides.target_or(ctas),
-        pin_capped=partitions < pinned or config.block_h < (overrides.block_h or 0),
+        override_capped=partitions < forced or config.block_h < (overrides.block_h or 0),
         change_keys=CHANGE_KEYS,
         ctas_per_sm=overrides.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
     )
 
 
 def max_partitions(spec: DenseSpec, overrides: Overrides) -> int:
-    limit = PINNED_SCRATCH_BYTES if overrides.nsplit or overrides.target_ctas else SCRATCH_BYTES
-    return min(MAX_PARTS, limit // _part_bytes(spec))
+    """Return the most partitions whose partial results fit in scratch."""
+    limit = OVERRIDDEN_SCRATCH_BYTES if overrides.nsplit or overrides.target_ctas else SCRATCH_BYTES
+    return min(MAX_PARTS, limit // _partition_bytes(spec))
 
 
 def scratch_bound(spec: DenseSpec, overrides: Overrides) -> int:
-    """For any batch and any lengths."""
-    return max_partitions(spec, overrides) * _part_bytes(spec)
+    """Return the bytes of scratch that suffice for any batch and any lengths."""
+    return max_partitions(spec, overrides) * _partition_bytes(spec)
 
 
 def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
-    """For that many keys in the batch, or else for the typical context."""
+    """Predict one layer's time, for `keys` in the whole batch or else at the typical context."""
     spec = plan.spec
     keys = keys or plan.batch * spec.keys_at(TYPICAL_CONTEXT)
     working = min(plan.partitions, max(ceil_div(keys, plan.min_keys), plan.batch))
-    partial_bytes = 0 if plan.batch % working == 0 else working * _part_bytes(spec) // 2
+    partial_bytes = 0 if plan.batch % working == 0 else working * _partition_bytes(spec) // 2
     bytes_per_us = gpu.gigabytes_per_second * 1e3 * ACHIEVED_BANDWIDTH
     memory_us = keys * spec.kv_heads * spec.key_bytes / bytes_per_us
     contention = plan.ctas_per_sm if spec.mla else 1  # MLA's warps fill an SM's arithmetic units.
@@ -200,38 +200,40 @@ def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
 
 
 def cost_of_overrides(gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides) -> float:
-    """The predicted time with the pins, over the time with the planner's own choice."""
-    unpinned = plan_dense(gpu, spec, batch, Overrides(ctas_per_sm=overrides.ctas_per_sm))
-    return predicted_us(gpu, plan_dense(gpu, spec, batch, overrides)) / predicted_us(gpu, unpinned)
+    """Return the predicted time under the overrides, over that of the planner's own choice."""
+    free = plan_dense(gpu, spec, batch, Overrides(ctas_per_sm=overrides.ctas_per_sm))
+    return predicted_us(gpu, plan_dense(gpu, spec, batch, overrides)) / predicted_us(gpu, free)
 
 
 def _full_wave(
     sms: int, spec: DenseSpec, batch: int, config: KernelConfig, resident: int, limit: int
 ) -> int:
-    """The parts of the smallest full wave that even lengths divide. Failing that, of the smallest.
+    """Return the partition count of the smallest full wave that divides equal requests evenly.
 
-    With whole parts to a request no CTA changes request, and with whole requests to a part
-    nothing is merged.
+    Failing that, it is that of the smallest wave. With whole partitions to a request no CTA changes
+    request, and with whole requests to a partition nothing is merged.
     """
     head_tiles = _head_tiles(spec, config)
     fillable = max(int(MAX_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
     fewest = min(config.ctas_per_sm, resident, fillable)
-    crowds = range(fewest, fewest + 1 if spec.mla else min(2 * fewest, resident) + 1)
-    rooms = {crowd * sms: max(min(crowd * sms // head_tiles, limit), 1) for crowd in crowds}
-    multiples = [(slots, room // batch * batch) for slots, room in rooms.items()]
-    divisors = [(slots, batch // ceil_div(batch, room)) for slots, room in rooms.items()]
+    residencies = range(fewest, fewest + 1 if spec.mla else min(2 * fewest, resident) + 1)
+    capacities = {ctas * sms: max(min(ctas * sms // head_tiles, limit), 1) for ctas in residencies}
+    multiples = [(slots, capacity // batch * batch) for slots, capacity in capacities.items()]
+    divisors = [
+        (slots, batch // ceil_div(batch, capacity)) for slots, capacity in capacities.items()
+    ]
     for slots, partitions in multiples + [pair for pair in divisors if batch % pair[1] == 0]:
         if partitions * head_tiles >= FULL_ENOUGH * slots:
             return partitions
-    return rooms[fewest * sms]
+    return capacities[fewest * sms]
 
 
 def _head_tiles(spec: DenseSpec, config: KernelConfig) -> int:
     return spec.kv_heads * ceil_div(spec.queries, config.block_h)
 
 
-def _part_bytes(spec: DenseSpec) -> int:
-    """Two pieces, each a 16-bit row and its statistics for every head."""
+def _partition_bytes(spec: DenseSpec) -> int:
+    """Return a partition's scratch: two segments, with a 16-bit row and statistics per head."""
     return 2 * spec.tokens * spec.heads * (2 * spec.v_dim + STATISTICS_BYTES)
 
 
@@ -241,7 +243,7 @@ def choose_dense_route(
     force_ours: bool = False,
     default_is_triton: bool = False,
 ) -> Route:
-    """One choice for the whole model.
+    """Decide between ours and stock, once for the whole model.
 
     Past one head tile, each further one reads and multiplies every key again, and kernels that take
     more heads at once are faster.
@@ -263,6 +265,7 @@ def choose_dense_route(
 def require_dense_route(
     gpu: Gpu, specs: Iterable[DenseSpec], force_ours: bool, default_is_triton: bool
 ) -> Route:
+    """Return the model's route if it is ours, or raise `Unsupported` with the reason."""
     route = choose_dense_route(gpu, specs, force_ours, default_is_triton)
     if not route.ours:
         raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")

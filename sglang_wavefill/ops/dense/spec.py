@@ -1,4 +1,4 @@
-"""A kind of dense attention layer, as one rank sees it."""
+"""The shape of a dense attention layer: GQA, MHA or MLA."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,26 +6,30 @@ from dataclasses import dataclass
 from sglang_wavefill.planner.plan import MAX_TOKENS
 
 MAX_HEADS = 256
-MAX_ENTRIES = 1 << 30  # Keys in a batch. It keeps the kernels' 32-bit arithmetic exact.
+# This limit on a batch's keys keeps the kernels' 32-bit arithmetic exact.
+MAX_ENTRIES = 1 << 30
 DIM_GRAIN = 16
 MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64
 
 
 @dataclass(frozen=True)
 class DenseSpec:
-    """Raises `ValueError` for a shape that the kernels do not take."""
+    """The shape of one kind of dense attention layer, as one rank sees it.
+
+    Raises `ValueError` for a shape that the kernels do not take.
+    """
 
     heads: int
     kv_heads: int
     dim: int
-    """Of a query and a key. For MLA it is the latent and the RoPE columns together."""
+    """The width of a query and a key. For MLA it is the latent and RoPE columns together."""
     v_dim: int
     mla: bool = False
     fp8: bool = False
     window: int = 0
     """The most keys that a request attends to, or 0 for all."""
     tokens: int = 1
-    """Of each request in a step. Speculation verifies a chain of several."""
+    """The query tokens of each request in a step. Speculation verifies a chain of several."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.heads <= MAX_HEADS:
@@ -55,31 +59,33 @@ class DenseSpec:
 
     @property
     def group(self) -> int:
+        """The number of query heads for each KV head."""
         return self.heads // self.kv_heads
 
     @property
     def queries(self) -> int:
-        """That share each key."""
+        """The number of query rows that read each key: the group's heads, for each token."""
         return self.group * self.tokens
 
     @property
     def masked_window(self) -> int:
-        """One token's list is its window, so only drafts leave the kernel anything to mask."""
+        """The window that the kernel must mask, or 0. A lone token's list is already its window."""
         return self.window if self.tokens > 1 else 0
 
     @property
     def row_dims(self) -> tuple[int, int]:
-        """The two runs of a cache that a key has for each KV head: K and V, or latent and RoPE."""
+        """The widths of a token's two cache rows for one KV head: K and V, or latent and RoPE."""
         return (self.v_dim, self.dim - self.v_dim) if self.mla else (self.dim, self.v_dim)
 
     @property
     def key_bytes(self) -> int:
-        """For one KV head."""
+        """The cache bytes of one token for one KV head."""
         return sum(self.row_dims) * (1 if self.fp8 else 2)
 
     @property
     def shape(self) -> str:
-        """
+        """The heads and widths in the short form that logs and tables show.
+
         >>> DenseSpec(32, 8, 192, 128, fp8=True).shape, DenseSpec(16, 1, 576, 512, True).shape
         ('32/8x192-128 FP8', 'MLA 16')
         """
@@ -88,6 +94,7 @@ class DenseSpec:
         return heads + " FP8" * self.fp8 + f" verify {self.tokens}" * (self.tokens > 1)
 
     def keys_at(self, context: int) -> int:
+        """Return the length of a request's index list at `context` tokens."""
         return min(context, self.window + self.tokens - 1) if self.window else context
 
     def __str__(self) -> str:
@@ -95,5 +102,5 @@ class DenseSpec:
 
 
 def index_list_bytes(specs: Iterable[DenseSpec], requests: int, context: int) -> int:
-    """What a server keeps for its graphs: an int32 slot for each key of each kind of layer."""
+    """Return the bytes of a server's index lists for graphs: an int32 per key and layer kind."""
     return sum(4 * requests * spec.keys_at(context) for spec in specs)

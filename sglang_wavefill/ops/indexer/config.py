@@ -1,4 +1,4 @@
-"""The tilings that fit an indexer: a key block, warps and CTAs to an SM."""
+"""The configurations of the indexer's kernel that fit an SM."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,18 +12,20 @@ from sglang_wavefill.planner.waves import REGISTER_GRAIN, WARP_THREADS, Resource
 from .spec import KEY_BYTES, IndexerSpec
 
 KEY_BLOCKS, WARP_COUNTS = (64, 128, 256), (4, 8, 16)
-WARP_KEYS = 16  # The rows of one MMA.
+WARP_KEYS = 16  # A warp takes at least the rows of one MMA.
 STAGES = 2  # With four CTAs, an SM then has the 64 KB in flight that saturate an H100's memory.
 
 
 @dataclass(frozen=True)
 class KernelConfig:
+    """A CTA's keys per block and warps, and the CTAs per SM. Files store it as `tiling`."""
+
     key_block: int
     warps: int
     ctas_per_sm: int
 
     def max_registers(self, sm: Architecture) -> int:
-        """The compiler is held to these, so that the CTAs do fit."""
+        """Return the compiler's limit of registers per thread, at which `ctas_per_sm` fit."""
         threads = self.ctas_per_sm * self.warps * WARP_THREADS
         return min(sm.registers // threads // REGISTER_GRAIN * REGISTER_GRAIN, 255)
 
@@ -32,14 +34,14 @@ class KernelConfig:
 
 
 def resource_usage(spec: IndexerSpec, key_block: int, warps: int) -> ResourceUsage:
-    """The twin of the kernel's allocations, and the registers that it needs."""
-    ring = STAGES * key_block * (KEY_BYTES + 8)
+    """Return a CTA's shared memory, mirroring the kernel, and the registers that it needs."""
+    pipeline = STAGES * key_block * (KEY_BYTES + 8)
     tokens = 2 * spec.tokens_at_once * (spec.block_h * KEY_BYTES + 4)
-    return ResourceUsage(warps, 128 if key_block == warps * WARP_KEYS else 255, ring + tokens)
+    return ResourceUsage(warps, 128 if key_block == warps * WARP_KEYS else 255, pipeline + tokens)
 
 
 def candidate_configs(spec: IndexerSpec, sm: Architecture) -> Iterator[KernelConfig]:
-    """Each pair that fits, with as many CTAs as an SM holds, and the smallest blocks first.
+    """Yield each key block and warp count that fits, at full occupancy, smallest blocks first.
 
     >>> from sglang_wavefill.planner.devices import SM90
     >>> [str(config) for config in candidate_configs(IndexerSpec(64), SM90)][:3]
@@ -52,10 +54,13 @@ def candidate_configs(spec: IndexerSpec, sm: Architecture) -> Iterator[KernelCon
 
 
 def default_config(spec: IndexerSpec, sm: Architecture, overrides: Overrides) -> KernelConfig:
-    """Small CTAs hide one another's waits. Raises `BadInput` if the pins leave none."""
+    """Return the smallest config that the overrides allow: small CTAs hide one another's waits.
+
+    Raises `BadInput` if the overrides allow none.
+    """
     for config in candidate_configs(spec, sm):
         pairs = (overrides.key_block, config.key_block), (overrides.indexer_warps, config.warps)
-        if all(pin in (None, value) for pin, value in pairs):
+        if all(forced in (None, value) for forced, value in pairs):
             return config
     raise BadInput(
         f"{overrides.of_indexer} does not fit the {spec} on {sm.name}: "

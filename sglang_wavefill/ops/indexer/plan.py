@@ -1,4 +1,4 @@
-"""Plans the indexer's launch: its tiling, its one full wave of CTAs and its route."""
+"""Plans the indexer's launch: its config, its one full wave of CTAs and its route."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,15 @@ from .spec import IndexerSpec
 
 @dataclass(frozen=True)
 class IndexerPlan:
+    """The indexer's launch and route at one batch size."""
+
     gpu: Gpu
     spec: IndexerSpec
     batch: int
     config: KernelConfig
     route: Route
     tuned_table: str | None = None
-    """The tuned table that the tiling came from."""
+    """The file that the config came from, or `None` if the default rule chose it."""
     forced_partitions: int | None = None
     """Replaces the one full wave. The start-up check uses a few, so each has several blocks."""
 
@@ -29,6 +31,7 @@ class IndexerPlan:
 
     @property
     def partitions(self) -> int:
+        """The number of equal runs that the batch's keys are divided into."""
         full_wave = self.gpu.sms * self.config.ctas_per_sm // self._token_groups
         return self.forced_partitions or max(full_wave, 1)
 
@@ -42,7 +45,7 @@ class IndexerPlan:
 
     @property
     def nsplit(self) -> int:
-        """Parts for each request, rounded up. A long one takes them from the short ones."""
+        """The partitions per request, rounded up. A long request takes them from short ones."""
         return ceil_div(self.partitions, self.batch)
 
     @property
@@ -115,6 +118,7 @@ def choose_indexer_route(
     force_ours: bool = False,
     tuned_tables: TunedLookup | None = None,
 ) -> Route:
+    """Decide between ours and stock. It is ours unless a tuned entry found stock faster."""
     if force_ours:
         return FORCED
     if route := tuned_route(tuned_tables.find(spec, batch) if tuned_tables else None, batch):
@@ -131,15 +135,14 @@ def plan_indexer(
     overrides: Overrides = NO_OVERRIDES,
     tuned_tables: TunedLookup | None = None,
 ) -> IndexerPlan:
-    """Never reads lengths. Under a pin, or at another batch, a tuned entry gives only the route."""
+    """Choose the config and the route for a spec and batch size, without reading lengths.
+
+    Under an override, or at another batch than its own, a tuned entry gives only the route.
+    """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
     route = choose_indexer_route(gpu, spec, batch, overrides.force_ours, tuned_tables)
     choice = tuned_tables.find(spec, batch) if tuned_tables else None
-    if (
-        choice
-        and choice.entry.batch == batch
-        and not (overrides.key_block or overrides.indexer_warps)
-    ):
+    if choice and choice.entry.batch == batch and not overrides.of_indexer:
         return IndexerPlan(gpu, spec, batch, choice.entry.tiling, route, choice.file)
     return IndexerPlan(gpu, spec, batch, default_config(spec, gpu.architecture, overrides), route)

@@ -1,4 +1,4 @@
-"""The sparse kernel's variants, and the ways to split a batch's tiles among their CTAs."""
+"""The sparse kernel's compile-time configurations, and the ways to split a batch among CTAs."""
 
 from dataclasses import dataclass, replace
 
@@ -12,33 +12,40 @@ COPY_WARPS = 4
 # The balanced schedule charges this for each change of request: its queries, and its results.
 CHANGE_TILES = 1
 
+MAX_NSPLIT = 256
+# The balanced schedule has a buffer of fixed size, and counts tiles in 32 bits.
+MAX_BALANCED_BATCH = 4_096
+MAX_BALANCED_TILES = 1 << 30
+
 
 @dataclass(frozen=True)
 class CtaCost:
-    """A CTA's microseconds, with the SM to itself."""
+    """The fitted times of one CTA that has an SM to itself, in microseconds."""
 
     start_us: float
-    """Lengths, then slots, then its first rows, and at the end its stores."""
+    """The fixed cost: loading lengths, then slots, then the first rows, and the final stores."""
     tile_us: float
     change_us: float
-    """Going on to another request."""
+    """The cost of moving on to another request."""
     contention: float = 1.0
-    """How much a second CTA on the SM slows it. Those that sm90 holds one of have no figure."""
+    """The share of a second CTA's time that it adds. Unfitted where sm90 holds only one."""
 
 
 @dataclass(frozen=True)
 class KernelConfig:
+    """The compile-time parameters of one binary of the kernel, with its resources and costs."""
+
     name: str
-    """Tuned tables store it."""
+    """The name that tuned tables and results store, as `variant`."""
     block_h: int
     """Query heads per CTA."""
     warps: int
-    """Those that attend. `COPY_WARPS` more feed them."""
+    """The warps that compute attention. `COPY_WARPS` more load their keys."""
     tile_keys: int
     stages: int
     max_registers: int
     resource_usage: ResourceUsage
-    """As compiled for sm90. A server replaces it with that of the binary it has loaded."""
+    """The usage as compiled for sm90. A server replaces it with that of its loaded binary."""
     cta_cost: CtaCost
     layout: str = "v4"
 
@@ -47,6 +54,7 @@ class KernelConfig:
         return self.name.startswith("wgmma")
 
     def tiles(self, keys: int) -> int:
+        """Return the number of tiles that cover `keys`. An empty request still takes one."""
         return max(ceil_div(keys, self.tile_keys), 1)
 
 
@@ -83,7 +91,7 @@ BLOCK_HS = tuple(sorted({config.block_h for config in V4_CONFIGS.values()}))
 
 
 def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
-    """What is not fitted anew is as for V4."""
+    """Derive a config for DSA's FP8 rows from V4's, whose costs stand unless `fitted` anew."""
     like = V4_CONFIGS[name]
     resource_usage = replace(like.resource_usage, shared_bytes=shared_bytes)
     return replace(
@@ -92,7 +100,7 @@ def _for_dsa(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
 
 
 def _for_bf16(name: str, shared_bytes: int, **fitted: float) -> KernelConfig:
-    """Rows are twice as long, so tiles are half."""
+    """Derive a config for DSA's bf16 rows. They are twice as long, so tiles have half the keys."""
     config = _for_dsa(name, shared_bytes, **fitted)
     return replace(config, tile_keys=16, stages=3, layout="dsa_bf16")
 
@@ -114,7 +122,10 @@ _ELSEWHERE = ("mma8", "mma16", "mma32")
 def configs_for(
     sm: Architecture, heads: int, block_h: int | None = None, layout: str = "v4"
 ) -> tuple[KernelConfig, ...]:
-    """Those nearest the pin, or all but those whose head tile would be half empty.
+    """Return the configs that the planner may choose among, for an architecture and head count.
+
+    With `block_h`, they are those nearest to it. Without, they are all but those whose head tile
+    would be at least half empty.
 
     >>> from sglang_wavefill.planner.devices import SM120
     >>> [config.name for config in configs_for(SM90, heads=12)]
@@ -129,25 +140,23 @@ def configs_for(
     return tuple(config for config in offered if config.block_h < 2 * heads) or offered[:1]
 
 
-MAX_NSPLIT = 256
-# The balanced schedule has a table of fixed size, and counts tiles in 32 bits.
-MAX_BALANCED_BATCH = 4_096
-MAX_BALANCED_TILES = 1 << 30
-
-
 @dataclass(frozen=True)
 class SplitConfig:
-    """Uniform, unless it has `parts`."""
+    """How a batch's key tiles are divided among CTAs. Tuned tables store its fields, as `cut`.
+
+    A uniform split gives each request `nsplit` CTAs per head tile. A tail split does so for all but
+    the first `whole` requests. A balanced split, which has `parts`, ignores the requests' bounds.
+    """
 
     nsplit: int = 1
     tiles_per_split: int = 1
     """The fewest tiles that are worth a CTA. Short requests leave the other CTAs idle."""
     whole: int = 0
-    """So many requests come first and are not split. They fill whole waves."""
+    """The number of leading requests that are not split. They fill whole waves."""
     parts: int = 0
-    """The balanced schedule cuts all of the batch's tiles into so many equal runs."""
+    """The number of equal partitions of all the batch's tiles, or 0 if it is not balanced."""
     one_launch: bool = False
-    """The last CTA to finish a request merges it."""
+    """Whether the merge is fused: the last CTA to finish a request merges it."""
 
     @property
     def family(self) -> str:
@@ -155,7 +164,8 @@ class SplitConfig:
 
     @property
     def brief(self) -> str:
-        """
+        """The short name that logs and tables show, in which `+join` marks a fused merge.
+
         >>> SplitConfig(nsplit=5, whole=132, one_launch=True).brief
         'tail+join'
         """
@@ -168,6 +178,8 @@ class SplitConfig:
 
 @dataclass(frozen=True)
 class LaunchConfig:
+    """Everything about a launch that is settled before its tensors are known."""
+
     config: KernelConfig
     ctas_per_sm: int
     spec: SparseSpec
@@ -182,7 +194,7 @@ class LaunchConfig:
 
     @property
     def nsplit(self) -> int:
-        """For a balanced cut, the parts for each request, rounded up."""
+        """The splits of each request, or if balanced the partitions per request, rounded up."""
         return ceil_div(self.split.parts, self.batch) or self.split.nsplit
 
     @property
@@ -195,7 +207,7 @@ class LaunchConfig:
 
     @property
     def is_legal(self) -> bool:
-        """Whether the kernels can run it in a backend's scratch. Every legal grid is right."""
+        """Whether it fits the kernels' limits and a decoder's scratch. If so, it is correct."""
         split, tiles = self.split, self.config.tiles(self.spec.max_keys)
         if split.parts:
             fits = self.batch <= MAX_BALANCED_BATCH and self.batch * tiles <= MAX_BALANCED_TILES

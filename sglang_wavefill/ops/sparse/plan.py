@@ -25,14 +25,23 @@ from .cost import Cost, estimate_cost, expected_us
 from .spec import TYPICAL, SparseSpec
 
 UNMEASURED_STOCK_HEADS = 32
-# Where no tuned table says: for up to so many heads, the batch up to which each layer kind keeps up
-# with SGLang's default on an H100. A kind not named always does. The figures are in docs/data.
+# For up to so many heads, each layer kind keeps up with SGLang's default on an H100 until this
+# batch, and a kind not named always does. A tuned table overrules it. The figures are in docs/data.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
     16: {},
     32: {"dsa_bf16": 112},
     64: {"swa": 136, "c128": 64, "dsa": 96, "dsa_bf16": 8},
     128: {"swa": 32, "c4": 16, "c128": 32, "dsa": 4, "dsa_bf16": 4},
 }
+
+SMALLEST_TILE = 32
+# Splits that fill more waves than this only add starts and merges.
+MAX_SPLIT_WAVES = 5
+# One CTA merges a request's segments two at a time, so with many a second launch always wins.
+MAX_FUSED_MERGE_SPLITS = 10
+RESERVE_SPLITS = (2, 4, 8, 16, 32, 64)
+
+CAPPED_NOTE = ", pin capped by the keys or the scratch"
 
 
 def choose_route(
@@ -42,6 +51,7 @@ def choose_route(
     force_ours: bool = False,
     choice: TunedChoice | None = None,
 ) -> Route:
+    """Decide between ours and stock: by the override, a tuned entry, or else measured rules."""
     if force_ours:
         return FORCED
     if route := tuned_route(choice, batch):
@@ -61,7 +71,7 @@ def choose_route(
 def require_some_route(
     gpu: Gpu, specs: Iterable[SparseSpec], force_ours: bool, tuned_tables: TunedLookup
 ) -> None:
-    """A server on which nothing would be ours keeps the stock backend."""
+    """Raise `Unsupported` if no layer would be ours at any batch, so the server stays stock."""
     routes = [
         choose_route(gpu, spec, batch, force_ours, tuned_tables.find(spec, batch))
         for spec in specs
@@ -74,14 +84,6 @@ def require_some_route(
         )
 
 
-SMALLEST_TILE = 32
-# More splits than this only add starts and merges.
-MAX_SPLIT_WAVES = 5
-# One CTA merges a request's pieces two at a time, so with many a second launch always wins.
-MAX_JOINED_SPLITS = 10
-RESERVES = (2, 4, 8, 16, 32, 64)
-
-
 def candidate_launches(
     gpu: Gpu,
     spec: SparseSpec,
@@ -89,33 +91,36 @@ def candidate_launches(
     configs: Sequence[KernelConfig],
     overrides: Overrides = NO_OVERRIDES,
 ) -> Iterator[LaunchConfig]:
+    """Yield every legal launch that is worth comparing, for each of the configs."""
     for config in configs:
         ctas_per_sm = overrides.ctas_per_sm or config.resource_usage.ctas_per_sm(gpu.architecture)
         unsplit = LaunchConfig(config, ctas_per_sm, spec, batch, SplitConfig())
-        if pinned := overrides.nsplit_for(unsplit.ctas):
-            splits = [SplitConfig(min(pinned, _max_forced_splits(spec, batch)))]
+        if forced := overrides.nsplit_for(unsplit.ctas):
+            splits = [SplitConfig(min(forced, _max_forced_splits(spec, batch)))]
         else:
             families = (_uniform(gpu, unsplit), _tails(gpu, unsplit), _balanced(gpu, unsplit))
             splits = list(dict.fromkeys(split for family in families for split in family))
         for split in splits:
             if (launch := replace(unsplit, split=split)).is_legal:
                 yield launch
-                if split.parts or 1 < split.nsplit <= MAX_JOINED_SPLITS:
+                if split.parts or 1 < split.nsplit <= MAX_FUSED_MERGE_SPLITS:
                     yield replace(launch, split=replace(split, one_launch=True))
 
 
 def _max_forced_splits(spec: SparseSpec, batch: int) -> int:
+    """Return the largest NSPLIT override that the index lists and the scratch allow."""
     fit = SCRATCH_BYTES // (batch * spec.heads * SEGMENT_BYTES)
     return max(min(ceil_div(spec.max_keys, SMALLEST_TILE), fit, MAX_NSPLIT), 1)
 
 
 def _uniform(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
+    """Yield the splits that divide every request the same number of ways."""
     waves_hold = gpu.sms * launch.ctas_per_sm / launch.ctas
     yield from (
         SplitConfig(n) for n in _even_splits(launch) if n <= max(MAX_SPLIT_WAVES * waves_hold, 2)
     )
-    # Where requests can outgrow the typical one, it may leave splits in reserve for them.
-    for nsplit in (n for n in RESERVES if _can_grow(launch) and n <= 2 * waves_hold):
+    # Where requests can outgrow the typical one, a launch may keep spare splits for them.
+    for nsplit in (n for n in RESERVE_SPLITS if _can_grow(launch) and n <= 2 * waves_hold):
         yield from (
             SplitConfig(nsplit, n)
             for n in _min_tiles_choices(launch)
@@ -124,8 +129,8 @@ def _uniform(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
 
 
 def _tails(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
-    """Just past a wave, only the few requests that are left over need be split."""
-    waves = _parts_in_waves(gpu, launch)
+    """Yield the splits that divide only the few requests left over after whole waves."""
+    waves = _partitions_in_waves(gpu, launch)
     for wave in waves:
         left_over = launch.batch % wave
         for nsplit in _even_splits(launch)[1:]:
@@ -134,32 +139,33 @@ def _tails(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
 
 
 def _balanced(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
-    for wave in _parts_in_waves(gpu, launch):
-        parts = min(wave, MAX_PARTS)
-        yield SplitConfig(parts=parts)
+    """Yield the splits that divide the whole batch into one wave of equal partitions."""
+    for wave in _partitions_in_waves(gpu, launch):
+        partitions = min(wave, MAX_PARTS)
+        yield SplitConfig(parts=partitions)
         for min_tiles in _min_tiles_choices(launch) if _can_grow(launch) else ():
-            if (
-                launch.batch * _tiles(launch) < parts * min_tiles
-            ):  # Otherwise it would change nothing.
-                yield SplitConfig(tiles_per_split=min_tiles, parts=parts)
+            # With more tiles than this, the minimum would change nothing.
+            if launch.batch * _tiles(launch) < partitions * min_tiles:
+                yield SplitConfig(tiles_per_split=min_tiles, parts=partitions)
 
 
-def _parts_in_waves(gpu: Gpu, launch: LaunchConfig) -> list[int]:
-    """With one CTA on each SM, and with as many as fit."""
+def _partitions_in_waves(gpu: Gpu, launch: LaunchConfig) -> list[int]:
+    """Return the partitions in a full wave, with one CTA per SM and with as many as fit."""
     return sorted({max(gpu.sms * n // launch.head_tiles, 1) for n in (1, launch.ctas_per_sm)})
 
 
 def _even_splits(launch: LaunchConfig) -> list[int]:
-    """The least NSPLIT that gives each size of split."""
+    """Return the smallest NSPLIT that gives each size of split, at the typical context."""
     tiles = _tiles(launch)
     return sorted({ceil_div(tiles, ceil_div(tiles, n)) for n in range(1, min(tiles, 64) + 1)})
 
 
 def _min_tiles_choices(launch: LaunchConfig) -> list[int]:
-    return sorted({ceil_div(_tiles(launch), pieces) for pieces in (1, 2, 3, 6)})
+    return sorted({ceil_div(_tiles(launch), segments) for segments in (1, 2, 3, 6)})
 
 
 def _tiles(launch: LaunchConfig) -> int:
+    """Return the tiles of one request at the typical context."""
     return launch.config.tiles(launch.spec.lengths_at(TYPICAL).keys)
 
 
@@ -167,17 +173,16 @@ def _can_grow(launch: LaunchConfig) -> bool:
     return launch.config.tiles(launch.spec.max_keys) > _tiles(launch)
 
 
-CAPPED_NOTE = ", pin capped by the keys or the scratch"
-
-
 @dataclass(frozen=True)
 class SparsePlan:
+    """A sparse layer's launch and route at one batch size."""
+
     gpu: Gpu
     launch: LaunchConfig
     overrides: Overrides
     route: Route
     tuned_table: str | None = None
-    """The tuned table that the grid came from."""
+    """The file that the launch came from, or `None` if the cost model chose it."""
     tokens: int = 1
     """Rows of the batch that each request has. Only `as_json` and `as_row` count in requests."""
 
@@ -202,8 +207,8 @@ class SparsePlan:
         return self.overrides.target_or(self.launch.ctas)
 
     @property
-    def pin_capped(self) -> bool:
-        """The pins ask for more splits than the index lists or the scratch can hold."""
+    def override_capped(self) -> bool:
+        """Whether the overrides ask for more splits than the index lists or the scratch allow."""
         return self.launch.nsplit < (
             self.overrides.nsplit_for(self.batch * self.launch.head_tiles) or 0
         )
@@ -214,7 +219,7 @@ class SparsePlan:
 
     @property
     def cost(self) -> Cost:
-        """At the typical context."""
+        """The predicted times at the typical context."""
         return estimate_cost(self.gpu, self.launch, self.spec.lengths_at(TYPICAL))
 
     def summary(self) -> str:
@@ -222,12 +227,12 @@ class SparsePlan:
         if not self.route.ours:
             return f"{launch.spec.kind} stock ({self.route.reason})"
         counts = {"whole": launch.split.whole, "parts": launch.split.parts}
-        name = f"{launch}" + "".join(f" {name}={n}" for name, n in counts.items() if n)
+        how = f"{launch}" + "".join(f" {name}={n}" for name, n in counts.items() if n)
         return (
             f"{launch.spec.kind} NSPLIT={launch.nsplit} TARGET_CTAS={self.target_ctas} "
             f"BLOCK_H={launch.config.block_h} waves={self.waves.count} "
-            f"({self.waves.utilization:.0%} full){CAPPED_NOTE if self.pin_capped else ''} "
-            f"[{name}, {'tuned' if self.tuned_table else 'not tuned'}]"
+            f"({self.waves.utilization:.0%} full){CAPPED_NOTE if self.override_capped else ''} "
+            f"[{how}, {'tuned' if self.tuned_table else 'not tuned'}]"
         )
 
     def explain(self) -> str:
@@ -260,7 +265,7 @@ class SparsePlan:
             **vars(launch.split),
             "nsplit": self.nsplit,
             "target_ctas": self.target_ctas,
-            "pin_capped": self.pin_capped,
+            "pin_capped": self.override_capped,
             "ctas": launch.ctas,
             "working_ctas": cost.working_ctas,
             "sms": self.gpu.sms,
@@ -281,7 +286,7 @@ class SparsePlan:
             "layer": self.spec.kind,
             "batch": self.batch // self.tokens,
             "BLOCK_H": launch.config.block_h,
-            "NSPLIT": f"{self.nsplit} (capped)" if self.pin_capped else self.nsplit,
+            "NSPLIT": f"{self.nsplit} (capped)" if self.override_capped else self.nsplit,
             "TARGET_CTAS": self.target_ctas,
             "CTAs": launch.ctas,
             "working": cost.working_ctas,
@@ -303,9 +308,10 @@ def plan_sparse(
     configs: tuple[KernelConfig, ...] | None = None,
     choice: TunedChoice | None = None,
 ) -> SparsePlan:
-    """Never reads lengths, which are all 1 while a graph is captured.
+    """Choose the launch and the route for a spec and batch size.
 
-    Under a pin, or at another batch than its own, a tuned entry gives only the route.
+    It never reads lengths, which are all 1 while a graph is captured. Under an override, or at
+    another batch than its own, a tuned `choice` gives only the route.
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
@@ -327,16 +333,19 @@ def cheapest_launch(
     gpu: Gpu, spec: SparseSpec, batch: int, overrides: Overrides,
     configs: tuple[KernelConfig, ...], alone: bool = False,
 ) -> LaunchConfig:  # fmt: skip
-    """A call `alone` shares no schedule with other layers, and has no counters for one launch."""
+    """Return the candidate launch with the lowest predicted time.
+
+    A call `alone` shares no schedule with other layers, and has no counters for a fused merge.
+    """
     launches = candidate_launches(gpu, spec, batch, configs, overrides)
     usable = (launch for launch in launches if not (alone and launch.split.one_launch))
     return min(usable, key=lambda launch: expected_us(gpu, launch, alone))
 
 
 def cost_of_overrides(gpu: Gpu, spec: SparseSpec, batch: int, overrides: Overrides) -> float:
-    """The predicted time with the pins, over the time with the model's own choice."""
-    pinned, free = (
+    """Return the predicted time under the overrides, over that of the planner's own choice."""
+    forced, free = (
         expected_us(gpu, plan_sparse(gpu, spec, batch, each).launch)
         for each in (overrides, Overrides(ctas_per_sm=overrides.ctas_per_sm))
     )
-    return pinned / free
+    return forced / free

@@ -1,4 +1,4 @@
-"""A kind of sparse attention layer, and the lengths that a plan for it must be good at."""
+"""The shape of a sparse attention layer, and the context lengths that its plans are judged on."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from sglang_wavefill.planner.waves import ceil_div
 
 MAX_HEADS = 128
 INDEX_WIDTH_GRAIN = 64
-# The engine's compress ratio: tokens of context to one entry of the extra cache.
+# V4's layer kinds go by compress ratio, the tokens of context to one entry of the extra cache.
 LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}
-# Of a token in the cache, by layout.
+# A token takes this many bytes of the cache in each layout.
 TOKEN_BYTES = {"v4": 584, "dsa": 656, "dsa_bf16": 1_152}
 LATENT_DIM, ROPE_DIM = 512, 64
 # A list no wider than this is taken for a top-k, which is usually full. A wider one is taken to
@@ -20,7 +20,7 @@ WIDEST_TOP_K = 2_048
 
 
 class Contexts(NamedTuple):
-    """In tokens: of a batch's requests, and of one of them that may be longer."""
+    """A batch's context lengths in tokens: that of most requests, and that of the longest."""
 
     usual: int
     longest: int
@@ -28,14 +28,14 @@ class Contexts(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """The same in keys, which count both of a request's lists."""
+    """Key counts, over both index lists: that of most requests, and that of the longest."""
 
     keys: int
     longest: int
 
 
 TYPICAL = Contexts(TYPICAL_CONTEXT, TYPICAL_CONTEXT, "typical")
-# A captured graph cannot know its lengths, so it is priced and tuned on a weighted mix.
+# A captured graph cannot know its lengths, so it is planned and tuned on a weighted mix.
 CONTEXT_MIX = {
     TYPICAL: 0.6,
     Contexts(512, 512, "short"): 0.1,
@@ -46,11 +46,17 @@ CONTEXT_MIX = {
 
 @dataclass(frozen=True)
 class SparseSpec:
+    """The shape of one kind of sparse attention layer, as one rank sees it.
+
+    A request attends to two index lists: one into the sliding window's cache, and one into an extra
+    cache. `ratio` is the tokens of context to one entry of that cache, or 0 if there is none.
+    """
+
     heads: int
     window: int
-    """The width of the window's index list."""
+    """The width of the window's index list, in keys."""
     capacity: int = 0
-    """A bound on the length of the extra cache's index list, which may be far less."""
+    """The most keys in the extra cache's index list. A request may have far fewer."""
     ratio: int = 0
     layout: str = "v4"
 
@@ -60,7 +66,7 @@ class SparseSpec:
 
     @property
     def layers_per_schedule(self) -> int:
-        """About so many of a model's layers are of this kind, and share a step's schedule."""
+        """The approximate number of a model's layers of this kind, which share a schedule."""
         return {"swa": 2, "dsa": 60}.get(self.kind, 20)
 
     @property
@@ -68,15 +74,16 @@ class SparseSpec:
         return self.window + self.capacity
 
     def keys_at(self, context: int) -> tuple[int, int]:
-        """The lengths of the window's list and the extra one, for a request of that many tokens."""
+        """Return the lengths of the window's list and the extra one, at `context` tokens."""
         extra = min(context // self.ratio, self.capacity) if self.ratio else 0
         return min(context, self.window), extra
 
     def lengths_at(self, contexts: Contexts) -> Lengths:
+        """Convert context lengths in tokens to key counts."""
         return Lengths(sum(self.keys_at(contexts.usual)), sum(self.keys_at(contexts.longest)))
 
     def context_mix(self) -> dict[Contexts, float]:
-        """Contexts that give the same lengths count as the first of them.
+        """Return each context's weight. Those with equal key counts are merged into the first.
 
         >>> mix = SparseSpec(heads=16, window=128, capacity=512, ratio=4).context_mix()
         >>> {contexts.name: round(weight, 2) for contexts, weight in mix.items()}
@@ -91,14 +98,17 @@ class SparseSpec:
 
 
 def dsa_spec(heads: int, top_k: int, fp8: bool) -> SparseSpec:
-    """It has no window: one list holds the keys that the indexer chose."""
+    """Return the spec of a DSA layer, which has no window and one list of the indexer's top-k."""
     return SparseSpec(heads, 0, top_k, DSA_RATIO, "dsa" if fp8 else "dsa_bf16")
 
 
 def v4_specs(
     heads: int, ratios: Container[int], top_k: int, context_limit: int, window: int = 128
 ) -> list[SparseSpec]:
-    """One of each kind, with index lists wide enough for the limit. The engine's may be wider."""
+    """Return a spec for each of V4's `ratios`, with index lists sized for the context limit.
+
+    The engine's own lists may be wider.
+    """
     c128_width = ceil_div(context_limit, 128 * INDEX_WIDTH_GRAIN) * INDEX_WIDTH_GRAIN
     capacities = {0: 0, 4: top_k, 128: c128_width}
     return [SparseSpec(heads, window, width, r) for r, width in capacities.items() if r in ratios]

@@ -95,7 +95,7 @@ def test_the_planner_expects_what_even_lengths_get(seed):
     planned = LaunchConfig(V4_CONFIGS["mma16"], 1, SparseSpec(16, WIDTH), batch, split)
     expected = work.divide(planned, Lengths(keys, keys))
     assert sum(parts.number for parts in expected.parts) == len(tiles)
-    assert expected.longest_part == max(tiles.values())
+    assert expected.longest_partition == max(tiles.values())
 
 
 def test_one_long_request_is_spread_over_the_card():
