@@ -1,1 +1,1 @@
-"""The kernel benchmark: timing, stock rivals, results and charts."""
+"""The kernel benchmarks and tuners: what they share, and a folder for each operation."""

@@ -11,13 +11,13 @@ from sglang_wavefill.ops.sparse.config import KernelConfig
 from sglang_wavefill.planner.devices import SM90, SM120, Gpu
 
 GREEN_CONTEXT_GRAIN = 8
-# The least with which two CTAs of eight warps do not fit an SM's registers.
+# From this many registers per thread, two CTAs of eight warps no longer fit an SM.
 LONE_CTA_REGISTERS = 136
 _CONTEXTS: list[Any] = []  # A stream dies with its context.
 
 
 def confine(gpu: Gpu, device: torch.device, sms: int) -> Gpu:
-    """From here on, this thread's kernels run on so many SMs, in a CUDA green context."""
+    """Run this thread's later kernels on only `sms` SMs, in a CUDA green context."""
     from torch.cuda.green_contexts import GreenContext
 
     if sms % GREEN_CONTEXT_GRAIN or sms > gpu.sms:
@@ -29,11 +29,15 @@ def confine(gpu: Gpu, device: torch.device, sms: int) -> Gpu:
 
 
 def as_sm120(gpu: Gpu) -> Gpu:
+    """Describe an sm90 card to the planner as if it had sm120's limits."""
     if gpu.architecture != SM90:
         raise BadInput(f"--as-sm120 is for an sm90 card, not {gpu}")
     return replace(gpu, name=f"{gpu.name}, held to the limits of", architecture=SM120)
 
 
 def one_to_an_sm(configs: Sequence[KernelConfig]) -> list[KernelConfig]:
-    """sm120's shared memory holds one CTA of each variant. On sm90, registers must see to that."""
+    """Raise each config's register limit so that an sm90 SM holds one CTA, as an sm120 SM does.
+
+    On sm120 it is shared memory that leaves room for only one.
+    """
     return [replace(v, max_registers=max(v.max_registers, LONE_CTA_REGISTERS)) for v in configs]

@@ -1,11 +1,16 @@
-"""What every family's stored results share, and how their files are read and joined."""
+"""The stored fields that all operations' results share, and how their files are read and joined."""
 
-import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, PositiveFloat, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    PositiveFloat,
+    SerializerFunctionWrapHandler,
+    create_model,
+    model_serializer,
+)
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.json_files import read_record
@@ -16,7 +21,7 @@ DESCRIPTION = "a benchmark result"
 
 
 class Stored(BaseModel):
-    """What is absent is not written, so a file from before a field was added is saved unchanged."""
+    """A record that omits absent fields, so a file from before one was added is saved unchanged."""
 
     @model_serializer(mode="wrap")
     def _without_what_is_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -24,7 +29,7 @@ class Stored(BaseModel):
 
 
 class Timed(Stored):
-    """What every family's rows have."""
+    """One case's times in microseconds per layer, and relative errors, by the kernel's name."""
 
     us: dict[str, PositiveFloat]
     relative_error: dict[str, float]
@@ -38,11 +43,13 @@ class Timed(Stored):
 
     @property
     def speed_up(self) -> float | None:
-        """Over the fastest stock kernel."""
+        """The fastest stock kernel's time over ours, or `None` if none was timed."""
         return min(self.stock_us.values()) / self.us[OURS] if self.stock_us else None
 
 
 class Provenance(BaseModel):
+    """A file of results: its rows, and the command, GPU and versions that gave them."""
+
     format_version: Literal[1] = 1
     command: str
     gpu: str
@@ -51,53 +58,54 @@ class Provenance(BaseModel):
     """Stock kernels that could not be timed, and why."""
     rows: list[Any]
 
+    def report(self) -> str:
+        """Return the tables and summaries that `wavefill bench` prints."""
+        raise NotImplementedError
 
-Part = TypeVar("Part", bound=Provenance)
+    def draw(self, path: Path) -> None:
+        """Save a chart of the rows."""
+        raise NotImplementedError
 
 
-class _Header(BaseModel):
-    family: Literal["sparse", "dense", "indexer"] = "sparse"
+Results = TypeVar("Results", bound=Provenance)
 
 
-def family_of(*paths: Path) -> str:
-    families = [read_record(path, _Header, DESCRIPTION).family for path in paths]
+def family_of(paths: Sequence[Path], known: tuple[str, ...]) -> str:
+    """Return which of the `known` operations the files are of. All must be of the same one."""
+    # Sparse results came first, and name no family.
+    one_of_them: Any = Literal[known]
+    header: Any = create_model("Header", family=(one_of_them, "sparse"))
+    families: list[str] = [read_record(path, header, DESCRIPTION).family for path in paths]
     for path, family in zip(paths, families, strict=True):
         if family != families[0]:
             raise BadInput(f"{path} is of {family} decode, unlike {paths[0]}: load it alone")
     return families[0]
 
 
-def read_parts(paths: Sequence[Path], kind: type[Part]) -> list[Part]:
-    parts = [read_record(path, kind, DESCRIPTION) for path in paths]
-    for path, part in zip(paths, parts, strict=True):
-        if not part.rows or any(OURS not in row.us for row in part.rows):
+def read_results(paths: Sequence[Path], results_type: type[Results]) -> list[Results]:
+    """Read each file, and require that all time our kernel on the same GPU and versions."""
+    files = [read_record(path, results_type, DESCRIPTION) for path in paths]
+    for path, results in zip(paths, files, strict=True):
+        if not results.rows or any(OURS not in row.us for row in results.rows):
             raise BadInput(f"{path} lacks timings of {OURS}")
-        if (part.gpu, part.versions) != (parts[0].gpu, parts[0].versions):
+        if (results.gpu, results.versions) != (files[0].gpu, files[0].versions):
             raise BadInput(f"{path} is from another GPU or other versions than {paths[0]}")
-    return parts
+    return files
 
 
-def join_parts(
-    paths: Sequence[Path], parts: Sequence[Part], case_of: Callable[[Any], Hashable], case: str
-) -> Part:
+def join_results(
+    paths: Sequence[Path], files: Sequence[Results], case_of: Callable[[Any], Hashable], case: str
+) -> Results:
+    """Concatenate the files' rows. Raises `BadInput` if two files have the same `case_of` a row."""
     timed: set[Hashable] = set()
-    for path, part in zip(paths, parts, strict=True):
-        cases = set(map(case_of, part.rows))
+    for path, results in zip(paths, files, strict=True):
+        cases = set(map(case_of, results.rows))
         if cases & timed:  # Neither the table nor the chart could tell them apart.
             raise BadInput(f"{path} repeats {case} of another file: load it alone")
         timed |= cases
     joined = {
-        "command": "; ".join(part.command for part in parts),
-        "skipped": {name: why for part in parts for name, why in part.skipped.items()},
-        "rows": [row for part in parts for row in part.rows],
+        "command": "; ".join(results.command for results in files),
+        "skipped": {name: why for results in files for name, why in results.skipped.items()},
+        "rows": [row for results in files for row in results.rows],
     }
-    return parts[0].model_copy(update=joined)
-
-
-def summarise(ratios: Iterable[float]) -> str:
-    """
-    >>> summarise([1.0, 4.0])
-    '2.000x (1.00 to 4.00)'
-    """
-    values = list(ratios)
-    return f"{statistics.geometric_mean(values):.3f}x ({min(values):.2f} to {max(values):.2f})"
+    return files[0].model_copy(update=joined)

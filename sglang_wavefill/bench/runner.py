@@ -1,8 +1,9 @@
-"""Checks and then times our kernel, each stock rival and the read floor, on one case."""
+"""Checks and then times our kernel, each stock baseline and the read floor, on one case."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -10,6 +11,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import TOLERANCE
+from sglang_wavefill.ops.sparse.spec import Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.settings import Settings
 
@@ -19,19 +21,14 @@ from .timing import LAYERS, Call, Timer, copies_for, current_device, read_all, s
 
 OPS = "sglang.kernels.ops.attention"
 FLASHINFER_WORKSPACE_BYTES = 384 << 20
-
-
-def require_architecture(major: int, name: str) -> None:
-    if torch.cuda.get_device_capability()[0] != major:
-        raise Unsupported(f"its kernel is for {name}")
-
-
 FIXED_TARGETS = (256, 512)
 RESOLUTION_US = 0.01
-# Looser than ours, because some round q to FP8. It catches a rival that is called wrongly.
+# This is looser than ours, because some round q to FP8. It catches a baseline called wrongly.
 BASELINE_TOLERANCE = 0.1
-# Given a kernel's name: a function that gives its relative error, and its call for each layer.
+# A provider maps a kernel's name to a function that gives its error, and its call for each layer.
 Provider = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
+# These are microseconds, by the name of the contexts.
+Times = dict[str, float]
 
 
 class Inputs(Protocol):
@@ -45,13 +42,24 @@ class Inputs(Protocol):
     def calls(self, kernel: Any, /) -> list[Call]: ...
 
 
+Work = TypeVar("Work", bound=Inputs)
+
+
+def require_architecture(major: int, name: str) -> None:
+    """Raise `Unsupported` unless the GPU's compute capability has this major number."""
+    if torch.cuda.get_device_capability()[0] != major:
+        raise Unsupported(f"its kernel is for {name}")
+
+
 def require_right(who: str, error: float, tolerance: float, case: object) -> None:
-    """A wrong kernel is never timed."""
+    """Raise `Unsupported` if a kernel's error is past the tolerance, so that it is never timed."""
     if error > tolerance:
         raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
 
 
 class BenchmarkRunner:
+    """Times kernels on the current GPU, and records those that had to be skipped."""
+
     def __init__(
         self, settings: Settings, baselines: Sequence[str], confine: int | None = None
     ) -> None:
@@ -65,6 +73,7 @@ class BenchmarkRunner:
         self._timer = Timer()
 
     def time(self, layers: Sequence[Call]) -> float:
+        """Return the median microseconds of one call, given a call for each layer."""
         return max(round(self._timer.microseconds(layers), 2), RESOLUTION_US)
 
     def time_if_right(self, inputs: Inputs, kernel: object, who: str, tolerance: float) -> float:
@@ -72,7 +81,10 @@ class BenchmarkRunner:
         return self.time(inputs.calls(kernel))
 
     def skip(self, name: str, failure: Exception) -> str:
-        """Returns the reason. Raises `Unsupported` after a fault that CUDA never recovers from."""
+        """Record that a kernel failed, and return the reason.
+
+        Raises `Unsupported` after a fault that CUDA never recovers from.
+        """
         self.skipped.setdefault(name, reason := one_line(failure))
         try:
             torch.zeros(1, device=self.device).item()
@@ -81,20 +93,21 @@ class BenchmarkRunner:
         return reason
 
     def run_case(self, provider: Provider, key_bytes: int, case: object) -> Timed:
+        """Check and time ours and each baseline, then time a read of `key_bytes` as the floor."""
         us: dict[str, float] = {}
         errors: dict[str, float] = {}
         skipped: dict[str, str] = {}
 
-        def enter(name: str, who: str, tolerance: float) -> None:
+        def measure(name: str, who: str, tolerance: float) -> None:
             error_of, layers = provider(name)
             error = error_of()
             require_right(who, error, tolerance, case)
             us[name], errors[name] = self.time(layers), round(error, 5)
 
-        enter(OURS, "our kernel", TOLERANCE)
+        measure(OURS, "our kernel", TOLERANCE)
         for name in self.baselines:
             try:
-                enter(name, "it", BASELINE_TOLERANCE)
+                measure(name, "it", BASELINE_TOLERANCE)
             except Exception as failure:  # Whatever another library raises, the rest goes on.
                 skipped[name] = self.skip(name, failure)
         words = ceil_div(key_bytes, 64) * 16
@@ -103,3 +116,24 @@ class BenchmarkRunner:
             [partial(read_all, zeros[i % len(zeros)]) for i in range(LAYERS)]
         )
         return Timed(us=us, relative_error=errors, skipped=skipped or None)
+
+
+def mean_us(mix: Mapping[Contexts, float], times: Times, extra_us: float = 0.0) -> float:
+    """Return the weighted geometric mean of the times over a mix, each with `extra_us` added."""
+    return math.prod((times[c.name] + extra_us) ** weight for c, weight in mix.items())
+
+
+def time_stock(
+    bench: BenchmarkRunner, name: str, workloads: Mapping[str, Work], bind: Callable[[Work], object]
+) -> Times:
+    """Time a stock kernel on each workload. The result is empty if it fails on any of them."""
+    try:
+        return {
+            contexts: bench.time_if_right(each, bind(each), "it", BASELINE_TOLERANCE)
+            for contexts, each in workloads.items()
+        }
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # Whatever another library raises, the rest goes on.
+        bench.skip(name, failure)
+        return {}

@@ -16,11 +16,13 @@ Call = Callable[[], object]
 LAYERS = 12
 REPLAYS = 5
 SETTLING_STREAMS = 40
-EVICTOR_BYTES = 256 << 20  # Twice the largest L2 of any supported card.
+EVICTOR_BYTES = 256 << 20  # This is twice the largest L2 of any supported card.
+
+WORDS_PER_CTA = 4_096
 
 
 def copies_for(key_bytes: int) -> int:
-    """Each layer has keys of its own, unless they are so many that they evict themselves."""
+    """Return how many copies of the keys keep L2 cold: one per layer, or one if it is huge."""
     return LAYERS if key_bytes < 2 * EVICTOR_BYTES else 1
 
 
@@ -30,9 +32,10 @@ def current_device() -> torch.device:
 
 @cache
 def settle_driver() -> None:
-    """Until a process has used many streams, the driver's launches are faster, and unevenly so.
+    """Use many streams once, so that the driver's launch times stop changing.
 
-    Its first graphs gain 0.35 us a kernel and dependent launches 0.7, which would favour ours.
+    Until then its launches are faster, and unevenly so. A process's first graphs gain 0.35 us a
+    kernel and dependent launches 0.7, which would favour ours.
     """
     cell = torch.zeros(1, device="cuda")
     for _ in range(SETTLING_STREAMS):
@@ -44,7 +47,7 @@ def settle_driver() -> None:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """To free another graph would break a capture."""
+    """Pause garbage collection, because freeing another graph would break a capture."""
     gc.disable()
     try:
         yield
@@ -53,7 +56,10 @@ def _without_collection() -> Iterator[None]:
 
 
 class Timer:
-    """A tiny kernel stands between calls, so that none overlap. Its time is subtracted."""
+    """Times calls by replaying them in a CUDA graph, after evicting L2.
+
+    A tiny kernel stands between calls, so that none overlap. Its time is subtracted.
+    """
 
     def __init__(self) -> None:
         settle_driver()
@@ -66,12 +72,12 @@ class Timer:
         self._idle_ms = statistics.median(self._replay_ms(idle) for _ in range(REPLAYS))
 
     def microseconds(self, layers: Sequence[Call]) -> float:
-        """The median time of one call. Each of the `LAYERS` calls must find its pages cold."""
+        """Return the median time of a call. Each of the `LAYERS` must find its pages cold."""
         return (self._replay_ms(layers) - self._idle_ms) * 1e3 / LAYERS
 
     def _replay_ms(self, layers: Sequence[Call]) -> float:
         self._separator.add_(1)
-        layers[0]()  # Compile, and let a rival fill its once-per-step schedule.
+        layers[0]()  # Compile, and let a baseline fill its once-per-step schedule.
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which collects garbage on entry and would dominate a sweep.
@@ -83,7 +89,7 @@ class Timer:
                     self._separator.add_(1)
                     call()
                 graph.capture_end()
-            except Exception:  # A rival's failure must not leave the stream capturing.
+            except Exception:  # A baseline's failure must not leave the stream capturing.
                 self._last_graph = None
                 with suppress(RuntimeError):
                     graph.capture_end()
@@ -93,16 +99,14 @@ class Timer:
         spans = []
         for _ in range(1 + REPLAYS):
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self._evictor.max()  # By reading: dirty lines would be written back on our time.
+            # Evict by reading, because dirty lines would be written back on our time.
+            self._evictor.max()
             start.record()
             graph.replay()
             stop.record()
             spans.append((start, stop))
         torch.cuda.synchronize()
         return statistics.median(float(start.elapsed_time(stop)) for start, stop in spans[1:])
-
-
-WORDS_PER_CTA = 4_096
 
 
 @triton.jit
@@ -113,5 +117,5 @@ def _read(words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
 
 
 def read_all(zeros: Tensor) -> None:
-    """`zeros` is int32, with a length that is a multiple of 16."""
+    """Read every byte of `zeros`, which is int32 with a length that is a multiple of 16."""
     _read[(triton.cdiv(len(zeros), WORDS_PER_CTA),)](zeros, len(zeros), BLOCK=WORDS_PER_CTA)

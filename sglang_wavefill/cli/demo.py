@@ -12,11 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from sglang_wavefill.cli import plan
 from sglang_wavefill.engines.sglang.args import DEFAULT_PORT
 from sglang_wavefill.errors import Failed, Unsupported
 
-from . import ab
+from . import ab, plan
 
 BRIEF_BENCH = "--tp 4 --layer c4,c128 --batch 1,8,32,64,96,128,136,256"
 OFFLINE_PLAN = "--gpu rtx-pro-6000 --model deepseek-v4-flash --tp 4 --batch 1,48,64,80,96"

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from sglang_wavefill import __version__
-from sglang_wavefill.cli.bench import command as bench
 from sglang_wavefill.deploy.secrets import redacted
 from sglang_wavefill.errors import BadInput, Failed, Unsupported
 
-from . import ab, check, demo, plan, tune
+from . import ab, bench, check, demo, plan, tune
 
 COMMANDS = {"plan": plan, "check": check, "bench": bench, "tune": tune, "ab": ab, "demo": demo}
 

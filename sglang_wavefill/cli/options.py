@@ -1,7 +1,7 @@
-"""Options that several commands share, the types that parse them, and the layers they choose."""
+"""The options that several commands share, and the parsers of their values."""
 
 import argparse
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -9,12 +9,6 @@ from urllib.parse import urlsplit
 from sglang_wavefill.deploy.secrets import redacted_url
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import PRESETS
-from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
-from sglang_wavefill.ops.dense.spec import DenseSpec
-from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, SparseSpec
-from sglang_wavefill.planner.devices import Architecture
 from sglang_wavefill.planner.plan import MAX_CONTEXT, MAX_TOKENS
 from sglang_wavefill.settings import MAX_COUNT
 
@@ -114,17 +108,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def wants_fp8(args: argparse.Namespace) -> bool:
-    return (args.kv_cache_dtype or "").startswith("fp8")
-
-
-def refuse(args: argparse.Namespace, why: str, *options: str) -> None:
-    """Raise `BadInput` if any of the options was given. Each must have `None` as its default."""
-    for option in options:
-        if getattr(args, option.removeprefix("--").replace("-", "_")) not in (None, "auto"):
-            raise BadInput(f"{option} {why}")
-
-
 def require_outputs(chart: Path | None, *others: Path | None) -> None:
     """Check the output paths before measuring, so that no run is lost to a slip at its end."""
     for path in filter(None, (*others, chart)):
@@ -132,48 +115,3 @@ def require_outputs(chart: Path | None, *others: Path | None) -> None:
             raise BadInput(f"{path} must be a file in a folder that exists")
     if chart and chart.suffix.lower() not in CHART_FORMATS:
         raise BadInput(f"--chart {chart} must end in one of {', '.join(CHART_FORMATS)}")
-
-
-INDEXER = IndexerSpec.kind
-SPARSE_KINDS = (*LAYER_KINDS.values(), "dsa", INDEXER)
-KINDS = (*SPARSE_KINDS, "full", "window")
-AnySpec = TypeVar("AnySpec", SparseSpec, DenseSpec)
-
-
-def dense_specs(args: argparse.Namespace, model: DenseModel, tp: int) -> list[DenseSpec]:
-    """Return the specs of the dense layers that `--layer` chooses."""
-    return _chosen(args, args.layer, model.specs(tp, wants_fp8(args), args.draft_tokens))
-
-
-def sparse_specs(
-    args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
-) -> list[SparseSpec]:
-    """Return the attention specs that `--layer` chooses, so none for `--layer indexer` alone."""
-    if isinstance(model, DsaModel):
-        specs = model.specs(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
-    else:
-        refuse(args, "is for dense models and DSA", "--kv-cache-dtype")
-        specs = model.specs(tp, args.context_limit)
-    if args.layer == [INDEXER]:
-        return []
-    return _chosen(args, [kind for kind in args.layer or () if kind != INDEXER], specs)
-
-
-def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[IndexerSpec]:
-    """Return the indexer's spec if `--layer` names it, or else nothing.
-
-    It must be asked for, since programs that read our output expect attention alone.
-    """
-    return [model.indexer(args.draft_tokens)] if INDEXER in (args.layer or ()) else []
-
-
-def context_limit(args: argparse.Namespace, model: SparseModel) -> int:
-    return args.context_limit or model.max_position_embeddings
-
-
-def _chosen(
-    args: argparse.Namespace, kinds: Sequence[str] | None, specs: Sequence[AnySpec]
-) -> list[AnySpec]:
-    if kept := [spec for spec in specs if not kinds or spec.kind in kinds]:
-        return kept
-    raise BadInput(f"--layer: {args.model} has no {' or '.join(kinds or ())} layers")

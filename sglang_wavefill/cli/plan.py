@@ -10,6 +10,14 @@ from typing import Any, NamedTuple
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.selection import (
+    KINDS,
+    chosen_indexers,
+    dense_specs,
+    refuse,
+    sparse_specs,
+    wants_fp8,
+)
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
 from sglang_wavefill.ops.dense import plan as dense
 from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS
@@ -23,20 +31,7 @@ from sglang_wavefill.printing import format_table
 from sglang_wavefill.settings import load_settings, unfit_indexer_overrides
 from sglang_wavefill.tables.lookup import installed_triton, load_tables
 
-from .options import (
-    KINDS,
-    add_model_arguments,
-    chosen_indexers,
-    count,
-    dense_specs,
-    list_of,
-    number_in,
-    one_of,
-    or_auto,
-    refuse,
-    sparse_specs,
-    wants_fp8,
-)
+from .options import add_model_arguments, count, list_of, number_in, one_of, or_auto
 
 ROW_FORMATS = {"v4": "", "dsa": " on FP8 rows", "dsa_bf16": " on bf16 rows"}
 

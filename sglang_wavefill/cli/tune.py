@@ -9,12 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sglang_wavefill.cli.bench import indexer, sparse
-from sglang_wavefill.cli.bench.common import memory_for, require_gpu
+from sglang_wavefill.bench.command import memory_for, require_gpu
+from sglang_wavefill.bench.indexer import command as indexer
+from sglang_wavefill.bench.sparse import command as sparse
 from sglang_wavefill.engines.sglang.defaults import GRAPH_BATCHES, SPECULATIVE_BATCHES
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.selection import (
+    SPARSE_KINDS,
+    chosen_indexers,
+    context_limit,
+    sparse_specs,
+)
 from sglang_wavefill.models.sparse import SparseModel, V4Model
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
@@ -31,16 +38,7 @@ from sglang_wavefill.tables.format import (
     read_table,
 )
 
-from .options import (
-    SPARSE_KINDS,
-    add_model_arguments,
-    chosen_indexers,
-    context_limit,
-    count,
-    list_of,
-    one_of,
-    sparse_specs,
-)
+from .options import add_model_arguments, count, list_of, one_of
 
 if TYPE_CHECKING:
     from sglang_wavefill.bench.runner import BenchmarkRunner
@@ -66,8 +64,7 @@ class TuningJobs(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, kinds = parser.add_argument, ", ".join(SPARSE_KINDS)
-    stock = {name for names in sparse.STOCK_KERNELS.values() for name in names}
-    stock_names = list_of(one_of([*sorted(stock), *indexer.STOCK_KERNELS]))
+    stock_names = list_of(one_of([*sparse.STOCK_KERNELS, *indexer.STOCK_KERNELS]))
     add("--tp", type=list_of(count()), default=[4], help="ranks that share the heads (default: 4)")
     add("--batch", type=list_of(count(MAX_BALANCED_BATCH)), help="default: SGLang's, 1 to 512")
     add("--layer", type=list_of(one_of(SPARSE_KINDS)), help=f"{kinds} (default: attention)")
@@ -142,7 +139,7 @@ def _attention_jobs(
     sm = bench.gpu.architecture
     for specs in filter(None, (sparse_specs(args, model, tp, sm) for tp in args.tp)):
         layout = specs[0].layout
-        default = sparse.STOCK_KERNELS[layout][0] if sm == SM90 else "flashinfer"
+        default = sparse.STOCK_BY_LAYOUT[layout][0] if sm == SM90 else "flashinfer"
         cases = [(spec, n * args.draft_tokens) for n in _batches(args) for spec in specs]
         stock = _stock(args, sparse.stock_kernels(model), default)
         yield TuningJobs(

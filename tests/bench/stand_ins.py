@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.bench import runner
+from sglang_wavefill.bench import command, runner
 from sglang_wavefill.bench.runner import OPS
 from sglang_wavefill.cli import tune
-from sglang_wavefill.cli.bench import common
 from sglang_wavefill.ops.dense import api as dense_decoder
 from sglang_wavefill.ops.indexer import api as scorer
 from sglang_wavefill.ops.indexer.params import IndexerParams
@@ -29,7 +28,7 @@ def use_stopwatch(monkeypatch, microseconds):
     monkeypatch.setattr(decoder, "check_configs", lambda configs, **_: (tuple(configs), 0.0))
     monkeypatch.setattr(dense_decoder, "check_key", lambda key, **_: 0.0)
     monkeypatch.setattr(scorer, "check_plan", lambda plan, device: 0.0)
-    for module in (tune, common):
+    for module in (tune, command):
         monkeypatch.setattr(module, "require_gpu", lambda: None)
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "6")
 

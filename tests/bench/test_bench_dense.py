@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from sglang_wavefill.bench.dense import command as dense
 from sglang_wavefill.bench.dense.mixes import parse_mix
-from sglang_wavefill.cli.bench import dense
 from sglang_wavefill.cli.main import build_parser
 
 from .test_bench import DATA

@@ -95,12 +95,13 @@ def test_a_sweep_times_each_tiling_and_names_one_that_fails(bench, track, monkey
     assert f"Skipped {broken}: " in done.out
 
 
-def test_a_missing_or_wrong_rival_is_named_in_its_row(bench, track, monkeypatch):
+def test_a_missing_or_wrong_baseline_is_named_in_its_row(bench, track, monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
     track.spoil["tilelang"] = lambda logits: -logits if len(logits) == 2 else logits
     done = bench(f"{INDEXER} --batch 2,1 --context 256")
     first, second = (row["skipped"] for row in done.rows)
     assert "it is wrong by 2" in first["tilelang"] and "ModuleNotFoundError" in first["deepgemm"]
+    assert first["tilelang"].endswith(" on the 64-head indexer at batch 2, up to 256 tokens")
     assert [*second] == ["deepgemm"] and "1 of those rows lack tilelang" in done.out
 
 

@@ -141,6 +141,7 @@ def test_a_wrong_kernel_wins_nothing(wavefill, track, monkeypatch):
     )
     done = wavefill(f"{SMALL} --batch 1")
     assert done.status == 1 and "is wrong by" in done.err and not [*track.folder.iterdir()]
+    assert " heads, batch " in done.err and "Case(" not in done.err
 
 
 def test_a_damaged_table_is_named_and_left_alone(wavefill, track):

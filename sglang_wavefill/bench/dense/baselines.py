@@ -1,6 +1,6 @@
 """The stock dense decode kernels, each called as its engine calls it under a CUDA graph.
 
-A rival does its once-per-step planning when it is built, which is not timed. It returns the call
+A baseline does its once-per-step planning when it is built, which is not timed. It returns the call
 that each layer makes.
 """
 
@@ -24,7 +24,7 @@ DEEPSEEK_CONTEXT_LIMIT = 163_840
 
 
 def fa3(step: DenseParams, page_size: int) -> Attend:
-    """On MLA, SGLang has it plan in every call."""
+    """Bind FlashAttention 3. On MLA, SGLang has it plan in every call."""
     require_architecture(9, "sm90")
     batch, (_, heads, dim) = step.batch, step.q.shape
     page_table, dtype = _page_table(step, page_size), step.k.dtype
@@ -124,7 +124,10 @@ def flashmla(step: DenseParams, page_size: int) -> Attend:
 
 
 def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = None) -> Attend:
-    """As shipped, its cap on splits is 8, and for MLA the SM count rounded up to a power of two."""
+    """Bind SGLang's Triton backend, with at most `split_cap` splits.
+
+    As shipped the cap is 8, and for MLA the SM count rounded up to a power of two.
+    """
     if step.tokens > 1:
         raise Unsupported("it verifies with its prefill kernel, which is not timed")
     mla, (batch, heads, _) = step.q_rope is not None, step.out_shape
@@ -153,7 +156,10 @@ def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = Non
 
 
 def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None = None) -> Attend:
-    """Under graphs it splits by the server's context limit: here that, or the longest request."""
+    """Bind vLLM's Triton MLA, split for `context_limit` or else for the longest request.
+
+    Under graphs it splits by the server's context limit.
+    """
     if step.q_rope is None or step.tokens > 1:
         raise Unsupported("it is timed on MLA's decode only")
     backend = import_module("vllm.v1.attention.backends.mla.triton_mla")
@@ -196,7 +202,7 @@ def _paged(cache: Tensor, page_size: int) -> Tensor:
 
 
 def _page_table(step: DenseParams, page_size: int) -> Tensor:
-    """As wide as the longest request needs."""
+    """Return the int32 `[batch, pages]` table of the lists, as wide as the longest needs."""
     lists = step.indices.split(step.indptr.diff().tolist())
     rows = [slots[::page_size] // page_size for slots in lists]
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)

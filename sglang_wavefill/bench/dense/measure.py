@@ -25,7 +25,7 @@ from .results import DenseRow
 
 
 class DenseBench(BenchmarkRunner):
-    """Our kernels run through the same decoder as in a server, start-up check included."""
+    """Times dense attention through the same decoder as a server's, start-up check included."""
 
     def __init__(
         self, settings: Settings, baselines: Sequence[str], page_size: int, e5m2: bool
@@ -93,7 +93,7 @@ class DenseBench(BenchmarkRunner):
     def _one_token_us(
         self, key: KernelKey, layer_params: Sequence[DenseParams], schedule_buffer: Tensor
     ) -> float:
-        """Our decode of the same keys, without drafts."""
+        """Time our decode of the same keys, without draft tokens."""
         step, single = layer_params[0], replace(key, spec=replace(key.spec, tokens=1))
         decoder, rows = self._decoder(single), slice(step.batch)
         plan = decoder.plan(single.spec, step.batch)
@@ -103,7 +103,7 @@ class DenseBench(BenchmarkRunner):
         return self.time([partial(decoder.decode, schedule, params) for params in singles])
 
     def _packing_us(self, step: DenseParams, longest: int) -> float:
-        """What a server spends on copying the step's index lists out of the engine's table."""
+        """Time a server's copy of the step's index lists out of the engine's `req_to_token`."""
         lengths = step.indptr.diff().long()
         rows = torch.arange(1, len(lengths) + 1, device=self.device)
         slots = step.indices.new_zeros(len(rows) + 1, longest)
@@ -112,7 +112,7 @@ class DenseBench(BenchmarkRunner):
 
 
 def _error(attend: Attend, params: DenseParams) -> float:
-    """The worst of the first, middle, last and longest requests."""
+    """Return the worst relative error of the first, middle, last and longest requests."""
     result, batch = attend(params).unflatten(0, (-1, params.tokens)), params.batch
     requests = {0, batch // 2, batch - 1, int(params.indptr.diff().argmax())}
     return max(

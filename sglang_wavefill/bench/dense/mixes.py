@@ -17,9 +17,11 @@ _TERM = re.compile(rf"(?:([1-9]\d{{0,8}})x)?([1-9]\d{{0,8}}|{LOGNORMAL})")
 
 @dataclass(frozen=True)
 class Mix:
+    """A batch of request lengths, with the name that it was parsed from."""
+
     name: str
     terms: tuple[tuple[int, int | None], ...]
-    """Each is a count of requests and their length. `None` draws them."""
+    """Pairs of a request count and their length in tokens. `None` draws lognormal lengths."""
 
     def lengths(self) -> list[int]:
         return [
@@ -30,7 +32,7 @@ class Mix:
 
 
 def parse_mix(text: str) -> Mix:
-    """Raises `ValueError`.
+    """Parse a mix's name, or raise `ValueError`.
 
     >>> parse_mix("5+2X3").lengths()
     [5, 3, 3]

@@ -8,7 +8,7 @@ from torch import Tensor
 from sglang_wavefill.bench.runner import OPS
 from sglang_wavefill.ops.indexer.params import PAGE_KEYS, IndexerParams
 
-# Given a step's inputs, a rival returns the call that each layer makes on its pages.
+# Given a step's inputs, a baseline returns the call that each layer makes on its pages.
 Score = Callable[[Tensor], Tensor]
 
 
@@ -33,7 +33,7 @@ BASELINES: dict[str, Callable[[IndexerParams], Score]] = {
 def _bind(
     kernel: Callable[..., Tensor], step: IndexerParams, lengths: Tensor, schedule: Tensor | None
 ) -> Score:
-    """Each draft token is a request of its own."""
+    """Bind a stock kernel to a step, with each draft token as a request of its own."""
     page_table = step.page_table.repeat_interleave(step.tokens, 0)
     rest = (step.weights, lengths, page_table, schedule, step.max_keys, False)
     return lambda pages: kernel(

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.bench.results import OURS
-from sglang_wavefill.bench.runner import BenchmarkRunner
+from sglang_wavefill.bench.runner import BenchmarkRunner, mean_us, time_stock
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
-from sglang_wavefill.bench.tune import mean_us, time_stock
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
 from sglang_wavefill.ops.indexer.api import IndexerScorer
@@ -35,13 +34,15 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 @dataclass(frozen=True)
 class Case:
+    """One indexer, batch size and set of context lengths to time."""
+
     spec: IndexerSpec
     batch: int
     contexts: Contexts
-    """The longest request is the first."""
+    """The first request has the longest context, and the others the usual one."""
     context_limit: int
     uneven: bool = False
-    """The others' contexts are spread evenly on a log scale, down to 1 / SPREAD of theirs."""
+    """Whether the others' contexts are spread on a log scale, down to 1 / SPREAD of the usual."""
 
     def lengths(self) -> list[int]:
         shrink = (SPREAD ** (i * GOLDEN_RATIO % 1 * self.uneven) for i in range(1, self.batch))
@@ -57,6 +58,8 @@ class Case:
 
 
 class Workload:
+    """One step's inputs, with a copy of the pages for each layer that is timed."""
+
     def __init__(self, case: Case, device: torch.device) -> None:
         width = ceil_div(case.context_limit, case.spec.ratio * PAGE_KEYS.value)
         self.case = case
@@ -88,9 +91,9 @@ class Workload:
 
 
 def top_k_gap(logits: Tensor, reference: Tensor, top_k: int) -> float:
-    """How far, by the reference, the best key that a row's top-k leaves out is above its worst.
+    """Return how far the best key left out of a row's top-k scores above the worst one kept.
 
-    It is in units of the row's RMS, and 0 if the choice is the reference's own.
+    Scores are the reference's, in units of the row's RMS. It is 0 if the reference chooses alike.
 
     >>> reference = torch.tensor([1.0, -1.0, 1.0, torch.nan])
     >>> [top_k_gap(torch.tensor(logits), reference, 1) for logits in ([0, 0, 5, 9], [0, 5, 0, 9])]
@@ -104,7 +107,7 @@ def top_k_gap(logits: Tensor, reference: Tensor, top_k: int) -> float:
 
 
 class IndexerBench(BenchmarkRunner):
-    """Our kernel runs through the same scorer as in a server, start-up check included."""
+    """Times the indexer through the same scorer as a server's, start-up check included."""
 
     def __init__(self, settings: Settings, baselines: Sequence[str]) -> None:
         super().__init__(settings, baselines)
@@ -136,7 +139,7 @@ class IndexerBench(BenchmarkRunner):
         )  # fmt: skip
 
     def time_configs(self, workload: Workload) -> dict[KernelConfig, float]:
-        """One that is wrong or does not compile is skipped, and never tried again."""
+        """Time each config. One that is wrong or does not compile is skipped from then on."""
         spec, times = workload.case.spec, {}
         scorer = self._scorer(spec)
         plan = scorer.plan(spec, workload.case.batch)
@@ -156,13 +159,13 @@ class IndexerBench(BenchmarkRunner):
         return IndexerScorer(self.gpu, self.device, [spec], self.overrides, self.tuned_tables)
 
 
-# Finds the indexer's fastest tiling for a batch on the card at hand, stock included. There are few,
-# so each is timed on every context of the planner's mix.
-
-
 def tune_indexer(
     bench: IndexerBench, spec: IndexerSpec, batch: int, stock: str, context_limit: int
 ) -> IndexerEntry:
+    """Find the indexer's fastest config for a batch on this GPU, and compare it with stock.
+
+    There are few configs, so each is timed on every context of the planner's mix.
+    """
     workloads = {}
     for usual, longest, name in CONTEXT_MIX:
         contexts = Contexts(min(usual, context_limit), min(longest, context_limit))
@@ -175,12 +178,12 @@ def tune_indexer(
     ]
     if not trials:
         raise Unsupported(f"no tiling of the {spec} works: {'; '.join(bench.skipped.values())}")
-    winner = min(trials, key=lambda trial: mean_us(CONTEXT_MIX, trial.us))
+    best = min(trials, key=lambda trial: mean_us(CONTEXT_MIX, trial.us))
 
     stock_us = time_stock(bench, stock, workloads, lambda each: BASELINES[stock](each.step))
-    loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, winner.us)
+    loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, best.us)
     return IndexerEntry(
-        layer=spec, batch=batch, tiling=winner.tiling, us=winner.us, trials=trials,
+        layer=spec, batch=batch, tiling=best.tiling, us=best.us, trials=trials,
         use_stock=loses, stock=stock if stock_us else None, stock_us=stock_us,
         context_limit=context_limit,
     )  # fmt: skip

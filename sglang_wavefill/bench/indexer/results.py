@@ -1,13 +1,30 @@
-"""An indexer benchmark's results, as they are stored."""
+"""An indexer benchmark's results: how they are stored, printed and drawn."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat
 
-from sglang_wavefill.bench.results import Provenance, Timed, join_parts, read_parts
+from sglang_wavefill.bench.report import (
+    draw_grid,
+    framed,
+    over_each_stock,
+    over_stock,
+    summarise,
+    time_cells,
+)
+from sglang_wavefill.bench.results import (
+    OURS,
+    READ_FLOOR,
+    Provenance,
+    Timed,
+    join_results,
+    read_results,
+)
 from sglang_wavefill.ops.indexer.config import KernelConfig
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.printing import format_table
 
 # FP8 tensor cores keep about 13 bits of a sum, so logits this near, in their row's RMS, are a tie.
 TIE = 2e-3
@@ -33,7 +50,7 @@ class IndexerRow(Timed):
     """What a server would then have run. Our kernel is timed either way."""
     top_k: int
     top_k_gap: dict[str, NonNegativeFloat]
-    """By kernel. Up to `TIE`, its top-k is the reference's, ties aside."""
+    """Each kernel's `top_k_gap`. Up to `TIE`, its top-k is the reference's, ties aside."""
     sweep: list[ConfigTrial]
 
     @property
@@ -55,8 +72,59 @@ class IndexerResults(Provenance):
     family: Literal["indexer"] = "indexer"
     rows: list[IndexerRow]
 
+    def report(self) -> str:
+        lines: list[str] = []
+        for case in dict.fromkeys(row.case for row in self.rows):
+            rows = [row for row in self.rows if row.case == case]
+            lines += ["", f"{case}:", format_table([_as_cells(row) for row in rows])]
+            lines += [*over_stock(case, rows), *over_each_stock(case, rows)]
+            if floors := [
+                row.us[OURS] / row.us[READ_FLOOR] for row in rows if READ_FLOOR in row.us
+            ]:
+                lines.append(f"{case}, time over the read floor: {summarise(floors)}")
+            lines += _by_config(case, [row for row in rows if row.sweep])
+        same = sum(map(_has_the_same_top_k, self.rows))
+        lines += [
+            "",
+            f"Our top-k is the reference's, ties aside, in {same} of {len(self.rows)} rows.",
+        ]
+        return framed(self, lines)
+
+    def draw(self, path: Path) -> None:
+        """Save a chart with a column per context, and a line per indexer, even and uneven."""
+        panels: dict[tuple[str, str], list[IndexerRow]] = {}
+        for row in self.rows:
+            panels.setdefault((row.lengths, row.form), []).append(row)
+        lines = list(dict.fromkeys(line for _, line in panels))
+        draw_grid(f"The indexer on {self.gpu}", panels, lines, path)
+
 
 def load_indexer_results(*paths: Path) -> IndexerResults:
-    """Several files are joined, if they have the same GPU and versions."""
-    parts = read_parts(paths, IndexerResults)
-    return join_parts(paths, parts, lambda row: (row.case, row.batch), "a context and batch")
+    """Read and join files of results, which must have the same GPU and versions."""
+    files = read_results(paths, IndexerResults)
+    return join_results(paths, files, lambda row: (row.case, row.batch), "a context and batch")
+
+
+def _by_config(case: str, rows: Sequence[IndexerRow]) -> Iterator[str]:
+    gaps: dict[KernelConfig, list[float]] = {}
+    for row in rows:
+        best = min(trial.us for trial in row.sweep)
+        for trial in row.sweep:
+            gaps.setdefault(trial.tiling, []).append(trial.us / best)
+    for config, each in gaps.items():
+        yield f"{case}, {config}, time over the sweep's best: {summarise(each)}"
+
+
+def _has_the_same_top_k(row: IndexerRow) -> bool:
+    return OURS in row.top_k_gap and row.top_k_gap[OURS] <= TIE
+
+
+def _as_cells(row: IndexerRow) -> dict[str, object]:
+    return {
+        "batch": row.batch,
+        "tiling": row.tiling,
+        **time_cells(row),
+        "error": f"{row.relative_error[OURS]:.0e}" if OURS in row.relative_error else "-",
+        "top-k": "same" if _has_the_same_top_k(row) else "DIFFERS",
+        "route when timed": row.route,
+    }

@@ -16,13 +16,16 @@ from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.ops.sparse.v4_layout import DIM, TOKEN_BYTES
 
-# Given a step's queries and sinks, a rival returns the call that each layer makes on its caches.
+# Given a step's queries and sinks, a baseline returns the call that each layer makes on its caches.
 Attend = Callable[[Sequence[SparseCache]], Tensor]
 Baseline = Callable[[Problem], Attend]
 
 
 def flashmla(problem: Problem) -> Attend:
-    """It computes 64 or 128 heads. Its schedule is made by the first call, and then reused."""
+    """Bind FlashMLA on V4's cache, with the heads padded to the 64 or 128 that it computes.
+
+    Its schedule is made by the first call, and then reused.
+    """
     module, heads = _flashmla_module(), problem.q.shape[1]
     padding = -heads % 64
     kernel = partial(
@@ -38,14 +41,14 @@ def flashmla(problem: Problem) -> Attend:
 
 
 def flashinfer(problem: Problem) -> Attend:
-    """SGLang's sm120 default, on the real heads. It includes the copy to 64-token pages."""
+    """Bind SGLang's sm120 default, on the real heads. It includes the copy to 64-token pages."""
     require_architecture(12, "sm120")
     kernel = import_module(f"{OPS}.flash_mla_sm120").flash_mla_with_kvcache_sm120
     return _bind(kernel, problem.q, problem.sinks, problem.q.shape[1])
 
 
 def sglang_triton(problem: Problem) -> Attend:
-    """SGLang's portable fallback for sm120."""
+    """Bind SGLang's portable fallback for sm120."""
     stock = import_module(f"{OPS}.flash_mla_sm120_triton").flash_mla_sparse_decode_triton
 
     def kernel(extra_indices_in_kvcache: Tensor | None = None, **arguments: Any) -> Any:
@@ -55,7 +58,10 @@ def sglang_triton(problem: Problem) -> Attend:
 
 
 def dsa_flashmla(problem: Problem) -> Attend:
-    """Its decode kernel on FP8 rows, and its prefill kernel on bf16. The padding is not timed."""
+    """Bind FlashMLA's decode kernel for FP8 rows, or its prefill kernel for bf16 ones.
+
+    The padding of the heads is not timed.
+    """
     module, (batch, heads, _), (step,) = _flashmla_module(), problem.q.shape, problem.caches
     q, indices = torch.nn.functional.pad(problem.q, (0, 0, 0, -heads % 64)), step.indices[:, None]
     if step.stored_as == "dsa_bf16":
@@ -75,7 +81,7 @@ def dsa_flashmla(problem: Problem) -> Attend:
 
 
 def dsa_fa3(problem: Problem) -> Attend:
-    """SGLang's sm90 default, which takes a list of slots as a table of one-token pages."""
+    """Bind FlashAttention 3, SGLang's sm90 default, which takes the slots as one-token pages."""
     require_architecture(9, "sm90")
     (step,), (q, q_rope) = problem.caches, latent_and_rope(problem.q, DIM.value)
     if step.stored_as != "dsa_bf16":
@@ -89,7 +95,7 @@ def dsa_fa3(problem: Problem) -> Attend:
 
 
 def dsa_flashinfer(problem: Problem) -> Attend:
-    """SGLang's sm120 default for GLM-5."""
+    """Bind FlashInfer's sparse MLA, SGLang's sm120 default for GLM-5."""
     require_architecture(12, "sm120")
     (step,) = problem.caches
     if step.stored_as != "dsa":

@@ -9,9 +9,8 @@ import torch
 
 from sglang_wavefill.bench import emulate
 from sglang_wavefill.bench.results import OURS
-from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
+from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner, mean_us, time_stock
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
-from sglang_wavefill.bench.tune import mean_us, time_stock
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
 from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.config import LaunchConfig, configs_for
@@ -28,18 +27,22 @@ from sglang_wavefill.tables.lookup import TunedTables
 from .baselines import Attend, baseline_for
 from .results import SparseRow, Trial
 
-# SGLang's page sizes, by compress ratio.
+# These are SGLang's page sizes in tokens, by compress ratio.
 PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}
+# The tuner times so many launches in each of its two rounds.
+FIRST_ROUND, SECOND_ROUND = 16, 4
 
 
 @dataclass(frozen=True)
 class Case:
+    """One layer kind, batch size and pair of context lengths to time."""
+
     spec: SparseSpec
     batch: int
     contexts: Contexts
-    """The longest request is the first."""
+    """The first request has the longest context, and the others the usual one."""
     tokens: int = 1
-    """Of each request. In a verify each has its own lists, which here name the same keys."""
+    """The tokens of each request. In a verify each has its own lists, here of the same keys."""
 
     @property
     def rows(self) -> int:
@@ -63,7 +66,7 @@ class Case:
 
 
 class Workload:
-    """One step's lists, with pages of its own for each layer that is timed."""
+    """One step's index lists, with a copy of the pages for each layer that is timed."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case = case
@@ -93,14 +96,14 @@ class Workload:
 
 
 def _for_each_token(problem: Problem, tokens: int) -> Problem:
-    """A request's tokens have its query with the columns rotated, so that their results differ."""
+    """Repeat each request for its tokens, rotating q's columns so that their results differ."""
     repeated = problem.requests([row // tokens for row in range(len(problem.q) * tokens)])
     queries = torch.stack([problem.q.roll(token, -1) for token in range(tokens)], 1)
     return replace(repeated, q=queries.flatten(0, 1))
 
 
 class SparseBench(BenchmarkRunner):
-    """Our kernels run through the same decoder as in a server, start-up check included."""
+    """Times sparse attention through the same decoder as a server's, start-up check included."""
 
     def __init__(
         self, settings: Settings, baselines: Sequence[str], confine: int | None = None,
@@ -157,14 +160,14 @@ class SparseBench(BenchmarkRunner):
         )  # fmt: skip
 
     def _at_target(self, case: Case, target: int) -> LaunchConfig:
-        """A fixed target at its best: the planner picks its variant and its merge."""
+        """Return the best launch at a fixed TARGET_CTAS: the planner picks its config and merge."""
         spec, configs = case.spec, self.decoder(case.spec).configs
         filled = replace(spec, capacity=spec.keys_at(case.contexts.longest)[1])
         return cheapest_launch(self.gpu, filled, case.rows, Overrides(target_ctas=target), configs)
 
 
 def _form(case: Case) -> dict[str, Any]:
-    """V4's plain decode leaves both out."""
+    """Return a row's `layout` and `tokens`, both of which V4's plain decode leaves out."""
     layout = None if case.spec.layout == "v4" else case.spec.layout
     return {"layout": layout, "tokens": case.tokens if case.tokens > 1 else None}
 
@@ -176,55 +179,60 @@ def _described(launch: LaunchConfig) -> dict[str, Any]:
     )
 
 
-# Finds the fastest launch of a layer kind and batch on the card at hand, stock included. A heat
-# times the cost model's favourites on typical lengths. The best of them go on to a final, on every
-# context of the planner's mix.
-
-IN_HEAT, IN_FINAL = 16, 4
-
-
 def tune_sparse(bench: SparseBench, spec: SparseSpec, batch: int, stock: str) -> SparseEntry:
+    """Find the fastest launch of a spec and batch on this GPU, and compare it with stock.
+
+    The first round times the cost model's shortlist on typical lengths. The best of those go on to
+    a second round, on every context of the planner's mix.
+    """
     mix = spec.context_mix()
     workloads = {c.name: Workload(Case(spec, batch, c), bench.device) for c in mix}
     typical = workloads[TYPICAL.name]
 
-    def promise(launch: LaunchConfig) -> float:
-        """The model's figure for the mix, corrected by its error in the heat."""
+    def corrected_us(launch: LaunchConfig) -> float:
+        """Return the model's time for the mix, corrected by its error in the first round."""
         predicted_us = estimate_cost(bench.gpu, launch, spec.lengths_at(TYPICAL)).total_us
-        return expected_us(bench.gpu, launch) * heat[launch] / predicted_us
+        return expected_us(bench.gpu, launch) * first_round[launch] / predicted_us
 
-    heat = {
-        launch: _time_ours(bench, typical, launch) for launch in _favourites(bench, spec, batch)
+    first_round = {
+        launch: _time_ours(bench, typical, launch) for launch in _shortlist(bench, spec, batch)
     }
-    final = {
+    second_round = {
         launch: {name: _time_ours(bench, workload, launch) for name, workload in workloads.items()}
-        for launch in sorted(heat, key=promise)[:IN_FINAL]
+        for launch in sorted(first_round, key=corrected_us)[:SECOND_ROUND]
     }
-    balanced = next((launch for launch in final if launch.split.parts), None)
+    balanced = next((launch for launch in second_round if launch.split.parts), None)
     schedule_us = (
         bench.schedule_us(typical, balanced) / spec.layers_per_schedule if balanced else 0.0
     )
-    scores = {g: mean_us(mix, us, schedule_us if g.split.parts else 0) for g, us in final.items()}
-    winner = min(scores, key=scores.__getitem__)
+    scores = {
+        g: mean_us(mix, us, schedule_us if g.split.parts else 0) for g, us in second_round.items()
+    }
+    best = min(scores, key=scores.__getitem__)
 
     stock_us = time_stock(
         bench, stock, workloads, lambda each: baseline_for(stock, spec)(each.problem)
     )
     return SparseEntry(
-        **vars(spec), batch=batch, variant=winner.config.name, cut=winner.split,
-        use_stock=bool(stock_us) and mean_us(mix, stock_us) < scores[winner],
-        stock=stock if stock_us else None, us=final[winner], stock_us=stock_us,
+        **vars(spec), batch=batch, variant=best.config.name, cut=best.split,
+        use_stock=bool(stock_us) and mean_us(mix, stock_us) < scores[best],
+        stock=stock if stock_us else None, us=second_round[best], stock_us=stock_us,
     )  # fmt: skip
 
 
-def _favourites(bench: SparseBench, spec: SparseSpec, batch: int) -> Iterable[LaunchConfig]:
-    """The model may misjudge another card, so each variant's best of each family comes first."""
+def _shortlist(bench: SparseBench, spec: SparseSpec, batch: int) -> Iterable[LaunchConfig]:
+    """Return the launches for the tuner's first round.
+
+    The model may misjudge another card, so they include each config's best of each split family.
+    """
     launches = candidate_launches(bench.gpu, spec, batch, bench.decoder(spec).configs)
     ranked = sorted(launches, key=lambda launch: expected_us(bench.gpu, launch))
-    leaders: dict[object, LaunchConfig] = {}
+    best_of_family: dict[object, LaunchConfig] = {}
     for launch in ranked:
-        leaders.setdefault((launch.config, launch.split.family), launch)
-    return list(dict.fromkeys([*ranked[: IN_HEAT // 2], *leaders.values(), *ranked]))[:IN_HEAT]
+        best_of_family.setdefault((launch.config, launch.split.family), launch)
+    return list(dict.fromkeys([*ranked[: FIRST_ROUND // 2], *best_of_family.values(), *ranked]))[
+        :FIRST_ROUND
+    ]
 
 
 def _time_ours(bench: SparseBench, workload: Workload, launch: LaunchConfig) -> float:

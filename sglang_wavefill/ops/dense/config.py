@@ -21,7 +21,7 @@ REGISTERS_PER_THREAD = 255
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """The compile-time parameters of the dense kernel, and how many of its CTAs an SM should run."""
+    """The dense kernel's compile-time parameters, and how many of its CTAs an SM should run."""
 
     block_h: int
     """Query rows per CTA. Each head of each draft token is a row."""

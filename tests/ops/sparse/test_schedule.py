@@ -94,7 +94,7 @@ def test_the_planner_expects_what_even_lengths_get(seed):
         tiles[cta] += count
     planned = LaunchConfig(V4_CONFIGS["mma16"], 1, SparseSpec(16, WIDTH), batch, split)
     expected = work.divide(planned, Lengths(keys, keys))
-    assert sum(parts.number for parts in expected.parts) == len(tiles)
+    assert sum(group.size for group in expected.groups) == len(tiles)
     assert expected.longest_partition == max(tiles.values())
 
 

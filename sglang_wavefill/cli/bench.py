@@ -2,36 +2,27 @@
 
 import argparse
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 from sglang_wavefill.bench.dense.mixes import MAX_BATCH, Mix, parse_mix
 from sglang_wavefill.bench.results import Provenance, family_of
-from sglang_wavefill.cli.options import (
-    CHART_FORMATS,
-    INDEXER,
-    KINDS,
-    add_model_arguments,
-    count,
-    list_of,
-    one_of,
-    refuse,
-    require_outputs,
-)
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import load_model
-from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.selection import KINDS
 from sglang_wavefill.planner.plan import MAX_CONTEXT, TYPICAL_CONTEXT
 
-from . import dense, indexer, sparse
+from .options import CHART_FORMATS, add_model_arguments, count, list_of, one_of, require_outputs
 
-FAMILIES = {"sparse": sparse, "dense": dense, "indexer": indexer}
+# Each has a folder in bench/, whose command.py is as sglang_wavefill.bench.command describes.
+OPERATIONS = ("sparse", "dense", "indexer")
+COMMANDS = {name: import_module(f"sglang_wavefill.bench.{name}.command") for name in OPERATIONS}
 LOAD_OPTIONS = ("--load", "--save", "--chart", "--json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    stock, contexts = dense.STOCK_KERNELS + indexer.STOCK_KERNELS, list_of(count(MAX_CONTEXT))
+    stock = dict.fromkeys(name for each in COMMANDS.values() for name in each.STOCK_KERNELS)
     add(
         "--tp", type=list_of(count()), help="ranks that share the heads (default: 4, or 1 if dense)"
     )
@@ -39,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layer", type=list_of(one_of(KINDS)), help=f"{', '.join(KINDS)} (default: attention)")
     add(
         "--context",
-        type=contexts,
+        type=list_of(count(MAX_CONTEXT)),
         help=f"of each request (default: {TYPICAL_CONTEXT}); a list for the indexer",
     )
     add("--longest", type=count(MAX_CONTEXT), help="give one request this context instead")
@@ -66,7 +57,7 @@ def _mix(text: str) -> Mix:
 
 def run(args: argparse.Namespace) -> None:
     require_outputs(args.chart, args.save)
-    family, stages = _load(args) if args.load else _measure(args)
+    stages = _load(args) if args.load else _measure(args)
     results = None
     try:
         for results in stages:
@@ -77,28 +68,24 @@ def run(args: argparse.Namespace) -> None:
         if results:
             if args.save and not args.save.is_file():
                 _save(results, args.save)
-            print(results.model_dump_json(indent=2) if args.json else family.report(results))
-    if args.chart:
-        family.draw(results, args.chart)
+            print(results.model_dump_json(indent=2) if args.json else results.report())
+    if results and args.chart:
+        results.draw(args.chart)
 
 
 def _save(results: Provenance, path: Path) -> None:
     path.write_text(results.model_dump_json() + "\n", encoding="utf-8")
 
 
-def _load(args: argparse.Namespace) -> tuple[ModuleType, Iterable[Provenance]]:
+def _load(args: argparse.Namespace) -> Iterable[Provenance]:
     given = (word.partition("=")[0] for word in args.words if word.startswith("--"))
     if measuring := [option for option in given if option not in LOAD_OPTIONS]:
         raise BadInput(f"--load shows whole files, and takes no {', '.join(measuring)}")
-    family = FAMILIES[family_of(*args.load)]
-    return family, [family.load(*args.load)]
+    return [COMMANDS[family_of(args.load, OPERATIONS)].load(*args.load)]
 
 
-def _measure(args: argparse.Namespace) -> tuple[ModuleType, Iterable[Provenance]]:
+def _measure(args: argparse.Namespace) -> Iterable[Provenance]:
     model = load_model(args.model)
-    family = dense if isinstance(model, DenseModel) else sparse
-    if family is sparse and INDEXER in (args.layer or ()):
-        family = indexer
-    else:
-        refuse(args, "is for --layer indexer", "--uneven")
-    return family, family.measure(args, model)
+    (command,) = (each for each in COMMANDS.values() if each.is_chosen(args, model))
+    stages: Iterable[Provenance] = command.measure(args, model)
+    return stages
