@@ -31,9 +31,10 @@ def track(monkeypatch, tmp_path):
 
     def stock(problem):
         def attend(caches):
-            track.last = None
             track.on_stock(len(problem.q))
-            return sparse_decode(problem.q, caches, sm_scale=SM_SCALE, sinks=problem.sinks)
+            out = sparse_decode(problem.q, caches, sm_scale=SM_SCALE, sinks=problem.sinks)
+            track.last = None  # That call went through `launch` too.
+            return out
 
         return attend
 
