@@ -67,7 +67,7 @@ class Experiment:
                     progress.cancel()
 
     async def _run_arm(self, arm: Arm, round_: int, load: Client, status: Client) -> None:
-        """Measure one start of an arm. `load` takes the requests, and `status` is who decodes."""
+        """Measure one start of an arm. Requests go to `load`, and `status` is the decode server."""
         self._warnings = []
         work, ready_s = self.results.workload, await self._wait_until_ready(load, status)
         await self._check_server(arm, status, decoded=False)

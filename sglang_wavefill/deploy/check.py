@@ -20,7 +20,8 @@ from sglang_wavefill.engines.common.args import (
     UNKNOWN,
     installed_release,
 )
-from sglang_wavefill.engines.common.predict import CheckReport, Predictor, ServerConfig
+from sglang_wavefill.engines.common.check_report import CheckReport
+from sglang_wavefill.engines.common.predict import Predictor, ServerConfig
 from sglang_wavefill.engines.registry import Engine, engine_of, launch_end
 from sglang_wavefill.errors import BadInput, Failed, Unsupported
 from sglang_wavefill.models.checkpoint import read_checkpoint
@@ -209,6 +210,6 @@ def _predict(predictor: Predictor, server: ServerConfig, report: CheckReport) ->
     weights = f"; weights in {checkpoint.quantisation}" if checkpoint.quantisation else ""
     report.facts["model"] = checkpoint.name + weights
     if isinstance(checkpoint.model, DenseModel):
-        predictor.dense(checkpoint.model, server, report)
+        predictor.predict_dense(checkpoint.model, server, report)
     else:
-        predictor.sparse(checkpoint.model, server, report)
+        predictor.predict_sparse(checkpoint.model, server, report)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sglang_wavefill.engines.common import predict as sparse
-from sglang_wavefill.engines.sglang import predict as sglang_sparse
+from sglang_wavefill.engines.sglang import predict_sparse as sglang_sparse
 from sglang_wavefill.engines.sglang import support as indexers
 from sglang_wavefill.planner.plan import Route
 

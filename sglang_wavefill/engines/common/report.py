@@ -22,28 +22,45 @@ from .status import publisher
 
 
 class Tables(NamedTuple):
+    """The tuned tables that a sparse backend uses: in words, and whether any fits its layers."""
+
     description: str
     found: bool
 
 
 @dataclass(frozen=True)
 class BackendInfo:
-    """What a backend decodes: in words, as layer kinds, and the planner's price for pins on one."""
+    """What a backend tells `report_start` about itself."""
 
     description: str
+    """What it decodes, in words."""
     layers: Sequence[SparseSpec] | Sequence[DenseSpec]
     cost_of_overrides: Callable[[Gpu, Any, int, Overrides], float]
+    """Predicts a layer's time with the operator's overrides, as a multiple of that without."""
     tables: Tables | None = None
-    """Only sparse models have tuned tables."""
+    """The tuned tables, which only sparse models have."""
     indexer: str | None = None
     """What scores a sparse model's keys, in words."""
+
+
+class Shape(NamedTuple):
+    """The size of a step: its requests, and the rows that each has.
+
+    Where requests bring unequal numbers of tokens, each row counts as a request.
+    """
+
+    batch: int
+    tokens: int = 1
 
 
 def report_start(
     engine: str, decoder: SparseDecoder | DenseDecoder, backend_info: BackendInfo,
     settings: Settings, seconds: float, *, tested: bool,
 ) -> None:  # fmt: skip
-    """`engine` is its name and release."""
+    """Log the "wavefill active" line and any warnings, and mark this rank active.
+
+    `engine` is the engine's name and release, and `seconds` is how long our start-up took.
+    """
     if not tested:
         warn_once(f"{engine} is untested, but has the hooks that we need")
     tables = backend_info.tables
@@ -70,22 +87,18 @@ def report_start(
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
 
 
-class Shape(NamedTuple):
-    """A step's rows. Where requests bring unequal numbers of tokens, each row counts as one."""
-
-    batch: int
-    tokens: int = 1
-
-
 class PlanLog:
-    """One line for each shape of step, once each kind of attention has met it."""
+    """Logs and publishes the plans for each size of step, once each of `kinds` has one."""
 
     def __init__(self, kinds: Iterable[Hashable]) -> None:
         self._kinds = dict.fromkeys(kinds)
         self._plans: dict[Shape, dict[Hashable, Plan]] = {}
 
     def note(self, shape: Shape, kind: Hashable, plan: Plan) -> None:
-        """An indexer is no kind of attention. It runs sooner, and is listed last."""
+        """Record the plan that one kind of layer uses at this size of step.
+
+        The indexer is not among the kinds that are waited for. It runs sooner, and is listed last.
+        """
         plans = self._plans.setdefault(shape, {})
         if kind not in plans:
             plans[kind] = plan

@@ -12,13 +12,16 @@ from sglang_wavefill.planner.plan import Plan
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import LayerStatus, RankStatus
 
-# SGLang captures about 50. Without graphs every size gets a plan, and each is a metric's label.
+# SGLang captures about 50 sizes. Without graphs each size gets a plan, and so a metric's label.
 MAX_BATCH_SIZES = 128
 
 
 @contextmanager
 def never_fatal() -> Iterator[None]:
-    """Publishing runs in the engine's own loop, and a status is not worth a server."""
+    """Turn an error in publishing the status into a warning.
+
+    Publishing runs in the engine's own loop, and a status is not worth stopping a server for.
+    """
     try:
         yield
     except (AttributeError, OSError, RuntimeError, ValueError) as error:
@@ -26,6 +29,8 @@ def never_fatal() -> Iterator[None]:
 
 
 class StatusPublisher:
+    """Holds this rank's status, and calls each of its `subscribers` when that changes."""
+
     def __init__(self) -> None:
         self.status = RankStatus(host=socket.gethostname(), pid=os.getpid(), version=__version__)
         self.subscribers: list[Callable[[RankStatus], None]] = []
@@ -36,29 +41,34 @@ class StatusPublisher:
         self.set_state("active", detail)
 
     def set_state(self, state: Literal["active", "stock", "idle"], detail: str) -> None:
-        """A process may build several backends, and is `stock` for good once one of them is."""
+        """Change the state, unless it is `stock`.
+
+        A process may build several backends, and is `stock` for good once one of them is.
+        """
         if self.status.state != "stock":
             self.status.state, self.status.detail = state, detail
-            self._tell()
+            self._notify()
 
     def set_idle(self, reason: str) -> None:
         self._detail_before_idle = self.status.detail
         self.set_state("idle", reason)
 
     def set_resumed(self) -> None:
+        """Return from `idle` to `active`, with the detail that it had before."""
         self.set_state("active", self._detail_before_idle)
 
     def amend(self, remark: str) -> None:
+        """Append a remark to the detail, once."""
         if remark not in self.status.detail:
             self.status.detail += f"; {remark}"
-            self._tell()
+            self._notify()
 
     def set_plans(self, batch: int, plans: Sequence[Plan]) -> None:
         if len(self.status.plans) < MAX_BATCH_SIZES:
             self.status.plans[batch] = [_layer_status(plan) for plan in plans]
-            self._tell()
+            self._notify()
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         for subscriber in self.subscribers:
             with never_fatal():
                 subscriber(self.status)

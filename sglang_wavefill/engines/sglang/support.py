@@ -1,4 +1,7 @@
-"""The releases, modes and indexers that we serve. `wavefill check` asks here too, so no torch."""
+"""The releases, server modes and indexers of SGLang that we support.
+
+The server and `wavefill check` both ask here, so this module imports neither torch nor SGLang.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,24 +22,31 @@ V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses no
 DSA_NAMES = ("dsa", "nsa")
 DSA_SUB_BACKENDS = ("fa3", "flashinfer_sparse_mla", "flashmla_kv", "flashmla_sparse", "tilelang")
 DENSE_NAMES = ("fa3", "flashinfer", "flashmla", "triton")
-# These read the stock backend's decode metadata themselves, or add to its scores.
+# These models read the stock backend's decode metadata themselves, or add to its scores.
 SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
-# These share EAGLE's verify step. NEXTN is an alias, of the first or the last.
+# These algorithms share EAGLE's verify step. NEXTN is an alias of EAGLE or of FROZEN_KV_MTP.
 EAGLE_FAMILY = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "FROZEN_KV_MTP")
 FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
+
+# The server's log and `wavefill check` both give these reasons.
 IDLE = "a prefill server does not decode"
 ON_RAY = "SGLang's Ray workers load no plugins"
 INDEXER_ALONE = "only the indexer is ours"
 
 
+class StockForm(Unsupported):
+    """Raised for an indexer that stays stock by design and not by a fault, so STRICT allows it."""
+
+
 def flagged_fields(args: Any) -> list[str]:
+    """Return the fields of SGLang's arguments that name wavefill."""
     if args.prefill_attention_backend == NAME:
         raise BadInput("wavefill does not serve prefill: use --attention-backend wavefill")
     return [field for field in FLAG_FIELDS if getattr(args, field) == NAME]
 
 
 def flag_obstacle(args: Any) -> str | None:
-    """Why the flag would never reach the process that decodes."""
+    """Return why our flag would never reach the process that decodes, or `None` if it would."""
     if args.use_ray:
         return ON_RAY
     if args.decode_attention_backend not in (None, NAME, *V4_NAMES):
@@ -45,18 +55,21 @@ def flag_obstacle(args: Any) -> str | None:
 
 
 def never_decodes(args: Any) -> bool:
+    """Return whether the server is the prefill half of a disaggregated pair, for good."""
     return args.disaggregation_mode == "prefill" and not may_switch_role(args)
 
 
 def require_served_mode(args: Any) -> None:
+    """Raise `Unsupported` for a server mode in which we serve no model."""
     if args.enable_deterministic_inference or args.rl_on_policy_target:
         raise Unsupported("deterministic inference needs bits that do not depend on the batch")
 
 
 def dense_drafts(args: Any, prefill: str | None, decode: str | None) -> int:
-    """The tokens of each request that a dense model verifies at once, or 0 if it decodes.
+    """Return the tokens of each request that a dense model verifies at once, or 0 if it decodes.
 
-    `args` has SGLang's defaults filled in, and the others are the names of its backends.
+    `args` has SGLang's defaults filled in. `prefill` and `decode` name its backends. Raises
+    `Unsupported` for speculation that we do not serve.
     """
     if not (algorithm := args.speculative_algorithm):
         return 0
@@ -76,7 +89,7 @@ def dense_drafts(args: Any, prefill: str | None, decode: str | None) -> int:
 
 
 def require_verifying_backend(args: Any, prefill: str | None, decode: str | None) -> None:
-    """We extend only the backend that decodes, which a speculating server may never call."""
+    """Raise `Unsupported` if drafts are verified on the prefill backend, which we do not extend."""
     on_prefill = prefill != decode and args.speculative_attention_mode != "decode"
     if args.speculative_algorithm and on_prefill:
         raise Unsupported(
@@ -86,6 +99,7 @@ def require_verifying_backend(args: Any, prefill: str | None, decode: str | None
 
 
 def require_plain_architecture(architecture: str) -> None:
+    """Raise `Unsupported` for a model that needs more of its backend than attention."""
     if architecture.startswith(SPECIAL_ARCHITECTURES):
         raise Unsupported(f"{architecture} needs more of its backend than plain attention")
 
@@ -94,6 +108,7 @@ def require_dense_mode(
     *, context_parallel: bool, two_batch_overlap: bool, diffusion: bool, encoder_decoder: bool,
     unified_memory: bool, megakernel: bool,
 ) -> None:  # fmt: skip
+    """Raise `Unsupported` for a server mode in which we serve no dense model."""
     modes = {
         "context parallelism": context_parallel,
         "two-batch overlap": two_batch_overlap,
@@ -109,6 +124,7 @@ def require_dsa_mode(
     sub_backend: str, *, pooled_indexer: bool, context_parallel: bool, hisparse: bool, sinks: bool,
     ue8m0_scales: bool, unfused_flashinfer_top_k: bool,
 ) -> None:  # fmt: skip
+    """Raise `Unsupported` for a server mode in which we serve no DSA model."""
     modes = {
         f"--dsa-decode-backend {sub_backend}": sub_backend not in DSA_SUB_BACKENDS,
         "a pooled indexer": pooled_indexer,
@@ -122,11 +138,8 @@ def require_dsa_mode(
     refuse_modes(modes)
 
 
-class StockForm(Unsupported):
-    """An indexer that stays stock by design, and not by a fault, so that STRICT allows it."""
-
-
 def indexer_of(heads: int, ratio: int) -> IndexerSpec:
+    """Return an indexer's shape, or raise `StockForm` if our kernel lacks it."""
     try:
         return IndexerSpec(heads, ratio=ratio)
     except ValueError as error:
@@ -134,6 +147,7 @@ def indexer_of(heads: int, ratio: int) -> IndexerSpec:
 
 
 def require_plain_indexer(*, fp4: bool, pytorch: bool = False) -> None:
+    """Raise `StockForm` for an indexer that we do not replace."""
     if fp4:
         raise StockForm("its keys are FP4")
     if pytorch:
@@ -141,19 +155,26 @@ def require_plain_indexer(*, fp4: bool, pytorch: bool = False) -> None:
 
 
 def sharing(indexer: IndexerSpec, tokens: int) -> IndexerSpec:
-    """A request's `tokens` share its keys, in the largest equal groups that the kernel takes."""
-    together = max(count for count in range(1, MAX_TOKENS + 1) if tokens % count == 0)
-    return replace(indexer, tokens=together)
+    """Return the indexer's shape for a step in which each request has `tokens` tokens.
+
+    They share the request's keys, in the largest equal groups that the kernel takes.
+    """
+    group_size = max(count for count in range(1, MAX_TOKENS + 1) if tokens % count == 0)
+    return replace(indexer, tokens=group_size)
 
 
 def shapes_of(indexer: IndexerSpec, verified_tokens: int) -> list[IndexerSpec]:
-    """A speculating server may also meet steps whose rows must be scored one by one."""
+    """Return every shape that the indexer needs, with that of a verify step last.
+
+    A speculating server may also meet steps whose rows must be scored one by one.
+    """
     return [*dict.fromkeys([indexer, sharing(indexer, verified_tokens)])]
 
 
 def require_indexer_route(
     gpu: Gpu, indexers: Sequence[IndexerSpec], force_ours: bool, tuned_tables: TunedLookup
 ) -> None:
+    """Raise `StockForm` if the stock indexer is the faster at every batch size."""
     routes = [
         choose_indexer_route(gpu, indexer, batch, force_ours, tuned_tables)
         for indexer in indexers

@@ -4,18 +4,18 @@ import argparse
 from collections.abc import Mapping
 
 from sglang_wavefill.engines.common.args import FLAG, NAME
+from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.engines.common.predict import (
     V4_CACHE,
-    CheckReport,
     IndexerRoutes,
     ServerConfig,
-    dense_layers,
+    bad_shapes_as_unsupported,
+    dense_specs,
     require_bfloat16,
     require_plain_layers,
     require_v4_cache,
     route_dense,
     route_sparse,
-    shapes_may_be_unserved,
 )
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.dense import DenseModel
@@ -44,11 +44,12 @@ from .support import (
     require_served_mode,
 )
 
-# An image's tokens attend to each other, in both directions.
+# In these models an image's tokens attend to each other, in both directions.
 PREFIX_LM_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2", "umm")
 
 
 def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) -> None:
+    """Add a dense model's routes to `report`, by the checks that `install_dense` makes."""
     config, server_args = server.checkpoint.config, server.server_args
     masks = (
         config.is_encoder_decoder, config.canvas_length, config.rswa_window,
@@ -61,20 +62,21 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     require_plain_layers(model, server)
     if config.uses_alibi:
         raise Unsupported("the model has layers with ALiBi")
-    sharers, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
-    layers = dense_layers(model, server, report, sharers=sharers, fp8=fp8)
+    tp_size, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
+    specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8)
     requests = max_requests(server_args)
     if context := server_args.max_model_len or config.max_position_embeddings:
-        require_lists_to_fit(requests, max(layer.keys_at(context) for layer in layers))
+        require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))
 
     graphed = max(captured_batches(server_args), default=0)
-    triton = layers[0].mla and server.gpu.architecture != SM90
-    route_dense(layers, server, report, most_requests=requests, stock_is_triton=triton)
+    triton = specs[0].mla and server.gpu.architecture != SM90
+    route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
     if context:
-        report.index_list_bytes = index_list_bytes(layers, graphed, context)
+        report.index_list_bytes = index_list_bytes(specs, graphed, context)
 
 
 def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:
+    """Return whether vLLM would let a prompt's image tokens attend in both directions."""
     config = server.checkpoint.config
     if server.server_args.language_model_only and text_only_mode_is_causal():
         return False
@@ -84,6 +86,7 @@ def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:
 
 
 def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
+    """Add a V4 model's routes to `report`, by the checks that `install_v4` makes."""
     if not isinstance(model, V4Model):
         raise Unsupported(DSA_UNSERVED)
     server_args = server.server_args
@@ -91,8 +94,8 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     stored = "float16" if server.checkpoint.config.dtype == "float16" else "bfloat16"
     require_bfloat16(stored if server_args.dtype == "auto" else server_args.dtype)
     require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_ds_mla", *FP8_CACHES))
-    with shapes_may_be_unserved():
-        layers = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
+    with bad_shapes_as_unsupported():
+        specs = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
     tokens = _verified_tokens(server_args, report)
     batches = captured_batches(server_args, tokens) or default_graph_sizes(
         max_requests(server_args)
@@ -100,13 +103,13 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     indexed = batches if model.index_ratio in model.compress_ratios else ()
     indexer_routes = IndexerRoutes(dict.fromkeys(indexed, Route(False, STOCK_INDEXER)))
     route_sparse(
-        layers, server, report, cache=V4_CACHE, batches=batches, tokens=tokens,
-        score=lambda _: indexer_routes,
+        specs, server, report, cache=V4_CACHE, batches=batches, tokens=tokens,
+        route_indexer=lambda _: indexer_routes,
     )  # fmt: skip
 
 
 def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> int:
-    """vLLM's count leaves out the token that the drafts follow."""
+    """Return the rows of attention that a request has in a step: its drafts, and one more."""
     if not (options := speculative_config(server_args)):
         return 1
     if (drafts := options.get("num_speculative_tokens")) is None:
@@ -119,9 +122,12 @@ def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> in
 
 
 class VllmPredictor:
+    """The `Predictor` for vLLM."""
+
     tested_releases = TESTED_RELEASES
     plugin_group, plugins_variable = "vllm.general_plugins", "VLLM_PLUGINS"
-    dense, sparse = staticmethod(predict_dense), staticmethod(predict_sparse)
+    predict_dense = staticmethod(predict_dense)
+    predict_sparse = staticmethod(predict_sparse)
 
     def loads_plugin(self, listed: str) -> bool:
         return NAME in listed.split(",")  # vLLM strips no spaces.
@@ -130,7 +136,7 @@ class VllmPredictor:
         return is_wavefill(backend_of(server_args))
 
     def add_flag(self, server_args: argparse.Namespace) -> None:
-        """It replaces any other backend, so nothing that is foreseen depends on it."""
+        """Do nothing. Our flag replaces any other backend, so no prediction depends on it."""
 
     def why_idle(self, server_args: argparse.Namespace) -> None:
         return None
@@ -140,12 +146,12 @@ class VllmPredictor:
             raise BadInput(f"vLLM refuses {FLAG} beside a backend in --attention-config: give one")
 
     def require_mode(self, server_args: argparse.Namespace, environment: Mapping[str, str]) -> None:
-        sharers = (
+        cp_size = (
             server_args.decode_context_parallel_size * server_args.prefill_context_parallel_size
         )
         require_served_mode(
             worker_class=server_args.worker_cls,
             batch_invariant=bool(environment.get("VLLM_BATCH_INVARIANT", "").strip("0 ")),
-            context_parallel=sharers > 1,
+            context_parallel=cp_size > 1,
             microbatches=server_args.enable_dbo or server_args.ubatch_size > 1,
         )  # fmt: skip

@@ -16,7 +16,7 @@ LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
 """The variable in which a launcher that has our flag passes its status to its engine cores."""
 WORKER = f"{__package__}.worker.WavefillWorker"
 STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
-WIDE_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
+HALF_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
 STOCK_INDEXER = "stock indexer (ours serves SGLang only)"
 DSA_UNSERVED = "DSA is served in SGLang only"
 LOG_PREFIX = re.compile(r"^(\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?)*(ERROR [\d :-]+\[\S+\] )?")
@@ -47,7 +47,7 @@ def is_fp8(kv_cache_dtype: str) -> bool:
 
     Raises `Unsupported` for a type that we cannot read.
     """
-    if kv_cache_dtype not in (*WIDE_CACHES, *FP8_CACHES):
+    if kv_cache_dtype not in (*HALF_CACHES, *FP8_CACHES):
         raise Unsupported(f"a KV cache in {kv_cache_dtype} is not served")
     return kv_cache_dtype in FP8_CACHES
 

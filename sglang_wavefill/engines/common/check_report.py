@@ -1,0 +1,57 @@
+"""What `wavefill check` reports, as JSON or as text."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from sglang_wavefill.printing import format_table
+
+
+class LayerReport(BaseModel):
+    """The route of one kind of layer, over a range of batch sizes."""
+
+    layer: str
+    batches: tuple[int, int]
+    """The first and the last of a run of captured batch sizes that share a route."""
+    route: Literal["ours", "stock"]
+    reason: str
+
+
+class CheckReport(BaseModel):
+    """The result of `wavefill check`. Any of its `problems` makes the check fail."""
+
+    format_version: Literal[1] = 1
+    ok: bool = True
+    engine: str
+    facts: dict[str, str] = {}
+    """Lines for the head of the report, by label."""
+    settings: dict[str, Any] | None = None
+    layers: list[LayerReport] = []
+    scratch_bytes: int | None = None
+    """The kernels' workspace on each rank."""
+    index_list_bytes: int | None = None
+    """The most that a dense model's index lists take on each rank."""
+    warnings: list[str] = []
+    problems: list[str] = []
+
+    def as_text(self) -> str:
+        facts = dict(self.facts)
+        if self.scratch_bytes is not None:
+            facts["scratch"] = f"{self.scratch_bytes / 2**20:.3g} MiB on each rank"
+        if self.index_list_bytes:
+            facts["index lists"] = f"up to {self.index_list_bytes / 2**20:,.1f} MiB on each rank"
+        lines = [f"{name:12}{fact}" for name, fact in facts.items()]
+        if self.layers:
+            rows = [
+                {"layer": each.layer, "batches": _span(*each.batches), "runs on": each.route}
+                for each in self.layers
+            ]
+            reasons = ["why", *(each.reason for each in self.layers)]
+            lines += map("  ".join, zip(format_table(rows).splitlines(), reasons, strict=True))
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        passed = "The check passed." if self.layers else "The settings passed."
+        return "\n".join([*lines, passed if self.ok else "The check failed."])
+
+
+def _span(first: int, last: int) -> str:
+    return f"{first} to {last}" if last > first else str(first)

@@ -1,0 +1,226 @@
+"""Predicts for `wavefill check` what SGLang would run for a V4 or DSA model, and its indexer."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from sglang_wavefill.engines.common.args import NAME
+from sglang_wavefill.engines.common.check_report import CheckReport
+from sglang_wavefill.engines.common.predict import (
+    V4_CACHE,
+    IndexerRoutes,
+    ServerConfig,
+    adaptive_warning,
+    bad_shapes_as_unsupported,
+    require_bfloat16,
+    require_v4_cache,
+    route_sparse,
+)
+from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.models.checkpoint import Checkpoint
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, dsa_is_fp8
+from sglang_wavefill.ops.indexer.config import default_config
+from sglang_wavefill.ops.indexer.plan import choose_indexer_route
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.spec import SparseSpec
+from sglang_wavefill.planner.devices import SM90, Gpu
+from sglang_wavefill.planner.overrides import Overrides, indexer_overrides_warning
+from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.tables.lookup import TunedTables
+
+from .args import is_on
+from .compat import insists_on_tilelang_indexer
+from .defaults import (
+    attention_tp_size,
+    captured_batches,
+    with_draft_defaults,
+    with_sparse_context_parallelism,
+)
+from .support import (
+    DSA_NAMES,
+    INDEXER_ALONE,
+    StockForm,
+    require_dsa_mode,
+    require_indexer_route,
+    require_plain_architecture,
+    require_plain_indexer,
+    require_verifying_backend,
+    shapes_of,
+)
+
+DSA_CACHES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
+OVERLAP_VARIABLE = "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP"
+
+
+def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
+    """Add a sparse model's routes to `report`, by the checks of `build_v4` and `build_dsa`."""
+    gpu, environment, is_v4 = server.gpu, server.environment, isinstance(model, V4Model)
+    if is_v4 and gpu.architecture != SM90 and is_on(environment, OVERLAP_VARIABLE, default=True):
+        report.warnings.append(
+            "on sm120, operators have cured V4's corrupt output under load with "
+            f"{OVERLAP_VARIABLE}=0. That is SGLang's setting, and is the same with stock attention"
+        )
+    server_args = with_sparse_context_parallelism(
+        with_draft_defaults(server.server_args, architecture="")
+    )
+    specs, cache = _sparse_specs(model, server.checkpoint, server_args, gpu, environment)
+    tokens, batches = _verified_tokens(server_args, report), captured_batches(server_args, is_v4)
+    indexer_routes = route_sparse(
+        specs, server, report, cache=cache, batches=batches, tokens=tokens,
+        route_indexer=partial(_route_indexer, model, server, batches, tokens),
+    )  # fmt: skip
+    if indexer_routes.ours and (overrides := server.settings.overrides).of_indexer:
+        _check_indexer_overrides(indexer_routes.ours, gpu, overrides, report)
+
+
+def _sparse_specs(
+    model: SparseModel, checkpoint: Checkpoint, server_args: argparse.Namespace, gpu: Gpu,
+    environment: Mapping[str, str],
+) -> tuple[list[SparseSpec], str]:  # fmt: skip
+    """Return the shapes of the model's layers on one rank, and its KV cache in words."""
+    dtype = (
+        server_args.dtype if server_args.dtype != "auto" else checkpoint.config.dtype or "bfloat16"
+    )
+    require_bfloat16(dtype)
+    with bad_shapes_as_unsupported():
+        if isinstance(model, V4Model):
+            return _v4_specs(model, server_args)
+        return _dsa_specs(model, checkpoint, server_args, gpu, environment)
+
+
+def _v4_specs(model: V4Model, server_args: argparse.Namespace) -> tuple[list[SparseSpec], str]:
+    if server_args.dsv4_attn_backend not in ("auto", "flashmla"):
+        raise Unsupported(f"we do not extend --dsv4-attn-backend {server_args.dsv4_attn_backend}")
+    require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_e4m3"))
+    return model.specs(attention_tp_size(server_args), server_args.context_length), V4_CACHE
+
+
+def _dsa_specs(
+    model: DsaModel, checkpoint: Checkpoint, server_args: argparse.Namespace, gpu: Gpu,
+    environment: Mapping[str, str],
+) -> tuple[list[SparseSpec], str]:  # fmt: skip
+    config = checkpoint.config
+    require_plain_architecture((config.architectures or [""])[0])
+    _require_dsa_backend(server_args)
+    if server_args.kv_cache_dtype not in DSA_CACHES:
+        raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
+    fp8 = dsa_is_fp8(server_args.kv_cache_dtype, gpu.architecture)
+    prefill, decode = _default_sub_backends(model, gpu, fp8)
+    prefill, decode = (
+        server_args.dsa_prefill_backend or prefill,
+        server_args.dsa_decode_backend or decode,
+    )
+    if fp8 and ("trtllm" in (prefill, decode) or prefill == decode == "tilelang"):
+        raise Unsupported(
+            f"with {prefill} for prefill and {decode} for decode, the KV cache has unscaled FP8 "
+            "rows, not 656-byte FP8 rows or bf16 ones"
+        )
+    fused = is_on(environment, "SGLANG_DSA_FUSE_TOPK", default=True)
+    require_dsa_mode(
+        decode, pooled_indexer=config.index_kpool > 1, context_parallel=server_args.dcp_size > 1,
+        hisparse=server_args.enable_hisparse, sinks=config.learnable_sink, ue8m0_scales=False,
+        unfused_flashinfer_top_k=server_args.dsa_topk_backend == "flashinfer" and not fused,
+    )  # fmt: skip
+    rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, in place of {decode}"
+    return model.specs(attention_tp_size(server_args), fp8), rows
+
+
+def _require_dsa_backend(server_args: argparse.Namespace) -> None:
+    named = None if server_args.attention_backend == NAME else server_args.attention_backend
+    if named not in (None, *DSA_NAMES):
+        raise Unsupported(f"we serve a DSA model within the dsa backend, not {named}")
+    if server_args.prefill_attention_backend and not named:
+        raise Unsupported(
+            "with --prefill-attention-backend, SGLang does not choose dsa for decode: "
+            f"use --attention-backend dsa --decode-attention-backend {NAME}"
+        )
+    require_verifying_backend(server_args, server_args.prefill_attention_backend or named, named)
+
+
+def _default_sub_backends(model: DsaModel, gpu: Gpu, fp8: bool) -> tuple[str, str]:
+    """Return the DSA sub-backends that SGLang chooses for prefill and for decode."""
+    if gpu.architecture == SM90:
+        return ("flashmla_kv", "flashmla_kv") if fp8 else ("flashmla_sparse", "fa3")
+    if fp8 and model.model_type == "glm_moe_dsa":
+        return "flashinfer_sparse_mla", "flashinfer_sparse_mla"
+    return "trtllm" if fp8 else "flashmla_sparse", "trtllm"
+
+
+def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> int:
+    """Return the rows of attention that a request has in a step, whichever algorithm drafts."""
+    if not (algorithm := server_args.speculative_algorithm):
+        return 1
+    if not (drafts := server_args.speculative_num_draft_tokens):
+        report.warnings.append(
+            f"{algorithm} is checked at one token to a request. "
+            "For its own routes, give --speculative-num-draft-tokens"
+        )
+    elif server_args.speculative_adaptive:
+        report.warnings.append(adaptive_warning(drafts))
+    return int(drafts or 1)
+
+
+def _route_indexer(
+    model: SparseModel,
+    server: ServerConfig,
+    batches: Sequence[int],
+    tokens: int,
+    tuned_tables: TunedTables,
+) -> IndexerRoutes:
+    gpu, forced = server.gpu, server.settings.overrides.force_ours
+    try:
+        if not (
+            shapes := _indexer_specs(model, server.server_args, tokens, gpu, server.environment)
+        ):
+            return IndexerRoutes({})
+        require_indexer_route(gpu, shapes, forced, tuned_tables)
+    except StockForm as error:
+        return IndexerRoutes(dict.fromkeys(batches, Route(False, str(error))))
+    captured = shapes[-1]
+    routes = {
+        batch: choose_indexer_route(
+            gpu, captured, batch * tokens // captured.tokens, forced, tuned_tables
+        )
+        for batch in batches
+    }
+    return IndexerRoutes(routes, shapes, INDEXER_ALONE)
+
+
+def _indexer_specs(
+    model: SparseModel, server_args: argparse.Namespace, tokens: int, gpu: Gpu,
+    environment: Mapping[str, str],
+) -> list[IndexerSpec]:  # fmt: skip
+    """Return the indexer's shapes, of which captured graphs run the last.
+
+    Raises `StockForm` where the server does.
+    """
+    if isinstance(model, V4Model):
+        if model.index_ratio not in model.compress_ratios:
+            return []
+        pytorch = _scores_in_pytorch(gpu, environment)
+        require_plain_indexer(fp4=server_args.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+    ragged = environment.get("SGLANG_RAGGED_VERIFY_MODE") == "compact"
+    try:
+        return shapes_of(model.indexer(), 1 if ragged else tokens)
+    except BadInput as error:
+        raise StockForm(str(error).removeprefix("--model: ")) from None
+
+
+def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:
+    """Return whether V4 would use SGLang's PyTorch indexer. On sm120 both variables default on."""
+    on_sm120 = gpu.architecture != SM90
+    tilelang = is_on(environment, "SGLANG_OPT_USE_TILELANG_INDEXER", default=on_sm120)
+    pytorch = is_on(environment, "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", default=on_sm120)
+    insists = on_sm120 and insists_on_tilelang_indexer()
+    return pytorch and not tilelang and not insists
+
+
+def _check_indexer_overrides(
+    indexers: Sequence[IndexerSpec], gpu: Gpu, overrides: Overrides, report: CheckReport
+) -> None:
+    report.warnings.append(indexer_overrides_warning(overrides))
+    try:
+        for indexer in indexers:
+            default_config(indexer, gpu.architecture, overrides)
+    except BadInput as error:
+        report.problems.append(f"the indexer would not be ours: {error}")
