@@ -9,7 +9,7 @@ import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import DEVICE, KERNELS, ints, with_kernel
@@ -44,7 +44,7 @@ def serving(key, use_gluon=True, sm_count=None, **overrides):
     """A function that does one whole step of one layer."""
     gpu = describe_gpu(device := torch.device(DEVICE), sm_count)
     decoder = with_kernel(use_gluon, DenseDecoder, gpu, device, [key], Overrides(**overrides))
-    table = torch.empty(table_size(4_096), dtype=torch.int32, device=device)
+    table = torch.empty(schedule_size(4_096), dtype=torch.int32, device=device)
 
     def step(params):
         plan = decoder.plan(key.spec, params.batch)

@@ -13,15 +13,15 @@ from tests.helpers import ROOT, SPARSE_KERNELS, SPLITS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-TUNED = "sglang_wavefill/ops/sparse/kernels"
-# One attending thread hands a stage back for all, after their barrier. racecheck does not follow
+SPARSE_FOLDER = "sglang_wavefill/ops/sparse/kernels"
+# One consumer thread releases a stage for all, after their barrier. racecheck does not follow
 # that, so it also watches a build in which each thread does. That build is 2% slower.
-EACH_THREAD_HANDS_BACK = {
-    "mbarrier.init(emptied.index(stage), count=1)": (
-        "mbarrier.init(emptied.index(stage), count=32 * gl.num_warps())"
+EACH_THREAD_RELEASES = {
+    "mbarrier.init(empty.index(stage), count=1)": (
+        "mbarrier.init(empty.index(stage), count=32 * gl.num_warps())"
     ),
-    "mbarrier.arrive(handover.emptied.index(turn.stage))": (
-        "async_copy.mbarrier_arrive(handover.emptied.index(turn.stage), increment_count=False)"
+    "mbarrier.arrive(barriers.empty.index(state.stage))": (
+        "async_copy.mbarrier_arrive(barriers.empty.index(state.stage), increment_count=False)"
     ),
 }
 INDEXER = "ops/indexer/test_logits.py::test_every_tiling_matches_the_reference"
@@ -57,9 +57,9 @@ def sanitize_test(tool, test, root=ROOT, **variables):
 
 def races_in_our_buffers(report):
     """The files of each. The kernel's own body touches only Triton's word of partition states."""
-    functions = ast.parse((ROOT / TUNED / "attend.py").read_text()).body
-    (body,) = (f for f in functions if getattr(f, "name", "") == "attend_tuned")
-    tritons = {("attend.py", str(line)) for line in range(body.lineno, body.end_lineno + 1)}
+    functions = ast.parse((ROOT / SPARSE_FOLDER / "attention.py").read_text()).body
+    (body,) = (f for f in functions if getattr(f, "name", "") == "attend_gluon")
+    tritons = {("attention.py", str(line)) for line in range(body.lineno, body.end_lineno + 1)}
     races = [{*re.findall(r"in (\w+\.py):(\d+)", race)} for race in report.split("Race report")[1:]]
     assert f"RACECHECK SUMMARY: {len(races)} hazard" in report and all(races), report
     return [{file for file, _ in race} for race in races if not race <= tritons]
@@ -87,17 +87,17 @@ def test_racecheck_is_clean_on_the_plain_kernel_the_schedule_and_the_merges():
 
 def test_racecheck_finds_nothing_among_the_attending_warps():
     races = races_in_our_buffers(sanitize("racecheck", SPARSE_KERNELS[1:]))
-    assert all("gather.py" in files for files in races), races
+    assert all("producer.py" in files for files in races), races
 
 
 @pytest.mark.parametrize(("run", "what"), [(sanitize, SPARSE_KERNELS[1:]), (sanitize_test, DSA)])
-def test_racecheck_finds_nothing_in_the_ring_when_it_can_follow_the_handover(tmp_path, run, what):
+def test_racecheck_finds_nothing_in_the_pipeline_when_it_can_follow_releases(tmp_path, run, what):
     for package in ("sglang_wavefill", "tests"):
         shutil.copytree(ROOT / package, tmp_path / package)
     for file in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / file, tmp_path)
-    ring = tmp_path / TUNED / "pipeline.py"
-    for old, new in EACH_THREAD_HANDS_BACK.items():
-        assert old in ring.read_text()
-        ring.write_text(ring.read_text().replace(old, new))
+    pipeline = tmp_path / SPARSE_FOLDER / "pipeline.py"
+    for old, new in EACH_THREAD_RELEASES.items():
+        assert old in pipeline.read_text()
+        pipeline.write_text(pipeline.read_text().replace(old, new))
     assert races_in_our_buffers(run("racecheck", what, tmp_path)) == []

@@ -11,7 +11,7 @@ from triton.compiler import CompiledKernel
 
 from sglang_wavefill.ops.common.dispatch import CachingBinder
 from sglang_wavefill.ops.common.kv_indices import launch_packing
-from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense import api as dense
 from sglang_wavefill.ops.dense.reference import random_params
 from sglang_wavefill.ops.indexer import api as scorer
@@ -38,7 +38,7 @@ def dense_decoder():
 def dense_layer():
     decoder, plan, params = dense_decoder()
     assert decoder.use_gluon
-    table = params.indptr.new_empty(table_size(1))
+    table = params.indptr.new_empty(schedule_size(1))
     schedule = dense.Schedule(plan, table)
     return params.q, lambda q: decoder.decode(schedule, replace(params, q=q))
 
@@ -49,7 +49,7 @@ def dispatches_of_eager_steps():
     binder, ints = CachingBinder(), params.indptr.new_zeros
 
     def step(q, keys):
-        lists, rows, table = (params.indptr, ints(keys)), ints(1), ints(table_size(1))
+        lists, rows, table = (params.indptr, ints(keys)), ints(1), ints(schedule_size(1))
         launch_packing(ints(2, 8), rows, rows, 0, None, *lists, ints(1), binder=binder.expect(1))
         schedule = decoder.schedule(decoder.plan(plan.spec, 1), params.indptr, keys, table)
         decoder.decode(schedule, replace(params, q=q, indices=lists[1]))

@@ -47,9 +47,9 @@ OTHERS = """[
 @pytest.mark.parametrize(
     ("kernels", "pattern", "count"),
     [
-        (SPARSE, "attend_tuned.cubin", 1),
-        (SPARSE, "attend_tuned.json", 1),
-        (SPARSE, "__grp__attend_tuned.json", 1),
+        (SPARSE, "attend_gluon.cubin", 1),
+        (SPARSE, "attend_gluon.json", 1),
+        (SPARSE, "__grp__attend_gluon.json", 1),
         (OTHERS, "*.cubin", 6),
     ],
     ids=["binary", "metadata", "index", "dense, wide, merges, schedule and indexer"],
@@ -72,9 +72,9 @@ def test_a_truncated_entry_is_named_and_rebuilt(kernels, pattern, count, tmp_pat
 
 
 STARTS = {
-    "attend_plain": lambda *_: sparse_decoder(heads=2),
-    "dense_plain": lambda *where: DenseDecoder(*where, [gqa(4, 1, 64)], NO_OVERRIDES),
-    "score_tuned": lambda *where: IndexerScorer(*where, [IndexerSpec(16)], NO_OVERRIDES),
+    "attend_portable": lambda *_: sparse_decoder(heads=2),
+    "dense_portable": lambda *where: DenseDecoder(*where, [gqa(4, 1, 64)], NO_OVERRIDES),
+    "score_gluon": lambda *where: IndexerScorer(*where, [IndexerSpec(16)], NO_OVERRIDES),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import DEVICE, overlay, run_python
@@ -34,7 +34,7 @@ def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(tr
 def test_a_call_like_the_last_in_all_but_alignment_is_still_refused():
     device, params = torch.device(DEVICE), params_of(key := gqa(), [40])
     decoder = DenseDecoder(describe_gpu(device, 2), device, [key], NO_OVERRIDES)
-    table = params.indptr.new_empty(table_size(1))
+    table = params.indptr.new_empty(schedule_size(1))
     schedule = decoder.schedule(decoder.plan(key.spec, 1), params.indptr, 40, table)
     shifted = params.q.new_zeros(params.q.numel() + 1)[1:].view_as(params.q)
     for q in (params.q, -params.q):

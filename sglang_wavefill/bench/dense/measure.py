@@ -10,7 +10,7 @@ from torch import Tensor
 from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, copies_for
 from sglang_wavefill.ops.common.kv_indices import launch_packing
-from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.dense.params import DenseParams, KernelKey
@@ -63,7 +63,7 @@ class DenseBench(BenchmarkRunner):
             ]
 
         step = inputs(self.page_size)[0]
-        schedule_buffer = step.indptr.new_empty(table_size(len(lengths)))
+        schedule_buffer = step.indptr.new_empty(schedule_size(len(lengths)))
 
         def ours(plan: DensePlan) -> Attend:
             schedule = decoder.schedule(plan, step.indptr, len(step.indices), schedule_buffer)

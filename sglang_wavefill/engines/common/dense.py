@@ -10,7 +10,7 @@ from torch import Tensor
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import logger
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.ops.dense.params import HALVES, KernelKey
 from sglang_wavefill.ops.dense.plan import cost_of_overrides, require_dense_route
@@ -62,7 +62,7 @@ def allocate_buffers(
     if entries > MAX_ENTRIES:
         raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
     ints = partial(torch.empty, dtype=torch.int32, device=device)
-    return MetadataBuffers(ints(batch + 1), ints(entries), ints(table_size(batch)))
+    return MetadataBuffers(ints(batch + 1), ints(entries), ints(schedule_size(batch)))
 
 
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:

@@ -15,7 +15,7 @@ from sglang_wavefill.log import warn_once
 
 from .kv_indices import KERNEL_NAMES
 
-SHARED_KERNEL_NAMES = ("cut_into_parts", "merge_balanced", "merge_two_states", *KERNEL_NAMES)
+SHARED_KERNEL_NAMES = ("schedule_partitions", "merge_balanced", "merge_two_states", *KERNEL_NAMES)
 INDEX_PREFIX = "__grp__"
 
 

@@ -1,4 +1,4 @@
-"""Small pieces that every Gluon kernel shares."""
+"""Small functions that the Gluon kernels share, and the names that differ between Tritons."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,7 +14,7 @@ reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 
 @gluon.jit
 def axis(N: gl.constexpr, dim: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    """0..N along one dimension of a 3-D layout."""
+    """Return `arange(N)` along dimension `dim` of a 3-D layout, with size 1 along the other two."""
     if dim == 0:
         return gl.arange(0, N, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
     elif dim == 1:
@@ -34,7 +34,7 @@ def transpose_blocks(fragment: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def own_warp() -> gl.tensor:
-    """A scalar that differs between warps. Gluon has no other way to give each its own operand."""
+    """Return the warp's index as a scalar, Gluon's only way to give each warp its own operand."""
     return gl.inline_asm_elementwise(
         "{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }",
         "=r", [], gl.int32, is_pure=False, pack=1,
@@ -42,8 +42,11 @@ def own_warp() -> gl.tensor:
 
 
 @gluon.jit
-def afresh(value: gl.tensor) -> gl.tensor:
-    """Keeps what is derived from an int32 within its loop. Hoisted, it would be spilled."""
+def prevent_hoisting(value: gl.tensor) -> gl.tensor:
+    """Return an int32 unchanged, but opaque, so that what is derived from it stays in its loop.
+
+    Hoisted out of the loop, those values would spill registers.
+    """
     return gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, False, 1
     )

@@ -1,4 +1,4 @@
-"""Packs a step's index lists out of an engine's table of each request's slots or pages.
+"""Packs a step's CSR index lists out of an engine's table of each request's slots or pages.
 
 The engine may rewrite its table while a graph still runs, so the layers read this copy.
 """
@@ -21,23 +21,31 @@ NO_WINDOW = (1 << 31) - 1
 
 
 def launch_packing(
-    table: Tensor, rows: Tensor, lengths: Tensor, window: int, mapping: Tensor | None,
+    req_to_token: Tensor, rows: Tensor, lengths: Tensor, window: int, mapping: Tensor | None,
     indptr: Tensor, indices: Tensor, newest: Tensor, *, drafts: int = 0, compile_only: bool = False,
     binder: Binder = bind_afresh,
 ) -> tuple[object, object]:  # fmt: skip
-    """List the last `window` (or if 0, all) of the slots `table[rows[r], : lengths[r]]`.
+    """List the last `window` (or if 0, all) of the slots `req_to_token[rows[r], : lengths[r]]`.
 
-    Each is translated by `mapping`, if there is one. `newest[r]` gets the last of request `r`.
-    Table row 0 is the engine's padding, which gets an empty list, and slot 0 to write to.
+    Each is translated by `mapping`, if there is one. `newest[r]` gets the last of request `r`. Row
+    0 is the engine's padding, which gets an empty list, and slot 0 to write to.
 
     `drafts` more slots follow each length. The list then covers each one's window, and `newest`
     gets them all.
     """
     batch = rows.shape[0]
-    most = window + max(drafts - 1, 0) if window else NO_WINDOW
-    count, copy = binder(_bind_slots, batch, window or table.shape[1], drafts, compile_only)
-    return count(rows, lengths, indptr, batch, most), copy(
-        table, table.stride(0), rows, lengths, mapping, indptr, indices, indices.shape[0], newest
+    max_keys = window + max(drafts - 1, 0) if window else NO_WINDOW
+    count, copy = binder(_bind_slots, batch, window or req_to_token.shape[1], drafts, compile_only)
+    return count(rows, lengths, indptr, batch, max_keys), copy(
+        req_to_token,
+        req_to_token.stride(0),
+        rows,
+        lengths,
+        mapping,
+        indptr,
+        indices,
+        indices.shape[0],
+        newest,
     )
 
 
@@ -64,7 +72,7 @@ def count_keys(
     rows: tl.tensor, lengths: tl.tensor, indptr: tl.tensor, batch: tl.tensor, window: tl.tensor,
     DRAFTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `rows`, padding is known by its length of 0."""
+    """Write `indptr`, `[batch + 1]`, from the lengths. Without `rows`, padding has length 0."""
     wait_for_previous_kernel()
     total = 0
     tl.store(indptr, 0)
@@ -82,14 +90,19 @@ def count_keys(
 
 @triton.jit(do_not_specialize=["stride_row", "rows", "lengths", "capacity"])
 def copy_slots(
-    table: tl.tensor, stride_row: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
+    req_to_token: tl.tensor, stride_row: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     mapping: tl.tensor, indptr: tl.tensor, indices: tl.tensor, capacity: tl.tensor,
     newest: tl.tensor, DRAFTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Copy each request's slots into `indices`. The grid is (requests, shares of a list)."""
     request, share = tl.program_id(0), tl.program_id(1)
     wait_for_previous_kernel()
     start, stop = tl.load(indptr + request), tl.load(indptr + request + 1)
-    row_end = table + tl.load(rows + request).to(tl.int64) * stride_row + tl.load(lengths + request)
+    row_end = (
+        req_to_token
+        + tl.load(rows + request).to(tl.int64) * stride_row
+        + tl.load(lengths + request)
+    )
     row_end += DRAFTS
     NEW: tl.constexpr = DRAFTS if DRAFTS else 1
     if share == 0:
@@ -111,7 +124,7 @@ def _slots_at(entries: tl.tensor, listed: tl.tensor, mapping: tl.tensor) -> tl.t
 
 
 class Paging(NamedTuple):
-    """A page's token `t` is in slot `page * page_stride + t * token_stride`."""
+    """A paged cache's geometry: token `t` is in slot `page * page_stride + t * token_stride`."""
 
     page_size: int
     page_stride: int
@@ -119,14 +132,14 @@ class Paging(NamedTuple):
 
 
 def launch_page_packing(
-    table: Tensor, lengths: Tensor, window: int, paging: Paging, indptr: Tensor, indices: Tensor,
-    *, compile_only: bool = False, binder: Binder = bind_afresh,
+    page_table: Tensor, lengths: Tensor, window: int, paging: Paging, indptr: Tensor,
+    indices: Tensor, *, compile_only: bool = False, binder: Binder = bind_afresh,
 ) -> tuple[object, object]:  # fmt: skip
     """List the slots of the last `window` (or if 0, all) of request `r`'s `lengths[r]` tokens."""
-    batch, width = lengths.shape[0], table.shape[1]
+    batch, width = lengths.shape[0], page_table.shape[1]
     count, expand = binder(_bind_pages, batch, window or width * paging.page_size, compile_only)
     return count(None, lengths, indptr, batch, window or NO_WINDOW), expand(
-        table, table.stride(0), width, lengths, *paging, indptr, indices, indices.shape[0]
+        page_table, page_table.stride(0), width, lengths, *paging, indptr, indices, indices.shape[0]
     )
 
 
@@ -138,19 +151,20 @@ def _bind_pages(batch: int, longest: int, compile_only: bool) -> tuple[Launcher,
 
 @triton.jit(
     do_not_specialize=[
-        "table", "stride_row", "width", "lengths", "page_size", "page_stride", "token_stride",
+        "page_table", "stride_row", "width", "lengths", "page_size", "page_stride", "token_stride",
         "capacity",
     ]
 )  # fmt: skip
 def expand_pages(
-    table: tl.tensor, stride_row: tl.tensor, width: tl.tensor, lengths: tl.tensor,
+    page_table: tl.tensor, stride_row: tl.tensor, width: tl.tensor, lengths: tl.tensor,
     page_size: tl.tensor, page_stride: tl.tensor, token_stride: tl.tensor,
     indptr: tl.tensor, indices: tl.tensor, capacity: tl.tensor,
 ) -> None:  # fmt: skip
+    """Write each listed token's slot into `indices`. The grid is (requests, shares of a list)."""
     request, share = tl.program_id(0), tl.program_id(1)
     wait_for_previous_kernel()
     start, stop = tl.load(indptr + request), tl.load(indptr + request + 1)
-    row, length = table + request.to(tl.int64) * stride_row, tl.load(lengths + request)
+    row, length = page_table + request.to(tl.int64) * stride_row, tl.load(lengths + request)
     for first in range(start + share * BLOCK, stop, tl.num_programs(1) * BLOCK):
         entries = first + tl.arange(0, BLOCK)
         listed, position = entries < tl.minimum(stop, capacity), entries - stop + length

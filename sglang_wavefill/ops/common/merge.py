@@ -1,7 +1,8 @@
-"""Joins the pieces of each request that was cut, in a fixed order, and zeroes the empty requests.
+"""Merges the segments of each split request, in a fixed order, and fills in the empty requests.
 
-A request of n pieces has n - 1 cuts, and a CTA stands at every cut. They share the request's
-outputs, so each reads about as much whether n is 2 or 200. The grid does not grow with the batch.
+A request of n segments has n - 1 boundaries between partitions, and each boundary has a CTA for
+each block of heads. They share the request's outputs, so each reads about as much whether n is 2 or
+200. The grid does not grow with the batch.
 """
 
 import math
@@ -12,21 +13,21 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import Launcher
-from .partials import NO_PIECE, saw_keys, unpack_statistics
+from .partials import NO_SEGMENT, saw_keys, unpack_statistics
 from .scheduler import (
     COLUMNS,
     ENTRIES,
-    FIRST_PART,
+    FIRST_PARTITION,
     FIRST_REQUEST,
-    LAST_PART,
+    LAST_PARTITION,
     MAX_PARTS,
     list_bounds,
     scratch_row,
     statistics_index,
 )
 from .triton_utils import (
+    EMPTY_ROW_MAX,
     LOG2E,
-    NO_PEAK,
     launch_options,
     natural_lse,
     reciprocal_or_zero,
@@ -37,57 +38,66 @@ from .triton_utils import (
 
 
 @dataclass(frozen=True)
-class Grain:
-    """The merge is pure latency, so all that a CTA reads must be in flight at once.
+class MergeConfig:
+    """How much one CTA of the merge reads. The merge is pure latency, so all is in flight at once.
 
-    It takes `radix` pieces of `outputs` values, or at each further level `radix` times as many
-    pieces of that much fewer. It is one warp: Triton's sums across warps would cost microseconds.
+    A CTA takes `radix` segments of `outputs` values, or at each further level `radix` times as many
+    segments of that much fewer. It is one warp: Triton's sums across warps would cost microseconds.
     """
 
     outputs: int
+    """Output values in a block of heads."""
     radix: int
     registers: int
-    """Left to itself ptxas takes fewer, and then issues some loads only once others have landed."""
+    """For each thread. Left to itself ptxas takes fewer, and then serialises some of the loads."""
 
     @property
     def levels(self) -> int:
         return round(math.log(MAX_PARTS.value, self.radix))
 
 
-FINE = Grain(512, 4, 72)
+FINE = MergeConfig(512, 4, 72)
 # For DSA and FP8 MLA from 16 heads, where FINE's many CTAs slow some batches by up to a tenth.
-MEDIUM = Grain(1_024, 4, 128)
-# For the wide kernel's large results, which would otherwise take several waves of CTAs.
-COARSE = Grain(2_048, 2, 168)
+MEDIUM = MergeConfig(1_024, 4, 128)
+# For the dense wgmma kernel's large results, which would otherwise take several waves of CTAs.
+COARSE = MergeConfig(2_048, 2, 168)
 
 
 def merge_launcher(
-    out: Tensor, parts: int, tokens: int = 1, grain: Grain = FINE, *, compile_only: bool = False
-) -> Launcher:
-    """A request has `tokens` rows of `out`, whose heads are merged as if they were one token's."""
+    out: Tensor, partitions: int, tokens: int = 1, config: MergeConfig = FINE, *,
+    compile_only: bool = False,
+) -> Launcher:  # fmt: skip
+    """Return the launcher of the merge into `out`, `[batch * tokens, heads, dim]`.
+
+    The heads of a request's `tokens` rows are merged as if they were one token's.
+    """
     heads, dim = out.shape[1] * tokens, out.shape[2]
     block_d = triton.next_power_of_2(dim)
-    block_h = grain.outputs // block_d
+    block_h = config.outputs // block_d
     return Launcher(
         merge_balanced, HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
-        RADIX=grain.radix, LEVELS=grain.levels, grid=(triton.cdiv(heads, block_h), parts),
-        num_warps=1, maxnreg=grain.registers, **launch_options(compile_only),
+        RADIX=config.radix, LEVELS=config.levels, grid=(triton.cdiv(heads, block_h), partitions),
+        num_warps=1, maxnreg=config.registers, **launch_options(compile_only),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["indptr", "sinks", "lse", "batch"])
 def merge_balanced(
-    table: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, lse: tl.tensor,
+    schedule: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, lse: tl.tensor,
     scratch: tl.tuple, batch: tl.tensor,
     HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    part, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
+    """Write `out`, and `lse` unless it is None, for each request that is split or empty.
+
+    The grid is (blocks of heads, partitions). `HEADS` counts the heads of all a request's tokens.
+    """
+    partition, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
     # This kernel starts only after the attention kernel's own wait, so all before that is done.
-    row = table + part * COLUMNS
+    row = schedule + partition * COLUMNS
     request, entries = tl.load(row + FIRST_REQUEST), tl.load(row + ENTRIES)
-    first_part, last_part = tl.load(row + FIRST_PART), tl.load(row + LAST_PART)
-    for other in range(part, batch, tl.num_programs(1)):
+    first_partition, last_partition = tl.load(row + FIRST_PARTITION), tl.load(row + LAST_PARTITION)
+    for other in range(partition, batch, tl.num_programs(1)):
         start, stop = list_bounds(indptr, other, entries)
         if stop <= start:
             head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
@@ -97,55 +107,60 @@ def merge_balanced(
                 sink = _load_sinks(sinks, head, HEADS, TOKENS)
                 tl.store(lse + tl.cast(other, tl.int64) * HEADS + head, sink, head < HEADS)
 
-    pieces, share = last_part - first_part + 1, part - first_part - 1
-    if part == 0:
-        wait_for_previous_kernel()  # On the next kernel's behalf. Other idle CTAs leave at once.
-    elif (share >= 0) & (part <= last_part):
+    segments, share = last_partition - first_partition + 1, partition - first_partition - 1
+    if partition == 0:
+        # This CTA waits on the next kernel's behalf, so other idle ones can leave at once.
+        wait_for_previous_kernel()
+    elif (share >= 0) & (partition <= last_partition):
         for level in tl.static_range(LEVELS):
-            if (pieces > RADIX**level) & (pieces <= RADIX ** (level + 1)) & (share < RADIX**level):
-                _join(
-                    sinks, out, lse, scratch, request, first_part, pieces, first_head, share,
+            if (
+                (segments > RADIX**level)
+                & (segments <= RADIX ** (level + 1))
+                & (share < RADIX**level)
+            ):
+                _merge_share(
+                    sinks, out, lse, scratch, request, first_partition, segments, first_head, share,
                     HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, RADIX**level,
                 )  # fmt: skip
 
 
 @triton.jit
-def _join(
+def _merge_share(
     sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple,
-    request: tl.tensor, first_part: tl.tensor, pieces: tl.tensor,
+    request: tl.tensor, first_partition: tl.tensor, segments: tl.tensor,
     first_head: tl.tensor, share: tl.tensor,
     HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
+    """Merge one of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
     OUTPUTS: tl.constexpr = BLOCK_H * BLOCK_D // SHARES
     SHARE_D: tl.constexpr = OUTPUTS if OUTPUTS < BLOCK_D else BLOCK_D
     head = first_head + share * OUTPUTS // BLOCK_D + tl.arange(0, OUTPUTS // SHARE_D)
     dims = share % (BLOCK_D // SHARE_D) * SHARE_D + tl.arange(0, SHARE_D)
-    piece = tl.arange(0, RADIX * SHARES)[None, :]
-    rows = scratch_row(first_part + piece, piece == 0)
-    live = (piece < pieces) & (head < HEADS)[:, None]
+    segment = tl.arange(0, RADIX * SHARES)[None, :]
+    rows = scratch_row(first_partition + segment, segment == 0)
+    live = (segment < segments) & (head < HEADS)[:, None]
     sink = _load_sinks(sinks, head, HEADS, TOKENS)
-    log2_sink = sink if sinks is None else tl.minimum(sink * LOG2E, -NO_PEAK)
+    log2_sink = sink if sinks is None else tl.minimum(sink * LOG2E, -EMPTY_ROW_MAX)
     wait_for_previous_kernel()
 
     partial_out, statistics = scratch
     values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
     values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
     statistics += statistics_index(rows, head[:, None])
-    piece_lse, factor = unpack_statistics(tl.load(statistics, live, NO_PIECE))
-    peak = tl.maximum(tl.maximum(tl.max(piece_lse, 1), log2_sink), NO_PEAK)
-    weight = tl.exp2(piece_lse - peak[:, None])
+    segment_lse, factor = unpack_statistics(tl.load(statistics, live, NO_SEGMENT))
+    row_max = tl.maximum(tl.maximum(tl.max(segment_lse, 1), log2_sink), EMPTY_ROW_MAX)
+    weight = tl.exp2(segment_lse - row_max[:, None])
     merged = tl.sum(values.to(tl.float32) * (weight * factor)[:, :, None], 1)
-    total = tl.sum(weight, 1) + tl.exp2(log2_sink - peak)
-    merged *= reciprocal_or_zero(total)[:, None]
+    row_sum = tl.sum(weight, 1) + tl.exp2(log2_sink - row_max)
+    merged *= reciprocal_or_zero(row_sum)[:, None]
     _store(out, request, head, dims, merged, HEADS, TOKENS, DIM)
     if lse is not None:
-        has_keys = tl.max(saw_keys(piece_lse, factor).to(tl.int32), 1) != 0
+        has_keys = tl.max(saw_keys(segment_lse, factor).to(tl.int32), 1) != 0
         # Of the CTAs that share a head, the one with its first dimensions stores this.
         stored = tl.where(share % (BLOCK_D // SHARE_D) == 0, HEADS, 0)
         row = lse + request.to(tl.int64) * HEADS
-        tl.store(row + head, natural_lse(peak, total, has_keys, sink), head < stored)
+        tl.store(row + head, natural_lse(row_max, row_sum, has_keys, sink), head < stored)
 
 
 @triton.jit

@@ -1,9 +1,9 @@
-"""The form in which a piece of a request leaves its result for the merge.
+"""The format in which a segment of a split request leaves its partial result for the merge.
 
 Rounded to the output's dtype, partial results would add a fifth to the error. In float32 they would
 double the merge's traffic. So each head's row is scaled to fill a 16-bit format that is eight times
-finer than the output's, and its *statistics* are kept beside it: its log-sum-exp, and the factor
-that turns the stored row into the normalised result.
+finer than the output's, and its *statistics* are kept beside it: its base-2 log-sum-exp, and the
+factor that turns the stored row into the normalised result.
 """
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from sglang_wavefill.planner.plan import STATISTICS_BYTES
 
-from .triton_utils import NO_PEAK
+from .triton_utils import EMPTY_ROW_MAX
 
-# By the output's dtype.
+# The dtype of partial results, for each dtype of the output.
 PARTIAL_DTYPES = {
     torch.bfloat16: torch.float16,
     torch.float16: torch.int16,
@@ -23,25 +23,28 @@ PARTIAL_DTYPES = {
 }
 # The largest number that both 16-bit formats hold exactly.
 FULL_SCALE = tl.constexpr(32_752.0)
-# A log-sum-exp of minus infinity, and a factor of zero.
-NO_PIECE = tl.constexpr(0xFF80_0000)
+# The statistics of an absent segment: a log-sum-exp of minus infinity, and a factor of zero.
+NO_SEGMENT = tl.constexpr(0xFF80_0000)
 
 
-def partials_in(scratch: Tensor, pieces: int, out: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows and the statistics of each piece's heads. `scratch` is bytes."""
+def partials_in(scratch: Tensor, segments: int, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Return flat views of the bytes `scratch`: a row, and a word of statistics, for each head.
+
+    There are `segments * heads` of each. A row is as long as one of `out`, `[rows, heads, dim]`.
+    """
     _, heads, dim = out.shape
-    middle = pieces * heads * dim * out.element_size()
-    end = middle + pieces * heads * STATISTICS_BYTES
+    middle = segments * heads * dim * out.element_size()
+    end = middle + segments * heads * STATISTICS_BYTES
     if len(scratch) < end:
-        raise ValueError(f"scratch is too small for {pieces} pieces of {heads} heads")
+        raise ValueError(f"scratch is too small for {segments} pieces of {heads} heads")
     return scratch[:middle].view(PARTIAL_DTYPES[out.dtype]), scratch[middle:end].view(torch.int64)
 
 
 @triton.jit
 def bound_of(values: tl.tensor, axis: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
-    """At least the largest magnitude along an axis.
+    """Return an upper bound on the magnitudes along an axis, which keeps a size of 1.
 
-    Integers need the true maximum. A float loses no precision to a sum, which is quicker.
+    An integer format needs the true maximum. A float loses no precision to a sum, which is quicker.
     """
     if PARTIAL.is_int():
         return tl.max(_magnitude_bits(values), axis, keep_dims=True).to(tl.float32, bitcast=True)
@@ -51,7 +54,7 @@ def bound_of(values: tl.tensor, axis: tl.constexpr, PARTIAL: tl.constexpr) -> tl
 
 @triton.jit
 def joint_bound(a: tl.tensor, b: tl.tensor, PARTIAL: tl.constexpr) -> tl.tensor:
-    """The same, of two tensors' elements in pairs."""
+    """Return an elementwise upper bound on the magnitudes of `a` and `b`, as `bound_of` would."""
     if PARTIAL.is_int():
         return tl.maximum(_magnitude_bits(a), _magnitude_bits(b)).to(tl.float32, bitcast=True)
     else:
@@ -60,19 +63,19 @@ def joint_bound(a: tl.tensor, b: tl.tensor, PARTIAL: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """Compared as integers a NaN wins, and so reaches the result through the factor."""
+    """Return the int32 bits of `abs(values)`. A NaN is then largest, and so reaches the result."""
     return values.to(tl.int32, bitcast=True) & 0x7FFF_FFFF
 
 
 @triton.jit
 def scale_for(bound: tl.tensor) -> tl.tensor:
-    """What a stored 1 stands for. It is never zero, so that a row can be divided by it."""
+    """Return the value that a stored 1 stands for. It is never zero, so a row can divide by it."""
     return (bound + 1e-33) * (1 / FULL_SCALE)
 
 
 @triton.jit
 def pack_statistics(lse: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """In one word, because a merge's time goes by its number of loads."""
+    """Pack two float32 values into one int64, because a merge's time follows its count of loads."""
     low, high = lse.to(tl.uint32, bitcast=True), factor.to(tl.uint32, bitcast=True)
     return low.to(tl.int64) | (high.to(tl.int64) << 32)
 
@@ -86,4 +89,4 @@ def unpack_statistics(word: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def saw_keys(lse: tl.tensor, factor: tl.tensor) -> tl.tensor:
     """Return whether these statistics cover any key. NaN logits show in the factor alone."""
-    return (lse > NO_PEAK) | (factor != 0)
+    return (lse > EMPTY_ROW_MAX) | (factor != 0)

@@ -1,4 +1,4 @@
-"""Small pieces that every kernel shares."""
+"""Constants and small Triton functions that the kernels of every operation share."""
 
 from typing import Any
 
@@ -9,22 +9,22 @@ from torch import Tensor
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
-# A softmax's peak before it has met a key. Finite, because -inf - -inf is NaN.
-NO_PEAK = tl.constexpr(-1e30)
+# A softmax's row max before it has met a key. It is finite, because -inf - -inf is NaN.
+EMPTY_ROW_MAX = tl.constexpr(-1e30)
 
 
 def launch_options(compile_only: bool) -> dict[str, Any]:
-    """For a kernel that passes through `wait_for_previous_kernel`."""
+    """Return the launch keywords for a kernel that calls `wait_for_previous_kernel`."""
     compiled = {} if INTERPRETED else {"launch_pdl": True, "enable_fp_fusion": True}
     return {"warmup": compile_only, **compiled}
 
 
 @triton.jit
 def wait_for_previous_kernel() -> None:
-    """Programmatic dependent launch: wait for our inputs, then let the next kernel start up.
+    """Wait for the previous kernel's writes, then let the next kernel begin its prologue.
 
-    At least one CTA must pass through this, even with no work: the next kernel waits for this
-    one alone, and relies on it to have waited for all before it.
+    This is programmatic dependent launch. At least one CTA must call it, even with no work: the
+    next kernel waits for this one alone, and relies on it to have waited for all before it.
     """
     if not INTERPRETED:
         tl.inline_asm_elementwise(
@@ -34,21 +34,21 @@ def wait_for_previous_kernel() -> None:
 
 
 @triton.jit
-def reciprocal_or_zero(total: tl.tensor) -> tl.tensor:
-    """Normalises a softmax. A row without keys has no mass, and gives zeros."""
-    return tl.where(total > 0, 1 / tl.maximum(total, 1e-30), 0.0)
+def reciprocal_or_zero(row_sum: tl.tensor) -> tl.tensor:
+    """Return the factor that normalises a softmax: `1 / row_sum`, or 0 for a row without keys."""
+    return tl.where(row_sum > 0, 1 / tl.maximum(row_sum, 1e-30), 0.0)
 
 
 @triton.jit
-def sink_mass(sink: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """What a natural-log sink adds to a base-2 softmax's total. Capped short of overflow."""
-    return tl.exp2(tl.minimum(sink.to(tl.float32) * LOG2E - peak, 120.0))
+def sink_weight(sink: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """Return what a natural-log sink adds to a base-2 softmax's sum, capped short of overflow."""
+    return tl.exp2(tl.minimum(sink.to(tl.float32) * LOG2E - row_max, 120.0))
 
 
 @triton.jit
-def log_sum_exp(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """In base 2. A split without keys gives NO_PEAK, and its values are zeros."""
-    return peak + tl.log2(tl.maximum(total, 1e-30))
+def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """Return the base-2 log-sum-exp, which for a segment without keys is `EMPTY_ROW_MAX`."""
+    return row_max + tl.log2(tl.maximum(row_sum, 1e-30))
 
 
 @triton.jit
@@ -70,13 +70,13 @@ def unsplit_lse(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.t
     if sink is None:
         return natural_lse(row_max, row_sum, row_sum != 0, -float("inf"))
     else:
-        with_sink = row_sum + sink_mass(sink, row_max)
+        with_sink = row_sum + sink_weight(sink, row_max)
         return natural_lse(row_max, with_sink, row_sum != 0, sink.to(tl.float32))
 
 
 @triton.jit
 def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round float32 to nearest even. The interpreter would truncate to bf16."""
+    """Round float32 to the nearest even value of `dtype`. The interpreter would truncate bf16."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = values.to(tl.uint32, bitcast=True)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -90,18 +90,19 @@ def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen_e4m3(byte: tl.tensor) -> tl.tensor:
-    """To float32. Moved into the same fields of a float16, a byte is its value / 256."""
+    """Convert e4m3 bytes to float32 by moving their bits into a float16, which divides by 256."""
     byte = byte.to(tl.uint16)
     bits = (((byte & 0x80) << 8) | ((byte & 0x7F) << 7)).to(tl.uint16)
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
-    """A pointer and the strides of its first two axes, as `row_starts` takes them."""
+    """Return a tensor with the strides of its first two axes, as `row_starts` takes them."""
     return None if tensor is None else (tensor, tensor.stride(0), tensor.stride(1))
 
 
 @triton.jit
 def row_starts(tensor: tl.tuple, outer: tl.tensor, inner: tl.tensor) -> tl.tensor:
+    """Return pointers to `tensor[outer, inner, 0]`, using 64-bit offsets."""
     base, stride_outer, stride_inner = tensor
     return base + tl.cast(outer, tl.int64) * stride_outer + inner.to(tl.int64) * stride_inner

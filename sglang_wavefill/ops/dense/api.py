@@ -12,7 +12,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
-from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
+from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
 from sglang_wavefill.ops.common.selftest import gluon_or_portable, warn_of_plain_kernel
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.common.validate import expect_gpu, expect_nsplit, expect_out
@@ -176,7 +176,7 @@ def _decode(params: DenseParams, nsplit: int | None, out: Tensor | None) -> Tens
 
     plan = plan_dense(gpu, spec_of(params), params.batch, overrides)
     # From the caller's stream or graph pool, so that concurrent calls share nothing.
-    table = q.new_empty(table_size(params.batch), dtype=torch.int32)
+    table = q.new_empty(schedule_size(params.batch), dtype=torch.int32)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
     with torch.cuda.device(q.device if q.is_cuda else -1):
         use_gluon = not INTERPRETED and _can_use_gluon(gpu, params, out)

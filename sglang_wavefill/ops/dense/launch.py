@@ -9,14 +9,14 @@ from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
 from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM, merge_launcher
 from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED, launch_options, strided
-from sglang_wavefill.ops.dense.kernels.portable import dense_plain
+from sglang_wavefill.ops.dense.kernels.portable import dense_portable
 
 from .params import DenseParams
 from .plan import DensePlan
 
-KERNEL_NAMES = ("dense_tuned", "dense_wide", "dense_plain")
+KERNEL_NAMES = ("dense_mma", "dense_wgmma", "dense_portable")
 # The interpreter's time goes by the tile, and a GPU's shared memory by the key.
-PLAIN_TILE = 128 if INTERPRETED else 16
+PORTABLE_TILE = 128 if INTERPRETED else 16
 
 
 def describe(plan: DensePlan, use_gluon: bool) -> str:
@@ -50,12 +50,12 @@ def launch_dense(
         _bind, params, out, scratch, plan, use_gluon, compile_only
     )
     # An MLA without RoPE columns reads none, but needs something to point at.
-    q_rope, second = (
+    q_rope, v_or_rope = (
         (params.q_rope, params.v_or_rope) if params.v_or_rope.shape[2] else (params.q, params.k)
     )
     results = params.sinks, strided(out), lse, partials
     kernel = attend(
-        strided(params.q), strided(q_rope), strided(params.k), strided(second), slots,
+        strided(params.q), strided(q_rope), strided(params.k), strided(v_or_rope), slots,
         params.indptr, params.indices, schedule, *results,
         float(params.scale), params.cap, float(params.v_scale), params.live_scales,
         params.window or None,
@@ -74,23 +74,24 @@ def _bind(
     heads, (slots, kv_heads, dim) = params.q.shape[1], params.k.shape
     config = plan.config
     if use_gluon:
-        from sglang_wavefill.ops.dense.kernels.mma import (
-            dense_tuned,  # Late: Gluon's API moves, and plain must not care.
-        )
-        from sglang_wavefill.ops.dense.kernels.wgmma import dense_wide
+        # Gluon is imported late, so that a change in its API cannot break the portable kernel.
+        from sglang_wavefill.ops.dense.kernels.mma import dense_mma
+        from sglang_wavefill.ops.dense.kernels.wgmma import dense_wgmma
 
-        kernel, block_h = dense_wide if config.wide else dense_tuned, config.block_h
+        kernel, block_h = dense_wgmma if config.wide else dense_mma, config.block_h
         shape = {"TILE": config.tile, "STAGES": config.stages, "num_warps": config.warps}
     else:
-        kernel, block_h, shape = dense_plain, 16, {"TILE": PLAIN_TILE, "num_warps": 4}
+        kernel, block_h, shape = dense_portable, 16, {"TILE": PORTABLE_TILE, "num_warps": 4}
     attend = Launcher(
         kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=params.tokens,
-        DIM=dim, SECOND_DIM=params.v_or_rope.shape[2], BLOCK_H=block_h,
+        DIM=dim, V_OR_ROPE_DIM=params.v_or_rope.shape[2], BLOCK_H=block_h,
         grid=(kv_heads * math.ceil(heads // kv_heads * params.tokens / block_h), plan.partitions),
         num_stages=1, **shape, **launch_options(compile_only),
     )  # fmt: skip
     fp8_mla = params.q_rope is not None and params.k.element_size() == 1
-    grain = COARSE if config.wide else MEDIUM if fp8_mla and heads >= 16 else FINE
-    merge = merge_launcher(out, plan.partitions, params.tokens, grain, compile_only=compile_only)
+    merge_config = COARSE if config.wide else MEDIUM if fp8_mla and heads >= 16 else FINE
+    merge = merge_launcher(
+        out, plan.partitions, params.tokens, merge_config, compile_only=compile_only
+    )
     partials = partials_in(scratch, 2 * plan.partitions * params.tokens, out)
     return attend, merge, partials, slots, params.batch

@@ -9,7 +9,7 @@ from torch import Tensor
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
-from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
+from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
 from sglang_wavefill.ops.common.selftest import POISON, require_match, running
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.planner.devices import Gpu
@@ -92,7 +92,7 @@ def run_poisoned(
 ) -> Tensor:
     """One exact launch, with NaN wherever a kernel could read what it has not written."""
     out = params.q.new_full(params.out_shape, math.nan)
-    schedule = params.q.new_full((table_size(params.batch),), -1, dtype=torch.int32)
+    schedule = params.q.new_full((schedule_size(params.batch),), -1, dtype=torch.int32)
     scratch = params.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
     launch_schedule(params.indptr, len(params.indices), schedule, plan)
     launch_dense(params, out, schedule, scratch, plan, use_gluon, lse=lse)

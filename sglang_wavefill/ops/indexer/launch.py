@@ -8,7 +8,7 @@ from triton.compiler import CompiledKernel
 
 from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
 from sglang_wavefill.ops.common.triton_utils import launch_options, strided
-from sglang_wavefill.ops.indexer.kernels.portable import score_plain
+from sglang_wavefill.ops.indexer.kernels.portable import score_portable
 from sglang_wavefill.ops.indexer.kernels.scheduler import LANES
 from sglang_wavefill.planner.devices import SM90
 
@@ -16,7 +16,7 @@ from .config import STAGES
 from .params import IndexerParams
 from .plan import IndexerPlan
 
-KERNEL_NAMES = ("score_tuned", "score_plain")
+KERNEL_NAMES = ("score_gluon", "score_portable")
 
 
 def describe(plan: IndexerPlan) -> str:
@@ -47,14 +47,13 @@ def _bind(
     """A launcher for each run of requests, by the first of them."""
     spec, config, sm = plan.spec, plan.config, plan.gpu.architecture
     if use_gluon:
-        from sglang_wavefill.ops.indexer.kernels.logits import (
-            score_tuned,  # Late: Gluon's API moves, and plain must not care.
-        )
+        # Gluon is imported late, so that a change in its API cannot break the portable kernel.
+        from sglang_wavefill.ops.indexer.kernels.logits import score_gluon
 
-        kernel = score_tuned
+        kernel = score_gluon
         shape = {"STAGES": STAGES, "WGMMA": sm == SM90, "maxnreg": config.max_registers(sm)}
     else:
-        kernel, shape = score_plain, {}
+        kernel, shape = score_portable, {}
     batch, tokens = len(params.page_table), params.tokens
     return {
         first: Launcher(

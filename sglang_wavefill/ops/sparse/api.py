@@ -23,7 +23,7 @@ from sglang_wavefill.ops.common.validate import (
     expect_out,
     expect_tensor,
 )
-from sglang_wavefill.ops.sparse.kernels.scheduler import table_size
+from sglang_wavefill.ops.sparse.kernels.scheduler import schedule_size
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import DSA_RATIO, SCRATCH_BYTES, SEGMENT_BYTES, TunedLookup
@@ -133,7 +133,7 @@ class SparseDecoder:
         self.counters = zeros(SCRATCH_BYTES // SEGMENT_BYTES)
         # The kinds alternate within a step, so each keeps a schedule of its own.
         ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
-        self._schedules = {ratio: zeros(table_size(MAX_BALANCED_BATCH)) for ratio in ratios}
+        self._schedules = {ratio: zeros(schedule_size(MAX_BALANCED_BATCH)) for ratio in ratios}
         self._binders: dict[int, CachingBinder] = defaultdict(CachingBinder)
         self._scheduled: dict[int, LaunchConfig] = {}
         self._plans: dict[tuple[SparseSpec, int], SparsePlan] = {}

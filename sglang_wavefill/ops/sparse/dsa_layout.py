@@ -22,18 +22,18 @@ BF16_ROW_BYTES = tl.constexpr(TOKEN_BYTES["dsa_bf16"])
 
 def write_tokens(pages: Tensor, page_size: int, slots: Tensor, values: Tensor) -> None:
     """Store `[tokens, 576]` values into their slots, quantised if the rows are."""
-    rows, pieces = _rows(pages, page_size), [values.bfloat16()]
+    rows, fields = _rows(pages, page_size), [values.bfloat16()]
     if rows.shape[2] == FP8_ROW_BYTES.value:
         groups = values[:, : DIM.value].float().unflatten(1, (SCALES.value, -1))
         scales = groups.abs().amax(2).clamp_min(1e-8) / E4M3_MAX
         fp8 = (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(1)
-        pieces = [fp8, scales, values[:, DIM.value :].bfloat16().contiguous()]
-    stored = torch.cat([piece.view(torch.uint8) for piece in pieces], dim=1)
+        fields = [fp8, scales, values[:, DIM.value :].bfloat16().contiguous()]
+    stored = torch.cat([field.view(torch.uint8) for field in fields], dim=1)
     rows[slots.long() // page_size, slots.long() % page_size] = stored
 
 
 def read_tokens(pages: Tensor, page_size: int, slots: Tensor) -> Tensor:
-    """The exact float64 `[tokens, 576]` values that the slots hold."""
+    """Return the exact float64 `[tokens, 576]` values that the slots hold."""
     rows = _rows(pages, page_size)[slots.long() // page_size, slots.long() % page_size]
     if rows.shape[1] == BF16_ROW_BYTES.value:
         return rows.view(torch.bfloat16).double()

@@ -13,12 +13,12 @@ from sglang_wavefill.ops.common.merge import FINE, MEDIUM, merge_launcher
 from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import LOG2E, launch_options, strided
 from sglang_wavefill.ops.sparse.kernels.epilogue import merge_sparse
-from sglang_wavefill.ops.sparse.kernels.portable import attend_plain
+from sglang_wavefill.ops.sparse.kernels.portable import attend_portable
 from sglang_wavefill.ops.sparse.kernels.scheduler import (
-    CUTS,
+    PARTITIONS_OFFSET,
     balance_tiles,
     bounds_offset,
-    table_size,
+    schedule_size,
 )
 from sglang_wavefill.planner.plan import MAX_PARTS, STATISTICS_BYTES
 
@@ -26,10 +26,10 @@ from .cache import SparseCache, page_divider
 from .config import LaunchConfig
 from .v4_layout import DIM
 
-KERNEL_NAMES = ("attend_tuned", "attend_plain", "merge_sparse", "balance_tiles")
+KERNEL_NAMES = ("attend_gluon", "attend_portable", "merge_sparse", "balance_tiles")
 # Splits that the merge keeps in flight at once. Each size is a binary of its own.
 MERGE_CHUNKS = (4, 8, 32)
-PLAIN_MAX_BLOCK_H = 16  # More would not fit sm120's shared memory.
+PORTABLE_MAX_BLOCK_H = 16  # More would not fit sm120's shared memory.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def scratch_for(q: Tensor, launch: LaunchConfig) -> Scratch:
     row_bytes = DIM.value * q.element_size() + STATISTICS_BYTES
     return Scratch(
         q.new_empty(max(rows * row_bytes, 16), dtype=torch.uint8),
-        q.new_empty(table_size(batch), dtype=torch.int32) if split.parts else None,
+        q.new_empty(schedule_size(batch), dtype=torch.int32) if split.parts else None,
         q.new_zeros(rows, dtype=torch.int32) if split.one_launch else None,
     )
 
@@ -83,7 +83,7 @@ def launch_balance(
 ) -> CompiledKernel:
     """The table then serves that launch on any caches with these lengths and widths."""
     batch, split = len(caches[0].lengths), launch.split
-    if len(schedule) < table_size(batch) or split.parts > MAX_PARTS:
+    if len(schedule) < schedule_size(batch) or split.parts > MAX_PARTS:
         raise ValueError(f"the table is too small for {split.parts} parts of {batch} requests")
     return balance_tiles.run(
         *_lengths(caches), schedule, schedule[bounds_offset(batch) :], batch, batch.bit_length(),
@@ -134,8 +134,9 @@ def launch_sparse(
         return [kernel]
     if scratch.schedule is None or not split.parts:
         return [kernel, merge(*lengths, *results, *uniform, launch.config.tile_keys)]
-    cuts, bounds = scratch.schedule[CUTS.value :], scratch.schedule[bounds_offset(batch) :]
-    return [kernel, merge(cuts, bounds, sinks, strided(out), lse, partials, batch)]
+    partitions = scratch.schedule[PARTITIONS_OFFSET.value :]
+    bounds = scratch.schedule[bounds_offset(batch) :]
+    return [kernel, merge(partitions, bounds, sinks, strided(out), lse, partials, batch)]
 
 
 def _bind(
@@ -149,15 +150,14 @@ def _bind(
     (batch, heads, _), options = out.shape, launch_options(compile_only)
     config, split = launch.config, launch.split
     if use_gluon:
-        from sglang_wavefill.ops.sparse.kernels.attention import (
-            attend_tuned,  # Late: Gluon's API moves, and plain must not care.
-        )
+        # Gluon is imported late, so that a change in its API cannot break the portable kernel.
+        from sglang_wavefill.ops.sparse.kernels.attention import attend_gluon
 
-        kernel, block_h = attend_tuned, config.block_h
+        kernel, block_h = attend_gluon, config.block_h
         shape = {"STAGES": config.stages, "WGMMA": config.wgmma, "num_warps": config.warps}
         shape["maxnreg"] = config.max_registers
     else:
-        kernel, block_h = attend_plain, min(config.block_h, PLAIN_MAX_BLOCK_H)
+        kernel, block_h = attend_portable, min(config.block_h, PORTABLE_MAX_BLOCK_H)
         shape = {"num_warps": 8}
     rows, requests = split.partial_rows(batch), batch - split.whole
     parts = split.parts or split.whole + requests * split.nsplit
@@ -175,8 +175,8 @@ def _bind(
     if split.one_launch or not rows:
         merge = None
     elif split.parts:
-        grain = MEDIUM if layout != "v4" and heads >= 16 else FINE
-        merge = merge_launcher(out, split.parts, grain=grain, compile_only=compile_only)
+        merge_config = MEDIUM if layout != "v4" and heads >= 16 else FINE
+        merge = merge_launcher(out, split.parts, config=merge_config, compile_only=compile_only)
     else:
         chunk = launch.merge_chunk or _fastest_chunk(split.nsplit, requests * heads)
         merge = Launcher(merge_sparse, CHUNK=chunk, grid=(requests, heads), **options)

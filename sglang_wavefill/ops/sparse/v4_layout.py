@@ -25,7 +25,7 @@ E4M3_MAX = 448.0
 
 
 def page_bytes(page_size: int) -> int:
-    """The engine's page stride: a whole number of rows.
+    """Return the engine's page stride in bytes, which is a whole number of rows.
 
     >>> page_bytes(256), page_bytes(64), page_bytes(2)
     (149760, 37440, 1728)
@@ -46,7 +46,7 @@ def write_tokens(pages: Tensor, page_size: int, slots: Tensor, values: Tensor) -
 
 
 def read_tokens(pages: Tensor, page_size: int, slots: Tensor) -> Tensor:
-    """The exact float64 `[tokens, 512]` values that the slots hold."""
+    """Return the exact float64 `[tokens, 512]` values that the slots hold."""
     where = slots.long() // page_size, slots.long() % page_size
     rows, scales = (view[where] for view in _views(pages, page_size))
     fp8 = rows[:, : FP8_DIM.value].view(torch.float8_e4m3fn).double()
@@ -56,7 +56,7 @@ def read_tokens(pages: Tensor, page_size: int, slots: Tensor) -> Tensor:
 
 
 def _views(pages: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
-    """Rows `[pages, P, 576]` and exponents `[pages, P, 7]`."""
+    """Return views of the rows, `[pages, P, 576]`, and of the exponents, `[pages, P, 7]`."""
     boundary, end = page_size * ROW_BYTES.value, page_size * TOKEN_BYTES
     rows = pages[:, :boundary].unflatten(1, (page_size, ROW_BYTES.value))
     footers = pages[:, boundary:end].unflatten(1, (page_size, FOOTER_BYTES.value))

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
-from sglang_wavefill.ops.common.scheduler import launch_schedule, table_size
+from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
 from sglang_wavefill.ops.dense.launch import launch_dense
 from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.dense.reference import random_params
@@ -39,7 +39,7 @@ SAMPLE = [
 def compile_only(gpu, key, lengths=(5,), use_gluon=True, index=torch.int32, lse=None):
     params, plan = random_params(key, lengths, "cpu"), plan_dense(gpu, key.spec, len(lengths))
     params = replace(params, indices=params.indices.to(index))
-    table = params.indptr.new_empty(table_size(len(lengths)))
+    table = params.indptr.new_empty(schedule_size(len(lengths)))
     buffers = params.q.new_empty(params.out_shape), table, torch.empty(1 << 26, dtype=torch.uint8)
     return plan, (
         *launch_dense(params, *buffers, plan, use_gluon, lse=lse, compile_only=True),

@@ -31,12 +31,12 @@ def test_every_variant_compiles_and_fits(triton, capability, extent):
     report = json.loads(done.stdout)
     assert report["one_binary"], "a batch caused a compile that the start-up check would not see"
     names = {kernel["name"] for kernel in report["kernels"]}
-    assert len(names - {"dense_wide"}) == 7 and ("dense_wide" in names) == (capability == 90)
+    assert len(names - {"dense_wgmma"}) == 7 and ("dense_wgmma" in names) == (capability == 90)
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
         # The merge may read early: it starts only after the attention kernel's wait.
         assert kernel["name"] == "merge_balanced" or not kernel["reads_before_wait"], kernel
-        if kernel["name"] in ("dense_tuned", "dense_wide"):
+        if kernel["name"] in ("dense_mma", "dense_wgmma"):
             assert kernel["copies_16_bytes"], kernel
             assert kernel["shared_bytes"] <= kernel["planned_bytes"], kernel
             assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, kernel

@@ -8,7 +8,7 @@ import torch
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import selftest as verdict
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import table_size
+from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense import selftest as check
 from sglang_wavefill.ops.dense.api import DenseDecoder
 from sglang_wavefill.planner.overrides import Overrides
@@ -27,7 +27,7 @@ def build(*keys, sms=None, use_gluon=KERNELS[-1], **overrides):
 
 
 def decode(decoder, params, spec=KEY.spec):
-    table, plan = ints([-1] * table_size(params.batch)), decoder.plan(spec, params.batch)
+    table, plan = ints([-1] * schedule_size(params.batch)), decoder.plan(spec, params.batch)
     return decoder.decode(decoder.schedule(plan, params.indptr, len(params.indices), table), params)
 
 

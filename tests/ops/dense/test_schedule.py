@@ -14,7 +14,7 @@ from sglang_wavefill.ops.common.scheduler import (
     MAX_PARTS,
     SchedulerConfig,
     launch_schedule,
-    table_size,
+    schedule_size,
 )
 from sglang_wavefill.ops.dense import plan
 from sglang_wavefill.ops.dense import selftest as check
@@ -24,7 +24,7 @@ from tests.helpers import DEVICE, ints
 def schedule(lengths, config):
     """Each part's row, and its pieces as (request, start, stop)."""
     indptr = [0, *accumulate(lengths)]
-    table = torch.full((table_size(len(lengths)),), -1, dtype=torch.int32, device=DEVICE)
+    table = torch.full((schedule_size(len(lengths)),), -1, dtype=torch.int32, device=DEVICE)
     launch_schedule(ints(indptr), indptr[-1], table, config)
     rows = table[: config.partitions * COLUMNS.value].view(config.partitions, -1)[:, :6].tolist()
     pieces = [
@@ -144,11 +144,11 @@ def test_page_packing_stays_within_the_table_and_the_lists():
     assert guarded.tolist() == [10, 11, -1, -1, -1, -1, 14, -2, -2]
 
 
-@pytest.mark.parametrize("grain", [FINE, MEDIUM, COARSE])
-def test_the_start_up_check_reaches_every_level_of_the_merge(grain):
+@pytest.mark.parametrize("merge_config", [FINE, MEDIUM, COARSE])
+def test_the_start_up_check_reaches_every_level_of_the_merge(merge_config):
     levels = set()
     for parts in check._GPU_PARTS:
         _, pieces = schedule(check._LENGTHS, SchedulerConfig(parts, 1, plan.CHANGE_KEYS))
         of_the_longest = sum(request == 0 for part in pieces for request, *_ in part)
-        levels.add(math.ceil(math.log(of_the_longest, grain.radix)))
-    assert levels == {*range(grain.levels + 1)}
+        levels.add(math.ceil(math.log(of_the_longest, merge_config.radix)))
+    assert levels == {*range(merge_config.levels + 1)}

@@ -29,7 +29,7 @@ def test_every_variant_compiles_and_fits(triton, capability):
     assert (overlay(triton) / f"triton-{report['triton']}.dist-info").is_dir()
     assert report["one_binary"], "a shape caused a compile that the start-up check would not see"
 
-    tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_tuned"]
+    tuned = [kernel for kernel in report["kernels"] if kernel["name"] == "attend_gluon"]
     configs = [v for layout in TOKEN_BYTES for v in configs_for(sm, 128, layout=layout)]
     assert [(k["variant"], k["layout"]) for k in tuned] == [(v.name, v.layout) for v in configs]
     for kernel in report["kernels"]:
@@ -37,7 +37,7 @@ def test_every_variant_compiles_and_fits(triton, capability):
         widest = kernel.get("variant") == "wgmma64"
         spills = MAX_SPILLED_BYTES_FOR_DSA if kernel.get("layout") == "dsa" else MAX_SPILLED_BYTES
         spills = MAX_SPILLED_BYTES_AT_64_HEADS if widest else spills
-        assert kernel["name"] == "attend_plain" or kernel["spilled_bytes"] <= spills, kernel
+        assert kernel["name"] == "attend_portable" or kernel["spilled_bytes"] <= spills, kernel
         # A merge may read lengths early: it starts only after the attention kernel's wait.
         assert kernel["name"].startswith("merge") or not kernel["reads_before_wait"], kernel
     for kernel, config in zip(tuned, configs, strict=True):

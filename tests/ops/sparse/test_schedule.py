@@ -14,13 +14,13 @@ from sglang_wavefill.ops.sparse import cost as work
 from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig
 from sglang_wavefill.ops.sparse.kernels.scheduler import (
     CHANGE_TILES,
-    find_part,
+    find_partition,
     lists_of_lengths,
-    next_piece,
+    next_segment,
     partial_row,
-    parts_of_request,
-    piece_tiles,
-    table_size,
+    partitions_of_request,
+    schedule_size,
+    segment_tiles,
 )
 from sglang_wavefill.ops.sparse.launch import launch_balance
 from sglang_wavefill.ops.sparse.spec import Lengths, SparseSpec
@@ -31,30 +31,34 @@ TILE, WIDTH = 32, 1 << 24
 
 
 @triton.jit(do_not_specialize=["balanced", "whole", "nsplit", "least", "batch"])
-def walk(lengths, table, balanced, whole, nsplit, least, rows, batch, WIDTH: tl.constexpr):
-    """Writes down each part's pieces, as an attention kernel meets them."""
+def walk(lengths, schedule, balanced, whole, nsplit, least, rows, batch, WIDTH: tl.constexpr):
+    """Writes down each part's segments, as an attention kernel meets them."""
     lists = lists_of_lengths(WIDTH, lengths, 0, lengths)
-    part, piece = find_part((tl.program_id(0), table, balanced, whole, nsplit, least), lists, 32)
-    while piece.left > 0:
-        first, count = parts_of_request(part, piece, 32)
-        scratch = partial_row(balanced, part.index, piece.tile == 0)
-        values = (piece_tiles(piece, 32), piece.tile, part.index, first, count, scratch)
+    part, segment = find_partition(
+        (tl.program_id(0), schedule, balanced, whole, nsplit, least), lists, 32
+    )
+    while segment.left > 0:
+        first, count = partitions_of_request(part, segment, 32)
+        scratch = partial_row(balanced, part.index, segment.tile == 0)
+        values = (segment_tiles(segment, 32), segment.tile, part.index, first, count, scratch)
         for i in tl.static_range(6):
-            tl.store(rows + (tl.program_id(0) * batch + piece.request) * 6 + i, values[i])
-        piece = next_piece(piece, lists, 32)
+            tl.store(rows + (tl.program_id(0) * batch + segment.request) * 6 + i, values[i])
+        segment = next_segment(segment, lists, 32)
 
 
-def pieces_of(lengths, split):
+def segments_of(lengths, split):
     """Rows of CTA, request, tiles, first tile, part, request's first part, its parts, scratch."""
     batch, lengths = len(lengths), ints(lengths)
     ctas = split.parts or split.whole + (batch - split.whole) * split.nsplit
-    table = ints([-1] * table_size(batch))
+    schedule = ints([-1] * schedule_size(batch))
     if split.parts:
         indices = torch.empty(1, 1, dtype=torch.int32, device=DEVICE).expand(batch, WIDTH)
-        launch_balance([SparseCache(None, 1, indices, lengths)], table, launch_for("plain", split))
+        launch_balance(
+            [SparseCache(None, 1, indices, lengths)], schedule, launch_for("plain", split)
+        )
     rows = torch.zeros(ctas, batch, 6, dtype=torch.int32, device=DEVICE)
     place = (split.parts, split.whole, split.nsplit, split.tiles_per_split)
-    walk[(ctas,)](lengths, table, *place, rows, batch, WIDTH)
+    walk[(ctas,)](lengths, schedule, *place, rows, batch, WIDTH)
     return torch.cat([(rows[..., 0] > 0).nonzero(), rows[rows[..., 0] > 0]], dim=1).tolist()
 
 
@@ -70,8 +74,8 @@ def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
     draw = random.Random(seed).randint
     lengths = [draw(0, (1, 100, 700, 30_000, WIDTH)[draw(0, 9) // 2]) for _ in range(draw(1, 12))]
     by_request, scratch = defaultdict(list), []
-    for _, request, *piece in pieces_of(lengths, random_split(draw, len(lengths))):
-        by_request[request].append(piece)
+    for _, request, *segment in segments_of(lengths, random_split(draw, len(lengths))):
+        by_request[request].append(segment)
     for request, keys in enumerate(lengths):
         tiles, starts, parts, firsts, counts, rows = zip(*by_request[request], strict=True)
         ends = [start + count for start, count in zip(starts, tiles, strict=True)]
@@ -90,7 +94,7 @@ def test_the_planner_expects_what_even_lengths_get(seed):
     batch, keys = draw(1, 20), draw(1, 700)
     split = random_split(draw, batch)
     tiles = Counter()
-    for cta, _, count, *_ in pieces_of([keys] * batch, split):
+    for cta, _, count, *_ in segments_of([keys] * batch, split):
         tiles[cta] += count
     planned = LaunchConfig(V4_CONFIGS["mma16"], 1, SparseSpec(16, WIDTH), batch, split)
     expected = work.divide(planned, Lengths(keys, keys))
@@ -100,7 +104,7 @@ def test_the_planner_expects_what_even_lengths_get(seed):
 
 def test_one_long_request_is_spread_over_the_card():
     tiles = Counter()
-    for cta, _, count, *_ in pieces_of([8_320] + [160] * 63, SplitConfig(parts=132)):
+    for cta, _, count, *_ in segments_of([8_320] + [160] * 63, SplitConfig(parts=132)):
         tiles[cta] += count
     assert max(tiles.values()) <= 5  # Of 575.
 

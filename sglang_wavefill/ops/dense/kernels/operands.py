@@ -1,7 +1,8 @@
-"""Turns words in shared memory into MMA operands, and accumulators into rows.
+"""Turns 16-bit words in shared memory into MMA operands, and accumulators into output rows.
 
-A word of FP8 holds an even dimension and an odd one. They become two float16 operands, or *parts*,
-which are never interleaved again until they are stored. A word of bf16 or fp16 is one part.
+A word of FP8 holds an even dimension and an odd one. They become two float16 operands, or
+*fragments*, which are not interleaved again until they are stored. A word of bf16 or fp16 gives one
+fragment.
 """
 
 from triton.experimental import gluon
@@ -26,12 +27,13 @@ def _widen_ptx(cache: gl.dtype) -> str:
 
 @gluon.jit
 def by_slice(rows: gl.shared_memory_descriptor, SLICES: gl.constexpr) -> gl.tensor:
-    """`[row, word]` as `[slice, row, word]`."""
+    """View shared memory of `[row, word]` as `[slice, row, word]`."""
     return rows.reshape([rows.shape[0], SLICES, rows.shape[1] // SLICES]).permute([1, 0, 2])
 
 
 @gluon.jit
 def unpack(words: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
+    """Return the fragments of a cache's words: two of float16 for FP8, and otherwise one."""
     if CACHE.is_fp8():
         even, odd = gl.inline_asm_elementwise(
             _widen_ptx(CACHE), "=r,=r,r", [words], (gl.float16, gl.float16), is_pure=True, pack=2
@@ -43,16 +45,16 @@ def unpack(words: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
-    """Each buffer's parts, and the factor to put on their dot products, by slice and head."""
+    """Return each buffer's query fragments, and the `[slice, 1, head]` factor on their products."""
     SLICES: gl.constexpr = MMA.warps_per_cta[0]
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
     queries = ()
     for i in gl.static_range(len(buffers)):
         elements = by_slice(buffers[i], SLICES).permute([0, 2, 1]).load(B)
-        parts = (elements.to(gl.int16).to(DTYPE, bitcast=True),)
+        fragments = (elements.to(gl.int16).to(DTYPE, bitcast=True),)
         if elements.dtype == gl.int32:
-            parts += ((elements >> 16).to(gl.int16).to(DTYPE, bitcast=True),)
-        queries += (parts,)
+            fragments += ((elements >> 16).to(gl.int16).to(DTYPE, bitcast=True),)
+        queries += (fragments,)
     if buffers[0].dtype == gl.int32 and DTYPE.is_bf16():
         queries, factor = _as_float16(queries)
         return queries, gl.convert_layout(factor, MMA)
@@ -62,7 +64,10 @@ def load_queries(buffers: gl.tuple, DTYPE: gl.constexpr, MMA: gl.constexpr) -> g
 
 @gluon.jit
 def _as_float16(queries: gl.tuple) -> gl.tuple:
-    """bf16 has the wider range, so each slice of a head is first scaled by a power of two."""
+    """Convert bf16 queries to float16, and return the factor that undoes their scaling.
+
+    bf16 has the wider range, so each slice of a head is first scaled by a power of two.
+    """
     bound = 0.0
     for i in gl.static_range(len(queries)):
         even, odd = queries[i]
@@ -78,7 +83,7 @@ def _as_float16(queries: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def keep(words: gl.tensor, wanted: gl.tensor) -> gl.tensor:
-    """Zero the others. `gl.where` would take each register apart, at four times the cost."""
+    """Zero the unwanted words. `gl.where` would take registers apart, at four times the cost."""
     mask = gl.where(wanted, -1, 0).to(gl.int16)
     return gl.inline_asm_elementwise(
         "and.b32 $0, $1, $2;", "=r,r,r", [words, mask], gl.int16, is_pure=True, pack=2
@@ -87,7 +92,10 @@ def keep(words: gl.tensor, wanted: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(weights: gl.tensor, B: gl.constexpr) -> gl.tensor:
-    """An MMA's result has two heads in a register, and its second operand needs two tokens."""
+    """Convert weights `[1, token, head]` from an MMA's result layout to its second operand's.
+
+    The result has two heads in a register, and the operand needs two tokens.
+    """
     T: gl.constexpr = weights.shape[1]
     H: gl.constexpr = weights.shape[2]
     blocks = transpose_blocks(weights).reshape([1, T // 8, 8, H // 8, 8]).permute([0, 1, 4, 3, 2])
@@ -96,17 +104,19 @@ def as_operand(weights: gl.tensor, B: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def row_scales(
-    parts: gl.tuple, exchange: gl.shared_memory_descriptor, PARTIAL: gl.constexpr
+    fragments: gl.tuple, exchange: gl.shared_memory_descriptor, PARTIAL: gl.constexpr
 ) -> gl.tensor:
-    """Of each head's partial result.
+    """Return the `[1, 1, head]` scale at which each head's partial result is stored.
 
     The slices meet in the scores' buffer, at addresses that the main loop holds already. Those of
     Triton's own reduction would crowd its registers, and slow it by a tenth.
     """
-    MMA: gl.constexpr = parts[0].type.layout
+    MMA: gl.constexpr = fragments[0].type.layout
     SLICES: gl.constexpr = exchange.shape[0]
     SHAPE: gl.constexpr = [SLICES, 16, exchange.shape[2]]
-    sizes = joint_bound(parts[0], parts[1], PARTIAL) if len(parts) == 2 else parts[0]
+    sizes = (
+        joint_bound(fragments[0], fragments[1], PARTIAL) if len(fragments) == 2 else fragments[0]
+    )
     sizes = sizes.reshape([SLICES, sizes.shape[1] // 16, 16, SHAPE[2]])
     sizes = gl.convert_layout(bound_of(sizes, 1, PARTIAL).reshape(SHAPE), MMA, assert_trivial=True)
     exchange = exchange.slice(0, 16, dim=1)
@@ -118,11 +128,11 @@ def row_scales(
 
 
 @gluon.jit
-def as_words(parts: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
-    """`[head, dim]`, rounded and still in the MMA's registers."""
-    values = parts[0] * factor
-    if len(parts) == 2:
-        values = gl.join(values, parts[1] * factor).permute([2, 0, 1, 3])
+def as_words(fragments: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Return the accumulators times `factor` as 16-bit `[head, dim]`, in the MMA's registers."""
+    values = fragments[0] * factor
+    if len(fragments) == 2:
+        values = gl.join(values, fragments[1] * factor).permute([2, 0, 1, 3])
     else:
         values = values.permute([2, 0, 1])
     HEADS: gl.constexpr = factor.shape[2]
@@ -131,7 +141,7 @@ def as_words(parts: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def as_rows(words: gl.tensor) -> gl.tensor:
-    """16 bytes to a thread. Stored from the MMA's layout, they would be 2 or 4.
+    """Change the layout of `[head, dim]` so that a thread stores 16 bytes, and not 2 or 4.
 
     `convert_layout` would swizzle more, and the addresses for that spill MLA's registers.
     """
@@ -145,6 +155,7 @@ def store_rows(
     target: gl.tuple, request: gl.tensor, tile: gl.tuple, rows: gl.tensor,
     GROUP: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Store a head tile's `[query, dim]` words into the output or the scratch."""
     lanes = gl.arange(0, rows.shape[0], gl.SliceLayout(1, rows.type.layout))[:, None]
     token, head, live = queries_of(tile, lanes, GROUP, TOKENS)
     dims = gl.arange(0, rows.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]

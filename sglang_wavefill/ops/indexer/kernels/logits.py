@@ -1,9 +1,18 @@
-"""The tuned kernel: a key's scale times the sum over heads of weight x ReLU(q · key).
+"""The indexer in Gluon: a logit is a key's scale times the heads' sum of weight x ReLU(q · key).
 
-A CTA streams its part's blocks through a ring in shared memory, whose copies do not pause where a
-request ends. Keys lie on the MMA's long axis, so the sum over heads stays within four threads. They
-are taken into registers, which frees their stage at once and lets all of a request's tokens use
-them. Both operands stay in FP8, for sm90's `wgmma` and sm120's `mma.sync`.
+A CTA streams its partition's blocks through a pipeline in shared memory, whose copies do not pause
+where a request ends. Keys lie on the MMA's long axis, so the sum over heads stays within four
+threads. They are taken into registers, which frees their stage at once and lets all of a request's
+tokens use them. Both operands stay in FP8, for sm90's `wgmma` and sm120's `mma.sync`.
+
+The functions here pass three tuples:
+
+    pipeline   (keys, scales, is_live, next_pages), each with a stage for every block in flight
+    partition  (page_table, stride_table, ends, end)
+    cursor     (request, start, stop), of the request that was last located
+
+As in the dense kernels, the pages of a stage's next block are listed by an asynchronous copy too,
+one round of the stages ahead.
 """
 
 from triton.experimental import gluon
@@ -15,19 +24,14 @@ from sglang_wavefill.ops.common.gluon_utils import FLAT, barrier, copy_async
 from sglang_wavefill.ops.common.triton_utils import row_starts, wait_for_previous_kernel
 from sglang_wavefill.ops.indexer.params import DIM, PAGE_KEYS, SCALES_AT
 
-from .scheduler import UNSPECIALISED, lay_out, locate, round_up
-
-# Asynchronous copies of the indexer's keys and queries into shared memory. A ring is `(keys,
-# scales, is_live, successors)`, each with a stage for every block in flight. As in the dense
-# kernels, the pages of a stage's next block are listed by a copy too, a turn ahead. A part is
-# `(page_table, stride_table, ends, end)`. A cursor is the request that was last located.
+from .scheduler import UNSPECIALISED, find_partition, locate, round_up
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 
 
 @gluon.constexpr_function
 def _per_row(warps: int) -> gl.SliceLayout:
-    """Eight threads copy a row."""
+    """Return the layout of rows in which eight threads copy each."""
     return gl.SliceLayout(1, gl.BlockedLayout([1, 16], [4, 8], [warps, 1], [1, 0]))
 
 
@@ -37,7 +41,7 @@ def _per_thread(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def allocate_ring(STAGES: gl.constexpr, BLOCK: gl.constexpr) -> gl.tuple:
+def allocate_pipeline(STAGES: gl.constexpr, BLOCK: gl.constexpr) -> gl.tuple:
     return (
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK, DIM], SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], FLAT),
@@ -48,7 +52,7 @@ def allocate_ring(STAGES: gl.constexpr, BLOCK: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def allocate_tokens(COUNT: gl.constexpr, BLOCK_H: gl.constexpr) -> gl.tuple:
-    """Each token's queries, weights and length."""
+    """Allocate the queries `[token, head, dim]`, weights `[token, head]` and lengths of tokens."""
     return (
         gl.allocate_shared_memory(gl.float8e4nv, [COUNT, BLOCK_H, DIM], SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [COUNT, BLOCK_H], FLAT),
@@ -58,10 +62,13 @@ def allocate_tokens(COUNT: gl.constexpr, BLOCK_H: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_pages(
-    part: gl.tuple, cursor: gl.tuple, position: gl.tensor, BLOCK: gl.constexpr
+    partition: gl.tuple, cursor: gl.tuple, position: gl.tensor, BLOCK: gl.constexpr
 ) -> gl.tuple:
-    """As `read_pages`, for the ring's first turn. Ordinary loads are quicker until copies start."""
-    cursor, entries, keys_left = _advance(part, cursor, position, BLOCK)
+    """Return the moved cursor and a block's pages, for the pipeline's first round.
+
+    The pages are laid out as by `read_pages`. Ordinary loads are quicker until the copies start.
+    """
+    cursor, entries, keys_left = _advance(partition, cursor, position, BLOCK)
     by_row = gl.arange(0, BLOCK, _per_row(gl.num_warps())) // PAGE_KEYS
     by_thread = gl.arange(0, BLOCK, _per_thread(gl.num_warps())) // PAGE_KEYS
     listed = by_row, by_thread
@@ -72,37 +79,37 @@ def load_pages(
 
 
 @gluon.jit
-def read_pages(ring: gl.tuple, stage: gl.tensor) -> gl.tuple:
-    """A stage's next pages, for the threads that copy keys and for those that copy scales."""
-    successors = ring[3].index(stage)
-    return successors.load(_per_row(gl.num_warps())), successors.load(_per_thread(gl.num_warps()))
+def read_pages(pipeline: gl.tuple, stage: gl.tensor) -> gl.tuple:
+    """Return a stage's next pages twice: for the threads that copy keys, and those of scales."""
+    next_pages = pipeline[3].index(stage)
+    return next_pages.load(_per_row(gl.num_warps())), next_pages.load(_per_thread(gl.num_warps()))
 
 
 @gluon.jit
 def refill(
-    ring: gl.tuple, stage: gl.tensor, listed: gl.tuple, pool: gl.tuple, part: gl.tuple,
+    pipeline: gl.tuple, stage: gl.tensor, listed: gl.tuple, pool: gl.tuple, partition: gl.tuple,
     cursor: gl.tuple, position: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
-    """Copy the block at `position`, and list the one that will follow it in its stage."""
-    STAGES: gl.constexpr = ring[0].shape[0]
-    BLOCK: gl.constexpr = ring[0].shape[1]
-    end, successor = part[3], position + STAGES * BLOCK
+    """Start to copy the block at `position`, and the pages of the one that follows in its stage."""
+    STAGES: gl.constexpr = pipeline[0].shape[0]
+    BLOCK: gl.constexpr = pipeline[0].shape[1]
+    end, successor = partition[3], position + STAGES * BLOCK
     if position < end:
-        _copy_block(ring, stage, listed, pool)
+        _copy_block(pipeline, stage, listed, pool)
         if successor < end:
-            cursor, entries, keys_left = _advance(part, cursor, successor, BLOCK)
+            cursor, entries, keys_left = _advance(partition, cursor, successor, BLOCK)
             key = gl.arange(0, BLOCK, _per_thread(gl.num_warps()))
-            copy_async(ring[3].index(stage), entries + key // PAGE_KEYS, key < keys_left)
+            copy_async(pipeline[3].index(stage), entries + key // PAGE_KEYS, key < keys_left)
     async_copy.commit_group()
     return cursor
 
 
 @gluon.jit
 def _advance(
-    part: gl.tuple, cursor: gl.tuple, position: gl.tensor, BLOCK: gl.constexpr
+    partition: gl.tuple, cursor: gl.tuple, position: gl.tensor, BLOCK: gl.constexpr
 ) -> gl.tuple:
-    """The cursor at a later block, its first entry in the page table, and the keys from there."""
-    page_table, stride_table, ends, end = part
+    """Return the cursor at a later block, its first entry in the page table, and the keys left."""
+    page_table, stride_table, ends, end = partition
     if (position >= cursor[2]) & (position < end):
         cursor = locate(ends, position, BLOCK)
     request, start, stop = cursor
@@ -111,12 +118,14 @@ def _advance(
 
 
 @gluon.jit
-def _copy_block(ring: gl.tuple, stage: gl.tensor, listed: gl.tuple, pool: gl.tuple) -> None:
+def _copy_block(pipeline: gl.tuple, stage: gl.tensor, listed: gl.tuple, pool: gl.tuple) -> None:
     at, slot, live = _find_keys(listed[0], pool)
-    _copy_rows(ring[0].index(stage), at + slot * DIM, live)
+    _copy_rows(pipeline[0].index(stage), at + slot * DIM, live)
     at, slot, live = _find_keys(listed[1], pool)
-    copy_async(ring[1].index(stage), (at + SCALES_AT).to(gl.pointer_type(gl.float32)) + slot, live)
-    ring[2].index(stage).store(live.to(gl.int32))
+    copy_async(
+        pipeline[1].index(stage), (at + SCALES_AT).to(gl.pointer_type(gl.float32)) + slot, live
+    )
+    pipeline[2].index(stage).store(live.to(gl.int32))
 
 
 @gluon.jit
@@ -136,7 +145,7 @@ def copy_token(
 def _find_keys(page: gl.tensor, pool: gl.tuple) -> gl.tuple:
     pages, stride_page, page_count = pool
     slot = gl.arange(0, page.shape[0], page.type.layout) % PAGE_KEYS
-    page = page.to(gl.uint32)  # So -1 is too large for any pool.
+    page = page.to(gl.uint32)  # This makes -1 too large for any pool.
     start = page.to(gl.uint64) * stride_page.to(gl.uint32).to(gl.uint64)
     return pages + gl.multiple_of(start, 16), slot, page < page_count.to(gl.uint32)
 
@@ -155,7 +164,7 @@ def _mma_layout(wgmma: bool, heads: int, warps: int) -> gl.NVMMADistributedLayou
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
-def score_tuned(
+def score_gluon(
     q: gl.tuple, weights: gl.tensor, stride_weights: gl.tensor, lengths: gl.tensor,
     page_table: gl.tensor, stride_table: gl.tensor,
     pages: gl.tensor, stride_page: gl.tensor, page_count: gl.tensor,
@@ -163,29 +172,30 @@ def score_tuned(
     HEADS: gl.constexpr, TOKENS: gl.constexpr, BLOCK_H: gl.constexpr, AT_ONCE: gl.constexpr,
     BLOCK: gl.constexpr, LANES: gl.constexpr, STAGES: gl.constexpr, WGMMA: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (groups of `AT_ONCE` tokens, parts)."""
+    """Write one partition's logits. The grid is (groups of `AT_ONCE` tokens, partitions)."""
     WARPS: gl.constexpr = gl.num_warps()
     MMA: gl.constexpr = _mma_layout(WGMMA, BLOCK_H, WARPS)
     PER_KEY: gl.constexpr = gl.SliceLayout(1, MMA)
     IN_EVERY_WARP: gl.constexpr = gl.BlockedLayout([LANES // 32], [32], [WARPS], [0])
 
-    ring = allocate_ring(STAGES, BLOCK)
-    tokens = allocate_tokens(2 * AT_ONCE, BLOCK_H)  # This request's, and the next one's.
+    pipeline = allocate_pipeline(STAGES, BLOCK)
+    # One half holds this request's tokens while the other gets the next request's.
+    tokens = allocate_tokens(2 * AT_ONCE, BLOCK_H)
     sources, pool = (q, weights, stride_weights, lengths), (pages, stride_page, page_count)
     wait_for_previous_kernel()
 
     requests = gl.arange(0, LANES, IN_EVERY_WARP)
-    ends, begin, end = lay_out(lengths, requests, batch, columns, TOKENS, BLOCK)
+    ends, begin, end = find_partition(lengths, requests, batch, columns, TOKENS, BLOCK)
     if begin >= end:
         return
-    part, upcoming = (page_table, stride_table, ends, end), locate(ends, begin, BLOCK)
-    cursor, first_turn = upcoming, ()
+    partition, upcoming = (page_table, stride_table, ends, end), locate(ends, begin, BLOCK)
+    cursor, first_pages = upcoming, ()
     for i in gl.static_range(STAGES):
-        cursor, listed = load_pages(part, cursor, begin + i * BLOCK, BLOCK)
-        first_turn += (listed,)
+        cursor, listed = load_pages(partition, cursor, begin + i * BLOCK, BLOCK)
+        first_pages += (listed,)
     _copy_tokens(tokens, 0, sources, upcoming[0], HEADS, TOKENS, AT_ONCE)
     for i in gl.static_range(STAGES):
-        cursor = refill(ring, i, first_turn[i], pool, part, cursor, begin + i * BLOCK)
+        cursor = refill(pipeline, i, first_pages[i], pool, partition, cursor, begin + i * BLOCK)
 
     position, stage, half, upcoming_lands_at = begin, 0, 0, begin
     while position < end:
@@ -194,7 +204,7 @@ def score_tuned(
         if after < end:
             upcoming = locate(ends, after, BLOCK)
             _copy_tokens(tokens, AT_ONCE - half, sources, upcoming[0], HEADS, TOKENS, AT_ONCE)
-        if position < upcoming_lands_at:  # The last piece was shorter than the ring.
+        if position < upcoming_lands_at:  # The last segment was shorter than the pipeline.
             async_copy.wait_group(0)
         async_copy.wait_group(STAGES - 1)
         if WGMMA:
@@ -203,15 +213,23 @@ def score_tuned(
 
         for at in range(position, gl.minimum(after, end), BLOCK):
             async_copy.wait_group(STAGES - 1)
-            keys = ring[0].index(stage).load(gl.DotOperandLayout(0, MMA, 4))
-            scale, live = ring[1].index(stage).load(PER_KEY), ring[2].index(stage).load(PER_KEY)
+            keys = pipeline[0].index(stage).load(gl.DotOperandLayout(0, MMA, 4))
+            scale, live = (
+                pipeline[1].index(stage).load(PER_KEY),
+                pipeline[2].index(stage).load(PER_KEY),
+            )
             ahead = at + STAGES * BLOCK
-            cursor = refill(ring, stage, read_pages(ring, stage), pool, part, cursor, ahead)
+            cursor = refill(
+                pipeline, stage, read_pages(pipeline, stage), pool, partition, cursor, ahead
+            )
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
             key = at - start + gl.arange(0, BLOCK, PER_KEY)
             for t in gl.static_range(AT_ONCE):
-                logits = _weigh(keys, tokens[0].index(half + t), tokens[1].index(half + t)) * scale
+                logits = (
+                    _sum_over_heads(keys, tokens[0].index(half + t), tokens[1].index(half + t))
+                    * scale
+                )
                 length = gl.minimum(tokens[2].index(half + t).load(PER_KEY), columns)
                 row = out + _row(request, t, TOKENS, AT_ONCE).to(gl.int64) * stride_out
                 gl.store(row + key, gl.where(live != 0, logits, -float("inf")), key < length)
@@ -220,9 +238,10 @@ def score_tuned(
 
 
 @gluon.jit
-def _weigh(
+def _sum_over_heads(
     keys: gl.tensor, queries: gl.shared_memory_descriptor, weights: gl.shared_memory_descriptor
 ) -> gl.tensor:
+    """Return, for each key, the sum over heads of weight x ReLU(q · key)."""
     MMA: gl.constexpr = keys.type.layout.parent
     HEADS: gl.constexpr = queries.shape[0]
     dots = gl.zeros([keys.shape[0], HEADS], gl.float32, MMA)
@@ -238,7 +257,7 @@ def _copy_tokens(
     tokens: gl.tuple, first: gl.tensor, sources: gl.tuple, request: gl.tensor,
     HEADS: gl.constexpr, TOKENS: gl.constexpr, AT_ONCE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """These join the next block's group of copies."""
+    """Start to copy this CTA's tokens of a request, in the next block's group of copies."""
     for i in gl.static_range(AT_ONCE):
         copy_token(tokens, first + i, sources, _row(request, i, TOKENS, AT_ONCE), HEADS)
 
@@ -247,7 +266,7 @@ def _copy_tokens(
 def _row(
     request: gl.tensor, i: gl.constexpr, TOKENS: gl.constexpr, AT_ONCE: gl.constexpr
 ) -> gl.tensor:
-    """A last group that is short of tokens repeats its final one."""
+    """Return the row of `q` for this CTA's token `i`. A short last group repeats its last token."""
     if TOKENS == AT_ONCE:
         return request * TOKENS + i
     else:

@@ -1,4 +1,4 @@
-"""The tuned kernel's twin in plain Triton, for the interpreter. It has the same schedule."""
+"""The indexer in portable Triton, for the interpreter, with the Gluon kernel's schedule."""
 
 import triton
 import triton.language as tl
@@ -11,11 +11,11 @@ from sglang_wavefill.ops.common.triton_utils import (
 )
 from sglang_wavefill.ops.indexer.params import DIM, PAGE_KEYS, SCALES_AT
 
-from .scheduler import UNSPECIALISED, lay_out, locate
+from .scheduler import UNSPECIALISED, find_partition, locate
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def score_plain(
+def score_portable(
     q: tl.tuple, weights: tl.tensor, stride_weights: tl.tensor, lengths: tl.tensor,
     page_table: tl.tensor, stride_table: tl.tensor,
     pages: tl.tensor, stride_page: tl.tensor, page_count: tl.tensor,
@@ -23,12 +23,12 @@ def score_plain(
     HEADS: tl.constexpr, TOKENS: tl.constexpr, BLOCK_H: tl.constexpr, AT_ONCE: tl.constexpr,
     BLOCK: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (groups of `AT_ONCE` tokens, parts)."""
+    """Write one partition's logits. The grid is (groups of `AT_ONCE` tokens, partitions)."""
     first_token = tl.program_id(0) * AT_ONCE
     head, dims = tl.arange(0, BLOCK_H), tl.arange(0, DIM)[None, :]
     wait_for_previous_kernel()
 
-    ends, begin, end = lay_out(lengths, tl.arange(0, LANES), batch, columns, TOKENS, BLOCK)
+    ends, begin, end = find_partition(lengths, tl.arange(0, LANES), batch, columns, TOKENS, BLOCK)
     for position in range(begin, end, BLOCK):
         request, start, stop = locate(ends, position, BLOCK)
         key = position - start + tl.arange(0, BLOCK)
@@ -50,5 +50,5 @@ def score_plain(
 
 @triton.jit
 def _as_operand(values: tl.tensor) -> tl.tensor:
-    """The interpreter has no exact FP8."""
+    """Return e4m3 bytes as FP8, or as float32 in the interpreter, which has no exact FP8."""
     return widen_e4m3(values) if INTERPRETED else values.to(tl.float8e4nv, bitcast=True)

@@ -1,4 +1,4 @@
-"""A tile's products with `mma.sync`, which sm90 and sm120 both have.
+"""Attends to V4's tiles with `mma.sync`, which sm90 and sm120 both have.
 
 A row's groups are the batch axis of every MMA, four at a time, so a warp owns whole groups. It
 unpacks them in registers, once for both products. Heads lie on the MMA's short axis, so 8 need no
@@ -23,8 +23,16 @@ from .dequant import (
     unpack_groups,
     unpack_last_groups,
 )
-from .pipeline import Request, Ring, Turn, hand_back, wait_until_filled
-from .softmax import Softmax, empty_softmax, per_head, per_token, softmax_layout, sum_scores, weigh
+from .pipeline import Pipeline, PipelineState, QueryBuffer, consumer_release, consumer_wait
+from .softmax import (
+    Softmax,
+    empty_softmax,
+    per_head,
+    per_token,
+    softmax_layout,
+    sum_scores,
+    update_softmax,
+)
 
 GROUPS = gl.constexpr(4)
 EXCHANGE = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 4, [1, 2, 0]))
@@ -32,16 +40,20 @@ EXCHANGE = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 4, [1, 2, 0]))
 
 @gluon.constexpr_function
 def mma_layout(warps: int) -> gl.NVMMADistributedLayout:
-    """Of `[group, token or dim, head]`: four warps divide the groups, and any more the heads."""
+    """Return the layout of `[group, token or dim, head]`.
+
+    Four warps divide the groups, and any more divide the heads.
+    """
     return gl.NVMMADistributedLayout([2, 0], [4, 1, warps // 4], [1, 16, 8])
 
 
 @gluon.jit
-def attend_piece(
-    request: Request, request_turn: Turn, tiles: gl.tensor, ring: Ring, turn: Turn,
-    factors: gl.shared_memory_descriptor, log2_scale: gl.tensor,
-) -> tuple[gl.tuple, Softmax, Turn, Turn]:  # fmt: skip
-    TILE: gl.constexpr = ring.has_key.shape[1]
+def attend_segment(
+    q_buffer: QueryBuffer, q_state: PipelineState, tiles: gl.tensor, pipeline: Pipeline,
+    pipeline_state: PipelineState, factors: gl.shared_memory_descriptor, log2_scale: gl.tensor,
+) -> tuple[gl.tuple, Softmax, PipelineState, PipelineState]:  # fmt: skip
+    """Attend to `tiles` tiles. Returns accumulators / BOOST, the softmax, and both new states."""
+    TILE: gl.constexpr = pipeline.has_key.shape[1]
     BLOCK_H: gl.constexpr = factors.shape[0]
     WARPS: gl.constexpr = gl.num_warps()
     MMA: gl.constexpr = mma_layout(WARPS)
@@ -52,19 +64,17 @@ def attend_piece(
 
     # Queries, keys and results are each four tensors: even and odd, of a row's two halves.
     HALF: gl.constexpr = GROUPS * GROUP_DIM
-    q = load_queries(request.queries.slice(0, HALF, dim=1), MMA)
-    q += load_queries(request.queries.slice(HALF, HALF, dim=1), MMA)
-    request_turn = hand_back(request.handover, request_turn)
+    q = load_queries(q_buffer.queries.slice(0, HALF, dim=1), MMA)
+    q += load_queries(q_buffer.queries.slice(HALF, HALF, dim=1), MMA)
+    q_state = consumer_release(q_buffer.barriers, q_state)
     zeros = gl.zeros([GROUPS, PAIRS, BLOCK_H], gl.float32, MMA)
     acc, softmax = (zeros, zeros, zeros, zeros), empty_softmax(TILE, BLOCK_H)
     for _ in range(tiles):
-        wait_until_filled(ring.handover, turn)
-        last, first = (
-            load_groups(ring, turn.stage, GROUPS, MMA),
-            load_groups(ring, turn.stage, 0, MMA),
-        )
-        has_key = ring.has_key.index(turn.stage).load(per_token(SOFTMAX))
-        last_keys = unpack_last_groups(last, ring, turn.stage)
+        consumer_wait(pipeline.barriers, pipeline_state)
+        last = load_groups(pipeline, pipeline_state.stage, GROUPS, MMA)
+        first = load_groups(pipeline, pipeline_state.stage, 0, MMA)
+        has_key = pipeline.has_key.index(pipeline_state.stage).load(per_token(SOFTMAX))
+        last_keys = unpack_last_groups(last, pipeline, pipeline_state.stage)
         keys = unpack_groups(first) + last_keys
         dots = gl.zeros([GROUPS, TILE, BLOCK_H], gl.float32, MMA)
         for i in gl.static_range(3, -1, -1):
@@ -72,22 +82,22 @@ def attend_piece(
         scores.store(dots)
 
         logits = sum_scores(scores.load(SOFTMAX), has_key, log2_scale * BOOST)
-        softmax, p, decay = weigh(softmax, logits)
+        softmax, p, alpha = update_softmax(softmax, logits)
         probs.store(p.to(gl.bfloat16))
-        factors.store(decay)
-        turn = hand_back(ring.handover, turn)
+        factors.store(alpha)
+        pipeline_state = consumer_release(pipeline.barriers, pipeline_state)
 
         weights = probs.load(B).broadcast_to([GROUPS, TILE, BLOCK_H])
-        decay, sums = head_factors(factors, acc), ()
+        alpha, sums = head_factors(factors, acc), ()
         for i in gl.static_range(4):
-            sums += (mma_v2(as_values(keys[i]), weights, acc[i] * decay),)
+            sums += (mma_v2(as_values(keys[i]), weights, acc[i] * alpha),)
         acc = sums
-    return acc, softmax, request_turn, turn
+    return acc, softmax, q_state, pipeline_state
 
 
 @gluon.jit
 def round_heads(acc: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
-    """Interleaves the even and odd dimensions again, times `factor`."""
+    """Return the accumulators times `factor`, with each even and odd dimension in one int32."""
     pairs = ()
     for i in gl.static_range(0, len(acc), 2):
         pairs += (pack(acc[i] * factor, acc[i + 1] * factor, HALF),)
@@ -98,6 +108,7 @@ def round_heads(acc: gl.tuple, factor: gl.tensor, HALF: gl.constexpr) -> gl.tupl
 def store_heads(
     first_head: gl.tensor, stride_head: gl.tensor, live_heads: gl.tensor, pairs: gl.tuple
 ) -> None:
+    """Store the pairs from `round_heads` into the rows of the first `live_heads` heads."""
     MMA: gl.constexpr = pairs[0].type.layout
     WIDTH: gl.constexpr = pairs[0].shape[1]
     head = axis(pairs[0].shape[2], 2, MMA)
@@ -109,7 +120,7 @@ def store_heads(
 
 @gluon.jit
 def load_queries(queries: gl.shared_memory_descriptor, MMA: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """The even and the odd dimensions of `[group, dim, head]`."""
+    """Load the even and the odd dimensions of the queries, each as `[group, dim, head]`."""
     BLOCK_H: gl.constexpr = queries.shape[0]
     B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
     WIDTH: gl.constexpr = queries.shape[1] // GROUPS
@@ -137,5 +148,5 @@ def as_values(keys: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def head_factors(factors: gl.shared_memory_descriptor, acc: gl.tuple) -> gl.tensor:
-    """Ready to broadcast over a `[group, dim, head]` fragment."""
+    """Load each head's factor, shaped to broadcast over a `[group, dim, head]` fragment."""
     return factors.load(per_head(acc[0].type.layout))[None, :][:, None, :]

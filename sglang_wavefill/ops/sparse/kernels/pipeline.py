@@ -1,6 +1,6 @@
-"""What the copy warps pass to the others in shared memory: a ring of tiles, and the queries.
+"""The shared memory through which the producer warps pass tiles and queries to the consumers.
 
-The attending warps load nothing else as they go, since it would queue behind the copies.
+The consumers load nothing else as they go, since it would queue behind the copies.
 """
 
 from typing import NamedTuple
@@ -16,26 +16,28 @@ from sglang_wavefill.ops.sparse.v4_layout import DIM, FOOTER_BYTES, ROPE_DIM
 
 COPY_WARPS = gl.constexpr(config.COPY_WARPS)
 ROWS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
-# As `wgmma` reads rows of 64 values or more, and of 32.
+# `wgmma` reads rows of 64 values or more in the first layout, and rows of 32 in the second.
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 HALF_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
 
 
-class Handover(NamedTuple):
-    """Two barriers for each stage of a buffer."""
+class Barriers(NamedTuple):
+    """The two mbarriers of each stage of a buffer."""
 
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
-class Turn(NamedTuple):
+class PipelineState(NamedTuple):
+    """A warp's position in a buffer of stages."""
+
     stage: gl.tensor
-    lap: gl.tensor
-    """0 or 1."""
+    phase: gl.tensor
+    """0 or 1. It flips each time that `stage` wraps around."""
 
 
-class Ring(NamedTuple):
-    """Each buffer is `[stage, row, ...]`. Rows stay packed."""
+class Pipeline(NamedTuple):
+    """The stages of tiles, whose rows stay packed. Each buffer is `[stage, row, ...]`."""
 
     words: gl.shared_memory_descriptor
     """Each is a pair of FP8 values, or one bf16 value."""
@@ -43,89 +45,96 @@ class Ring(NamedTuple):
     scales: gl.shared_memory_descriptor
     """V4's exponents, or DSA's factors."""
     has_key: gl.shared_memory_descriptor
-    handover: Handover
+    barriers: Barriers
 
 
-class Request(NamedTuple):
-    """One stage, for each piece in turn."""
+class QueryBuffer(NamedTuple):
+    """A single stage that holds the queries of each segment in turn."""
 
     queries: gl.shared_memory_descriptor
     rope_queries: gl.shared_memory_descriptor
     """DSA's alone: `[slice of the dimensions and head, dim]`."""
     keys: gl.shared_memory_descriptor
-    """Their count."""
-    handover: Handover
+    """`[1]`: the number of keys in the request."""
+    barriers: Barriers
 
 
 @gluon.jit
-def allocate_ring(STAGES: gl.constexpr, TILE: gl.constexpr, LAYOUT: gl.constexpr) -> Ring:
+def allocate_pipeline(STAGES: gl.constexpr, TILE: gl.constexpr, LAYOUT: gl.constexpr) -> Pipeline:
     WORDS: gl.constexpr = DIM if LAYOUT == "dsa_bf16" else DIM // 2
     SCALE: gl.constexpr = gl.uint8 if LAYOUT == "v4" else gl.float32
     COUNT: gl.constexpr = FOOTER_BYTES if LAYOUT == "v4" else SCALES
     FOOTERS: gl.constexpr = gl.SwizzledSharedLayout(COUNT, 1, 1, [1, 0])
-    return Ring(
+    return Pipeline(
         gl.allocate_shared_memory(gl.int16, [STAGES, TILE, WORDS], ROWS),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, ROPE_DIM], ROWS),
         gl.allocate_shared_memory(SCALE, [STAGES, TILE, COUNT], FOOTERS),
         gl.allocate_shared_memory(gl.int32, [STAGES, TILE], FLAT),
-        _allocate_handover(STAGES),
+        _allocate_barriers(STAGES),
     )
 
 
 @gluon.jit
-def allocate_request(BLOCK_H: gl.constexpr, WGMMA: gl.constexpr, LAYOUT: gl.constexpr) -> Request:
+def allocate_query_buffer(
+    BLOCK_H: gl.constexpr, WGMMA: gl.constexpr, LAYOUT: gl.constexpr
+) -> QueryBuffer:
     queries = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, DIM], SWIZZLED if WGMMA else ROWS)
     if LAYOUT == "v4":
-        rope = queries  # Never used.
+        rope = queries  # V4 never reads this.
     elif WGMMA:
         rope = gl.allocate_shared_memory(gl.bfloat16, [2 * BLOCK_H, ROPE_DIM // 2], HALF_SWIZZLED)
     else:
         rope = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, ROPE_DIM], ROWS)
     keys = gl.allocate_shared_memory(gl.int32, [1], FLAT)
-    return Request(queries, rope, keys, _allocate_handover(1))
+    return QueryBuffer(queries, rope, keys, _allocate_barriers(1))
 
 
 @gluon.jit
-def _allocate_handover(STAGES: gl.constexpr) -> Handover:
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+def _allocate_barriers(STAGES: gl.constexpr) -> Barriers:
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(emptied.index(stage), count=1)
-    return Handover(filled, emptied)
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=1)
+    return Barriers(full, empty)
 
 
 @gluon.jit
-def first_turn() -> Turn:
-    return Turn(gl.to_tensor(0), gl.to_tensor(0))
+def initial_state() -> PipelineState:
+    return PipelineState(gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
-def wait_until_empty(handover: Handover, turn: Turn) -> None:
-    mbarrier.wait(handover.emptied.index(turn.stage), turn.lap ^ 1)
+def producer_acquire(barriers: Barriers, state: PipelineState) -> None:
+    """Wait until the consumers have released the stage."""
+    mbarrier.wait(barriers.empty.index(state.stage), state.phase ^ 1)
 
 
 @gluon.jit
-def hand_over(handover: Handover, turn: Turn) -> Turn:
-    """The stage is filled once each copy thread's copies have landed."""
-    async_copy.mbarrier_arrive(handover.filled.index(turn.stage))
-    mbarrier.arrive(handover.filled.index(turn.stage))
-    return _next_turn(handover, turn)
+def producer_commit(barriers: Barriers, state: PipelineState) -> PipelineState:
+    """Mark the stage full once each producer thread's copies land, and return the next state."""
+    async_copy.mbarrier_arrive(barriers.full.index(state.stage))
+    mbarrier.arrive(barriers.full.index(state.stage))
+    return _next_state(barriers, state)
 
 
 @gluon.jit
-def wait_until_filled(handover: Handover, turn: Turn) -> None:
-    mbarrier.wait(handover.filled.index(turn.stage), turn.lap)
+def consumer_wait(barriers: Barriers, state: PipelineState) -> None:
+    """Wait until the stage is full."""
+    mbarrier.wait(barriers.full.index(state.stage), state.phase)
 
 
 @gluon.jit
-def hand_back(handover: Handover, turn: Turn) -> Turn:
-    """The compiler puts a barrier among the attending warps before this."""
-    mbarrier.arrive(handover.emptied.index(turn.stage))
-    return _next_turn(handover, turn)
+def consumer_release(barriers: Barriers, state: PipelineState) -> PipelineState:
+    """Mark the stage empty, and return the next state.
+
+    One thread does so for all: the compiler puts a barrier among the consumer warps before this.
+    """
+    mbarrier.arrive(barriers.empty.index(state.stage))
+    return _next_state(barriers, state)
 
 
 @gluon.jit
-def _next_turn(handover: Handover, turn: Turn) -> Turn:
-    wraps = turn.stage == handover.filled.shape[0] - 1
-    return Turn(gl.where(wraps, 0, turn.stage + 1), turn.lap ^ wraps.to(gl.int32))
+def _next_state(barriers: Barriers, state: PipelineState) -> PipelineState:
+    wraps = state.stage == barriers.full.shape[0] - 1
+    return PipelineState(gl.where(wraps, 0, state.stage + 1), state.phase ^ wraps.to(gl.int32))

@@ -1,7 +1,7 @@
-"""Sparse decode in plain Triton: the tuned kernel's twin, with the same arguments and schedules.
+"""Sparse decode in portable Triton, with the Gluon kernel's arguments and schedules.
 
-It runs in the interpreter, takes any float `q` and any alignment, and stands in wherever the
-tuned kernel does not compile.
+It runs in the interpreter, takes any float `q` and any alignment, and stands in wherever Gluon does
+not compile.
 """
 
 import triton
@@ -9,8 +9,8 @@ import triton.language as tl
 
 from sglang_wavefill.ops.common.partials import bound_of, scale_for
 from sglang_wavefill.ops.common.triton_utils import (
+    EMPTY_ROW_MAX,
     INTERPRETED,
-    NO_PEAK,
     round_to,
     row_starts,
     wait_for_previous_kernel,
@@ -22,23 +22,23 @@ from sglang_wavefill.ops.sparse.v4_layout import DIM, FP8_DIM, FP8_GROUPS, GROUP
 
 from .epilogue import (
     Results,
-    close_piece,
-    close_request,
+    finish_request,
+    finish_segment,
     is_last_to_finish,
     is_whole,
-    join_pieces,
     load_sinks,
+    merge_segments,
 )
 from .scheduler import (
     UNSPECIALISED,
     Cursor,
     IndexList,
-    find_part,
-    next_piece,
-    parts_of_request,
-    piece_tiles,
+    find_partition,
+    next_segment,
+    partitions_of_request,
     quotient,
     row_pools,
+    segment_tiles,
     tile_entries,
     window_rows,
 )
@@ -46,7 +46,7 @@ from .scheduler import (
 
 @triton.jit
 def load_keys(slots: tl.tensor, pool: tl.tuple, LAYOUT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A tile's values and its RoPE columns, in float32, and which rows have a key."""
+    """Return float32 values `[token, 512]`, RoPE columns `[token, 64]`, and which rows are keys."""
     rows, scales, live = locate(slots, pool, LAYOUT)
     rows, scales, mask = rows[:, None, None], scales[:, None, None], live[:, None, None]
     if LAYOUT == "v4":
@@ -79,7 +79,7 @@ def _load_bf16(starts: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.te
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def attend_plain(
+def attend_portable(
     q: tl.tensor, stride_q_request: tl.tensor, stride_q_head: tl.tensor, q_rope: tl.tuple,
     window_pages: tl.tensor, stride_window_page: tl.tensor, window_slots: tl.tensor,
     window_page_size: tl.tensor, window_multiplier: tl.uint32, window_shift: tl.uint32,
@@ -91,12 +91,12 @@ def attend_plain(
     extra_width: tl.tensor, extra_lengths: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, stride_out_request: tl.tensor, stride_out_head: tl.tensor,
     lse: tl.tensor, heads: tl.tensor, partial_out: tl.tensor, statistics: tl.tensor,
-    rows: tl.tensor,
-    table: tl.tensor, balanced: tl.tensor,
+    rows: tl.tensor, schedule: tl.tensor, balanced: tl.tensor,
     whole: tl.tensor, nsplit: tl.tensor, tiles_per_split: tl.tensor,
-    counters: tl.tensor, one_launch: tl.tensor, log2_scale: tl.tensor,
+    counters: tl.tensor, fused_merge: tl.tensor, log2_scale: tl.tensor,
     LAYOUT: tl.constexpr, BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attend to one partition with one head tile. The flat grid is partitions x head tiles."""
     PARTIAL: tl.constexpr = partial_out.dtype.element_ty
     window = (window_pages, stride_window_page, window_slots)
     window += (window_page_size, window_multiplier, window_shift)
@@ -115,46 +115,51 @@ def attend_plain(
     head, dims = head_tile * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, DIM)[None, :]
     wait_for_previous_kernel()
 
-    place = (unit, table, balanced, whole, nsplit, tiles_per_split)
-    part, piece = find_part(place, lists, TILE)
+    place = (unit, schedule, balanced, whole, nsplit, tiles_per_split)
+    partition, segment = find_partition(place, lists, TILE)
     sink = load_sinks(results, head)
-    while piece.left > 0:
-        starts = q + piece.request.to(tl.int64) * stride_q_request + head * stride_q_head
+    while segment.left > 0:
+        starts = q + segment.request.to(tl.int64) * stride_q_request + head * stride_q_head
         queries = (tl.load(starts + dims, head < heads, 0.0),)
         if q_rope is not None:
-            rope = row_starts(q_rope, piece.request, head) + tl.arange(0, ROPE_DIM)[None, :]
+            rope = row_starts(q_rope, segment.request, head) + tl.arange(0, ROPE_DIM)[None, :]
             queries += (tl.load(rope, head < heads, 0.0),)
         pools = (window, extra)
-        acc, peak, total = _attend_piece(queries, piece, lists, pools, log2_scale, LAYOUT, TILE)
-        if is_whole(piece, TILE):
-            to, factor = close_request(results, piece, head, sink, peak, total)
+        acc, row_max, row_sum = _attend_segment(
+            queries, segment, lists, pools, log2_scale, LAYOUT, TILE
+        )
+        if is_whole(segment, TILE):
+            to, factor = finish_request(results, segment, head, sink, row_max, row_sum)
             result = round_to(acc * factor, out.dtype.element_ty)
             tl.store(to + head * stride_out_head + dims, result, head < heads)
         else:
             row_scale = scale_for(bound_of(acc, 1, PARTIAL))
-            row = close_piece(results, part, piece, head, peak, total, row_scale)
+            row = finish_segment(results, partition, segment, head, row_max, row_sum, row_scale)
             partial = round_to(acc * (1 / row_scale), PARTIAL)
             tl.store(row + head * DIM + dims, partial, head < heads)
-            if one_launch != 0:
-                first, count = parts_of_request(part, piece, TILE)
+            if fused_merge != 0:
+                first, count = partitions_of_request(partition, segment, TILE)
                 tl.debug_barrier()
                 if is_last_to_finish(counters + first * head_tiles + head_tile, count):
-                    join_pieces(results, piece.request, balanced, first, count, head, dims, sink, 1)
-        piece = next_piece(piece, lists, TILE)
+                    merge_segments(
+                        results, segment.request, balanced, first, count, head, dims, sink, 1
+                    )
+        segment = next_segment(segment, lists, TILE)
 
 
 @triton.jit
-def _attend_piece(
-    q: tl.tuple, piece: Cursor, lists: tl.tuple, pools: tl.tuple, log2_scale: tl.tensor,
+def _attend_segment(
+    q: tl.tuple, segment: Cursor, lists: tl.tuple, pools: tl.tuple, log2_scale: tl.tensor,
     LAYOUT: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The weighted sum of its keys, and each head's peak and total."""
-    DOT: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16  # Its bf16 dot is wrong.
-    peak = tl.full([q[0].shape[0], 1], NO_PEAK, tl.float32)
-    total, acc = tl.zeros_like(peak), tl.zeros(q[0].shape, tl.float32)
+    """Return the weighted sum of values, `[head, dim]`, and each head's row max and row sum."""
+    # The interpreter's bf16 dot is wrong.
+    DOT: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16
+    row_max = tl.full([q[0].shape[0], 1], EMPTY_ROW_MAX, tl.float32)
+    row_sum, acc = tl.zeros_like(row_max), tl.zeros(q[0].shape, tl.float32)
     rows = tl.arange(0, TILE)
-    for tile in range(piece.tile, piece.tile + piece_tiles(piece, TILE)):
-        at = Cursor(piece.request, tile, piece.window_keys, piece.keys, piece.left)
+    for tile in range(segment.tile, segment.tile + segment_tiles(segment, TILE)):
+        at = Cursor(segment.request, tile, segment.window_keys, segment.keys, segment.left)
         entries, listed = tile_entries(at, lists, rows, TILE)
         pool = row_pools(rows < window_rows(at, TILE), pools)
         keys, rope, live = load_keys(tl.load(entries, listed, -1), pool, LAYOUT)
@@ -163,16 +168,16 @@ def _attend_piece(
         if len(q) == 2:
             logits += _dots(q[1], rope.to(DOT))
         logits = tl.where(live[None, :], logits * log2_scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        decay, p = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(p, 1, keep_dims=True)
-        acc = tl.dot(p.to(DOT), keys, acc * decay)
-    return acc, peak, total
+        new_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
+        alpha, p = tl.exp2(row_max - new_max), tl.exp2(logits - new_max)
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1, keep_dims=True)
+        acc = tl.dot(p.to(DOT), keys, acc * alpha)
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def _dots(q: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """A q that is finer than bf16 is the sum of two parts."""
+    """Return `q · keys` as `[head, token]`. A q that is finer than bf16 is a sum of two terms."""
     rounded = q.to(tl.float32).to(keys.dtype)
     dots = tl.dot(rounded, tl.trans(keys))
     if q.dtype != tl.bfloat16:
