@@ -7,21 +7,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sglang_wavefill.ops.dense.api import gqa_decode, mla_decode
-    from sglang_wavefill.ops.indexer.api import indexer_logits
-    from sglang_wavefill.ops.sparse.api import sparse_decode
+    from sglang_wavefill.ops.common.merge_states import merge_states
+    from sglang_wavefill.ops.dense.decoder import DenseDecoder
+    from sglang_wavefill.ops.dense.functions import gqa_decode, mla_decode
+    from sglang_wavefill.ops.dense.spec import DenseSpec
+    from sglang_wavefill.ops.indexer.functions import indexer_logits
+    from sglang_wavefill.ops.indexer.scorer import IndexerScorer
+    from sglang_wavefill.ops.indexer.spec import IndexerSpec
     from sglang_wavefill.ops.sparse.cache import SparseCache
+    from sglang_wavefill.ops.sparse.decoder import SparseDecoder
+    from sglang_wavefill.ops.sparse.functions import pack_pages, sparse_decode
+    from sglang_wavefill.ops.sparse.spec import SparseSpec
     from sglang_wavefill.planner.waves import waves
 
 __version__ = "0.1.0"
-__all__ = ["SparseCache", "gqa_decode", "indexer_logits", "mla_decode", "sparse_decode", "waves"]
+__all__ = [
+    "DenseDecoder",
+    "DenseSpec",
+    "IndexerScorer",
+    "IndexerSpec",
+    "SparseCache",
+    "SparseDecoder",
+    "SparseSpec",
+    "gqa_decode",
+    "indexer_logits",
+    "merge_states",
+    "mla_decode",
+    "pack_pages",
+    "sparse_decode",
+    "waves",
+]
 
 _HOMES = {
+    "DenseDecoder": ".ops.dense.decoder",
+    "DenseSpec": ".ops.dense.spec",
+    "IndexerScorer": ".ops.indexer.scorer",
+    "IndexerSpec": ".ops.indexer.spec",
     "SparseCache": ".ops.sparse.cache",
-    "gqa_decode": ".ops.dense.api",
-    "indexer_logits": ".ops.indexer.api",
-    "mla_decode": ".ops.dense.api",
-    "sparse_decode": ".ops.sparse.api",
+    "SparseDecoder": ".ops.sparse.decoder",
+    "SparseSpec": ".ops.sparse.spec",
+    "gqa_decode": ".ops.dense.functions",
+    "indexer_logits": ".ops.indexer.functions",
+    "merge_states": ".ops.common.merge_states",
+    "mla_decode": ".ops.dense.functions",
+    "pack_pages": ".ops.sparse.functions",
+    "sparse_decode": ".ops.sparse.functions",
     "waves": ".planner.waves",
 }
 

@@ -9,6 +9,10 @@ class Unsupported(RuntimeError):
     """A model, mode or GPU that our kernels cannot serve. The message says why."""
 
 
+class InvalidArgument(ValueError, Unsupported):
+    """An argument that the kernels would misread. An engine leaves such a call to stock."""
+
+
 class Failed(RuntimeError):
     """A server that did not do what was asked of it, or a check that did not pass."""
 

@@ -15,8 +15,8 @@ from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import POISON, TOLERANCE, relative_error
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.sparse import dsa_layout, v4_layout
-from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig, configs_for
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.launch import launch_balance, launch_sparse, scratch_for
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, SparseSpec
@@ -147,30 +147,30 @@ def solve(problem, **how):
     return launch(problem.q, problem.caches, problem.sinks, **how)
 
 
-def with_kernel(use_gluon, build, *arguments, **options):
-    """A decoder that checks and serves the tuned kernel, or the plain one even on a GPU."""
+def checked(decoder, keys, use_gluon=not INTERPRETED):
+    """The decoder, once it has checked the Gluon kernel, or the portable one even on a GPU."""
     with mock.patch.object(verdict, "INTERPRETED", not use_gluon):
-        decoder = build(*arguments, **options)
+        decoder.check(keys)
     assert decoder.use_gluon == use_gluon
     return decoder
 
 
 def sparse_decoder(layout="v4", use_gluon=not INTERPRETED, heads=16, sms=None, **overrides):
     gpu = describe_gpu(device := torch.device(DEVICE), sms)
-    # The plain kernel takes only its tile from a variant, so one spares the others' compiles.
+    # The portable kernel takes only its tile from a config, so one spares the others' compiles.
     configs = () if use_gluon else configs_for(gpu.architecture, heads, 16, layout)[:1]
-    return with_kernel(
-        use_gluon,
-        SparseDecoder,
-        gpu,
-        device,
-        heads,
-        (256, 2),
-        Overrides(**overrides),
-        None,
-        configs,
-        layout,
-    )
+    spec = SparseSpec(heads, 128, 512, 4 if layout == "v4" else DSA_RATIO, layout)
+    options = {"gpu": gpu, "overrides": Overrides(**overrides), "configs": configs}
+    decoder = SparseDecoder(spec, device, page_sizes=(256, 2), **options)
+    return checked(decoder, [decoder.usual_key], use_gluon)
+
+
+def run_layer(decoder, meta, problem):
+    return decoder.run(meta, problem.q, problem.caches, sm_scale=SM_SCALE, sinks=problem.sinks)
+
+
+def with_split(decoder, plan, split):
+    return decoder.plan_with(replace(plan.launch, split=split)) if split else plan
 
 
 def spec_of(problem, ratio=128):

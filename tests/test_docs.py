@@ -8,10 +8,12 @@ from tests.helpers import ROOT, run_python
 DOCS = ROOT / "docs"
 
 
-def test_the_python_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S)
-    done = run_python("-c", example + "print(*(list(t.shape) for t in (dense, out, logits)))")
-    assert done.stdout == "[2, 8, 128] [2, 16, 512] [2, 128]\n", done.stderr
+def test_the_python_examples_run():
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S)
+    done = run_python(
+        "-c", "".join(examples) + "print(*(list(t.shape) for t in (out, lse, logits)))"
+    )
+    assert done.stdout == "[2, 8, 128] [2, 8] [2, 128]\n", done.stderr
 
 
 def test_the_plan_examples_are_what_the_command_prints():

@@ -61,10 +61,10 @@ def register() -> None:
         "audit": [(f"{DENSE}.WavefillDecode.forward_decode", "AROUND", audit)],
         "exact": [(f"{DSA_BACKEND}.{name}", "AROUND", hook) for name, hook in EXACT.items()],
         "break": [
-            ("sglang_wavefill.ops.sparse.api.SparseDecoder.decode", "BEFORE", skip_keys),
-            ("sglang_wavefill.ops.dense.api.DenseDecoder.decode", "BEFORE", misread_keys),
+            ("sglang_wavefill.ops.sparse.decoder.SparseDecoder.run", "BEFORE", skip_keys),
+            ("sglang_wavefill.ops.dense.decoder.DenseDecoder.run", "BEFORE", misread_keys),
         ],
-        "invert": [("sglang_wavefill.ops.indexer.api.IndexerScorer.logits", "AFTER", invert)],
+        "invert": [("sglang_wavefill.ops.indexer.scorer.IndexerScorer.run", "AFTER", invert)],
         "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
         "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
@@ -90,18 +90,18 @@ def register_in_vllm() -> None:
     if "seed" in wanted:
         DummyModelLoader.load_weights = load_seeded
     if "break" in wanted:
-        from sglang_wavefill.ops.dense.api import DenseDecoder
-        from sglang_wavefill.ops.sparse.api import SparseDecoder
+        from sglang_wavefill.ops.dense.decoder import DenseDecoder
+        from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 
-        SparseDecoder.decode = before(SparseDecoder.decode, skip_keys)
-        DenseDecoder.decode = before(DenseDecoder.decode, misread_keys)
+        SparseDecoder.run = before(SparseDecoder.run, skip_keys)
+        DenseDecoder.run = before(DenseDecoder.run, misread_keys)
     if "host" in wanted:
         time_vllm()
 
 
 def before(function: Any, hook: Any) -> Any:
-    def hooked(*arguments: Any) -> Any:
-        changed, options = hook(*arguments)
+    def hooked(*arguments: Any, **given: Any) -> Any:
+        changed, options = hook(*arguments, **given)
         return function(*changed, **options)
 
     return hooked
@@ -157,25 +157,26 @@ def gain_of(name: str, gains: dict[str, float]) -> float:
     return next((gain for end, gain in gains.items() if name.endswith(end)), 1)
 
 
-def skip_keys(decoder: Any, launch: Any, q: Any, caches: Any, *rest: Any, **options: Any) -> Any:
+def skip_keys(decoder: Any, meta: Any, q: Any, caches: Any, **options: Any) -> Any:
+    """The schedule has fixed the lengths by now, so keys are struck out of the lists."""
     first, *extra = caches
-    if first.layout == "v4":
-        first = replace(first, lengths=first.lengths - BROKEN_KEYS)
-    else:  # Rounding alone changes more than a few dozen of the top 2,048.
-        first = replace(first, indices=first.indices.clone())
-        first.indices[:, 1::2] = -1
-    return (decoder, launch, q, [first, *extra], *rest), options
+    position = torch.arange(first.width, device=q.device)
+    # For DSA, rounding alone changes more than a few dozen of the top 2,048.
+    newest, odd = position >= first.lengths[:, None] - BROKEN_KEYS, position % 2 == 1
+    indices = first.indices.masked_fill(newest if first.layout == "v4" else odd, -1)
+    return (decoder, meta, q, [replace(first, indices=indices), *extra]), options
 
 
-def misread_keys(decoder: Any, schedule: Any, params: Any, *rest: Any) -> Any:
+def misread_keys(decoder: Any, meta: Any, *rest: Any, **options: Any) -> Any:
     """The schedule has fixed the lengths by now, so each list's oldest key replaces its newest."""
-    starts, ends = params.indptr[:-1, None].long(), params.indptr[1:, None].long()
+    indptr, indices, _ = meta.buffers
+    starts, ends = indptr[:-1, None].long(), indptr[1:, None].long()
     newest = torch.maximum(starts, ends - 1 - torch.arange(BROKEN_KEYS, device=ends.device))
-    indices = params.indices.index_put((newest,), params.indices[starts])
-    return (decoder, schedule, replace(params, indices=indices), *rest), {}
+    buffers = meta.buffers._replace(kv_indices=indices.index_put((newest,), indices[starts]))
+    return (decoder, meta._replace(buffers=buffers), *rest), options
 
 
-def invert(logits: torch.Tensor, *_: Any) -> torch.Tensor:
+def invert(logits: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return logits.neg_()
 
 

@@ -89,7 +89,7 @@ def _interpret() -> None:
     """Check the sparse kernel against its reference, in Triton's interpreter."""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined, just below.
     from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
-    from sglang_wavefill.ops.sparse.api import sparse_decode
+    from sglang_wavefill.ops.sparse.functions import sparse_decode
     from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 
     print("\nA C4 layer at 16 heads, in Triton's interpreter: requests of 640, 46 and 0 keys.")

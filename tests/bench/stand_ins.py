@@ -12,11 +12,11 @@ from sglang_wavefill import SparseCache
 from sglang_wavefill.bench import command, runner
 from sglang_wavefill.bench.runner import OPS
 from sglang_wavefill.cli import tune
-from sglang_wavefill.ops.dense import api as dense_decoder
-from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.dense import decoder as dense_decoder
+from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.params import IndexerParams
 from sglang_wavefill.ops.indexer.reference import indexer_reference
-from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.ops.sparse.reference import sparse_decode_reference
 from tests.helpers import DEVICE
 
@@ -25,8 +25,8 @@ def use_stopwatch(monkeypatch, microseconds):
     """On six SMs, and without the start-up checks, which have tests of their own."""
     monkeypatch.setattr(runner, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
     monkeypatch.setattr(runner, "current_device", lambda: torch.device(DEVICE))
-    monkeypatch.setattr(decoder, "check_configs", lambda configs, **_: (tuple(configs), 0.0))
-    monkeypatch.setattr(dense_decoder, "check_key", lambda key, **_: 0.0)
+    monkeypatch.setattr(decoder, "check_configs", lambda configs, key, **_: (tuple(configs), 0.0))
+    monkeypatch.setattr(dense_decoder, "check_key", lambda *_, **__: 0.0)
     monkeypatch.setattr(scorer, "check_plan", lambda plan, device: 0.0)
     for module in (tune, command):
         monkeypatch.setattr(module, "require_gpu", lambda: None)

@@ -10,8 +10,8 @@ import torch
 from sglang_wavefill.bench.indexer import measure
 from sglang_wavefill.bench.indexer.measure import top_k_gap
 from sglang_wavefill.bench.sparse import baselines
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.dense.decoder import DenseDecoder
+from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.config import KernelConfig
 
 from .stand_ins import new_track

@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.sparse import baselines
-from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from sglang_wavefill.tables.format import read_table

@@ -6,7 +6,7 @@ import pytest
 
 from sglang_wavefill.bench.indexer import measure
 from sglang_wavefill.bench.sparse import measure as tuner
-from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.config import KernelConfig
 from sglang_wavefill.tables.format import read_table
 

@@ -8,16 +8,15 @@ import pytest
 import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import schedule_size
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.planner.overrides import Overrides
-from tests.helpers import DEVICE, KERNELS, ints, with_kernel
+from tests.helpers import KERNELS, ints
 from tests.ops.dense.helpers import (
     FP8_KEYS,
     KEYS,
     assert_right,
+    by_decoder,
     by_public_function,
+    dense_decoder,
     drafting,
     each_key,
     flat_params,
@@ -42,16 +41,8 @@ each_way_in = pytest.mark.parametrize("through", ["function", "tuned", "plain"])
 
 def serving(key, use_gluon=True, sm_count=None, **overrides):
     """A function that does one whole step of one layer."""
-    gpu = describe_gpu(device := torch.device(DEVICE), sm_count)
-    decoder = with_kernel(use_gluon, DenseDecoder, gpu, device, [key], Overrides(**overrides))
-    table = torch.empty(schedule_size(4_096), dtype=torch.int32, device=device)
-
-    def step(params):
-        plan = decoder.plan(key.spec, params.batch)
-        return decoder.decode(
-            decoder.schedule(plan, params.indptr, len(params.indices), table), params
-        )
-
+    decoder = dense_decoder(key, sms=sm_count, use_gluon=use_gluon, **overrides)
+    step = partial(by_decoder, decoder, schedule=ints([0] * schedule_size(4_096)))
     step.decoder = decoder
     return step
 

@@ -1,17 +1,13 @@
 """What only a real GPU can show of DSA's rows: replay and side streams."""
 
 import random
-from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.sparse.api import SparseDecoder
-from sglang_wavefill.ops.sparse.reference import SM_SCALE
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.spec import dsa_spec
-from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from tests.helpers import assert_matches, each_split, ints
+from tests.helpers import assert_matches, each_split, ints, run_layer, with_split
 from tests.ops.sparse.test_dsa import each_layout, problem_of
 
 from .helpers import capture, wrong_outputs_when_racing
@@ -21,11 +17,11 @@ pytestmark = pytest.mark.gpu
 
 def serving(problem, split=None):
     batch, heads, _ = problem.q.shape
-    device, layout = problem.q.device, problem.caches[0].stored_as
-    decoder = SparseDecoder(describe_gpu(device), device, heads, [64], NO_OVERRIDES, layout=layout)
-    launch = decoder.plan(dsa_spec(heads, 2_048, fp8=layout == "dsa"), batch).launch
-    launch = replace(launch, split=split) if split else launch
-    return partial(decoder.decode, launch, problem.q, problem.caches, None, SM_SCALE)
+    spec = dsa_spec(heads, 2_048, fp8=problem.caches[0].stored_as == "dsa")
+    decoder = SparseDecoder(spec, problem.q.device)
+    decoder.check([decoder.usual_key])
+    plan = with_split(decoder, decoder.plan(batch), split)
+    return lambda: run_layer(decoder, decoder.prepare(plan, problem.caches), problem)
 
 
 @each_split

@@ -9,6 +9,7 @@ import torch
 from sglang_wavefill import sparse_decode
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.ops.sparse.config import SplitConfig
+from sglang_wavefill.ops.sparse.kernels.scheduler import schedule_size
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
 from tests.helpers import (
     DSA_LAYOUTS,
@@ -19,8 +20,10 @@ from tests.helpers import (
     each_split,
     ints,
     problem_of,
+    run_layer,
     sparse_decoder,
     spec_of,
+    with_split,
     zero_q,
 )
 
@@ -37,12 +40,14 @@ each_layout = pytest.mark.parametrize("layout", ["v4", *DSA_LAYOUTS])
 each_kernel = pytest.mark.parametrize("use_gluon", KERNELS)
 
 
-def decode(decoder, problem, split=None, same_lengths=False):
-    """With the planner's cut, or the one given."""
-    plan = decoder.plan(spec_of(problem), len(problem.q))
-    # A copy would be scheduled anew.
-    launch = replace(plan.launch, split=split) if split else plan.launch
-    return decoder.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE, same_lengths)
+def prepare(decoder, problem, split=None, buffer=None):
+    """With the planner's split, or the one given."""
+    plan = with_split(decoder, decoder.plan(len(problem.q), spec_of(problem)), split)
+    return decoder.prepare(plan, problem.caches, buffer=buffer)
+
+
+def decode(decoder, problem, split=None, buffer=None):
+    return run_layer(decoder, prepare(decoder, problem, split, buffer), problem)
 
 
 def c128(window, extra, width=8192, layout="v4", heads=16):
@@ -103,8 +108,11 @@ def test_graphs_captured_at_length_one_follow_any_lengths(layout, use_gluon, com
 @each_layout
 def test_a_call_allocates_only_its_result_and_never_synchronises(layout, use_gluon):
     decoder, problem = sparse_decoder(layout, use_gluon), c128((128, 5), (900, 0), layout=layout)
+    buffer = ints([0] * schedule_size(2))
     for split in SPLITS.values():
-        assert allocations_without_sync(partial(decode, decoder, problem, split)) == 1, split
+        assert allocations_without_sync(partial(decode, decoder, problem, split, buffer)) == 1, (
+            split
+        )
 
 
 def test_the_check_leaves_only_scratch_behind():
@@ -121,7 +129,9 @@ def test_work_follows_the_request_and_not_the_context_limit():
     def per_layer(width):
         """As in a server, the step's first layer makes the schedule and the rest share it."""
         problem = c128((128,), (8,), width)
-        step = [partial(decode, decoder, problem, same_lengths=i > 0) for i in range(LAYERS)]
+        buffer = ints([0] * schedule_size(1))
+        later = partial(run_layer, decoder, prepare(decoder, problem, buffer=buffer), problem)
+        step = [partial(decode, decoder, problem, buffer=buffer), *[later] * (LAYERS - 1)]
         return min(timer.microseconds(step) for _ in range(5))
 
     at_4k, at_1m = per_layer(64), per_layer(8192)
@@ -187,11 +197,11 @@ def test_inputs_rewritten_by_the_kernel_just_before_are_used(layout, use_gluon, 
 @pytest.mark.parametrize("split", [SplitConfig(4, 1000), SplitConfig(parts=8)], ids=str)
 def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel(split):
     decoder, problem = sparse_decoder(), c128((128,) * 8, (4096,) * 8)
-    launch = replace(decoder.plan(spec_of(problem), 8).launch, split=split)
 
     def two_layers():
-        first = decoder.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE)
-        return first, decoder.decode(launch, first, problem.caches, problem.sinks, SM_SCALE, True)
+        meta = prepare(decoder, problem, split)
+        first = run_layer(decoder, meta, problem)
+        return first, run_layer(decoder, meta, replace(problem, q=first))
 
     graph, (first, second) = capture(two_layers)
     first.fill_(torch.nan)

@@ -9,15 +9,13 @@ import pytest
 import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import TOLERANCE
-from sglang_wavefill.ops.indexer.api import IndexerScorer
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.reference import indexer_reference
+from sglang_wavefill.ops.indexer.scorer import IndexerScorer
 from sglang_wavefill.ops.indexer.selftest import run_poisoned
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import DEVICE, ints
 from tests.ops.indexer.test_logits import assert_right, params_of
 
@@ -27,12 +25,13 @@ pytestmark = pytest.mark.gpu
 
 
 def serving(tokens=1):
-    device, spec = torch.device(DEVICE), IndexerSpec(64, tokens)
-    scorer = IndexerScorer(describe_gpu(device), device, [spec], NO_OVERRIDES)
+    scorer = IndexerScorer(IndexerSpec(64, tokens), DEVICE)
+    scorer.check_every_plan()
 
     def score(params):
-        plan = scorer.plan(spec, len(params.page_table))
-        return scorer.logits(plan, *vars(params).values(), params.max_keys)
+        plan = scorer.plan(len(params.page_table))
+        meta = scorer.prepare(plan, params.lengths, params.page_table)
+        return scorer.run(meta, params.q, params.pages, params.weights)
 
     return score
 

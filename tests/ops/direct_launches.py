@@ -9,19 +9,18 @@ import torch
 import triton
 from triton.compiler import CompiledKernel
 
+from sglang_wavefill import DenseDecoder, IndexerScorer, SparseDecoder
 from sglang_wavefill.ops.common.dispatch import CachingBinder
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import schedule_size
-from sglang_wavefill.ops.dense import api as dense
-from sglang_wavefill.ops.dense.reference import random_params
-from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.dense.decoder import DenseMetadata, MetadataBuffers
+from sglang_wavefill.ops.dense.reference import random_params, run_arguments
 from sglang_wavefill.ops.indexer import reference as synthetic
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse import api as sparse
 from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
-from tests.helpers import c4
+from sglang_wavefill.planner.overrides import Overrides
+from tests.helpers import c4, run_layer
 from tests.ops.dense.helpers import gqa
 from tests.ops.sparse.compile_variants import AbsentGpu
 
@@ -30,17 +29,16 @@ H100, CPU = GPUS["h100"], torch.device("cpu")
 
 def dense_decoder():
     key = gqa(32, 8)
-    with mock.patch.object(dense, "check_key"):
-        decoder = dense.DenseDecoder(H100, CPU, [key], NO_OVERRIDES)
-    return decoder, decoder.plan(key.spec, 1), random_params(key, [5], CPU)
+    decoder = DenseDecoder(key.spec, CPU, selftest=False, gpu=H100)
+    return decoder, decoder.plan(1), random_params(key, [5], CPU)
 
 
 def dense_layer():
     decoder, plan, params = dense_decoder()
     assert decoder.use_gluon
-    table = params.indptr.new_empty(schedule_size(1))
-    schedule = dense.Schedule(plan, table)
-    return params.q, lambda q: decoder.decode(schedule, replace(params, q=q))
+    schedule = params.indptr.new_empty(schedule_size(1))
+    meta = DenseMetadata(plan, MetadataBuffers(params.indptr, params.indices, schedule), None, 0)
+    return params.q, lambda q: decoder.run(meta, **run_arguments(replace(params, q=q)))
 
 
 def dispatches_of_eager_steps():
@@ -49,28 +47,25 @@ def dispatches_of_eager_steps():
     binder, ints = CachingBinder(), params.indptr.new_zeros
 
     def step(q, keys):
-        lists, rows, table = (params.indptr, ints(keys)), ints(1), ints(schedule_size(1))
+        lists, rows = (params.indptr, ints(keys)), ints(1)
         launch_packing(ints(2, 8), rows, rows, 0, None, *lists, ints(1), binder=binder.expect(1))
-        schedule = decoder.schedule(decoder.plan(plan.spec, 1), params.indptr, keys, table)
-        decoder.decode(schedule, replace(params, q=q, indices=lists[1]))
+        decoder.run(decoder.prepare(plan, *lists), **run_arguments(replace(params, q=q)))
 
     return [observe(params.q, partial(step, keys=keys))["dispatched"] for keys in (5, 6)]
 
 
 def sparse_layer():
-    with mock.patch.object(sparse, "check_configs", lambda configs, **_: (configs, 0)):
-        decoder = sparse.SparseDecoder(H100, CPU, 8, (256, 64), Overrides(nsplit=2))
+    decoder = SparseDecoder(c4(8), CPU, selftest=False, gpu=H100, overrides=Overrides(nsplit=2))
     problem = random_problem(8, [ListShape(256, 128, [5]), ListShape(64, 512, [7])], CPU)
-    launch = decoder.plan(c4(8), 1).launch
-    return problem.q, lambda q: decoder.decode(launch, q, problem.caches, problem.sinks, 1.0, True)
+    meta = decoder.prepare(decoder.plan(1), problem.caches)
+    return problem.q, lambda q: run_layer(decoder, meta, replace(problem, q=q))
 
 
 def indexer_layer():
-    spec = IndexerSpec(64)
-    with mock.patch.object(scorer, "check_plan", return_value=0):
-        decoder = scorer.IndexerScorer(H100, CPU, [spec], NO_OVERRIDES)
-    q, *rest = vars(synthetic.random_params(spec, [5], CPU)).values()
-    return q, lambda q: decoder.logits(decoder.plan(spec, 1), q, *rest, 64)
+    scorer = IndexerScorer(spec := IndexerSpec(64), CPU, selftest=False, gpu=H100)
+    q, pages, weights, *keys = vars(synthetic.random_params(spec, [5], CPU)).values()
+    meta = scorer.prepare(scorer.plan(1), *keys)
+    return q, lambda q: scorer.run(meta, q, pages, weights)
 
 
 def observe(q, spec):

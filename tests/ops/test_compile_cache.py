@@ -3,16 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from sglang_wavefill.ops.common import compile_cache
-from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.indexer.api import IndexerScorer
+from sglang_wavefill.ops.indexer.scorer import IndexerScorer
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from tests.helpers import DEVICE, run_python, sparse_decoder
-from tests.ops.dense.helpers import gqa
+from tests.ops.dense.helpers import dense_decoder, gqa
 
 START = """
 import triton
@@ -72,9 +68,9 @@ def test_a_truncated_entry_is_named_and_rebuilt(kernels, pattern, count, tmp_pat
 
 
 STARTS = {
-    "attend_portable": lambda *_: sparse_decoder(heads=2),
-    "dense_portable": lambda *where: DenseDecoder(*where, [gqa(4, 1, 64)], NO_OVERRIDES),
-    "score_gluon": lambda *where: IndexerScorer(*where, [IndexerSpec(16)], NO_OVERRIDES),
+    "attend_portable": lambda: sparse_decoder(heads=2),
+    "dense_portable": lambda: dense_decoder(gqa(4, 1, 64)),
+    "score_gluon": lambda: IndexerScorer(IndexerSpec(16), DEVICE).check_every_plan(),
 }
 
 
@@ -88,5 +84,5 @@ def test_each_start_up_check_mends_the_cache(kernel, tmp_path, monkeypatch, capl
     knobs = SimpleNamespace(cache=SimpleNamespace(dir=tmp_path))
     monkeypatch.setattr(compile_cache, "triton", SimpleNamespace(knobs=knobs))
     compile_cache.discard_damaged_entries.cache_clear()
-    STARTS[kernel](describe_gpu(device := torch.device(DEVICE)), device)
+    STARTS[kernel]()
     assert f"{index} is damaged" in caplog.text and not index.exists()

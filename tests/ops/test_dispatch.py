@@ -4,15 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
 
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import schedule_size
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from tests.helpers import DEVICE, overlay, run_python
-from tests.ops.dense.helpers import assert_right, gqa, params_of
+from tests.helpers import overlay, run_python
+from tests.ops.dense.helpers import assert_right, by_decoder, dense_decoder, gqa, params_of
 
 
 @pytest.mark.full
@@ -32,12 +27,9 @@ def test_a_repeat_launches_the_same_without_dispatch_and_other_strides_do_not(tr
 
 
 def test_a_call_like_the_last_in_all_but_alignment_is_still_refused():
-    device, params = torch.device(DEVICE), params_of(key := gqa(), [40])
-    decoder = DenseDecoder(describe_gpu(device, 2), device, [key], NO_OVERRIDES)
-    table = params.indptr.new_empty(schedule_size(1))
-    schedule = decoder.schedule(decoder.plan(key.spec, 1), params.indptr, 40, table)
+    decoder, params = dense_decoder(gqa(), sms=2), params_of(gqa(), [40])
     shifted = params.q.new_zeros(params.q.numel() + 1)[1:].view_as(params.q)
     for q in (params.q, -params.q):
-        assert_right(decoder.decode(schedule, replace(params, q=q)), replace(params, q=q))
+        assert_right(by_decoder(decoder, replace(params, q=q)), replace(params, q=q))
         with pytest.raises(Unsupported, match="aligned"):
-            decoder.decode(schedule, replace(params, q=shifted))
+            by_decoder(decoder, replace(params, q=shifted))

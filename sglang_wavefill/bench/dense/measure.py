@@ -5,17 +5,21 @@ from dataclasses import replace
 from functools import cache, partial
 
 import torch
-from torch import Tensor
 
 from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, copies_for
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.common.selftest import relative_error
-from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import DenseParams, KernelKey
 from sglang_wavefill.ops.dense.plan import DensePlan, choose_dense_route, plan_dense
-from sglang_wavefill.ops.dense.reference import dense_decode_reference, random_params, with_caches
+from sglang_wavefill.ops.dense.reference import (
+    dense_decode_reference,
+    random_params,
+    run_arguments,
+    with_caches,
+)
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
@@ -33,15 +37,13 @@ class DenseBench(BenchmarkRunner):
         super().__init__(settings, baselines)
         self.page_size = page_size
         self._fp8 = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
-        self._decoder = cache(
-            lambda key: DenseDecoder(self.gpu, self.device, [key], self.overrides)
-        )
+        self._decoder = cache(self._build_decoder)
 
     def measure(self, spec: DenseSpec, mix: Mix, sweep: bool) -> DenseRow:
         key = KernelKey(spec, torch.bfloat16, self._fp8 if spec.fp8 else torch.bfloat16)
         lengths = [spec.keys_at(context) for context in mix.lengths()]
         decoder = self._decoder(key)
-        plan = decoder.plan(spec, len(lengths))
+        plan = decoder.plan(len(lengths))
         key_bytes = sum(lengths) * spec.kv_heads * spec.key_bytes
 
         @cache
@@ -63,24 +65,20 @@ class DenseBench(BenchmarkRunner):
             ]
 
         step = inputs(self.page_size)[0]
-        schedule_buffer = step.indptr.new_empty(schedule_size(len(lengths)))
-
-        def ours(plan: DensePlan) -> Attend:
-            schedule = decoder.schedule(plan, step.indptr, len(step.indices), schedule_buffer)
-            return partial(decoder.decode, schedule)
+        ours = partial(_prepared, decoder, step)
 
         timed = self.run_case(provider, key_bytes, f"{spec} at {mix.name}")
         row = DenseRow(
             layer=spec, page_size=self.page_size, mix=mix.name,
             batch=len(lengths), keys=sum(lengths),
             block_h=plan.config.block_h, parts=plan.partitions, ctas=plan.ctas,
-            scratch_bytes=plan.scratch_bytes + schedule_buffer.nbytes,
+            scratch_bytes=plan.scratch_bytes + 4 * schedule_size(len(lengths)),
             route=choose_dense_route(self.gpu, [spec], self.overrides.force_ours).name,
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
             packing_us=self._packing_us(step, max(lengths)), **dict(timed),
         )  # fmt: skip
         if spec.tokens > 1 and not spec.window:
-            row.one_token_us = self._one_token_us(key, inputs(self.page_size), schedule_buffer)
+            row.one_token_us = self._one_token_us(key, inputs(self.page_size))
         for target in FIXED_TARGETS if sweep else ():
             overrides = replace(self.overrides, nsplit=None, target_ctas=target)
             attend = ours(plan_dense(self.gpu, spec, len(lengths), overrides))
@@ -90,17 +88,19 @@ class DenseBench(BenchmarkRunner):
             )
         return row
 
-    def _one_token_us(
-        self, key: KernelKey, layer_params: Sequence[DenseParams], schedule_buffer: Tensor
-    ) -> float:
+    def _build_decoder(self, key: KernelKey) -> DenseDecoder:
+        decoder = DenseDecoder(key.spec, self.device, gpu=self.gpu, overrides=self.overrides)
+        decoder.check([key])
+        return decoder
+
+    def _one_token_us(self, key: KernelKey, layer_params: Sequence[DenseParams]) -> float:
         """Time our decode of the same keys, without draft tokens."""
         step, single = layer_params[0], replace(key, spec=replace(key.spec, tokens=1))
         decoder, rows = self._decoder(single), slice(step.batch)
-        plan = decoder.plan(single.spec, step.batch)
-        schedule = decoder.schedule(plan, step.indptr, len(step.indices), schedule_buffer)
+        attend = _prepared(decoder, step, decoder.plan(step.batch))
         q, q_rope = step.q[rows], None if step.q_rope is None else step.q_rope[rows]
         singles = (replace(params, tokens=1, q=q, q_rope=q_rope) for params in layer_params)
-        return self.time([partial(decoder.decode, schedule, params) for params in singles])
+        return self.time([partial(attend, params) for params in singles])
 
     def _packing_us(self, step: DenseParams, longest: int) -> float:
         """Time a server's copy of the step's index lists out of the engine's `req_to_token`."""
@@ -109,6 +109,14 @@ class DenseBench(BenchmarkRunner):
         slots = step.indices.new_zeros(len(rows) + 1, longest)
         packed = map(torch.empty_like, (step.indptr, step.indices, rows))
         return self.time([partial(launch_packing, slots, rows, lengths, 0, None, *packed)] * LAYERS)
+
+
+def _prepared(decoder: DenseDecoder, step: DenseParams, plan: DensePlan) -> Attend:
+    """Prepare the step in buffers of its own, as a server does, and return each layer's call."""
+    lists = step.indptr, step.indices
+    buffers = MetadataBuffers(*lists, step.indptr.new_empty(schedule_size(plan.batch)))
+    meta = decoder.prepare(plan, *lists, buffers=buffers)
+    return lambda params: decoder.run(meta, **run_arguments(params))
 
 
 def _error(attend: Attend, params: DenseParams) -> float:

@@ -12,11 +12,12 @@ from sglang_wavefill.bench.runner import BenchmarkRunner, mean_us, time_stock
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
-from sglang_wavefill.ops.indexer.api import IndexerScorer
+from sglang_wavefill.ops.indexer.arguments import allocate_padded_logits
 from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.indexer.params import PAGE_KEYS
 from sglang_wavefill.ops.indexer.plan import IndexerPlan
 from sglang_wavefill.ops.indexer.reference import indexer_reference, random_params
+from sglang_wavefill.ops.indexer.scorer import IndexerScorer
 from sglang_wavefill.ops.indexer.selftest import comparable
 from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
@@ -72,8 +73,9 @@ class Workload:
 
     def ours(self, scorer: IndexerScorer, plan: IndexerPlan) -> Score:
         step = self.step
-        rest = (step.weights, step.lengths, step.page_table, step.max_keys)
-        return lambda pages: scorer.logits(plan, step.q, pages, *rest)
+        meta = scorer.prepare(plan, step.lengths, step.page_table)
+        new_out = partial(allocate_padded_logits, step.q, step.max_keys)
+        return lambda pages: scorer.run(meta, step.q, pages, step.weights, out=new_out())
 
     def error_of(self, score: Score) -> float:
         return max(relative_error(*comparable(*pair)) for pair in self._beside_references(score))
@@ -116,7 +118,7 @@ class IndexerBench(BenchmarkRunner):
 
     def measure(self, case: Case, top_k: int, sweep: bool) -> IndexerRow:
         scorer, workload = self._scorer(case.spec), Workload(case, self.device)
-        plan = scorer.plan(case.spec, case.batch)
+        plan = scorer.plan(case.batch)
         kernels: dict[str, Score] = {}
 
         def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
@@ -142,7 +144,7 @@ class IndexerBench(BenchmarkRunner):
         """Time each config. One that is wrong or does not compile is skipped from then on."""
         spec, times = workload.case.spec, {}
         scorer = self._scorer(spec)
-        plan = scorer.plan(spec, workload.case.batch)
+        plan = scorer.plan(workload.case.batch)
         for config in candidate_configs(spec, self.gpu.architecture):
             if str(config) in self.skipped:
                 continue
@@ -156,7 +158,15 @@ class IndexerBench(BenchmarkRunner):
         return times
 
     def _build_scorer(self, spec: IndexerSpec) -> IndexerScorer:
-        return IndexerScorer(self.gpu, self.device, [spec], self.overrides, self.tuned_tables)
+        scorer = IndexerScorer(
+            spec,
+            self.device,
+            gpu=self.gpu,
+            overrides=self.overrides,
+            tuned_tables=self.tuned_tables,
+        )
+        scorer.check_every_plan()
+        return scorer
 
 
 def tune_indexer(

@@ -12,9 +12,9 @@ from sglang_wavefill.bench.results import OURS
 from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner, mean_us, time_stock
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
-from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.config import LaunchConfig, configs_for
 from sglang_wavefill.ops.sparse.cost import estimate_cost, expected_us
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import candidate_launches, cheapest_launch
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, Problem, random_problem
 from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, TOKEN_BYTES, TYPICAL, Contexts, SparseSpec
@@ -83,9 +83,9 @@ class Workload:
     def ours(self, decoder: SparseDecoder, launch: LaunchConfig) -> Attend:
         """As in a server, the schedule is made once and serves every layer."""
         problem = self.problem
-        decoder.schedule(launch, problem.caches)
-        return lambda caches: decoder.decode(
-            launch, problem.q, caches, problem.sinks, SM_SCALE, True
+        meta = decoder.prepare(decoder.plan_with(launch), problem.caches)
+        return lambda caches: decoder.run(
+            meta, problem.q, caches, sm_scale=SM_SCALE, sinks=problem.sinks
         )
 
     def error_of(self, attend: Attend) -> float:
@@ -120,7 +120,7 @@ class SparseBench(BenchmarkRunner):
     def measure(self, case: Case, sweep: bool) -> SparseRow:
         spec, rows = case.spec, case.rows
         decoder, workload = self.decoder(spec), Workload(case, self.device)
-        plan = decoder.plan(spec, rows)
+        plan = decoder.plan(rows, spec)
 
         def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
             baseline = None if name == OURS else baseline_for(name, spec)
@@ -148,16 +148,21 @@ class SparseBench(BenchmarkRunner):
 
     def schedule_us(self, workload: Workload, launch: LaunchConfig) -> float:
         """Paid once a step, by all layers of a kind together."""
-        call = partial(self.decoder(launch.spec).schedule, launch, workload.problem.caches)
+        decoder = self.decoder(launch.spec)
+        call = partial(decoder.prepare, decoder.plan_with(launch), workload.problem.caches)
         return self.time([call] * LAYERS) if launch.split.parts else 0.0
 
     def _build_decoder(self, heads: int, layout: str) -> SparseDecoder:
         configs = configs_for(self.gpu.architecture, heads, self.overrides.block_h, layout)
-        page_sizes = [PAGE_SIZES[r] for r in (LAYER_KINDS if layout == "v4" else [DSA_RATIO])]
-        return SparseDecoder(
-            self.gpu, self.device, heads, page_sizes, self.overrides, self.tuned_tables,
-            emulate.one_to_an_sm(configs) if self._as_sm120 else configs, layout,
+        ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
+        decoder = SparseDecoder(
+            [SparseSpec(heads, 0, 0, ratio, layout) for ratio in ratios], self.device,
+            gpu=self.gpu, overrides=self.overrides, tuned_tables=self.tuned_tables,
+            page_sizes=[PAGE_SIZES[ratio] for ratio in ratios],
+            configs=emulate.one_to_an_sm(configs) if self._as_sm120 else configs,
         )  # fmt: skip
+        decoder.check([decoder.usual_key])
+        return decoder
 
     def _at_target(self, case: Case, target: int) -> LaunchConfig:
         """Return the best launch at a fixed TARGET_CTAS: the planner picks its config and merge."""

@@ -1,29 +1,19 @@
-"""What a dense adapter needs in any engine: a checked decoder, and room for each step's lists."""
+"""What a dense adapter needs in any engine: a checked decoder, and reports of its memory."""
 
 from collections.abc import Collection, Iterable
-from functools import partial
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import logger
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import schedule_size
-from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import HALVES, KernelKey
 from sglang_wavefill.ops.dense.plan import cost_of_overrides, require_dense_route
-from sglang_wavefill.ops.dense.spec import MAX_ENTRIES, DenseSpec
+from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
 from .report import BackendInfo
-
-
-class MetadataBuffers(NamedTuple):
-    indptr: Tensor
-    indices: Tensor
-    schedule: Tensor
 
 
 def require_half(dtype: torch.dtype) -> None:
@@ -48,23 +38,12 @@ def build_decoder(
     """Raises `Unsupported` if stock is the faster, or if the kernels fail their check."""
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
     require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
-    decoder = DenseDecoder(gpu, device, keys, overrides)
+    decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
+    decoder.check(keys)
     shapes = " and ".join(map(str, decoder.specs))
     return decoder, BackendInfo(f"{shapes} within {stock_name}", decoder.specs, cost_of_overrides)
 
 
-def allocate_buffers(
-    spec: DenseSpec, batch: int, context: int, device: torch.device, max_keys: int | None = None
-) -> MetadataBuffers:
-    """For requests of up to `context` tokens each, and `max_keys` in all if that is known."""
-    entries = batch * spec.keys_at(context)
-    entries = min(entries, max_keys or entries)
-    if entries > MAX_ENTRIES:
-        raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
-    ints = partial(torch.empty, dtype=torch.int32, device=device)
-    return MetadataBuffers(ints(batch + 1), ints(entries), ints(schedule_size(batch)))
-
-
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:
-    size = sum(buffers.indices.nbytes for buffers in all_buffers)
+    size = sum(buffers.kv_indices.nbytes for buffers in all_buffers)
     logger.info(f"wavefill index lists: {size / 2**20:.1f} MiB, for graphs up to batch {batch}")

@@ -9,9 +9,9 @@ import triton
 
 from sglang_wavefill import __version__
 from sglang_wavefill.log import logger, warn_once
-from sglang_wavefill.ops.dense.api import DenseDecoder
+from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.ops.dense.spec import DenseSpec
-from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides, overrides_warning

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.cache import SparseCache
+from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder, SparseMetadata
+from sglang_wavefill.ops.sparse.kernels.scheduler import schedule_size
 from sglang_wavefill.ops.sparse.plan import SparsePlan
 from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, MAX_HEADS, SparseSpec
 from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables, load_tables
 
@@ -43,10 +46,30 @@ def open_tables(gpu: Gpu, settings: Settings) -> TunedTables:
 
 
 class Attention:
-    def __init__(self, decoder: SparseDecoder, specs: Sequence[SparseSpec], log: PlanLog) -> None:
-        self.decoder, self.specs, self._log = decoder, specs, log
+    """Runs a model's sparse layers on a checked decoder, and prepares each step as it meets it.
+
+    Raises `Unsupported` if the kernels fail the start-up check.
+    """
+
+    def __init__(
+        self, specs: Sequence[SparseSpec], device: torch.device, gpu: Gpu, overrides: Overrides,
+        tuned_tables: TunedTables, page_sizes: Sequence[int], log: PlanLog,
+    ) -> None:  # fmt: skip
+        self.decoder = SparseDecoder(
+            specs, device, gpu=gpu, overrides=overrides, tuned_tables=tuned_tables,
+            page_sizes=page_sizes,
+        )  # fmt: skip
+        self.decoder.check([self.decoder.usual_key])
+        self.specs, self._log = specs, log
         self._capacities = {spec.ratio: spec.capacity for spec in specs}
-        self._last_calls: dict[str, tuple[int, Any]] = {}
+        # The kinds of layer alternate within a step, so each keeps a schedule of its own.
+        self._schedules = {
+            spec.ratio: torch.zeros(
+                schedule_size(MAX_BALANCED_BATCH), dtype=torch.int32, device=device
+            )
+            for spec in specs
+        }
+        self._last_calls: dict[int, tuple[int, Any, SparseMetadata]] = {}
 
     def v4_spec(self, heads: int, ratio: int, caches: Sequence[SparseCache]) -> SparseSpec:
         """Engines pad their lists past the context limit, to widths that no tuned table has."""
@@ -55,20 +78,33 @@ class Attention:
         )
 
     def plan(self, spec: SparseSpec, shape: Shape) -> SparsePlan:
-        plan = self.decoder.plan(spec, shape.batch * shape.tokens)
+        plan = self.decoder.plan(shape.batch * shape.tokens, spec)
         self._log.note(shape, spec.kind, plan)
         return plan
 
     def run(
-        self, plan: SparsePlan, layer_id: int, metadata: Any, q: Tensor,
+        self, plan: SparsePlan, layer_id: int, step: Any, q: Tensor,
         caches: Sequence[SparseCache], sinks: Tensor | None, sm_scale: float,
         q_rope: Tensor | None = None, out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """`metadata` is the engine's record of the step, from which the lengths came."""
-        # A step's layers come in order and share its lengths, so only the first makes a schedule.
-        kind = plan.launch.spec.kind
-        last_layer, last_metadata = self._last_calls.pop(kind, (layer_id, None))
-        same_step = last_layer < layer_id and last_metadata is metadata
-        out = self.decoder.decode(plan.launch, q, caches, sinks, sm_scale, same_step, q_rope, out)
-        self._last_calls[kind] = layer_id, metadata
+        """Attend one layer. `step` is the engine's record of the step, which gave the lengths."""
+        meta = self._prepare_at_first_layer(plan, layer_id, step, caches)
+        out = self.decoder.run(
+            meta, q, caches, sm_scale=sm_scale, sinks=sinks, q_rope=q_rope, out=out
+        )
+        self._last_calls[plan.spec.ratio] = layer_id, step, meta
         return out
+
+    def _prepare_at_first_layer(
+        self, plan: SparsePlan, layer_id: int, step: Any, caches: Sequence[SparseCache]
+    ) -> SparseMetadata:
+        """Return the step's metadata for this kind of layer.
+
+        The lengths may not be ready before the first such layer. Layers come in order, so a later
+        one with the same record of the engine's is in the same step.
+        """
+        if last_call := self._last_calls.pop(plan.spec.ratio, None):
+            last_layer, last_step, meta = last_call
+            if last_layer < layer_id and last_step is step and meta.plan is plan:
+                return meta
+        return self.decoder.prepare(plan, caches, buffer=self._schedules[plan.spec.ratio])

@@ -38,3 +38,8 @@ def gpu_of(card: Any, gigabytes_per_second: float) -> Gpu:
     if name not in ARCHITECTURES:
         raise Unsupported(f"{card.name} is {name}, not one of {', '.join(ARCHITECTURES)}")
     return Gpu(card.name, ARCHITECTURES[name], card.multi_processor_count, gigabytes_per_second)
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """Return a context in which `device` is the current one, on which Triton launches."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)

@@ -70,9 +70,11 @@ class CachingBinder:
         return self._bound
 
 
-def layout_of(*tensors: Tensor | None) -> list[object]:
-    """All that a check of these tensors, or Triton's choice of a binary, can depend on."""
+def layout_of(*tensors: object) -> list[object]:
+    """Return all that a check of these arguments, or Triton's choice of a binary, can depend on."""
     return [
-        t if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % 16, t.device)
+        (t.dtype, t.shape, t.stride(), t.data_ptr() % 16, t.device)
+        if isinstance(t, Tensor)
+        else type(t)
         for t in tensors
     ]

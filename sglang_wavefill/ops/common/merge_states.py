@@ -10,10 +10,48 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from .compile_cache import discard_damaged_entries
+from .device import on_device
+from .interface import custom_op
 from .triton_utils import launch_options, round_to, row_starts, strided, wait_for_previous_kernel
+from .validate import FLOATS, expect_gpu, expect_tensor
 
 # Output values that a CTA holds at once: 16 bytes of bf16 for each thread of four warps.
 BLOCK_VALUES = 1_024
+
+
+def merge_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the `(out, lse)` of attending to both of two disjoint sets of keys.
+
+    Args:
+        out_a: `[rows, heads, dim]` in bf16, fp16 or float32: the result over the first set.
+        lse_a: Its natural log-sum-exp, float32 `[rows, heads]`. Minus infinity means no keys.
+        out_b: The result over the second set, in the same shape and dtype.
+        lse_b: Its log-sum-exp. A sink must be counted in only one of the two.
+
+    Raises:
+        ValueError: An argument has the wrong shape, dtype or device. The message names it.
+    """
+    shape = expect_tensor("out_a", out_a, FLOATS, ("rows", "heads", "dim"), None).shape
+    expect_tensor("out_b", out_b, (out_a.dtype,), shape, out_a.device)
+    for name, given in (("lse_a", lse_a), ("lse_b", lse_b)):
+        expect_tensor(name, given, (torch.float32,), shape[:2], out_a.device, any_strides=True)
+    out, lse = out_a.new_empty(shape), lse_a.new_empty(shape[:2])
+    _merge(out_a, lse_a, out_b, lse_b, out, lse)
+    return out, lse
+
+
+@custom_op("merge_states", mutates=("out", "lse"))
+def _merge(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    expect_gpu("out_a", out.device)
+    if lse.numel():
+        discard_damaged_entries(())
+        with on_device(out.device):
+            launch_merge_states(out_a, lse_a, out_b, lse_b, out, lse)
 
 
 def launch_merge_states(

@@ -30,7 +30,7 @@ MAX_PARTS = tl.constexpr(plan.MAX_PARTS)
 
 def schedule_size(batch: int) -> int:
     """Return the number of int32 elements in the schedule of `batch` requests."""
-    return int(MAX_PARTS.value * COLUMNS.value + batch)
+    return int(MAX_PARTS.value * COLUMNS.value) + batch
 
 
 def launch_schedule(

@@ -19,6 +19,8 @@ POISON = 0xFF
 
 
 TOLERANCE = 6.7e-3
+# Absolute, in a natural log. DSA's keys are rounded to bf16, which moves a logit nearly so far.
+LSE_TOLERANCE = 1e-2
 Checked = TypeVar("Checked")
 
 
@@ -41,6 +43,11 @@ def require_match(kernel: object, result: Tensor, reference: Tensor) -> float:
     return error
 
 
+def require_lse_match(kernel: object, lse: Tensor, reference: Tensor) -> None:
+    if not torch.allclose(lse.double(), reference, rtol=0, atol=LSE_TOLERANCE):
+        raise Unsupported(f"{kernel} failed the start-up check: its log-sum-exp is wrong")
+
+
 @contextmanager
 def running(kernel: object) -> Iterator[None]:
     try:
@@ -51,6 +58,13 @@ def running(kernel: object) -> Iterator[None]:
 
 def warn_of_plain_kernel(reason: str) -> None:
     warn_once(f"using the slower plain kernel, because {reason}")
+
+
+def gluon_unless(obstacle: str | None) -> bool:
+    """Return whether a public function uses the Gluon kernel, and warn once if it cannot."""
+    if obstacle:
+        warn_of_plain_kernel(f"the tuned one {obstacle}")
+    return not obstacle
 
 
 def gluon_or_portable(

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -110,8 +110,21 @@ def random_params(
     if key.live_scales:
         k_scale, v_scale = (torch.tensor(x, dtype=torch.float32, device=device) for x in (0.7, 1.3))
         params = replace(params, live_scales=(k_scale, v_scale))
-    params = replace(params, tokens=spec.tokens, window=spec.masked_window)
+    window = spec.window if key.masked else spec.masked_window
+    params = replace(params, tokens=spec.tokens, window=window)
     return replace(params, sinks=sinks, cap=LOGIT_CAP if key.capped else None)
+
+
+def run_arguments(params: DenseParams) -> dict[str, Any]:
+    """Return the keywords with which `DenseDecoder.run` launches on these parameters."""
+    mla = params.q_rope is not None
+    k_scale, v_scale = params.live_scales or (1.0, 1.0)
+    return {
+        "q": params.q, "q_rope": params.q_rope,
+        "k_cache": params.k, "rope_cache" if mla else "v_cache": params.v_or_rope,
+        "sm_scale": params.scale, "logit_cap": params.cap or 0.0, "sinks": params.sinks,
+        "k_scale": k_scale, "v_scale": v_scale if params.v_scale == 1 else v_scale * params.v_scale,
+    }  # fmt: skip
 
 
 def joined(latent: Tensor, rope: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
 from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
-from sglang_wavefill.ops.common.selftest import POISON, require_match, running
+from sglang_wavefill.ops.common.selftest import POISON, require_lse_match, require_match, running
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
@@ -37,7 +37,8 @@ def check_key(
     params = replace(random_params(key, _LENGTHS, "cpu"), v_scale=0.75)
     params.indices[3:500:7] = -1
     params.indices[params.indptr[4]] = -1
-    reference, params = dense_decode_reference(params), moved(params, device)
+    reference, reference_lse = dense_decode_reference(params, return_lse=True)
+    params = moved(params, device)
 
     plan, worst = plan_dense(gpu, key.spec, len(_LENGTHS), overrides), 0.0
     for parts in _PARTS:
@@ -45,9 +46,14 @@ def check_key(
             plan, partitions=min(parts, max_partitions(key.spec, overrides)), min_keys=1
         )
         name = f"{describe(trial, use_gluon)} for {key.spec}"
+        lse = (
+            torch.full_like(reference_lse, math.nan).to(device, torch.float32) if key.lse else None
+        )
         with running(name):
-            result = run_poisoned(params, trial, use_gluon)
+            result = run_poisoned(params, trial, use_gluon, lse)
         worst = max(worst, require_match(name, result.cpu(), reference))
+        if lse is not None:
+            require_lse_match(name, lse.cpu(), reference_lse)
     return worst
 
 

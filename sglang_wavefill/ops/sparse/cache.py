@@ -84,6 +84,19 @@ def locate(slots: tl.tensor, pool: tl.tuple, LAYOUT: tl.constexpr) -> tuple[tl.t
     return rows, scales, unsigned < slot_count.to(tl.uint32)
 
 
+def flatten_caches(caches: Sequence[SparseCache]) -> tuple[list[Tensor], list[int], str]:
+    """Return caches of one layout in the types that a custom operator takes."""
+    tensors = [each for cache in caches for each in (cache.pages, cache.indices, cache.lengths)]
+    return tensors, [cache.page_size for cache in caches], caches[0].layout
+
+
+def unflatten_caches(
+    tensors: list[Tensor], page_sizes: list[int], layout: str
+) -> list[SparseCache]:
+    fields = zip(tensors[::3], page_sizes, tensors[1::3], tensors[2::3], strict=True)
+    return [SparseCache(*each, layout) for each in fields]
+
+
 def spec_of(q: Tensor, caches: Sequence[SparseCache]) -> SparseSpec:
     """Infer the layer's spec from a call's tensors, guessing the ratio from the lists' widths."""
     *narrower, widest = sorted(cache.width for cache in caches)

@@ -51,15 +51,22 @@ def describe(launch: LaunchConfig, use_gluon: bool) -> str:
     return f"the {kernel} kernel at BLOCK_H={config.block_h} {how}"
 
 
-def scratch_for(q: Tensor, launch: LaunchConfig) -> Scratch:
-    """Just enough for one call."""
-    (batch, heads, _), split = q.shape, launch.split
-    rows = split.partial_rows(batch) * heads
+def partials_for(q: Tensor, launch: LaunchConfig) -> Tensor:
+    """Allocate the bytes for one call's partial results."""
+    batch, heads, _ = q.shape
     row_bytes = DIM.value * q.element_size() + STATISTICS_BYTES
+    size = launch.split.partial_rows(batch) * heads * row_bytes
+    return q.new_empty(max(size, 16), dtype=torch.uint8)
+
+
+def scratch_for(q: Tensor, launch: LaunchConfig) -> Scratch:
+    """Allocate just the scratch that one call needs."""
+    (batch, heads, _), split = q.shape, launch.split
+    counters = split.partial_rows(batch) * heads
     return Scratch(
-        q.new_empty(max(rows * row_bytes, 16), dtype=torch.uint8),
+        partials_for(q, launch),
         q.new_empty(schedule_size(batch), dtype=torch.int32) if split.parts else None,
-        q.new_zeros(rows, dtype=torch.int32) if split.one_launch else None,
+        q.new_zeros(counters, dtype=torch.int32) if split.one_launch else None,
     )
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
-from sglang_wavefill.ops.common.selftest import POISON, require_match, running
+from sglang_wavefill.ops.common.selftest import POISON, require_lse_match, require_match, running
 from sglang_wavefill.planner.waves import ResourceUsage
 
 from .cache import spec_of
@@ -20,7 +21,7 @@ from .launch import (
     launch_sparse,
     scratch_for,
 )
-from .reference import SM_SCALE, ListShape, Problem, random_problem
+from .reference import SM_SCALE, ListShape, Problem, random_problem, sparse_decode_reference
 
 # Ragged tiles, an empty row, one key, a full row, and a padded one, whose one index is -1.
 _WINDOW_LENGTHS = (37, 0, 1, 128, 1)
@@ -35,8 +36,16 @@ _SCHEDULES = (
 )
 
 
+class KernelKey(NamedTuple):
+    """What selects a sparse layer's binaries, besides their configurations."""
+
+    sinks_dtype: torch.dtype | None
+    lse: bool = False
+
+
 def check_configs(
     configs: Sequence[KernelConfig],
+    key: KernelKey,
     *,
     use_gluon: bool,
     heads: int,
@@ -52,33 +61,45 @@ def check_configs(
     window_page, *extra_pages = page_sizes
     # Built and solved on the CPU, so that the card under test does not mark its own work.
     pages, layout = extra_pages or [window_page], configs[0].layout
-    problems = [_awkward_problem(heads, window_page, page, layout) for page in pages]
-    cases = [(problem.to(device), problem.reference()) for problem in problems]
+    problems = [_awkward_problem(heads, window_page, page, layout, key) for page in pages]
+    cases = [(problem.to(device), *_solve(problem)) for problem in problems]
 
     checked, worst = [], 0.0
     for config in configs:
         for turn, (split, merge_chunk) in enumerate(_SCHEDULES):
-            problem, reference = cases[turn % len(cases)]
+            problem, reference, reference_lse = cases[turn % len(cases)]
             spec = spec_of(problem.q, problem.caches)
             launch = LaunchConfig(config, 1, spec, len(problem.q), split, merge_chunk)
-            result, resource_usage = _run(problem, launch, use_gluon)
+            lse = problem.new_out()[..., 0].float().contiguous() if key.lse else None
+            result, resource_usage = _run(problem, launch, use_gluon, lse)
             worst = max(worst, require_match(describe(launch, use_gluon), result, reference))
+            if lse is not None:
+                require_lse_match(describe(launch, use_gluon), lse.cpu(), reference_lse)
         checked.append(replace(config, resource_usage=resource_usage or config.resource_usage))
     return tuple(checked), worst
 
 
-def _awkward_problem(heads: int, window_page: int, extra_page: int, layout: str) -> Problem:
+def _awkward_problem(
+    heads: int, window_page: int, extra_page: int, layout: str, key: KernelKey
+) -> Problem:
     lists = ListShape(window_page, 128, _WINDOW_LENGTHS), ListShape(extra_page, 256, _EXTRA_LENGTHS)
     problem = random_problem(heads, lists, "cpu", layout=layout)
     for cache in problem.caches:
         cache.indices[3, 3::7] = -1
         cache.indices[0, int(cache.lengths[0]) :] = 0  # Slot 0 is poison, and past the length.
         cache.indices[4] = -1
-    return problem
+    sinks = torch.linspace(-1, 4, heads, dtype=key.sinks_dtype) if key.sinks_dtype else None
+    return replace(problem, sinks=sinks)
+
+
+def _solve(problem: Problem) -> tuple[Tensor, Tensor]:
+    return sparse_decode_reference(
+        problem.q, problem.caches, sm_scale=SM_SCALE, sinks=problem.sinks, return_lse=True
+    )
 
 
 def _run(
-    problem: Problem, launch: LaunchConfig, use_gluon: bool
+    problem: Problem, launch: LaunchConfig, use_gluon: bool, lse: Tensor | None
 ) -> tuple[Tensor, ResourceUsage | None]:
     """The interpreter compiles nothing, and so has no footprint."""
     out, scratch = problem.new_out(), scratch_for(problem.q, launch)
@@ -87,8 +108,9 @@ def _run(
         if scratch.schedule is not None:
             launch_balance(problem.caches, scratch.schedule, launch)
         kernel, *_ = launch_sparse(
-            problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch, use_gluon
-        )
+            problem.q, problem.caches, problem.sinks, out, scratch, SM_SCALE, launch, use_gluon,
+            lse=lse,
+        )  # fmt: skip
     resource_usage = kernel and ResourceUsage(
         kernel.metadata.num_warps, kernel.n_regs, kernel.metadata.shared
     )

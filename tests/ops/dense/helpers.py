@@ -6,13 +6,21 @@ import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
 from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.common.scheduler import schedule_size
+from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import FP8S, DenseParams, KernelKey, latent_and_rope, spec_of
 from sglang_wavefill.ops.dense.plan import plan_dense
-from sglang_wavefill.ops.dense.reference import dense_decode_reference, joined, moved, random_params
+from sglang_wavefill.ops.dense.reference import (
+    dense_decode_reference,
+    joined,
+    moved,
+    random_params,
+    run_arguments,
+)
 from sglang_wavefill.ops.dense.selftest import run_poisoned
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.overrides import Overrides
-from tests.helpers import DEVICE, assert_matches, ints, on_gpu
+from tests.helpers import DEVICE, KERNELS, assert_matches, checked, ints, on_gpu
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, *FP8S
 FAMILIES = ["gqa", "mla"]
@@ -80,6 +88,21 @@ def solve(params, use_gluon, parts, lse=None, **overrides):
         describe_gpu(params.q.device), spec_of(params), params.batch, Overrides(**overrides)
     )
     return run_poisoned(params, replace(plan, partitions=parts, min_keys=1), use_gluon, lse)
+
+
+def dense_decoder(*keys, sms=None, use_gluon=KERNELS[-1], **overrides):
+    """One that has checked these keys, as an engine's has."""
+    gpu, specs = describe_gpu(torch.device(DEVICE), sms), [key.spec for key in keys]
+    decoder = DenseDecoder(specs, DEVICE, gpu=gpu, overrides=Overrides(**overrides))
+    return checked(decoder, keys, use_gluon)
+
+
+def by_decoder(decoder, params, spec=None, schedule=None):
+    """One whole step of one layer, as an engine runs it."""
+    lists = params.indptr, params.indices
+    schedule = ints([-1] * schedule_size(params.batch)) if schedule is None else schedule
+    plan, buffers = decoder.plan(params.batch, spec), MetadataBuffers(*lists, schedule)
+    return decoder.run(decoder.prepare(plan, *lists, buffers=buffers), **run_arguments(params))
 
 
 def by_public_function(params):

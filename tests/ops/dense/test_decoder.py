@@ -7,28 +7,22 @@ import torch
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import selftest as verdict
-from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense import selftest as check
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.planner.overrides import Overrides
-from tests.helpers import DEVICE, KERNELS, ints, on_gpu, with_kernel
+from tests.helpers import DEVICE, KERNELS, on_gpu
 
-from .helpers import KEYS, assert_right, drafting, each_key, gqa, params_of
+from .helpers import (
+    KEYS,
+    assert_right,
+    by_decoder,
+    dense_decoder,
+    drafting,
+    each_key,
+    gqa,
+    params_of,
+)
 
 HERE = torch.device(DEVICE)
 KEY = gqa(4, 1, 64, capped=True, sinks_dtype=torch.float32)
-
-
-def build(*keys, sms=None, use_gluon=KERNELS[-1], **overrides):
-    return with_kernel(
-        use_gluon, DenseDecoder, describe_gpu(HERE, sms), HERE, keys, Overrides(**overrides)
-    )
-
-
-def decode(decoder, params, spec=KEY.spec):
-    table, plan = ints([-1] * schedule_size(params.batch)), decoder.plan(spec, params.batch)
-    return decoder.decode(decoder.schedule(plan, params.indptr, len(params.indices), table), params)
 
 
 @pytest.mark.full(sample=2)
@@ -36,25 +30,25 @@ def decode(decoder, params, spec=KEY.spec):
 @each_key([KEY, *on_gpu(*KEYS[1:])])
 @pytest.mark.parametrize("sms", [1, 7, 48, 188, 1_000])
 def test_any_sm_count_gives_right_values(sms, key, use_gluon):
-    decoder, params = build(key, sms=sms, use_gluon=use_gluon), params_of(key, (300, 0, 41))
+    decoder, params = dense_decoder(key, sms=sms, use_gluon=use_gluon), params_of(key, (300, 0, 41))
     assert 0 < decoder.checked_error <= verdict.TOLERANCE
-    assert_right(decode(decoder, params, key.spec), params)
+    assert_right(by_decoder(decoder, params, key.spec), params)
 
 
 @pytest.mark.parametrize("use_gluon", KERNELS)
 @pytest.mark.parametrize("tokens", [1, *on_gpu(4)])
 def test_each_layer_kind_has_its_own_plan_and_they_share_scratch(tokens, use_gluon):
     keys = [drafting(gqa(4, kv_heads, 64), tokens) for kv_heads in (1, 4)]
-    decoder = build(*keys, sms=2, use_gluon=use_gluon)
-    assert [decoder.plan(key.spec, 1).partitions for key in keys] == [4, 2]
+    decoder = dense_decoder(*keys, sms=2, use_gluon=use_gluon)
+    assert [decoder.plan(1, key.spec).partitions for key in keys] == [4, 2]
     for key in keys:
         params = params_of(key, [200])
-        assert_right(decode(decoder, params, key.spec), params)
+        assert_right(by_decoder(decoder, params, key.spec), params)
 
 
 def test_the_check_leaves_the_random_stream_alone():
     before = torch.get_rng_state()
-    build(KEY)
+    dense_decoder(KEY)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -70,16 +64,18 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_check_catches(fault, monkeypatch):
     real = check.launch_dense
-    monkeypatch.setattr(check, "launch_dense", lambda params, *rest: real(fault(params), *rest))
+    monkeypatch.setattr(
+        check, "launch_dense", lambda params, *rest, lse: real(fault(params), *rest)
+    )
     with pytest.raises(Unsupported, match="4/1x64 failed the start-up check: relative error"):
-        build(KEY)
+        dense_decoder(KEY)
 
 
 def test_the_check_catches_a_merge_that_does_nothing(monkeypatch):
     launcher = "sglang_wavefill.ops.dense.launch.merge_launcher"
     monkeypatch.setattr(launcher, lambda *_, **__: lambda *_: None)
     with pytest.raises(Unsupported, match="failed the start-up check"):
-        build(KEY)
+        dense_decoder(KEY)
 
 
 @pytest.mark.parametrize("translated", [False, True])
@@ -94,14 +90,14 @@ def test_the_check_of_packing_catches_a_short_window(translated, monkeypatch):
 
 
 def test_a_kind_that_was_not_announced_is_checked_before_it_serves(monkeypatch):
-    decoder, params = build(gqa(4, 1, 64), sms=1), params_of(KEY, [50])
+    decoder, params = dense_decoder(gqa(4, 1, 64), sms=1), params_of(KEY, [50])
     with monkeypatch.context() as patch:
-        patch.setattr(check, "launch_dense", lambda *_: None)
+        patch.setattr(check, "launch_dense", lambda *_, lse: None)
         with pytest.raises(Unsupported, match="failed the start-up check"):
-            decode(decoder, params)
-    assert_right(decode(decoder, params), params)
+            by_decoder(decoder, params)
+    assert_right(by_decoder(decoder, params), params)
 
 
 def test_a_call_of_another_shape_than_its_schedule_is_refused():
-    with pytest.raises(Unsupported, match="8/2x128, not 1 of 4/1x64"):
-        decode(build(KEY), params_of(gqa(), [5]))
+    with pytest.raises(Unsupported, match=r"q must be \[1, 4, 64\], not \[1, 8, 128\]"):
+        by_decoder(dense_decoder(KEY), params_of(gqa(), [5]))

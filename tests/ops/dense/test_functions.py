@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
-from sglang_wavefill.ops.dense import api as functions
+from sglang_wavefill.ops.dense import decoder
 from tests.helpers import DEVICE, assert_matches, ints
 
 from .helpers import BF16, E4M3, FP16
@@ -99,7 +99,7 @@ def test_no_requests_and_no_keys():
 
 def test_nsplit_sets_the_parts(monkeypatch):
     launches = []
-    monkeypatch.setattr(functions, "launch_dense", lambda *a, **_: launches.append(a[4]))
+    monkeypatch.setattr(decoder, "launch_dense", lambda *a, **_: launches.append(a[4]))
     for nsplit in (1, 7, 10**6):
         gqa_decode(**gqa_arguments(), nsplit=nsplit)
     assert [plan.partitions for plan in launches[-3:]] == [2, 14, 256]
@@ -123,7 +123,7 @@ GQA_MISTAKES = [
     ("kv_indices", {"kv_indices": ints([*range(9)])[::2]}),
     ("sinks", {"sinks": normal(2)}),
     ("sm_scale", {"sm_scale": float("nan")}),
-    ("k_scale", {"k_scale": torch.ones(())}),
+    ("k_scale", {"k_scale": torch.ones(2, device=DEVICE)}),
     ("v_scale", {"v_scale": None}),
     ("logit_cap", {"logit_cap": -1}),
     ("logit_cap", {"logit_cap": 1e6}),

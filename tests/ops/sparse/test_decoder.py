@@ -5,16 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+from sglang_wavefill.engines.common.report import PlanLog
+from sglang_wavefill.engines.common.sparse import Attention
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import selftest as verdict
 from sglang_wavefill.ops.sparse import selftest as check
-from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.config import SplitConfig
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.tables.lookup import TunedTables
 from tests.helpers import (
     DEVICE,
     DSA_LAYOUTS,
@@ -22,17 +25,28 @@ from tests.helpers import (
     assert_matches,
     on_gpu,
     problem_of,
+    run_layer,
     sparse_decoder,
     spec_of,
+    with_split,
 )
 
 C4 = SparseSpec(heads=2, window=128, capacity=512, ratio=4)
 
 
 def build(**overrides):
-    return SparseDecoder(
-        GPUS["h100"], torch.device(DEVICE), 2, (256, 64, 2), Overrides(**overrides)
-    )
+    options = {"gpu": GPUS["h100"], "overrides": Overrides(**overrides), "page_sizes": (256, 64, 2)}
+    decoder = SparseDecoder(C4, DEVICE, **options)
+    decoder.check([decoder.usual_key])
+    return decoder
+
+
+def unchecked(**overrides):
+    return SparseDecoder(C4, DEVICE, selftest=False, overrides=Overrides(**overrides))
+
+
+def decode(decoder, plan, problem):
+    return run_layer(decoder, decoder.prepare(plan, problem.caches), problem)
 
 
 @pytest.mark.full
@@ -44,33 +58,40 @@ def test_plans_for_a_wrong_sm_count_give_right_values(layout, use_gluon):
     assert 0 < serving.checked_error <= verdict.TOLERANCE
     splits = set()
     for sms in (1, 7, 48, 188, 1000):
-        launch = plan_sparse(replace(serving.gpu, sms=sms), spec, 3, configs=serving.configs).launch
-        splits.add(launch.nsplit)
-        result = serving.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE)
-        assert_matches(result, problem.reference())
+        plan = plan_sparse(replace(serving.gpu, sms=sms), spec, 3, configs=serving.configs)
+        splits.add(plan.nsplit)
+        assert_matches(decode(serving, plan, problem), problem.reference())
     assert len(splits) > 1
 
 
-@pytest.mark.full
 def test_scratch_belongs_to_an_instance_and_is_bounded():
-    first, second = build(), build(nsplit=256)
+    first, second = unchecked(), unchecked(nsplit=256)
     assert first.scratch.data_ptr() != second.scratch.data_ptr()
     assert first.counters.data_ptr() != second.counters.data_ptr()
     assert first.scratch.nbytes == second.scratch.nbytes == 32_640 * 1_032
 
 
 @pytest.mark.full
-def test_a_schedule_is_reused_only_if_promised_and_made_for_that_grid():
-    serving = build()
-    launch = replace(serving.plan(C4, 2).launch, split=SplitConfig(parts=3))
+def test_an_engine_reuses_a_schedule_only_within_a_step_and_a_plan(monkeypatch):
+    monkeypatch.setattr(SparseDecoder, "check", lambda *_: None)
+    monkeypatch.setattr(SparseDecoder, "_check_once", lambda *_: None)
+    device, log = torch.device(DEVICE), PlanLog([])
+    attention = Attention([C4], device, GPUS["h100"], Overrides(), TunedTables(), (64,), log)
+    three, four = (
+        with_split(attention.decoder, attention.decoder.plan(2), SplitConfig(parts=parts))
+        for parts in (3, 4)
+    )
     first, second = problem_of((128, 4), (90, 0), heads=2), problem_of((3, 70), (0, 70), heads=2)
-    for problem, launch_now, promised in (
-        (first, launch, True),
-        (second, launch, False),
-        (first, replace(launch, split=SplitConfig(parts=4)), True),
+    for problem, plan, layer_id, step in (
+        (first, three, 0, "a"),
+        (second, three, 1, "b"),
+        (first, three, 1, "b"),
+        (second, four, 2, "b"),
     ):
-        arguments = (problem.q, problem.caches, problem.sinks, SM_SCALE, promised)
-        assert_matches(serving.decode(launch_now, *arguments), problem.reference())
+        result = attention.run(
+            plan, layer_id, step, problem.q, problem.caches, problem.sinks, SM_SCALE
+        )
+        assert_matches(result, problem.reference())
 
 
 @pytest.mark.parametrize("use_gluon", KERNELS)
@@ -81,22 +102,19 @@ def test_layer_kinds_that_alternate_each_keep_their_own_plan_and_schedule(use_gl
         C4: problem_of((3, 70), (0, 90), heads=2),
         SparseSpec(2, 128, 512, 128): problem_of((40, 0), (130, 0), heads=2),
     }
-    launches = [
-        replace(serving.plan(spec, 2).launch, split=SplitConfig(parts=3)) for spec in problems
-    ]
-    assert [launch.spec for launch in launches] == [*problems]
-    for launch in launches * 2:
-        problem = problems[launch.spec]
-        result = serving.decode(launch, problem.q, problem.caches, problem.sinks, SM_SCALE, True)
-        assert_matches(result, problem.reference())
+    plans = [with_split(serving, serving.plan(2, spec), SplitConfig(parts=3)) for spec in problems]
+    assert [plan.spec for plan in plans] == [*problems]
+    steps = [serving.prepare(plan, problems[plan.spec].caches) for plan in plans]
+    for meta in steps * 2:
+        problem = problems[meta.plan.spec]
+        assert_matches(run_layer(serving, meta, problem), problem.reference())
 
 
-@pytest.mark.full
-def test_tensors_that_the_check_did_not_cover_are_declined():
-    problem, serving = problem_of((5,), (5,), heads=2), build()
-    for q, sinks in ((problem.q.half(), problem.sinks), (problem.q, problem.sinks[:1])):
+def test_tensors_that_the_kernel_cannot_take_are_declined():
+    problem, serving = problem_of((5,), (5,), heads=2), unchecked()
+    for change in ({"q": problem.q.half()}, {"sinks": problem.sinks[:1]}):
         with pytest.raises(Unsupported):
-            serving.decode(serving.plan(C4, 1).launch, q, problem.caches, sinks, SM_SCALE)
+            decode(serving, serving.plan(1), replace(problem, **change))
 
 
 def ignoring_sinks(real, q, caches, sinks, *rest):
@@ -149,7 +167,7 @@ def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch, u
 )
 def test_the_check_catches(fault, monkeypatch):
     real = check.launch_sparse
-    monkeypatch.setattr(check, "launch_sparse", lambda *arguments: fault(real, *arguments))
+    monkeypatch.setattr(check, "launch_sparse", lambda *arguments, lse: fault(real, *arguments))
     with pytest.raises(Unsupported, match="failed the start-up check: relative error"):
         build(force_ours=True)
 
@@ -158,7 +176,7 @@ def test_the_check_catches(fault, monkeypatch):
 def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplog):
     real = check.launch_sparse
 
-    def without_gluon(*arguments):
+    def without_gluon(*arguments, lse):
         if arguments[-1]:
             raise ImportError("no module named gluon")
         return real(*arguments)

@@ -103,7 +103,7 @@ def test_what_could_be_misread_is_refused_by_name():
     fp8, wide = (cache_of({1: 1.0}, [[1]], [1], layout) for layout in DSA_LAYOUTS)
     q = zero_q(layout="dsa")
     refused = [
-        (q[..., :512], [fp8], r"q must be \[batch, heads, 576\]"),
+        (q[..., :512], [fp8], r"q must be \[1, 2, 576\]"),
         (q, [fp8, wide], "caches must have the same"),
         (q, [replace(fp8, pages=fp8.pages[:, : 4 * 576])], "needs 2624 for FP8 rows"),
         (q, [replace(wide, page_size=2)], "needs 1312 for FP8 rows or 2304"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.ops.sparse import api as function
+from sglang_wavefill.ops.sparse import functions as function
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from tests.helpers import assert_matches, problem_of, run_python
@@ -136,4 +136,4 @@ def test_cpu_tensors_need_the_interpreter():
         "sparse_decode(p.q, p.caches, sm_scale=1.0)"
     )
     last_line = run_python("-c", code, TRITON_INTERPRET=None).stderr.splitlines()[-1]
-    assert last_line.startswith("ValueError: q ") and "TRITON_INTERPRET=1" in last_line
+    assert "InvalidArgument: q " in last_line and "TRITON_INTERPRET=1" in last_line

@@ -18,8 +18,7 @@ from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.sglang.compat import require_no_options
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import one_line
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.params import DenseParams, latent_and_rope
+from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.settings import Settings
 
 from .dense_metadata import DecodeMetadata, LayerGroup, MetadataBuilder, Pool, window_of
@@ -98,16 +97,14 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
                 step = self._step[group]
                 # To divide among ranks, a batch may end in a few rows that are no request's.
                 spare = q.shape[0] % group.spec.tokens
-                params = self._params(q[:-spare] if spare else q, layer, step, **options)
+                arguments = self._arguments(q[:-spare] if spare else q, layer, **options)
                 if save_kv_cache and k is not None and v is not None:
-                    slots = (
-                        step.lists.newest if group.uses_swa_pool else forward_batch.out_cache_loc
-                    )
+                    slots = step.new_slots if group.uses_swa_pool else forward_batch.out_cache_loc
                     if spare and group.uses_swa_pool:
                         slots = pad(slots, (0, spare))
                     self._pool.store(layer, slots, k, v, options.get("k_rope"))
                     save_kv_cache = False
-                out = self.decoder.decode(step.schedule, params).flatten(1)
+                out = self.decoder.run(step.attention, **arguments).flatten(1)
                 self._in_a_graph |= _is_capturing(q)
                 return pad(out, (0, 0, 0, spare)) if spare else out
             except Unsupported as error:
@@ -136,32 +133,22 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
             raise Unsupported(f"layer {layer.layer_id} is not as the model had it at start-up")
         return group
 
-    def _params(
-        self, q: Tensor, layer: Any, step: DecodeMetadata, sinks: Tensor | None = None,
-        q_rope: Tensor | None = None, k_rope: Tensor | None = None, **others: Any,
-    ) -> DenseParams:  # fmt: skip
+    def _arguments(
+        self, q: Tensor, layer: Any, sinks: Tensor | None = None, q_rope: Tensor | None = None,
+        k_rope: Tensor | None = None, **others: Any,
+    ) -> dict[str, Any]:  # fmt: skip
+        """Return the keywords for `DenseDecoder.run`, from those of SGLang's call."""
         require_no_options(others)
         keys, rows = self._pool.keys(layer), (q.shape[0], layer.tp_q_head_num, -1)
-        scales = self._pool.scales(layer, keys)
-        q = q.reshape(rows)
-        if not self._pool.mla:
-            caches = keys, self._pool.values(layer)
-        else:
-            caches = latent_and_rope(keys, layer.v_head_dim)
-            if q_rope is None:
-                q, q_rope = latent_and_rope(q, layer.v_head_dim)
-            elif q_rope.numel():
-                q_rope = q_rope[: len(q)].reshape(rows)
-        if q.shape[2] != caches[0].shape[2] or q.stride(2) != 1:
-            raise Unsupported(f"its queries are not contiguous rows of {caches[0].shape[2]}")
-        if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_contiguous()):
-            raise Unsupported("its sinks are not one to a head")
-        cap = float(layer.logit_cap) if layer.logit_cap > 0 else None
-        return DenseParams(
-            q, q_rope, *caches, step.lists.indptr, step.lists.indices,
-            float(layer.scaling) * scales.keys, scales.values, cap, sinks, scales.live,
-            step.schedule.plan.spec.tokens,
-        )  # fmt: skip
+        k_scale, v_scale = self._pool.scales(layer, keys)
+        if q_rope is not None:  # An MLA without RoPE columns passes an empty one.
+            q_rope = q_rope[: rows[0]].reshape(rows) if q_rope.numel() else None
+        return {
+            "q": q.reshape(rows), "q_rope": q_rope, "sinks": sinks,
+            "k_cache": keys, "v_cache": None if self._pool.mla else self._pool.values(layer),
+            "sm_scale": float(layer.scaling), "logit_cap": max(float(layer.logit_cap), 0.0),
+            "k_scale": k_scale, "v_scale": v_scale,
+        }  # fmt: skip
 
     def _retire(self, reason: str) -> None:
         """Some needs show only in a layer's first call. Stock then takes over, for good."""

@@ -12,8 +12,6 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
 from sglang_wavefill.engines.common.dense import (
-    MetadataBuffers,
-    allocate_buffers,
     report_buffers,
     require_half,
     served_shape,
@@ -23,15 +21,15 @@ from sglang_wavefill.engines.sglang.support import require_plain_architecture
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.dispatch import CachingBinder
 from sglang_wavefill.ops.common.kv_indices import launch_packing
-from sglang_wavefill.ops.dense.api import DenseDecoder, Schedule
-from sglang_wavefill.ops.dense.params import FP8S, MAX_LOGIT_CAP, KernelKey
+from sglang_wavefill.ops.dense.arguments import MAX_LOGIT_CAP, Scale
+from sglang_wavefill.ops.dense.decoder import (
+    DenseDecoder,
+    DenseMetadata,
+    MetadataBuffers,
+    allocate_buffers,
+)
+from sglang_wavefill.ops.dense.params import FP8S, KernelKey
 from sglang_wavefill.ops.dense.spec import DenseSpec
-
-
-class Scales(NamedTuple):
-    keys: float = 1.0
-    values: float = 1.0
-    live: tuple[Tensor, Tensor] | None = None
 
 
 class Pool:
@@ -72,15 +70,18 @@ class Pool:
         """The window pool's slot for each of the full pool's."""
         return self._pool.full_to_swa_index_mapping  # type: ignore[no-any-return]
 
-    def scales(self, layer: Any, cache: Tensor) -> Scales:
-        """What the pool divides keys and values by. It does so only as it narrows MHA to FP8."""
+    def scales(self, layer: Any, cache: Tensor) -> tuple[Scale, Scale]:
+        """Return what the pool divides keys and values by, as it narrows MHA's to FP8.
+
+        Tensors stay tensors, because a weight update rewrites them under existing graphs.
+        """
         if self.mla or cache.dtype not in FP8S or layer.k_scale is None:
-            return Scales()
+            return 1.0, 1.0
         scales = layer.k_scale, layer.v_scale
         if all(isinstance(scale, float) for scale in scales):
-            return Scales(*scales)
+            return scales
         if all(_is_one_float(scale, cache) for scale in scales):
-            return Scales(live=scales)  # A weight update rewrites them, under existing graphs.
+            return scales
         raise Unsupported("the FP8 cache's scales are not one float32 for each layer")
 
     def store(self, layer: Any, slots: Tensor, k: Tensor, v: Tensor, k_rope: Tensor | None) -> None:
@@ -199,20 +200,16 @@ def _kernel_key(
     # Only a guess, to compile early. The decoder checks any other kind at its first call.
     parameters = parent.named_parameters(recurse=False)
     sinks = next((p.dtype for name, p in parameters if name in SINK_NAMES), None)
-    live_scales = pool.scales(layer, cache).live is not None
+    live_scales = isinstance(pool.scales(layer, cache)[0], Tensor)
     return KernelKey(shape, dtype, cache.dtype, layer.logit_cap > 0, sinks, live_scales)
 
 
-class Lists(NamedTuple):
-    indptr: Tensor
-    indices: Tensor
-    newest: Tensor
-    """The slot of each request's new token, or of each of its drafts."""
-
-
 class DecodeMetadata(NamedTuple):
-    lists: Lists
-    schedule: Schedule
+    """One step of one layer group."""
+
+    attention: DenseMetadata
+    new_slots: Tensor
+    """The slot of each request's new token, or of each of its drafts."""
 
 
 class MetadataBuilder:
@@ -276,19 +273,17 @@ class MetadataBuilder:
                 buffers, newest = self._lasting[group]
             else:
                 buffers, newest = self._allocate(group, batch, forward_batch.seq_lens_sum)
-            newest = newest[: batch * group.spec.tokens]
-            lists = Lists(buffers.indptr[: batch + 1], buffers.indices, newest)
+            buffers, newest = buffers.for_batch(batch), newest[: batch * group.spec.tokens]
+            lists = buffers.kv_indptr, buffers.kv_indices
             mapping = self._pool.window_slots if group.uses_swa_pool else None
             binder = self._binders[group].expect((batch, rows.dtype, lengths.dtype))
             launch_packing(
-                self._token_table, rows, lengths, group.spec.window, mapping, *lists,
+                self._token_table, rows, lengths, group.spec.window, mapping, *lists, newest,
                 drafts=self.drafts, binder=binder,
             )  # fmt: skip
-            plan = self._decoder.plan(group.spec, batch)
-            schedule = self._decoder.schedule(
-                plan, lists.indptr, len(lists.indices), buffers.schedule
-            )
-            steps[group] = DecodeMetadata(lists, schedule)
+            plan = self._decoder.plan(batch, group.spec)
+            meta = self._decoder.prepare(plan, *lists, buffers=buffers)
+            steps[group] = DecodeMetadata(meta, newest)
             self._log.note(Shape(batch), group, plan)
         return steps
 

@@ -29,9 +29,9 @@ from sglang_wavefill.engines.sglang.support import (
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.indexer.api import IndexerScorer
+from sglang_wavefill.ops.indexer.arguments import allocate_padded_logits
+from sglang_wavefill.ops.indexer.scorer import IndexerScorer
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import cost_of_overrides, require_some_route
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
@@ -138,15 +138,15 @@ class IndexerHook:
             return None
         shape = self._steps.shape(forward_batch, len(q))
         spec = sharing(self._site.spec, shape.tokens)
-        plan = self.scorer.plan(spec, len(q) // spec.tokens)
+        plan = self.scorer.plan(len(q) // spec.tokens, spec)
         try:
             if not plan.route.ours:
                 return None
             # A request's last token is the one whose row must list all of its pages.
             requests = page_table[spec.tokens - 1 :: spec.tokens]
-            return self.scorer.logits(
-                plan, q, pages.flatten(1), weights, lengths.flatten(), requests, columns
-            )
+            meta = self.scorer.prepare(plan, lengths.flatten(), requests)
+            out = allocate_padded_logits(q, columns)
+            return self.scorer.run(meta, q, pages.flatten(1), weights, out=out)
         except Unsupported as error:
             plan = replace(plan, route=Route(False, str(error)))
             raise
@@ -207,8 +207,7 @@ def build_parts(
         warn_once(f"{INDEXER_ALONE}: {error}")
         description += " (routed to stock)"
 
-    heads, layout = specs[0].heads, specs[0].layout
-    decoder = SparseDecoder(gpu, device, heads, page_sizes, overrides, tuned_tables, layout=layout)
+    attention = Attention(specs, device, gpu, overrides, tuned_tables, page_sizes, steps.log)
     if obstacle:
         note_stock_indexer(obstacle)
     indexer = (
@@ -222,7 +221,7 @@ def build_parts(
         tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(specs))
     )
     backend_info = BackendInfo(description, specs, cost_of_overrides, tables, indexer)
-    return Parts(Attention(decoder, specs, steps.log), steps, indexer_hook, settings), backend_info
+    return Parts(attention, steps, indexer_hook, settings), backend_info
 
 
 def _build_indexer_hook(
@@ -238,9 +237,8 @@ def _build_indexer_hook(
     require_indexer_route(gpu, indexers, settings.overrides.force_ours, tuned_tables)
     if settings.overrides.of_indexer:
         warn_once(indexer_overrides_warning(settings.overrides))
-    return IndexerHook(
-        IndexerScorer(gpu, device, indexers, settings.overrides, tuned_tables),
-        site,
-        steps,
-        settings,
+    scorer = IndexerScorer(
+        indexers, device, gpu=gpu, overrides=settings.overrides, tuned_tables=tuned_tables
     )
+    scorer.check_every_plan()
+    return IndexerHook(scorer, site, steps, settings)

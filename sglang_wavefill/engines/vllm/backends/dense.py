@@ -18,17 +18,17 @@ from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import PlanLog
 from sglang_wavefill.engines.vllm.support import require_dense_mode, require_lists_to_fit
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.dense.params import FP8S, DenseParams, KernelKey, latent_and_rope
+from sglang_wavefill.ops.dense.arguments import Scale
+from sglang_wavefill.ops.dense.decoder import DenseDecoder, DenseMetadata
+from sglang_wavefill.ops.dense.params import FP8S, KernelKey, latent_and_rope
 from sglang_wavefill.ops.dense.selftest import check_page_packing
 from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.settings import Settings
 
 from .dense_metadata import (
     TRITON,
-    DecodeMetadata,
     MetadataBuilder,
-    as_slots,
+    as_pages,
     decode_layers,
     kernel_key,
     largest_graphed_batch,
@@ -99,7 +99,7 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
     """The builder brings them, after the pass in which vLLM profiles its memory."""
     reached = False
 
-    def _if_ours(self, metadata: Any, attend: Callable[[DecodeMetadata], Tensor]) -> Tensor | None:
+    def _if_ours(self, metadata: Any, attend: Callable[[DenseMetadata], Tensor]) -> Tensor | None:
         try:
             if self.steps and (step := self.steps.find(self, metadata)):
                 self.reached = True
@@ -108,21 +108,13 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
             fall_back(f"a decode call cannot be served: {error}", self.shared.settings)
         return None
 
-    def _slots(self, step: DecodeMetadata, pages: Tensor) -> Tensor:
-        slots, paging = as_slots(pages, self.key.cache_dtype)
-        if paging != step.paging or slots.shape[2] != sum(self.key.spec.row_dims):
-            raise Unsupported(f"its cache is {list(pages.shape)}, with strides {pages.stride()}")
-        return slots
+    def _queries(self, step: DenseMetadata, q: Tensor) -> Tensor:
+        """Drop the padding rows, and widen a q that vLLM narrowed to FP8 for a stock kernel."""
+        return q[: step.plan.batch].to(self.key.dtype)
 
-    def _queries(self, step: DecodeMetadata, q: Tensor) -> Tensor:
-        """Rows past the requests are padding. For some stock kernels, vLLM narrows q to FP8."""
-        if q.stride(2) != 1:
-            raise Unsupported("its queries are not contiguous")
-        return q[: step.schedule.plan.batch].to(self.key.dtype)
-
-    def _scales(self, layer: Any, q: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _scales(self, layer: Any, q: Tensor, v_scale: Tensor) -> tuple[Scale, Scale]:
         if not self.key.spec.fp8:
-            return None
+            return 1.0, 1.0
         return layer._k_scale * layer._q_scale if q.dtype in FP8S else layer._k_scale, v_scale
 
 
@@ -131,17 +123,17 @@ class WavefillGqa(WavefillImpl):
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor,
         attn_metadata: Any, output: Tensor, *rest: Any, **options: Any,
     ) -> Any:  # fmt: skip
-        def attend(step: DecodeMetadata) -> Tensor:
+        def attend(step: DenseMetadata) -> Tensor:
             if any(each is not None for each in (*rest, *options.values())):
                 raise Unsupported("vLLM asks it to quantise its result")
             q, dim = self._queries(step, query), self.key.spec.dim
-            slots = self._slots(step, kv_cache)
-            params = DenseParams(
-                q, None, slots[..., :dim], slots[..., dim:], step.indptr, step.indices, self.scale,
-                cap=float(self.logits_soft_cap or 0) or None, sinks=self.sinks,
-                live_scales=self._scales(layer, query, layer._v_scale),
+            pages = as_pages(kv_cache, self.key.cache_dtype)
+            k_scale, v_scale = self._scales(layer, query, layer._v_scale)
+            return self.shared.decoder.run(
+                step, q, pages[..., :dim], pages[..., dim:], sm_scale=self.scale,
+                logit_cap=self.logits_soft_cap or 0.0, sinks=self.sinks,
+                k_scale=k_scale, v_scale=v_scale, out=output[: len(q)],
             )  # fmt: skip
-            return self.shared.decoder.decode(step.schedule, params, output[: len(q)])
 
         if self._if_ours(attn_metadata, attend) is not None:
             return output
@@ -153,15 +145,14 @@ class WavefillMla(WavefillImpl):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], pages: Tensor, attn_metadata: Any, layer: Any
     ) -> Any:
-        def attend(step: DecodeMetadata) -> Tensor:
-            rank = self.key.spec.v_dim
-            latent, rope = q if isinstance(q, tuple) else latent_and_rope(q, rank)
-            params = DenseParams(
-                self._queries(step, latent), self._queries(step, rope),
-                *latent_and_rope(self._slots(step, pages), rank), step.indptr, step.indices,
-                self.scale, live_scales=self._scales(layer, latent, layer._k_scale),
+        def attend(step: DenseMetadata) -> Tensor:
+            latent, rope = q if isinstance(q, tuple) else latent_and_rope(q, self.key.spec.v_dim)
+            k_scale, v_scale = self._scales(layer, latent, layer._k_scale)
+            out = self.shared.decoder.run(
+                step, self._queries(step, latent), as_pages(pages, self.key.cache_dtype),
+                q_rope=self._queries(step, rope), sm_scale=self.scale,
+                k_scale=k_scale, v_scale=v_scale,
             )  # fmt: skip
-            out = self.shared.decoder.decode(step.schedule, params)
             spare = len(latent) - len(out)
             return pad(out, (0, 0, 0, 0, 0, spare)) if spare else out
 

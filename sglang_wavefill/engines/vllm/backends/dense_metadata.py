@@ -1,8 +1,7 @@
 """Reads a dense model's caches and layers, and makes each step's index lists and schedules."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,6 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionType
 
 from sglang_wavefill.engines.common.dense import (
-    MetadataBuffers,
-    allocate_buffers,
     report_buffers,
     served_shape,
 )
@@ -21,32 +18,22 @@ from sglang_wavefill.engines.common.report import PlanLog, Shape
 from sglang_wavefill.engines.vllm.compat import sliding_window
 from sglang_wavefill.engines.vllm.support import is_fp8
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.dispatch import CachingBinder
-from sglang_wavefill.ops.common.kv_indices import Paging, launch_page_packing
-from sglang_wavefill.ops.common.validate import MAX_SLOTS
-from sglang_wavefill.ops.dense.api import DenseDecoder, Schedule
-from sglang_wavefill.ops.dense.params import MAX_LOGIT_CAP, KernelKey
+from sglang_wavefill.ops.dense.arguments import MAX_LOGIT_CAP
+from sglang_wavefill.ops.dense.decoder import (
+    DenseDecoder,
+    DenseMetadata,
+    MetadataBuffers,
+    allocate_buffers,
+)
+from sglang_wavefill.ops.dense.params import KernelKey
 from sglang_wavefill.ops.dense.spec import DenseSpec
 
 
-def as_slots(pages: Tensor, dtype: torch.dtype) -> tuple[Tensor, Paging]:
-    """`[pages, heads, page size, row]` as `[slots, heads, row]`. MLA's have no axis of heads.
-
-    A slot is the longest step that divides both a page's stride and a token's. Where heads or
-    layers lie between a cache's pages, most slots are therefore no token's.
-    """
-    pages = pages.unsqueeze(1) if pages.ndim == 3 else pages
-    if pages.ndim != 4 or pages.stride(3) != 1 or pages.element_size() != dtype.itemsize:
-        raise Unsupported(f"the KV cache is {list(pages.shape)} in {pages.dtype}")
-    (count, heads, page_size, row), (per_page, per_head, per_token, _) = pages.shape, pages.stride()
-    step = math.gcd(per_page, per_token)
-    paging = Paging(page_size, per_page // step, per_token // step)
-    slots = (count - 1) * paging.page_stride + (page_size - 1) * paging.token_stride + 1
-    if slots > MAX_SLOTS:
-        raise Unsupported(f"the KV cache spans more than {MAX_SLOTS} slots")
-    # Any stride is legal on an axis of one, and an odd one would seem unaligned.
-    strides = step, per_head * (heads > 1), 1
-    return pages.view(dtype).as_strided((slots, heads, row), strides), paging
+def as_pages(cache: Tensor, dtype: torch.dtype) -> Tensor:
+    """View vLLM's `[pages, heads, page size, row]` with tokens first. MLA's has no heads."""
+    if cache.ndim not in (3, 4) or cache.stride(-1) != 1 or cache.element_size() != dtype.itemsize:
+        raise Unsupported(f"the KV cache is {list(cache.shape)} in {cache.dtype}")
+    return cache.view(dtype).transpose(1, -2)
 
 
 TRITON = ("TritonAttentionBackend", "TritonMLABackend")
@@ -108,13 +95,6 @@ def _require_plain(layer: Any, mla: bool, fp8: bool) -> None:
         raise Unsupported(f"the model has layers with {found[0]}")
 
 
-class DecodeMetadata(NamedTuple):
-    indptr: Tensor
-    indices: Tensor
-    paging: Paging
-    schedule: Schedule
-
-
 def largest_graphed_batch(config: Any) -> int:
     graphed = config.compilation_config.max_cudagraph_capture_size or 0
     return int(min(graphed, config.scheduler_config.max_num_seqs))
@@ -134,10 +114,9 @@ class MetadataBuilder:
         self._decoder, self._log, self._page_size = decoder, log, page_size
         self._context: int = config.model_config.max_model_len
         self._examples = {layer.impl.key.spec: layer for layer in layers}
-        self._binders = {shape: CachingBinder() for shape in self._examples}
         self._common: Any = None
         self._metadata: Any = object()
-        self._steps: dict[DenseSpec, tuple[Any, DecodeMetadata]] = {}
+        self._steps: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
         self._lasting_batch = batch = largest_graphed_batch(config)
         self._lasting = {shape: self._allocate(shape, batch) for shape in self._examples if batch}
         if batch:
@@ -147,7 +126,7 @@ class MetadataBuilder:
         """This is all of ours that the host runs when a graph is replayed."""
         self._common, self._metadata, self._steps = common, metadata, {}
 
-    def find(self, impl: Any, metadata: Any) -> DecodeMetadata | None:
+    def find(self, impl: Any, metadata: Any) -> DenseMetadata | None:
         """`None` if the step is stock's. `metadata` is stock's too, as the layer got it.
 
         The first layer of each shape launches the packing, which so becomes part of a graph. It
@@ -162,31 +141,26 @@ class MetadataBuilder:
             self._steps[shape] = impl, step
         return step
 
-    def _pack(self, shape: DenseSpec, common: Any) -> DecodeMetadata:
+    def _pack(self, shape: DenseSpec, common: Any) -> DenseMetadata:
         """Launches three small kernels, and never waits for the device."""
         layer, batch = self._examples[shape], common.num_reqs
-        _, paging = as_slots(layer.kv_cache, layer.impl.key.cache_dtype)
-        if paging.page_size != self._page_size:
-            raise Unsupported(f"pages of {paging.page_size} have a table for {self._page_size}")
+        pages = as_pages(layer.kv_cache, layer.impl.key.cache_dtype)
+        if pages.shape[1] != self._page_size:
+            raise Unsupported(f"pages of {pages.shape[1]} have a table for {self._page_size}")
         if batch <= self._lasting_batch:
             buffers = self._lasting[shape]
         else:
             bounds = common.seq_lens_cpu_upper_bound
             buffers = self._allocate(shape, batch, None if bounds is None else int(bounds.sum()))
-        indptr, plan = buffers.indptr[: batch + 1], self._decoder.plan(shape, batch)
-        table, lengths = common.block_table_tensor, common.seq_lens[:batch]
-        if {(each.dtype, each.stride(-1)) for each in (table, lengths)} != {(torch.int32, 1)}:
-            raise Unsupported("the block table or the lengths are not contiguous int32")
-        lists, binder = (
-            (indptr, buffers.indices),
-            self._binders[shape].expect((batch, table.shape[1])),
-        )
-        launch_page_packing(table, lengths, shape.window, paging, *lists, binder=binder)
-        schedule = self._decoder.schedule(plan, indptr, len(buffers.indices), buffers.schedule)
+        plan = self._decoder.plan(batch, shape)
+        meta = self._decoder.prepare(
+            plan, block_table=common.block_table_tensor[:batch], seq_lens=common.seq_lens[:batch],
+            cache=pages, buffers=buffers.for_batch(batch),
+        )  # fmt: skip
         self._log.note(Shape(batch), shape, plan)
-        return DecodeMetadata(indptr, buffers.indices, paging, schedule)
+        return meta
 
     def _allocate(
         self, shape: DenseSpec, batch: int, max_keys: int | None = None
     ) -> MetadataBuffers:
-        return allocate_buffers(shape, batch, self._context, self._decoder.scratch.device, max_keys)
+        return allocate_buffers(shape, batch, self._context, self._decoder.device, max_keys)

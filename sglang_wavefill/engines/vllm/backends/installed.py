@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from sglang_wavefill.engines.common.report import BackendInfo
-from sglang_wavefill.ops.dense.api import DenseDecoder
-from sglang_wavefill.ops.sparse.api import SparseDecoder
+from sglang_wavefill.ops.dense.decoder import DenseDecoder
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 
 
 class HookedLayer(Protocol):

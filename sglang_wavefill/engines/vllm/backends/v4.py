@@ -23,7 +23,6 @@ from sglang_wavefill.engines.vllm.compat import require_v4_hook
 from sglang_wavefill.engines.vllm.support import STOCK_INDEXER
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.sparse.api import SparseDecoder
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.plan import cost_of_overrides, require_some_route
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_specs
@@ -136,15 +135,15 @@ def install_v4(
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
     tuned_tables = open_tables(gpu, settings)
     require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
-    decoder = SparseDecoder(gpu, device, heads, CHECKED_PAGE_SIZES, overrides, tuned_tables)
-    attention = Attention(decoder, specs, PlanLog(spec.kind for spec in specs))
+    log = PlanLog(spec.kind for spec in specs)
+    attention = Attention(specs, device, gpu, overrides, tuned_tables, CHECKED_PAGE_SIZES, log)
     description = f"{heads} heads within {type(modules[0]).__name__}"
     for place, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
         module.wavefill = attention, place, settings
     tables = Tables(tuned_tables.describe(specs, overrides), found=bool(tuned_tables.in_use(specs)))
     backend_info = BackendInfo(description, specs, cost_of_overrides, tables, STOCK_INDEXER)
-    return InstalledBackend(decoder, backend_info, modules)
+    return InstalledBackend(attention.decoder, backend_info, modules)
 
 
 def _require_plain(module: Any) -> None:

@@ -161,7 +161,7 @@ class Partition(NamedTuple):
 
 def bounds_offset(batch: int) -> int:
     """Return where the requests' tile bounds start in a balanced schedule, in int32 elements."""
-    return int(PARTITIONS_OFFSET.value + common.schedule_size(batch))
+    return int(PARTITIONS_OFFSET.value) + common.schedule_size(batch)
 
 
 def schedule_size(batch: int) -> int:

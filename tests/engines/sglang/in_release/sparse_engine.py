@@ -7,11 +7,11 @@ from types import ModuleType
 import torch
 
 from sglang_wavefill.engines.common import report
-from sglang_wavefill.ops.indexer import api as scorer
+from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.selftest import check_plan
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.ops.sparse.selftest import check_configs
 from sglang_wavefill.planner.devices import GPUS
 
@@ -51,8 +51,8 @@ def _check_indexer(tokens):
     return check_plan(plan, torch.device("cpu"))
 
 
-def _check_attention(variants, *, page_sizes, **options):
-    return _check_configs(tuple(variants), page_sizes=tuple(page_sizes), **options)
+def _check_attention(configs, key, *, page_sizes, **options):
+    return _check_configs(tuple(configs), key, page_sizes=tuple(page_sizes), **options)
 
 
 _check_configs = cache(check_configs)

@@ -18,7 +18,7 @@ from sglang_wavefill.engines.sglang.backends import v4 as backend
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
-from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import Problem
 from sglang_wavefill.ops.sparse.spec import SparseSpec, v4_specs

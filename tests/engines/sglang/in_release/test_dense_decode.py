@@ -13,7 +13,7 @@ from .dense_engine import LENGTHS, History, build, decode_batch, gqa_layer, make
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
 from sglang_wavefill.engines.sglang.backends import dense_metadata as steps
-from sglang_wavefill.ops.dense import api as decoder
+from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense.params import latent_and_rope
 from tests.helpers import assert_matches
 
@@ -87,7 +87,7 @@ def test_a_captured_launch_follows_a_weight_update_of_the_scales(monkeypatch):
     layer.k_scale, layer.v_scale = torch.tensor(1.0), torch.tensor(1.0)
     runner, backend, batch = start([layer], dense_engine.mha_pool(torch.float8_e4m3fn))
     launch = decoder.launch_dense
-    monkeypatch.setattr(decoder, "launch_dense", lambda *given, binder: launches.append(given))
+    monkeypatch.setattr(decoder, "launch_dense", lambda *given, **_: launches.append(given))
     history = History(runner, layer)
     result = backend.forward(*history.inputs(), layer, batch)
     layer.v_scale.fill_(0.25)

@@ -16,11 +16,11 @@ from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache import memory_pool
 
-from sglang_wavefill.engines.common import dense
 from sglang_wavefill.engines.sglang import plugin
 from sglang_wavefill.engines.sglang.backends import dense as serving
 from sglang_wavefill.engines.sglang.backends import dense_build as building
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense import selftest as check
 
 GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
@@ -154,7 +154,7 @@ def test_layers_in_a_plain_dict_are_found():
 
 def test_stock_takes_over_when_the_index_lists_do_not_fit(monkeypatch, wavefill_log):
     backend = build(make_runner())
-    monkeypatch.setattr(dense, "MAX_ENTRIES", 1_000)
+    monkeypatch.setattr(decoder, "MAX_ENTRIES", 1_000)
     backend.init_cuda_graph_state(4, 4)
     assert hasattr(backend, "cuda_graph_attn_logits") and "do not fit" in wavefill_log()[-1]
 

@@ -17,7 +17,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as dense
 from sglang.test.kits.attention_unittest.attention_methods import mla_attention as mla
 
-from sglang_wavefill.ops.dense import api as decoder
+from sglang_wavefill.ops.dense import decoder
 
 # In 0.5.17 the kit's graph runner imports this backend, which needs SGLang's binaries.
 sys.modules.setdefault("sglang.srt.layers.attention.dual_chunk_flashattention_backend", MagicMock())

@@ -17,12 +17,12 @@ from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import build_replay_fb_view
 from sglang.srt.speculative import eagle_worker_common
 
-from sglang_wavefill.engines.common import dense
 from sglang_wavefill.engines.sglang import support as modes
 from sglang_wavefill.engines.sglang.args import parse_serve_arguments
 from sglang_wavefill.engines.sglang.backends.dense_build import build_dense
 from sglang_wavefill.engines.sglang.defaults import captured_batches, with_draft_defaults
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense.params import latent_and_rope
 from sglang_wavefill.settings import load_settings
 from tests.helpers import assert_matches
@@ -188,7 +188,7 @@ def test_the_plan_streams_correction_is_stocks_only_once_it_has_taken_over(monke
     backend.update_verify_buffers_to_fill_after_draft("drafts", 4)
     stock.assert_not_called()
 
-    monkeypatch.setattr(dense, "MAX_ENTRIES", 1_000)
+    monkeypatch.setattr(decoder, "MAX_ENTRIES", 1_000)
     backend.init_cuda_graph_state(4, 4 * DRAFTS)
     backend.update_verify_buffers_to_fill_after_draft("drafts", 4)
     stock.assert_called_once_with("drafts", 4)

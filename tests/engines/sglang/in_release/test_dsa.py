@@ -17,9 +17,8 @@ from sglang_wavefill.engines.sglang import support as modes
 from sglang_wavefill.engines.sglang.backends import dsa as build
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
-from sglang_wavefill.ops.indexer.api import IndexerScorer
-from sglang_wavefill.ops.sparse import api as decoder
-from sglang_wavefill.ops.sparse import plan
+from sglang_wavefill.ops.indexer.scorer import IndexerScorer
+from sglang_wavefill.ops.sparse import decoder, plan
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.planner.plan import Route
 from tests.helpers import assert_matches
@@ -58,7 +57,7 @@ def step_on(*args, **options):
 def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wavefill_log):
     step = step_on(sub_backend, fp8, drafts)
     scored, launched = (
-        spy(monkeypatch, IndexerScorer, "logits"),
+        spy(monkeypatch, IndexerScorer, "run"),
         spy(monkeypatch, decoder, "launch_sparse"),
     )
     chosen = step.choose()

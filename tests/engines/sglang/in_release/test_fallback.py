@@ -12,7 +12,7 @@ from sglang_wavefill.engines.sglang import plugin
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import device
-from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.ops.sparse import selftest as check
 
 from . import engine

@@ -17,7 +17,7 @@ from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.engines.sglang.http import SglangInfo
-from sglang_wavefill.ops.sparse import api as decoder
+from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.settings import Settings
 from tests.ab.servers import free_port
 

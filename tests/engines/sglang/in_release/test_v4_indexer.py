@@ -12,8 +12,8 @@ from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang import support as indexers
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.indexer import api as scorer
 from sglang_wavefill.ops.indexer import plan as indexer_plan
+from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer import selftest as check
 from sglang_wavefill.ops.sparse import plan
 from sglang_wavefill.ops.sparse import plan as routing
@@ -36,7 +36,7 @@ def a_new_process(monkeypatch):
 
 @pytest.fixture
 def scored(monkeypatch):
-    return spy(monkeypatch, scorer.IndexerScorer, "logits")
+    return spy(monkeypatch, scorer.IndexerScorer, "run")
 
 
 class Indexing:

@@ -6,8 +6,8 @@ from sglang_wavefill.engines.common import report
 from sglang_wavefill.engines.common.status import StatusPublisher, publisher
 from sglang_wavefill.engines.vllm.support import LAUNCHER_STATUS
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
-from sglang_wavefill.ops.dense import api as dense
-from sglang_wavefill.ops.sparse import api as sparse
+from sglang_wavefill.ops.dense import decoder as dense
+from sglang_wavefill.ops.sparse import decoder as sparse
 
 NAME = report.logger.name
 if INTERPRETED:
@@ -21,7 +21,7 @@ def check_each_kernel_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dense, "check_key", cache(dense.check_key))
         checked = cache(sparse.check_configs)
-        patch.setattr(sparse, "check_configs", lambda each, **how: checked(tuple(each), **how))
+        patch.setattr(sparse, "check_configs", checked)
         yield
 
 

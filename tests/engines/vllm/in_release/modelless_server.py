@@ -20,7 +20,7 @@ from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
 from vllm.v1.worker.gpu_worker import Worker  # noqa: E402
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase  # noqa: E402
 
-from sglang_wavefill.ops.dense import api as decoder  # noqa: E402
+from sglang_wavefill.ops.dense import decoder  # noqa: E402
 
 from . import engine  # noqa: E402
 

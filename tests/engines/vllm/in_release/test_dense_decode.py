@@ -8,7 +8,7 @@ from vllm.v1.attention.backends import utils
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.vllm.backends import dense_metadata as steps
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense import api as decoder
+from sglang_wavefill.ops.dense import decoder
 from tests.helpers import DEVICE, assert_matches
 
 from . import dense_engine as dense
@@ -136,7 +136,7 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
 
     def addresses(lengths):
         step = impl.steps.find(impl, server.batch(lengths).metadata[name])
-        return step.indptr.data_ptr(), step.indices.data_ptr(), step.schedule.table.data_ptr()
+        return [buffer.data_ptr() for buffer in step.buffers]
 
     captured = addresses([1] * engine.MAX_GRAPHED)
     assert addresses([9] * (engine.MAX_GRAPHED + 1))[1] != captured[1]

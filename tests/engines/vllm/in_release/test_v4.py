@@ -11,8 +11,7 @@ from vllm.utils import flashinfer
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
-from sglang_wavefill.ops.sparse import api as decoder
-from sglang_wavefill.ops.sparse import plan
+from sglang_wavefill.ops.sparse import decoder, plan
 from sglang_wavefill.planner.plan import Route
 from tests.helpers import DEVICE, assert_matches
 
