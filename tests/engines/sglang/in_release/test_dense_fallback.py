@@ -104,7 +104,9 @@ CAUSES = {
     ),
     "torch.float32": lambda r, p: p.setattr(r, "dtype", torch.float32),
     "no attention layer": lambda r, p: p.setattr(r, "model", torch.nn.Module()),
-    "failed the start-up check": lambda r, p: p.setattr(check, "launch_dense", lambda *_: None),
+    "failed the start-up check": lambda r, p: p.setattr(
+        check, "launch_dense", lambda *_, **__: None
+    ),
 }
 
 
@@ -177,7 +179,7 @@ def test_a_call_that_we_cannot_serve_hands_every_step_to_stock(
     backend.init_forward_metadata_in_graph(batch)
     assert not stock.mock_calls and backend.get_fused_kv_write_buffers(None, batch) is None
 
-    backend.forward(rows, rows, rows, runner.model[0], batch, **options)
+    backend.forward(rows, rows[:, :2], rows[:, :2], runner.model[0], batch, **options)
     backend.init_forward_metadata_out_graph(batch)
     assert [call[0] for call in stock.method_calls] == [*names, names[1]]
     assert stock.forward_decode.call_args.kwargs.keys() == options.keys()

@@ -63,7 +63,7 @@ def test_a_layer_matches_the_reference(sub_backend, fp8, drafts, monkeypatch, wa
     chosen = step.choose()
     (((_, scoring, *_), logits),) = scored
     step.inputs.assert_scored(logits, chosen, step.slots[:, ::PAGE] // PAGE, step.lengths)
-    assert scoring.spec.tokens == (drafts or 1)
+    assert scoring.plan.spec.tokens == (drafts or 1)
 
     result = step.attend(chosen)
     assert len(launched) == 1 and step.backend.dsa_decode_impl == sub_backend

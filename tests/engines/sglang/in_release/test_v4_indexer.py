@@ -110,7 +110,7 @@ def test_a_requests_verified_tokens_share_its_keys(site, drafts, together, flagg
     indexing.run(step_of(3, drafts))
     (((_, planned, *_), logits),) = scored
     indexing.assert_scored(logits)
-    assert planned.spec.tokens == together
+    assert planned.plan.spec.tokens == together
 
 
 def test_ragged_verifying_scores_each_row_alone(flagged, scored, monkeypatch):

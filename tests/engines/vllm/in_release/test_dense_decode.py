@@ -6,7 +6,6 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import utils
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.vllm.backends import dense_metadata as steps
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense import decoder
 from tests.helpers import DEVICE, assert_matches
@@ -145,7 +144,7 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
 
 def test_the_first_layer_packs_so_that_a_replay_costs_the_host_nothing(tmp_path, monkeypatch):
     server = dense.fill_caches(dense.gqa_server(tmp_path))
-    packings = engine.spy(monkeypatch, steps, "launch_page_packing")
+    packings = engine.spy(monkeypatch, decoder, "launch_page_packing")
     batch = server.batch([1], capturing=True)
     assert not packings
     for passes in (1, 2):  # A warm-up, and then the capture, on the same metadata.
@@ -179,7 +178,7 @@ def test_vllm_leaves_room_for_the_lists_when_it_sizes_its_cache(tmp_path, monkey
     left = (1 << 30) - server.worker.determine_available_memory()
     impl = server.allocate_caches().layers[0].impl
     step = impl.steps.find(impl, server.batch([5]).metadata[server.layers[0].layer_name])
-    assert left == step.indices.nbytes
+    assert left == step.buffers.kv_indices.nbytes
 
 
 def test_graphs_that_skipped_a_layer_are_reported(tmp_path):

@@ -125,5 +125,5 @@ def test_a_layer_whose_pages_lie_otherwise_is_not_read_by_anothers_lists(tmp_pat
     server = dense.fill_caches(dense.gqa_server(tmp_path))
     layer = server.layers[0]
     layer.kv_cache = torch.empty_like(layer.kv_cache, memory_format=torch.contiguous_format)
-    with server.running(server.batch([20])), pytest.raises(Unsupported, match="with strides"):
+    with server.running(server.batch([20])), pytest.raises(Unsupported, match="laid out unlike"):
         layer(*dense.gqa_inputs(server, 1))
