@@ -55,6 +55,14 @@ class Operation(Generic[SpecT, KeyT]):
         self.use_gluon = not INTERPRETED
         self._selftest = selftest
         self._errors: dict[KeyT, float] = {}
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give a copy its own handle, or compiled code would run the original."""
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
         self._handle = next(_handles)
         BY_HANDLE[self._handle] = self
 

@@ -113,14 +113,12 @@ def expect_layer(
     axes = cache_axes(k_cache, paged, spec.kv_heads, spec.mla)
     k_dim = spec.dim if given.rope_cache is None else spec.v_dim
     expect_tensor("k_cache", k_cache, FP8S if spec.fp8 else (q.dtype,), (*axes, k_dim), device)
-    caches = {"k_cache": k_cache}
+    _expect_paged_like("k_cache", k_cache, example)
     if not spec.mla or given.rope_cache is not None:
         name, dim = ("rope_cache", rope_dim) if spec.mla else ("v_cache", spec.v_dim)
-        caches[name] = getattr(given, name)
-        expect_tensor(name, caches[name], (k_cache.dtype,), (*k_cache.shape[:-1], dim), device)
-    for name, cache in caches.items():
-        if example is not None and cache.numel() and paging_of(cache) != paging_of(example):
-            raise InvalidArgument(f"{name} has its pages laid out unlike the step's other caches")
+        shape = *k_cache.shape[:-1], dim
+        second = expect_tensor(name, getattr(given, name), (k_cache.dtype,), shape, device)
+        _expect_paged_like(name, second, example)
     if len(as_slots(k_cache) if paged else k_cache) > MAX_SLOTS:
         raise InvalidArgument(f"k_cache spans more than {MAX_SLOTS} slots")
 
@@ -128,6 +126,11 @@ def expect_layer(
         expect_tensor("sinks", given.sinks, FLOATS, (spec.heads,), device)
     expect_scale("k_scale", given.k_scale_tensor, given.k_scale, device)
     expect_scale("v_scale", given.v_scale_tensor, given.v_scale, device)
+
+
+def _expect_paged_like(name: str, cache: Tensor, example: Tensor | None) -> None:
+    if example is not None and cache.numel() and paging_of(cache) != paging_of(example):
+        raise InvalidArgument(f"{name} has its pages laid out unlike the step's other caches")
 
 
 def params_of(

@@ -183,6 +183,12 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
             self._run(meta, given, out, lse)
         return (out, lse) if return_lse and lse is not None else out
 
+    def _expect_spec(self, spec: Any) -> DenseSpec:
+        checked = super()._expect_spec(spec)
+        if checked.mla and checked.kv_heads != 1:
+            raise InvalidArgument(f"spec.kv_heads must be 1 for MLA, not {checked.kv_heads}")
+        return checked
+
     def _scratch_bytes(self) -> int:
         return max(scratch_bound(spec, self.overrides) for spec in self.specs)
 
@@ -193,7 +199,8 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         self, plan: DensePlan, buffers: MetadataBuffers, block_table: Tensor | None = None,
         seq_lens: Tensor | None = None, cache: Tensor | None = None,
     ) -> None:  # fmt: skip
-        self._choose_spec(plan.batch, plan.spec)
+        if plan.spec not in self._binders:
+            raise InvalidArgument(f"plan is for {plan.spec}, which is not one of this decoder's")
         kv_indptr, kv_indices, schedule = buffers
         if kv_indices.shape[0] == 0:
             return
@@ -240,7 +247,8 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
     def _admit(self, key: KernelKey, params: DenseParams, out: Tensor) -> None:
         """Raise unless the chosen kernel is right for calls like this one."""
         if not suits_gluon_kernel(params, out):
-            raise InvalidArgument("q, the caches and out must have their rows aligned to 16 bytes")
+            names = "q, q_rope, k_cache, rope_cache" if key.spec.mla else "q, k_cache, v_cache"
+            raise InvalidArgument(f"{names} and out must have their rows aligned to 16 bytes")
         self._check_once(key)
 
 
@@ -248,7 +256,7 @@ def _attend_to_nothing(params: DenseParams, out: Tensor, lse: Tensor | None) -> 
     """Fill in the results without a launch, since an empty tensor has no address."""
     out.zero_()
     if lse is not None:
-        lse[:] = -torch.inf if params.sinks is None else params.sinks
+        lse[:] = -torch.inf if params.sinks is None else params.sinks.detach()
 
 
 @custom_op("dense_prepare_lists", mutates=("schedule",))

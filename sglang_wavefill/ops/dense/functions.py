@@ -1,6 +1,7 @@
 """`gqa_decode` and `mla_decode`, which plan, prepare and run in one call."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -148,8 +149,10 @@ def mla_decode(
         v_dim = DEEPSEEK_V_DIM if rope_cache is None else kv_cache.shape[-1]
         v_dim = v_dim if q_rope is None else latent
     expect_int("v_dim", v_dim, 1, dim)
-    if rope_cache is not None:
-        expect_tensor("kv_cache", kv_cache, dtypes, (*axes, v_dim), q.device)
+    if q_rope is not None and v_dim != latent:
+        raise InvalidArgument(f"v_dim must be the {latent} columns of q, not {v_dim}")
+    if rope_cache is not None and v_dim != kv_cache.shape[-1]:
+        raise InvalidArgument(f"kv_cache has {kv_cache.shape[-1]} columns, but v_dim is {v_dim}")
     out, lse = allocate_results(q, (q.shape[0], q.shape[1], v_dim), out, None, return_lse)
     _decode(
         q, kv_cache, None, q_rope, rope_cache, kv_indptr, kv_indices, block_table, seq_lens, None,
@@ -224,7 +227,12 @@ class _SingleCall(DenseDecoder):
     def _scratch_bytes(self) -> int:
         return self.plan(self._batch).scratch_bytes
 
+    def _prepare(self, *arguments: Any) -> None:
+        """Wait for `_admit`, so that nothing is launched before every argument is checked."""
+        self._step = arguments
+
     def _admit(self, key: KernelKey, params: DenseParams, out: Tensor) -> None:
+        super()._prepare(*self._step)
         if self.use_gluon:
             unaligned = "takes only rows that are aligned to 16 bytes"
             aligned = suits_gluon_kernel(params, out)

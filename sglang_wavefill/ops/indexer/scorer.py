@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_wavefill.errors import BadInput, InvalidArgument, Unsupported
+from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.ops.common.device import on_device
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
 from sglang_wavefill.ops.common.interface import custom_op
 from sglang_wavefill.ops.common.operation import Operation, recall
-from sglang_wavefill.ops.common.validate import expect_instance
+from sglang_wavefill.ops.common.validate import expect_instance, expect_tensor
 from sglang_wavefill.planner.plan import FORCED, TunedLookup
 
 from .arguments import allocate_logits, expect_logits, expect_params
@@ -20,7 +20,7 @@ from .launch import launch_indexer
 from .params import IndexerParams
 from .plan import IndexerPlan, plan_indexer
 from .selftest import check_plan
-from .spec import IndexerSpec
+from .spec import KEY_DIM, IndexerSpec
 
 
 class KernelKey(NamedTuple):
@@ -113,13 +113,11 @@ class IndexerScorer(Operation[IndexerSpec, KernelKey]):
 
     def _admit(self, plan: IndexerPlan, params: IndexerParams, out: Tensor) -> None:
         """Raise unless the kernel is right for calls like this one."""
+        q, table, spec = params.q, params.page_table, plan.spec
+        shape = plan.batch * spec.tokens, spec.heads, KEY_DIM
+        expect_tensor("q", q, (torch.float8_e4m3fn,), shape, self.device)
+        expect_tensor("page_table", table, (torch.int32,), (plan.batch, "width"), self.device)
         expect_params(params)
-        q, spec = params.q, plan.spec
-        planned = plan.batch, plan.batch * spec.tokens, spec.heads
-        if (len(params.page_table), *q.shape[:2]) != planned:
-            raise InvalidArgument(f"q is {list(q.shape)}, not {plan.batch} requests of a {spec}")
-        if q.device != self.device:
-            raise InvalidArgument(f"q is on {q.device}, not on {self.device}")
         expect_logits(out, q)
         self._check_once(KernelKey(spec, plan.config))
 

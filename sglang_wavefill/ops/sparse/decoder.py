@@ -91,7 +91,8 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         shows its lists' widths.
         """
         expect_int("batch", batch, 1, MAX_BATCH)
-        spec = spec or self._choose_spec(batch, None)
+        spec = self._choose_spec(batch, None) if spec is None else spec
+        expect_instance("spec", spec, SparseSpec)
         if (plan := self._plans.get((spec, batch))) is None:
             if self._expect_spec(spec).layout != self._layout:
                 raise InvalidArgument(f"spec.layout must be the decoder's, {self._layout!r}")
@@ -121,8 +122,7 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
             buffer = (
                 self._empty(schedule_size(plan.batch), torch.int32) if buffer is None else buffer
             )
-            with on_device(self.device):
-                launch_balance(caches, buffer, plan.launch)
+            self._prepare(plan, caches, buffer)
         return SparseMetadata(plan, buffer, [cache.width for cache in caches])
 
     @attention_method
@@ -155,7 +155,7 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         expect_int("spec.heads", checked.heads, 1, MAX_HEADS)
         expect_int("spec.window", checked.window, 0, MAX_WIDTH)
         expect_int("spec.capacity", checked.capacity, 0, MAX_WIDTH)
-        if checked.layout not in TOKEN_BYTES:
+        if checked.layout not in [*TOKEN_BYTES]:
             raise InvalidArgument(f"spec.layout must be one of {[*TOKEN_BYTES]}")
         if checked.ratio not in (
             ratios := [*LAYER_KINDS] if checked.layout == "v4" else [DSA_RATIO]
@@ -181,6 +181,10 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
             self.configs = configs
         return error
 
+    def _prepare(self, plan: SparsePlan, caches: Sequence[SparseCache], schedule: Tensor) -> None:
+        with on_device(self.device):
+            launch_balance(caches, schedule, plan.launch)
+
     def _run(
         self, meta: SparseMetadata, q: Tensor, caches: Sequence[SparseCache], sm_scale: float,
         sinks: Tensor | None, q_rope: Tensor | None, out: Tensor, lse: Tensor | None,
@@ -191,6 +195,8 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         layout = launch, widths, layout_of(q, q_rope, sinks, out, lse), _layout_of_caches(caches)
         with on_device(self.device):
             if binder.layout != layout:
+                if plan.spec.layout != self._layout:  # Its kernels would escape the self-test.
+                    raise InvalidArgument(f"meta is not for this decoder's {self._layout} rows")
                 expect_layer(
                     q, q_rope, caches, sinks, out, lse, plan.batch, plan.spec.heads, self.device
                 )

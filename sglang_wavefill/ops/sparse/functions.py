@@ -83,7 +83,7 @@ def pack_pages(keys: Tensor, page_size: int, layout: str = "v4") -> Tensor:
         page_size: Tokens per page. The last page is filled up with zeros.
         layout: `"v4"`, `"dsa"` for FP8 rows, or `"dsa_bf16"`. The cache's is `"dsa"` for either.
     """
-    if layout not in TOKEN_BYTES:
+    if layout not in [*TOKEN_BYTES]:
         raise InvalidArgument(f"layout must be one of {[*TOKEN_BYTES]}, not {layout!r}")
     is_v4 = layout == "v4"
     expect_tensor("keys", keys, FLOATS, ("slots", LATENT_DIM + ROPE_DIM * (not is_v4)), None)
@@ -124,6 +124,7 @@ class _SingleCall(SparseDecoder):
 
     def __init__(self, q: Tensor, spec: SparseSpec, gpu: Gpu, overrides: Overrides) -> None:
         self._q = q
+        self._step: tuple[SparsePlan, Sequence[SparseCache], Tensor] | None = None
         super().__init__(spec, q.device, selftest=False, gpu=gpu, overrides=overrides)
 
     def _make_plan(self, spec: SparseSpec, batch: int) -> SparsePlan:
@@ -134,7 +135,13 @@ class _SingleCall(SparseDecoder):
     def _allocate_scratch(self) -> tuple[Tensor, None]:
         return partials_for(self._q, self.plan(len(self._q)).launch), None
 
+    def _prepare(self, plan: SparsePlan, caches: Sequence[SparseCache], schedule: Tensor) -> None:
+        """Wait for `_admit`, so that nothing is launched before every argument is checked."""
+        self._step = plan, caches, schedule
+
     def _admit(self, key: KernelKey, config: KernelConfig, suits_gluon: bool) -> None:
+        if self._step is not None:
+            super()._prepare(*self._step)
         if self.use_gluon:
             unsuited = "takes only bf16 that is aligned to 16 bytes"
             obstacle = _compile_failure(self.device, config, key) if suits_gluon else unsuited
