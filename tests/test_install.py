@@ -48,6 +48,7 @@ def test_an_install_runs_the_demo_and_has_its_data(tmp_path, source):
 
     found = run("env/bin/python", "-c", "import sglang_wavefill as w; print(w.__file__)")
     assert Path(found.strip()).is_relative_to(packages)
+    assert (packages / "sglang_wavefill/py.typed").is_file()
     assert "NSPLIT=4: relative error" in run("env/bin/wavefill", "demo")
     assert "from the shipped" in run(
         "env/bin/wavefill", "plan", "--gpu", "h100", "--triton", "3.6.0"
