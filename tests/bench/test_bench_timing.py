@@ -163,14 +163,14 @@ def test_a_sparse_verify_has_a_row_of_lists_for_each_token(bench, options, monke
 @pytest.mark.full(sample=1)
 @pytest.mark.parametrize("model", ["llama-3-8b --tp 8", "deepseek-v2-lite --tp 8"])
 def test_a_dense_verify_is_set_beside_a_step_of_one_token(bench, track, model, monkeypatch):
-    real_decode = DenseDecoder.decode
+    real_run = DenseDecoder.run
 
-    def decode(self, schedule, params):
-        track.last = params
-        return real_decode(self, schedule, params)
+    def run(self, meta, **arguments):
+        track.last = meta.plan.spec
+        return real_run(self, meta, **arguments)
 
-    monkeypatch.setattr(DenseDecoder, "decode", decode)
-    track.ours = lambda params: 7.0 + params.tokens if params else 1.0
+    monkeypatch.setattr(DenseDecoder, "run", run)
+    track.ours = lambda spec: 7.0 + spec.tokens if spec else 1.0
     done = bench(f"--model {model} --mix 2x40 --draft-tokens 3 --stock sglang_triton")
     row = done.rows[0]
     assert (row["layer"]["tokens"], row["us"]["wavefill"], row["one_token_us"]) == (3, 10, 8)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_wavefill.ops.dense.params import DenseParams
+from sglang_wavefill.ops.dense.decoder import DenseMetadata, MetadataBuffers
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, random_problem
 from tests.helpers import ROOT, assert_matches
@@ -157,13 +157,12 @@ def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
     slots, lengths = torch.arange(80, dtype=torch.int32), torch.tensor([40, 40])
     for layout, kept in (("v4", 16), ("dsa", 40)):
         cache = SparseCache(torch.empty(0), 1, slots.view(2, 40), lengths, layout)
-        (*_, (broken,), rest), named = skip_keys(None, None, None, [cache], "rest", q_rope="rope")
-        assert int((broken.indices[:, : broken.lengths[0]] >= 0).sum()) == kept
-        assert (rest, named) == ("rest", {"q_rope": "rope"})
+        (*_, (broken,)), named = skip_keys(None, None, slots, [cache], q_rope="rope")
+        assert int((broken.indices >= 0).sum()) == kept and named == {"q_rope": "rope"}
 
-    call = DenseParams(None, None, None, None, torch.tensor([0, 5, 45]), slots, 1.0)
-    (*_, broken), _ = misread_keys(None, None, call)
-    assert broken.indices[:45].tolist() == [0] * 5 + [*range(5, 13)] + [5] * 32
+    meta = DenseMetadata(None, MetadataBuffers(torch.tensor([0, 5, 45]), slots, None), None, 0)
+    (_, broken), _ = misread_keys(None, meta)
+    assert broken.buffers.kv_indices[:45].tolist() == [0] * 5 + [*range(5, 13)] + [5] * 32
     assert slots.tolist() == [*range(80)]
 
 
