@@ -14,7 +14,8 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in (ROOT / PACKAGE).rglob("*.py")
 }
-OPERATIONS = [path.parent.name for path in (ROOT / PACKAGE / "ops").glob("*/api.py")]
+OPERATIONS = [path.parent.name for path in (ROOT / PACKAGE / "ops").glob("*/spec.py")]
+assert len(OPERATIONS) >= 3
 ENGINES = ["sglang", "vllm"]
 # Each package imports only those before it.
 ORDER = ["planner", "ops", "models", "tables", "engines", "deploy", "ab", "cli"]
@@ -22,7 +23,7 @@ WITHOUT_TORCH = [
     *("planner", "models", "tables", "settings", "status", "engines.registry"),
     *(f"ops.{op}.{module}" for op in OPERATIONS for module in ("spec", "config", "plan")),
     *(f"engines.{e}.{m}" for e in ("common", *ENGINES) for m in ("args", "http", "predict")),
-    *(f"engines.{engine}.support" for engine in ENGINES),
+    *(f"engines.{e}.{m}" for e in ENGINES for m in ("support", "compat", "defaults")),
     # Not `deploy.check`, which asks this machine for its GPU if it is given none.
     *(f"deploy.{module}" for module in ("check_live", "client", "command", "files", "secrets")),
     "deploy.shell",
