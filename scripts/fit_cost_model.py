@@ -18,7 +18,7 @@ from sglang_wavefill.ops.sparse.config import ALL_CONFIGS, CtaCost, KernelConfig
 from sglang_wavefill.ops.sparse.cost import RATES, Rates, estimate_cost
 from sglang_wavefill.planner.devices import GPUS
 
-# Launches far slower than their row's best are never chosen, and need only be priced roughly.
+# Launches far slower than their row's best are never chosen, and need only be fitted roughly.
 CONTENDER_RANGE, OUTSIDER_WEIGHT = 1.25, 0.2
 # No card streams faster than this, and a fit must not promise it for slower memory.
 UPPER_BOUNDS = {"achieved_bandwidth": 0.95}

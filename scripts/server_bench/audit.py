@@ -28,7 +28,7 @@ def main() -> int:
     }
     with Server(args, "audit", ours=True, shim="seed audit", route="ours", **shape) as server:
         server.wait_until_ready()
-        # Past the largest graph, so that Python sees each call.
+        # The batch is past the largest graph, so that Python sees each call.
         server.generate(inputs, NEW_TOKENS)
         server.generate(inputs[-GRAPHED:], NEW_TOKENS)
 

@@ -36,7 +36,7 @@ def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> C
 
 
 def write_shim(folder: Path) -> None:
-    """With an entry point that only this folder holds, so that the shim is never installed."""
+    """Copy the shim into `folder` with an entry point, so that it is never installed."""
     record = folder / "server_shim-0.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")

@@ -7,7 +7,7 @@ from models import DSA, Config
 
 DRAFT_TOKENS = 4
 V4_PAGE = 256
-# What a decode-only server sets aside for each request that it admits.
+# A decode-only server sets this many tokens aside for each request that it admits.
 RESERVED_TOKENS = 512
 
 
@@ -18,11 +18,11 @@ def server_flags(
     backend = f"--attention-backend {args.stock} " if args.stock else ""
     if ours:
         backend += f"--{'decode-' if args.stock else ''}attention-backend wavefill "
-    room, window_share = _pool_sizes(args, tokens)
+    slots, window_share = _pool_sizes(args, tokens)
     flags = (
         f"{backend}--load-format dummy --skip-tokenizer-init "
         f"--context-length {args.context_limit} --mem-fraction-static 0.95 --random-seed 1 "
-        f"--max-running-requests {batch} --max-total-tokens {int(batch * room)} "
+        f"--max-running-requests {batch} --max-total-tokens {int(batch * slots)} "
         f"--swa-full-tokens-ratio {window_share} --decode-log-interval 20 "
         "--disable-prefill-cuda-graph --sleep-on-idle "
         f"--cuda-graph-bs-decode {' '.join(map(str, graphs))}"
@@ -39,17 +39,17 @@ def server_flags(
             f" --speculative-num-steps {DRAFT_TOKENS - 1}"
             f" --speculative-num-draft-tokens {DRAFT_TOKENS}"
         )
-    if args.skip_prefill:  # The decode half of a disaggregated pair, to which nothing is sent.
+    if args.skip_prefill:  # This is the decode half of a pair, to which nothing is sent.
         flags += " --disaggregation-mode decode --disaggregation-transfer-backend fake"
         flags += " --skip-server-warmup"
     return flags
 
 
 def _pool_sizes(args: argparse.Namespace, tokens: int) -> tuple[float, float]:
-    """Slots for each request, and the share of that number which V4's window pool gets."""
-    room = tokens + V4_PAGE + RESERVED_TOKENS * args.skip_prefill
+    """Return the slots for each request, and the share of them that V4's window pool gets."""
+    slots = tokens + V4_PAGE + RESERVED_TOKENS * args.skip_prefill
     if args.model:
-        return room, 1
+        return slots, 1
     if args.skip_prefill:  # No prefix is cached, so only the last pages have a window.
-        return room, min(1, round((4 * V4_PAGE + RESERVED_TOKENS) / room, 3))
-    return room * 1.875, 0.6
+        return slots, min(1, round((4 * V4_PAGE + RESERVED_TOKENS) / slots, 3))
+    return slots * 1.875, 0.6

@@ -49,7 +49,7 @@ class Start:
     log: Path
     client: Client
     arrivals: list[tuple[float, int]] = field(default_factory=list)
-    """When each event came, and its new tokens."""
+    """The time of each streamed event, and its count of new tokens."""
 
     def signal(self, number: int) -> None:
         os.killpg(self.process.pid, number)
@@ -68,7 +68,7 @@ class Start:
         return sum(tokens for at, tokens in self.arrivals if began <= at < ended)
 
     def host_times(self) -> dict[str, float]:
-        """In microseconds, as the `host` shim printed them."""
+        """Return each call's median time in microseconds, as the `host` shim printed it."""
         times: dict[str, list[int]] = {}
         for line in self.log.read_text(errors="replace").splitlines():
             if "host: " in line and line.endswith(" us"):
@@ -91,7 +91,7 @@ def started(arm: str, command: list[str], log: Path, session: ClientSession) -> 
 
 
 async def warm_up(start: Start, inputs: list[list[int]], args: argparse.Namespace) -> None:
-    """Fills the prefix cache, and compiles what each concurrency needs."""
+    """Wait for the server, fill its prefix cache, and compile what each concurrency needs."""
     while True:
         with suppress(RequestFailed):
             await start.client.server_info()
@@ -107,7 +107,10 @@ async def warm_up(start: Start, inputs: list[list[int]], args: argparse.Namespac
 async def take_turns(
     starts: Sequence[Start], inputs: list[list[int]], tokens: int, seconds: float
 ) -> list[list[float]]:
-    """Each block's tokens/s for each start. All must be stopped, and are left so."""
+    """Run the servers in turns, and return each block's tokens/s for each start.
+
+    All must be stopped on entry, and are left so.
+    """
     shuffle, timing = random.Random(0).sample, True
 
     async def keep_busy(start: Start) -> None:
@@ -126,7 +129,7 @@ async def take_turns(
         return began, time.perf_counter(), running
 
     loads = asyncio.gather(*map(keep_busy, starts))
-    await run_block(2)  # Untimed, while the first requests arrive.
+    await run_block(2)  # This block is not timed, because the first requests are still arriving.
     cycles = math.ceil(seconds / (BLOCKS * len(starts) * TURN_S))
     blocks = [await run_block(cycles) for _ in range(BLOCKS)]
     timing = False
@@ -140,7 +143,7 @@ async def take_turns(
 
 
 def ratio(blocks: Sequence[Sequence[float]], over: slice, under: slice) -> dict[str, float]:
-    """Of some starts' tokens/s over others', with Student's 95% interval over the blocks."""
+    """Return some starts' tokens/s over others', with Student's 95% interval over the blocks."""
     mean = statistics.geometric_mean
     logs = [math.log(mean(block[over]) / mean(block[under])) for block in blocks]
     centre, reach = statistics.fmean(logs), stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
@@ -149,7 +152,10 @@ def ratio(blocks: Sequence[Sequence[float]], over: slice, under: slice) -> dict[
 
 
 def summarise(rates: dict[int, list[list[float]]]) -> dict[str, Any]:
-    """`rates` are by concurrency, block and start. Each start's are averaged over the first."""
+    """Return the ratios between arms, averaged over the concurrencies.
+
+    `rates` are tokens/s by concurrency, block and start.
+    """
     blocks = [
         [*map(statistics.geometric_mean, zip(*levels, strict=True))]
         for levels in zip(*rates.values(), strict=True)

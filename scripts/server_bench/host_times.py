@@ -10,12 +10,18 @@ CALLS_FOR_EACH_LINE = 500
 
 
 def stop_full_collections() -> None:
-    """One stalls SGLang's HTTP process for hundreds of steps. vLLM freezes its own heap."""
+    """Turn off Python's full garbage collections.
+
+    One stalls SGLang's HTTP process for hundreds of steps. vLLM freezes its own heap.
+    """
     gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
 
 
 def time_sglang(_: None, runner: Any, *__: Any, **___: Any) -> None:
-    """The first two come once a step, under graphs and without. The last comes once a layer."""
+    """Time the SGLang backend's calls for metadata and for decode.
+
+    The first two come once a step, under graphs and without. The last comes once a layer.
+    """
     if not runner.is_draft_worker:
         for name in ("init_forward_metadata_out_graph", "init_forward_metadata", "forward_decode"):
             _time(runner.attn_backend, name)

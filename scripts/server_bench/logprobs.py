@@ -48,7 +48,7 @@ EXACT = {"ours": False, "shim": "seed exact"}
 
 
 def control_arm(args: argparse.Namespace) -> dict[str, Any]:
-    """Stock, with the same prefill and another kernel for decode, as our arm is."""
+    """Return the options of a stock arm that, like ours, changes only the decode kernel."""
     flag = f"--attention-backend {args.stock or HOPPER_DEFAULT} --decode-attention-backend"
     flag = "--dsa-decode-backend" if args.model in DSA else flag
     shim = "seed" + " window" * ((args.model, args.control) == ("gpt-oss", "triton"))
@@ -60,7 +60,10 @@ def shared_tokens(context: int) -> int:
 
 
 def mixed_prompts(context: int) -> list[list[int]]:
-    """Short ones too: they leave the window, the top-k and the C128 list partly empty."""
+    """Return long prompts with a shared prefix, and some short ones.
+
+    The short ones leave the window, the top-k and the C128 list partly empty.
+    """
     shared = prompts(1, shared_tokens(context), seed=1)[0]
     own = prompts(LARGE, context - len(shared))
     return [shared + p if i % 4 else p[: 5 + 9 * i] for i, p in enumerate(own)]
@@ -84,7 +87,10 @@ def decode(server: Server, context: int) -> dict[int, list[Any]]:
 
 
 def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
-    """The mean gap at each decode step whose earlier tokens match. Step 0 comes from prefill."""
+    """Return the mean gap at each decode step whose earlier tokens match.
+
+    Step 0 is left out, because it comes from prefill.
+    """
     gaps = []
     for a, b in zip(ours, theirs, strict=True):
         for step in range(1, NEW_TOKENS):
@@ -101,7 +107,7 @@ def gaps_across_batches(run: dict[int, list[Any]], baseline: dict[int, list[Any]
 
 
 def judge(runs: dict[str, dict[int, list[Any]]], baseline: str) -> dict[str, dict[str, Any]]:
-    """Each arm's gap from the baseline, and whether that is as small as stock's."""
+    """Return each arm's gap from the baseline, and whether that is as small as stock's."""
     gaps = {name: gaps_across_batches(run, runs[baseline]) for name, run in runs.items()}
     limit, arms = MAX_OF_STOCK_NOISE * statistics.fmean(gaps["stock"]), {}
     for name, each in gaps.items():

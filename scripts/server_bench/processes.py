@@ -12,7 +12,10 @@ from tempfile import TemporaryFile
 
 
 def exit_on_sigterm() -> None:
-    """Servers have sessions of their own, so they would outlive a script that `timeout` ends."""
+    """Make SIGTERM raise `SystemExit`, so that the servers are stopped.
+
+    They have sessions of their own, and would otherwise outlive a script that `timeout` ends.
+    """
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
@@ -33,7 +36,10 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
 
 @contextmanager
 def sharing_gpu(lock_file: Path | None) -> Iterator[Callable[[], None]]:
-    """Runs load together, and each is then timed alone. Yields a call that waits for that turn."""
+    """Hold a shared lock on the GPU, and yield a call that waits for an exclusive one.
+
+    Runs thus load together, and each is then timed alone.
+    """
     with lock_file.open("a") if lock_file else TemporaryFile() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         yield lambda: fcntl.flock(lock, fcntl.LOCK_EX)

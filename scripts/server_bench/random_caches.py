@@ -13,8 +13,8 @@ PAGES_AT_ONCE = 4_096
 
 
 def randomise(raw: Tensor, dtype: torch.dtype, std: float = 1.0) -> None:
-    for part in raw.view(dtype).split(PAGES_AT_ONCE):
-        part.copy_(torch.empty_like(part, dtype=torch.bfloat16).normal_(0, std).clamp_(-448, 448))
+    for chunk in raw.view(dtype).split(PAGES_AT_ONCE):
+        chunk.copy_(torch.empty_like(chunk, dtype=torch.bfloat16).normal_(0, std).clamp_(-448, 448))
 
 
 def fill_v4(_: None, pool: Any) -> None:
@@ -47,7 +47,7 @@ def fill_dsa(_: None, pool: Any) -> None:
 
 
 def fill_compressor(_: None, pool: Any, **__: Any) -> None:
-    """SGLang leaves this state uninitialised, for prefill to write."""
+    """Fill the compressor's state, which SGLang leaves uninitialised for prefill to write."""
     pool.kv_score_buffer.kv_score.normal_()
 
 

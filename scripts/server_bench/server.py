@@ -44,7 +44,10 @@ def provenance(args: argparse.Namespace) -> dict[str, Any]:
 
 
 class Server:
-    """Starts on construction, so that several can load at once. Stops as its `with` block ends."""
+    """A server process, which stops as its `with` block ends.
+
+    It starts on construction, so that several can load at once.
+    """
 
     VARIABLES: ClassVar[dict[str, str]] = {"SGLANG_DSV4_FP4_EXPERTS": "0"}
     READY: tuple[str, ...] = ("fired up", "Uvicorn running")
@@ -89,7 +92,7 @@ class Server:
         self, args: argparse.Namespace, config: Config, batch: int, tokens: int,
         graphs: Sequence[int],
     ) -> list[str]:  # fmt: skip
-        """Also settles `flags` and `shim`."""
+        """Return the server's command line, and set `flags` and `shim`."""
         folder = self.log.parent
         self.shim += " pad" * (args.heads == 16 and not args.ranks) + " fill" * args.skip_prefill
         self.flags = server_flags(args, config, self.ours, batch, tokens, graphs)
@@ -112,7 +115,7 @@ class Server:
         return [line[line.index(containing) :] for line in lines if containing in line]
 
     def reports(self) -> list[str]:
-        """What our backend has said that it serves, and how."""
+        """Return the log lines in which our backend says what it serves, and how."""
         return self.lines("wavefill active") + self.lines("wavefill plan")
 
     def wait_for(self, *words: str) -> None:
@@ -125,7 +128,7 @@ class Server:
             time.sleep(0.25)
 
     def wait_until_ready(self) -> None:
-        """Also proves that the arm runs the backend and the shim that it names."""
+        """Wait for the server, and check that it runs the backend and the shim that it names."""
         self.wait_for(*self.READY)
         if bool(self.lines("wavefill active")) != self.ours:
             raise self.failure("the server is running the wrong backend")
@@ -155,7 +158,10 @@ class Server:
 
 
 def on_each(job: Callable[[Server], T], servers: Mapping[str, Server]) -> dict[str, T]:
-    """All at once. The first failure is raised at once: stopping the servers ends the others."""
+    """Run `job` on all servers at once, and return the results by arm.
+
+    The first failure is raised at once, since stopping the servers ends the other jobs.
+    """
     pool = ThreadPoolExecutor(len(servers))
     try:
         running = {pool.submit(job, server): arm for arm, server in servers.items()}
@@ -166,7 +172,7 @@ def on_each(job: Callable[[Server], T], servers: Mapping[str, Server]) -> dict[s
 
 
 def free_port(count: int = 1) -> int:
-    """The first of so many in a row.
+    """Return the first of `count` consecutive free ports.
 
     They are below the ephemeral range, where no other server's connection can take one meanwhile.
     """

@@ -113,7 +113,7 @@ def widen_window(_: None, backend: Any, *__: Any, **___: Any) -> None:
 
 
 def pad(_: None, model: torch.nn.Module) -> None:
-    """The layers are built by now, so this switches on the engine's own padding and no more."""
+    """Switch on the engine's padding of q. The layers are built, so nothing else changes."""
     layers = [module for module in model.modules() if hasattr(module, "attn_sink")]
     for layer in layers:
         layer.attn_tp_size = 4
@@ -121,18 +121,18 @@ def pad(_: None, model: torch.nn.Module) -> None:
 
 
 def unpad(layer: Any, *, forward_batch: Any, **_: Any) -> None:
-    """Prefill keeps it, since FlashMLA takes only 64 or 128 heads."""
+    """Switch the padding off for decode. Prefill keeps it, as FlashMLA takes 64 or 128 heads."""
     layer.attn_tp_size = 1 if forward_batch.forward_mode.is_decode() else 4
 
 
 @torch.no_grad()
 def seed(_: None, model: torch.nn.Module) -> None:
-    """Each matrix keeps its input's variance, and each norm has a gain near 1."""
+    """Draw weights so that each matrix keeps its input's variance, and norms have gains near 1."""
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
-        if not parameter.is_floating_point():  # Tables.
+        if not parameter.is_floating_point():  # These are look-up tables.
             continue
-        if parameter.ndim == 0:  # KV scales.
+        if parameter.ndim == 0:  # These are KV scales.
             parameter.fill_(1)
             continue
         generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
@@ -158,7 +158,7 @@ def gain_of(name: str, gains: dict[str, float]) -> float:
 
 
 def skip_keys(decoder: Any, meta: Any, q: Any, caches: Any, **options: Any) -> Any:
-    """The schedule has fixed the lengths by now, so keys are struck out of the lists."""
+    """Strike keys out of the sparse lists, whose lengths the schedule has already fixed."""
     first, *extra = caches
     position = torch.arange(first.width, device=q.device)
     # For DSA, rounding alone changes more than a few dozen of the top 2,048.
@@ -168,7 +168,7 @@ def skip_keys(decoder: Any, meta: Any, q: Any, caches: Any, **options: Any) -> A
 
 
 def misread_keys(decoder: Any, meta: Any, *rest: Any, **options: Any) -> Any:
-    """The schedule has fixed the lengths by now, so each list's oldest key replaces its newest."""
+    """Replace each dense list's newest keys with its oldest, since its length is already fixed."""
     indptr, indices, _ = meta.buffers
     starts, ends = indptr[:-1, None].long(), indptr[1:, None].long()
     newest = torch.maximum(starts, ends - 1 - torch.arange(BROKEN_KEYS, device=ends.device))
@@ -183,11 +183,14 @@ def invert(logits: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
 def audit(
     ours: Any, backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *a: Any, **o: Any
 ) -> Any:
-    """Stock stores the new token again, so a token that we had put elsewhere would show too."""
+    """Run stock's decode after ours, outside graphs, and print their difference.
+
+    Stock stores the new token again, so a token that we had put elsewhere would show too.
+    """
     from sglang_wavefill.ops.common.selftest import relative_error
 
     result = ours(backend, q, k, v, layer, batch, *a, **o)
-    if len(q) > backend._steps._lasting_batch:
+    if len(q) > backend._metadata_builder._max_graph_batch:
         stock = type(backend).__bases__[1]
         stock.init_forward_metadata(backend, batch)
         theirs = stock.forward_decode(backend, q, k, v, layer, batch, *a, **o).view_as(result)
@@ -198,16 +201,19 @@ def audit(
 
 
 class Gauges:
-    """What only the scheduler's own process can see."""
+    """The counts and memory figures that only the scheduler's own process can see."""
 
     def __init__(self) -> None:
         self.compiles: Counter[str] = Counter()
         self.multi_stream_calls = 0
 
     def attach(self, _: None, model: torch.nn.Module) -> None:
-        """The weights load before any backend is built, so no compile of ours is missed."""
+        """Start counting compiles and multi-stream calls.
+
+        The weights load before any backend is built, so no compile of ours is missed.
+        """
         triton.knobs.compilation.listener = self._count_compile
-        # On the instances: the model's module reads switches as it is imported, so not before now.
+        # Patch instances, as the model's module reads switches on import and cannot load sooner.
         for layer in model.modules():
             if prepare := getattr(layer, "_forward_prepare_multi_stream", None):
                 layer._forward_prepare_multi_stream = partial(self._count_call, prepare)
@@ -223,7 +229,7 @@ class Gauges:
         }
 
     def _count_compile(self, *, src: Any, **_: Any) -> None:
-        """A load from Triton's cache counts too, or a warm cache would hide a late compile."""
+        """Count a compile, or a load from Triton's cache, which would otherwise hide a late one."""
         self.compiles[f"{getattr(src, 'fn', src).__module__}.{src.name}"] += 1
 
     def _count_call(self, prepare: Any, *arguments: Any, **options: Any) -> Any:

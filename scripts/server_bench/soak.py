@@ -23,7 +23,7 @@ from soak_load import Load
 from soak_traffic import GRAPHS, MAX_RUNNING, PREFILL_CHUNK, Traffic, pool_tokens, warm_up_batches
 from soak_verdict import gather_evidence, unmet
 
-# Every kind of layer, more than once. Fewer layers make more steps, and so more kinds of batch.
+# Every kind of layer appears more than once. Fewer layers make more steps, and so more batches.
 LAYERS = 8
 # Memory is read after each, which tells a leak from a single step up.
 LEGS = 3
@@ -48,7 +48,7 @@ def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
     url, limit = f"http://127.0.0.1:{server.port}", args.context_limit
     warm_up, load = Load(url, limit, args.timeout), Load(url, limit, args.timeout)
     traffic = Traffic(args.seed, limit)
-    waves, one_round = traffic.waves(), len(traffic.kinds)
+    waves, one_round = traffic.waves(), len(traffic.patterns)
 
     began = time.monotonic()
     for batch in warm_up_batches(limit):

@@ -25,7 +25,7 @@ NVCC_CACHES = {
 class Reading:
     memory_mib: dict[str, float]
     compiles: Counter[str]
-    """By kernel name, so far."""
+    """The count of compiles so far, by kernel name."""
     multi_stream_calls: int
     overlap_scheduler: bool
     info: SglangInfo
@@ -53,7 +53,10 @@ def read_gauges(server: Server) -> Reading:
 
 
 def nvcc_compiles() -> Counter[str]:
-    """Those of any process that shares the caches. None of our kernels is built this way."""
+    """Count the kernels that nvcc has built, for any process that shares the caches.
+
+    None of our kernels is built this way.
+    """
     return Counter(
         f"{library}.{_kernel_name(entry)}"
         for library, (variable, default, pattern) in NVCC_CACHES.items()

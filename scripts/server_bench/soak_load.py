@@ -20,7 +20,7 @@ class Tally:
     aborted_while_decoding: int = 0
     aborted_sooner: int = 0
     one_token_prompts: int = 0
-    """Only those that went on to decode."""
+    """The count of one-token prompts that went on to decode."""
     reached_the_limit: int = 0
     cached_tokens: int = 0
     retracted_and_finished: int = 0
@@ -57,7 +57,10 @@ class Tally:
 
 
 class AbortingClient(Client):
-    """`Client.generate` takes an abort for a failure, and drops the answer."""
+    """A client that can abort a request and keep its answer.
+
+    `Client.generate` takes an abort for a failure, and drops the answer.
+    """
 
     async def answer(self, request: Request) -> dict[str, Any]:
         name = uuid.uuid4().hex  # Of one length, since an abort takes every id that it begins.
@@ -86,7 +89,7 @@ class Load:
     tally: Tally = field(default_factory=Tally)
 
     async def play(self, waves: Iterator[Wave], least: int, until: float = 0) -> None:
-        """At least `least` waves, then more until that time. Raises if the server is lost."""
+        """Send at least `least` waves, and more until `until`. Raises if the server is lost."""
         pending: set[asyncio.Task[None]] = set()
         async with open_session(self.silence_s) as session:
             client = AbortingClient(session, self.url)

@@ -33,12 +33,15 @@ class Wave:
 
 
 def pool_tokens(limit: int) -> int:
-    """For each running request. The pool then holds a few requests of the limit's length."""
+    """Return the KV pool's tokens for each running request.
+
+    The pool then holds a few requests of the limit's length.
+    """
     return max(2, limit // (64 * V4_PAGE)) * V4_PAGE
 
 
 def warm_up_batches(limit: int) -> Iterator[list[list[int]]]:
-    """The engine's largest buffers, then each prefill size for which it has another kernel."""
+    """Yield batches that need the engine's largest buffers, then each of its prefill kernels."""
     (stem,) = prompts(1, limit - V4_PAGE)
     tails = prompts(2 * PREFILL_CHUNK // V4_PAGE, V4_PAGE - PROMPT_MARGIN, seed=1)
     yield [stem + tails[0]]
@@ -53,22 +56,22 @@ def warm_up_batches(limit: int) -> Iterator[list[list[int]]]:
 class Traffic:
     def __init__(self, seed: int, limit: int) -> None:
         self._random, self._limit = random.Random(seed), limit
-        self.kinds = [self._trickle, self._crowd, self._documents, self._squeeze]
+        self.patterns = [self._trickle, self._crowd, self._documents, self._squeeze]
 
     def waves(self) -> Iterator[Wave]:
-        """Without end, in rounds that hold each kind once."""
+        """Yield waves without end, in rounds that hold each pattern once."""
         while True:
-            for kind in self._random.sample(self.kinds, len(self.kinds)):
-                yield Wave(kind(), stragglers=self._random.randrange(4))
+            for pattern in self._random.sample(self.patterns, len(self.patterns)):
+                yield Wave(pattern(), stragglers=self._random.randrange(4))
 
     def _trickle(self) -> list[Request]:
-        """Small batches, with answers long enough to cross the window and a page."""
+        """Return a small batch, with answers long enough to cross the window and a page."""
         count = self._between(2, GRAPHS[-1])
         some = [self._request(self._between(1, 3_000), self._between(1, 600)) for _ in range(count)]
         return [*self._with_aborts(some), self._request(1, 300), self._request(1, 1)]
 
     def _crowd(self) -> list[Request]:
-        """Short prompts, so that more can run at once than the largest graph holds."""
+        """Return short prompts, so that more can run at once than the largest graph holds."""
         return self._with_aborts(
             [
                 self._request(self._between(1, 1_000), self._between(64, 256))
@@ -77,7 +80,7 @@ class Traffic:
         )
 
     def _documents(self) -> list[Request]:
-        """Prompts of every length, some of which share a stem, and one that meets the limit."""
+        """Return prompts of every length. Some share a stem, and one meets the limit."""
         longest = self._limit - PROMPT_MARGIN
         stem = self._tokens(self._between(2 * V4_PAGE, longest - V4_PAGE))
         some = [
@@ -89,7 +92,10 @@ class Traffic:
         return [*self._with_aborts(some), self._request(longest + 1 - self._between(1, 100), 200)]
 
     def _squeeze(self) -> list[Request]:
-        """More than the pool holds. All need another page in the same step, so some must go."""
+        """Return more requests than the pool holds.
+
+        All need another page in the same step, so some must be retracted.
+        """
         length = 4 * pool_tokens(self._limit) - 8
         return self._with_aborts(
             [self._request(length, self._between(16, 64)) for _ in range(MAX_RUNNING)]
@@ -101,7 +107,7 @@ class Traffic:
         return Request(prompt, new_tokens, self._random.uniform(0, SPREAD_S))
 
     def _with_aborts(self, requests: list[Request]) -> list[Request]:
-        """The waits range widely, to catch requests in the queue, in prefill and in decode."""
+        """Mark some requests for aborts that catch them in the queue, in prefill and in decode."""
         return [
             replace(request, abort_after_s=SPREAD_S * self._between(5, 800) / 100)
             if self._random.random() < ABORTED_SHARE
@@ -113,5 +119,5 @@ class Traffic:
         return prompts(1, count, seed=self._random.getrandbits(64))[0]
 
     def _between(self, least: int, most: int) -> int:
-        """Log-uniform, so that short lengths are as common as long ones."""
+        """Draw a log-uniform integer, so that short lengths are as common as long ones."""
         return round(least * (most / least) ** self._random.random())

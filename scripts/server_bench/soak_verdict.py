@@ -22,7 +22,10 @@ ERROR_LINE = re.compile(r"Traceback|Error\b|CUDA error|hit an exception")
 def gather_evidence(
     warm_up: Tally, tally: Tally, readings: Sequence[Reading], log: Sequence[str]
 ) -> dict[str, Any]:
-    """The readings follow the start, the warm-up and each leg. A warm-up's faults count too."""
+    """Summarise a soak's tallies, readings and log.
+
+    The readings follow the start, the warm-up and each leg. A warm-up's faults count too.
+    """
     ready, warm, *_, end = readings
     errors = [*warm_up.errors, *tally.errors, *filter(ERROR_LINE.search, log[ready.log_lines :])]
     steps = [found for line in log[warm.log_lines :] if (found := DECODE_LINE.search(line))]

@@ -31,7 +31,10 @@ def profile_step(server: Server, inputs: list[list[int]]) -> dict[str, Any]:
 
 
 def summarise_trace(trace: Path) -> dict[str, Any]:
-    """Microseconds in one replay of the graph. Kernels overlap, so theirs add up to more."""
+    """Return the microseconds of one graph replay, and of its kernels.
+
+    Kernels overlap, so their times add up to more.
+    """
     launches = defaultdict(list)
     for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]:
         if event.get("cat") == "kernel":

@@ -21,14 +21,17 @@ DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]
 
 
 def uneven_lengths(count: int, longest: int) -> list[int]:
-    """One long request first, then log-normal ones, with as many tokens in all as the even set."""
+    """Return one long length and then log-normal ones, with the same total as the even set."""
     draws = [random.Random(seed).lognormvariate(0, 1) for seed in range(count - 1)]
     share = (count * CONTEXT - longest) / sum(draws)
     return [longest, *(min(int(draw * share), longest) for draw in draws)]
 
 
 def rates(server: Server, inputs: list[list[int]]) -> list[float]:
-    """The scheduler's own figures while the batch is full. The first spans the prefill."""
+    """Generate, and return the scheduler's own tokens/s figures while the batch is full.
+
+    The first figure is dropped, because it spans the prefill.
+    """
     earlier = len(server.lines("Decode batch"))
     server.generate(inputs, NEW_TOKENS)
     found = filter(None, map(DECODE_LINE.search, server.lines("Decode batch")[earlier:]))
@@ -42,7 +45,7 @@ def compare(
     servers: dict[str, Server], name: str, lengths: Sequence[int], batches: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
     inputs = [p[:n] for p, n in zip(prompts(len(lengths), max(lengths)), lengths, strict=True)]
-    # Untimed. The timed requests then hit the prefix cache.
+    # This run is not timed. The timed requests then hit the prefix cache.
     on_each(lambda server: server.generate(inputs, 2), servers)
     for batch in batches:
         samples: dict[str, list[float]] = {arm: [] for arm in servers}
@@ -54,13 +57,13 @@ def compare(
 
 
 def around_falls(rows: list[dict[str, Any]]) -> list[int]:
-    """The batches on each side of any fall in our arm's tokens/s."""
+    """Return the batches on each side of any fall in our arm's tokens/s."""
     ours = {row["batch"]: statistics.median(row["tokens_per_second"]["wavefill"]) for row in rows}
     return sorted({batch for a, b in pairwise(ours) if ours[b] < ours[a] for batch in (a, b)})
 
 
 def accept_length(server: Server) -> float:
-    """Tokens for each verify step. Rates are comparable only if the arms agree on it."""
+    """Return the mean tokens per verify step. Rates compare only if the arms agree on it."""
     lines = server.lines("accept len: ")
     return statistics.fmean(float(line.split()[2].rstrip(",")) for line in lines)
 
@@ -93,7 +96,7 @@ def main() -> None:
         record["log"] = ours.reports()
         if args.speculate:
             record["accept_length"] = {arm: accept_length(each) for arm, each in servers.items()}
-        args.save.write_text(json.dumps(record) + "\n")  # Already, in case the profiler fails.
+        args.save.write_text(json.dumps(record) + "\n")  # The profiler may yet fail.
         inputs = prompts(max(batches), context)
         if args.heads:
             record["profiles"] = {b: profile_step(ours, inputs[:b]) for b in around_falls(rows)}

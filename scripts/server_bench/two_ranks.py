@@ -45,13 +45,16 @@ class TwoRankServer(Server):
         self._first_node = nodes[0]
 
     def wait_until_ready(self) -> None:
-        """The second node checks that the first one's ports are free, so it must be ahead."""
+        """Start the first node once the second is under way, and wait for both.
+
+        The second node checks that the first one's ports are free, so it must be ahead.
+        """
         self.wait_for("server_args=")
         super()._start(*self._first_node)
         super().wait_until_ready()
 
     def reports(self) -> list[str]:
-        """Also asks the server, as an operator would, whether both ranks have decoded with us."""
+        """Return our log lines, after `wavefill check` confirms that both ranks decode with us."""
         check = [sys.executable, "-m", "sglang_wavefill", "check", f"--url=127.0.0.1:{self.port}"]
         done = subprocess.run(check, capture_output=True, text=True, check=False)
         if "wavefill is active on all 2 rank(s)." not in done.stdout:
@@ -59,7 +62,7 @@ class TwoRankServer(Server):
         return super().reports()
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
-        """A prompt always goes to the same data-parallel rank, which has its prefix cached."""
+        """Generate, sending each prompt to the data-parallel rank that has its prefix cached."""
         generate = super().generate
         if self._mode == "tp":
             return generate(inputs, new_tokens, **options)

@@ -37,7 +37,10 @@ class VllmServer(Server):
         return ["vllm", "serve", str(self.log.parent), *address, *self.flags.split()]
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
-        """vLLM waits for the whole batch. Else its steps would be mixed, and those are stock's."""
+        """Generate, with vLLM paused until it has the whole batch.
+
+        Otherwise its steps would mix prefill with decode, and those are stock's.
+        """
         body = {"prompt": inputs, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         if probed := options.get("token_ids_logprob"):
             body |= {"logprobs": 1, "logprob_token_ids": probed, "return_tokens_as_token_ids": True}

@@ -83,7 +83,7 @@ def require_free_port(url: str, wait_s: float = 0) -> None:
 
 
 class CommandHost:
-    """A `Host` that runs the operator's serve command afresh for each run."""
+    """A `Host` that runs the operator's serve command again for each run."""
 
     restarts, _has_served = True, False
     _status: int | None

@@ -21,7 +21,7 @@ from sglang_wavefill.engines.vllm.support import LOG_PREFIX
 
 @dataclass(frozen=True)
 class Engine:
-    """All that we know of a serving engine from outside its processes."""
+    """Everything that we know of a serving engine from outside its processes."""
 
     name: str
     """Its package's name, which `--engine` and our JSON also use."""

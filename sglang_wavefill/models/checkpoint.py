@@ -96,7 +96,7 @@ class _Config(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that `wavefill check` reads of a model, without its weights."""
+    """Everything that `wavefill check` reads of a model, without its weights."""
 
     name: str
     model: SparseModel | DenseModel

@@ -26,7 +26,7 @@ SEGMENT_BYTES = 512 * 2 + STATISTICS_BYTES  # This holds one head of one sparse 
 # tuned tables would no longer fit.
 SCRATCH_BYTES = 32_640 * SEGMENT_BYTES
 # With more, the merge of one long request costs more than its segments gain.
-MAX_PARTS = 256
+MAX_PARTITIONS = 256
 
 
 def heads_per_rank(heads: int, tp: int) -> int:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_wavefill.ops.dense.plan import (
-    MAX_PARTS,
+    MAX_PARTITIONS,
     choose_dense_route,
     cost_of_overrides,
     plan_dense,
@@ -44,7 +44,7 @@ overrides = st.builds(
 @given(gpus, specs, batches, overrides)
 def test_any_plan_fits_the_card_and_the_scratch(gpu, spec, batch, overrides):
     plan = plan_dense(gpu, spec, batch, overrides)
-    assert 1 <= plan.partitions <= MAX_PARTS and plan.config.stages >= 2
+    assert 1 <= plan.partitions <= MAX_PARTITIONS and plan.config.stages >= 2
     assert 1 <= plan.ctas_per_sm <= plan.config.resource_usage(spec).ctas_per_sm(gpu.architecture)
     assert plan.scratch_bytes <= scratch_bound(spec, overrides)
     pinned = overrides.nsplit or overrides.target_ctas

@@ -15,7 +15,7 @@ from torch import Tensor
 from sglang_wavefill.bench.runner import FLASHINFER_WORKSPACE_BYTES, OPS, require_architecture
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.params import FP8S, DenseParams
-from sglang_wavefill.ops.dense.reference import joined
+from sglang_wavefill.ops.dense.reference import full_rows
 
 Attend = Callable[[DenseParams], Tensor]
 Baseline = Callable[[DenseParams, int], Attend]
@@ -115,12 +115,13 @@ def flashmla(step: DenseParams, page_size: int) -> Attend:
     module, lengths = import_module("sgl_kernel.flash_mla"), step.indptr.diff()
     metadata, num_splits = module.get_mla_metadata(lengths, step.tokens * step.q.shape[1], 1)
     kernel = partial(
-        module.flash_mla_with_kvcache, joined(step.q, step.q_rope).unflatten(0, (-1, step.tokens)),
+        module.flash_mla_with_kvcache,
+        full_rows(step.q, step.q_rope).unflatten(0, (-1, step.tokens)),
         block_table=_page_table(step, page_size), cache_seqlens=lengths,
         head_dim_v=step.q.shape[2], tile_scheduler_metadata=metadata, num_splits=num_splits,
         softmax_scale=step.scale, causal=True,
     )  # fmt: skip
-    return lambda c: kernel(_paged(joined(c.k, c.v_or_rope), page_size))[0].flatten(0, 1)
+    return lambda c: kernel(_paged(full_rows(c.k, c.v_or_rope), page_size))[0].flatten(0, 1)
 
 
 def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = None) -> Attend:
@@ -139,13 +140,13 @@ def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = Non
         MAX_NUM_SEQ=max(triton.next_power_of_2(batch), 256),
     )  # fmt: skip
     kernel = import_module(f"{OPS}.decode_attention").decode_attention_fwd
-    q = step.q if step.q_rope is None else joined(step.q, step.q_rope)
+    q = step.q if step.q_rope is None else full_rows(step.q, step.q_rope)
     out, indices = q.new_empty(step.out_shape), step.indices.long()
     partials = q.new_empty(batch, heads, cap, out.shape[2], dtype=torch.float32)
     lse = partials.new_empty(batch, heads, cap)
 
     def attend(params: DenseParams) -> Tensor:
-        keys = joined(params.k, params.v_or_rope) if mla else params.k
+        keys = full_rows(params.k, params.v_or_rope) if mla else params.k
         kernel(
             q, keys, params.values, out, step.indptr, indices, partials, lse, splits, cap,
             step.scale, 1.0, 1.0, has_mla=mla, use_pdl=True,
@@ -166,13 +167,13 @@ def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None
     sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
     lengths, page_table = step.indptr.diff(), _page_table(step, page_size)
     splits = backend._compute_num_kv_splits(context_limit or int(lengths.max()), sms)
-    q, out = joined(step.q, step.q_rope), step.q.new_zeros(step.out_shape)
+    q, out = full_rows(step.q, step.q_rope), step.q.new_zeros(step.out_shape)
     batch, heads, rank = step.out_shape
     partials = q.new_empty(batch, heads, splits, rank + 1, dtype=torch.float32)
     lse, unscaled = partials.new_empty(batch, heads), partials.new_ones(())
 
     def attend(params: DenseParams) -> Tensor:
-        keys = _paged(joined(params.k, params.v_or_rope), page_size)
+        keys = _paged(full_rows(params.k, params.v_or_rope), page_size)
         backend.decode_attention_fwd(
             q, keys, keys[..., :rank], out, lse, page_table, lengths, partials, splits, step.scale,
             page_size, k_scale=unscaled, v_scale=unscaled, is_mla=True,

@@ -52,7 +52,7 @@ class DenseRow(Timed):
 
     @property
     def verify_cost(self) -> float | None:
-        """A verify's time as a multiple of a one-token step's, or `None` for plain decode."""
+        """A verify's time as a multiple of a one-token step's, or `None` for a one-token step."""
         return self.us[OURS] / self.one_token_us if self.one_token_us else None
 
     @property

@@ -81,7 +81,7 @@ class Workload:
         self._reference = problem.requests(self._checked).reference()
 
     def ours(self, decoder: SparseDecoder, launch: LaunchConfig) -> Attend:
-        """As in a server, the schedule is made once and serves every layer."""
+        """Return a call that runs one layer. As in a server, all layers share one schedule."""
         problem = self.problem
         meta = decoder.prepare(decoder.plan_with(launch), problem.caches)
         return lambda caches: decoder.run(
@@ -172,7 +172,7 @@ class SparseBench(BenchmarkRunner):
 
 
 def _form(case: Case) -> dict[str, Any]:
-    """Return a row's `layout` and `tokens`, both of which V4's plain decode leaves out."""
+    """Return a row's `layout` and `tokens`, which a one-token V4 step leaves out."""
     layout = None if case.spec.layout == "v4" else case.spec.layout
     return {"layout": layout, "tokens": case.tokens if case.tokens > 1 else None}
 

@@ -77,7 +77,7 @@ class SparseRow(Launched, Timed):
 
     @property
     def form(self) -> str:
-        """A suffix for labels, which says how the row differs from V4's plain decode."""
+        """A suffix for labels, which says how the row differs from a V4 decode of one token."""
         rows = {None: "", "dsa": ", FP8", "dsa_bf16": ", bf16"}[self.layout]
         return rows + (f", verify {self.tokens}" if self.tokens else "")
 

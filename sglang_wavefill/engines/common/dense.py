@@ -1,4 +1,4 @@
-"""What a dense adapter needs in any engine: a checked decoder, and reports of its memory."""
+"""What a dense backend needs in any engine: a checked decoder, and a report of its memory."""
 
 from collections.abc import Collection, Iterable
 
@@ -21,10 +21,15 @@ def require_half(dtype: torch.dtype) -> None:
         raise Unsupported(f"the model runs in {dtype}, not bfloat16 or float16")
 
 
-def served_shape(
+def served_spec(
     heads: tuple[int, int], dims: tuple[int, int], mla: bool, fp8: bool, window: int,
     tokens: int = 1,
 ) -> DenseSpec:  # fmt: skip
+    """Return a layer's spec, or raise `Unsupported` if our kernels lack its shape.
+
+    `heads` counts query and KV heads, and `dims` the columns of keys and values. `window` is in
+    tokens, with 0 for none.
+    """
     try:
         return DenseSpec(*heads, *dims, mla, fp8, window, tokens)
     except ValueError as error:
@@ -35,15 +40,19 @@ def build_decoder(
     device: torch.device, keys: Collection[KernelKey], settings: Settings, stock_name: str,
     stock_is_triton: bool,
 ) -> tuple[DenseDecoder, BackendInfo]:  # fmt: skip
-    """Raises `Unsupported` if stock is the faster, or if the kernels fail their check."""
+    """Build a decoder and check it for each kernel key, and describe it for the log.
+
+    Raises `Unsupported` if stock is the faster, or if the kernels fail their check.
+    """
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
     require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
     decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
     decoder.check(keys)
-    shapes = " and ".join(map(str, decoder.specs))
-    return decoder, BackendInfo(f"{shapes} within {stock_name}", decoder.specs, cost_of_overrides)
+    specs = " and ".join(map(str, decoder.specs))
+    return decoder, BackendInfo(f"{specs} within {stock_name}", decoder.specs, cost_of_overrides)
 
 
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:
+    """Log the memory that the index lists of CUDA graphs up to `batch` take."""
     size = sum(buffers.kv_indices.nbytes for buffers in all_buffers)
     logger.info(f"wavefill index lists: {size / 2**20:.1f} MiB, for graphs up to batch {batch}")

@@ -13,7 +13,7 @@ PLAN_GAUGES = {
 
 
 class Metrics:
-    """This rank's gauges, whose names all start with `prefix`."""
+    """The gauges of this rank, whose names all start with `prefix`."""
 
     def __init__(self, prefix: str) -> None:
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:

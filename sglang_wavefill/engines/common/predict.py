@@ -114,7 +114,7 @@ def adaptive_warning(drafts: int) -> str:
     )
 
 
-def require_plain_layers(model: DenseModel, server: ServerConfig) -> None:
+def require_supported_layers(model: DenseModel, server: ServerConfig) -> None:
     """Raise `Unsupported` for a dense model whose attention or dtype no engine's backend serves."""
     if server.checkpoint.config.attention_chunk_size and model.model_type.startswith("llama4"):
         raise Unsupported("the model has layers with chunked local attention")

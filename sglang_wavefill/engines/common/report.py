@@ -21,7 +21,7 @@ from sglang_wavefill.settings import Settings
 from .status import publisher
 
 
-class Tables(NamedTuple):
+class TablesInfo(NamedTuple):
     """The tuned tables that a sparse backend uses: in words, and whether any fits its layers."""
 
     description: str
@@ -37,13 +37,13 @@ class BackendInfo:
     layers: Sequence[SparseSpec] | Sequence[DenseSpec]
     cost_of_overrides: Callable[[Gpu, Any, int, Overrides], float]
     """Predicts a layer's time with the operator's overrides, as a multiple of that without."""
-    tables: Tables | None = None
+    tables: TablesInfo | None = None
     """The tuned tables, which only sparse models have."""
     indexer: str | None = None
     """What scores a sparse model's keys, in words."""
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """The size of a step: its requests, and the rows that each has.
 
     Where requests bring unequal numbers of tokens, each row counts as a request.
@@ -92,9 +92,9 @@ class PlanLog:
 
     def __init__(self, kinds: Iterable[Hashable]) -> None:
         self._kinds = dict.fromkeys(kinds)
-        self._plans: dict[Shape, dict[Hashable, Plan]] = {}
+        self._plans: dict[StepShape, dict[Hashable, Plan]] = {}
 
-    def note(self, shape: Shape, kind: Hashable, plan: Plan) -> None:
+    def note(self, shape: StepShape, kind: Hashable, plan: Plan) -> None:
         """Record the plan that one kind of layer uses at this size of step.
 
         The indexer is not among the kinds that are waited for. It runs sooner, and is listed last.
@@ -106,7 +106,7 @@ class PlanLog:
                 _report_batch(shape, [plans[each] for each in self._kinds | plans])
 
 
-def _report_batch(shape: Shape, plans: Sequence[Plan]) -> None:
+def _report_batch(shape: StepShape, plans: Sequence[Plan]) -> None:
     summaries = [plan.summary() for plan in plans]
     summaries += [f"{shape.tokens} rows to a request"] * (shape.tokens > 1)
     logger.info(f"wavefill plan, batch {shape.batch}: {'; '.join(summaries)}")

@@ -1,4 +1,4 @@
-"""What a sparse adapter needs in any engine: tuned tables, and each layer's plan and launch."""
+"""What a sparse backend needs in any engine: tuned tables, and each layer's plan and launch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables, load_tables
 
-from .report import PlanLog, Shape
+from .report import PlanLog, StepShape
 
 
 def require_bf16(dtype: torch.dtype) -> None:
@@ -39,13 +39,14 @@ def require_served_ratios(ratios: set[int]) -> None:
 
 
 def open_tables(gpu: Gpu, settings: Settings) -> TunedTables:
+    """Load the tuned tables for this GPU, and warn once of each that is refused."""
     tuned_tables = load_tables(gpu, triton.__version__, settings.tuned_dir)
     for problem in tuned_tables.refused:
         warn_once(f"a tuned table is refused: {problem}")
     return tuned_tables
 
 
-class Attention:
+class SparseLayerRunner:
     """Runs a model's sparse layers on a checked decoder, and prepares each step as it meets it.
 
     Raises `Unsupported` if the kernels fail the start-up check.
@@ -72,12 +73,16 @@ class Attention:
         self._last_calls: dict[int, tuple[int, Any, SparseMetadata]] = {}
 
     def v4_spec(self, heads: int, ratio: int, caches: Sequence[SparseCache]) -> SparseSpec:
-        """Engines pad their lists past the context limit, to widths that no tuned table has."""
+        """Return the spec of a V4 call, with its list's width capped at the model's capacity.
+
+        Engines pad their lists past the context limit, to widths that no tuned table has.
+        """
         return SparseSpec(
             heads, caches[0].width, min(caches[-1].width, self._capacities[ratio]), ratio
         )
 
-    def plan(self, spec: SparseSpec, shape: Shape) -> SparsePlan:
+    def plan(self, spec: SparseSpec, shape: StepShape) -> SparsePlan:
+        """Return the plan for a step of this shape, and log it the first time."""
         plan = self.decoder.plan(shape.batch * shape.tokens, spec)
         self._log.note(shape, spec.kind, plan)
         return plan

@@ -77,6 +77,11 @@ def require_no_options(options: dict[str, Any]) -> None:
         raise Unsupported(f"it asks for {', '.join(unknown)}")
 
 
+def has_window_anchor(layer: Any) -> bool:
+    """Return whether a layer's window is anchored at the start, as it can be from 1.0."""
+    return bool(getattr(layer, "window_anchor_at_start", False))
+
+
 # V4
 
 

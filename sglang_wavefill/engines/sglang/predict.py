@@ -13,7 +13,7 @@ from sglang_wavefill.engines.common.predict import (
     adaptive_warning,
     bad_shapes_as_unsupported,
     dense_specs,
-    require_plain_layers,
+    require_supported_layers,
     route_dense,
 )
 from sglang_wavefill.errors import BadInput, Unsupported
@@ -37,8 +37,8 @@ from .support import (
     flagged_fields,
     never_decodes,
     require_dense_mode,
-    require_plain_architecture,
     require_served_mode,
+    require_supported_architecture,
 )
 
 FP8_CACHES, HALF_CACHES = ("fp8_e4m3", "fp8_e5m2"), ("auto", "bf16", "bfloat16")
@@ -55,8 +55,8 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         megakernel=server_args.enable_nvidia_megakernel,
     )  # fmt: skip
     preset = "LlamaForCausalLM" if model.model_type == "llama" else ""
-    require_plain_architecture(architecture := (config.architectures or [preset])[0])
-    require_plain_layers(model, server)
+    require_supported_architecture(architecture := (config.architectures or [preset])[0])
+    require_supported_layers(model, server)
     if server_args.kv_cache_dtype not in (*FP8_CACHES, *HALF_CACHES):
         raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
     if (named := server_args.attention_backend) not in (None, NAME, *DENSE_NAMES):

@@ -39,13 +39,13 @@ from .defaults import (
 from .support import (
     DSA_NAMES,
     INDEXER_ALONE,
-    StockForm,
+    KeepStockIndexer,
+    indexer_specs,
     require_dsa_mode,
     require_indexer_route,
-    require_plain_architecture,
-    require_plain_indexer,
+    require_supported_architecture,
+    require_supported_indexer,
     require_verifying_backend,
-    shapes_of,
 )
 
 DSA_CACHES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
@@ -100,7 +100,7 @@ def _dsa_specs(
     environment: Mapping[str, str],
 ) -> tuple[list[SparseSpec], str]:  # fmt: skip
     config = checkpoint.config
-    require_plain_architecture((config.architectures or [""])[0])
+    require_supported_architecture((config.architectures or [""])[0])
     _require_dsa_backend(server_args)
     if server_args.kv_cache_dtype not in DSA_CACHES:
         raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
@@ -174,7 +174,7 @@ def _route_indexer(
         ):
             return IndexerRoutes({})
         require_indexer_route(gpu, shapes, forced, tuned_tables)
-    except StockForm as error:
+    except KeepStockIndexer as error:
         return IndexerRoutes(dict.fromkeys(batches, Route(False, str(error))))
     captured = shapes[-1]
     routes = {
@@ -192,18 +192,18 @@ def _indexer_specs(
 ) -> list[IndexerSpec]:  # fmt: skip
     """Return the indexer's shapes, of which captured graphs run the last.
 
-    Raises `StockForm` where the server does.
+    Raises `KeepStockIndexer` where the server does.
     """
     if isinstance(model, V4Model):
         if model.index_ratio not in model.compress_ratios:
             return []
         pytorch = _scores_in_pytorch(gpu, environment)
-        require_plain_indexer(fp4=server_args.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+        require_supported_indexer(fp4=server_args.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
     ragged = environment.get("SGLANG_RAGGED_VERIFY_MODE") == "compact"
     try:
-        return shapes_of(model.indexer(), 1 if ragged else tokens)
+        return indexer_specs(model.indexer(), 1 if ragged else tokens)
     except BadInput as error:
-        raise StockForm(str(error).removeprefix("--model: ")) from None
+        raise KeepStockIndexer(str(error).removeprefix("--model: ")) from None
 
 
 def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:

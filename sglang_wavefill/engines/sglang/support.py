@@ -34,7 +34,7 @@ ON_RAY = "SGLang's Ray workers load no plugins"
 INDEXER_ALONE = "only the indexer is ours"
 
 
-class StockForm(Unsupported):
+class KeepStockIndexer(Unsupported):
     """Raised for an indexer that stays stock by design and not by a fault, so STRICT allows it."""
 
 
@@ -98,7 +98,7 @@ def require_verifying_backend(args: Any, prefill: str | None, decode: str | None
         )
 
 
-def require_plain_architecture(architecture: str) -> None:
+def require_supported_architecture(architecture: str) -> None:
     """Raise `Unsupported` for a model that needs more of its backend than attention."""
     if architecture.startswith(SPECIAL_ARCHITECTURES):
         raise Unsupported(f"{architecture} needs more of its backend than plain attention")
@@ -139,23 +139,23 @@ def require_dsa_mode(
 
 
 def indexer_of(heads: int, ratio: int) -> IndexerSpec:
-    """Return an indexer's shape, or raise `StockForm` if our kernel lacks it."""
+    """Return an indexer's spec, or raise `KeepStockIndexer` if our kernel lacks it."""
     try:
         return IndexerSpec(heads, ratio=ratio)
     except ValueError as error:
-        raise StockForm(str(error)) from None
+        raise KeepStockIndexer(str(error)) from None
 
 
-def require_plain_indexer(*, fp4: bool, pytorch: bool = False) -> None:
-    """Raise `StockForm` for an indexer that we do not replace."""
+def require_supported_indexer(*, fp4: bool, pytorch: bool = False) -> None:
+    """Raise `KeepStockIndexer` for an indexer that we do not replace."""
     if fp4:
-        raise StockForm("its keys are FP4")
+        raise KeepStockIndexer("its keys are FP4")
     if pytorch:
-        raise StockForm("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH asks for the PyTorch one")
+        raise KeepStockIndexer("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH asks for the PyTorch one")
 
 
-def sharing(indexer: IndexerSpec, tokens: int) -> IndexerSpec:
-    """Return the indexer's shape for a step in which each request has `tokens` tokens.
+def spec_for_tokens(indexer: IndexerSpec, tokens: int) -> IndexerSpec:
+    """Return the indexer's spec for a step in which each request has `tokens` tokens.
 
     They share the request's keys, in the largest equal groups that the kernel takes.
     """
@@ -163,22 +163,22 @@ def sharing(indexer: IndexerSpec, tokens: int) -> IndexerSpec:
     return replace(indexer, tokens=group_size)
 
 
-def shapes_of(indexer: IndexerSpec, verified_tokens: int) -> list[IndexerSpec]:
-    """Return every shape that the indexer needs, with that of a verify step last.
+def indexer_specs(indexer: IndexerSpec, verified_tokens: int) -> list[IndexerSpec]:
+    """Return every spec that the indexer needs, with that of a verify step last.
 
     A speculating server may also meet steps whose rows must be scored one by one.
     """
-    return [*dict.fromkeys([indexer, sharing(indexer, verified_tokens)])]
+    return [*dict.fromkeys([indexer, spec_for_tokens(indexer, verified_tokens)])]
 
 
 def require_indexer_route(
     gpu: Gpu, indexers: Sequence[IndexerSpec], force_ours: bool, tuned_tables: TunedLookup
 ) -> None:
-    """Raise `StockForm` if the stock indexer is the faster at every batch size."""
+    """Raise `KeepStockIndexer` if the stock indexer is the faster at every batch size."""
     routes = [
         choose_indexer_route(gpu, indexer, batch, force_ours, tuned_tables)
         for indexer in indexers
         for batch in (*SAMPLE_BATCHES, *tuned_tables.by_batch)
     ]
     if not any(route.ours for route in routes):
-        raise StockForm(f"every batch is routed to it: {routes[0].reason}")
+        raise KeepStockIndexer(f"every batch is routed to it: {routes[0].reason}")

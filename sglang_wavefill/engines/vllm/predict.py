@@ -12,7 +12,7 @@ from sglang_wavefill.engines.common.predict import (
     bad_shapes_as_unsupported,
     dense_specs,
     require_bfloat16,
-    require_plain_layers,
+    require_supported_layers,
     require_v4_cache,
     route_dense,
     route_sparse,
@@ -59,7 +59,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         speculative=bool(speculative_config(server_args)),
         fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks),
     )  # fmt: skip
-    require_plain_layers(model, server)
+    require_supported_layers(model, server)
     if config.uses_alibi:
         raise Unsupported("the model has layers with ALiBi")
     tp_size, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)

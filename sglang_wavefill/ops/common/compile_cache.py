@@ -1,6 +1,6 @@
-"""Mends our kernels' entries in Triton's compile cache.
+"""Discards our kernels' damaged entries in Triton's compile cache.
 
-A full disk or a copied image can leave one cut short. Triton would then fail at every start
+A full disk or a copied image can leave one truncated. Triton would then fail at every start
 without naming the file, or hand the driver half a binary.
 """
 
@@ -27,13 +27,14 @@ def discard_damaged_entries(kernel_names: tuple[str, ...]) -> None:
         if name not in kernel_names + SHARED_KERNEL_NAMES:
             continue
         for path in (index, index.with_name(f"{name}.json"), index.with_name(f"{name}.cubin")):
-            if not _is_whole(path):
+            if not _is_intact(path):
                 warn_once(f"{path} is damaged, so its kernel is compiled again")
                 index.unlink(missing_ok=True)  # Without its index, Triton rewrites the entry.
                 break
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
+    """Return whether a JSON file parses, or a cubin is as long as its header says."""
     try:
         content = path.read_bytes()
         if path.suffix == ".json":

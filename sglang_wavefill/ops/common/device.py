@@ -15,12 +15,15 @@ from .triton_utils import INTERPRETED
 
 @cache
 def describe_gpu(device: torch.device, sm_count: int | None = None) -> Gpu:
-    """The interpreter is planned for as an H100."""
-    gpu = replace(GPUS["h100"], name="Triton's interpreter") if INTERPRETED else _ask(device)
+    """Return the planner's description of `device`, with `sm_count` SMs if that is given.
+
+    Triton's interpreter is described as an H100.
+    """
+    gpu = replace(GPUS["h100"], name="Triton's interpreter") if INTERPRETED else _query_gpu(device)
     return gpu if sm_count is None else replace(gpu, sms=sm_count)
 
 
-def _ask(device: torch.device) -> Gpu:
+def _query_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         raise Unsupported(
             f"{device} is not an NVIDIA GPU (a CPU needs TRITON_INTERPRET=1, before import)"
@@ -34,6 +37,7 @@ def _ask(device: torch.device) -> Gpu:
 
 
 def gpu_of(card: Any, gigabytes_per_second: float) -> Gpu:
+    """Return a `Gpu` from torch's device properties, or raise `Unsupported` for another card."""
     name = f"sm{card.major}{card.minor}"
     if name not in ARCHITECTURES:
         raise Unsupported(f"{card.name} is {name}, not one of {', '.join(ARCHITECTURES)}")

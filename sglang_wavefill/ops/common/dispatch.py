@@ -1,7 +1,7 @@
-"""Spares a model's later layers the host work of its first, from which they differ only in address.
+"""Caches launchers, so that a model's later layers skip the host work of its first.
 
-Outside a CUDA graph the host binds a step. Most of a layer's cost to it would be our checks of the
-arguments, and Triton's search for the binary that suits them.
+Those layers differ only in their addresses. Outside a CUDA graph a step is bound by the host, and
+most of a layer's cost there would be our checks of the arguments and Triton's search for a binary.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,10 @@ Bound = TypeVar("Bound")
 
 
 class Launcher:
-    """A kernel with its grid and constants. All calls' arguments must be laid out alike."""
+    """A kernel with its launch grid and constants, which reuses the binary of its first call.
+
+    The arguments of every call must have the same layout.
+    """
 
     def __init__(self, kernel: triton.JITFunction, **options: Any) -> None:
         self._kernel, self._options = kernel, options
@@ -44,23 +47,25 @@ class Launcher:
 
 
 class Binder(Protocol):
-    """Gives what `bind` makes of the arguments: a launch's launchers, and its views of scratch."""
+    """A callable that returns `bind(*arguments)`: a launch's launchers and views of scratch."""
 
     def __call__(self, bind: Callable[..., Bound], *arguments: Any) -> Bound: ...
 
 
-def bind_afresh(bind: Callable[..., Bound], *arguments: Any) -> Bound:
+def bind_uncached(bind: Callable[..., Bound], *arguments: Any) -> Bound:
+    """Call `bind` every time. This is the `Binder` for callers that keep no state."""
     return bind(*arguments)
 
 
 class CachingBinder:
-    """Binds once for each run of calls that have the same layout. Its owner tells them apart."""
+    """A `Binder` that reuses its result until its owner announces another layout."""
 
     def __init__(self) -> None:
         self.layout: object = None
         self._bound: Any = None
 
     def expect(self, layout: object) -> "CachingBinder":
+        """Announce the next call's layout, and drop the cached result if it has changed."""
         if layout != self.layout:
             self.layout, self._bound = layout, None
         return self

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .dispatch import Binder, Launcher, bind_afresh
+from .dispatch import Binder, Launcher, bind_uncached
 from .triton_utils import launch_options, wait_for_previous_kernel
 
 KERNEL_NAMES = ("count_keys", "copy_slots", "expand_pages")
@@ -23,7 +23,7 @@ NO_WINDOW = (1 << 31) - 1
 def launch_packing(
     req_to_token: Tensor, rows: Tensor, lengths: Tensor, window: int, mapping: Tensor | None,
     indptr: Tensor, indices: Tensor, newest: Tensor, *, drafts: int = 0, compile_only: bool = False,
-    binder: Binder = bind_afresh,
+    binder: Binder = bind_uncached,
 ) -> tuple[object, object]:  # fmt: skip
     """List the last `window` (or if 0, all) of the slots `req_to_token[rows[r], : lengths[r]]`.
 
@@ -133,7 +133,7 @@ class Paging(NamedTuple):
 
 def launch_page_packing(
     page_table: Tensor, lengths: Tensor, window: int, paging: Paging, indptr: Tensor,
-    indices: Tensor, *, compile_only: bool = False, binder: Binder = bind_afresh,
+    indices: Tensor, *, compile_only: bool = False, binder: Binder = bind_uncached,
 ) -> tuple[object, object]:  # fmt: skip
     """List the slots of the last `window` (or if 0, all) of request `r`'s `lengths[r]` tokens."""
     batch, width = lengths.shape[0], page_table.shape[1]

@@ -20,7 +20,7 @@ from .scheduler import (
     FIRST_PARTITION,
     FIRST_REQUEST,
     LAST_PARTITION,
-    MAX_PARTS,
+    MAX_PARTITIONS,
     list_bounds,
     scratch_row,
     statistics_index,
@@ -53,7 +53,7 @@ class MergeConfig:
 
     @property
     def levels(self) -> int:
-        return round(math.log(MAX_PARTS.value, self.radix))
+        return round(math.log(MAX_PARTITIONS.value, self.radix))
 
 
 FINE = MergeConfig(512, 4, 72)

@@ -16,7 +16,7 @@ from triton.compiler import CompiledKernel
 from sglang_wavefill.planner import plan
 from sglang_wavefill.planner.plan import SchedulerConfig
 
-from .dispatch import Binder, Launcher, bind_afresh
+from .dispatch import Binder, Launcher, bind_uncached
 from .triton_utils import launch_options, wait_for_previous_kernel
 
 # The schedule has a row for each partition: its entries, the requests that they belong to, the
@@ -25,21 +25,21 @@ from .triton_utils import launch_options, wait_for_previous_kernel
 BEGIN, END, FIRST_REQUEST, END_REQUEST = map(tl.constexpr, range(4))
 FIRST_PARTITION, LAST_PARTITION, ENTRIES = map(tl.constexpr, range(4, 7))
 COLUMNS = tl.constexpr(8)
-MAX_PARTS = tl.constexpr(plan.MAX_PARTS)
+MAX_PARTITIONS = tl.constexpr(plan.MAX_PARTITIONS)
 
 
 def schedule_size(batch: int) -> int:
     """Return the number of int32 elements in the schedule of `batch` requests."""
-    return int(MAX_PARTS.value * COLUMNS.value) + batch
+    return int(MAX_PARTITIONS.value * COLUMNS.value) + batch
 
 
 def launch_schedule(
     indptr: Tensor, entries: int, schedule: Tensor, config: SchedulerConfig, *,
-    compile_only: bool = False, binder: Binder = bind_afresh,
+    compile_only: bool = False, binder: Binder = bind_uncached,
 ) -> CompiledKernel:  # fmt: skip
     """Fill the int32 `schedule` for the lists that `indptr`, `[batch + 1]`, marks in `entries`."""
     batch = indptr.shape[0] - 1
-    if schedule.shape[0] < schedule_size(batch) or config.partitions > MAX_PARTS.value:
+    if schedule.shape[0] < schedule_size(batch) or config.partitions > MAX_PARTITIONS.value:
         raise ValueError(
             f"the table is too small for {config.partitions} parts of {batch} requests"
         )
@@ -68,18 +68,18 @@ def schedule_partitions(
     evenly. The gap charges a partition for each change of request. It also draws to a request's end
     any boundary that falls near it. Equal lengths need neither, and get no gaps.
     """
-    origins, lanes = schedule + MAX_PARTS * COLUMNS, tl.arange(0, MAX_PARTS)
+    origins, lanes = schedule + MAX_PARTITIONS * COLUMNS, tl.arange(0, MAX_PARTITIONS)
     wait_for_previous_kernel()
 
     keys, live_requests, longest = 0, 0, 0
-    for first in range(0, batch, MAX_PARTS):
+    for first in range(0, batch, MAX_PARTITIONS):
         _, length = _list_of(indptr, first + lanes, batch, entries)
         keys, longest = keys + tl.sum(length, 0), tl.maximum(longest, tl.max(length, 0))
         live_requests += tl.sum((length > 0).to(tl.int32), 0)
     gap = tl.where(tl.cast(longest, tl.int64) * live_requests == keys, 0, change_keys)
 
     total = 0
-    for first in range(0, batch, MAX_PARTS):
+    for first in range(0, batch, MAX_PARTITIONS):
         _, length = _list_of(indptr, first + lanes, batch, entries)
         span = tl.where(length > 0, length + gap, 0)
         origin = total + tl.cumsum(span, 0) - span + gap // 2

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
+from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_uncached
 from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM, merge_launcher
 from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED, launch_options, strided
@@ -15,7 +15,7 @@ from .params import DenseParams
 from .plan import DensePlan
 
 KERNEL_NAMES = ("dense_mma", "dense_wgmma", "dense_portable")
-# The interpreter's time goes by the tile, and a GPU's shared memory by the key.
+# The interpreter's time grows with the count of tiles, and a GPU's shared memory with their keys.
 PORTABLE_TILE = 128 if INTERPRETED else 16
 
 
@@ -26,7 +26,7 @@ def describe(plan: DensePlan, use_gluon: bool) -> str:
 
 
 def suits_gluon_kernel(params: DenseParams, out: Tensor) -> bool:
-    """It moves 16 bytes at a time."""
+    """Return whether every pointer and stride is 16-byte aligned, as `cp.async` requires."""
     return all(
         (tensor.data_ptr() | (tensor.stride(0) | tensor.stride(1)) * tensor.element_size()) % 16
         == 0
@@ -38,11 +38,13 @@ def suits_gluon_kernel(params: DenseParams, out: Tensor) -> bool:
 def launch_dense(
     params: DenseParams, out: Tensor, schedule: Tensor, scratch: Tensor, plan: DensePlan,
     use_gluon: bool, *, lse: Tensor | None = None,
-    compile_only: bool = False, binder: Binder = bind_afresh,
+    compile_only: bool = False, binder: Binder = bind_uncached,
 ) -> tuple[CompiledKernel, CompiledKernel]:  # fmt: skip
-    """Allocates nothing and never synchronises. The arguments must have been validated.
+    """Launch the attention kernel and the merge into `out`, `[rows, heads, v_dim]`.
 
-    `schedule` must hold the schedule of `params.indptr` on `plan.partitions` parts.
+    It allocates nothing and never synchronises. The arguments must have been validated.
+
+    `schedule` must hold the schedule of `params.indptr` on `plan.partitions` partitions.
     `lse`, contiguous float32 `[rows, heads]`, gets each row's natural log-sum-exp, with its sink.
     It selects other binaries, so a caching `binder` must tell calls with it from those without.
     """
@@ -71,6 +73,7 @@ def _bind(
     use_gluon: bool,
     compile_only: bool,
 ) -> tuple[Launcher, Launcher, tuple[Tensor, Tensor], int, int]:
+    """Return both launchers, the views of partial results, and the counts of slots and requests."""
     heads, (slots, kv_heads, dim) = params.q.shape[1], params.k.shape
     config = plan.config
     if use_gluon:
@@ -79,14 +82,14 @@ def _bind(
         from sglang_wavefill.ops.dense.kernels.wgmma import dense_wgmma
 
         kernel, block_h = dense_wgmma if config.wide else dense_mma, config.block_h
-        shape = {"TILE": config.tile, "STAGES": config.stages, "num_warps": config.warps}
+        constants = {"TILE": config.tile, "STAGES": config.stages, "num_warps": config.warps}
     else:
-        kernel, block_h, shape = dense_portable, 16, {"TILE": PORTABLE_TILE, "num_warps": 4}
+        kernel, block_h, constants = dense_portable, 16, {"TILE": PORTABLE_TILE, "num_warps": 4}
     attend = Launcher(
         kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=params.tokens,
         DIM=dim, V_OR_ROPE_DIM=params.v_or_rope.shape[2], BLOCK_H=block_h,
         grid=(kv_heads * math.ceil(heads // kv_heads * params.tokens / block_h), plan.partitions),
-        num_stages=1, **shape, **launch_options(compile_only),
+        num_stages=1, **constants, **launch_options(compile_only),
     )  # fmt: skip
     fp8_mla = params.q_rope is not None and params.k.element_size() == 1
     merge_config = COARSE if config.wide else MEDIUM if fp8_mla and heads >= 16 else FINE

@@ -13,14 +13,16 @@ FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 @dataclass(frozen=True)
 class DenseParams:
-    """Request `r` attends to the slots `indices[indptr[r] : indptr[r + 1]]`.
+    """The inputs of one dense layer's launch.
 
-    It has `tokens` rows of `q`, whose own keys end its list. Each sees the list up to its own.
+    Request `r` attends to the slots `indices[indptr[r] : indptr[r + 1]]`. It has `tokens` rows of
+    `q`, whose own keys end its list. Each row sees the list up to its own key.
     """
 
     q: Tensor
+    """`[batch * tokens, heads, dim]`."""
     q_rope: Tensor | None
-    """MLA's alone. It meets `v_or_rope`, and `k` is then the values as well."""
+    """MLA's RoPE columns of q, which multiply `v_or_rope`. With them, `k` is also the values."""
     k: Tensor
     """K, or MLA's latent columns: `[slots, kv heads, dim]`."""
     v_or_rope: Tensor
@@ -33,10 +35,10 @@ class DenseParams:
     cap: float | None = None
     sinks: Tensor | None = None
     live_scales: tuple[Tensor, Tensor] | None = None
-    """More factors on keys and values, read as the kernel runs. A graph freezes the others."""
+    """Further factors on keys and values, read on the device. A CUDA graph freezes the floats."""
     tokens: int = 1
     window: int = 0
-    """Each token sees only the last so many of its keys, or with 0 all."""
+    """The number of newest keys that each token sees, or 0 for all."""
 
     @property
     def batch(self) -> int:
@@ -51,16 +53,19 @@ class DenseParams:
         return self.q.shape[0], self.q.shape[1], self.values.shape[2]
 
     def requests(self, start: int, stop: int) -> "DenseParams":
+        """Return the parameters of the requests from `start` up to `stop`, as views."""
         rows = slice(start * self.tokens, stop * self.tokens)
         q_rope = None if self.q_rope is None else self.q_rope[rows]
         return replace(self, q=self.q[rows], q_rope=q_rope, indptr=self.indptr[start : stop + 1])
 
 
 def latent_and_rope(rows: Tensor, v_dim: int) -> tuple[Tensor, Tensor]:
+    """Split MLA rows into views of their first `v_dim` columns and of the rest."""
     return rows[..., :v_dim], rows[..., v_dim:]
 
 
 def spec_of(params: DenseParams) -> DenseSpec:
+    """Infer the layer's spec from a call's tensors."""
     mla = params.q_rope is not None
     dim = params.k.shape[2] + mla * params.v_or_rope.shape[2]
     _, heads, v_dim = params.out_shape
@@ -70,7 +75,7 @@ def spec_of(params: DenseParams) -> DenseSpec:
 
 @dataclass(frozen=True)
 class KernelKey:
-    """All that selects a dense layer's binaries, and so all that the self-test must vary."""
+    """Everything that selects a dense layer's binaries, and that the self-test must vary."""
 
     spec: DenseSpec
     dtype: torch.dtype
@@ -79,7 +84,7 @@ class KernelKey:
     sinks_dtype: torch.dtype | None = None
     live_scales: bool = False
     masked: bool = False
-    """A lone token's list may reach past its window. An engine's lists never do."""
+    """Whether a lone token's list may reach past its window. An engine's lists never do."""
     lse: bool = False
 
 

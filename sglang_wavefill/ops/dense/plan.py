@@ -10,7 +10,7 @@ from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
     FORCED,
     HOW_TO_FORCE,
-    MAX_PARTS,
+    MAX_PARTITIONS,
     SCRATCH_BYTES,
     STATISTICS_BYTES,
     TYPICAL_CONTEXT,
@@ -178,7 +178,7 @@ def plan_dense(
 def max_partitions(spec: DenseSpec, overrides: Overrides) -> int:
     """Return the most partitions whose partial results fit in scratch."""
     limit = OVERRIDDEN_SCRATCH_BYTES if overrides.nsplit or overrides.target_ctas else SCRATCH_BYTES
-    return min(MAX_PARTS, limit // _partition_bytes(spec))
+    return min(MAX_PARTITIONS, limit // _partition_bytes(spec))
 
 
 def scratch_bound(spec: DenseSpec, overrides: Overrides) -> int:
@@ -214,7 +214,7 @@ def _full_wave(
     request, and with whole requests to a partition nothing is merged.
     """
     head_tiles = _head_tiles(spec, config)
-    fillable = max(int(MAX_PARTS * head_tiles / (FULL_ENOUGH * sms)), 1)
+    fillable = max(int(MAX_PARTITIONS * head_tiles / (FULL_ENOUGH * sms)), 1)
     fewest = min(config.ctas_per_sm, resident, fillable)
     residencies = range(fewest, fewest + 1 if spec.mla else min(2 * fewest, resident) + 1)
     capacities = {ctas * sms: max(min(ctas * sms // head_tiles, limit), 1) for ctas in residencies}

@@ -14,6 +14,9 @@ from sglang_wavefill.planner.waves import ceil_div
 
 from .params import DenseParams, KernelKey, latent_and_rope
 
+# This is low enough to bend the logits of random data.
+LOGIT_CAP = 2.0
+
 
 @overload
 def dense_decode_reference(
@@ -55,6 +58,7 @@ def dense_decode_reference(
 
 
 def _seen_by_each_token(params: DenseParams) -> Iterator[Tensor]:
+    """Yield the slots that each query row attends to, under causality and the window."""
     for start, stop in itertools.pairwise(params.indptr.tolist()):
         listed = params.indices[start:stop].long()
         for later_tokens in reversed(range(params.tokens)):
@@ -62,22 +66,19 @@ def _seen_by_each_token(params: DenseParams) -> Iterator[Tensor]:
 
 
 def _rows(cache: Tensor, slots: Tensor) -> Tensor:
-    """As integers, because torch cannot index every FP8 dtype."""
+    """Gather cache rows as float64, through integers since torch cannot index every FP8 dtype."""
     bits = cache.view(torch.int8 if cache.element_size() == 1 else torch.int16)
     return bits[slots].view(cache.dtype).double()
-
-
-# Low enough to bend the logits of random data.
-LOGIT_CAP = 2.0
 
 
 def random_params(
     key: KernelKey, lengths: Sequence[int], device: torch.device | str,
     page_size: int = 1, unused: int = POISON,
 ) -> DenseParams:  # fmt: skip
-    """Requests on shuffled pages. Other slots, page 0's too, are filled with the byte `unused`.
+    """Return seeded inputs for requests of these lengths, on shuffled pages.
 
-    Draws from a private generator, so that an engine's own random stream does not move.
+    Other slots, page 0's too, are filled with the byte `unused`. The generator is private, so that
+    an engine's own random stream does not move.
     """
     generator, spec = torch.Generator(device).manual_seed(0), key.spec
 
@@ -127,20 +128,21 @@ def run_arguments(params: DenseParams) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def joined(latent: Tensor, rope: Tensor) -> Tensor:
-    """The whole rows of which `random_params` gave these two views."""
+def full_rows(latent: Tensor, rope: Tensor) -> Tensor:
+    """Return the whole MLA rows of which `latent` and `rope` are adjacent views."""
     return latent.as_strided((*latent.shape[:2], latent.shape[2] + rope.shape[2]), latent.stride())
 
 
 def with_caches(params: DenseParams, copy: Callable[[Tensor], Tensor]) -> DenseParams:
-    """The same call on copies of its caches. MLA's two views stay views of one."""
+    """Return the parameters with copies of their caches. MLA's two views stay views of one."""
     if params.q_rope is None:
         return replace(params, k=copy(params.k), v_or_rope=copy(params.v_or_rope))
-    k, v_or_rope = latent_and_rope(copy(joined(params.k, params.v_or_rope)), params.k.shape[2])
+    k, v_or_rope = latent_and_rope(copy(full_rows(params.k, params.v_or_rope)), params.k.shape[2])
     return replace(params, k=k, v_or_rope=v_or_rope)
 
 
 def moved(params: DenseParams, device: torch.device) -> DenseParams:
+    """Return a copy of the parameters on `device`."""
     small = ("q", "q_rope", "indptr", "indices", "sinks")
     copies = {name: t.to(device) for name in small if (t := getattr(params, name)) is not None}
     if params.live_scales:

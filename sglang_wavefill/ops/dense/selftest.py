@@ -1,4 +1,4 @@
-"""The start-up check of a dense layer kind: on the actual card, against the float64 reference."""
+"""The start-up check of the dense kernels: on the actual card, against the float64 reference."""
 
 import math
 from dataclasses import replace
@@ -20,20 +20,20 @@ from .params import DenseParams, KernelKey
 from .plan import DensePlan, max_partitions, plan_dense
 from .reference import dense_decode_reference, moved, random_params
 
-# Many tiles, an empty row, one key, ragged tiles, a row whose one index is -1, and padding.
+# These cover many tiles, no keys, one key, ragged tiles, a lone index of -1, and padding.
 _LENGTHS = (500, 0, 1, 37, 1, 70, 0)
-# Uncut, then each level of the merge. The interpreter takes seconds for a hundred CTAs.
-_GPU_PARTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_PARTS = (1, 4) if INTERPRETED else _GPU_PARTS
+# These cover no split and each level of the merge. The interpreter takes seconds for 100 CTAs.
+_GPU_PARTITIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_PARTITIONS = (1, 4) if INTERPRETED else _GPU_PARTITIONS
 PACKING = "the kernel that packs index lists"
 
 
 def check_key(
     key: KernelKey, gpu: Gpu, overrides: Overrides, device: torch.device, *, use_gluon: bool
 ) -> float:
-    """Returns the worst error seen. This compiles every binary that serving the kind launches."""
+    """Check every binary that `key` can launch, compiling it, and return the worst error."""
     discard_damaged_entries(KERNEL_NAMES)
-    # Built and solved on the CPU, so that the card under test does not mark its own work.
+    # The CPU makes the inputs and the reference, so that a faulty card cannot agree with itself.
     params = replace(random_params(key, _LENGTHS, "cpu"), v_scale=0.75)
     params.indices[3:500:7] = -1
     params.indices[params.indptr[4]] = -1
@@ -41,9 +41,9 @@ def check_key(
     params = moved(params, device)
 
     plan, worst = plan_dense(gpu, key.spec, len(_LENGTHS), overrides), 0.0
-    for parts in _PARTS:
+    for partitions in _PARTITIONS:
         trial = replace(
-            plan, partitions=min(parts, max_partitions(key.spec, overrides)), min_keys=1
+            plan, partitions=min(partitions, max_partitions(key.spec, overrides)), min_keys=1
         )
         name = f"{describe(trial, use_gluon)} for {key.spec}"
         lse = (
@@ -58,7 +58,10 @@ def check_key(
 
 
 def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> None:
-    """An engine's index lists: a row longer than the window, a short one, and padding."""
+    """Check the kernel that packs index lists from a table of slots, or raise `Unsupported`.
+
+    The rows are one longer than the window, a short one, and padding.
+    """
     req_to_token, window = torch.arange(3 * 5_000, dtype=torch.int32).view(3, -1), 4_500
     mapping = torch.arange(req_to_token.numel()).flip(0)
     slots, new = mapping[req_to_token] if translated else req_to_token, max(drafts, 1)
@@ -79,7 +82,7 @@ def check_packing(device: torch.device, translated: bool, drafts: int = 0) -> No
 
 
 def check_page_packing(device: torch.device) -> None:
-    """The same three rows, out of a block table."""
+    """Check the kernel that packs index lists from a block table, or raise `Unsupported`."""
     page_table, window = torch.arange(3 * 320, dtype=torch.int32).flip(0).view(3, -1), 4_500
     slots = (page_table[:, :, None] * 100 + torch.arange(16) * 3).flatten(1)
     listed = slots[0, 5_001 - window : 5_001].tolist() + slots[1, :3].tolist()
@@ -96,7 +99,7 @@ def check_page_packing(device: torch.device) -> None:
 def run_poisoned(
     params: DenseParams, plan: DensePlan, use_gluon: bool, lse: Tensor | None = None
 ) -> Tensor:
-    """One exact launch, with NaN wherever a kernel could read what it has not written."""
+    """Launch the plan and return its output, with NaN wherever a kernel has yet to write."""
     out = params.q.new_full(params.out_shape, math.nan)
     schedule = params.q.new_full((schedule_size(params.batch),), -1, dtype=torch.int32)
     scratch = params.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
+from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_uncached
 from sglang_wavefill.ops.common.triton_utils import launch_options, strided
 from sglang_wavefill.ops.indexer.kernels.portable import score_portable
 from sglang_wavefill.ops.indexer.kernels.scheduler import LANES
@@ -27,16 +27,19 @@ def describe(plan: IndexerPlan) -> str:
 
 def launch_indexer(
     params: IndexerParams, out: Tensor, plan: IndexerPlan, use_gluon: bool, *,
-    compile_only: bool = False, binder: Binder = bind_afresh,
+    compile_only: bool = False, binder: Binder = bind_uncached,
 ) -> CompiledKernel:  # fmt: skip
-    """Allocates nothing and never synchronises. The arguments must have been validated."""
+    """Launch the kernel that writes the logits to `out`, float32 `[rows, columns]`.
+
+    It allocates nothing and never synchronises. The arguments must have been validated.
+    """
     for first, score in binder(_bind, params, plan, use_gluon, compile_only).items():
-        some, rows = params.requests(first, first + LANES[-1]), out[first * params.tokens :]
+        chunk, rows = params.requests(first, first + LANES[-1]), out[first * params.tokens :]
         kernel = score(
-            strided(some.q.view(torch.uint8)), some.weights, some.weights.stride(0), some.lengths,
-            some.page_table, some.page_table.stride(0),
+            strided(chunk.q.view(torch.uint8)), chunk.weights, chunk.weights.stride(0),
+            chunk.lengths, chunk.page_table, chunk.page_table.stride(0),
             params.pages, params.pages.stride(0), len(params.pages),
-            rows, rows.stride(0), len(some.page_table), min(out.shape[1], params.max_keys),
+            rows, rows.stride(0), len(chunk.page_table), min(out.shape[1], params.max_keys),
         )  # fmt: skip
     return kernel
 
@@ -44,16 +47,16 @@ def launch_indexer(
 def _bind(
     params: IndexerParams, plan: IndexerPlan, use_gluon: bool, compile_only: bool
 ) -> dict[int, Launcher]:
-    """A launcher for each run of requests, by the first of them."""
+    """Return a launcher for each chunk of the batch, keyed by the chunk's first request."""
     spec, config, sm = plan.spec, plan.config, plan.gpu.architecture
     if use_gluon:
         # Gluon is imported late, so that a change in its API cannot break the portable kernel.
         from sglang_wavefill.ops.indexer.kernels.logits import score_gluon
 
         kernel = score_gluon
-        shape = {"STAGES": STAGES, "WGMMA": sm == SM90, "maxnreg": config.max_registers(sm)}
+        constants = {"STAGES": STAGES, "WGMMA": sm == SM90, "maxnreg": config.max_registers(sm)}
     else:
-        kernel, shape = score_portable, {}
+        kernel, constants = score_portable, {}
     batch, tokens = len(params.page_table), params.tokens
     return {
         first: Launcher(
@@ -61,7 +64,7 @@ def _bind(
             AT_ONCE=spec.tokens_at_once, BLOCK=config.key_block,
             LANES=next((lanes for lanes in LANES if lanes >= batch - first), LANES[-1]),
             grid=(math.ceil(tokens / spec.tokens_at_once), plan.partitions),
-            num_warps=config.warps, num_stages=1, **shape, **launch_options(compile_only),
+            num_warps=config.warps, num_stages=1, **constants, **launch_options(compile_only),
         )
         for first in range(0, batch, LANES[-1])
     }  # fmt: skip

@@ -1,4 +1,7 @@
-"""One layer's inputs. A page holds 64 keys of 128 e4m3 values, then their 64 float32 scales."""
+"""The indexer's inputs and the layout of its pages.
+
+A page holds 64 keys of 128 e4m3 values, then their 64 float32 scales.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -15,13 +18,18 @@ PAGE_BYTES: int = PAGE_KEYS.value * spec.KEY_BYTES
 
 @dataclass(frozen=True)
 class IndexerParams:
-    """Request `r` has the pages `page_table[r]`, and a row of the others for each of its tokens."""
+    """The inputs of one layer's indexer. Each request has a row for each of its tokens."""
 
     q: Tensor
+    """e4m3 `[rows, heads, 128]`."""
     pages: Tensor
+    """uint8 `[pages, page bytes]`."""
     weights: Tensor
+    """float32 `[rows, heads]`."""
     lengths: Tensor
+    """int32 `[rows]`, in keys."""
     page_table: Tensor
+    """int32 `[batch, pages per request]`."""
 
     @property
     def tokens(self) -> int:
@@ -32,6 +40,7 @@ class IndexerParams:
         return int(self.page_table.shape[1] * PAGE_KEYS.value)
 
     def requests(self, start: int, stop: int) -> "IndexerParams":
+        """Return the parameters of the requests from `start` up to `stop`, as views."""
         if start == 0 and stop >= len(self.page_table):
             return self
         rows = slice(start * self.tokens, stop * self.tokens)

@@ -15,7 +15,7 @@ from .spec import IndexerSpec
 
 
 def indexer_reference(params: IndexerParams) -> Tensor:
-    """Columns past a row's length are NaN."""
+    """Return the float64 logits `[rows, max_keys]`, with NaN past each row's length."""
     out = params.weights.new_full((len(params.q), params.max_keys), math.nan, dtype=torch.float64)
     for row, length in enumerate(params.lengths.clamp(0, params.max_keys).tolist()):
         listed = params.page_table[
@@ -35,9 +35,10 @@ def random_params(
     spec: IndexerSpec, lengths: Sequence[int], device: torch.device | str, width: int = 0,
     unused: int = POISON,
 ) -> IndexerParams:  # fmt: skip
-    """Requests on shuffled pages. Other slots, page 0's too, are filled with the byte `unused`.
+    """Return seeded inputs for requests of these lengths, on shuffled pages.
 
-    A length is that of the request's last token. Each earlier token has one key fewer.
+    Other slots, page 0's too, are filled with the byte `unused`. A length is that of the request's
+    last token, and each earlier token has one key fewer.
     """
     generator = torch.Generator(device).manual_seed(0)
     normal = partial(torch.randn, generator=generator, device=device, dtype=torch.float16)

@@ -16,17 +16,17 @@ from .params import IndexerParams
 from .plan import IndexerPlan
 from .reference import indexer_reference, random_params
 
-# Several blocks, an empty row, a few keys, a whole page, a ragged one, and padding. No draft token
-# is left a lone key: its heads may nearly cancel, and rounding would then look like a fault.
+# These cover several blocks, no keys, a few, a whole page, a ragged one, and padding. No draft
+# token is left a lone key: its heads may nearly cancel, and rounding would then look like a fault.
 _LENGTHS = (700, 0, 25, 64, 150, 0)
 
 
 def check_plan(plan: IndexerPlan, device: torch.device) -> float:
-    """Returns the worst error seen. This compiles the plan's tiling for every batch."""
+    """Check the plan's config, compiling it for every batch size, and return the worst error."""
     discard_damaged_entries(KERNEL_NAMES)
     worst = 0.0
     for padding, partitions in ((0, 2), (LANES[0], 5)):
-        # Built and solved on the CPU, so that the card under test does not mark its own work.
+        # The CPU makes the inputs and the reference, so a faulty card cannot agree with itself.
         params = random_params(plan.spec, [0] * padding + [*_LENGTHS], "cpu")
         params.page_table[padding, 3] = -1
         trial = replace(plan, forced_partitions=partitions)
@@ -39,12 +39,13 @@ def check_plan(plan: IndexerPlan, device: torch.device) -> float:
 
 
 def run_poisoned(params: IndexerParams, plan: IndexerPlan) -> Tensor:
+    """Launch the plan into an output filled with NaN, and return that output."""
     out = params.weights.new_full((len(params.q), params.max_keys), math.nan)
     launch_indexer(params, out, plan, not INTERPRETED)
     return out
 
 
 def comparable(result: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-    """With zeros past each row's length, and where both have minus infinity."""
+    """Return both tensors with zeros past each row's length, and where both are minus infinity."""
     moot = reference.isnan() | (result == reference) & reference.isinf()
     return result.masked_fill(moot, 0), reference.masked_fill(moot, 0)

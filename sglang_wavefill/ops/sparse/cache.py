@@ -17,9 +17,10 @@ from .v4_layout import DIM, FOOTER_BYTES, ROW_BYTES
 
 @dataclass(frozen=True)
 class SparseCache:
-    """Request `r` attends to the slots `indices[r, :lengths[r]]`.
+    """A paged KV cache, with the list of slots that each request attends to.
 
-    An index of -1, or any other outside the cache, stands for no key and is never read.
+    Request `r` attends to the slots `indices[r, :lengths[r]]`. An index of -1, or any other outside
+    the cache, stands for no key and is never read.
     """
 
     pages: Tensor
@@ -31,11 +32,11 @@ class SparseCache:
     lengths: Tensor
     """int32 `[batch]`."""
     layout: str = "v4"
-    """Or `"dsa"`, whose pages have exactly 656 bytes to a token for FP8, or 1,152 for bf16."""
+    """`"v4"` or `"dsa"`. DSA's pages have exactly 656 bytes a token for FP8, or 1,152 for bf16."""
 
     @property
     def stored_as(self) -> str:
-        """`"v4"`, `"dsa"` or `"dsa_bf16"`."""
+        """The layout with its dtype resolved: `"v4"`, `"dsa"` or `"dsa_bf16"`."""
         wide = self.layout == "dsa" and dsa_layout.holds_bf16(self.pages, self.page_size)
         return "dsa_bf16" if wide else self.layout
 
@@ -48,16 +49,16 @@ class SparseCache:
         return self.indices.shape[1]
 
     def read(self, slots: Tensor) -> Tensor:
-        """The exact float64 keys in these slots."""
+        """Return the exact keys in these slots, as float64 `[slots, key dim]`."""
         layout = v4_layout if self.layout == "v4" else dsa_layout
         keys: Tensor = layout.read_tokens(self.pages, self.page_size, slots)
         return keys
 
 
 def page_divider(page_size: int) -> tuple[int, int]:
-    """A multiplier and a shift that divide any slot below 2**31 by the page size.
+    """Return a multiplier and a shift that divide any slot below 2**31 by the page size.
 
-    With them one binary serves every page size, at the price of one multiplication.
+    With them one binary serves every page size, at the cost of one multiplication.
 
     >>> multiplier, shift = page_divider(7)
     >>> (2 * 2_000_000_004 * multiplier >> 32) >> shift == 2_000_000_004 // 7
@@ -69,7 +70,7 @@ def page_divider(page_size: int) -> tuple[int, int]:
 
 @triton.jit
 def locate(slots: tl.tensor, pool: tl.tuple, LAYOUT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Pointers to each slot's row and scales, and whether the pool has that slot."""
+    """Return pointers to each slot's row and scales, and whether the pool has that slot."""
     pages, stride_page, slot_count, page_size, multiplier, shift = pool
     unsigned = slots.to(tl.uint32)  # -1 becomes too large for any pool.
     page = (tl.umulhi(unsigned << 1, multiplier.to(tl.uint32)) >> shift).to(tl.int32)
@@ -93,6 +94,7 @@ def flatten_caches(caches: Sequence[SparseCache]) -> tuple[list[Tensor], list[in
 def unflatten_caches(
     tensors: list[Tensor], page_sizes: list[int], layout: str
 ) -> list[SparseCache]:
+    """Rebuild the caches from what `flatten_caches` returned."""
     fields = zip(tensors[::3], page_sizes, tensors[1::3], tensors[2::3], strict=True)
     return [SparseCache(*each, layout) for each in fields]
 

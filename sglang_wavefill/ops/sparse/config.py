@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sglang_wavefill.planner.devices import SM90, Architecture
-from sglang_wavefill.planner.plan import MAX_PARTS, SCRATCH_BYTES, SEGMENT_BYTES
+from sglang_wavefill.planner.plan import MAX_PARTITIONS, SCRATCH_BYTES, SEGMENT_BYTES
 from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 
 from .spec import SparseSpec
@@ -211,7 +211,7 @@ class LaunchConfig:
         split, tiles = self.split, self.config.tiles(self.spec.max_keys)
         if split.parts:
             fits = self.batch <= MAX_BALANCED_BATCH and self.batch * tiles <= MAX_BALANCED_TILES
-            fits &= 0 < split.parts <= MAX_PARTS and (split.nsplit, split.whole) == (1, 0)
+            fits &= 0 < split.parts <= MAX_PARTITIONS and (split.nsplit, split.whole) == (1, 0)
         else:
             fits = 1 <= split.nsplit <= MAX_NSPLIT and 0 <= split.whole < self.batch
         fits &= 1 <= split.tiles_per_split <= tiles

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_afresh
+from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_uncached
 from sglang_wavefill.ops.common.merge import FINE, MEDIUM, merge_launcher
 from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import LOG2E, launch_options, strided
@@ -20,26 +20,28 @@ from sglang_wavefill.ops.sparse.kernels.scheduler import (
     bounds_offset,
     schedule_size,
 )
-from sglang_wavefill.planner.plan import MAX_PARTS, STATISTICS_BYTES
+from sglang_wavefill.planner.plan import MAX_PARTITIONS, STATISTICS_BYTES
 
 from .cache import SparseCache, page_divider
 from .config import LaunchConfig
 from .v4_layout import DIM
 
 KERNEL_NAMES = ("attend_gluon", "attend_portable", "merge_sparse", "balance_tiles")
-# Splits that the merge keeps in flight at once. Each size is a binary of its own.
+# The merge keeps this many splits in flight at once. Each size is a binary of its own.
 MERGE_CHUNKS = (4, 8, 32)
 PORTABLE_MAX_BLOCK_H = 16  # More would not fit sm120's shared memory.
 
 
 @dataclass(frozen=True)
 class Scratch:
+    """The workspace of one sparse launch."""
+
     partials: Tensor
-    """Bytes. Each head of each piece leaves a row and its statistics there."""
+    """uint8. Each head of each segment leaves a row and its statistics there."""
     schedule: Tensor | None = None
     """int32, for the balanced schedule. `launch_balance` fills it."""
     counters: Tensor | None = None
-    """int32 zeros, for one launch: one for each CTA. They are zeros again afterwards."""
+    """int32 zeros for the fused merge, one for each CTA. They are zeros again afterwards."""
 
 
 def describe(launch: LaunchConfig, use_gluon: bool) -> str:
@@ -73,7 +75,7 @@ def scratch_for(q: Tensor, launch: LaunchConfig) -> Scratch:
 def suits_gluon_kernel(
     q: Tensor, caches: Sequence[SparseCache], out: Tensor, q_rope: Tensor | None = None
 ) -> bool:
-    """It takes bf16 and moves 16 bytes at a time."""
+    """Return whether q is bf16, and every pointer and stride suits 16-byte copies."""
     return q.dtype == torch.bfloat16 and all(
         tensor.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in tensor.stride()[:-1])
         for tensor in (q, q_rope, out, *(cache.pages for cache in caches))
@@ -88,9 +90,12 @@ def launch_balance(
     *,
     compile_only: bool = False,
 ) -> CompiledKernel:
-    """The table then serves that launch on any caches with these lengths and widths."""
+    """Launch the kernel that writes the balanced schedule of `launch` into `schedule`.
+
+    The schedule then serves that launch on any caches with these lengths and widths.
+    """
     batch, split = len(caches[0].lengths), launch.split
-    if len(schedule) < schedule_size(batch) or split.parts > MAX_PARTS:
+    if len(schedule) < schedule_size(batch) or split.parts > MAX_PARTITIONS:
         raise ValueError(f"the table is too small for {split.parts} parts of {batch} requests")
     return balance_tiles.run(
         *_lengths(caches), schedule, schedule[bounds_offset(batch) :], batch, batch.bit_length(),
@@ -112,9 +117,11 @@ def launch_sparse(
     q_rope: Tensor | None = None,
     lse: Tensor | None = None,
     compile_only: bool = False,
-    binder: Binder = bind_afresh,
+    binder: Binder = bind_uncached,
 ) -> list[CompiledKernel]:
-    """Allocates nothing and never synchronises. The arguments must have been validated.
+    """Launch the attention kernel, and any merge, into `out`, `[batch, heads, 512]`.
+
+    It allocates nothing and never synchronises. The arguments must have been validated.
 
     DSA's RoPE columns are the last of `q`, unless they are given apart.
     `lse`, contiguous float32 `[batch, heads]`, gets each row's natural log-sum-exp, with its sink.
@@ -154,6 +161,7 @@ def _bind(
     use_gluon: bool,
     compile_only: bool,
 ) -> tuple[Launcher, Launcher | None, tuple[Tensor, Tensor]]:
+    """Return the launchers of attention and of any merge, and the views of partial results."""
     (batch, heads, _), options = out.shape, launch_options(compile_only)
     config, split = launch.config, launch.split
     if use_gluon:
@@ -161,13 +169,13 @@ def _bind(
         from sglang_wavefill.ops.sparse.kernels.attention import attend_gluon
 
         kernel, block_h = attend_gluon, config.block_h
-        shape = {"STAGES": config.stages, "WGMMA": config.wgmma, "num_warps": config.warps}
-        shape["maxnreg"] = config.max_registers
+        constants = {"STAGES": config.stages, "WGMMA": config.wgmma, "num_warps": config.warps}
+        constants["maxnreg"] = config.max_registers
     else:
         kernel, block_h = attend_portable, min(config.block_h, PORTABLE_MAX_BLOCK_H)
-        shape = {"num_warps": 8}
+        constants = {"num_warps": 8}
     rows, requests = split.partial_rows(batch), batch - split.whole
-    parts = split.parts or split.whole + requests * split.nsplit
+    partitions = split.parts or split.whole + requests * split.nsplit
     head_tiles = math.ceil(heads / block_h)
     counters = 0 if scratch.counters is None else len(scratch.counters)
     if (
@@ -177,7 +185,7 @@ def _bind(
         raise ValueError(f"scratch lacks the table or the counters for {name}")
     attend = Launcher(
         kernel, LAYOUT=layout, BLOCK_H=block_h, TILE=config.tile_keys,
-        grid=(parts * head_tiles,), num_stages=1, **shape, **options,
+        grid=(partitions * head_tiles,), num_stages=1, **constants, **options,
     )  # fmt: skip
     if split.one_launch or not rows:
         merge = None
@@ -191,6 +199,7 @@ def _bind(
 
 
 def _fastest_chunk(nsplit: int, ctas: int) -> int:
+    """Return the size in `MERGE_CHUNKS` that merges `nsplit` splits fastest on `ctas` CTAs."""
     small, medium, large = MERGE_CHUNKS
     if nsplit <= small:
         return small
@@ -199,7 +208,7 @@ def _fastest_chunk(nsplit: int, ctas: int) -> int:
 
 
 def _lengths(caches: Sequence[SparseCache]) -> tuple[int, Tensor, int, Tensor]:
-    """A missing second cache is the first again, with no width."""
+    """Return both caches' widths and lengths. A missing second is the first, with no width."""
     window, extra = caches[0], caches[-1]
     return window.width, window.lengths, extra.width if len(caches) == 2 else 0, extra.lengths
 

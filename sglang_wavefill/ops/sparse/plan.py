@@ -9,7 +9,7 @@ from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
     FORCED,
-    MAX_PARTS,
+    MAX_PARTITIONS,
     SCRATCH_BYTES,
     SEGMENT_BYTES,
     Route,
@@ -141,7 +141,7 @@ def _tails(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
 def _balanced(gpu: Gpu, launch: LaunchConfig) -> Iterator[SplitConfig]:
     """Yield the splits that divide the whole batch into one wave of equal partitions."""
     for wave in _partitions_in_waves(gpu, launch):
-        partitions = min(wave, MAX_PARTS)
+        partitions = min(wave, MAX_PARTITIONS)
         yield SplitConfig(parts=partitions)
         for min_tiles in _min_tiles_choices(launch) if _can_grow(launch) else ():
             # With more tiles than this, the minimum would change nothing.

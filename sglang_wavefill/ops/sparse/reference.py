@@ -15,6 +15,8 @@ from .cache import SparseCache
 from .spec import TOKEN_BYTES
 from .v4_layout import DIM, GROUP_DIM, page_bytes, write_tokens
 
+SM_SCALE: float = DIM.value**-0.5
+
 
 @overload
 def sparse_decode_reference(
@@ -49,9 +51,6 @@ def _keys_of(cache: SparseCache, request: int) -> Tensor:
     return cache.read(slots[(slots >= 0) & (slots < cache.slots)])
 
 
-SM_SCALE: float = DIM.value**-0.5
-
-
 @dataclass(frozen=True)
 class ListShape:
     """One cache's page size, the width of its index lists and the length of each request's."""
@@ -63,6 +62,8 @@ class ListShape:
 
 @dataclass(frozen=True)
 class Problem:
+    """The inputs of one sparse decode call."""
+
     q: Tensor
     caches: tuple[SparseCache, ...]
     sinks: Tensor | None
@@ -88,13 +89,16 @@ def random_problem(
     heads: int, lists: Sequence[ListShape], device: torch.device | str, seed: int = 0,
     layout: str = "v4",
 ) -> Problem:  # fmt: skip
-    """Draws from a private generator, so that an engine's own random stream does not move."""
+    """Return seeded inputs, with a cache for each of `lists`.
+
+    The generator is private, so that an engine's own random stream does not move.
+    """
     generator = torch.Generator(device).manual_seed(seed)
     batch = len(lists[0].lengths)
     q = torch.randn(batch, heads, _key_dim(layout), generator=generator, device=device).bfloat16()
     sinks = torch.randn(heads, generator=generator, device=device) + 2
     caches = tuple(_random_cache(shape, generator, layout) for shape in lists)
-    return Problem(q, caches, sinks if layout == "v4" else None)  # As the models have them.
+    return Problem(q, caches, sinks if layout == "v4" else None)  # Only V4 has sinks.
 
 
 def _key_dim(layout: str) -> int:
@@ -102,7 +106,7 @@ def _key_dim(layout: str) -> int:
 
 
 def _random_cache(shape: ListShape, generator: torch.Generator, layout: str) -> SparseCache:
-    """Keys scattered over a pool in which every other byte is poison."""
+    """Return a cache whose keys are scattered over a pool that is otherwise poison."""
     device, keys = generator.device, sum(shape.lengths)
     page_count = math.ceil((keys + 1) / shape.page_size)
     v4 = layout == "v4"

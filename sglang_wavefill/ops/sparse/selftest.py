@@ -1,4 +1,4 @@
-"""The sparse start-up check: each variant on the actual card, against the float64 reference."""
+"""The sparse start-up check: each config on the actual card, against the float64 reference."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,10 +23,10 @@ from .launch import (
 )
 from .reference import SM_SCALE, ListShape, Problem, random_problem, sparse_decode_reference
 
-# Ragged tiles, an empty row, one key, a full row, and a padded one, whose one index is -1.
+# These cover ragged tiles, no keys, one key, a full row, and padding, whose one index is -1.
 _WINDOW_LENGTHS = (37, 0, 1, 128, 1)
 _EXTRA_LENGTHS = (5, 0, 0, 200, 1)
-# Each kind of cut, and each size of merge: the first two over more than one chunk.
+# These cover each kind of split and each size of merge, the first two over several chunks.
 _SCHEDULES = (
     (SplitConfig(), None),
     *zip((SplitConfig(6), SplitConfig(11, whole=2), SplitConfig(7)), MERGE_CHUNKS, strict=True),
@@ -37,7 +37,7 @@ _SCHEDULES = (
 
 
 class KernelKey(NamedTuple):
-    """What selects a sparse layer's binaries, besides their configurations."""
+    """Everything that selects a sparse layer's binaries, besides their configs."""
 
     sinks_dtype: torch.dtype | None
     lse: bool = False
@@ -52,22 +52,22 @@ def check_configs(
     page_sizes: Sequence[int],
     device: torch.device,
 ) -> tuple[tuple[KernelConfig, ...], float]:
-    """Returns the variants with their compiled footprints, and the worst error seen.
+    """Check each config, and return them with their compiled resource usage and the worst error.
 
     `page_sizes` are the window's and then each extra cache's. This compiles every binary that
     serving can launch. Its few megabytes of buffers are freed on return.
     """
     discard_damaged_entries(KERNEL_NAMES)
     window_page, *extra_pages = page_sizes
-    # Built and solved on the CPU, so that the card under test does not mark its own work.
+    # The CPU makes the inputs and the reference, so that a faulty card cannot agree with itself.
     pages, layout = extra_pages or [window_page], configs[0].layout
-    problems = [_awkward_problem(heads, window_page, page, layout, key) for page in pages]
+    problems = [_edge_case_problem(heads, window_page, page, layout, key) for page in pages]
     cases = [(problem.to(device), *_solve(problem)) for problem in problems]
 
     checked, worst = [], 0.0
     for config in configs:
-        for turn, (split, merge_chunk) in enumerate(_SCHEDULES):
-            problem, reference, reference_lse = cases[turn % len(cases)]
+        for index, (split, merge_chunk) in enumerate(_SCHEDULES):
+            problem, reference, reference_lse = cases[index % len(cases)]
             spec = spec_of(problem.q, problem.caches)
             launch = LaunchConfig(config, 1, spec, len(problem.q), split, merge_chunk)
             lse = problem.new_out()[..., 0].float().contiguous() if key.lse else None
@@ -79,7 +79,7 @@ def check_configs(
     return tuple(checked), worst
 
 
-def _awkward_problem(
+def _edge_case_problem(
     heads: int, window_page: int, extra_page: int, layout: str, key: KernelKey
 ) -> Problem:
     lists = ListShape(window_page, 128, _WINDOW_LENGTHS), ListShape(extra_page, 256, _EXTRA_LENGTHS)
@@ -101,7 +101,10 @@ def _solve(problem: Problem) -> tuple[Tensor, Tensor]:
 def _run(
     problem: Problem, launch: LaunchConfig, use_gluon: bool, lse: Tensor | None
 ) -> tuple[Tensor, ResourceUsage | None]:
-    """The interpreter compiles nothing, and so has no footprint."""
+    """Launch once, and return the output and the kernel's resource usage.
+
+    The interpreter compiles nothing, so there the usage is `None`.
+    """
     out, scratch = problem.new_out(), scratch_for(problem.q, launch)
     scratch.partials.fill_(POISON)
     with running(describe(launch, use_gluon)):

@@ -12,7 +12,7 @@ from sglang_wavefill.ops.dense.params import FP8S, DenseParams, KernelKey, laten
 from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.dense.reference import (
     dense_decode_reference,
-    joined,
+    full_rows,
     moved,
     random_params,
     run_arguments,
@@ -115,7 +115,7 @@ def by_public_function(params):
             params.q, params.k, params.v_or_rope, *lists, window=params.window, **options
         )
     return mla_decode(
-        joined(params.q, params.q_rope), joined(params.k, params.v_or_rope), *lists, **options
+        full_rows(params.q, params.q_rope), full_rows(params.k, params.v_or_rope), *lists, **options
     )
 
 

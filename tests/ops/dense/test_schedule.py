@@ -11,7 +11,7 @@ from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch
 from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM
 from sglang_wavefill.ops.common.scheduler import (
     COLUMNS,
-    MAX_PARTS,
+    MAX_PARTITIONS,
     SchedulerConfig,
     launch_schedule,
     schedule_size,
@@ -95,7 +95,7 @@ def test_a_small_batch_leaves_parts_empty():
 
 
 def test_the_planner_asks_for_no_more_parts_than_the_kernels_take():
-    assert MAX_PARTS.value == plan.MAX_PARTS
+    assert MAX_PARTITIONS.value == plan.MAX_PARTITIONS
     with pytest.raises(ValueError, match="257 parts"):
         schedule([5], SchedulerConfig(257))
 
@@ -147,7 +147,7 @@ def test_page_packing_stays_within_the_table_and_the_lists():
 @pytest.mark.parametrize("merge_config", [FINE, MEDIUM, COARSE])
 def test_the_start_up_check_reaches_every_level_of_the_merge(merge_config):
     levels = set()
-    for parts in check._GPU_PARTS:
+    for parts in check._GPU_PARTITIONS:
         _, pieces = schedule(check._LENGTHS, SchedulerConfig(parts, 1, plan.CHANGE_KEYS))
         of_the_longest = sum(request == 0 for part in pieces for request, *_ in part)
         levels.add(math.ceil(math.log(of_the_longest, merge_config.radix)))

@@ -9,7 +9,7 @@ import torch
 from sglang_wavefill import gqa_decode, mla_decode
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.dense.params import DenseParams, latent_and_rope
-from sglang_wavefill.ops.dense.reference import dense_decode_reference, joined
+from sglang_wavefill.ops.dense.reference import dense_decode_reference, full_rows
 from sglang_wavefill.ops.dense.selftest import check_packing
 from tests.helpers import DEVICE, KERNELS, assert_matches, ints, on_gpu
 
@@ -106,7 +106,7 @@ def test_mla_decode_verifies_into_a_strided_out():
     params = params_of(drafting(mla(8), 3), [70, 5])
     out = params.q.new_full((6, 12, 512), torch.nan)
     mla_decode(
-        joined(params.q, params.q_rope), joined(params.k, params.v_or_rope),
+        full_rows(params.q, params.q_rope), full_rows(params.k, params.v_or_rope),
         params.indptr, params.indices,
         sm_scale=params.scale, draft_tokens=3, nsplit=2, out=out[:, :8],
     )  # fmt: skip

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_wavefill.engines.common.report import PlanLog
-from sglang_wavefill.engines.common.sparse import Attention
+from sglang_wavefill.engines.common.sparse import SparseLayerRunner
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import selftest as verdict
 from sglang_wavefill.ops.sparse import selftest as check
@@ -76,7 +76,9 @@ def test_an_engine_reuses_a_schedule_only_within_a_step_and_a_plan(monkeypatch):
     monkeypatch.setattr(SparseDecoder, "check", lambda *_: None)
     monkeypatch.setattr(SparseDecoder, "_check_once", lambda *_: None)
     device, log = torch.device(DEVICE), PlanLog([])
-    attention = Attention([C4], device, GPUS["h100"], Overrides(), TunedTables(), (64,), log)
+    attention = SparseLayerRunner(
+        [C4], device, GPUS["h100"], Overrides(), TunedTables(), (64,), log
+    )
     three, four = (
         with_split(attention.decoder, attention.decoder.plan(2), SplitConfig(parts=parts))
         for parts in (3, 4)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.ops.common.scheduler import MAX_PARTS
+from sglang_wavefill.ops.common.scheduler import MAX_PARTITIONS
 from sglang_wavefill.ops.sparse import cost as work
 from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig
 from sglang_wavefill.ops.sparse.kernels.scheduler import (
@@ -111,4 +111,4 @@ def test_one_long_request_is_spread_over_the_card():
 
 @pytest.mark.host_only
 def test_the_planner_and_the_kernels_agree_on_their_constants():
-    assert (MAX_PARTS.value, CHANGE_TILES.value) == (plan.MAX_PARTS, work.CHANGE_TILES)
+    assert (MAX_PARTITIONS.value, CHANGE_TILES.value) == (plan.MAX_PARTITIONS, work.CHANGE_TILES)

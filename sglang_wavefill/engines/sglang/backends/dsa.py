@@ -1,8 +1,11 @@
 """SGLang's DSA backend, with our kernels in its decoding and verifying steps.
 
 Stock stores the new token, turns the indexer's choice into slots, and calls a sub-backend. All of
-them get the same slots, but only `fa3` gets q without a copy that joins its halves. So a call that
-is ours takes that branch, whichever sub-backend was chosen, and finds our kernel at its end.
+them get the same slots, but only `fa3` gets q without a copy that concatenates its halves. So a
+call that is ours takes that branch, whichever sub-backend was chosen, and ends in our kernel.
+
+The indexer is a module of the model, which draft models and other backends use too. So our backend
+marks the metadata of the steps that it serves, and a wrapper on the module's class reads the mark.
 """
 
 from collections.abc import Callable
@@ -27,11 +30,11 @@ from sglang_wavefill.engines.sglang.compat import (
     require_no_options,
 )
 from sglang_wavefill.engines.sglang.support import (
-    StockForm,
+    KeepStockIndexer,
     indexer_of,
     require_dsa_mode,
-    require_plain_architecture,
-    require_plain_indexer,
+    require_supported_architecture,
+    require_supported_indexer,
     require_verifying_backend,
 )
 from sglang_wavefill.errors import Unsupported
@@ -41,81 +44,41 @@ from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, TOKEN_BYTES, d
 from sglang_wavefill.settings import Settings
 
 from .sparse import (
-    CallSite,
     IndexerHook,
-    Operands,
-    Parts,
-    build_parts,
+    IndexerHookTarget,
+    IndexerOperands,
+    SparseComponents,
+    build_components,
     decoded_heads,
     is_served,
-    require_plain_backend,
+    require_supported_backend,
     with_rows,
 )
-
-# Where a DSA model's indexer scores its keys. The indexer is a module of the model, which draft
-# models and other backends use too. So our backend marks the metadata of the steps that it serves,
-# and a wrapper on the module's class reads the mark.
-
-MARK = "_wavefill_scoring"
-# This is above the releases' choice of kernel, and above their cutting of large batches.
-SCORES = "deepgemm_paged_mqa_logits_split"
-
-
-def find_indexer(stock: Any, runner: Any) -> CallSite:
-    require_plain_indexer(fp4=has_fp4_index_keys(stock))
-    modules = [each for each in runner.model.modules() if hasattr(each, "_get_topk_paged")]
-    if {type(each) for each in modules} != {dsa_indexer.Indexer}:
-        raise StockForm("this rank's layers do not use SGLang's plain DSA indexer")
-    _wrap_indexer()
-    return CallSite(dsa_indexer, SCORES, _operands, indexer_of(modules[0].n_heads, ratio=1))
-
-
-def mark(metadata: Any, indexer_hook: IndexerHook) -> None:
-    object.__setattr__(metadata, MARK, indexer_hook)  # It is frozen, but made anew for each layer.
-
-
-@cache
-def _wrap_indexer() -> None:
-    stock = dsa_indexer.Indexer._get_topk_paged
-
-    @wraps(stock)
-    def top_k(
-        self: Any, forward_batch: Any, layer_id: int, q: Tensor, weights: Tensor, metadata: Any
-    ) -> Any:
-        indexer = partial(stock, self, forward_batch, layer_id, q, weights, metadata)
-        indexer_hook = getattr(metadata, MARK, None)
-        return indexer_hook.run(indexer, forward_batch) if indexer_hook else indexer()
-
-    dsa_indexer.Indexer._get_topk_paged = top_k
-
-
-def _operands(
-    _kernel: Callable[..., Tensor], q: Tensor, pages: Tensor, weights: Tensor, lengths: Tensor,
-    page_table: Tensor, _schedule: Any, columns: int, *, q_offset: int,
-) -> Operands:  # fmt: skip
-    """Rows from `q_offset` on are padding."""
-    return Operands(q[:q_offset], pages, weights[:q_offset], lengths, page_table, columns)
-
 
 # Slots are all that the lists name, so each row of the cache can be a page.
 PAGE_SIZE = 1
 KNOWN_OPTIONS = ("save_kv_cache", "q_rope", "k_rope", "topk_indices")
+FP8_ROWS = (torch.float8_e4m3fn, TOKEN_BYTES["dsa"])
+BF16_ROWS = (torch.bfloat16, LATENT_DIM + ROPE_DIM)
+MARK = "_wavefill_scoring"
+# This function sits above each release's choice of kernel, and its splitting of large batches.
+SCORES = "deepgemm_paged_mqa_logits_split"
 
 
 class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
     dsa_decode_impl: str
     _call: tuple[SparsePlan, int] | None = None
-    """The plan and the layer, while a call is ours."""
+    """The plan and layer id of the call in progress, if it is ours."""
 
-    def __init__(self, runner: Any, parts: Parts) -> None:
+    def __init__(self, runner: Any, components: SparseComponents) -> None:
         super().__init__(runner)
-        self._attention, self._steps, self._indexer_hook, self.settings = parts
-        self.decoder = parts.attention.decoder
+        self._attention, self._steps, self._indexer_hook, self.settings = components
+        self.decoder = components.attention.decoder
 
     def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> Any:
         metadata = super().get_indexer_metadata(layer_id, forward_batch)
         if self._indexer_hook and is_served(forward_batch):
-            mark(metadata, self._indexer_hook)
+            _mark(metadata, self._indexer_hook)
         return metadata
 
     def forward_decode(self, *args: Any, **options: Any) -> Any:
@@ -140,7 +103,7 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _divert(self, stock: Callable[[], Any], rows: int, layer: Any, forward_batch: Any) -> Any:
-        """`None` where the plan routes this batch to stock."""
+        """Run `stock` through the `fa3` branch, or return `None` if the plan routes it to stock."""
         if layer.logit_cap > 0:
             raise Unsupported("it caps its logits")
         spec = replace(self._attention.specs[0], heads=layer.tp_q_head_num)
@@ -170,16 +133,13 @@ class WavefillDsaBackend(DeepseekSparseAttnBackend):  # type: ignore[misc]
         )  # fmt: skip
 
 
-FP8_ROWS = (torch.float8_e4m3fn, TOKEN_BYTES["dsa"])
-BF16_ROWS = (torch.bfloat16, LATENT_DIM + ROPE_DIM)
-
-
 def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
-    require_plain_backend(stock, runner, WavefillDsaBackend.__base__)
-    require_plain_architecture(runner.model_config.hf_config.architectures[0])
+    """Return our DSA backend and its description, or raise `Unsupported`."""
+    require_supported_backend(stock, runner, WavefillDsaBackend.__base__)
+    require_supported_architecture(runner.model_config.hf_config.architectures[0])
     require_dsa_hooks(stock)
     fp8 = _has_fp8_rows(stock)
-    _require_plain_mode(stock, runner)
+    _require_supported_mode(stock, runner)
 
     spec = dsa_spec(decoded_heads(runner), stock.dsa_index_topk, fp8)
     description = (
@@ -187,14 +147,14 @@ def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backend
         f"in place of {stock.dsa_decode_impl}"
     )
     find = partial(find_indexer, stock, runner)
-    parts, backend_info = build_parts(
+    components, backend_info = build_components(
         stock, runner, settings, description, [spec], [PAGE_SIZE], find
     )
-    return WavefillDsaBackend(runner, parts), backend_info
+    return WavefillDsaBackend(runner, components), backend_info
 
 
 def _has_fp8_rows(stock: Any) -> bool:
-    """The other kind that we read is bf16."""
+    """Return whether the cache's rows are FP8 rather than bf16. Others raise `Unsupported`."""
     if (shape := (stock.kv_lora_rank, stock.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
         raise Unsupported(f"its latent and RoPE dimensions are {shape}, not {LATENT_DIM, ROPE_DIM}")
     dtype, width = stock.token_to_kv_pool.dtype, stock.kv_cache_dim
@@ -206,7 +166,7 @@ def _has_fp8_rows(stock: Any) -> bool:
     return (dtype, width) == FP8_ROWS
 
 
-def _require_plain_mode(stock: Any, runner: Any) -> None:
+def _require_supported_mode(stock: Any, runner: Any) -> None:
     sinks = (getattr(each, "learnable_sink_param", None) for each in runner.model.modules())
     require_dsa_mode(
         stock.dsa_decode_impl,
@@ -220,3 +180,44 @@ def _require_plain_mode(stock: Any, runner: Any) -> None:
         ),
     )
     require_verifying_backend(get_spec(), *backend_names(runner))
+
+
+def find_indexer(stock: Any, runner: Any) -> IndexerHookTarget:
+    """Wrap the model's indexer, and return the scoring function to hook."""
+    require_supported_indexer(fp4=has_fp4_index_keys(stock))
+    modules = [each for each in runner.model.modules() if hasattr(each, "_get_topk_paged")]
+    if {type(each) for each in modules} != {dsa_indexer.Indexer}:
+        raise KeepStockIndexer("this rank's layers do not use SGLang's plain DSA indexer")
+    _wrap_indexer()
+    return IndexerHookTarget(
+        dsa_indexer, SCORES, _operands, indexer_of(modules[0].n_heads, ratio=1)
+    )
+
+
+def _mark(metadata: Any, indexer_hook: IndexerHook) -> None:
+    """Attach the hook to the indexer's metadata, which is frozen but new for each layer."""
+    object.__setattr__(metadata, MARK, indexer_hook)
+
+
+@cache
+def _wrap_indexer() -> None:
+    """Make SGLang's indexer class run under the hook that its metadata carries, if any."""
+    stock = dsa_indexer.Indexer._get_topk_paged
+
+    @wraps(stock)
+    def top_k(
+        self: Any, forward_batch: Any, layer_id: int, q: Tensor, weights: Tensor, metadata: Any
+    ) -> Any:
+        indexer = partial(stock, self, forward_batch, layer_id, q, weights, metadata)
+        indexer_hook = getattr(metadata, MARK, None)
+        return indexer_hook.run(indexer, forward_batch) if indexer_hook else indexer()
+
+    dsa_indexer.Indexer._get_topk_paged = top_k
+
+
+def _operands(
+    _kernel: Callable[..., Tensor], q: Tensor, pages: Tensor, weights: Tensor, lengths: Tensor,
+    page_table: Tensor, _schedule: Any, columns: int, *, q_offset: int,
+) -> IndexerOperands:  # fmt: skip
+    """Read the arguments of SGLang's scoring call. Rows from `q_offset` on are padding."""
+    return IndexerOperands(q[:q_offset], pages, weights[:q_offset], lengths, page_table, columns)

@@ -24,7 +24,7 @@ from sglang_wavefill.engines.sglang.compat import (
     v4_hook_method,
     window_page_size,
 )
-from sglang_wavefill.engines.sglang.support import indexer_of, require_plain_indexer
+from sglang_wavefill.engines.sglang.support import indexer_of, require_supported_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import v4_specs
@@ -32,24 +32,27 @@ from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
 from .sparse import (
-    CallSite,
-    Operands,
-    Parts,
-    build_parts,
+    IndexerHookTarget,
+    IndexerOperands,
+    SparseComponents,
+    build_components,
     decoded_heads,
     is_served,
-    require_plain_backend,
+    require_supported_backend,
     with_rows,
 )
 
 HOOK_METHOD = v4_hook_method(DeepseekV4AttnBackend)
+# Each names the module and the function that may score the indexer's keys.
+TILELANG = "sglang.kernels.ops.attention.dsa.tilelang_kernel", "tilelang_fp8_paged_mqa_logits"
+DEEPGEMM = "deep_gemm", "fp8_paged_mqa_logits"
 
 
 class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
-    def __init__(self, runner: Any, parts: Parts) -> None:
+    def __init__(self, runner: Any, components: SparseComponents) -> None:
         super().__init__(runner)
-        self._attention, self._steps, self._indexer_hook, self.settings = parts
-        self.decoder = parts.attention.decoder
+        self._attention, self._steps, self._indexer_hook, self.settings = components
+        self.decoder = components.attention.decoder
 
     def forward_c4_indexer(
         self, x: Tensor, q_lora: Tensor, c4_indexer: Any, forward_batch: Any, *args: Any,
@@ -73,6 +76,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         attn_sink: Tensor | None = None,
         **options: Any,
     ) -> Any:
+        """Attend one layer, on our kernel if we serve the step. It overrides `HOOK_METHOD`."""
         if is_served(forward_batch) and len(q) > 0:
             if save_kv_cache:
                 self.store_cache(layer.layer_id, k, forward_batch)
@@ -93,7 +97,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         self, q: Tensor, layer: Any, forward_batch: Any, ratio: int, sinks: Tensor | None,
         options: dict[str, Any],
     ) -> Tensor | None:  # fmt: skip
-        """`None` where the plan routes this layer kind and batch to stock."""
+        """Return the layer's output, or `None` if the plan routes its batch to stock."""
         require_no_options(options)
         if sinks is None:
             raise Unsupported("it has no sinks")
@@ -114,6 +118,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         return out
 
     def _caches(self, layer_id: int, ratio: int, rows: int) -> list[SparseCache]:
+        """Return the layer's window cache and then, if it has one, its compressed cache."""
         pool, metadata = self.token_to_kv_pool, self.forward_metadata.core_attn_metadata
         stores = {0: (pool.get_swa_key_buffer_radix(layer_id), window_page_size(pool))}
         if ratio:
@@ -122,8 +127,8 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
                 pool.get_extra_key_page_size(layer_id),
             )
         caches = []
-        for kind, (pages, page_size) in stores.items():
-            indices, lengths = (with_rows(getattr(metadata, f), rows) for f in V4_LIST_FIELDS[kind])
+        for key, (pages, page_size) in stores.items():
+            indices, lengths = (with_rows(getattr(metadata, f), rows) for f in V4_LIST_FIELDS[key])
             caches.append(
                 SparseCache(pages.view(torch.uint8), page_size, indices.flatten(1), lengths)
             )
@@ -133,44 +138,43 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
 setattr(WavefillV4Backend, HOOK_METHOD, WavefillV4Backend.attend)
 
 
-TILELANG = "sglang.kernels.ops.attention.dsa.tilelang_kernel", "tilelang_fp8_paged_mqa_logits"
-DEEPGEMM = "deep_gemm", "fp8_paged_mqa_logits"
+def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
+    """Return our V4 backend and its description, or raise `Unsupported`."""
+    require_supported_backend(stock, runner, WavefillV4Backend.__base__)
+    require_v4_hooks(stock, DSV4AttnMetadata)
+    pool = stock.token_to_kv_pool
+    ratios = layer_ratios(pool)
+    distinct_ratios = set(ratios.values())
+    require_served_ratios(distinct_ratios)
+    if others_named := cache_layouts(pool) - {"v4"}:
+        raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
+
+    config, heads = runner.model_config, decoded_heads(runner)
+    specs = v4_specs(heads, distinct_ratios, config.hf_text_config.index_topk, config.context_len)
+    extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
+    page_sizes = (window_page_size(pool), *sorted(extra_pages))
+    find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in distinct_ratios else None
+    components, backend_info = build_components(
+        stock, runner, settings, f"{heads} heads", specs, page_sizes, find
+    )
+    return WavefillV4Backend(runner, components), backend_info
 
 
-def find_indexer(stock: Any, runner: Any) -> CallSite:
+def find_indexer(stock: Any, runner: Any) -> IndexerHookTarget:
+    """Return the scoring function to hook, which is TileLang's or DeepGEMM's."""
     tilelang = envs.SGLANG_OPT_USE_TILELANG_INDEXER.get()
     pytorch = envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and not tilelang
-    require_plain_indexer(fp4=stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+    require_supported_indexer(fp4=stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
     indexer = indexer_of(runner.model_config.hf_text_config.index_n_heads, V4_INDEX_RATIO)
     module, name = TILELANG if tilelang else DEEPGEMM
-    return CallSite(import_module(module), name, _operands, indexer)
+    return IndexerHookTarget(import_module(module), name, _operands, indexer)
 
 
 def _operands(
     q: Tensor, pages: Tensor, weights: Tensor, lengths: Tensor, page_table: Tensor,
     _schedule: Any, columns: int, clean_logits: bool,
-) -> Operands:  # fmt: skip
+) -> IndexerOperands:  # fmt: skip
+    """Read the arguments of SGLang's scoring call."""
     if clean_logits:
         raise Unsupported("it asks for the columns past each length to be masked")
-    return Operands(q.squeeze(1), pages, weights, lengths, page_table, columns)
-
-
-def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
-    require_plain_backend(stock, runner, WavefillV4Backend.__base__)
-    require_v4_hooks(stock, DSV4AttnMetadata)
-    pool = stock.token_to_kv_pool
-    ratios = layer_ratios(pool)
-    kinds = set(ratios.values())
-    require_served_ratios(kinds)
-    if others_named := cache_layouts(pool) - {"v4"}:
-        raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
-
-    config, heads = runner.model_config, decoded_heads(runner)
-    specs = v4_specs(heads, kinds, config.hf_text_config.index_topk, config.context_len)
-    extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
-    page_sizes = (window_page_size(pool), *sorted(extra_pages))
-    find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in kinds else None
-    parts, backend_info = build_parts(
-        stock, runner, settings, f"{heads} heads", specs, page_sizes, find
-    )
-    return WavefillV4Backend(runner, parts), backend_info
+    return IndexerOperands(q.squeeze(1), pages, weights, lengths, page_table, columns)

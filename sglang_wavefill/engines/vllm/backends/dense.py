@@ -1,24 +1,28 @@
-"""vLLM's stock dense backend and attention, with our kernel in the steps that only decode.
+"""Extends vLLM's stock dense backends and layers with our kernel, for steps that only decode.
 
 vLLM has stored the new token by then, so the cache is only read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionImplBase
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionImplBase, AttentionType
 
-from sglang_wavefill.engines.common.dense import build_decoder, require_half
+from sglang_wavefill.engines.common.dense import build_decoder, require_half, served_spec
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import PlanLog
-from sglang_wavefill.engines.vllm.support import require_dense_mode, require_lists_to_fit
+from sglang_wavefill.engines.vllm.compat import sliding_window
+from sglang_wavefill.engines.vllm.support import is_fp8, require_dense_mode, require_lists_to_fit
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense.arguments import Scale
+from sglang_wavefill.ops.dense.arguments import MAX_LOGIT_CAP, Scale
 from sglang_wavefill.ops.dense.decoder import DenseDecoder, DenseMetadata
 from sglang_wavefill.ops.dense.params import FP8S, KernelKey, latent_and_rope
 from sglang_wavefill.ops.dense.selftest import check_page_packing
@@ -26,18 +30,26 @@ from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.settings import Settings
 
 from .dense_metadata import (
-    TRITON,
     MetadataBuilder,
     as_pages,
-    decode_layers,
-    kernel_key,
     largest_graphed_batch,
     only_decodes,
 )
 from .installed import InstalledBackend
 
+TRITON = ("TritonAttentionBackend", "TritonMLABackend")
+# These are names, because importing the classes loads their libraries. Their subclasses are left
+# out, because they have other layouts.
+EXTENDED = (
+    *(*TRITON, "FlashAttentionBackend", "FlashInferBackend"),
+    *("FlashAttnMLABackend", "FlashMLABackend"),
+)
+CACHELESS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+
 
 class WavefillBackend:
+    """A mixin that makes a stock backend class use `WavefillBuilder`."""
+
     @classmethod
     def get_builder_cls(cls) -> type:
         return extended(super().get_builder_cls(), WavefillBuilder)  # type: ignore[misc]
@@ -48,7 +60,10 @@ class WavefillBackend:
 
 
 class WavefillBuilder:
-    """Stock's metadata is still built at every step, so any call can be left to stock."""
+    """A mixin that tells our `MetadataBuilder` of each step that stock's builder sees.
+
+    Stock's metadata is still built at every step, so any call can be left to stock.
+    """
 
     _has_built = False
 
@@ -58,13 +73,16 @@ class WavefillBuilder:
         self.supports_update_block_table = self.supports_draft_decode_metadata_update = False
         layers = [config.compilation_config.static_forward_context[name] for name in names]
         decoder, log, _ = layers[0].impl.shared
-        self._steps = MetadataBuilder(decoder, log, layers, spec.block_size, config)
+        self._metadata_builder = MetadataBuilder(decoder, log, layers, spec.block_size, config)
         for layer in layers:
-            layer.impl.steps = self._steps
+            layer.impl.metadata_builder = self._metadata_builder
 
     @classmethod
     def get_cudagraph_support(cls, *args: Any, **options: Any) -> Any:
-        """A graph for mixed batches would freeze the choice between us and stock."""
+        """Return stock's support for CUDA graphs, limited to batches that only decode.
+
+        A graph for mixed batches would freeze the choice between us and stock.
+        """
         stock = super().get_cudagraph_support(*args, **options)  # type: ignore[misc]
         return min(stock, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE, key=lambda it: it.value)
 
@@ -80,12 +98,12 @@ class WavefillBuilder:
             stock(fast_build=fast_build)
         # A fast build leaves out the schedule that only stock's kernel would read.
         metadata = stock(fast_build=fast_build or only_decodes(common_attn_metadata))
-        self._steps.begin(common_attn_metadata, metadata)
+        self._metadata_builder.begin(common_attn_metadata, metadata)
         return metadata
 
 
-class Shared(NamedTuple):
-    """By all of a model's layers."""
+class SharedState(NamedTuple):
+    """The objects that all of a model's layers share."""
 
     decoder: DenseDecoder
     log: PlanLog
@@ -93,15 +111,20 @@ class Shared(NamedTuple):
 
 
 class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
+    """What the GQA and MLA mixins for a layer's attention implementation have in common."""
+
     key: KernelKey
-    shared: Shared
-    steps: MetadataBuilder | None = None
-    """The builder brings them, after the pass in which vLLM profiles its memory."""
+    shared: SharedState
+    metadata_builder: MetadataBuilder | None = None
+    """`WavefillBuilder` sets it, after the pass in which vLLM profiles its memory."""
     reached = False
 
-    def _if_ours(self, metadata: Any, attend: Callable[[DenseMetadata], Tensor]) -> Tensor | None:
+    def _attend_if_ours(
+        self, metadata: Any, attend: Callable[[DenseMetadata], Tensor]
+    ) -> Tensor | None:
+        """Call `attend` on the step's metadata, or return `None` if stock must run the step."""
         try:
-            if self.steps and (step := self.steps.find(self, metadata)):
+            if self.metadata_builder and (step := self.metadata_builder.find(self, metadata)):
                 self.reached = True
                 return attend(step)
         except Unsupported as error:
@@ -113,6 +136,7 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
         return q[: step.plan.batch].to(self.key.dtype)
 
     def _scales(self, layer: Any, q: Tensor, v_scale: Tensor) -> tuple[Scale, Scale]:
+        """Return the factors on keys and values. That on keys includes the scale of an FP8 q."""
         if not self.key.spec.fp8:
             return 1.0, 1.0
         return layer._k_scale * layer._q_scale if q.dtype in FP8S else layer._k_scale, v_scale
@@ -135,7 +159,7 @@ class WavefillGqa(WavefillImpl):
                 k_scale=k_scale, v_scale=v_scale, out=output[: len(q)],
             )  # fmt: skip
 
-        if self._if_ours(attn_metadata, attend) is not None:
+        if self._attend_if_ours(attn_metadata, attend) is not None:
             return output
         stock = super().forward
         return stock(layer, query, key, value, kv_cache, attn_metadata, output, *rest, **options)
@@ -153,20 +177,20 @@ class WavefillMla(WavefillImpl):
                 q_rope=self._queries(step, rope), sm_scale=self.scale,
                 k_scale=k_scale, v_scale=v_scale,
             )  # fmt: skip
-            spare = len(latent) - len(out)
-            return pad(out, (0, 0, 0, 0, 0, spare)) if spare else out
+            padding = len(latent) - len(out)
+            return pad(out, (0, 0, 0, 0, 0, padding)) if padding else out
 
         # A prompt's last token may count as prefill, and then q lacks its row.
-        out = None if attn_metadata.num_prefills else self._if_ours(attn_metadata, attend)
+        out = None if attn_metadata.num_prefills else self._attend_if_ours(attn_metadata, attend)
         return super().forward_mqa(q, pages, attn_metadata, layer) if out is None else (out, None)
 
 
 def install_dense(config: Any, device: torch.device, settings: Settings) -> InstalledBackend:
-    """No layer is changed until all have passed."""
+    """Extend every decoding layer with our kernel, or raise `Unsupported` and change none."""
     model = config.model_config
-    _require_plain_mode(config)
+    _require_supported_mode(config)
     require_half(model.dtype)
-    keys = {layer: kernel_key(layer, model.dtype) for layer in decode_layers(config)}
+    keys = {layer: _kernel_key(layer, model.dtype) for layer in _decode_layers(config)}
     if not keys:
         raise Unsupported("the model has no attention layer that decodes")
     longest = max(key.spec.keys_at(model.max_model_len) for key in keys.values())
@@ -178,7 +202,7 @@ def install_dense(config: Any, device: torch.device, settings: Settings) -> Inst
         stock_is_triton=stock.keys() <= set(TRITON),
     )  # fmt: skip
     check_page_packing(device)
-    shared = Shared(decoder, PlanLog(decoder.specs), settings)
+    shared = SharedState(decoder, PlanLog(decoder.specs), settings)
     for layer, key in keys.items():
         impl = layer.impl
         impl.__class__ = extended(impl.__class__, WavefillMla if key.spec.mla else WavefillGqa)
@@ -188,7 +212,7 @@ def install_dense(config: Any, device: torch.device, settings: Settings) -> Inst
     return InstalledBackend(decoder, backend_info, [layer.impl for layer in keys], list_bytes)
 
 
-def _require_plain_mode(config: Any) -> None:
+def _require_supported_mode(config: Any) -> None:
     model = config.model_config
     masks = model.is_encoder_decoder, model.is_diffusion, model.is_mm_prefix_lm, model.rswa_window
     require_dense_mode(
@@ -196,3 +220,58 @@ def _require_plain_mode(config: Any) -> None:
         fast_prefill=config.cache_config.kv_sharing_fast_prefill,
         special_mask=any(masks) or config.attention_config.use_non_causal,
     )
+
+
+def _decode_layers(config: Any) -> Iterator[Any]:
+    """Yield each attention layer that decodes, and raise `Unsupported` at one that we lack.
+
+    A hybrid model's recurrent layers and a vision tower's layers are passed over.
+    """
+    for layer in config.compilation_config.static_forward_context.values():
+        if not isinstance(layer, AttentionLayerBase) or isinstance(layer, MambaBase):
+            continue
+        if getattr(layer, "attn_type", None) in CACHELESS:
+            continue
+        if type(layer) not in (Attention, MLAAttention):
+            raise Unsupported(f"the model has {type(layer).__name__} layers, which we do not serve")
+        backend = layer.get_attn_backend()
+        if backend.__name__ not in EXTENDED:
+            raise Unsupported(f"vLLM chose {backend.__name__}, which we do not extend")
+        yield layer
+
+
+def _kernel_key(layer: Any, dtype: torch.dtype) -> KernelKey:
+    """Return the key of a layer's kernels, or raise `Unsupported` if we do not serve it."""
+    impl, mla, fp8 = layer.impl, isinstance(layer, MLAAttention), is_fp8(layer.kv_cache_dtype)
+    if not fp8 and layer.kv_cache_dtype not in ("auto", str(dtype).removeprefix("torch.")):
+        raise Unsupported(f"the KV cache is {layer.kv_cache_dtype}, under a model in {dtype}")
+    _require_supported_layer(layer, mla, fp8)
+    dims = layer.head_size, layer.kv_lora_rank if mla else layer.head_size_v
+    window = sliding_window(layer)
+    spec = served_spec((layer.num_heads, layer.num_kv_heads), dims, mla, fp8, window)
+    narrow = torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else torch.float8_e4m3fn
+    sinks = None if mla or impl.sinks is None else impl.sinks.dtype
+    capped = not mla and bool(impl.logits_soft_cap)
+    return KernelKey(spec, dtype, narrow if fp8 else dtype, capped, sinks, live_scales=fp8)
+
+
+def _require_supported_layer(layer: Any, mla: bool, fp8: bool) -> None:
+    """Raise `Unsupported` if the layer has a feature that our kernels lack."""
+    impl, scales = layer.impl, (layer._q_scale, layer._k_scale, layer._v_scale)
+    features = {
+        "FP8 scales that are not one float32 for each layer": fp8
+        and any((scale.numel(), scale.dtype) != (1, torch.float32) for scale in scales)
+    }
+    if not mla:
+        features |= {
+            "ALiBi": impl.alibi_slopes is not None,
+            "cross-attention": layer.attn_type != AttentionType.DECODER,
+            "chunked local attention": getattr(impl, "chunk_lookback", -1) >= 0,
+            f"a logit cap above {MAX_LOGIT_CAP}": (impl.logits_soft_cap or 0) > MAX_LOGIT_CAP,
+            "values of another width than their keys": layer.head_size_v != layer.head_size,
+            "a cache that is written as it is read": (
+                layer.attn_backend.forward_includes_kv_cache_update
+            ),
+        }
+    if found := [feature for feature, present in features.items() if present]:
+        raise Unsupported(f"the model has layers with {found[0]}")

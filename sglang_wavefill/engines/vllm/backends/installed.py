@@ -1,4 +1,4 @@
-"""What an adapter gives the worker, once it has taken over a model's decode."""
+"""The record that a backend gives the worker, once it is installed in a model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,14 +9,16 @@ from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 
 
 class HookedLayer(Protocol):
-    """Where one layer's decode comes to us."""
+    """A layer whose decode we hook. `reached` says whether vLLM has called the hook."""
 
     reached: bool
 
 
 class InstalledBackend(NamedTuple):
+    """A backend's decoder, its description and the layers that it hooks."""
+
     decoder: SparseDecoder | DenseDecoder
     backend_info: BackendInfo
     hooked_layers: Sequence[HookedLayer]
     later_bytes: int = 0
-    """What we will allocate once vLLM has sized its KV cache."""
+    """The bytes that we will allocate once vLLM has sized its KV cache."""

@@ -1,4 +1,8 @@
-"""vLLM's V4 attention layer, with our kernels in the steps that only decode or verify."""
+"""vLLM's V4 attention layer, with our kernels in the steps that only decode or verify.
+
+V4's layers name their own backend and ignore the registry, so we extend their private
+`_forward_decode`. The worker then makes sure that vLLM's graphs came through it.
+"""
 
 from functools import partial
 from typing import Any
@@ -11,9 +15,9 @@ from vllm.models.deepseek_v4.common.ops import compute_global_topk_indices_and_l
 
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended, missing_hook
-from sglang_wavefill.engines.common.report import BackendInfo, PlanLog, Shape, Tables
+from sglang_wavefill.engines.common.report import BackendInfo, PlanLog, StepShape, TablesInfo
 from sglang_wavefill.engines.common.sparse import (
-    Attention,
+    SparseLayerRunner,
     open_tables,
     require_bf16,
     require_served_heads,
@@ -31,15 +35,22 @@ from sglang_wavefill.settings import Settings
 
 from .installed import InstalledBackend
 
+EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
+# These are the page sizes of the window, C4 and C128, at vLLM's 256 tokens to a block. Other sizes
+# use the same binaries.
+CHECKED_PAGE_SIZES = (64, 64, 2)
+
 
 def ratio_of(layer: Any) -> int:
-    """vLLM counts a layer with only a window as 1, and we as 0."""
+    """Return a layer's compress ratio, with 0 for a window-only layer, which vLLM counts as 1."""
     return int(layer.compress_ratio) if layer.compress_ratio > 1 else 0
 
 
 class WavefillV4Attention(torch.nn.Module):
-    wavefill: tuple[Attention, int, Settings]
-    """With the layer's place among those that we serve."""
+    """A mixin that runs a V4 layer's decode on our kernel."""
+
+    wavefill: tuple[SparseLayerRunner, int, Settings]
+    """The model's runner, this layer's index among those that we serve, and the settings."""
     reached = False
 
     def _forward_decode(
@@ -47,9 +58,9 @@ class WavefillV4Attention(torch.nn.Module):
         swa_only: bool, output: Tensor,
     ) -> None:  # fmt: skip
         if not swa_metadata.num_prefills:
-            self.reached, (attention, place, settings) = True, self.wavefill
+            self.reached, (attention, layer_index, settings) = True, self.wavefill
             try:
-                if _decode(self, attention, place, q, swa_metadata, attn_metadata, output):
+                if _decode(self, attention, layer_index, q, swa_metadata, attn_metadata, output):
                     return
             except Unsupported as error:
                 fall_back(f"a decode call cannot be served: {error}", settings)
@@ -60,9 +71,15 @@ class WavefillV4Attention(torch.nn.Module):
 
 
 def _decode(
-    layer: Any, attention: Attention, place: int, q: Tensor, window: Any, extra: Any, output: Tensor
+    layer: Any,
+    attention: SparseLayerRunner,
+    layer_index: int,
+    q: Tensor,
+    window: Any,
+    extra: Any,
+    output: Tensor,
 ) -> bool:
-    """False where the plan routes this layer kind and batch to stock.
+    """Attend one layer into `output`, or return `False` if the plan routes its batch to stock.
 
     Heads past the real ones are padding, and the model drops their results.
     """
@@ -78,21 +95,21 @@ def _decode(
             compressed(extra.c128a_global_decode_topk_indices, extra.c128a_decode_topk_lens)
         )
     tokens, uneven = divmod(rows, window.num_decodes)
-    shape = Shape(rows) if uneven else Shape(window.num_decodes, tokens)
+    shape = StepShape(rows) if uneven else StepShape(window.num_decodes, tokens)
     plan = attention.plan(attention.v4_spec(heads, ratio, caches), shape)
     if not plan.route.ours:
         return False
     if ratio == V4_INDEX_RATIO:
         caches[1] = compressed(*_chosen_slots(layer, window, extra, rows))
     attention.run(
-        plan, place, get_forward_context(), q[:, :heads], caches, layer.attn_sink[:heads],
+        plan, layer_index, get_forward_context(), q[:, :heads], caches, layer.attn_sink[:heads],
         layer.scale, out=output[:, :heads],
     )  # fmt: skip
     return True
 
 
 def _chosen_slots(layer: Any, window: Any, extra: Any, rows: int) -> Any:
-    """The indexer chooses by position within the request."""
+    """Return the slots and lengths of the indexer's top-k, which it gives as positions."""
     return compute_global_topk_indices_and_lens(
         layer.topk_indices_buffer[:rows], window.token_to_req_indices,
         extra.block_table[: window.num_decodes], extra.block_size // V4_INDEX_RATIO,
@@ -101,31 +118,28 @@ def _chosen_slots(layer: Any, window: Any, extra: Any, rows: int) -> Any:
 
 
 def _cache(pages: Tensor, indices: Tensor, lengths: Tensor) -> SparseCache:
-    """The pages' shape is not their layout: each holds all of its rows, then all their scales."""
+    """Wrap vLLM's `[pages, page size, token bytes]` tensor and its lists as a `SparseCache`.
+
+    The pages' shape is not their layout: each holds all of its rows, then all their scales.
+    """
     if pages.ndim != 3 or pages.shape[2] != TOKEN_BYTES["v4"] or not pages[0].is_contiguous():
         raise Unsupported(f"the KV cache is {list(pages.shape)}, not V4's packed FP8 pages")
     return SparseCache(pages.flatten(1), pages.shape[1], indices.flatten(1), lengths)
 
 
-# Takes over V4's decode, or says why it should stay stock. V4's layers name their own backend and
-# ignore the registry, so we extend their private `_forward_decode`. The worker then makes sure that
-# vLLM's graphs came through it.
-
-EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
-# Of the window, and of C4 and C128 at vLLM's 256 tokens to a block. Others use the same binaries.
-CHECKED_PAGE_SIZES = (64, 64, 2)
-
-
 def install_v4(
     model: torch.nn.Module, config: Any, device: torch.device, settings: Settings
 ) -> InstalledBackend:
-    """A draft model's layers are not among `model`'s, and stay stock."""
+    """Extend every V4 layer of `model` with our kernel, or raise `Unsupported`.
+
+    A draft model's layers are not among `model`'s, and stay stock.
+    """
     modules: list[Any] = [m for m in model.modules() if isinstance(m, DeepseekV4Attention)]
     if not modules:
         raise Unsupported("the model has none of the V4 attention layers that we know")
     require_bf16(config.model_config.dtype)
     for module in modules:
-        _require_plain(module)
+        _require_supported_layer(module)
     heads, window = modules[0].n_local_heads, modules[0].window_size
     require_served_heads(heads)
     require_served_ratios(ratios := set(map(ratio_of, modules)))
@@ -136,17 +150,21 @@ def install_v4(
     tuned_tables = open_tables(gpu, settings)
     require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
     log = PlanLog(spec.kind for spec in specs)
-    attention = Attention(specs, device, gpu, overrides, tuned_tables, CHECKED_PAGE_SIZES, log)
+    attention = SparseLayerRunner(
+        specs, device, gpu, overrides, tuned_tables, CHECKED_PAGE_SIZES, log
+    )
     description = f"{heads} heads within {type(modules[0]).__name__}"
-    for place, module in enumerate(modules):
+    for layer_index, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
-        module.wavefill = attention, place, settings
-    tables = Tables(tuned_tables.describe(specs, overrides), found=bool(tuned_tables.in_use(specs)))
+        module.wavefill = attention, layer_index, settings
+    tables = TablesInfo(
+        tuned_tables.describe(specs, overrides), found=bool(tuned_tables.in_use(specs))
+    )
     backend_info = BackendInfo(description, specs, cost_of_overrides, tables, STOCK_INDEXER)
     return InstalledBackend(attention.decoder, backend_info, modules)
 
 
-def _require_plain(module: Any) -> None:
+def _require_supported_layer(module: Any) -> None:
     if type(module).__name__ not in EXTENDED:
         raise Unsupported(f"vLLM chose {type(module).__name__}, which we do not extend")
     require_v4_hook(module)

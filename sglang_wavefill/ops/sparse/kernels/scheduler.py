@@ -143,7 +143,7 @@ def row_pools(in_window: tl.tensor, pools: tl.tuple) -> tl.tuple:
 # A balanced schedule starts with a cursor for each partition, so that one load starts a CTA. Then
 # come the common scheduler's rows of partitions, and the bounds of each request's tiles.
 CURSOR_COLUMNS = tl.constexpr(8)
-PARTITIONS_OFFSET = tl.constexpr(common.MAX_PARTS.value * CURSOR_COLUMNS.value)
+PARTITIONS_OFFSET = tl.constexpr(common.MAX_PARTITIONS.value * CURSOR_COLUMNS.value)
 CHANGE_TILES = tl.constexpr(config.CHANGE_TILES)
 
 
@@ -178,12 +178,12 @@ def balance_tiles(
 ) -> None:  # fmt: skip
     """Write the balanced schedule, in one CTA."""
     lists = lists_of_lengths(window_width, window_lengths, extra_width, extra_lengths)
-    lanes = tl.arange(0, common.MAX_PARTS)
+    lanes = tl.arange(0, common.MAX_PARTITIONS)
     wait_for_previous_kernel()
 
     total = 0
     tl.store(bounds, 0)
-    for first in range(0, batch, common.MAX_PARTS):
+    for first in range(0, batch, common.MAX_PARTITIONS):
         exists = first + lanes < batch
         _, keys = count_keys(lists, tl.where(exists, first + lanes, 0))
         tiles = tl.where(exists, count_tiles(keys, TILE), 0)

@@ -137,11 +137,14 @@ def test_replay_refills_the_captured_buffers_and_padding_gets_no_keys():
     backend = build(runner)
     backend.init_cuda_graph_state(8, 8)
     backend.init_forward_metadata_out_graph(decode_batch(runner, [], padding=5), in_capture=True)
-    captured = backend._step
+    captured = backend._group_metadata
 
     batch = decode_batch(runner, LENGTHS, padding=2)
     backend.init_forward_metadata_out_graph(batch)
-    history, backend._step = History(runner, layer), captured  # A graph holds those addresses.
+    history, backend._group_metadata = (
+        History(runner, layer),
+        captured,
+    )  # A graph holds those addresses.
     runner.req_to_token_pool.req_to_token.zero_()  # The scheduler may, once a replay has begun.
     result = backend.forward(*history.inputs(padding=2), layer, batch)
     assert_matches(result[:3], history.attention(100))
@@ -154,7 +157,7 @@ def test_a_captured_batch_replays_our_graph_only_on_the_buffers_that_it_read(mon
     def captured(launch):
         return SimpleNamespace(replay=lambda: replays.append(launch()))
 
-    monkeypatch.setattr(steps, "_captured", captured)
+    monkeypatch.setattr(steps, "_capture_graph", captured)
     monkeypatch.setattr(steps, "_can_use_graphs", lambda: True)
     layer = gqa_layer(1, sliding_window_size=99)
     runner = make_runner([layer], dense_engine.window_pool())

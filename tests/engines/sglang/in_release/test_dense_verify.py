@@ -119,12 +119,12 @@ def test_replay_refills_the_captured_buffers_and_padding_gets_no_keys():
     backend = build(runner)
     backend.init_cuda_graph_state(8, 8 * DRAFTS)
     backend.init_forward_metadata_out_graph(verify_batch(runner, [], DRAFTS, 5), in_capture=True)
-    captured = backend._step
+    captured = backend._group_metadata
 
     batch = verify_batch(runner, LENGTHS, DRAFTS, padding=2)
     backend.init_forward_metadata_out_graph(replay_view(batch, len(LENGTHS)))
     backend.init_forward_metadata_in_graph(batch)
-    history, backend._step = History(runner, layer, LENGTHS, DRAFTS), captured
+    history, backend._group_metadata = History(runner, layer, LENGTHS, DRAFTS), captured
     runner.req_to_token_pool.req_to_token.zero_()  # The scheduler may, once a replay has begun.
     result = backend.forward(*history.inputs(padding=2 * DRAFTS), layer, batch)
     assert_matches(result[: 3 * DRAFTS], history.attention(100))

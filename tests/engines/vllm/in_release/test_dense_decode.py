@@ -134,7 +134,7 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
     impl, name = server.layers[0].impl, server.layers[0].layer_name
 
     def addresses(lengths):
-        step = impl.steps.find(impl, server.batch(lengths).metadata[name])
+        step = impl.metadata_builder.find(impl, server.batch(lengths).metadata[name])
         return [buffer.data_ptr() for buffer in step.buffers]
 
     captured = addresses([1] * engine.MAX_GRAPHED)
@@ -177,7 +177,7 @@ def test_vllm_leaves_room_for_the_lists_when_it_sizes_its_cache(tmp_path, monkey
     monkeypatch.setattr(engine.Worker, "determine_available_memory", lambda _: 1 << 30)
     left = (1 << 30) - server.worker.determine_available_memory()
     impl = server.allocate_caches().layers[0].impl
-    step = impl.steps.find(impl, server.batch([5]).metadata[server.layers[0].layer_name])
+    step = impl.metadata_builder.find(impl, server.batch([5]).metadata[server.layers[0].layer_name])
     assert left == step.buffers.kv_indices.nbytes
 
 

@@ -5,7 +5,7 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.vllm.backends import dense_metadata as layers
+from sglang_wavefill.engines.vllm.backends import dense as layers
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense import selftest as check
