@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.ops.common import selftest as verdict
+from sglang_wavefill.ops.common import selftest
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import POISON, TOLERANCE, relative_error
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
@@ -30,7 +30,7 @@ DEVICE = "cpu" if INTERPRETED else "cuda"
 # Whether the kernel is the tuned one. Gluon has no interpreter.
 KERNELS = [False] if INTERPRETED else [False, True]
 ON_SM90 = not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
-# Each variant that this card can run, and the plain kernel.
+# These name each config that this card can run, and the portable kernel, which logs call plain.
 SPARSE_KERNELS = [
     "plain",
     *(name for name, v in V4_CONFIGS.items() if not INTERPRETED and (ON_SM90 or not v.wgmma)),
@@ -113,7 +113,7 @@ def zero_q(batch=1, heads=2, layout="v4"):
 
 
 def launch_for(kernel, split, layout="v4"):
-    """`plain wgmma16` is the plain kernel with that variant's tile."""
+    """Return a launch by name. `plain wgmma16` is the portable kernel with that config's tile."""
     *_, name = kernel.replace("plain", "mma16").split()
     configs = {v.name: v for sm in (SM90, SM120) for v in configs_for(sm, 128, layout=layout)}
     return any_launch(configs[name], split)
@@ -149,7 +149,7 @@ def solve(problem, **how):
 
 def checked(decoder, keys, use_gluon=not INTERPRETED):
     """The decoder, once it has checked the Gluon kernel, or the portable one even on a GPU."""
-    with mock.patch.object(verdict, "INTERPRETED", not use_gluon):
+    with mock.patch.object(selftest, "INTERPRETED", not use_gluon):
         decoder.check(keys)
     assert decoder.use_gluon == use_gluon
     return decoder

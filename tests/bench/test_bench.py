@@ -34,7 +34,7 @@ def test_the_report_gives_rows_and_geometric_means(wavefill):
     assert "16 heads, speed-up over the fastest stock: 2.112x (1.80 to 2.48)" in done.out
 
 
-def test_the_speed_up_is_over_the_fastest_rival(wavefill, tmp_path):
+def test_the_speed_up_is_over_the_fastest_baseline(wavefill, tmp_path):
     row = json.loads(FORMAT_1.read_text())["rows"][0]
     row["us"] = {"wavefill": 10, "flashmla": 30, "flashinfer": 5, "read_floor": 1}
     done = wavefill("bench --load", edited(tmp_path, rows=[row], skipped={"other": "no binary"}))

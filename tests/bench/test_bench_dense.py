@@ -22,13 +22,13 @@ def test_format_1_opens_whole(wavefill, tmp_path):
     assert json.loads(done.out) == json.loads(copy.read_text()) == json.loads(FORMAT_1.read_text())
 
 
-def test_the_report_is_against_the_fastest_rival_on_each_mix(wavefill):
+def test_the_report_is_against_the_fastest_baseline_on_each_mix(wavefill):
     assert "MLA 16, speed-up over the fastest stock: 0.997x (0.96 to 1.04)" in (
         wavefill("bench --load", FORMAT_1).out
     )
 
 
-def test_a_rival_that_some_rows_lack_is_named(wavefill, tmp_path):
+def test_a_baseline_that_some_rows_lack_is_named(wavefill, tmp_path):
     results, path = json.loads(FORMAT_1.read_text()), tmp_path / "partial.json"
     del results["rows"][0]["us"]["flashmla"]
     path.write_text(json.dumps(results))

@@ -43,7 +43,7 @@ def bench(wavefill, track, tmp_path):
 
 
 @pytest.mark.full
-def test_the_indexer_meets_both_rivals_at_each_context(bench, track):
+def test_the_indexer_meets_both_baselines_at_each_context(bench, track):
     track.us = {"deepgemm": 12.0, "tilelang": 30.0}
     done = bench(f"{INDEXER} --batch 2 --context 128,2400 --uneven")
     assert [(row["context"], row["uneven"]) for row in done.rows] == [
@@ -105,7 +105,7 @@ def test_a_missing_or_wrong_baseline_is_named_in_its_row(bench, track, monkeypat
     assert [*second] == ["deepgemm"] and "1 of those rows lack tilelang" in done.out
 
 
-def test_a_rival_that_breaks_the_gpu_leaves_the_finished_rows(bench, track, monkeypatch):
+def test_a_baseline_that_breaks_the_gpu_leaves_the_finished_rows(bench, track, monkeypatch):
     def fault(*_, **__):
         raise RuntimeError("an illegal memory access")
 
@@ -137,7 +137,7 @@ def test_each_row_is_on_disk_before_the_next_is_timed(wavefill, track, tmp_path)
     ("dtype", "layout", "timed", "form"),
     [("fp8", "dsa", {"flashmla"}, "FP8"), ("auto", "dsa_bf16", {"fa3", "flashmla"}, "bf16")],
 )
-def test_dsa_meets_the_rivals_that_read_its_rows(bench, dtype, layout, timed, form):
+def test_dsa_meets_the_baselines_that_read_its_rows(bench, dtype, layout, timed, form):
     done = bench(f"{DSA} --batch 2 --kv-cache-dtype {dtype}")
     (row,) = done.rows
     assert (row["layer"], row["layout"], row["heads"], row["capacity"]) == ("dsa", layout, 8, 2048)

@@ -118,7 +118,7 @@ def test_a_race_without_stock_erases_no_verdict(wavefill, track):
 
 
 @pytest.mark.full
-def test_another_stock_kernel_is_raced_afresh(wavefill, track, monkeypatch):
+def test_another_stock_kernel_is_raced_again(wavefill, track, monkeypatch):
     monkeypatch.setitem(baselines.BASELINES, "sglang_triton", baselines.BASELINES["flashmla"])
     wavefill(f"{SMALL} --batch 1")
     wavefill(f"{SMALL} --batch 1 --stock sglang_triton")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sglang_wavefill.bench.indexer import measure
-from sglang_wavefill.bench.sparse import measure as tuner
+from sglang_wavefill.bench.sparse import measure as sparse_measure
 from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.config import KernelConfig
 from sglang_wavefill.tables.format import read_table
@@ -73,7 +73,7 @@ def test_a_wrong_tiling_wins_nothing(wavefill, track, tmp_path, monkeypatch, wro
 def test_dsa_and_its_indexer_get_a_table_each(
     wavefill, track, tmp_path, monkeypatch, dtype, name, stock
 ):
-    monkeypatch.setattr(tuner, "FIRST_ROUND", 1)
+    monkeypatch.setattr(sparse_measure, "FIRST_ROUND", 1)
     config = {"model_type": "deepseek_v32", "num_attention_heads": 4, "kv_lora_rank": 512}
     (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text(json.dumps(config | {"index_topk": 32, "index_n_heads": 8}))

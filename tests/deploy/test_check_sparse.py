@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from sglang_wavefill.engines.common import predict as sparse
-from sglang_wavefill.engines.sglang import predict_sparse as sglang_sparse
-from sglang_wavefill.engines.sglang import support as indexers
+from sglang_wavefill.engines.common import predict
+from sglang_wavefill.engines.sglang import predict_sparse, support
 from sglang_wavefill.planner.plan import Route
 
 from .test_check import V4, check  # noqa: F401
@@ -20,7 +19,7 @@ ON_SM120 = "--kv-cache-dtype fp8_e4m3 --dsa-decode-backend flashmla_kv"
 
 
 @pytest.fixture
-def foresee(check, tmp_path):  # noqa: F811
+def predicted(check, tmp_path):  # noqa: F811
     def run(model, words="", gpu="h100", **options):
         if isinstance(model, dict):
             (tmp_path / "config.json").write_text(json.dumps(model))
@@ -35,7 +34,7 @@ def routes(found, kind):
 
 
 def indexer_wins(patch, rule):
-    for module in (sglang_sparse, indexers):
+    for module in (predict_sparse, support):
         patch.setattr(module, "choose_indexer_route", lambda _, *a: Route(rule(*a[:2]), "a rule"))
 
 
@@ -49,9 +48,9 @@ def indexer_wins(patch, rule):
         ("rtx-pro-6000", "glm-5", "", 8, "FP8 rows, in place of flashinfer_sparse_mla"),
     ],
 )
-def test_a_dsa_model_gets_sglangs_own_cache(foresee, monkeypatch, gpu, model, words, heads, rows):
+def test_a_dsa_model_gets_sglangs_own_cache(predicted, monkeypatch, gpu, model, words, heads, rows):
     monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
-    found = foresee(model, f"--tp 8 {words}", gpu)
+    found = predicted(model, f"--tp 8 {words}", gpu)
     assert found["ok"] and found["facts"]["attention"].startswith(f"{heads} heads")
     assert found["facts"]["attention"].endswith(rows)
     assert routes(found, "dsa") == routes(found, "indexer") == [("ours", 1, 512)]
@@ -76,9 +75,11 @@ def test_a_dsa_model_gets_sglangs_own_cache(foresee, monkeypatch, gpu, model, wo
         ("h100", {"kv_lora_rank": 256}, "", "dimensions are (256, 64)"),
     ],
 )
-def test_a_dsa_server_that_would_keep_stock_fails(foresee, monkeypatch, gpu, changes, words, said):
+def test_a_dsa_server_that_would_keep_stock_fails(
+    predicted, monkeypatch, gpu, changes, words, said
+):
     monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
-    (problem,) = foresee(DSA | changes, f"--tp 8 {words}", gpu)["problems"]
+    (problem,) = predicted(DSA | changes, f"--tp 8 {words}", gpu)["problems"]
     assert said in problem and "would keep stock" in problem
 
 
@@ -91,35 +92,35 @@ def test_a_dsa_server_that_would_keep_stock_fails(foresee, monkeypatch, gpu, cha
     ],
 )
 def test_other_indexers_stay_stock_even_under_strict(
-    foresee, monkeypatch, model, words, variable, said
+    predicted, monkeypatch, model, words, variable, said
 ):
     for name in (variable, "SGLANG_WAVEFILL_STRICT"):
         monkeypatch.setenv(name, "1")
-    found = foresee(model, f"--tp 8 {words}")
+    found = predicted(model, f"--tp 8 {words}")
     last = found["layers"][-1]
     assert found["ok"] and (last["layer"], last["route"]) == ("indexer", "stock")
     assert said in last["reason"]
 
 
 @pytest.mark.parametrize(("release", "route"), [("0.5.17", "ours"), ("1.0.1", "stock")])
-def test_only_later_releases_let_sm120_turn_tilelang_off(foresee, monkeypatch, release, route):
+def test_only_later_releases_let_sm120_turn_tilelang_off(predicted, monkeypatch, release, route):
     monkeypatch.setenv("SGLANG_OPT_USE_TILELANG_INDEXER", "false")
     monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
-    found = foresee(V4, "--tp 4", "rtx-pro-6000", sglang=release)
+    found = predicted(V4, "--tp 4", "rtx-pro-6000", sglang=release)
     assert routes(found, "indexer") == [(route, 1, 256)]
 
 
-def test_the_indexer_alone_does_not_pass(foresee, monkeypatch):
+def test_the_indexer_alone_does_not_pass(predicted, monkeypatch):
     indexer_wins(monkeypatch, lambda _, batch: batch > 64)
-    found = foresee("deepseek-v4-flash", "--tp 2", "rtx-pro-6000")
+    found = predicted("deepseek-v4-flash", "--tp 2", "rtx-pro-6000")
     (problem,) = found["problems"]
     assert problem.startswith("only the indexer is ours: every layer is routed to stock")
     assert routes(found, "c4") == [("stock", 1, 256)]
     assert routes(found, "indexer") == [("stock", 1, 64), ("ours", 72, 256)]
 
 
-def test_a_v4_model_without_c4_layers_has_no_indexer(foresee):
-    found = foresee(V4 | {"compress_ratios": [0, 128]}, "--tp 8")
+def test_a_v4_model_without_c4_layers_has_no_indexer(predicted):
+    found = predicted(V4 | {"compress_ratios": [0, 128]}, "--tp 8")
     assert {each["layer"] for each in found["layers"]} == {"swa", "c128"}
 
 
@@ -132,31 +133,31 @@ def test_a_v4_model_without_c4_layers_has_no_indexer(foresee):
     ],
 )
 def test_verifying_routes_attention_by_rows_and_the_indexer_by_requests(
-    foresee, monkeypatch, model, kind, words, tokens, most
+    predicted, monkeypatch, model, kind, words, tokens, most
 ):
-    monkeypatch.setattr(sparse, "choose_route", lambda *a: Route(a[2] <= 24, "a rule"))
+    monkeypatch.setattr(predict, "choose_route", lambda *a: Route(a[2] <= 24, "a rule"))
     indexer_wins(monkeypatch, lambda indexer, batch: indexer.tokens == tokens and batch <= 24)
-    found = foresee(model, f"--tp 8 {words}")
+    found = predicted(model, f"--tp 8 {words}")
     assert found["ok"] and found["facts"]["attention"].endswith(f"verify {tokens}")
     assert routes(found, kind)[0] == ("ours", 1, 24 // tokens)
     assert routes(found, "indexer") == [("ours", 1, 24), ("stock", 26, most)]
 
 
-def test_ragged_verifying_routes_the_indexer_by_rows(foresee, monkeypatch):
+def test_ragged_verifying_routes_the_indexer_by_rows(predicted, monkeypatch):
     monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
     indexer_wins(monkeypatch, lambda indexer, batch: indexer.tokens == 1 and batch <= 24)
-    assert routes(foresee(V4, f"--tp 8 {MTP}"), "indexer")[0] == ("ours", 1, 6)
+    assert routes(predicted(V4, f"--tp 8 {MTP}"), "indexer")[0] == ("ours", 1, 6)
 
 
-def test_a_draft_count_that_is_not_known_is_asked_for(foresee):
-    warnings = foresee(V4, "--tp 8 --speculative-algorithm DSPARK")["warnings"]
+def test_a_draft_count_that_is_not_known_is_asked_for(predicted):
+    warnings = predicted(V4, "--tp 8 --speculative-algorithm DSPARK")["warnings"]
     assert any("give --speculative-num-draft-tokens" in each for each in warnings)
 
 
 @pytest.mark.parametrize(("gpu", "fits"), [("h100", True), ("rtx-pro-6000", False)])
-def test_an_indexer_pin_is_named_and_must_fit(foresee, monkeypatch, gpu, fits):
+def test_an_indexer_pin_is_named_and_must_fit(predicted, monkeypatch, gpu, fits):
     monkeypatch.setenv("SGLANG_WAVEFILL_INDEXER_BLOCK", "256")
     words = f"--tp 4 {MTP} --speculative-num-draft-tokens 4"
-    found = foresee("deepseek-v4-flash", words, gpu)
+    found = predicted("deepseek-v4-flash", words, gpu)
     assert "pinned INDEXER_BLOCK=256 overrides the indexer's plan" in found["warnings"]
     assert any("INDEXER_BLOCK=256" in problem for problem in found["problems"]) != fits

@@ -12,7 +12,7 @@ MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":2}'
 
 
 @pytest.fixture
-def foresee(check, tmp_path):  # noqa: F811
+def predicted(check, tmp_path):  # noqa: F811
     def run(model, words=FLAG, gpu="h100", **options):
         if isinstance(model, dict):
             (tmp_path / "config.json").write_text(json.dumps(model))
@@ -31,8 +31,8 @@ def foresee(check, tmp_path):  # noqa: F811
         ("--attention-backend FLASHINFER", False),
     ],
 )
-def test_the_flag_in_any_spelling(foresee, flag, ours):
-    found = foresee("llama-3-70b", f"-tp 8 {flag}")
+def test_the_flag_in_any_spelling(predicted, flag, ours):
+    found = predicted("llama-3-70b", f"-tp 8 {flag}")
     assert found["ok"] and (found["engine"], found["facts"]["engine"]) == ("vllm", "vLLM 0.35.0")
     assert found["facts"]["attention"].startswith("8/1x128")
     assert any("lacks" in warning for warning in found["warnings"]) != ours
@@ -48,8 +48,8 @@ def test_the_flag_in_any_spelling(foresee, flag, ours):
         ("--enforce-eager", 0),
     ],
 )
-def test_index_lists_follow_the_graphs(foresee, words, entries):
-    found = foresee(LLAMA | {"max_position_embeddings": 8_192}, words)
+def test_index_lists_follow_the_graphs(predicted, words, entries):
+    found = predicted(LLAMA | {"max_position_embeddings": 8_192}, words)
     assert found["ok"] and found["index_list_bytes"] == 4 * entries
 
 
@@ -76,27 +76,27 @@ def test_index_lists_follow_the_graphs(foresee, words, entries):
         ("deepseek-v4-flash", "-tp 4 --kv-cache-dtype bfloat16", "not V4's packed FP8"),
     ],
 )
-def test_a_server_that_would_keep_stock_fails(foresee, model, words, said):
-    (problem,) = foresee(model, words)["problems"]
+def test_a_server_that_would_keep_stock_fails(predicted, model, words, said):
+    (problem,) = predicted(model, words)["problems"]
     assert said in problem and "would keep stock" in problem
 
 
-def test_what_the_card_or_the_release_decides(foresee):
-    assert "Triton" in foresee("deepseek-v3", gpu="rtx-pro-6000")["layers"][0]["reason"]
-    assert foresee("gemma-3-12b", "--language-model-only")["ok"]
-    assert not foresee("gemma-3-12b", "--language-model-only", vllm="0.26.0")["ok"]
-    assert "vLLM 0.20.1 is too old" in foresee("llama-3-8b", vllm="0.20.1")["problems"][0]
+def test_what_the_card_or_the_release_decides(predicted):
+    assert "Triton" in predicted("deepseek-v3", gpu="rtx-pro-6000")["layers"][0]["reason"]
+    assert predicted("gemma-3-12b", "--language-model-only")["ok"]
+    assert not predicted("gemma-3-12b", "--language-model-only", vllm="0.26.0")["ok"]
+    assert "vLLM 0.20.1 is too old" in predicted("llama-3-8b", vllm="0.20.1")["problems"][0]
 
 
-def test_v4_is_routed_as_in_sglang_but_for_its_indexer(foresee, check, monkeypatch):  # noqa: F811
+def test_v4_is_routed_as_in_sglang_but_for_its_indexer(predicted, check, monkeypatch):  # noqa: F811
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
-    found = foresee("deepseek-v4-flash", "--kv-cache-dtype fp8 --max-num-seqs 256")
+    found = predicted("deepseek-v4-flash", "--kv-cache-dtype fp8 --max-num-seqs 256")
     sizes = " ".join(map(str, (1, 2, 4, *range(8, 257, 8))))
     theirs = check(f"--gpu h100 --model deepseek-v4-flash -- --cuda-graph-bs {sizes}")
     assert found["ok"] and routes(found, "indexer") == [("stock", 1, 256)]
     assert len(routes(found, "c4") + routes(found, "c128")) > 2
     assert all(routes(found, kind) == routes(theirs, kind) for kind in ("c4", "c128"))
-    verifying = foresee("deepseek-v4-flash", f"-tp 4 {MTP}")
+    verifying = predicted("deepseek-v4-flash", f"-tp 4 {MTP}")
     assert "verify 3" in verifying["facts"]["attention"]
     assert routes(verifying, "indexer") == [("stock", 1, 512 // 3)]
 
@@ -112,9 +112,9 @@ def test_v4_is_routed_as_in_sglang_but_for_its_indexer(foresee, check, monkeypat
         ("VLLM_BATCH_INVARIANT", "0", None),
     ],
 )
-def test_vllms_variables(foresee, monkeypatch, name, value, said):
+def test_vllms_variables(predicted, monkeypatch, name, value, said):
     monkeypatch.setenv(name, value)
-    problems = foresee("llama-3-8b")["problems"]
+    problems = predicted("llama-3-8b")["problems"]
     assert said in problems[0] if said else not problems
 
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from sglang_wavefill.engines.common import status as publisher
+from sglang_wavefill.engines.common import status
 from sglang_wavefill.engines.sglang.http import SglangInfo
 from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.planner.devices import GPUS
@@ -52,10 +52,10 @@ def test_every_replica_must_use_wavefill():
     assert "silent" in SglangInfo(internal_states=[replica(1), {}]).problem
 
 
-def test_the_board_is_bounded_and_survives_its_readers(caplog):
-    own = publisher.StatusPublisher()
+def test_the_status_is_bounded_and_survives_its_subscribers(caplog):
+    own = status.StatusPublisher()
     own.subscribers.append(Mock(side_effect=RuntimeError("the store is gone")))
-    for batch in range(1, 2 * publisher.MAX_BATCH_SIZES):
+    for batch in range(1, 2 * status.MAX_BATCH_SIZES):
         own.set_plans(batch, [plan_sparse(GPUS["h100"], c4(16), batch)])
-    assert len(own.status.plans) == publisher.MAX_BATCH_SIZES
+    assert len(own.status.plans) == status.MAX_BATCH_SIZES
     assert caplog.text.count("the status could not be published") == 1

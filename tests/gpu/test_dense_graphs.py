@@ -108,7 +108,7 @@ def test_a_step_allocates_only_its_result_and_never_synchronises(key, use_gluon)
 
 @pytest.mark.timing
 @keys
-def test_work_follows_the_request_and_not_the_room_for_indices(key):
+def test_work_follows_the_request_and_not_the_index_buffers_size(key):
     step, timer, params = serving(key), Timer(), params_of(key, [1_024])
     roomy = (replace(params, indices=params.indices.repeat(times)) for times in (4, 1_024))
     at_4k, at_1m = (

@@ -31,7 +31,7 @@ def test_a_graph_captured_at_length_one_follows_any_lengths(layout, split):
     lengths = problem.caches[0].lengths.fill_(1)
     step = serving(problem, split)  # It owns the scratch, and so must outlive the graph.
     graph, result = capture(step)
-    for longest in (2_048, 1, 40, 2_048):  # The short ones find the long ones' pieces in scratch.
+    for longest in (2_048, 1, 40, 2_048):  # The short ones find the long ones' segments in scratch.
         lengths.copy_(ints([draw.randint(0, longest) for _ in lengths]))
         graph.replay()
         assert_matches(result, problem.reference())

@@ -209,7 +209,7 @@ def test_a_merge_with_nothing_to_do_still_orders_the_next_kernel(split):
     assert_matches(second, replace(problem, q=first).reference())
 
 
-def test_the_plain_kernel_announces_itself_once(caplog):
+def test_the_portable_kernel_announces_itself_once(caplog):
     problem = problem_of((40,))
     for _ in range(2):
         sparse_decode(problem.q.half(), problem.caches, sm_scale=SM_SCALE)

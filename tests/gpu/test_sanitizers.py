@@ -81,7 +81,7 @@ def test_racecheck_is_clean_on_the_indexer_and_dense_verify(test):
     assert "RACECHECK SUMMARY: 0 hazards" in sanitize_test("racecheck", test)
 
 
-def test_racecheck_is_clean_on_the_plain_kernel_the_schedule_and_the_merges():
+def test_racecheck_is_clean_on_the_portable_kernel_the_schedule_and_the_merges():
     assert "RACECHECK SUMMARY: 0 hazards" in sanitize("racecheck", ["plain"])
 
 

@@ -15,7 +15,7 @@ from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense.decoder import DenseMetadata, MetadataBuffers
 from sglang_wavefill.ops.dense.reference import random_params, run_arguments
-from sglang_wavefill.ops.indexer import reference as synthetic
+from sglang_wavefill.ops.indexer import reference
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.reference import ListShape, random_problem
 from sglang_wavefill.planner.devices import GPUS
@@ -63,7 +63,7 @@ def sparse_layer():
 
 def indexer_layer():
     scorer = IndexerScorer(spec := IndexerSpec(64), CPU, selftest=False, gpu=H100)
-    q, pages, weights, *keys = vars(synthetic.random_params(spec, [5], CPU)).values()
+    q, pages, weights, *keys = vars(reference.random_params(spec, [5], CPU)).values()
     meta = scorer.prepare(scorer.plan(1), *keys)
     return q, lambda q: scorer.run(meta, q, pages, weights)
 

@@ -67,18 +67,18 @@ def test_the_wave_is_full_at_every_batch(gpu, spec):
     )
 
 
-def test_parts_and_requests_divide_where_that_fills_a_wave():
+def test_partitions_and_requests_divide_where_that_fills_a_wave():
     parts = {
         batch: plan_dense(H100, LLAMA, batch).partitions for batch in (1, 8, 24, 64, 80, 96, 5_000)
     }
     assert parts == {1: 33, 8: 32, 24: 48, 64: 64, 80: 33, 96: 32, 5_000: 33}
 
 
-def test_a_window_gets_no_parts_that_it_cannot_fill():
+def test_a_window_gets_no_partitions_that_it_cannot_fill():
     assert plan_dense(H100, replace(LLAMA, window=128), 2).partitions == 8
 
 
-def test_pins_set_the_parts_and_are_priced():
+def test_overrides_set_the_partitions_and_have_a_cost():
     assert plan_dense(H100, LLAMA, 10, Overrides(target_ctas=100)).partitions == 13
     assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=3, target_ctas=100)).partitions == 30
     assert plan_dense(H100, LLAMA, 10, Overrides(nsplit=100)).override_capped

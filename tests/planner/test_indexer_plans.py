@@ -20,7 +20,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_a_plan_is_one_wave_with_no_room_for_another_part(seed):
+def test_a_plan_is_one_wave_that_another_partition_would_overflow(seed):
     gpu, spec, batch = random_case(seed)
     plan = plan_indexer(gpu, spec, batch)
     needs = resource_usage(spec, plan.config.key_block, plan.config.warps)

@@ -76,7 +76,7 @@ def test_every_candidate_fits_the_scratch_that_its_launch_needs(gpu, spec, batch
 @seeded
 @given(gpus, st.integers(1, 16), st.integers(1, 48), st.integers(1, 20))
 def test_no_pin_is_predicted_to_beat_the_planner_by_much(gpu, heads, batch, nsplit):
-    """A pin may be an uneven split, which the planner does not price."""
+    """An override may be an uneven split, whose cost the planner does not estimate."""
     assert cost_of_overrides(gpu, c4(heads), batch, Overrides(nsplit=nsplit)) >= 0.97
 
 
@@ -123,16 +123,16 @@ def test_a_c128_plan_spreads_one_long_request(gpu, batch):
 
 
 def test_a_call_alone_needs_no_counters():
-    def ever_joins(alone):
+    def ever_fuses_merge(alone):
         plan = partial(
             cheapest_launch, overrides=Overrides(), configs=(V4_CONFIGS["wgmma16"],), alone=alone
         )
         return any(plan(H100, c4(16), batch).split.one_launch for batch in range(8, 257, 8))
 
-    assert ever_joins(alone=False) and not ever_joins(alone=True)
+    assert ever_fuses_merge(alone=False) and not ever_fuses_merge(alone=True)
 
 
-def test_a_batch_too_large_for_the_balanced_table_is_cut_uniformly():
+def test_a_batch_too_large_for_the_balanced_schedule_is_split_uniformly():
     spec = V4_MODELS["deepseek-v4-flash"].specs(4)[2]
     assert not any(
         g.split.parts for g in candidate_launches(H100, spec, 4_097, [V4_CONFIGS["mma16"]])

@@ -19,7 +19,7 @@ def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
     assert "unmeasured" in few.reason and "unmeasured" in many.reason
 
 
-def test_dsas_bf16_rows_have_limits_and_a_rival_of_their_own():
+def test_dsas_bf16_rows_have_limits_and_a_baseline_of_their_own():
     bf16, fp8 = (dsa_spec(32, 2_048, fp8=each) for each in (False, True))
     small, large = (choose_route(H100, bf16, batch) for batch in (112, 113))
     assert (small.name, large.name) == ("ours", "stock") and "FlashAttention" in large.reason

@@ -139,10 +139,10 @@ def test_a_round_overfills_the_graphs_and_the_pool_with_requests_that_sglang_acc
     prompts += [prompt for batch in warm_up_batches(limit) for prompt in batch]
     assert all(0 < len(prompt) < limit - 6 for prompt in prompts)
 
-    room, _ = _pool_sizes(Namespace(model=None, skip_prefill=False), pool_tokens(limit))
+    slots, _ = _pool_sizes(Namespace(model=None, skip_prefill=False), pool_tokens(limit))
     kept = [[len(r.prompt) for r in wave if r.abort_after_s is None] for wave in waves]
     many = [sum(lengths) / MAX_RUNNING for lengths in kept if len(lengths) > GRAPHS[-1]]
-    assert 4 * min(many) < room < max(many)
+    assert 4 * min(many) < slots < max(many)
 
 
 def test_nvccs_kernels_are_named_from_their_caches(monkeypatch, tmp_path):

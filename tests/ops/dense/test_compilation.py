@@ -24,7 +24,7 @@ MAX_SPILLED_BYTES = 64
         ("triton-newest", 90, "sample"),
     ],
 )
-def test_every_variant_compiles_and_fits(triton, capability, extent):
+def test_every_config_compiles_and_fits(triton, capability, extent):
     script = ("-m", "tests.ops.dense.compile_variants", capability, extent)
     done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common import selftest as verdict
-from sglang_wavefill.ops.dense import selftest as check
+from sglang_wavefill.ops.common import selftest as common_selftest
+from sglang_wavefill.ops.dense import selftest as dense_selftest
 from tests.helpers import DEVICE, KERNELS, on_gpu
 
 from .helpers import (
@@ -31,7 +31,7 @@ KEY = gqa(4, 1, 64, capped=True, sinks_dtype=torch.float32)
 @pytest.mark.parametrize("sms", [1, 7, 48, 188, 1_000])
 def test_any_sm_count_gives_right_values(sms, key, use_gluon):
     decoder, params = dense_decoder(key, sms=sms, use_gluon=use_gluon), params_of(key, (300, 0, 41))
-    assert 0 < decoder.checked_error <= verdict.TOLERANCE
+    assert 0 < decoder.checked_error <= common_selftest.TOLERANCE
     assert_right(by_decoder(decoder, params, key.spec), params)
 
 
@@ -63,9 +63,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_check_catches(fault, monkeypatch):
-    real = check.launch_dense
+    real = dense_selftest.launch_dense
     monkeypatch.setattr(
-        check, "launch_dense", lambda params, *rest, lse: real(fault(params), *rest)
+        dense_selftest, "launch_dense", lambda params, *rest, lse: real(fault(params), *rest)
     )
     with pytest.raises(Unsupported, match="4/1x64 failed the start-up check: relative error"):
         dense_decoder(KEY)
@@ -80,19 +80,19 @@ def test_the_check_catches_a_merge_that_does_nothing(monkeypatch):
 
 @pytest.mark.parametrize("translated", [False, True])
 def test_the_check_of_packing_catches_a_short_window(translated, monkeypatch):
-    check.check_packing(HERE, translated)
-    real = check.launch_packing
+    dense_selftest.check_packing(HERE, translated)
+    real = dense_selftest.launch_packing
     monkeypatch.setattr(
-        check, "launch_packing", lambda *a, **k: real(*a[:3], a[3] - 1, *a[4:], **k)
+        dense_selftest, "launch_packing", lambda *a, **k: real(*a[:3], a[3] - 1, *a[4:], **k)
     )
     with pytest.raises(Unsupported, match="packs index lists failed"):
-        check.check_packing(HERE, translated)
+        dense_selftest.check_packing(HERE, translated)
 
 
-def test_a_kind_that_was_not_announced_is_checked_before_it_serves(monkeypatch):
+def test_a_kernel_key_that_was_not_announced_is_checked_before_it_serves(monkeypatch):
     decoder, params = dense_decoder(gqa(4, 1, 64), sms=1), params_of(KEY, [50])
     with monkeypatch.context() as patch:
-        patch.setattr(check, "launch_dense", lambda *_, lse: None)
+        patch.setattr(dense_selftest, "launch_dense", lambda *_, lse: None)
         with pytest.raises(Unsupported, match="failed the start-up check"):
             by_decoder(decoder, params)
     assert_right(by_decoder(decoder, params), params)

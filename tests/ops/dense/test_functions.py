@@ -97,7 +97,7 @@ def test_no_requests_and_no_keys():
     assert none.shape == (0, 8, 64) and empty.shape == (2, 8, 64) and (empty == 0).all()
 
 
-def test_nsplit_sets_the_parts(monkeypatch):
+def test_nsplit_sets_the_partitions(monkeypatch):
     launches = []
     monkeypatch.setattr(decoder, "launch_dense", lambda *a, **_: launches.append(a[4]))
     for nsplit in (1, 7, 10**6):

@@ -48,7 +48,7 @@ def test_a_batch_with_no_keys_at_all(key, use_gluon):
 
 
 @each_key(KEYS)
-def test_one_key_on_twenty_parts(key, use_gluon):
+def test_one_key_on_twenty_partitions(key, use_gluon):
     assert (solve(flat_params(key, {3: 2.5}, [[3]]), use_gluon, 20) == 2.5).all()
 
 

@@ -35,16 +35,16 @@ KEYS = [
 
 @pytest.mark.full(sample=8)
 @pytest.mark.parametrize("key", KEYS, ids=lambda key: f"{key.spec} {key.cache_dtype}")
-def test_every_shape_and_dtype_cut_and_uncut(key, use_gluon):
+def test_every_shape_and_dtype_split_and_unsplit(key, use_gluon):
     params = replace(params_of(key, LENGTHS), v_scale=0.3)
     for parts in (1, 5):
         assert_right(solve(params, use_gluon, parts), params)
 
 
-@pytest.mark.parametrize("pieces", [2, 4, 5, 16, 17, 64, 65])
-def test_each_level_of_the_merge_to_its_edge(pieces, use_gluon):
+@pytest.mark.parametrize("segments", [2, 4, 5, 16, 17, 64, 65])
+def test_each_level_of_the_merge_to_its_edge(segments, use_gluon):
     params = params_of(gqa(2, 1, 64, sinks_dtype=torch.float32), [200])
-    assert_right(solve(params, use_gluon, pieces), params)
+    assert_right(solve(params, use_gluon, segments), params)
 
 
 @pytest.mark.full

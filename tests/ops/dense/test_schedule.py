@@ -16,18 +16,17 @@ from sglang_wavefill.ops.common.scheduler import (
     launch_schedule,
     schedule_size,
 )
-from sglang_wavefill.ops.dense import plan
-from sglang_wavefill.ops.dense import selftest as check
+from sglang_wavefill.ops.dense import plan, selftest
 from tests.helpers import DEVICE, ints
 
 
 def schedule(lengths, config):
-    """Each part's row, and its pieces as (request, start, stop)."""
+    """Each partition's row, and its segments as (request, start, stop)."""
     indptr = [0, *accumulate(lengths)]
     table = torch.full((schedule_size(len(lengths)),), -1, dtype=torch.int32, device=DEVICE)
     launch_schedule(ints(indptr), indptr[-1], table, config)
     rows = table[: config.partitions * COLUMNS.value].view(config.partitions, -1)[:, :6].tolist()
-    pieces = [
+    segments = [
         [
             (request, max(begin, indptr[request]), min(end, indptr[request + 1]))
             for request in range(first, last)
@@ -35,15 +34,15 @@ def schedule(lengths, config):
         ]
         for begin, end, first, last, *_ in rows
     ]
-    return rows, pieces
+    return rows, segments
 
 
-def loads(pieces):
-    return [sum(stop - start for _, start, stop in part) for part in pieces]
+def loads(segments):
+    return [sum(stop - start for _, start, stop in partition) for partition in segments]
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_key_is_in_one_part_and_the_merge_finds_every_piece(seed):
+def test_every_key_is_in_one_partition_and_the_merge_finds_every_segment(seed):
     draw = random.Random(seed)
     scale = draw.choice([3, 100, 5_000, 1 << 20])
     lengths = [
@@ -53,36 +52,36 @@ def test_every_key_is_in_one_part_and_the_merge_finds_every_piece(seed):
     config = SchedulerConfig(
         draw.choice([1, 2, 33, 132, 256]), draw.choice([1, 32]), draw.choice([0, 48])
     )
-    rows, pieces = schedule(lengths, config)
+    rows, segments = schedule(lengths, config)
 
-    in_order = [piece for part in pieces for piece in part]
+    in_order = [segment for partition in segments for segment in partition]
     assert all(start < stop for _, start, stop in in_order)
-    assert all(a[2] == b[1] for a, b in pairwise(in_order)) and sum(loads(pieces)) == sum(lengths)
+    assert all(a[2] == b[1] for a, b in pairwise(in_order)) and sum(loads(segments)) == sum(lengths)
     holders = {}
-    for number, part in enumerate(pieces):
-        for request, *_ in part:
+    for number, partition in enumerate(segments):
+        for request, *_ in partition:
             holders.setdefault(request, []).append(number)
-    for number, (_, _, request, _, first_part, last_part) in enumerate(rows):
-        if pieces[number]:
-            assert holders[request] == [*range(first_part, last_part + 1)]
+    for number, (_, _, request, _, first_partition, last_partition) in enumerate(rows):
+        if segments[number]:
+            assert holders[request] == [*range(first_partition, last_partition + 1)]
         else:
-            assert not first_part < number <= last_part
+            assert not first_partition < number <= last_partition
 
     gap, live = config.change_keys, sum(map(bool, lengths))
     fair_share = (sum(lengths) + gap * live) / (0.9 * config.partitions)
-    for part, load in zip(pieces, loads(pieces), strict=True):
-        charged = load + gap * (len(part) - 1) * (len({*lengths} - {0}) > 1)
+    for partition, load in zip(segments, loads(segments), strict=True):
+        charged = load + gap * (len(partition) - 1) * (len({*lengths} - {0}) > 1)
         assert charged <= max(fair_share, config.min_keys / 0.9) + 1
 
 
-def test_equal_lengths_are_cut_evenly_and_only_inside_requests():
-    _, pieces = schedule([2_048] * 64, SchedulerConfig(132, 32, 48))
-    assert loads(pieces) == [1_024] * 128 + [0] * 4 and max(map(len, pieces)) == 1
+def test_equal_lengths_are_split_evenly_and_only_inside_requests():
+    _, segments = schedule([2_048] * 64, SchedulerConfig(132, 32, 48))
+    assert loads(segments) == [1_024] * 128 + [0] * 4 and max(map(len, segments)) == 1
 
 
 def test_nearly_equal_lengths_leave_no_slivers():
-    _, pieces = schedule([2_048 + i * 7 % 11 for i in range(64)], SchedulerConfig(64, 32, 48))
-    assert [len(part) for part in pieces] == [1] * 64
+    _, segments = schedule([2_048 + i * 7 % 11 for i in range(64)], SchedulerConfig(64, 32, 48))
+    assert [len(partition) for partition in segments] == [1] * 64
 
 
 def test_padded_rows_change_nothing():
@@ -90,11 +89,11 @@ def test_padded_rows_change_nothing():
     assert schedule(lengths + [0] * 300, config) == schedule(lengths, config)
 
 
-def test_a_small_batch_leaves_parts_empty():
+def test_a_small_batch_leaves_partitions_empty():
     assert loads(schedule([100], SchedulerConfig(132, 32, 48))[1]) == [25] * 4 + [0] * 128
 
 
-def test_the_planner_asks_for_no_more_parts_than_the_kernels_take():
+def test_the_planner_asks_for_no_more_partitions_than_the_kernels_take():
     assert MAX_PARTITIONS.value == plan.MAX_PARTITIONS
     with pytest.raises(ValueError, match="257 parts"):
         schedule([5], SchedulerConfig(257))
@@ -147,8 +146,8 @@ def test_page_packing_stays_within_the_table_and_the_lists():
 @pytest.mark.parametrize("merge_config", [FINE, MEDIUM, COARSE])
 def test_the_start_up_check_reaches_every_level_of_the_merge(merge_config):
     levels = set()
-    for parts in check._GPU_PARTITIONS:
-        _, pieces = schedule(check._LENGTHS, SchedulerConfig(parts, 1, plan.CHANGE_KEYS))
-        of_the_longest = sum(request == 0 for part in pieces for request, *_ in part)
+    for partitions in selftest._GPU_PARTITIONS:
+        _, segments = schedule(selftest._LENGTHS, SchedulerConfig(partitions, 1, plan.CHANGE_KEYS))
+        of_the_longest = sum(request == 0 for partition in segments for request, *_ in partition)
         levels.add(math.ceil(math.log(of_the_longest, merge_config.radix)))
     assert levels == {*range(merge_config.levels + 1)}

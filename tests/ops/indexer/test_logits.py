@@ -99,7 +99,7 @@ def test_the_schedule_covers_each_key_of_any_batch(seed):
     assert_right(solve(params, draw.choice([1, 2, 5, 13]), draw.choice([64, 128, 256])), params)
 
 
-def test_one_part_takes_many_requests_shorter_and_longer_than_its_ring():
+def test_one_partition_takes_requests_shorter_and_longer_than_its_pipeline():
     params = params_of([1, 64, 0, 65, 3, 400, 128, 0, 0, 129, 2, 2, 200], heads=16)
     assert_right(solve(params, parts=1), params)
 

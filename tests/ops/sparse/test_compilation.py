@@ -21,7 +21,7 @@ MAX_SPILLED_BYTES_AT_64_HEADS = 160  # Its results alone take 128 of its 232 reg
 
 @pytest.mark.parametrize("capability", [90, 120])
 @pytest.mark.parametrize("triton", TRITONS)
-def test_every_variant_compiles_and_fits(triton, capability):
+def test_every_config_compiles_and_fits(triton, capability):
     script = ("-m", "tests.ops.sparse.compile_variants", capability)
     done = run_python(*script, path=[overlay(triton)], TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr

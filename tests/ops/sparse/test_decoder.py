@@ -8,8 +8,8 @@ import torch
 from sglang_wavefill.engines.common.report import PlanLog
 from sglang_wavefill.engines.common.sparse import SparseLayerRunner
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common import selftest as verdict
-from sglang_wavefill.ops.sparse import selftest as check
+from sglang_wavefill.ops.common import selftest as common_selftest
+from sglang_wavefill.ops.sparse import selftest as sparse_selftest
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import plan_sparse
@@ -55,7 +55,7 @@ def decode(decoder, plan, problem):
 def test_plans_for_a_wrong_sm_count_give_right_values(layout, use_gluon):
     problem = problem_of((128, 40, 0), (512, 9, 0), heads=2, layout=layout)
     serving, spec = sparse_decoder(layout, use_gluon, heads=2), spec_of(problem, ratio=4)
-    assert 0 < serving.checked_error <= verdict.TOLERANCE
+    assert 0 < serving.checked_error <= common_selftest.TOLERANCE
     splits = set()
     for sms in (1, 7, 48, 188, 1000):
         plan = plan_sparse(replace(serving.gpu, sms=sms), spec, 3, configs=serving.configs)
@@ -148,7 +148,7 @@ def never_joining(real, q, caches, sinks, out, scratch, scale, launch, use_gluon
     return real(q, caches, sinks, out, scratch, scale, launch, use_gluon)
 
 
-def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch, use_gluon):
+def losing_balanced_partitions(real, q, caches, sinks, out, scratch, scale, launch, use_gluon):
     halved = replace(launch, split=replace(launch.split, parts=launch.split.parts // 2))
     return real(q, caches, sinks, out, scratch, scale, halved, use_gluon)
 
@@ -164,27 +164,29 @@ def losing_balanced_parts(real, q, caches, sinks, out, scratch, scale, launch, u
         dirtying_an_empty_row,
         skipping_the_widest_merge,
         never_joining,
-        losing_balanced_parts,
+        losing_balanced_partitions,
     ],
 )
 def test_the_check_catches(fault, monkeypatch):
-    real = check.launch_sparse
-    monkeypatch.setattr(check, "launch_sparse", lambda *arguments, lse: fault(real, *arguments))
+    real = sparse_selftest.launch_sparse
+    monkeypatch.setattr(
+        sparse_selftest, "launch_sparse", lambda *arguments, lse: fault(real, *arguments)
+    )
     with pytest.raises(Unsupported, match="failed the start-up check: relative error"):
         build(force_ours=True)
 
 
 @pytest.mark.full
-def test_the_plain_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplog):
-    real = check.launch_sparse
+def test_the_portable_kernel_stands_in_only_when_ours_are_forced(monkeypatch, caplog):
+    real = sparse_selftest.launch_sparse
 
     def without_gluon(*arguments, lse):
         if arguments[-1]:
             raise ImportError("no module named gluon")
         return real(*arguments)
 
-    monkeypatch.setattr(check, "launch_sparse", without_gluon)
-    monkeypatch.setattr(verdict, "INTERPRETED", False)
+    monkeypatch.setattr(sparse_selftest, "launch_sparse", without_gluon)
+    monkeypatch.setattr(common_selftest, "INTERPRETED", False)
     with pytest.raises(Unsupported, match="does not compile or launch: ImportError: no module"):
         build()
     assert not build(force_ours=True).use_gluon

@@ -36,7 +36,7 @@ each_kernel = pytest.mark.parametrize("kernel", SPARSE_KERNELS)
     ],
     ids=str,
 )  # fmt: skip
-def test_every_variant_and_cut_on_a_c4_layer(kernel, split):
+def test_every_config_and_split_on_a_c4_layer(kernel, split):
     problem = problem_of((33, 0, 128), (8, 0, 512), heads=9)
     assert_matches(solve(problem, kernel=kernel, split=split), problem.reference())
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from sglang_wavefill import SparseCache
 from sglang_wavefill.ops.common.scheduler import MAX_PARTITIONS
-from sglang_wavefill.ops.sparse import cost as work
+from sglang_wavefill.ops.sparse import cost
 from sglang_wavefill.ops.sparse.config import V4_CONFIGS, LaunchConfig, SplitConfig
 from sglang_wavefill.ops.sparse.kernels.scheduler import (
     CHANGE_TILES,
@@ -70,7 +70,7 @@ def random_split(draw, batch):
 
 @pytest.mark.full(sample=8)
 @pytest.mark.parametrize("seed", range(40))
-def test_pieces_cover_each_request_once_and_agree_on_who_shares_it(seed):
+def test_segments_cover_each_request_once_and_agree_on_who_shares_it(seed):
     draw = random.Random(seed).randint
     lengths = [draw(0, (1, 100, 700, 30_000, WIDTH)[draw(0, 9) // 2]) for _ in range(draw(1, 12))]
     by_request, scratch = defaultdict(list), []
@@ -97,7 +97,7 @@ def test_the_planner_expects_what_even_lengths_get(seed):
     for cta, _, count, *_ in segments_of([keys] * batch, split):
         tiles[cta] += count
     planned = LaunchConfig(V4_CONFIGS["mma16"], 1, SparseSpec(16, WIDTH), batch, split)
-    expected = work.divide(planned, Lengths(keys, keys))
+    expected = cost.divide(planned, Lengths(keys, keys))
     assert sum(group.size for group in expected.groups) == len(tiles)
     assert expected.longest_partition == max(tiles.values())
 
@@ -111,4 +111,4 @@ def test_one_long_request_is_spread_over_the_card():
 
 @pytest.mark.host_only
 def test_the_planner_and_the_kernels_agree_on_their_constants():
-    assert (MAX_PARTITIONS.value, CHANGE_TILES.value) == (plan.MAX_PARTITIONS, work.CHANGE_TILES)
+    assert (MAX_PARTITIONS.value, CHANGE_TILES.value) == (plan.MAX_PARTITIONS, cost.CHANGE_TILES)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.ops.sparse import functions as function
+from sglang_wavefill.ops.sparse import functions
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
 from tests.helpers import assert_matches, problem_of, run_python
@@ -52,9 +52,9 @@ def test_out_may_interleave_its_requests_and_heads():
 
 
 def test_a_balanced_call_makes_its_own_schedule(monkeypatch):
-    real, split = function.cheapest_launch, SplitConfig(parts=5)
+    real, split = functions.cheapest_launch, SplitConfig(parts=5)
     monkeypatch.setattr(
-        function, "cheapest_launch", lambda *a, **k: replace(real(*a, **k), split=split)
+        functions, "cheapest_launch", lambda *a, **k: replace(real(*a, **k), split=split)
     )
     problem = problem_of((9, 0, 9), (300, 0, 1))
     assert_matches(decode(problem, q=problem.q.float()), problem.reference())

@@ -13,8 +13,7 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.engines.sglang.backends import sparse as build
-from sglang_wavefill.engines.sglang.backends import v4 as backend
+from sglang_wavefill.engines.sglang.backends import sparse, v4
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
@@ -124,14 +123,14 @@ def test_decode_matches_the_reference(step, ratio, mode, launches):
 
 def test_the_window_is_read_in_the_pages_that_store_it(flagged, launches, monkeypatch):
     """On sm120, later releases can store each of the allocator's pages of 256 keys as four."""
-    can_cut = hasattr(envs, "SGLANG_OPT_SM120_DIRECT_SWA_KV")
-    if can_cut:
+    splits_pages = hasattr(envs, "SGLANG_OPT_SM120_DIRECT_SWA_KV")
+    if splits_pages:
         monkeypatch.setenv("SGLANG_OPT_SM120_DIRECT_SWA_KV", "1")
         sm120 = engine.overriding(deepseek_v4_memory_pool.get_platform(), is_sm120=True)
         monkeypatch.setattr(deepseek_v4_memory_pool, "get_platform", lambda: sm120)
     step = Step(engine.build(engine.make_runner(flagged, HEADS)))
     _, window = step.fill(0, 0)
-    assert (window.page_size < step.pool.swa_page_size) == can_cut
+    assert (window.page_size < step.pool.swa_page_size) == splits_pages
     reference = Problem(step.q[:, :HEADS], (window,), step.sinks[:HEADS]).reference()
     assert_matches(step.forward(0), reference)
     assert len(launches) == 1
@@ -151,7 +150,7 @@ def test_a_verifying_step_is_planned_by_rows_and_logged_by_requests(
 def test_a_breakable_graph_gets_back_as_many_heads_as_it_gave(step, launches, monkeypatch):
     step.fill(0, 0)
     usual = step.forward(0, "TARGET_VERIFY")
-    monkeypatch.setattr(backend, "is_in_breakable_cuda_graph", lambda: True)
+    monkeypatch.setattr(v4, "is_in_breakable_cuda_graph", lambda: True)
     padded = step.forward(0, "TARGET_VERIFY")
     assert padded.shape == step.q.shape and torch.equal(padded[:, :HEADS], usual)
 
@@ -215,8 +214,10 @@ def test_the_check_has_the_heads_that_context_parallel_ranks_decode(
     flagged, shared, heads, wavefill_log, monkeypatch
 ):
     runner = engine.make_runner(flagged, HEADS)
-    ranks = engine.overriding(build.get_parallel(), attn_cp_size=2, enable_cp_decode_attn_tp=shared)
-    monkeypatch.setattr(build, "get_parallel", lambda: ranks)
+    ranks = engine.overriding(
+        sparse.get_parallel(), attn_cp_size=2, enable_cp_decode_attn_tp=shared
+    )
+    monkeypatch.setattr(sparse, "get_parallel", lambda: ranks)
     engine.build(runner)
     assert f"kernel for {heads} heads" in wavefill_log()[0]
 

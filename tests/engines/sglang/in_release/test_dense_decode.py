@@ -12,7 +12,7 @@ from .dense_engine import LENGTHS, History, build, decode_batch, gqa_layer, make
 # isort: split
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
-from sglang_wavefill.engines.sglang.backends import dense_metadata as steps
+from sglang_wavefill.engines.sglang.backends import dense_metadata
 from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense.params import latent_and_rope
 from tests.helpers import assert_matches
@@ -157,8 +157,8 @@ def test_a_captured_batch_replays_our_graph_only_on_the_buffers_that_it_read(mon
     def captured(launch):
         return SimpleNamespace(replay=lambda: replays.append(launch()))
 
-    monkeypatch.setattr(steps, "_capture_graph", captured)
-    monkeypatch.setattr(steps, "_can_use_graphs", lambda: True)
+    monkeypatch.setattr(dense_metadata, "_capture_graph", captured)
+    monkeypatch.setattr(dense_metadata, "_can_use_graphs", lambda: True)
     layer = gqa_layer(1, sliding_window_size=99)
     runner = make_runner([layer], dense_engine.window_pool())
     backend, static = build(runner), decode_batch(runner, [1] * 3)

@@ -17,11 +17,9 @@ from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache import memory_pool
 
 from sglang_wavefill.engines.sglang import plugin
-from sglang_wavefill.engines.sglang.backends import dense as serving
-from sglang_wavefill.engines.sglang.backends import dense_build as building
+from sglang_wavefill.engines.sglang.backends import dense, dense_build
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense import decoder
-from sglang_wavefill.ops.dense import selftest as check
+from sglang_wavefill.ops.dense import decoder, selftest
 
 GPT_OSS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
 
@@ -31,8 +29,8 @@ def in_context(accessor, **values):
 
     def apply(runner, patch):
         context = engine.overriding(getattr(runtime_context, accessor)(), **values)
-        patch.setattr(building, "runtime_context", engine.overriding(runtime_context))
-        patch.setattr(building.runtime_context, accessor, lambda: context)
+        patch.setattr(dense_build, "runtime_context", engine.overriding(runtime_context))
+        patch.setattr(dense_build.runtime_context, accessor, lambda: context)
 
     return apply
 
@@ -74,7 +72,7 @@ def scaled_fp8_mla(runner, patch):
 def many_mla_heads_where_the_default_wins(runner, patch):
     runner.model = torch.nn.Sequential(*dense_engine.mla_layers(128))
     runner.pool_for_us = dense_engine.mla_pool()
-    patch.setattr(building, "TRITON", "some other backend")
+    patch.setattr(dense_build, "TRITON", "some other backend")
 
 
 CAUSES = {
@@ -105,7 +103,7 @@ CAUSES = {
     "torch.float32": lambda r, p: p.setattr(r, "dtype", torch.float32),
     "no attention layer": lambda r, p: p.setattr(r, "model", torch.nn.Module()),
     "failed the start-up check": lambda r, p: p.setattr(
-        check, "launch_dense", lambda *_, **__: None
+        selftest, "launch_dense", lambda *_, **__: None
     ),
 }
 
@@ -124,7 +122,7 @@ def test_the_default_is_kept_loudly(reason, monkeypatch, wavefill_log):
 
 def test_route_ours_overrides_the_default(monkeypatch):
     runner = make_runner([gqa_layer(heads=64)])
-    monkeypatch.setattr(building, "TRITON", "some other backend")
+    monkeypatch.setattr(dense_build, "TRITON", "some other backend")
     assert type(build(runner)) is TritonAttnBackend
     monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
     assert type(build(runner)).__name__ == "WavefillTritonAttnBackend"
@@ -145,7 +143,7 @@ def test_a_backend_that_only_prefills_is_left_alone(wavefill_log):
 def test_the_classes_that_we_extend_exist():
     folder = Path(sglang.__file__).parent / "srt" / "layers" / "attention"
     sources = "".join(path.read_text() for path in folder.glob("*_backend.py"))
-    assert all(f"class {name}(" in sources for name in building.EXTENDED)
+    assert all(f"class {name}(" in sources for name in dense_build.EXTENDED)
 
 
 def test_layers_in_a_plain_dict_are_found():
@@ -154,7 +152,7 @@ def test_layers_in_a_plain_dict_are_found():
     assert type(build(runner)).__name__ == "WavefillTritonAttnBackend"
 
 
-def test_stock_takes_over_when_the_index_lists_do_not_fit(monkeypatch, wavefill_log):
+def test_stock_serves_when_the_index_lists_do_not_fit(monkeypatch, wavefill_log):
     backend = build(make_runner())
     monkeypatch.setattr(decoder, "MAX_ENTRIES", 1_000)
     backend.init_cuda_graph_state(4, 4)
@@ -191,7 +189,7 @@ def test_it_is_refused_once_a_graph_holds_our_kernels(monkeypatch):
     runner = make_runner()
     backend, batch, rows = build(runner), decode_batch(runner, [5]), torch.zeros(1, 2, 64).half()
     arguments = torch.zeros(1, 4, 64).half(), rows, rows, runner.model[0], batch
-    monkeypatch.setattr(serving, "_is_capturing", lambda _: True)
+    monkeypatch.setattr(dense, "_is_capturing", lambda _: True)
     backend.init_forward_metadata(batch)
     backend.forward(*arguments)
     with pytest.raises(Unsupported, match="score_mod, and graphs"):

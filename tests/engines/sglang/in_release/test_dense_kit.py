@@ -150,7 +150,7 @@ def test_mla_verify(run, with_our_backend):
     run(unittest.TestCase(), case, topk=1, kv_lora_rank=32, qk_rope_head_dim=16, **ON_CPU)
 
 
-def test_stock_verifies_rightly_when_it_takes_over_in_mid_step(
+def test_stock_verifies_rightly_after_a_fallback_in_mid_step(
     with_our_backend, monkeypatch, wavefill_log
 ):
     case = verify_case(DENSE_CASES[0])
@@ -163,7 +163,7 @@ def test_stock_verifies_rightly_when_it_takes_over_in_mid_step(
     assert "keeping stock" in wavefill_log()[-1]
 
 
-def test_stock_is_right_when_it_takes_over_in_mid_step(with_our_backend, monkeypatch, wavefill_log):
+def test_stock_is_right_after_a_fallback_in_mid_step(with_our_backend, monkeypatch, wavefill_log):
     case = DENSE_CASES[0]
     shape = case.num_heads, dense.DEFAULT_HEAD_DIM, 1.0, case.num_kv_heads, 0
     with_our_backend(engine.RadixAttention(*shape))

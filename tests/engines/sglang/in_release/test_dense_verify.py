@@ -17,7 +17,7 @@ from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import build_replay_fb_view
 from sglang.srt.speculative import eagle_worker_common
 
-from sglang_wavefill.engines.sglang import support as modes
+from sglang_wavefill.engines.sglang import support
 from sglang_wavefill.engines.sglang.args import parse_serve_arguments
 from sglang_wavefill.engines.sglang.backends.dense_build import build_dense
 from sglang_wavefill.engines.sglang.defaults import captured_batches, with_draft_defaults
@@ -180,7 +180,7 @@ def test_the_worker_builds_its_mask_in_our_small_buffer(monkeypatch):
     assert (mode.name, buffer.shape) == ("QLEN_ONLY", (8 * DRAFTS * DRAFTS,))
 
 
-def test_the_plan_streams_correction_is_stocks_only_once_it_has_taken_over(monkeypatch):
+def test_the_plan_streams_correction_is_stocks_only_after_a_fallback(monkeypatch):
     stock = MagicMock()
     monkeypatch.setattr(TritonAttnBackend, "update_verify_buffers_to_fill_after_draft", stock)
     monkeypatch.delenv("SGLANG_WAVEFILL_STRICT")
@@ -243,7 +243,7 @@ def test_with_two_backends_we_serve_only_where_verify_goes():
     assert not prefill.mock_calls and not hybrid.verify_mask.is_read
 
 
-@pytest.mark.parametrize("name", modes.DENSE_NAMES)
+@pytest.mark.parametrize("name", support.DENSE_NAMES)
 def test_mla_models_verify_in_the_absorbed_form(name):
     from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 

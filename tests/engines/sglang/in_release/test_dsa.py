@@ -12,9 +12,8 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.sglang import plugin
-from sglang_wavefill.engines.sglang import support as modes
-from sglang_wavefill.engines.sglang.backends import dsa as build
+from sglang_wavefill.engines.sglang import plugin, support
+from sglang_wavefill.engines.sglang.backends import dsa
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.indexer.scorer import IndexerScorer
@@ -41,7 +40,7 @@ def on_an_h100(stock_scores, monkeypatch):
     monkeypatch.setattr(dsa_backend, "concat_mla_absorb_q_general", lambda *q: torch.cat(q, 2))
     for phase in ("decode", "prefill"):
         monkeypatch.setattr(dsa_backend, f"transform_index_page_table_{phase}", dsa_engine.slots_of)
-    for name in modes.DSA_SUB_BACKENDS:
+    for name in support.DSA_SUB_BACKENDS:
         method = getattr(Stock, f"_forward_{name}")
         monkeypatch.setattr(Stock, method.__name__, wraps(method)(lambda *_, n=name, **__: n))
     monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
@@ -152,14 +151,14 @@ def on_the_backend(**changes):
 
 
 def with_context_parallel_decode(runner, patch):
-    ranks = engine.overriding(build.get_parallel(), attn_dcp_size=2)
-    patch.setattr(build, "get_parallel", lambda: ranks)
+    ranks = engine.overriding(dsa.get_parallel(), attn_dcp_size=2)
+    patch.setattr(dsa, "get_parallel", lambda: ranks)
 
 
 def verifying_on_another_backend(runner, patch):
-    speculation = engine.overriding(build.get_spec(), speculative_algorithm="EAGLE")
-    patch.setattr(build, "get_spec", lambda: speculation)
-    patch.setattr(build, "backend_names", lambda _: ("fa3", "dsa"))
+    speculation = engine.overriding(dsa.get_spec(), speculative_algorithm="EAGLE")
+    patch.setattr(dsa, "get_spec", lambda: speculation)
+    patch.setattr(dsa, "backend_names", lambda _: ("fa3", "dsa"))
 
 
 CAUSES = {
@@ -246,7 +245,7 @@ def test_the_flag_leaves_the_engines_own_choices_and_check_foresees_them(
 
     status = main(["check", "--gpu", gpu, "--model", str(tmp_path), "--", *words])
     said, sub_backend = "".join(capsys.readouterr()), chosen("dsa_decode_backend")
-    if sub_backend in modes.DSA_SUB_BACKENDS:
+    if sub_backend in support.DSA_SUB_BACKENDS:
         rows = "bf16" if chosen("kv_cache_dtype") == "bfloat16" else "FP8"
         assert status == 0 and f"{rows} rows, in place of {sub_backend}" in said
     else:

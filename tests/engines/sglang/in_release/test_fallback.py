@@ -12,8 +12,7 @@ from sglang_wavefill.engines.sglang import plugin
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common import device
-from sglang_wavefill.ops.sparse import decoder
-from sglang_wavefill.ops.sparse import selftest as check
+from sglang_wavefill.ops.sparse import decoder, selftest
 
 from . import engine
 
@@ -42,8 +41,8 @@ def another_ratio(runner, patch):
 
 
 def a_kernel_that_writes_nothing(runner, patch):
-    patch.setattr(decoder, "check_configs", check.check_configs)
-    patch.setattr(check, "launch_sparse", lambda *_, **__: [None])
+    patch.setattr(decoder, "check_configs", selftest.check_configs)
+    patch.setattr(selftest, "launch_sparse", lambda *_, **__: [None])
 
 
 CAUSES = {

@@ -10,13 +10,12 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.sglang import support as indexers
+from sglang_wavefill.engines.sglang import support
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer import plan as indexer_plan
-from sglang_wavefill.ops.indexer import scorer
-from sglang_wavefill.ops.indexer import selftest as check
+from sglang_wavefill.ops.indexer import scorer, selftest
 from sglang_wavefill.ops.sparse import plan
-from sglang_wavefill.ops.sparse import plan as routing
+from sglang_wavefill.ops.sparse import plan as sparse_plan
 from sglang_wavefill.planner.plan import Route
 from tests.helpers import ints
 
@@ -79,30 +78,32 @@ def decoding(backend):
 
 
 @pytest.fixture(params=["deep_gemm", TILELANG], ids=["sm90", "sm120"])
-def site(request, monkeypatch):
+def hook_target(request, monkeypatch):
     for name in ("SGLANG_OPT_USE_TILELANG_INDEXER", "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH"):
         monkeypatch.setenv(name, str(request.param == TILELANG))  # As SGLang sets them on sm120.
     return request.param
 
 
-def test_decode_is_ours_and_prefill_is_stock(site, flagged, scored, stock_scores, wavefill_log):
+def test_decode_is_ours_and_prefill_is_stock(
+    hook_target, flagged, scored, stock_scores, wavefill_log
+):
     indexing = decoding(engine.build(engine.make_runner(flagged)))
     indexing.run(step_of(3))
     ((_, logits),) = scored
     indexing.assert_scored(logits)
     assert not stock_scores
     indexing.run(step_of(3, mode="EXTEND"))
-    assert stock_scores == [site] and len(scored) == 1
+    assert stock_scores == [hook_target] and len(scored) == 1
     (active,) = wavefill_log()
     assert "; indexer for 4 heads, checked to " in active
 
 
 @pytest.mark.parametrize(
-    ("site", "drafts", "together"),
+    ("hook_target", "drafts", "together"),
     [("deep_gemm", 3, 3), (TILELANG, 3, 3), ("deep_gemm", 17, 1)],
-    indirect=["site"],
+    indirect=["hook_target"],
 )
-def test_a_requests_verified_tokens_share_its_keys(site, drafts, together, flagged, scored):
+def test_a_requests_verified_tokens_share_its_keys(hook_target, drafts, together, flagged, scored):
     backend = engine.build(engine.make_runner(flagged, drafts=drafts))
     # The first request's third token starts a page.
     lengths = [(start + token) // 4 for start in (514, 127, 1) for token in range(drafts)]
@@ -141,7 +142,7 @@ def attend(backend):
 def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
     flagged, scored, monkeypatch, wavefill_log
 ):
-    for module in (plan, routing):
+    for module in (plan, sparse_plan):
         monkeypatch.setattr(module, "choose_route", lambda *_: Route(False, "slow"))
     backend = engine.build(engine.make_runner(flagged))
     decoding(backend).run(step_of(3))
@@ -159,7 +160,7 @@ def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
 
 
 def test_an_indexer_that_wins_only_at_large_batches_is_built(flagged, monkeypatch, wavefill_log):
-    monkeypatch.setattr(indexers, "choose_indexer_route", lambda *a: Route(a[2] > 64, "slow"))
+    monkeypatch.setattr(support, "choose_indexer_route", lambda *a: Route(a[2] > 64, "slow"))
     engine.build(engine.make_runner(flagged))
     assert "; indexer for 4 heads" in wavefill_log()[0]
 
@@ -206,8 +207,8 @@ def test_other_forms_keep_stock_with_one_line_even_under_strict(
 
 
 def a_kernel_that_writes_nothing(patch):
-    patch.setattr(scorer, "check_plan", check.check_plan)
-    patch.setattr(check, "launch_indexer", lambda *_: None)
+    patch.setattr(scorer, "check_plan", selftest.check_plan)
+    patch.setattr(selftest, "launch_indexer", lambda *_: None)
 
 
 FAULTS = {

@@ -5,10 +5,9 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.vllm.backends import dense as layers
+from sglang_wavefill.engines.vllm.backends import dense as dense_backend
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense import decoder
-from sglang_wavefill.ops.dense import selftest as check
+from sglang_wavefill.ops.dense import decoder, selftest
 from tests.helpers import assert_matches
 
 from . import dense_engine as dense
@@ -29,7 +28,7 @@ def batch_invariant(folder, patch):
 
 
 def unknown_backend(folder, patch):
-    patch.setattr(layers, "EXTENDED", ())
+    patch.setattr(dense_backend, "EXTENDED", ())
     return dense.gqa_server(folder)
 
 
@@ -39,15 +38,15 @@ def faster_stock(folder, patch):
 
 
 def wrong_kernel(folder, patch):
-    real = check.run_poisoned
-    patch.setattr(decoder, "check_key", check.check_key)
-    patch.setattr(check, "run_poisoned", lambda *arguments: real(*arguments) * 1.02)
+    real = selftest.run_poisoned
+    patch.setattr(decoder, "check_key", selftest.check_key)
+    patch.setattr(selftest, "run_poisoned", lambda *arguments: real(*arguments) * 1.02)
     return dense.gqa_server(folder)
 
 
 def wrong_lists(folder, patch):
-    real = check.launch_page_packing
-    patch.setattr(check, "launch_page_packing", lambda t, n, w, *rest: real(t, n, w - 1, *rest))
+    real = selftest.launch_page_packing
+    patch.setattr(selftest, "launch_page_packing", lambda t, n, w, *rest: real(t, n, w - 1, *rest))
     return dense.gqa_server(folder)
 
 
@@ -60,7 +59,7 @@ def another_model(**changes):
 
 
 def lacking_a_hook(folder, patch):
-    patch.setattr(layers, "AttentionType", object())
+    patch.setattr(dense_backend, "AttentionType", object())
     return dense.gqa_server(folder)
 
 

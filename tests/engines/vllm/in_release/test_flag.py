@@ -8,8 +8,7 @@ import pytest
 import vllm
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from sglang_wavefill.engines.vllm import plugin
-from sglang_wavefill.engines.vllm import support as modes
+from sglang_wavefill.engines.vllm import plugin, support
 from sglang_wavefill.errors import BadInput
 from tests.helpers import run_python
 
@@ -24,7 +23,7 @@ SPELLINGS = [
 
 def test_this_is_the_expected_release():
     assert vllm.__version__ == os.environ.get("EXPECTED_VLLM", vllm.__version__)
-    assert vllm.__version__ in modes.TESTED_RELEASES
+    assert vllm.__version__ in support.TESTED_RELEASES
 
 
 def test_a_new_process_finds_the_plugin_and_loads_no_kernel():
@@ -54,7 +53,7 @@ def test_the_flag_leaves_the_choice_of_backend_to_vllm(tmp_path, flags):
 def test_without_the_flag_nothing_changes(tmp_path, monkeypatch, wavefill_log, flags):
     monkeypatch.setenv("SGLANG_WAVEFILL_NSPLIT", "not read")
     config = engine.resolve(tmp_path, engine.LLAMA, *flags)
-    assert config.parallel_config.worker_cls in modes.STOCK_WORKERS
+    assert config.parallel_config.worker_cls in support.STOCK_WORKERS
     assert getattr(config.attention_config.backend, "name", None) == next(iter(flags[1:]), None)
     assert not wavefill_log()
 

@@ -101,7 +101,7 @@ def test_graphs_that_never_reached_our_hook_are_reported(tmp_path, monkeypatch):
         server.finish_warming_up()
 
 
-def test_a_seam_with_other_arguments_is_left_alone(tmp_path, monkeypatch, wavefill_log):
+def test_a_hook_with_other_arguments_is_left_alone(tmp_path, monkeypatch, wavefill_log):
     monkeypatch.setattr(FLASHMLA, "_forward_decode", lambda self, q, cache, output: None)
     server = v4.v4_server(tmp_path)
     assert {type(layer) for layer in server.layers} == {FLASHMLA}
