@@ -147,7 +147,7 @@ class SparseBench(BenchmarkRunner):
         return row
 
     def schedule_us(self, workload: Workload, launch: LaunchConfig) -> float:
-        """Paid once a step, by all layers of a kind together."""
+        """Time the schedule, which all layers of a kind share and a step pays for once."""
         decoder = self.decoder(launch.spec)
         call = partial(decoder.prepare, decoder.plan_with(launch), workload.problem.caches)
         return self.time([call] * LAYERS) if launch.split.parts else 0.0
