@@ -1,4 +1,4 @@
-"""A bad argument to a class, or to a function's newer keywords, is named before any launch."""
+"""A bad argument to a class, or to a function's newer keywords, is named before it is read."""
 
 import re
 from contextlib import contextmanager
@@ -22,8 +22,6 @@ from sglang_wavefill import (
     sparse_decode,
 )
 from sglang_wavefill.ops.common.dispatch import Launcher
-from sglang_wavefill.ops.sparse import functions
-from sglang_wavefill.ops.sparse.config import SplitConfig
 from tests.helpers import DEVICE
 
 from .calls import GQA, MLA, QUICKLY, SCALE, indexer_arguments, listed, normal, paged
@@ -39,10 +37,13 @@ def refused(name):
 
 @contextmanager
 def launching_nothing():
-    """A good call's checks are all that these tests need of it."""
+    """A good call's checks are all that these tests need of it. Yields the layer's launch."""
     with (
-        mock.patch.object(Launcher, "__call__") as launch,
-        mock.patch("sglang_wavefill.ops.sparse.decoder.launch_balance", launch),
+        mock.patch.object(Launcher, "__call__"),
+        mock.patch("sglang_wavefill.ops.sparse.decoder.launch_balance"),
+        mock.patch("sglang_wavefill.ops.dense.decoder.launch_dense") as launch,
+        mock.patch("sglang_wavefill.ops.sparse.decoder.launch_sparse", launch),
+        mock.patch("sglang_wavefill.ops.indexer.scorer.launch_indexer", launch),
     ):
         yield launch
 
@@ -121,16 +122,6 @@ def test_sparse_decodes_rope_columns():
     assert_refuses(sparse_decode, good, q=[layer.q], q_rope=[q_rope[1:], q_rope[..., :32]])
     with refused("q_rope"):
         sparse_decode(**good | {"caches": listed().caches})
-
-
-def test_sparse_decode_makes_no_schedule_for_a_bad_call(monkeypatch):
-    real, split = functions.cheapest_launch, SplitConfig(parts=5)
-    monkeypatch.setattr(
-        functions, "cheapest_launch", lambda *a, **k: replace(real(*a, **k), split=split)
-    )
-    layer = listed()
-    with refused("sinks"):
-        sparse_decode(layer.q, layer.caches, sm_scale=SCALE, sinks=floats(3))
 
 
 def test_pack_pages():

@@ -115,7 +115,7 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         The keys are given as to `gqa_decode`. With `block_table`, `cache` is any one layer's
         `k_cache`, of which only the page size and the strides are read.
 
-        `buffers` is for engines, whose graphs need lasting addresses. With it the lengths are
+        `buffers` is for engines, whose graphs need fixed addresses. With it the lengths are
         trusted to fit the table, and the lists to hold no key that every token's window excludes.
         """
         expect_instance("plan", plan, DensePlan)
@@ -129,17 +129,14 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
             if buffers is None:
                 longest = block_table.shape[1] * cache.shape[1]
                 if plan.batch * spec.keys_at(longest) > MAX_ENTRIES:
-                    raise InvalidArgument(f"block_table has room for over {MAX_ENTRIES} keys")
+                    raise InvalidArgument(f"block_table could list over {MAX_ENTRIES} keys")
                 buffers = allocate_buffers(spec, plan.batch, longest, self.device)
                 seq_lens = seq_lens.clamp(0, longest)
             window = spec.masked_window
         else:
             lists = expect_lists(kv_indptr, kv_indices, plan.batch, self.device)
-            schedule = (
-                buffers.schedule
-                if buffers is not None
-                else self._empty(schedule_size(plan.batch), torch.int32)
-            )
+            size = schedule_size(plan.batch)
+            schedule = self._empty(size, torch.int32) if buffers is None else buffers.schedule
             buffers, cache = MetadataBuffers(*lists, schedule), None
             window = spec.masked_window if trusted else spec.window
 

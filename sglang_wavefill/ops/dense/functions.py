@@ -1,7 +1,6 @@
 """`gqa_decode` and `mla_decode`, which plan, prepare and run in one call."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -227,12 +226,7 @@ class _SingleCall(DenseDecoder):
     def _scratch_bytes(self) -> int:
         return self.plan(self._batch).scratch_bytes
 
-    def _prepare(self, *arguments: Any) -> None:
-        """Wait for `_admit`, so that nothing is launched before every argument is checked."""
-        self._step = arguments
-
     def _admit(self, key: KernelKey, params: DenseParams, out: Tensor) -> None:
-        super()._prepare(*self._step)
         if self.use_gluon:
             unaligned = "takes only rows that are aligned to 16 bytes"
             aligned = suits_gluon_kernel(params, out)

@@ -109,20 +109,20 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         """Divide a step's keys among the CTAs. This only launches a kernel, so a graph may hold it.
 
         `caches` are any one layer's, of which only the lengths and the lists' widths are read.
-        `buffer` is for engines, whose graphs need the schedule at a lasting address.
+        `buffer` is for engines, whose graphs need the schedule at a fixed address.
         """
         expect_instance("plan", plan, SparsePlan)
         expect_caches(caches, plan.batch, self.device)
-        if torch.compiler.is_dynamo_compiling():
-            # One compiled graph may serve many batch sizes, so it cannot know the split.
-            schedule = self._empty(schedule_size(plan.batch), torch.int32)
-            _prepare(self._identify(plan), *flatten_caches(caches), schedule)
-            return SparseMetadata(plan, schedule, [cache.width for cache in caches])
-        if plan.launch.split.parts:
-            buffer = (
-                self._empty(schedule_size(plan.batch), torch.int32) if buffer is None else buffer
-            )
-            self._prepare(plan, caches, buffer)
+        # One compiled graph may serve many batch sizes, so it cannot know the split.
+        compiling = torch.compiler.is_dynamo_compiling()
+        if compiling or plan.launch.split.parts:
+            if buffer is None:
+                buffer = self._empty(schedule_size(plan.batch), torch.int32)
+            if compiling:
+                _prepare(self._identify(plan), *flatten_caches(caches), buffer)
+            else:
+                with on_device(self.device):
+                    launch_balance(caches, buffer, plan.launch)
         return SparseMetadata(plan, buffer, [cache.width for cache in caches])
 
     @attention_method
@@ -157,9 +157,8 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         expect_int("spec.capacity", checked.capacity, 0, MAX_WIDTH)
         if checked.layout not in [*TOKEN_BYTES]:
             raise InvalidArgument(f"spec.layout must be one of {[*TOKEN_BYTES]}")
-        if checked.ratio not in (
-            ratios := [*LAYER_KINDS] if checked.layout == "v4" else [DSA_RATIO]
-        ):
+        ratios = [*LAYER_KINDS] if checked.layout == "v4" else [DSA_RATIO]
+        if checked.ratio not in ratios:
             raise InvalidArgument(f"spec.ratio must be one of {ratios}, not {checked.ratio}")
         return checked
 
@@ -168,7 +167,7 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         return plan_sparse(self.gpu, spec, batch, self.overrides, self.configs, choice)
 
     def _allocate_scratch(self) -> tuple[Tensor, Tensor | None]:
-        """Return room for any plan's partial results, and the counters of its fused merge."""
+        """Return scratch for any plan's partial results, and the counters of its fused merge."""
         counters = self._empty(SCRATCH_BYTES // SEGMENT_BYTES, torch.int32).zero_()
         return self._empty(SCRATCH_BYTES, torch.uint8), counters
 
@@ -180,10 +179,6 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         if not self._plans:  # Plans then use the registers and memory of the compiled binaries.
             self.configs = configs
         return error
-
-    def _prepare(self, plan: SparsePlan, caches: Sequence[SparseCache], schedule: Tensor) -> None:
-        with on_device(self.device):
-            launch_balance(caches, schedule, plan.launch)
 
     def _run(
         self, meta: SparseMetadata, q: Tensor, caches: Sequence[SparseCache], sm_scale: float,

@@ -55,7 +55,7 @@ def sparse_decode(
     """Attend each request's heads to its listed slots of one or two caches, under one softmax.
 
     Args:
-        q: `[batch, heads, 512]`, or 576 for DSA, with 1 to 128 heads. bf16 gets the tuned kernel.
+        q: `[batch, heads, 512]`, or 576 for DSA, with 1 to 128 heads. Only bf16 is fast.
         caches: One or two caches of one layout. A row with no keys in either gives zeros.
         sm_scale: The factor on `q · k`.
         sinks: One natural-log logit per head, added once to the denominator.
@@ -124,7 +124,6 @@ class _SingleCall(SparseDecoder):
 
     def __init__(self, q: Tensor, spec: SparseSpec, gpu: Gpu, overrides: Overrides) -> None:
         self._q = q
-        self._step: tuple[SparsePlan, Sequence[SparseCache], Tensor] | None = None
         super().__init__(spec, q.device, selftest=False, gpu=gpu, overrides=overrides)
 
     def _make_plan(self, spec: SparseSpec, batch: int) -> SparsePlan:
@@ -135,13 +134,7 @@ class _SingleCall(SparseDecoder):
     def _allocate_scratch(self) -> tuple[Tensor, None]:
         return partials_for(self._q, self.plan(len(self._q)).launch), None
 
-    def _prepare(self, plan: SparsePlan, caches: Sequence[SparseCache], schedule: Tensor) -> None:
-        """Wait for `_admit`, so that nothing is launched before every argument is checked."""
-        self._step = plan, caches, schedule
-
     def _admit(self, key: KernelKey, config: KernelConfig, suits_gluon: bool) -> None:
-        if self._step is not None:
-            super()._prepare(*self._step)
         if self.use_gluon:
             unsuited = "takes only bf16 that is aligned to 16 bytes"
             obstacle = _compile_failure(self.device, config, key) if suits_gluon else unsuited
