@@ -69,7 +69,9 @@ def schedule_partitions(
     any boundary that falls near it. Equal lengths need neither, and get no gaps.
     """
     origins, lanes = schedule + MAX_PARTITIONS * COLUMNS, tl.arange(0, MAX_PARTITIONS)
-    wait_for_previous_kernel()
+    # An attention kernel that starts beside this CTA leaves its SM empty and doubles up on another.
+    # With one CTA for each SM, as MLA has, that layer then takes 1.6 times as long.
+    wait_for_previous_kernel(START_NEXT=False)
 
     keys, live_requests, longest = 0, 0, 0
     for first in range(0, batch, MAX_PARTITIONS):

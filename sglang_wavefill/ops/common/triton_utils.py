@@ -20,17 +20,18 @@ def launch_options(compile_only: bool) -> dict[str, Any]:
 
 
 @triton.jit
-def wait_for_previous_kernel() -> None:
+def wait_for_previous_kernel(START_NEXT: tl.constexpr = True) -> None:
     """Wait for the previous kernel's writes, then let the next kernel begin its prologue.
 
     This is programmatic dependent launch. At least one CTA must call it, even with no work: the
     next kernel waits for this one alone, and relies on it to have waited for all before it.
+    Without `START_NEXT`, the next kernel begins when this one ends.
     """
+    START: tl.constexpr = " griddepcontrol.launch_dependents;" if START_NEXT else ""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0",
-            "=r", [], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+            "griddepcontrol.wait;" + START + " // $0", "=r", [], tl.int32, is_pure=False, pack=1
+        )
 
 
 @triton.jit
