@@ -32,10 +32,14 @@ def by_the_model(row):
     return plan_sparse(replace(H100, sms=row.sms), row.as_spec(), row.batch)
 
 
+def swept_us(row, variant, split):
+    return {(trial.variant, trial.split): trial.us for trial in row.sweep}.get((variant, split))
+
+
 def over_the_best(row):
     """The model's choice against the sweep's fastest launch, or None if the sweep lacks it."""
     launch = by_the_model(row).launch
-    chosen = {(t.variant, t.split): t.us for t in row.sweep}.get((launch.config.name, launch.split))
+    chosen = swept_us(row, launch.config.name, launch.split)
     return chosen and chosen / min(trial.us for trial in row.sweep)
 
 
@@ -86,6 +90,7 @@ def test_plans_are_near_the_best_of_the_sweep(heads):
 
 @pytest.mark.parametrize("names", [HEADLINE, *([name] for name in CONFINED)], ids=str)
 def test_the_models_choices_are_near_the_best_of_the_sweep(names):
+    assert all(swept_us(row, row.variant, row.split) for row in rows_of(*names))
     # A new kind of launch has no timing yet. The check for releases, below, asks for one.
     ratios = [*filter(None, map(over_the_best, rows_of(*names)))] or [1]
     assert geometric_mean(ratios) <= 1.05

@@ -47,7 +47,7 @@ def flagged_fields(args: Any) -> list[str]:
 
 def flag_obstacle(args: Any) -> str | None:
     """Return why our flag would never reach the process that decodes, or `None` if it would."""
-    if args.use_ray:
+    if getattr(args, "use_ray", False):
         return ON_RAY
     if args.decode_attention_backend not in (None, NAME, *V4_NAMES):
         return f"--decode-attention-backend {args.decode_attention_backend} takes precedence"
