@@ -114,9 +114,10 @@ def way_in(name):
         ),
         "merge_states": (merge_call, ["merge_states"], lambda n: normal(2, n, 4, 64).unbind()),
         "pack_pages": (pack_pages, ["pack_pages"], lambda n: [normal(7 * n, 512), 4]),
+        # The spec is copied, or torch would guard on whether a cached plan holds the same object.
         "DenseDecoder": (
             dense_step, ["dense_prepare_pages", "dense_run"],
-            lambda n: [dense, dense.plan(n), paged(GQA, [9] * n)],
+            lambda n: [dense, dense.plan(n), paged(replace(GQA), [9] * n)],
         ),
         "SparseDecoder": (
             sparse_step, ["sparse_prepare", "sparse_run"],

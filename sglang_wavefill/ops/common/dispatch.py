@@ -78,8 +78,8 @@ class CachingBinder:
 def layout_of(*tensors: object) -> list[object]:
     """Return all that a check of these arguments, or Triton's choice of a binary, can depend on."""
     return [
-        (t.dtype, t.shape, t.stride(), t.data_ptr() % 16, t.device)
-        if isinstance(t, Tensor)
+        None if t is None
+        else (t.dtype, t.shape, t.stride(), t.data_ptr() % 16, t.device) if isinstance(t, Tensor)
         else type(t)
         for t in tensors
-    ]
+    ]  # fmt: skip

@@ -21,6 +21,7 @@ from sglang_wavefill.errors import InvalidArgument
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 
+from .device import on_device
 from .selftest import gluon_or_portable
 from .triton_utils import INTERPRETED
 from .validate import expect_gpu, expect_int
@@ -52,6 +53,7 @@ class Operation(Generic[SpecT, KeyT]):
         self.specs = list(dict.fromkeys(map(self._expect_spec, given)))
         self.device = _resolve(device)
         self.gpu, self.overrides = gpu or expect_gpu("device", self.device), overrides
+        self._on_device = on_device(self.device)  # Made once, because that is most of its cost.
         self.use_gluon = not INTERPRETED
         self._selftest = selftest
         self._errors: dict[KeyT, float] = {}

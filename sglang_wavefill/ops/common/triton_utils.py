@@ -99,7 +99,10 @@ def widen_e4m3(byte: tl.tensor) -> tl.tensor:
 
 def strided(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
     """Return a tensor with the strides of its first two axes, as `row_starts` takes them."""
-    return None if tensor is None else (tensor, tensor.stride(0), tensor.stride(1))
+    if tensor is None:
+        return None
+    strides = tensor.stride()
+    return tensor, strides[0], strides[1]
 
 
 @triton.jit

@@ -39,9 +39,9 @@ class LayerArguments(NamedTuple):
     sm_scale: float | None
     logit_cap: float
 
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[:8]
+
+# The fields before the numbers.
+LAYER_TENSORS = LayerArguments._fields.index("k_scale")
 
 
 def split_scales(
@@ -141,8 +141,8 @@ def params_of(
 
     Numbers are checked here, because they may differ between layers whose tensors are alike.
     """
-    q, q_rope, k = given.q, given.q_rope, given.k_cache
-    v_or_rope = given.rope_cache if spec.mla else given.v_cache
+    q, k, v, q_rope, rope, sinks, k_tensor, v_tensor, k_scale, v_scale, sm_scale, cap = given
+    v_or_rope = rope if spec.mla else v
     if paged:
         k, v_or_rope = as_slots(k), None if v_or_rope is None else as_slots(v_or_rope)
     if v_or_rope is None:
@@ -151,14 +151,18 @@ def params_of(
         q, q_rope = latent_and_rope(q, spec.v_dim)
 
     # MLA has no default: its scale comes from the head's dim before absorption, which we never see.
-    sm_scale = spec.dim**-0.5 if given.sm_scale is None and not spec.mla else given.sm_scale
-    scale = expect_number("sm_scale", sm_scale) * expect_number("k_scale", given.k_scale)
-    if not 0 <= (cap := expect_number("logit_cap", given.logit_cap)) <= MAX_LOGIT_CAP:
+    if sm_scale is None and not spec.mla:
+        sm_scale = spec.dim**-0.5
+    # Finite floats are the usual case, and one test of them all spares the host four calls.
+    floats = type(sm_scale) is type(k_scale) is type(v_scale) is type(cap) is float
+    if sm_scale is None or not (floats and math.isfinite(sm_scale + k_scale + v_scale)):
+        sm_scale, k_scale = expect_number("sm_scale", sm_scale), expect_number("k_scale", k_scale)
+        v_scale, cap = expect_number("v_scale", v_scale), expect_number("logit_cap", cap)
+    if not 0 <= cap <= MAX_LOGIT_CAP:
         raise InvalidArgument(f"logit_cap must be from 0, for none, to {MAX_LOGIT_CAP}, not {cap}")
     return DenseParams(
-        q, q_rope, k, v_or_rope, kv_indptr, kv_indices, scale,
-        expect_number("v_scale", given.v_scale), cap or None, given.sinks,
-        _live_scales(given.k_scale_tensor, given.v_scale_tensor), spec.tokens, window,
+        q, q_rope, k, v_or_rope, kv_indptr, kv_indices, sm_scale * k_scale, v_scale, cap or None,
+        sinks, _live_scales(k_tensor, v_tensor), spec.tokens, window,
     )  # fmt: skip
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.errors import InvalidArgument, Unsupported
-from sglang_wavefill.ops.common.device import on_device
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
 from sglang_wavefill.ops.common.interface import (
     Result,
@@ -26,6 +25,7 @@ from sglang_wavefill.ops.common.validate import (
 )
 
 from .arguments import (
+    LAYER_TENSORS,
     LayerArguments,
     Scale,
     cache_axes,
@@ -162,8 +162,9 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         `kv_cache` as `k_cache` and its `kv_scale` as `k_scale`. A bad one raises `ValueError`
         before any launch.
         """
-        expect_instance("meta", meta, DenseMetadata)
-        expect_instance("q", q, Tensor)
+        if not (isinstance(meta, DenseMetadata) and isinstance(q, Tensor)):
+            expect_instance("meta", meta, DenseMetadata)
+            expect_instance("q", q, Tensor)
         plan, spec = meta.plan, meta.plan.spec
         if v_scale is None:
             v_scale = k_scale if spec.mla else 1.0
@@ -171,13 +172,13 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
             q, k_cache, v_cache, q_rope, rope_cache, sinks, *split_scales(k_scale, v_scale),
             sm_scale, logit_cap,
         )  # fmt: skip
-        shape = plan.batch * spec.tokens, spec.heads, spec.v_dim
+        shape, given_out = (plan.batch * spec.tokens, spec.heads, spec.v_dim), out
         out, lse = allocate_results(q, shape, out, lse, return_lse)
         if torch.compiler.is_dynamo_compiling():
             step = self._identify(plan), *meta.buffers, meta.cache, meta.window
             _run(*(*step, *given, out, lse))
         else:
-            self._run(meta, given, out, lse)
+            self._run(meta, given, out, lse, out_is_ours=given_out is None)
         return (out, lse) if return_lse and lse is not None else out
 
     def _expect_spec(self, spec: Any) -> DenseSpec:
@@ -201,7 +202,7 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         kv_indptr, kv_indices, schedule = buffers
         if kv_indices.shape[0] == 0:
             return
-        with on_device(self.device):
+        with self._on_device:
             if block_table is not None and seq_lens is not None and cache is not None:
                 binder = self._packing_binders[plan.spec]
                 binder.expect((cache.shape[1], layout_of(block_table, seq_lens)))
@@ -214,16 +215,18 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
             launch_schedule(kv_indptr, kv_indices.shape[0], schedule, plan, binder=binder)
 
     def _run(
-        self, meta: DenseMetadata, given: LayerArguments, out: Tensor, lse: Tensor | None
-    ) -> None:
+        self, meta: DenseMetadata, given: LayerArguments, out: Tensor, lse: Tensor | None,
+        out_is_ours: bool = False,
+    ) -> None:  # fmt: skip
         """Launch the layer. Its tensors are checked only if they are unlike the last layer's."""
         plan, (kv_indptr, kv_indices, schedule), example, window = meta
         binder = self._binders.get(plan.spec)
         if binder is None:
             raise InvalidArgument(f"meta is for {plan.spec}, which is not one of this decoder's")
-        # The length of `kv_indices` is left out, because outside graphs it grows at every step.
-        tensors = layout_of(*given.tensors, out, lse, kv_indptr, schedule, example)
-        layout = plan, tensors, kv_indices.dtype, window, given.logit_cap == 0
+        # `prepare` has checked the lists, so only what selects a binary is taken from them.
+        step = plan, window, kv_indptr.dtype, kv_indices.dtype, schedule.data_ptr() % 16
+        tensors = layout_of(*given[:LAYER_TENSORS], None if out_is_ours else out, lse, example)
+        layout = step, tensors, given.logit_cap == 0
         is_new = binder.layout != layout
         if is_new:
             expect_layer(given, plan.spec, plan.batch * plan.spec.tokens, example, self.device)
@@ -233,7 +236,7 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         if kv_indices.shape[0] == 0 or params.k.shape[0] == 0:
             _attend_to_nothing(params, out, lse)
             return
-        with on_device(self.device):
+        with self._on_device:
             if is_new:
                 self._admit(kernel_key(plan.spec, params, lse is not None), params, out)
                 binder.expect(layout)

@@ -11,7 +11,7 @@ HALVES = (torch.bfloat16, torch.float16)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, which would slow the host at every layer.
 class DenseParams:
     """The inputs of one dense layer's launch.
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.errors import BadInput, Unsupported
-from sglang_wavefill.ops.common.device import on_device
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
 from sglang_wavefill.ops.common.interface import custom_op
 from sglang_wavefill.ops.common.operation import Operation, recall
@@ -103,7 +102,7 @@ class IndexerScorer(Operation[IndexerSpec, KernelKey]):
             return out
         params = IndexerParams(q, pages, weights, lengths, page_table)
         layout = plan, layout_of(q, pages, weights, lengths, page_table, out)
-        with on_device(self.device):
+        with self._on_device:
             if self._binder.layout != layout:
                 self._admit(plan, params, out)
                 self._binder.expect(layout)

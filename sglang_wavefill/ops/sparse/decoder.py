@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.errors import InvalidArgument
-from sglang_wavefill.ops.common.device import on_device
 from sglang_wavefill.ops.common.dispatch import CachingBinder, layout_of
 from sglang_wavefill.ops.common.interface import (
     Result,
@@ -121,7 +120,7 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
             if compiling:
                 _prepare(self._identify(plan), *flatten_caches(caches), buffer)
             else:
-                with on_device(self.device):
+                with self._on_device:
                     launch_balance(caches, buffer, plan.launch)
         return SparseMetadata(plan, buffer, [cache.width for cache in caches])
 
@@ -188,7 +187,7 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         plan, schedule, widths = meta
         launch, binder = plan.launch, self._binders[plan.spec.ratio]
         layout = launch, widths, layout_of(q, q_rope, sinks, out, lse), _layout_of_caches(caches)
-        with on_device(self.device):
+        with self._on_device:
             if binder.layout != layout:
                 if plan.spec.layout != self._layout:  # Its kernels would escape the self-test.
                     raise InvalidArgument(f"meta is not for this decoder's {self._layout} rows")

@@ -131,12 +131,13 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         require_no_options(others)
         keys, rows = self._pool.keys(layer), (q.shape[0], layer.tp_q_head_num, -1)
         k_scale, v_scale = self._pool.scales(layer, keys)
+        cap = float(layer.logit_cap) if layer.logit_cap > 0 else 0.0
         if q_rope is not None:  # An MLA without RoPE columns passes an empty one.
             q_rope = q_rope[: rows[0]].reshape(rows) if q_rope.numel() else None
         return {
             "q": q.reshape(rows), "q_rope": q_rope, "sinks": sinks,
             "k_cache": keys, "v_cache": None if self._pool.mla else self._pool.values(layer),
-            "sm_scale": float(layer.scaling), "logit_cap": max(float(layer.logit_cap), 0.0),
+            "sm_scale": float(layer.scaling), "logit_cap": cap,
             "k_scale": k_scale, "v_scale": v_scale,
         }  # fmt: skip
 
