@@ -26,7 +26,7 @@ def with_arguments(runner, **changes):
 def an_a100(runner, patch):
     card = SimpleNamespace(name="A100", major=8, minor=0)
     patch.setattr(device, "INTERPRETED", False)
-    patch.setattr(device, "_ask", lambda _: device.gpu_of(card, gigabytes_per_second=2000))
+    patch.setattr(device, "_query_gpu", lambda _: device.gpu_of(card, gigabytes_per_second=2000))
 
 
 def many_heads_on_an_unmeasured_card(runner, patch):
