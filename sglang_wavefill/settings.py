@@ -72,6 +72,7 @@ class Settings(BaseSettings):
     route: Annotated[Literal["auto", "ours"], _word("auto")] = "auto"
     sm_count: Annotated[Count | None, Auto] = None
     tuned_dir: Annotated[DirectoryPath | None, Auto] = None
+    fused_block: Annotated[bool | None, Auto] = None
     strict: Annotated[bool, _word(False)] = False
 
     @property

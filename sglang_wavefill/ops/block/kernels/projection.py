@@ -1,0 +1,122 @@
+"""A linear layer for a few rows, which does its input's norm or inverse RoPE on the way.
+
+With so few rows the time goes on reading weights, and they do not depend on the previous kernel. So
+a CTA loads them into registers before it waits for that kernel.
+
+A CTA owns `BLOCK_N` outputs, and each of its warps owns a run of the inputs. Weights and rows both
+go from global memory straight into MMA operands, with the rows on the short axis. FP8 weights are
+widened to bf16, so the rows need no quantising. Shared memory serves only to sum the warps.
+"""
+
+import triton.language as tl
+
+from sglang_wavefill.ops.block import spec
+from sglang_wavefill.ops.common.triton_utils import (
+    INTERPRETED,
+    round_to,
+    wait_for_previous_kernel,
+    widen_e4m3,
+)
+
+from .dialect import axis, gl, jit, mma_v2, store_sum
+
+WARPS, STEP = tl.constexpr(spec.PROJECTION_WARPS), tl.constexpr(spec.STEP)
+SCALE_BLOCK, HEAD_DIM = tl.constexpr(spec.SCALE_BLOCK), tl.constexpr(spec.HEAD_DIM)
+
+
+@jit(do_not_specialize=["rows"])
+def project_rows(
+    x: tl.tensor, stride_x: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    weight: tl.tensor, scales: tl.tuple, norm_weight: tl.tensor, norm_eps: tl.tensor,
+    freqs: tl.tensor, out: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_ROWS: tl.constexpr, PREFETCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write one tile of `x @ weight.T`. The grid is (tiles of outputs, tiles of rows).
+
+    `scales`, `norm_weight` and `freqs` may each be None. A warp keeps `PREFETCH` steps of weights
+    in flight.
+    """
+    # This many weights are one 16-byte load.
+    WIDTH: tl.constexpr = 8 if scales is None else 16
+    MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    A: tl.constexpr = gl.DotOperandLayout(0, MMA, WIDTH)
+    B: tl.constexpr = gl.DotOperandLayout(1, MMA, WIDTH)
+    RUN: tl.constexpr = INPUTS // WARPS
+    STEPS: tl.constexpr = RUN // STEP
+
+    first, first_row = gl.program_id(0) * BLOCK_N, gl.program_id(1) * BLOCK_ROWS
+    tile = weight + (first + axis(BLOCK_N, 1, A)) * INPUTS
+    tile += axis(WARPS, 0, A) * RUN + axis(STEP, 2, A)
+    column = axis(WARPS, 0, B) * RUN + axis(STEP, 1, B)
+    tiles, factors, gains = (), (), ()
+    for step in gl.static_range(STEPS):
+        if step < PREFETCH:
+            tiles += (gl.load(tile + step * STEP),)
+        if scales is not None:
+            factors += (_block_scale(scales, first, axis(WARPS, 0, MMA) * RUN + step * STEP),)
+        if norm_weight is not None:
+            gains += (gl.load(norm_weight + column + step * STEP),)
+    wait_for_previous_kernel()
+
+    # Rows past the end repeat the last one, which costs less than a mask.
+    row = gl.minimum(first_row + axis(BLOCK_ROWS, 2, B), rows - 1)
+    x += first // (OUTPUTS // GROUPS) * INPUTS + row * stride_x + column
+    if freqs is not None:
+        turns = gl.load(freqs + gl.load(positions + row) * STEP + axis(STEP, 1, B))
+    zeros = gl.zeros([WARPS, BLOCK_N, BLOCK_ROWS], gl.float32, MMA)
+    acc, squares = zeros, gl.zeros([WARPS, 1, BLOCK_ROWS], gl.float32, B)
+    for step in gl.static_range(STEPS):
+        if step + PREFETCH < STEPS:
+            tiles += (gl.load(tile + (step + PREFETCH) * STEP),)
+        values = gl.load(x + step * STEP)
+        if norm_weight is not None:
+            wide = values.to(gl.float32)
+            squares += gl.sum(wide * wide, 1, keep_dims=True)
+            values = round_to(wide * gains[step].to(gl.float32), gl.bfloat16)
+        # A step is as wide as a head's RoPE columns, which are its last.
+        if freqs is not None and (step + 1) * STEP % HEAD_DIM == 0:
+            values = gl.convert_layout(_rotate_back(values, turns), B)
+        product = mma_v2(_as_bf16(tiles[step]), values, zeros)
+        acc += product if scales is None else product * factors[step]
+
+    if norm_weight is not None:
+        mean_square = gl.sum(squares, 0, keep_dims=True) / INPUTS
+        acc *= gl.convert_layout(gl.rsqrt(mean_square + norm_eps), MMA)
+    store_sum(out + first_row * OUTPUTS + first, OUTPUTS, acc, rows - first_row)
+
+
+@jit
+def _block_scale(scales: tl.tuple, output: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Return the scale of the block of weights that holds `[output, column]`."""
+    base, stride_output, stride_block = scales
+    block = column // SCALE_BLOCK
+    if base.dtype.element_ty == gl.float32:
+        return gl.load(base + output // SCALE_BLOCK * stride_output + block * stride_block)
+    else:
+        # UE8M0 packs four exponents to a word, and repeats a block's for each of its outputs.
+        word = gl.load(base + output * stride_output + block // 4 * stride_block)
+        return (((word >> block % 4 * 8) & 0xFF) << 23).to(gl.float32, bitcast=True)
+
+
+@jit
+def _as_bf16(weights: tl.tensor) -> tl.tensor:
+    if INTERPRETED and weights.dtype.is_fp8():  # The interpreter's own conversion is inexact.
+        return widen_e4m3(weights.to(gl.uint8, bitcast=True))
+    else:
+        return weights.to(gl.bfloat16)
+
+
+@jit
+def _rotate_back(values: tl.tensor, turns: tl.tensor) -> tl.tensor:
+    """Undo RoPE. Along axis 1, `values` holds pairs, and `turns` their cosines and sines."""
+    real, imaginary = _split_pairs(values.to(gl.float32))
+    cos, sin = _split_pairs(turns.broadcast_to(values.shape))
+    rotated = gl.join(real * cos + imaginary * sin, imaginary * cos - real * sin)
+    return round_to(rotated.permute([0, 1, 3, 2]).reshape(values.shape), gl.bfloat16)
+
+
+@jit
+def _split_pairs(values: tl.tensor) -> tl.tuple:
+    pairs = values.reshape([values.shape[0], values.shape[1] // 2, 2, values.shape[2]])
+    return gl.split(pairs.permute([0, 1, 3, 2]))

@@ -1,0 +1,91 @@
+"""Runs one piece of the fused block. It has nothing to prepare, since no piece reads a length."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from sglang_wavefill.ops.common.triton_utils import launch_options, strided
+from sglang_wavefill.ops.common.validate import expect_tensor
+
+from .config import prefetched_steps
+from .kernels.hyper_connection import MIX_WARPS, SLOTS, mix_streams, update_streams
+from .kernels.projection import project_rows
+from .params import HyperConnectionWeights, ProjectionWeights, Weights, expect_dense
+from .plan import PiecePlan
+from .spec import PROJECTION_WARPS, STREAMS, WARP_COLUMNS, HyperConnectionSpec, ProjectionSpec
+
+KERNEL_NAMES = ("project_rows", "update_streams", "mix_streams")
+
+
+def run_piece(plan: PiecePlan, weights: Weights, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Return a piece's outputs. Its inputs are those of `project` or of `connect`."""
+    if isinstance(weights, ProjectionWeights):
+        return (project(plan, weights, *inputs),)
+    return connect(plan, weights, *inputs)
+
+
+def project(
+    plan: PiecePlan, weights: ProjectionWeights, x: Tensor, positions: Tensor | None = None
+) -> Tensor:
+    """Return `x @ weight.T`, after the spec's prologue. The inverse RoPE needs `positions`.
+
+    The weights must not be the output of the kernel launched just before.
+    """
+    spec, config, rows = plan.spec, plan.config, len(x)
+    assert isinstance(spec, ProjectionSpec)
+    weights.expect(spec, x.device)
+    expect_tensor("x", x, (torch.bfloat16,), (rows, spec.groups * spec.inputs), x.device)
+    freqs = None
+    if weights.freqs is not None:
+        expect_tensor("positions", positions, (torch.int64, torch.int32), (rows,), x.device)
+        freqs = torch.view_as_real(weights.freqs)
+    out = x.new_empty(rows, spec.outputs, dtype=torch.float32 if spec.float32 else x.dtype)
+    _launch(project_rows, config.grid(spec, rows), PROJECTION_WARPS)(
+        x, x.stride(0), rows, positions,
+        weights.weight, strided(weights.scales), weights.norm_weight, weights.norm_eps, freqs, out,
+        spec.outputs, spec.inputs, spec.groups,
+        BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH=prefetched_steps(spec, config),
+    )  # fmt: skip
+    return out
+
+
+def connect(
+    plan: PiecePlan, weights: HyperConnectionWeights,
+    x: Tensor, residual: Tensor, post: Tensor, comb: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Write a sublayer's output `x` into the streams, and read the next sublayer's input from them.
+
+    Returns the new `residual`, `post` and `comb`, and that input, normalised.
+    """
+    spec, config, rows = plan.spec, plan.config, len(x)
+    assert isinstance(spec, HyperConnectionSpec)
+    weights.expect(spec, x.device)
+    expect_dense("x", x, torch.bfloat16, (rows, spec.hidden), x.device)
+    expect_dense("residual", residual, torch.bfloat16, (rows, STREAMS, spec.hidden), x.device)
+    expect_dense("post", post, torch.float32, (rows, STREAMS), x.device)
+    expect_dense("comb", comb, torch.float32, (rows, STREAMS, STREAMS), x.device)
+
+    grid, warps = config.grid(spec, rows), config.columns // WARP_COLUMNS
+    splits = grid[0]
+    new_residual, new_post, new_comb, out = map(torch.empty_like, (residual, post, comb, x))
+    partials = post.new_empty(rows, splits, SLOTS.value)
+    _launch(update_streams, grid, warps)(
+        x, residual, post, comb, rows, weights.fn, new_residual, partials,
+        HIDDEN=spec.hidden, BLOCK_ROWS=config.rows, WARPS=warps,
+    )  # fmt: skip
+    _launch(mix_streams, (rows, 2), MIX_WARPS.value)(
+        new_residual, partials, weights.scale, weights.base, weights.norm_weight,
+        out, new_post, new_comb,
+        weights.rms_eps, weights.hc_eps, weights.norm_eps, weights.post_gain,
+        HIDDEN=spec.hidden, PADDED_HIDDEN=triton.next_power_of_2(spec.hidden),
+        SPLITS=splits, PADDED_SPLITS=triton.next_power_of_2(splits), ITERATIONS=weights.iterations,
+    )  # fmt: skip
+    return new_residual, new_post, new_comb, out
+
+
+def _launch(kernel: Any, grid: tuple[int, int], warps: int) -> Callable[..., object]:
+    return partial(kernel.run, grid=grid, num_warps=warps, **launch_options(compile_only=False))

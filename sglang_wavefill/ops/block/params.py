@@ -1,0 +1,78 @@
+"""A piece's weights, as the engine stores them, and the check that our kernels can read them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_wavefill.errors import InvalidArgument
+from sglang_wavefill.ops.common.validate import expect_tensor
+from sglang_wavefill.planner.waves import ceil_div
+
+from .spec import MIXES, SCALE_BLOCK, STEP, STREAMS, HyperConnectionSpec, ProjectionSpec
+
+
+class ProjectionWeights(NamedTuple):
+    weight: Tensor
+    """It is `[outputs, inputs]`."""
+    scales: Tensor | None = None
+    """One float32 for each block of FP8, or UE8M0 as DeepGEMM packs it in int32."""
+    norm_weight: Tensor | None = None
+    norm_eps: float = 0.0
+    freqs: Tensor | None = None
+    """RoPE's rotations, as complex64 `[positions, 32]`."""
+
+    def expect(self, spec: ProjectionSpec, device: torch.device) -> None:
+        """Raise `InvalidArgument` unless these are the weights of `spec`, on `device`."""
+        dtype = torch.float8_e4m3fn if spec.fp8 else torch.bfloat16
+        shape = spec.outputs, spec.inputs
+        expect_dense(f"{spec.kind}'s weight", self.weight, dtype, shape, device)
+        if spec.fp8:
+            blocks, dtypes = spec.inputs // SCALE_BLOCK, (torch.float32, torch.int32)
+            shape = spec.outputs // SCALE_BLOCK, blocks
+            if self.scales is not None and self.scales.dtype == torch.int32:
+                shape = spec.outputs, ceil_div(blocks, 4)
+            name = f"{spec.kind}'s scales"
+            expect_tensor(name, self.scales, dtypes, shape, device, any_strides=True)
+        if spec.prologue == "norm":
+            name = f"{spec.kind}'s norm weight"
+            expect_dense(name, self.norm_weight, torch.bfloat16, (spec.inputs,), device)
+        if spec.prologue == "inverse_rope":
+            expect_dense("freqs", self.freqs, torch.complex64, ("positions", STEP // 2), device)
+
+
+class HyperConnectionWeights(NamedTuple):
+    """The weights of the sublayer that is about to run."""
+
+    fn: Tensor
+    """It maps the four streams to the mixes: 4 for pre, 4 for post and 16 for comb."""
+    scale: Tensor
+    base: Tensor
+    norm_weight: Tensor
+    rms_eps: float
+    hc_eps: float
+    norm_eps: float
+    post_gain: float
+    iterations: int
+    """The rounds of Sinkhorn's normalisation."""
+
+    def expect(self, spec: HyperConnectionSpec, device: torch.device) -> None:
+        """Raise `InvalidArgument` unless these are the weights of `spec`, on `device`."""
+        shapes = {"fn": (MIXES, STREAMS * spec.hidden), "scale": (3,), "base": (MIXES,)}
+        for name, shape in shapes.items():
+            tensor = getattr(self, name)
+            expect_dense(f"the hyper-connection's {name}", tensor, torch.float32, shape, device)
+        name = "the hyper-connection's norm weight"
+        expect_dense(name, self.norm_weight, torch.bfloat16, (spec.hidden,), device)
+
+
+Weights = ProjectionWeights | HyperConnectionWeights
+
+
+def expect_dense(
+    name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int | str, ...],
+    device: torch.device,
+) -> None:  # fmt: skip
+    """Raise `InvalidArgument` unless the tensor is as described, and contiguous."""
+    if not expect_tensor(name, tensor, (dtype,), shape, device).is_contiguous():
+        raise InvalidArgument(f"{name} must be contiguous")
