@@ -37,6 +37,8 @@ class RankStatus(BaseModel):
     settings: dict[str, Any] = {}
     plans: dict[int, list[LayerStatus]] = {}
     """The plans of each batch size."""
+    fused_block: dict[int, list[str]] = {}
+    """The pieces of V4's fused block that each CUDA graph holds, by its number of rows."""
 
     @property
     def problem(self) -> str | None:

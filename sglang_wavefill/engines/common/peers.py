@@ -1,9 +1,12 @@
-"""Shares statuses between ranks, since only one rank of a replica answers requests.
+"""Lets the ranks of a replica share their statuses, and agree on what they will all run.
 
-They go through the key-value store that torch.distributed already has, on one node or many. A
+Both go through the key-value store that torch.distributed already has, on one node or many. A
 collective would hang the server if one rank lacked the plugin, which is what we want to detect.
 """
 
+import json
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +14,10 @@ import torch.distributed as dist
 from sglang_wavefill.status import KEY, RankStatus, ReplicaStatus
 
 from .status import publisher
+
+SILENCE_SECONDS = 120.0
+"""A rank that has not begun its proposal this long after ours is taken to lack the plugin."""
+POLL_SECONDS = 0.05
 
 
 def share_with_peers() -> None:
@@ -23,6 +30,36 @@ def share_with_peers() -> None:
 def replica_status() -> ReplicaStatus:
     """Return the latest status of every rank. One that has published none is `silent`."""
     return ReplicaStatus(ranks=[_fetch(rank) for rank in range(_world_size())])
+
+
+def agree(topic: str, propose: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """Return the items that every rank proposed. All ranks get the same answer.
+
+    A rank that proposes nothing waits for no other. One that has begun `propose` is waited for
+    however long it compiles.
+    """
+    if _world_size() == 1:
+        return propose()
+    store, rank, verdict = _store(), dist.get_rank(), f"{KEY}/{topic}"
+    begun = [f"{verdict}/begun/{each}" for each in range(_world_size())]
+    done = [f"{verdict}/done/{each}" for each in range(_world_size())]
+    store.set(begun[rank], "")
+    proposal: dict[str, str] = {}
+    try:
+        proposal = propose()
+    finally:
+        store.set(done[rank], json.dumps(proposal))
+
+    deadline = time.monotonic() + SILENCE_SECONDS
+    while proposal and not store.check(done) and not store.check([verdict]):
+        if time.monotonic() > deadline and not store.check(begun):
+            break
+        time.sleep(POLL_SECONDS)
+    common = set(proposal.items()) if store.check(done) else set()
+    for key in done if common else ():
+        common &= json.loads(store.get(key)).items()
+    # The first verdict stands, so a rank that comes late cannot contradict one that gave up on it.
+    return dict(json.loads(store.compare_set(verdict, "", json.dumps(sorted(common)))))
 
 
 def _publish(status: RankStatus) -> None:

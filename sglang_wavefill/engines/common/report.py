@@ -41,6 +41,8 @@ class BackendInfo:
     """The tuned tables, which only sparse models have."""
     indexer: str | None = None
     """What scores a sparse model's keys, in words."""
+    block: str | None = None
+    """What runs around V4's attention, in words. Only SGLang has the fused block."""
 
 
 class StepShape(NamedTuple):
@@ -72,6 +74,7 @@ def report_start(
         f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
         + (f"; {tables.description}" if tables else "")
         + (f"; {backend_info.indexer}" if backend_info.indexer else "")
+        + (f"; {backend_info.block}" if backend_info.block else "")
     )
     logger.info(f"wavefill active: {detail}")
     publisher.set_started(detail, str(decoder.gpu), settings)
@@ -85,6 +88,8 @@ def report_start(
         )
     if settings.tuned_dir and not tables:
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
+    if settings.fused_block and not backend_info.block:
+        warn_once("SGLANG_WAVEFILL_FUSED_BLOCK=on changes only DeepSeek-V4 in SGLang")
 
 
 class PlanLog:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -67,6 +67,10 @@ class StatusPublisher:
         if len(self.status.plans) < MAX_BATCH_SIZES:
             self.status.plans[batch] = [_layer_status(plan) for plan in plans]
             self._notify()
+
+    def set_fused_block(self, rows: int, pieces: Iterable[str]) -> None:
+        self.status.fused_block[rows] = [*pieces]
+        self._notify()
 
     def _notify(self) -> None:
         for subscriber in self.subscribers:

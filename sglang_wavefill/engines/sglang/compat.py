@@ -3,8 +3,10 @@
 `wavefill check` asks here too, so nothing of SGLang is imported: callers pass in its objects.
 """
 
+import hashlib
 import inspect
 from dataclasses import is_dataclass
+from types import ModuleType
 from typing import Any
 
 from sglang_wavefill.engines.common.args import installed_release
@@ -26,6 +28,21 @@ V4_LIST_FIELDS = {
     128: ("c128_page_indices", "c128_topk_lengths_clamp1"),
 }
 """The V4 metadata's index list and lengths, by compress ratio. Every layer reads those of 0."""
+V4_SOURCE_DIGESTS = {
+    "49bb017f7dc81b1c": "0.5.17",
+    "df5af6917b07e069": "0.5.18",
+    "89768f55c1170558": "0.5.19",
+    "f496ff43d18040e1": "0.5.20",
+    "5b8ff68b34d99998": "0.5.21",
+    "8c8c64a0bcfb45c5": "0.5.22",
+    "52a8fde0baed6281": "0.5.23",
+    "984e1f3f65dc4ea7": "1.0.1",
+}
+"""The release whose V4 model and indexer have each digest, as `source_digest` computes it.
+
+The fused block relies on what those files do between its seams, which no signature shows. Before
+adding a release, read how they have changed.
+"""
 DSA_HOOK_PARAMETERS = {"q_nope", "q_rope", "kv_cache", "page_table", "cache_seqlens", "sm_scale"}
 
 
@@ -135,6 +152,34 @@ def cache_layouts(pool: Any) -> set[str]:
         return {"v4"}  # Releases before 0.5.21 have no other.
     extras = (pool.get_extra_key_layout(i) for i, ratio in layer_ratios(pool).items() if ratio)
     return {layout.value for layout in (pool.get_swa_key_layout(), *extras)}
+
+
+# V4's fused block
+
+
+def source_digest(*modules: ModuleType) -> str:
+    sources = "".join(map(inspect.getsource, modules))
+    return hashlib.sha256(sources.encode()).hexdigest()[:16]
+
+
+def mhc_ops_getter(model_module: ModuleType) -> str:
+    """Return the name of the getter of the hyper-connection's kernels, which 0.5.22 changed."""
+    return "get_mhc_ops" if hasattr(model_module, "get_mhc_ops") else "_get_mhc_ops"
+
+
+def leaves_post_and_pre_apart() -> bool:
+    """Return whether a post is by default not joined to the next pre, as in 0.5.17.
+
+    That release reads its switch at each step, so we can turn it on for ours. In a later one it is
+    off only if the operator asked.
+    """
+    return installed_release("sglang") == "0.5.17"
+
+
+def is_plain_v4(layer: Any) -> bool:
+    """Return whether a decoder layer lacks the options that 0.5.21 added for V4.1."""
+    lagging = getattr(layer, "hc_pre_from_prev_sublayer", False)
+    return getattr(layer.self_attn, "q_head_norm", True) and not lagging
 
 
 # DSA

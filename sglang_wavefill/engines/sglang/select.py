@@ -12,6 +12,7 @@ from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.settings import Settings, load_settings
 
+from .block.start import decline_block
 from .compat import backend_names
 from .publish import follow_role, publish_status, set_role
 from .support import DSA_NAMES, TESTED_RELEASES, never_decodes, require_served_mode
@@ -47,6 +48,8 @@ def choose_backend(name: str, stock: Any, runner: Any, started: float) -> Any:
         )
         follow_role(runner.server_args)
         return backend
+    if name == "dsv4":
+        decline_block()
     return stock
 
 

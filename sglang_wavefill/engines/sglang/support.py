@@ -138,6 +138,22 @@ def require_dsa_mode(
     refuse_modes(modes)
 
 
+def require_block_mode(args: Any) -> None:
+    """Raise `Unsupported` for a server mode in which V4 keeps the stock block around attention."""
+    modes = {
+        "LoRA": args.enable_lora or args.lora_paths,
+        "torch.compile": args.enable_torch_compile,
+        "two-batch overlap": args.enable_two_batch_overlap,
+        "context parallelism": args.enable_prefill_cp or args.enable_cp_decode_attn_tp,
+        "weight offloading": args.cpu_offload_gb or args.offload_group_size > 0,
+        # Stock's hyper-connection then allocates with a collective, which the check must not run.
+        "symmetric memory": args.enable_symm_mem,
+        # A rank that joined later could not take part in the ranks' agreement.
+        "elastic expert parallelism": args.elastic_ep_backend,
+    }
+    refuse_modes(modes)
+
+
 def indexer_of(heads: int, ratio: int) -> IndexerSpec:
     """Return an indexer's spec, or raise `KeepStockIndexer` if our kernel lacks it."""
     try:

@@ -12,6 +12,7 @@ from .spec import PieceSpec, ProjectionSpec
 
 SETTING = "SGLANG_WAVEFILL_FUSED_BLOCK"
 SIDE_STREAMS = "side_streams"
+UNTIMED = "it has not been timed on this GPU"
 MAX_ROWS = 256
 ENGINE_STREAM_ROWS = 64  # On sm90, SGLang uses its side streams up to here by itself.
 
@@ -138,9 +139,16 @@ def plan_block(
     return BlockPlan(_keep_the_norm_whole(pieces), route(SIDE_STREAMS, SIDE_STREAMS))
 
 
+def block_obstacle(gpu: Gpu, setting: bool | None) -> str | None:
+    """Return why no piece runs, whatever the model is, or `None` if some may."""
+    if setting is None:
+        return None if is_measured(gpu) and MEASURED_WINS else UNTIMED
+    return None if setting else f"{SETTING}=off"
+
+
 def _choose_route(gpu: Gpu, piece: PieceSpec | str, rows: int, setting: bool | None) -> Route:
-    if setting is False:
-        return Route(False, f"{SETTING}=off")
+    if obstacle := block_obstacle(gpu, setting):
+        return Route(False, obstacle)
     if piece == SIDE_STREAMS and (gpu.architecture != SM90 or rows <= ENGINE_STREAM_ROWS):
         return Route(False, "the engine's own limit applies")
     # Past one tile of rows, a projection reads its weights again for each.
@@ -149,8 +157,8 @@ def _choose_route(gpu: Gpu, piece: PieceSpec | str, rows: int, setting: bool | N
         return Route(False, f"it is for at most {limit} rows")
     if setting:
         return Route(True, f"{SETTING}=on")
-    if not is_measured(gpu) or piece not in MEASURED_WINS:
-        return Route(False, "it has not been timed on this GPU")
+    if piece not in MEASURED_WINS:
+        return Route(False, UNTIMED)
     if rows in MEASURED_WINS[piece]:
         return Route(True, "faster than stock when timed")
     return Route(False, "no faster than stock when timed")

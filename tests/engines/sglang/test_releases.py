@@ -9,7 +9,7 @@ from tests.helpers import run_in_release
 
 IN_FULL = ("0.5.17", "0.5.23", "1.0.1")
 # The releases between those get the tests of what changed among them: how arguments are resolved,
-# V4's pool, the scheduler's status and roles, and one decode of each other kind of model.
+# V4's pool and model, the scheduler's status and roles, and one decode of each other kind of model.
 IN_BETWEEN = (
     "test_this_is_the_release",
     "test_launches and not before_plugins_load",
@@ -18,6 +18,9 @@ IN_BETWEEN = (
     "test_decode_is_ours_and_prefill_is_stock",
     "test_dsa and test_a_layer_matches_the_reference and flashmla_kv",
     "test_it_is_still_the_stock_class",
+    "test_the_digest",
+    "test_every_piece_runs and DECODE",
+    "test_a_mode_that_it_does_not_know",
 )
 # The quick tier takes each kind of model from the flag to a checked result.
 SLICE = (
@@ -30,6 +33,7 @@ SLICE = (
     "test_mla_with_its_rope_columns",
     "test_dense_verify and test_an_fp8_cache",
     "test_plans_reach_server_info",
+    "test_a_piece_works_among_stock_ones and wo_a",
 )
 
 

@@ -1,5 +1,6 @@
 """SGLang's V4 backend, with our kernels in its decoding and verifying steps."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.common.sparse import require_served_ratios
+from sglang_wavefill.engines.sglang.block.start import start_block
 from sglang_wavefill.engines.sglang.compat import (
     V4_LIST_FIELDS,
     cache_layouts,
@@ -157,7 +159,8 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
     components, backend_info = build_components(
         stock, runner, settings, f"{heads} heads", specs, page_sizes, find
     )
-    return WavefillV4Backend(runner, components), backend_info
+    backend = WavefillV4Backend(runner, components)
+    return backend, replace(backend_info, block=start_block(runner, backend.decoder.gpu, settings))
 
 
 def find_indexer(stock: Any, runner: Any) -> IndexerHookTarget:

@@ -30,22 +30,20 @@ class _WithoutLayouts:
         return values
 
 
-if INTERPRETED:
-    gl: Any = _WithoutLayouts()
-    jit = triton.jit
+if not INTERPRETED:
+    from triton.experimental.gluon import jit
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+    from sglang_wavefill.ops.common.gluon_utils import axis
+else:
+    gl, jit = _WithoutLayouts(), triton.jit
 
     def axis(size: int, dim: int, layout: None) -> tl.tensor:
         return tl.arange(0, size).reshape([size if each == dim else 1 for each in range(3)])
 
     def mma_v2(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), acc)  # Its dot misreads bf16.
-
-else:
-    from triton.experimental.gluon import jit
-    from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia.ampere import mma_v2
-
-    from sglang_wavefill.ops.common.gluon_utils import axis
 
 
 @jit
@@ -56,7 +54,8 @@ def store_sum(out: tl.tensor, stride_row: tl.tensor, partials: tl.tensor, rows: 
     """
     WARPS: tl.constexpr = partials.shape[0]
     TERMS: tl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, 2], [1, 1, WARPS], [1, 2, 0])
-    sums = gl.sum(gl.convert_layout(partials, TERMS), 0, keep_dims=True)
-    row = axis(partials.shape[2], 2, TERMS)
-    out += row * stride_row + axis(partials.shape[1], 1, TERMS)
+    SUMS: tl.constexpr = gl.SliceLayout(0, TERMS)
+    sums = gl.sum(gl.convert_layout(partials, TERMS), 0)
+    row = gl.arange(0, sums.shape[1], gl.SliceLayout(0, SUMS))[None, :]
+    out += row * stride_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, SUMS))[:, None]
     gl.store(out, round_to(sums, out.dtype.element_ty), row < rows)

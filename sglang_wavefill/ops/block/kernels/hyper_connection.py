@@ -15,7 +15,7 @@ A row's partial sums are 32 *slots*, placed so that `comb` fills half a warp:
 import triton.language as tl
 
 from sglang_wavefill.ops.block import spec
-from sglang_wavefill.ops.common.triton_utils import round_to, wait_for_previous_kernel
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED, round_to, wait_for_previous_kernel
 
 from .dialect import axis, gl, jit, mma_v2, store_sum
 
@@ -64,11 +64,10 @@ def update_streams(
     for new in gl.static_range(STREAMS):
         rounded = round_to(streams[new], gl.bfloat16)
         gl.store(new_residual + (row * STREAMS + new) * HIDDEN + column, rounded, live)
-        high, low = weights[new]
-        acc = mma_v2(high, rounded, mma_v2(low, rounded, acc))
-        squares += rounded.to(gl.float32) * rounded.to(gl.float32)
+        acc = _add_product(acc, weights[new], rounded)
+        squares += streams[new] * streams[new]
     # A row of ones lets the tensor cores sum the squares into their slot.
-    ones = (slot == SQUARES).to(gl.float32).to(gl.bfloat16).broadcast_to(weights[0][0].shape)
+    ones = gl.where(slot == SQUARES, 1.0, 0.0).to(gl.bfloat16).broadcast_to(fn.shape)
     high, low = _high_and_low(squares)
     acc = mma_v2(ones, high, mma_v2(ones, low, acc))
 
@@ -138,17 +137,32 @@ def _at(values: tl.tensor, slot: tl.tensor, index: tl.constexpr) -> tl.tensor:
 @jit
 def _high_and_low(values: tl.tensor) -> tl.tuple:
     """Split float32 into two bf16 terms. They keep 16 bits of it, where TF32 keeps 11."""
-    high = round_to(values, gl.bfloat16)
-    return high, round_to(values - high.to(gl.float32), gl.bfloat16)
+    high = (values.to(gl.int32, bitcast=True) >> 16 << 16).to(gl.float32, bitcast=True)
+    return high.to(gl.bfloat16), round_to(values - high, gl.bfloat16)
+
+
+@jit
+def _add_product(acc: tl.tensor, weights: tl.tuple, values: tl.tensor) -> tl.tensor:
+    high, low = weights
+    return mma_v2(high, values, mma_v2(low, values, acc))
 
 
 @jit
 def _sinkhorn(logits: tl.tensor, eps: tl.tensor, ITERATIONS: tl.constexpr) -> tl.tensor:
     """Normalise each matrix's rows and columns in turn, beginning with a softmax of its rows."""
     matrices = gl.exp(logits - gl.max(logits, 2, keep_dims=True))
-    matrices = matrices / gl.sum(matrices, 2, keep_dims=True) + eps
-    matrices /= gl.sum(matrices, 1, keep_dims=True) + eps
+    matrices = _normalise(_normalise(matrices, 2, 0.0) + eps, 1, eps)
     for _ in range(ITERATIONS - 1):
-        matrices /= gl.sum(matrices, 2, keep_dims=True) + eps
-        matrices /= gl.sum(matrices, 1, keep_dims=True) + eps
+        matrices = _normalise(_normalise(matrices, 2, eps), 1, eps)
     return matrices
+
+
+@jit
+def _normalise(matrices: tl.tensor, AXIS: tl.constexpr, eps: tl.tensor) -> tl.tensor:
+    sums = gl.sum(matrices, AXIS, keep_dims=True) + eps
+    if INTERPRETED:
+        return matrices / sums
+    else:  # A division would also guard its range, and that lengthens the chain.
+        return matrices * gl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [sums], gl.float32, True, 1
+        )

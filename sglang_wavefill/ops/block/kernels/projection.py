@@ -22,6 +22,11 @@ from .dialect import axis, gl, jit, mma_v2, store_sum
 
 WARPS, STEP = tl.constexpr(spec.PROJECTION_WARPS), tl.constexpr(spec.STEP)
 SCALE_BLOCK, HEAD_DIM = tl.constexpr(spec.SCALE_BLOCK), tl.constexpr(spec.HEAD_DIM)
+# Each `prmt` sign-extends two bytes, so the shift leaves a sign where bf16 has it.
+WIDEN = tl.constexpr("""{ .reg .b32 a, b, gain; mov.b32 gain, 0x7B807B80;
+    prmt.b32 a, $2, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
+    prmt.b32 b, $2, 0, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
+    mul.rn.bf16x2 $0, a, gain; mul.rn.bf16x2 $1, b, gain; }""")
 
 
 @jit(do_not_specialize=["rows"])
@@ -101,10 +106,18 @@ def _block_scale(scales: tl.tuple, output: tl.tensor, column: tl.tensor) -> tl.t
 
 @jit
 def _as_bf16(weights: tl.tensor) -> tl.tensor:
-    if INTERPRETED and weights.dtype.is_fp8():  # The interpreter's own conversion is inexact.
+    """Widen FP8 by moving its bits into a bf16, and multiplying by 2^120 to mend the exponent.
+
+    Triton's own conversion takes one F2F for each weight, and an SM does only 16 of those a clock.
+    """
+    if weights.dtype == gl.bfloat16:
+        return weights
+    elif INTERPRETED:
         return widen_e4m3(weights.to(gl.uint8, bitcast=True))
     else:
-        return weights.to(gl.bfloat16)
+        return gl.inline_asm_elementwise(
+            WIDEN, "=r,=r,r", [weights.to(gl.uint8, bitcast=True)], gl.bfloat16, True, pack=4
+        )
 
 
 @jit

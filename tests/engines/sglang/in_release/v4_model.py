@@ -279,6 +279,7 @@ def start_afresh(stack, patch):
 
 def be_the_only_rank(stack, patch):
     group = SimpleNamespace(world_size=1, rank_in_group=0, is_first_rank=True, is_last_rank=True)
+    group.all_reduce = lambda x: x
     layout = {"attn_dp_size": 1, "attn_dp_rank": 0}
     for name in ("tp", "pp", "attn_tp", "attn_cp", "moe_tp", "moe_ep", "moe_dp"):
         layout |= {f"{name}_size": 1, f"{name}_rank": 0, f"{name}_group": group}

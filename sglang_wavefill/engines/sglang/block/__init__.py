@@ -1,0 +1,1 @@
+"""Puts the fused block into SGLang's V4 model."""

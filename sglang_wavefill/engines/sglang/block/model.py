@@ -1,0 +1,179 @@
+"""Recognises SGLang's V4 model, and finds each piece's weights and stock sequence in it."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsv4 import compressor, indexer
+from sglang.srt.models import deepseek_v4
+from torch import Tensor
+
+from sglang_wavefill.engines.sglang import compat
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
+from sglang_wavefill.ops.block.spec import (
+    HEAD_DIM,
+    HyperConnectionSpec,
+    PieceSpec,
+    ProjectionSpec,
+    v4_pieces,
+)
+
+POST_GAIN = 2.0
+WO_A_EQUATION = "tgd,grd->tgr"
+LINEAR_METHODS = ("Fp8LinearMethod", "UnquantizedLinearMethod")
+# The block replaces these methods, or relies on what they call and in which order.
+WATCHED_METHODS = (
+    *("forward", "apply", "hc_pre", "hc_post", "compute_q", "compute_weights", "compute_kv_score"),
+    *("_forward_prepare", "_forward_prepare_multi_stream", "_project_wo_a"),
+    *("_compute_q_a", "_normalize_q_lora", "_compute_q_b"),
+)
+Stock = Callable[..., Sequence[Tensor]]
+
+
+class V4Layers:
+    """The decoder layers that this rank holds, and the specs of their pieces.
+
+    Raises `Unsupported` unless every layer is just as a release that we know builds it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if compat.source_digest(deepseek_v4, indexer) not in compat.V4_SOURCE_DIGESTS:
+            raise Unsupported("this SGLang's V4 code is not that of a tested release")
+        if type(model) is not deepseek_v4.DeepseekV4ForCausalLM:
+            raise Unsupported(f"the model is a {type(model).__name__}")
+        self.decoder = model.model
+        self.layers = self.decoder.layers[self.decoder.start_layer : self.decoder.end_layer]
+        self.attentions = [layer.self_attn for layer in self.layers]
+        for layer in self.layers:
+            _require_plain(layer)
+        self.specs = self._read_specs()
+        device = self.attentions[0].attn_sink.device
+        for spec in self.specs:
+            for weights, _ in self.instances(spec):
+                weights.expect(spec, device)  # type: ignore[arg-type]
+
+    def instances(self, spec: PieceSpec) -> Iterator[tuple[Weights, Stock]]:
+        """Yield a piece's weights and its stock sequence, for each place where it runs.
+
+        No such sequence has a collective, or touches a cache.
+        """
+        for layer, attention in zip(self.layers, self.attentions, strict=True):
+            if isinstance(spec, HyperConnectionSpec):
+                yield _hyper_connection(layer, "attn", layer.input_layernorm)
+                yield _hyper_connection(layer, "ffn", layer.post_attention_layernorm)
+            elif spec.kind in linears_of(attention):
+                yield projection_weights(spec, attention), _stock_projection(spec, attention)
+
+    def _read_specs(self) -> list[PieceSpec]:
+        first = self.attentions[0]
+        indexers = (each.indexer for each in self.attentions if each.indexer)
+        try:
+            return v4_pieces(
+                hidden=first.hidden_size, heads=first.n_local_heads, groups=first.n_local_groups,
+                q_rank=first.q_lora_rank, o_rank=first.o_lora_rank,
+                index_heads=next((each.n_heads for each in indexers), 0),
+                ratios={each.compress_ratio for each in self.attentions},
+            )  # fmt: skip
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
+
+
+def linears_of(attention: Any) -> dict[str, Any]:
+    """Return an attention layer's linear layers, by the kind of the piece that replaces each."""
+    linears = {kind: getattr(attention, kind) for kind in ("wqkv_a", "wq_b", "wo_a", "wo_b")}
+    if attention.compressor:
+        linears[f"c{attention.compress_ratio}_compressor"] = attention.compressor.wkv_gate
+    if attention.indexer:
+        linears["indexer_compressor"] = attention.indexer.compressor.wkv_gate
+        linears["indexer_weights"] = attention.indexer.weights_proj
+        linears["indexer_wq_b"] = attention.indexer.wq_b
+    return linears
+
+
+def projection_weights(spec: ProjectionSpec, attention: Any) -> ProjectionWeights:
+    """Return the engine's own tensors, so that an update of its weights is an update of ours."""
+    linear, norm = linears_of(attention)[spec.kind], attention.q_norm
+    weights = ProjectionWeights(linear.weight, getattr(linear, "weight_scale_inv", None))
+    if spec.prologue == "norm":
+        return weights._replace(norm_weight=norm.weight, norm_eps=norm.variance_epsilon)
+    return weights._replace(freqs=attention.freqs_cis) if spec.prologue else weights
+
+
+def _stock_projection(spec: ProjectionSpec, attention: Any) -> Stock:
+    linear = linears_of(attention)[spec.kind]
+
+    def stock(x: Tensor, positions: Tensor | None = None) -> Sequence[Tensor]:
+        if spec.prologue == "inverse_rope":
+            rope_columns = x.view(len(x), -1, HEAD_DIM)[..., -attention.qk_rope_head_dim :]
+            deepseek_v4.fused_rope_inplace(
+                rope_columns, None, attention.freqs_cis, positions=positions, inverse=True
+            )
+            weight = linear.weight.view(spec.groups, -1, spec.inputs)
+            return [torch.einsum(WO_A_EQUATION, x.view(len(x), spec.groups, -1), weight).flatten(1)]
+        if spec.float32:
+            return [compressor.linear_bf16_fp32(x, linear.weight)]
+        # The linear layer's own `forward` would also run `wo_b`'s all-reduce.
+        return [linear.quant_method.apply(linear, attention.q_norm(x) if spec.prologue else x)]
+
+    return stock
+
+
+def _hyper_connection(layer: Any, sublayer: str, norm: Any) -> tuple[Weights, Stock]:
+    mixing = [getattr(layer, f"hc_{sublayer}_{name}") for name in ("fn", "scale", "base")]
+    fn, scale, base = mixing
+    weights = HyperConnectionWeights(
+        fn, scale, base, norm.weight, layer.rms_norm_eps, layer.hc_eps, norm.variance_epsilon,
+        POST_GAIN, layer.hc_sinkhorn_iters,
+    )  # fmt: skip
+
+    def joined(*inputs: Tensor) -> Sequence[Tensor]:
+        kernels = getattr(deepseek_v4, compat.mhc_ops_getter(deepseek_v4))()
+        outputs: Sequence[Tensor] = kernels.mhc_fused_post_pre(
+            *inputs, *mixing, weights.rms_eps, weights.hc_eps, weights.hc_eps, POST_GAIN,
+            weights.iterations, norm_weight=norm.weight.data, norm_eps=weights.norm_eps,
+        )  # fmt: skip
+        return outputs
+
+    def apart(*inputs: Tensor) -> Sequence[Tensor]:
+        residual = layer.hc_post(*inputs)
+        x, post, comb, normed = layer.hc_pre(residual, *mixing, norm=norm)
+        return residual, post, comb, x if normed else norm(x)
+
+    return weights, joined if layer.use_fused_mhc_post_pre else apart
+
+
+def _require_plain(layer: Any) -> None:
+    """Raise `Unsupported` if a decoder layer has an option or a patch that the block would skip."""
+    attention = layer.self_attn
+    if not compat.is_plain_v4(layer):
+        raise Unsupported("its layers are V4.1's")
+    if not attention.fuse_wqa_wkv:
+        raise Unsupported("SGLANG_OPT_FUSE_WQA_WKV is off")
+    linears = linears_of(attention)
+    for kind, linear in linears.items():
+        if (method := type(getattr(linear, "quant_method", linear)).__name__) not in LINEAR_METHODS:
+            raise Unsupported(f"{kind} is a {method}")
+    norms = layer.input_layernorm, layer.post_attention_layernorm
+    methods = (linear.quant_method for linear in linears.values())
+    for part in (layer, *norms, *attention.modules(), *methods):
+        _require_unpatched(part)
+
+
+def _require_unpatched(part: Any) -> None:
+    name = type(part).__name__
+    if not type(part).__module__.startswith("sglang."):
+        raise Unsupported(f"{name} is not SGLang's own class")
+    if getattr(part, "_forward_hooks", None) or getattr(part, "_forward_pre_hooks", None):
+        raise Unsupported(f"{name} has a forward hook")
+    for method in WATCHED_METHODS:
+        owner = next((each for each in type(part).__mro__ if method in vars(each)), None)
+        if owner and (method in vars(part) or not _is_defined_in(owner, method)):
+            raise Unsupported(f"{name}.{method} has been patched")
+
+
+def _is_defined_in(owner: type, method: str) -> bool:
+    """Return whether a method's code is from its class's file. A wrapper can copy all but that."""
+    code = getattr(vars(owner)[method], "__code__", None)
+    return code is not None and code.co_filename == inspect.getfile(owner)

@@ -1,0 +1,346 @@
+"""The fused block inside the engine's own V4 model."""
+
+import inspect
+import weakref
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import wraps
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import sglang
+import torch
+
+from sglang_wavefill.engines.common.status import publisher
+from sglang_wavefill.engines.sglang import compat
+from sglang_wavefill.engines.sglang.block import capture, seams, start
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.block import plan as planner
+from sglang_wavefill.ops.block import selftest
+from sglang_wavefill.ops.block.plan import SETTING
+from sglang_wavefill.ops.block.reference import piece_reference
+from sglang_wavefill.ops.common.selftest import relative_error
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.settings import load_settings
+
+from . import engine, v4_model
+from .sparse_engine import spy
+from .v4_model import built_model, deepseek_v4
+
+H100 = GPUS["h100"]
+SMALL_CARD = replace(H100, sms=2)  # The interpreter runs CTAs one by one, and these are the fewest.
+PIECES = (
+    *("hyper_connection", "wqkv_a", "wq_b", "wo_a", "wo_b", "c128_compressor", "c4_compressor"),
+    *("indexer_compressor", "indexer_weights", "indexer_wq_b"),
+)
+
+
+@pytest.fixture
+def build(tmp_path):
+    with ExitStack() as stack:
+        yield lambda *flags, **config: stack.enter_context(built_model(tmp_path, *flags, **config))
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The interpreter takes many seconds over the start-up check."""
+    monkeypatch.setattr(capture, "check_piece", lambda *_: 0.0)
+
+
+@pytest.fixture
+def quick(unchecked, monkeypatch):
+    """The reference stands in for the projection's kernel, where a test is of the wiring alone."""
+
+    def project(plan, *arguments):
+        (out,) = piece_reference(plan.spec, *arguments)
+        return out.to(torch.float32 if plan.spec.float32 else torch.bfloat16)
+
+    monkeypatch.setattr(seams, "project", project)
+
+
+@pytest.fixture
+def exact_stock(monkeypatch):
+    """Stock's rounding of the rows to FP8 would hide a fault of several percent."""
+
+    def block_fp8_linear(input, weight, block_size, weight_scale, **_):
+        scales = weight_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (input.float() @ (weight.float() * scales).T).bfloat16()
+
+    (module, name, _), *others = v4_model.BINARIES
+    monkeypatch.setattr(v4_model, "BINARIES", [(module, name, block_fp8_linear), *others])
+
+
+def started(rig, setting="on", gpu=SMALL_CARD, strict="0"):
+    runner = SimpleNamespace(model=rig.model, server_args=rig.server_args)
+    settings = load_settings({SETTING: setting, "SGLANG_WAVEFILL_STRICT": strict})
+    return start.start_block(runner, gpu, settings)
+
+
+def measured(monkeypatch, rig, **rows_by_kind):
+    """Make it as if these pieces had been timed, and had won at these rows."""
+    specs = {spec.kind: spec for spec in capture.V4Layers(rig.model).specs}
+    wins = {specs.get(kind, kind): rows for kind, rows in rows_by_kind.items()}
+    monkeypatch.setattr(planner, "MEASURED_WINS", wins)
+
+
+def assert_alike(ours, stock):
+    assert ours.keys() == stock.keys()
+    for name in stock:
+        assert relative_error(ours[name], stock[name].double()) < 0.02, name
+
+
+def assert_same(result, stock):
+    assert all(torch.equal(result[name], stock[name]) for name in stock)
+
+
+def test_the_digest_is_this_releases():
+    digest = compat.source_digest(deepseek_v4, v4_model.indexer)
+    assert compat.V4_SOURCE_DIGESTS[digest] == sglang.__version__
+
+
+@pytest.mark.parametrize(("mode", "rows"), [("DECODE", 3), ("TARGET_VERIFY", 12)])
+def test_every_piece_runs_and_the_step_matches_stock(
+    exact_stock, unchecked, build, monkeypatch, wavefill_log, mode, rows
+):
+    rig = build()
+    stock, signature = rig.step(rows, mode), inspect.signature(rig.model.forward)
+    assert "hyper_connection at 1-256 rows, wqkv_a at 1-32 rows" in started(rig)
+    projections = spy(monkeypatch, seams, "project")
+    connections = spy(monkeypatch, seams, "connect")
+    assert_alike(rig.step(rows, mode), stock)
+
+    assert {args[0].label for args, _ in projections} == set(PIECES[1:])
+    assert (len(projections), len(connections)) == (2 * 4 + 5, 3)
+    left = {"mhc_pre": 1, "mhc_post": 1, "fused_hc_head": 1, "indexer_query": 1}
+    assert rig.stock_calls == left | {"fused_q_norm_rope": 2, "rmsnorm": 1}  # It is the last norm.
+    assert rig.used_side_streams and inspect.signature(rig.model.forward) == signature
+    assert publisher.status.fused_block == {rows: list(PIECES)}
+    assert wavefill_log()[-1].startswith(f"wavefill block, {rows} rows: hyper_connection 4 CTAs")
+
+
+def test_the_check_passes_beside_the_engines_own_sequences(build, monkeypatch):
+    rig = build()
+    measured(monkeypatch, rig, **dict.fromkeys(PIECES, range(1, 5)))
+    checks = spy(monkeypatch, capture, "check_piece")
+    collectives = spy(monkeypatch, type(attention_of(rig).wo_b), "__call__")
+    description = started(rig, "auto", H100)
+    assert all(f"{kind} at 1-4 rows" in description for kind in PIECES), description
+    assert [(args[0].label, args[0].batch) for args, _ in checks] == [(p, 4) for p in PIECES]
+    assert all(0 < error < 6.7e-3 for _, error in checks) and not collectives
+
+
+@pytest.mark.parametrize(
+    "kinds", [[kind] for kind in PIECES if "wq_b" not in kind] + [["wq_b", "indexer_wq_b"]], ids=str
+)
+def test_a_piece_works_among_stock_ones(exact_stock, quick, build, monkeypatch, kinds):
+    rig = build()
+    stock = rig.step(2)
+    measured(monkeypatch, rig, **dict.fromkeys(kinds, range(2, 3)))
+    started(rig, "auto", H100)
+    ours = rig.step(2)
+    assert_alike(ours, stock)
+    assert publisher.status.fused_block == {2: kinds}
+    rig.step(3)
+    assert publisher.status.fused_block[3] == []
+
+
+def test_prefill_and_eager_steps_are_stock_and_a_captured_one_leaves_no_trace(quick, build):
+    rig = build()
+    stock, einsum = rig.step(2), torch.einsum
+    started(rig)
+    assert not torch.equal(rig.step(2)["output"], stock["output"])
+    assert_same(rig.step(2, "EXTEND"), stock)
+    assert_same(rig.step(2, capturing=False), stock)
+    assert torch.einsum is einsum
+    capture.V4Layers(rig.model)  # It would refuse a swap or a hook that was left behind.
+
+
+def test_it_reads_the_engines_own_weights(exact_stock, quick, build):
+    rig = build()
+    started(rig)
+    before = rig.step(1)
+    for name, parameter in rig.model.named_parameters():
+        if "self_attn" in name or "hc_" in name:
+            parameter.data.copy_(parameter.data.float().flip(-1))
+    after = rig.step(1)
+    assert relative_error(after["output"], before["output"].double()) > 0.1
+    assert_alike(after, rig.step(1, capturing=False))
+
+
+def test_heads_padded_as_on_a_tensor_parallel_rank(exact_stock, unchecked, build, monkeypatch):
+    rig = build(num_attention_heads=16, o_groups=2, compress_ratios=[0])
+    rig.model.model.layers[0].self_attn.attn_tp_size = 4
+    measured(monkeypatch, rig, wo_a=range(1, 3))
+    attend = v4_model.Backend.forward
+
+    def padded(backend, q, layer, **_):
+        assert q.shape[1] == 64
+        out = torch.full_like(q, torch.nan)
+        out[:, :16] = attend(backend, q[:, :16], layer)
+        return out
+
+    monkeypatch.setattr(v4_model.Backend, "forward", padded)
+    stock = rig.step(2)
+    started(rig, "auto", H100)
+    assert_alike(rig.step(2), stock)
+    assert rig.stock_calls["fused_rope_inplace"] == 0
+
+
+@pytest.mark.parametrize(("gpu", "used"), [("h100", True), ("rtx-pro-6000", False)])
+def test_side_streams_go_past_64_rows_only_on_sm90(unchecked, build, monkeypatch, gpu, used):
+    rig = build()
+    stock = rig.step(96)
+    assert not rig.used_side_streams
+    measured(monkeypatch, rig, side_streams=range(65, 129))
+    monkeypatch.setattr(planner, "is_measured", lambda _: True)
+    started(rig, "auto", GPUS[gpu])
+    assert_same(rig.step(96), stock)
+    assert rig.used_side_streams == used
+    rig.step(129)
+    assert not rig.used_side_streams
+
+
+def test_the_kv_streams_input_is_not_freed_before_the_streams_join(unchecked, build, monkeypatch):
+    rig, stored, alive = build(), [], []
+    measured(monkeypatch, rig, side_streams=range(65, 129))
+    started(rig, "auto", H100)
+    backend, rope = v4_model.Backend, deepseek_v4.fused_q_norm_rope
+
+    def store(_, kv, **__):
+        stored.append(weakref.ref(kv._base))
+
+    def last_call_before_the_join(*args):
+        alive.append(stored[-1]() is not None)
+        rope(*args)
+
+    monkeypatch.setattr(backend, "set_swa_key_buffer_radix_fused_norm_rope", store)
+    with mock.patch.object(deepseek_v4, "fused_q_norm_rope", last_call_before_the_join):
+        rig.step(96)
+    assert alive == [True, True]
+
+
+def attention_of(rig):
+    return rig.model.model.layers[1].self_attn
+
+
+def wrap_forward(patch, rig):
+    stock = deepseek_v4.MQALayer.forward
+    patch.setattr(deepseek_v4.MQALayer, "forward", wraps(stock)(lambda *a, **k: stock(*a, **k)))
+
+
+def store_as_bf16(patch, rig):
+    weight = attention_of(rig).wo_b.weight
+    weight.data = weight.data.bfloat16()
+
+
+def wrap_in_an_adapter(patch, rig):
+    attention_of(rig).wq_b = torch.nn.Sequential(attention_of(rig).wq_b)
+
+
+def patch_an_instance(patch, rig):
+    attention_of(rig)._compute_q_b = attention_of(rig)._compute_q_b
+
+
+UNRECOGNISED = {
+    "MQALayer.forward has been patched": wrap_forward,
+    "MQALayer._compute_q_b has been patched": patch_an_instance,
+    "wo_b's weight must be torch.float8_e4m3fn": store_as_bf16,
+    "wq_b is a Sequential": wrap_in_an_adapter,
+    "RMSNorm has a forward hook": lambda _, rig: attention_of(rig).q_norm.register_forward_hook(
+        lambda *_: None
+    ),
+    "not that of a tested release": lambda patch, _: patch.setattr(compat, "V4_SOURCE_DIGESTS", {}),
+}
+
+
+@pytest.mark.parametrize("reason", UNRECOGNISED)
+def test_an_unrecognised_layer_keeps_the_stock_block(build, wavefill_log, reason):
+    rig = build()
+    with pytest.MonkeyPatch.context() as patch:
+        UNRECOGNISED[reason](patch, rig)
+        description = started(rig)
+        with pytest.raises(Unsupported, match=f"{SETTING}=on, but .*{reason}"):
+            started(rig, strict="1")
+    assert description.startswith("stock block (") and reason in description
+    (line,) = wavefill_log()
+    assert "keeping the stock block" in line and reason in line
+    assert "forward" not in vars(rig.model)
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ("--enable-lora --max-lora-rank 8 --lora-target-modules all", "LoRA"),
+        ("--enable-torch-compile", "torch.compile"),
+        ("--cpu-offload-gb 1", "weight offloading"),
+    ],
+)
+def test_a_mode_that_it_does_not_know_keeps_the_stock_block(tmp_path, build, flags, mode):
+    rig = build()
+    rig.server_args = engine.server_args(tmp_path, *flags.split())
+    assert started(rig) == f"stock block ({mode} is not served)"
+
+
+@pytest.mark.parametrize(
+    ("setting", "gpu", "reason"),
+    [("off", "h100", f"{SETTING}=off"), ("auto", "rtx-pro-6000", planner.UNTIMED)],
+)
+def test_it_is_off_where_it_is_turned_off_or_untimed(build, monkeypatch, setting, gpu, reason):
+    rig = build()
+    measured(monkeypatch, rig, wo_b=range(1, 9))
+    assert started(rig, setting, GPUS[gpu], strict="1") == f"stock block ({reason})"
+    assert "forward" not in vars(rig.model)
+
+
+def test_a_wrong_kernel_fails_the_check_and_the_others_run(build, monkeypatch, wavefill_log):
+    rig, run = build(), selftest.run_piece
+    measured(monkeypatch, rig, wqkv_a=range(1, 3), wo_b=range(1, 3))
+
+    def wrong_in_wo_b(plan, *arguments):
+        return [out * (1.02 if plan.label == "wo_b" else 1) for out in run(plan, *arguments)]
+
+    monkeypatch.setattr(selftest, "run_piece", wrong_in_wo_b)
+    assert "(wqkv_a at 1-2 rows)" in started(rig, "auto", H100, strict="1")
+    assert "keeping the stock wo_b" in wavefill_log()[0] and "start-up check" in wavefill_log()[0]
+    rig.step(1)
+    assert publisher.status.fused_block == {1: ["wqkv_a"]}
+
+
+def test_only_what_the_other_ranks_agree_to_runs(unchecked, build, monkeypatch, wavefill_log):
+    rig, proposals = build(), []
+
+    def agree(_topic, propose):
+        proposals.append(propose())
+        return {kind: proposals[-1][kind] for kind in ("wq_b", "wo_b")}
+
+    monkeypatch.setattr(start, "agree", agree)
+    # Without the indexer's projection, q's norm has to be made, so `wq_b` goes too.
+    assert "(wo_b at 1-32 rows)" in started(rig)
+    assert any("keeping the stock hyper_connection: another rank" in x for x in wavefill_log())
+    del rig.model.forward
+    started(rig, gpu=H100)
+    assert proposals[0]["hyper_connection"] != proposals[1]["hyper_connection"]
+
+
+def test_a_server_starts_it_once_and_its_line_says_so(
+    unchecked, stock_scores, flagged, build, monkeypatch, wavefill_log
+):
+    monkeypatch.setenv(SETTING, "on")
+    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
+    runner = engine.make_runner(flagged)
+    runner.model = build().model
+    engine.build(runner)
+    forward = runner.model.forward
+    engine.build(runner)
+    assert runner.model.forward is forward and "forward" in vars(runner.model)
+    assert "; fused block in CUDA graphs (hyper_connection at" in publisher.status.detail
+
+
+def test_a_rank_whose_attention_is_stock_tells_the_others(flagged, monkeypatch):
+    proposals = []
+    monkeypatch.setattr(start, "agree", lambda _, propose: proposals.append(propose()))
+    runner = engine.make_runner(flagged)
+    runner.dtype = torch.float16
+    engine.build(runner)
+    assert publisher.status.state == "stock" and proposals == [{}]
