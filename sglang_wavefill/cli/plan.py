@@ -12,6 +12,8 @@ from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.selection import (
     KINDS,
+    asks_for_block,
+    block_pieces,
     chosen_indexers,
     dense_specs,
     refuse,
@@ -19,6 +21,7 @@ from sglang_wavefill.models.selection import (
     wants_fp8,
 )
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
+from sglang_wavefill.ops.block.plan import plan_block
 from sglang_wavefill.ops.dense import plan as dense
 from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS
 from sglang_wavefill.ops.indexer.plan import plan_indexer
@@ -88,10 +91,11 @@ def run(args: argparse.Namespace) -> None:
     gpu = GPUS[args.gpu]
     gpu = replace(gpu, sms=given.get("sm_count", settings.sm_count) or gpu.sms)
     model = load_model(args.model)
+    block = [_plan_block(args, model, gpu, settings.fused_block)] if asks_for_block(args) else []
     if isinstance(model, DenseModel):
         sections = [_plan_dense_model(args, model, gpu, overrides)]
     else:
-        sections = [*_plan_sparse_model(args, model, gpu, overrides, settings.tuned_dir)]
+        sections = [*_plan_sparse_model(args, model, gpu, overrides, settings.tuned_dir), *block]
 
     if args.json:
         print(json.dumps([plan.as_json() for each in sections for plan in each.plans], indent=2))
@@ -161,6 +165,25 @@ def _plan_sparse_model(
         plans = [plan_indexer(gpu, indexer, batch, overrides, tuned_tables) for batch in args.batch]
         notes = _route_notes(tuned_tables.describe([indexer], overrides), plans)
         yield Section(str(indexer), plans, overrides.of_indexer, notes)
+
+
+def _plan_block(
+    args: argparse.Namespace, model: SparseModel | DenseModel, gpu: Gpu, setting: bool | None
+) -> Section:
+    specs = block_pieces(args, model, args.tp)
+    row_counts = [batch * args.draft_tokens for batch in args.batch]
+    blocks = {rows: plan_block(gpu, specs, rows, setting) for rows in row_counts}
+    plans = [block.pieces[index] for index in range(len(specs)) for block in blocks.values()]
+    extended = ", ".join(str(rows) for rows, block in blocks.items() if block.side_streams.ours)
+    notes = [
+        *dict.fromkeys(f"On stock: {plan.route.reason}." for plan in plans if not plan.route.ours),
+        f"Row counts with side streams past SGLang's own limit: {extended or 'none'}.",
+        "The fused block applies to SGLang only.",
+    ]
+    shape = f"the fused block at {model.num_attention_heads // args.tp} heads per rank"
+    shape += f", verify {args.draft_tokens}" * (args.draft_tokens > 1)
+    pinned = "" if setting is None else f"FUSED_BLOCK={'on' if setting else 'off'}"
+    return Section(shape, plans, pinned, notes)
 
 
 def _route_notes(tables: str, plans: Sequence[Plan]) -> list[str]:

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.block.spec import PieceSpec
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, SparseSpec
 from sglang_wavefill.planner.devices import Architecture
 
 from .dense import DenseModel
-from .sparse import DsaModel, SparseModel, dsa_is_fp8
+from .sparse import DsaModel, SparseModel, V4Model, dsa_is_fp8
 
-INDEXER = IndexerSpec.kind
+INDEXER, BLOCK = IndexerSpec.kind, "block"
 SPARSE_KINDS = (*LAYER_KINDS.values(), "dsa", INDEXER)
-KINDS = (*SPARSE_KINDS, "full", "window")
+KINDS = (*SPARSE_KINDS, BLOCK, "full", "window")
 AnySpec = TypeVar("AnySpec", SparseSpec, DenseSpec)
 
 
@@ -38,15 +39,14 @@ def dense_specs(args: argparse.Namespace, model: DenseModel, tp: int) -> list[De
 def sparse_specs(
     args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
 ) -> list[SparseSpec]:
-    """Return the attention specs that `--layer` chooses, so none for `--layer indexer` alone."""
+    """Return the attention specs that `--layer` chooses, so none if it names no attention."""
     if isinstance(model, DsaModel):
         specs = model.specs(tp, dsa_is_fp8(args.kv_cache_dtype, sm))
     else:
         refuse(args, "is for dense models and DSA", "--kv-cache-dtype")
         specs = model.specs(tp, args.context_limit)
-    if args.layer == [INDEXER]:
-        return []
-    return _chosen(args, [kind for kind in args.layer or () if kind != INDEXER], specs)
+    kinds = [kind for kind in args.layer or () if kind not in (INDEXER, BLOCK)]
+    return [] if args.layer and not kinds else _chosen(args, kinds, specs)
 
 
 def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[IndexerSpec]:
@@ -55,6 +55,20 @@ def chosen_indexers(args: argparse.Namespace, model: SparseModel) -> list[Indexe
     It must be asked for, since programs that read our output expect attention alone.
     """
     return [model.indexer(args.draft_tokens)] if INDEXER in (args.layer or ()) else []
+
+
+def asks_for_block(args: argparse.Namespace) -> bool:
+    """Return whether `--layer` names the fused block. Like the indexer, it must be asked for."""
+    return BLOCK in (args.layer or ())
+
+
+def block_pieces(
+    args: argparse.Namespace, model: SparseModel | DenseModel, tp: int
+) -> list[PieceSpec]:
+    """Return a rank's pieces of the fused block, or raise `BadInput` if the model has none."""
+    if not isinstance(model, V4Model):
+        raise BadInput(f"--layer {BLOCK} is for DeepSeek-V4, which {args.model} is not")
+    return model.pieces(tp)
 
 
 def context_limit(args: argparse.Namespace, model: SparseModel) -> int:

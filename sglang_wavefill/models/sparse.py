@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from sglang_wavefill.errors import BadInput
+from sglang_wavefill.ops.block.spec import STREAMS, PieceSpec, v4_pieces
 from sglang_wavefill.ops.indexer.spec import KEY_DIM, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import (
     LATENT_DIM,
@@ -55,6 +56,12 @@ class V4Model(_SparseModel, frozen=True):
     compress_ratios: Annotated[frozenset[Literal[0, 4, 128]], Field(min_length=1)] = frozenset(
         {0, 4, 128}
     )
+    # Only `pieces` checks these, so that attention is planned whatever they hold.
+    hidden_size: Any = 4_096
+    q_lora_rank: Any = 1_024
+    o_lora_rank: Any = 1_024
+    o_groups: Any = 8
+    hc_mult: Any = STREAMS
     index_ratio: ClassVar[int] = V4_INDEX_RATIO
 
     def specs(self, tp: int = 1, context_limit: int | None = None) -> list[SparseSpec]:
@@ -66,6 +73,26 @@ class V4Model(_SparseModel, frozen=True):
         if self.index_ratio not in self.compress_ratios:
             raise BadInput("--model: it has no c4 layers, and so no indexer")
         return super().indexer(tokens)
+
+    def pieces(self, tp: int = 1) -> list[PieceSpec]:
+        """Return the fused block's pieces as one of `tp` ranks sees them, or raise `BadInput`."""
+        for name in ("hidden_size", "q_lora_rank", "o_lora_rank", "o_groups"):
+            if type(size := getattr(self, name)) is not int or size < 1:
+                raise BadInput(f"--model: {name} is {size!r}, not a positive whole number")
+        if self.hc_mult != STREAMS:
+            raise BadInput(f"--model: hc_mult is {self.hc_mult!r}, not {STREAMS}")
+        heads = heads_per_rank(self.num_attention_heads, tp)
+        if self.o_groups % tp:
+            raise BadInput(f"--tp {tp} does not divide {self.o_groups} output groups")
+        index_heads = self.indexer().heads if self.index_ratio in self.compress_ratios else 0
+        try:
+            return v4_pieces(
+                hidden=self.hidden_size, heads=heads, groups=self.o_groups // tp,
+                q_rank=self.q_lora_rank, o_rank=self.o_lora_rank, index_heads=index_heads,
+                ratios=self.compress_ratios,
+            )  # fmt: skip
+        except ValueError as error:
+            raise BadInput(f"--model does not fit the fused block: {error}") from None
 
 
 class DsaModel(_SparseModel, frozen=True):
@@ -105,8 +132,11 @@ def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:
 SparseModel = V4Model | DsaModel
 V4_MODELS = {
     "deepseek-v4-flash": V4Model(model_type="deepseek_v4", num_attention_heads=64),
-    "deepseek-v4-pro": V4Model(model_type="deepseek_v4", num_attention_heads=128, index_topk=1024),
-}
+    "deepseek-v4-pro": V4Model(
+        model_type="deepseek_v4", num_attention_heads=128, index_topk=1_024,
+        hidden_size=7_168, q_lora_rank=1_536, o_groups=16,
+    ),
+}  # fmt: skip
 DSA_MODELS = {
     "deepseek-v3.2": DsaModel(model_type="deepseek_v32", num_attention_heads=128),
     "glm-5": DsaModel(
