@@ -20,6 +20,8 @@ STYLES: dict[str, dict[str, Any]] = {
     "sglang_triton": {"color": "#862e9c", "marker": "v"},
     "deepgemm": {"color": "#d9480f", "marker": "s"},
     "tilelang": {"color": "#2b8a3e", "marker": "^"},
+    "sglang": {"color": "#d9480f", "marker": "s"},
+    "sglang_fused_mhc": {"color": "#2b8a3e", "marker": "^"},
 }
 # A kernel this many times slower than ours would flatten the rest on a linear axis.
 LOG_AXIS_BEYOND = 10
@@ -64,6 +66,12 @@ def over_each_stock(label: str, rows: Sequence[Timed]) -> Iterator[str]:
     for name in dict.fromkeys(name for row in rows for name in row.stock_us):
         gains = (row.us[name] / row.us[OURS] for row in rows if name in row.us)
         yield f"{label}, speed-up over {name}: {summarise(gains)}"
+
+
+def over_read_floor(label: str, rows: Sequence[Timed]) -> Iterator[str]:
+    """Yield a line with our time over the read floor's, if that was timed."""
+    if floors := [row.us[OURS] / row.us[READ_FLOOR] for row in rows if READ_FLOOR in row.us]:
+        yield f"{label}, time over the read floor: {summarise(floors)}"
 
 
 def over_fixed_targets(label: str, rows: Sequence[Timed]) -> Iterator[str]:

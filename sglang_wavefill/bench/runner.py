@@ -80,6 +80,18 @@ class BenchmarkRunner:
         require_right(who, inputs.error_of(kernel), tolerance, inputs.case)
         return self.time(inputs.calls(kernel))
 
+    def time_or_skip(self, inputs: Inputs, kernel: object, name: str) -> float | None:
+        """Time a kernel of ours. One that is wrong or does not compile is skipped from then on."""
+        if name in self.skipped:
+            return None
+        try:
+            return self.time_if_right(inputs, kernel, "our kernel", TOLERANCE)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # Triton's failures share no narrower base.
+            self.skip(name, failure)
+            return None
+
     def skip(self, name: str, failure: Exception) -> str:
         """Record that a kernel failed, and return the reason.
 

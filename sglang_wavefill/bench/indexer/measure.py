@@ -11,7 +11,7 @@ from sglang_wavefill.bench.results import OURS
 from sglang_wavefill.bench.runner import BenchmarkRunner, mean_us, time_stock
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
+from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.indexer.arguments import allocate_padded_logits
 from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.indexer.params import PAGE_KEYS
@@ -146,15 +146,9 @@ class IndexerBench(BenchmarkRunner):
         scorer = self._scorer(spec)
         plan = scorer.plan(workload.case.batch)
         for config in candidate_configs(spec, self.gpu.architecture):
-            if str(config) in self.skipped:
-                continue
             score = workload.ours(scorer, replace(plan, config=config))
-            try:
-                times[config] = self.time_if_right(workload, score, "our kernel", TOLERANCE)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as failure:  # Triton's failures share no narrower base.
-                self.skip(str(config), failure)
+            if us := self.time_or_skip(workload, score, str(config)):
+                times[config] = us
         return times
 
     def _build_scorer(self, spec: IndexerSpec) -> IndexerScorer:

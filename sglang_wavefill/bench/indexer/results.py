@@ -10,13 +10,13 @@ from sglang_wavefill.bench.report import (
     draw_grid,
     framed,
     over_each_stock,
+    over_read_floor,
     over_stock,
     summarise,
     time_cells,
 )
 from sglang_wavefill.bench.results import (
     OURS,
-    READ_FLOOR,
     Provenance,
     Timed,
     join_results,
@@ -78,10 +78,7 @@ class IndexerResults(Provenance):
             rows = [row for row in self.rows if row.case == case]
             lines += ["", f"{case}:", format_table([_as_cells(row) for row in rows])]
             lines += [*over_stock(case, rows), *over_each_stock(case, rows)]
-            if floors := [
-                row.us[OURS] / row.us[READ_FLOOR] for row in rows if READ_FLOOR in row.us
-            ]:
-                lines.append(f"{case}, time over the read floor: {summarise(floors)}")
+            lines += over_read_floor(case, rows)
             lines += _by_config(case, [row for row in rows if row.sweep])
         same = sum(map(_has_the_same_top_k, self.rows))
         lines += [
