@@ -15,7 +15,7 @@ from sglang_wavefill.planner.plan import MAX_CONTEXT, TYPICAL_CONTEXT
 from .options import CHART_FORMATS, add_model_arguments, count, list_of, one_of, require_outputs
 
 # Each has a folder in bench/, whose command.py is as sglang_wavefill.bench.command describes.
-OPERATIONS = ("sparse", "dense", "indexer")
+OPERATIONS = ("sparse", "dense", "indexer", "block")
 COMMANDS = {name: import_module(f"sglang_wavefill.bench.{name}.command") for name in OPERATIONS}
 LOAD_OPTIONS = ("--load", "--save", "--chart", "--json")
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tp", type=list_of(count()), help="ranks that share the heads (default: 4, or 1 if dense)"
     )
-    add("--batch", type=list_of(count(MAX_BATCH)), help="default: 1 to 256")
+    add("--batch", type=list_of(count(MAX_BATCH)), help="default: 1 to 256; the block, to 128")
     add("--layer", type=list_of(one_of(KINDS)), help=f"{', '.join(KINDS)} (default: attention)")
     add(
         "--context",

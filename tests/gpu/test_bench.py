@@ -1,9 +1,11 @@
 import json
+from importlib.util import find_spec
 from statistics import fmean
 
 import pytest
 import torch
 
+from sglang_wavefill.bench.block.results import load_block_results
 from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.bench.indexer.results import load_indexer_results
 from sglang_wavefill.bench.sparse.baselines import BASELINES
@@ -11,7 +13,7 @@ from sglang_wavefill.bench.sparse.results import load_sparse_results
 from sglang_wavefill.bench.timing import LAYERS, Timer
 from sglang_wavefill.cli.main import main
 from sglang_wavefill.tables.format import read_table
-from tests.helpers import run_python
+from tests.helpers import ON_SM90, run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
@@ -86,3 +88,17 @@ def test_dense_bench_times_or_accounts_for_every_kernel(model, tmp_path):
     assert 0 < large.us["read_floor"] < large.us["wavefill"] > small.us["wavefill"]
     assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *stock}
     assert {*large.fixed_target_us} == {256, 512}
+
+
+def test_block_bench_times_or_accounts_for_every_sequence(tmp_path):
+    saved = tmp_path / "results.json"
+    assert main(["bench", "--layer", "block", "--batch", "1,40", "--save", str(saved)]) == 0
+    rows = {(row.piece, row.batch): row for row in load_block_results(saved).rows}
+    assert len(rows) == 22
+    for (piece, _), row in rows.items():
+        fused = {"sglang_fused_mhc"} if piece in ("hyper_connection", "chain") else set()
+        assert {*row.us, *(row.skipped or ())} == {"wavefill", "read_floor", "sglang", *fused}
+    assert rows["chain", 1].us["wavefill"] > rows["wo_a", 1].us["wavefill"]
+    # Where SGLang has its kernels, a skip would mean that we call one wrongly.
+    if ON_SM90 and find_spec("sglang") and find_spec("deep_gemm"):
+        assert not [row.skipped for row in rows.values() if row.skipped]

@@ -1,0 +1,1 @@
+"""The fused block's benchmark."""
