@@ -43,12 +43,13 @@ def test_values_as_people_type_them(load, form, case):
         "INDEXER_WARPS": "auto",
         "ROUTE": "ours",
         "STRICT": "true",
+        "FUSED_BLOCK": "off",
     }
     settings = load(**{name: form.format(case(value)) for name, value in values.items()})
     assert settings.overrides == Overrides(
         target_ctas=256, block_h=16, force_ours=True, key_block=64
     )
-    assert settings.strict
+    assert settings.strict and settings.fused_block is False
 
 
 def test_an_empty_value_is_the_default(load):
@@ -77,6 +78,7 @@ def test_a_name_in_lower_case_counts(load):
         ("SM_COUNT", "0"),
         ("TUNED_DIR", "/no/such/folder"),
         ("STRICT", "2"),
+        ("FUSED_BLOCK", "ours"),
     ],
 )
 def test_a_bad_value_is_named(load, name, value):

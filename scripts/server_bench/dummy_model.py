@@ -18,13 +18,17 @@ shim = server_shim:register_in_vllm
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group(required=True)
-    model.add_argument("--heads", type=int, choices=(16, 64), help="of a V4-Flash rank")
+    model.add_argument("--heads", type=int, choices=(8, 16, 64), help="of a V4-Flash rank")
     model.add_argument("--model", choices=NAMED, help="a dense or DSA model instead")
+    parser.add_argument("--true-experts", action="store_true", help="V4's 256, for 32 small ones")
     parser.add_argument("--speculate", action="store_true", help="with EAGLE or MTP chain drafts")
 
 
 def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> Config:
-    config = named_config(args.model, layers) if args.model else v4_config(args.heads, layers)
+    if args.model:
+        config = named_config(args.model, layers)
+    else:
+        config = v4_config(args.heads, layers, args.true_experts)
     if args.speculate and args.model in EAGLE:
         (folder / DRAFT).mkdir(parents=True, exist_ok=True)
         (folder / DRAFT / "config.json").write_text(json.dumps(config | EAGLE[args.model]))

@@ -73,8 +73,11 @@ def named_config(name: str, layers: int | None) -> Config:
     return _SHARED | NAMED[name] | ({"num_hidden_layers": layers} if layers else {})
 
 
-def v4_config(heads: int, layers: int | None) -> Config:
+def v4_config(heads: int, layers: int | None, true_experts: bool = False) -> Config:
+    """Return V4-Flash as one rank holds it, with small experts or its share of the true ones."""
     config: Config = json.loads(Path(__file__).with_name("v4_flash_small_experts.json").read_text())
     layers = layers or 43
+    if true_experts:
+        config |= {"n_routed_experts": 256, "moe_intermediate_size": 2_048 * heads // 64}
     config |= {"num_attention_heads": heads, "o_groups": heads // 8, "num_hidden_layers": layers}
     return config | {"compress_ratios": [0, 0, *((4, 128)[i % 2] for i in range(layers - 2))]}

@@ -40,6 +40,8 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     sglang_only = args.speculate, args.context, args.ranks, args.control, args.model in DSA
     if args.engine == "vllm" and any(sglang_only):
         parser.error("--speculate, --context, --ranks, --control and DSA are for SGLang")
+    if args.true_experts and not args.heads:
+        parser.error("--true-experts is for V4")
     if args.bf16_cache and args.model not in DSA:
         parser.error("--bf16-cache is for a DSA model")
     args.context_limit = args.context_limit or max(MIN_LIMIT, 2 * (args.context or 0))

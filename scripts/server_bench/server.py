@@ -23,6 +23,7 @@ from processes import exit_on_sigterm, kill_group, start_group
 
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TAIL_LINES, TAIL_WIDTH = 40, 300
+RECORDED = ("context", "layers", "true_experts")
 T = TypeVar("T")
 
 
@@ -39,7 +40,7 @@ def provenance(args: argparse.Namespace) -> dict[str, Any]:
         "gpu": subprocess.check_output(query, text=True).strip(),
         "versions": {name: metadata.version(name) for name in packages},
         **({"model": args.model} if args.model else {"heads": args.heads}),
-        **{name: value for name in ("context", "layers") if (value := getattr(args, name))},
+        **{name: value for name in RECORDED if (value := getattr(args, name))},
     }
 
 
@@ -94,7 +95,9 @@ class Server:
     ) -> list[str]:  # fmt: skip
         """Return the server's command line, and set `flags` and `shim`."""
         folder = self.log.parent
-        self.shim += " pad" * (args.heads == 16 and not args.ranks) + " fill" * args.skip_prefill
+        self.shim += (
+            " pad" * (args.heads in (8, 16) and not args.ranks) + " fill" * args.skip_prefill
+        )
         self.flags = server_flags(args, config, self.ours, batch, tokens, graphs)
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]
         command += ["--host", "127.0.0.1", "--port", str(self.port)]
@@ -116,7 +119,8 @@ class Server:
 
     def reports(self) -> list[str]:
         """Return the log lines in which our backend says what it serves, and how."""
-        return self.lines("wavefill active") + self.lines("wavefill plan")
+        kinds = "active", "plan", "block"
+        return [line for kind in kinds for line in self.lines(f"wavefill {kind}")]
 
     def wait_for(self, *words: str) -> None:
         while not all(map(self.lines, words)):

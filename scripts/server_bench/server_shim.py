@@ -1,6 +1,6 @@
 """A benchmark-only plugin, loaded in every arm. `BENCH_SHIM` lists what it does.
 
-pad     Pad a 16-head model's q to 64 heads, as SGLang does on a TP4 rank.
+pad     Pad an 8- or 16-head model's q to 64 heads, as SGLang does on a TP8 or TP4 rank.
 unpad   After `pad`, leave it out of decode steps, as a patch to the model could.
 seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
 fill    Fill V4's or DSA's caches with random keys, for a server that skips prefill.
@@ -214,9 +214,10 @@ class Gauges:
         """
         triton.knobs.compilation.listener = self._count_compile
         # Patch instances, as the model's module reads switches on import and cannot load sooner.
+        # The fused block would refuse a patch of the method that opens the streams.
         for layer in model.modules():
-            if prepare := getattr(layer, "_forward_prepare_multi_stream", None):
-                layer._forward_prepare_multi_stream = partial(self._count_call, prepare)
+            if store := getattr(layer, "_compute_kv_to_cache", None):
+                layer._compute_kv_to_cache = partial(self._count_call, layer, store)
 
     def report(self, usage: dict[str, Any], **_: Any) -> None:
         gc.collect()  # Tensors in dead cycles are not growth.
@@ -232,6 +233,6 @@ class Gauges:
         """Count a compile, or a load from Triton's cache, which would otherwise hide a late one."""
         self.compiles[f"{getattr(src, 'fn', src).__module__}.{src.name}"] += 1
 
-    def _count_call(self, prepare: Any, *arguments: Any, **options: Any) -> Any:
-        self.multi_stream_calls += 1
-        return prepare(*arguments, **options)
+    def _count_call(self, layer: Any, store: Any, *arguments: Any, **options: Any) -> Any:
+        self.multi_stream_calls += torch.cuda.current_stream() in (layer.alt_streams or ())
+        return store(*arguments, **options)

@@ -4,7 +4,8 @@ Exits 1 on an error, a NaN, growth in memory or a compile of ours after the warm
 so unless the server's own answers and log show each thing that the traffic is meant to cause.
 
 It also takes --overlap on|off, for V4's multi-stream overlap or a dense model's overlap scheduler,
---seconds (default 180) and --seed (default 0). Prompts reach up to --context-limit.
+--seconds (default 180), --seed (default 0) and --graphs, the batch sizes to capture (default:
+powers of two up to 64). Prompts reach up to --context-limit.
 """
 
 import argparse
@@ -34,6 +35,7 @@ def parse_soak_options() -> argparse.Namespace:
     parser.add_argument("--overlap", choices=("on", "off"), default="on")
     parser.add_argument("--seconds", type=float, default=180)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--graphs", type=int, nargs="+", default=GRAPHS)
     own, sys.argv[1:] = parser.parse_known_args()
     args = argparse.Namespace(**vars(parse_options(__doc__)), **vars(own))
     if args.model in DSA or args.speculate:
@@ -65,10 +67,12 @@ def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
         readings.append(read_gauges(server))
         print(f"{server.log.parent}: {load.tally.finished} finished, {readings[-1].memory_mib}")
     seconds = {"warm_up": round(warm - began, 1), "soak": round(time.monotonic() - warm, 1)}
-    evidence = gather_evidence(warm_up.tally, load.tally, readings, server.lines(""))
+    largest_graph = max(args.graphs)
+    evidence = gather_evidence(warm_up.tally, load.tally, readings, server.lines(""), largest_graph)
     if args.model:
         evidence["overlap_scheduler"] = readings[-1].overlap_scheduler
-    return {"seconds": seconds, **evidence, "unmet": unmet(evidence, args.overlap == "on")}
+    missing = unmet(evidence, args.overlap == "on", largest_graph)
+    return {"seconds": seconds, **evidence, "unmet": missing}
 
 
 def main() -> int:
@@ -77,7 +81,7 @@ def main() -> int:
     os.environ["SGLANG_OPT_USE_MULTI_STREAM_OVERLAP"] = str(int(args.overlap == "on"))
     shape = {
         "batches": [MAX_RUNNING],
-        "graphs": GRAPHS,
+        "graphs": args.graphs,
         "tokens": pool_tokens(args.context_limit),
         "layers": args.layers,
     }

@@ -8,7 +8,6 @@ from typing import Any
 
 from soak_gauges import Reading
 from soak_load import Tally
-from soak_traffic import GRAPHS
 
 OURS = "sglang_wavefill."
 # The prefix cache's tree is allocated as it grows. Torch and malloc keep freed blocks, and a late
@@ -20,8 +19,9 @@ ERROR_LINE = re.compile(r"Traceback|Error\b|CUDA error|hit an exception")
 
 
 def gather_evidence(
-    warm_up: Tally, tally: Tally, readings: Sequence[Reading], log: Sequence[str]
-) -> dict[str, Any]:
+    warm_up: Tally, tally: Tally, readings: Sequence[Reading], log: Sequence[str],
+    largest_graph: int,
+) -> dict[str, Any]:  # fmt: skip
     """Summarise a soak's tallies, readings and log.
 
     The readings follow the start, the warm-up and each leg. A warm-up's faults count too.
@@ -39,7 +39,7 @@ def gather_evidence(
         "first_errors": [error[:ERROR_WIDTH] for error in errors[:MAX_ERRORS_SAVED]],
         "logged_steps": {
             "in_graphs": len(graphed),
-            "beyond_graphs": sum(batch > GRAPHS[-1] for batch in eager),
+            "beyond_graphs": sum(batch > largest_graph for batch in eager),
             "largest_batch": max(graphed + eager, default=0),
         },
         "multi_stream_calls": end.multi_stream_calls,
@@ -62,7 +62,7 @@ def gather_evidence(
     }
 
 
-def unmet(evidence: dict[str, Any], overlap: bool) -> list[str]:
+def unmet(evidence: dict[str, Any], overlap: bool, largest_graph: int) -> list[str]:
     requests, steps = evidence["requests"], evidence["logged_steps"]
     wavefill, compiles = evidence["wavefill"], evidence["compiles"]
     routes, dense = wavefill["routes"], "overlap_scheduler" in evidence
@@ -79,7 +79,7 @@ def unmet(evidence: dict[str, Any], overlap: bool) -> list[str]:
         "batches beyond the largest graph": steps["beyond_graphs"],
         "the overlap setting": bool(overlapped) == overlap,
         "our kernels": not wavefill["problem"]
-        and wavefill["largest_planned_batch"] > GRAPHS[-1]
+        and wavefill["largest_planned_batch"] > largest_graph
         and (dense or "indexer ours" in routes)
         and all(route.endswith(" ours") for route in routes),
         "no fallback": not wavefill["warnings"],

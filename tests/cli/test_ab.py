@@ -59,6 +59,7 @@ def test_saved_results_open_whole(wavefill, file):
     for run in saved["runs"]:  # Earlier files lack these keys.
         run.setdefault("vllm", None)
         run["agreement"].setdefault("cut_short", 0)
+        (run["status"] or {}).setdefault("fused_block", {})
     done = wavefill("ab --json --load", file)
     assert done.status == 0 and json.loads(done.out) == saved
 

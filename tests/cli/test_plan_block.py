@@ -41,7 +41,7 @@ def test_the_block_is_planned_only_when_asked_for(wavefill, monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "reasons", "extended"),
     [
-        ("auto", ["it has not been timed on this GPU", "it is for at most 32 rows"], "none"),
+        ("auto", ["it has not been timed on this GPU"], "none"),
         ("on", ["it is for at most 32 rows"], "96, 128"),
         ("off", ["SGLANG_WAVEFILL_FUSED_BLOCK=off"], "none"),
     ],

@@ -161,3 +161,10 @@ def test_an_indexer_pin_is_named_and_must_fit(predicted, monkeypatch, gpu, fits)
     found = predicted("deepseek-v4-flash", words, gpu)
     assert "pinned INDEXER_BLOCK=256 overrides the indexer's plan" in found["warnings"]
     assert any("INDEXER_BLOCK=256" in problem for problem in found["problems"]) != fits
+
+
+@pytest.mark.parametrize("setting", ["on", "auto"])
+def test_forcing_the_fused_block_is_warned_of(predicted, monkeypatch, setting):
+    monkeypatch.setenv("SGLANG_WAVEFILL_FUSED_BLOCK", setting)
+    found = predicted("deepseek-v4-flash", "--tp 4")
+    assert found["ok"] and ("FUSED_BLOCK" in str(found["warnings"])) == (setting == "on")

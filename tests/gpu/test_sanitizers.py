@@ -27,11 +27,12 @@ EACH_THREAD_RELEASES = {
 INDEXER = "ops/indexer/test_logits.py::test_every_tiling_matches_the_reference"
 DSA = "ops/sparse/test_dsa.py::test_ragged_empty_and_padded_rows_match_the_reference"
 VERIFY = "ops/dense/test_verify.py::test_each_draft_token_matches_the_reference"
+BLOCK = "ops/block/test_pieces.py::test_every_tile_matches_the_reference"
 
 
 def watch(tool, module, root, variables):
     command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0"]
-    command += ["--kernel-name", "regex=score_|attend_|dense_|merge_|balance_"]
+    command += ["--kernel-name", "regex=score_|attend_|dense_|merge_|balance_|project_|_streams"]
     command += [sys.executable, "-m", *module]
     done = subprocess.run(
         command, cwd=root, env=os.environ | variables, capture_output=True, text=True, check=False
@@ -70,7 +71,7 @@ def test_memcheck_is_clean():
     assert "ERROR SUMMARY: 0 errors" in report
 
 
-@pytest.mark.parametrize("test", [INDEXER, DSA, VERIFY])
+@pytest.mark.parametrize("test", [INDEXER, DSA, VERIFY, BLOCK])
 def test_memcheck_is_clean_on_the_other_families(test):
     report = sanitize_test("memcheck", test, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "ERROR SUMMARY: 0 errors" in report

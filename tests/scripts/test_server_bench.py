@@ -111,6 +111,13 @@ def test_the_arms_differ_only_in_the_backend(start, words):
         assert mine.environment == theirs.environment
 
 
+def test_true_experts_are_a_ranks_share(start, tmp_path):
+    server, _ = start("--heads 16 --true-experts")
+    with server:
+        config = json.loads((tmp_path / "arm/config.json").read_text())
+    assert (config["n_routed_experts"], config["moe_intermediate_size"]) == (256, 512)
+
+
 def test_only_a_check_has_its_drafts_accepted(start, tmp_path):
     for accept in (False, True):
         server, launched = start("--model llama-3-8b --speculate", accept_drafts=accept)
@@ -122,7 +129,13 @@ def test_only_a_check_has_its_drafts_accepted(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "words", ["mixtral --speculate", "llama-3-8b --skip-prefill", "mixtral --bf16-cache"]
+    "words",
+    [
+        "mixtral --speculate",
+        "llama-3-8b --skip-prefill",
+        "mixtral --bf16-cache",
+        "mixtral --true-experts",
+    ],
 )
 def test_options_that_a_model_lacks_are_refused(options, words):
     with pytest.raises(SystemExit):

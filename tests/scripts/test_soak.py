@@ -167,12 +167,16 @@ def kernel():
     pass
 
 class Layer(torch.nn.Module):
-    def _forward_prepare_multi_stream(self, x, x_quant):
-        return x + x_quant
+    alt_streams = ["side"]
+
+    def _compute_kv_to_cache(self, x, qkv_a):
+        return x + qkv_a
 
 gauges, layer, usage = server_shim.Gauges(), Layer(), {}
 gauges.attach(None, torch.nn.Sequential(layer))
-assert layer._forward_prepare_multi_stream(1, x_quant=2) == 3
+for stream in ("main", "side", "main"):
+    torch.cuda.current_stream = lambda: stream
+    assert layer._compute_kv_to_cache(1, qkv_a=2) == 3
 for _ in range(2):
     triton.compile(triton.compiler.ASTSource(kernel, {}), target=GPUTarget("cuda", 90, 32))
 gauges.report(usage)

@@ -11,6 +11,7 @@ SERVERS = {
     "v4-tp": f"{V4} --ranks tp",
     "v4-dp": f"{V4} --ranks dp",
     "v4-tp-mtp": f"{V4} --ranks tp --speculate",
+    "v4-tp-block": f"{V4} --ranks tp",
     "llama-tp": "--model llama-3-8b --ranks tp",
     # SGLang's own Llama does not start with data-parallel attention.
     "v2-lite-dp": "--model deepseek-v2-lite --ranks dp",
@@ -24,12 +25,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 @pytest.mark.parametrize("server", SERVERS)
 def test_answers_agree_unless_the_kernel_is_broken(server, tmp_path):
-    saved = tmp_path / f"{server}.json"
+    saved, block = tmp_path / f"{server}.json", server.endswith("block")
     done = run_python(
         *(ROOT / "scripts/server_bench/logprobs.py", *SERVERS[server].split()),
         *("--context", CONTEXT, "--work", tmp_path, "--save", saved),
+        SGLANG_WAVEFILL_FUSED_BLOCK="on" if block else None,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    arms = json.loads(saved.read_text())["arms"]
+    record = json.loads(saved.read_text())
+    arms = record["arms"]
     assert arms["wavefill"]["agrees"] and not arms["broken"]["agrees"]
     assert arms["wavefill"]["steps"] >= MIN_STEPS
+    if block:
+        assert sum(" rows: hyper_connection" in line for line in record["log"]) >= 2

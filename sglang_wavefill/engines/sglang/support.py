@@ -59,6 +59,15 @@ def never_decodes(args: Any) -> bool:
     return args.disaggregation_mode == "prefill" and not may_switch_role(args)
 
 
+def is_served(forward_batch: Any) -> bool:
+    """Return whether a V4 or DSA step decodes or verifies.
+
+    A verified token has index lists of its own, so it is attended as a decoded one is.
+    """
+    mode = forward_batch.forward_mode
+    return bool(mode.is_decode() or mode.is_target_verify())
+
+
 def require_served_mode(args: Any) -> None:
     """Raise `Unsupported` for a server mode in which we serve no model."""
     if args.enable_deterministic_inference or args.rl_on_policy_target:

@@ -48,7 +48,8 @@ def _row_scales(spec: ProjectionSpec, scales: Tensor) -> Tensor:
 def _connect(
     weights: HyperConnectionWeights, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor
 ) -> tuple[Tensor, ...]:
-    residual = post[:, :, None] * x[:, None] + comb.mT @ residual
+    exact = post[:, :, None] * x[:, None] + comb.mT @ residual
+    residual = exact.bfloat16().double()  # The model keeps its streams so, and reads them back.
     mixes = _rms_norm(residual.flatten(1), weights.rms_eps) @ _exact(weights.fn).T
     sizes, eps = [STREAMS, STREAMS, STREAMS**2], weights.hc_eps
     gains = _exact(weights.scale).repeat_interleave(torch.tensor(sizes))
@@ -59,7 +60,7 @@ def _connect(
         comb /= comb.sum(axis, keepdim=True) + eps
     mixed = ((pre.sigmoid() + eps)[:, :, None] * residual).sum(1)
     out = _rms_norm(mixed, weights.norm_eps) * _exact(weights.norm_weight)
-    return residual, post.sigmoid() * weights.post_gain, comb, out
+    return exact, post.sigmoid() * weights.post_gain, comb, out
 
 
 def _rms_norm(x: Tensor, eps: float) -> Tensor:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from unittest import mock
 
-import torch
 import triton
 from triton.runtime.jit import JITFunction
 
@@ -17,8 +16,6 @@ from sglang_wavefill.ops.block.reference import random_inputs, random_weights
 from sglang_wavefill.planner.devices import GPUS
 from tests.ops.block.helpers import flash_pieces, with_ue8m0
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
-
-ROWS = (8, 16, 32, 256)
 
 
 def compile_only(plan, weights):
@@ -41,30 +38,30 @@ def machine_code(kernel):
 
 def bytes_before_wait(kernel):
     """The assembler may move loads, so they are counted in its own output."""
-    before, wait, _ = machine_code(kernel).partition("ACQBULK")
+    before, wait, _ = machine_code(kernel).partition("ACQBULK")  # That is the wait.
     assert wait and "STG" not in before
     sizes = {"128": 16, "64": 8, "U16": 2, "": 4}
     loads = re.findall(r"LDG\.E\.?(128|64|U16|)", before)
     return sum(sizes[size] for size in loads) * 32 * kernel.metadata.num_warps
 
 
-def main(capability):
+def main(capability, kinds):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     gpu, report, seen = GPUS["h100" if capability == 90 else "rtx-pro-6000"], [], set()
-    for spec in flash_pieces(16):
+    for spec in (spec for spec in flash_pieces(16) if spec.kind in kinds):
         weights = random_weights(spec, "cpu")
         if capability == 120 and getattr(spec, "fp8", False):
             weights = with_ue8m0(weights)
-        for rows in (1, 3, *ROWS):
-            (plan,) = plan_block(gpu, [spec], rows, True).pieces
-            for kernel in compile_only(plan, weights) if plan.route.ours else ():
+        for rows in (1, 3, 8, 32):
+            (plan,) = plan_block(gpu, [spec], rows).pieces
+            for kernel in compile_only(plan, weights):
                 if kernel not in seen:
                     seen.add(kernel)
-                    labels = {"kind": spec.kind, "rows": rows, "config": str(plan.config)}
-                    report.append(describe(kernel, prefetched=bytes_before_wait(kernel), **labels))
+                    labels = {"kind": spec.kind, "rows": rows, "weight_bytes": spec.weight_bytes}
+                    prefetched = bytes_before_wait(kernel) * plan.grid[0]
+                    report.append(describe(kernel, prefetched=prefetched, **labels))
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

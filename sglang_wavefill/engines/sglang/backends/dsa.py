@@ -32,6 +32,7 @@ from sglang_wavefill.engines.sglang.compat import (
 from sglang_wavefill.engines.sglang.support import (
     KeepStockIndexer,
     indexer_of,
+    is_served,
     require_dsa_mode,
     require_supported_architecture,
     require_supported_indexer,
@@ -50,7 +51,6 @@ from .sparse import (
     SparseComponents,
     build_components,
     decoded_heads,
-    is_served,
     require_supported_backend,
     with_rows,
 )

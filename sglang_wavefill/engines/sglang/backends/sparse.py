@@ -41,15 +41,6 @@ from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables
 
 
-def is_served(forward_batch: Any) -> bool:
-    """Return whether the step decodes or verifies.
-
-    A verified token has index lists of its own, so it is attended as a decoded one is.
-    """
-    mode = forward_batch.forward_mode
-    return bool(mode.is_decode() or mode.is_target_verify())
-
-
 def with_rows(metadata: Tensor, rows: int) -> Tensor:
     """Truncate or zero-pad a metadata tensor to `rows` rows.
 

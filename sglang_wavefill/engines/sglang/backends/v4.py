@@ -26,7 +26,7 @@ from sglang_wavefill.engines.sglang.compat import (
     v4_hook_method,
     window_page_size,
 )
-from sglang_wavefill.engines.sglang.support import indexer_of, require_supported_indexer
+from sglang_wavefill.engines.sglang.support import indexer_of, is_served, require_supported_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import v4_specs
@@ -39,7 +39,6 @@ from .sparse import (
     SparseComponents,
     build_components,
     decoded_heads,
-    is_served,
     require_supported_backend,
     with_rows,
 )

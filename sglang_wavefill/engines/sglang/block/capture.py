@@ -12,8 +12,8 @@ from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_m
 from torch import Tensor
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.sglang.backends.sparse import is_served
 from sglang_wavefill.engines.sglang.compat import leaves_post_and_pre_apart
+from sglang_wavefill.engines.sglang.support import is_served
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import logger, warn_once
 from sglang_wavefill.ops.block.plan import MAX_ROWS, BlockPlan, plan_block

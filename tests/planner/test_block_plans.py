@@ -1,0 +1,79 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from sglang_wavefill.ops.block import plan as planner
+from sglang_wavefill.ops.block.config import candidate_configs, prefetched_steps
+from sglang_wavefill.ops.block.plan import SIDE_STREAMS, plan_block
+from sglang_wavefill.ops.block.spec import HyperConnectionSpec, ProjectionSpec, v4_pieces
+from sglang_wavefill.planner.devices import GPUS
+from tests.ops.block.helpers import flash_pieces
+
+H100, FLASH = GPUS["h100"], flash_pieces(16)
+BY_KIND = {spec.kind: spec for spec in FLASH}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_cover_each_piece_and_fill_one_wave_where_any_can(seed):
+    pick = random.Random(seed)
+    groups, rows = pick.choice([1, 2, 3, 8]), pick.randint(1, 300)
+    gpu = replace(pick.choice([*GPUS.values()]), sms=pick.randint(1, 200))
+    specs = v4_pieces(
+        hidden=512 * pick.randint(1, 14), heads=8 * groups, groups=groups,
+        q_rank=512 * pick.randint(1, 3), o_rank=512 * pick.randint(1, 2),
+        index_heads=16 * pick.randint(1, 4), ratios=[0, 4, 128],
+    )  # fmt: skip
+    for plan in plan_block(gpu, specs, rows, True).pieces:
+        spec, config, (across, down) = plan.spec, plan.config, plan.grid
+        assert (down - 1) * config.rows < rows <= down * config.rows
+        if isinstance(spec, ProjectionSpec):
+            assert across * config.columns == spec.outputs and across % spec.groups == 0
+            assert prefetched_steps(spec, config) >= 1
+        else:
+            assert across * config.columns == spec.hidden
+        counts = [each.ctas(spec, rows) for each in candidate_configs(spec, rows)]
+        assert plan.target_ctas == max((n for n in counts if n <= gpu.sms), default=min(counts))
+
+
+def test_by_default_a_piece_runs_only_where_it_was_measured_to_win(monkeypatch):
+    wins = {BY_KIND["wo_b"]: range(1, 9), SIDE_STREAMS: range(65, 129)}
+    monkeypatch.setattr(planner, "MEASURED_WINS", wins)
+
+    def ours(rows, gpu=H100, specs=FLASH, setting=None):
+        return [*plan_block(gpu, specs, rows, setting).launches]
+
+    assert [ours(rows) for rows in (8, 9, 128, 129)] == [["wo_b"], [], [SIDE_STREAMS], []]
+    assert ours(8, specs=flash_pieces(8)) == ours(8, setting=False) == []
+    assert ours(8, GPUS["rtx-pro-6000"]) == ours(8, GPUS["h100-pcie"]) == []
+
+
+def test_on_runs_each_piece_up_to_its_limit():
+    def ours(rows, gpu=H100):
+        return [*plan_block(gpu, FLASH, rows, True).launches]
+
+    assert ours(32) == [*BY_KIND] and ours(33) == ours(64) == ["hyper_connection"]
+    assert ours(65) == ours(256) == ["hyper_connection", SIDE_STREAMS] and ours(257) == []
+    assert ours(65, GPUS["rtx-pro-6000"]) == ["hyper_connection"]
+
+
+@pytest.mark.parametrize(("refused", "other"), [("wq_b", "indexer_wq_b"), ("indexer_wq_b", "wq_b")])
+def test_the_readers_of_qs_norm_go_to_stock_together(refused, other):
+    plan = plan_block(H100, FLASH, 1, True, {refused: "it is wrong"})
+    reasons = {piece.label: piece.route.reason for piece in plan.pieces if not piece.route.ours}
+    assert reasons == {refused: "it is wrong", other: f"it shares q's norm with {refused}"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ProjectionSpec("w", 128, 768, True),
+        lambda: ProjectionSpec("w", 64, 512, True),
+        lambda: ProjectionSpec("w", 48, 4_096, False, groups=2),
+        lambda: ProjectionSpec("w", 16, 2_048, False, "inverse_rope"),
+        lambda: HyperConnectionSpec(192),
+    ],
+)
+def test_a_shape_that_the_kernels_would_misread_is_refused(make):
+    with pytest.raises(ValueError, match="not a multiple of"):
+        make()
