@@ -38,6 +38,8 @@ def check_live(args: argparse.Namespace) -> None:
             print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")
         for batch, layers in sorted(ranks[0].plans.items()) if ranks else ():
             print(f"batch {batch}: {'; '.join(layer.summary for layer in layers)}")
+        for rows, pieces in sorted(ranks[0].fused_block.items()) if ranks else ():
+            print(f"fused block, {rows} rows: {', '.join(pieces) or 'all stock'}")
         if not info.problem:
             print(f"wavefill is active on all {len(ranks)} rank(s).")
     if problem:

@@ -12,6 +12,7 @@ SERVERS = {
     "v4-dp": f"{V4} --ranks dp",
     "v4-tp-mtp": f"{V4} --ranks tp --speculate",
     "v4-tp-block": f"{V4} --ranks tp",
+    "v4-tp-mtp-block": f"{V4} --ranks tp --speculate",
     "llama-tp": "--model llama-3-8b --ranks tp",
     # SGLang's own Llama does not start with data-parallel attention.
     "v2-lite-dp": "--model deepseek-v2-lite --ranks dp",

@@ -29,16 +29,16 @@ V4_LIST_FIELDS = {
 }
 """The V4 metadata's index list and lengths, by compress ratio. Every layer reads those of 0."""
 V4_SOURCE_DIGESTS = {
-    "49bb017f7dc81b1c": "0.5.17",
-    "df5af6917b07e069": "0.5.18",
-    "89768f55c1170558": "0.5.19",
-    "f496ff43d18040e1": "0.5.20",
-    "5b8ff68b34d99998": "0.5.21",
-    "8c8c64a0bcfb45c5": "0.5.22",
-    "52a8fde0baed6281": "0.5.23",
-    "984e1f3f65dc4ea7": "1.0.1",
+    "4aacbf4d59b08ac9": "0.5.17",
+    "06cefd912b8ec044": "0.5.18",
+    "f49f41be37b02fbe": "0.5.19",
+    "e37cc418a1339552": "0.5.20",
+    "cacec8699ab05dcd": "0.5.21",
+    "8ecc80610078edc8": "0.5.22",
+    "4e469f74d7596cae": "0.5.23",
+    "6a66d9f75805e4f8": "1.0.1",
 }
-"""The release whose V4 model and indexer have each digest, as `source_digest` computes it.
+"""The release whose V4 model, indexer and compressor have each `source_digest`.
 
 The fused block relies on what those files do between its seams, which no signature shows. Before
 adding a release, read how they have changed.

@@ -7,8 +7,7 @@ from sglang_wavefill.planner.waves import ceil_div
 from .spec import PROJECTION_WARPS, STEP, WARP_COLUMNS, PieceSpec, ProjectionSpec
 
 ROW_TILES = (8, 16, 32)
-# This is a quarter of an SM's registers, so a CTA fits beside one of the previous kernel.
-PREFETCH_BYTES = 64 << 10
+PREFETCH_BYTES = 64 << 10  # This is half of a CTA's registers, when two share an SM.
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def candidate_configs(spec: PieceSpec, rows: int) -> list[KernelConfig]:
     tile = next((tile for tile in ROW_TILES if tile >= rows), ROW_TILES[-1])
     if isinstance(spec, ProjectionSpec):
         # Wider tiles would not fit in registers.
-        widths = (16, 32, 64) if spec.fp8 else (16, 32)
+        widths = (16, 32, 64) if spec.fp8 else (16, 32) if tile < ROW_TILES[-1] else (16,)
         return [KernelConfig(n, tile) for n in widths if spec.outputs // spec.groups % n == 0]
     return [KernelConfig(warps * WARP_COLUMNS, tile) for warps in (2, 4, 8)]
 
@@ -54,3 +53,12 @@ def default_config(spec: PieceSpec, rows: int, sms: int) -> KernelConfig:
 def prefetched_steps(spec: ProjectionSpec, config: KernelConfig) -> int:
     """Return how many steps of its weights a warp loads before the previous kernel ends."""
     return PREFETCH_BYTES // (PROJECTION_WARPS * STEP * config.columns * (1 if spec.fp8 else 2))
+
+
+def max_registers(config: KernelConfig) -> int:
+    """Return a projection's limit of registers per thread.
+
+    At 128 a CTA fits beside one of the previous projection, as it must to load its weights early.
+    Tiles of more than 8 rows would spill there.
+    """
+    return 128 if config.rows == ROW_TILES[0] else 255

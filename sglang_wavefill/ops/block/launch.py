@@ -11,7 +11,7 @@ from torch import Tensor
 from sglang_wavefill.ops.common.triton_utils import launch_options, strided
 from sglang_wavefill.ops.common.validate import expect_tensor
 
-from .config import prefetched_steps
+from .config import max_registers, prefetched_steps
 from .kernels.hyper_connection import MIX_WARPS, SLOTS, mix_streams, update_streams
 from .kernels.projection import project_rows
 from .params import HyperConnectionWeights, ProjectionWeights, Weights, expect_dense
@@ -49,6 +49,7 @@ def project(
         weights.weight, strided(weights.scales), weights.norm_weight, weights.norm_eps, freqs, out,
         spec.outputs, spec.inputs, spec.groups,
         BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH=prefetched_steps(spec, config),
+        maxnreg=max_registers(config),
     )  # fmt: skip
     return out
 

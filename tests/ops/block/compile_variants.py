@@ -5,16 +5,19 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from unittest import mock
 
 import triton
 from triton.runtime.jit import JITFunction
 
+from sglang_wavefill.ops.block.config import KernelConfig
 from sglang_wavefill.ops.block.launch import run_piece
-from sglang_wavefill.ops.block.plan import plan_block
+from sglang_wavefill.ops.block.plan import PiecePlan, plan_block
 from sglang_wavefill.ops.block.reference import random_inputs, random_weights
 from sglang_wavefill.planner.devices import GPUS
-from tests.ops.block.helpers import flash_pieces, with_ue8m0
+from sglang_wavefill.planner.plan import FORCED
+from tests.ops.block.helpers import TILES, flash_pieces, with_ue8m0
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 
@@ -45,23 +48,39 @@ def bytes_before_wait(kernel):
     return sum(sizes[size] for size in loads) * 32 * kernel.metadata.num_warps
 
 
-def main(capability, kinds):
+def flash_cases(gpu):
+    """One piece of each sort at 16 heads, and at 64 the one whose tile is then wider."""
+    kinds = "hyper_connection", "wqkv_a", "wq_b", "wo_a", "c4_compressor"
+    specs = [spec for spec in flash_pieces(16) if spec.kind in kinds]
+    specs += [spec for spec in flash_pieces(64) if spec.kind == "wo_a"]
+    return [plan_block(gpu, [s], rows).pieces[0] for s in specs for rows in (1, 3, 8, 16, 32)]
+
+
+def small_cases(gpu):
+    return [PiecePlan(gpu, s, rows, KernelConfig(*tile), FORCED) for s, *tile, rows in TILES]
+
+
+def main(capability, cases):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     gpu, report, seen = GPUS["h100" if capability == 90 else "rtx-pro-6000"], [], set()
-    for spec in (spec for spec in flash_pieces(16) if spec.kind in kinds):
-        weights = random_weights(spec, "cpu")
+    plans = {"flash": flash_cases(gpu), "small": small_cases(gpu), "one": small_cases(gpu)[:1]}
+    weights_of = cache(random_weights)
+    for plan in plans[cases]:
+        spec, weights = plan.spec, weights_of(plan.spec, "cpu")
         if capability == 120 and getattr(spec, "fp8", False):
             weights = with_ue8m0(weights)
-        for rows in (1, 3, 8, 32):
-            (plan,) = plan_block(gpu, [spec], rows).pieces
-            for kernel in compile_only(plan, weights):
-                if kernel not in seen:
-                    seen.add(kernel)
-                    labels = {"kind": spec.kind, "rows": rows, "weight_bytes": spec.weight_bytes}
-                    prefetched = bytes_before_wait(kernel) * plan.grid[0]
-                    report.append(describe(kernel, prefetched=prefetched, **labels))
+        for kernel in set(compile_only(plan, weights)) - seen:
+            seen.add(kernel)
+            labels = {
+                "kind": spec.kind,
+                "rows": plan.batch,
+                "prefetched": bytes_before_wait(kernel),
+                "weights_per_cta": spec.weight_bytes // plan.grid[0],
+                "starts_next": "launch_dependents" in kernel.asm["ptx"],
+            }
+            report.append(describe(kernel, **labels))
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), sys.argv[2])

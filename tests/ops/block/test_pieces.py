@@ -19,20 +19,7 @@ from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import FORCED
 from tests.helpers import DEVICE, assert_matches
 
-from .helpers import flash_pieces, with_ue8m0
-
-# With 1,536 inputs, a warp's run ends within a block of scales.
-FP8 = ProjectionSpec("fp8", 256, 1_536, fp8=True)
-NORMED = ProjectionSpec("normed", 128, 1_024, True, "norm")
-ROTATED = ProjectionSpec("rotated", 64, 4_096, False, "inverse_rope", groups=2)
-ROTATED_FP8 = ProjectionSpec("rotated_fp8", 128, 4_096, True, "inverse_rope")
-WIDE = ProjectionSpec("wide", 32, 512, False, float32=True)
-CONNECTION = HyperConnectionSpec(384)  # Neither it nor its splits are a power of two.
-TILES = [
-    (FP8, 64, 8, 1), (FP8, 32, 16, 9), (NORMED, 64, 8, 8), (NORMED, 16, 32, 37),
-    (ROTATED, 16, 8, 3), (ROTATED, 32, 32, 20), (ROTATED_FP8, 64, 16, 16), (WIDE, 16, 8, 11),
-    (CONNECTION, 32, 8, 1), (CONNECTION, 64, 16, 9), (CONNECTION, 128, 8, 11),
-]  # fmt: skip
+from .helpers import CONNECTION, FP8, NORMED, ROTATED, TILES, flash_pieces, with_ue8m0
 
 
 def case(spec, rows=3, columns=None, tile_rows=8):

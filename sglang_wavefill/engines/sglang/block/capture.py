@@ -5,9 +5,8 @@ from functools import wraps
 from typing import Any
 
 import torch
-from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import (
-    is_in_breakable_cuda_graph,
-)
+from sglang.srt.environ import envs
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from sglang_wavefill.engines.sglang.compat import leaves_post_and_pre_apart
 from sglang_wavefill.engines.sglang.support import is_served
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import logger, warn_once
-from sglang_wavefill.ops.block.plan import MAX_ROWS, BlockPlan, plan_block
+from sglang_wavefill.ops.block.plan import MAX_ROWS, SIDE_STREAMS, BlockPlan, plan_block
 from sglang_wavefill.ops.block.selftest import check_piece
 from sglang_wavefill.ops.block.spec import HyperConnectionSpec
 from sglang_wavefill.planner.devices import Gpu
@@ -26,15 +25,19 @@ from .seams import swapped_in
 
 
 class FusedBlock:
-    """The fused block of one rank's model. Raises `Unsupported` for an unknown model."""
+    """The fused block of one rank's model. Raises `Unsupported` if it cannot run there."""
 
     def __init__(self, model: Any, gpu: Gpu, setting: bool | None) -> None:
+        if not check_cuda_graph_backend(Phase.DECODE, Backend.FULL):
+            raise Unsupported("decode is not captured in full CUDA graphs")
         self._model, self._layers, self._gpu, self._setting = model, V4Layers(model), gpu, setting
         self.refused: dict[str, str] = {}
         """The reason for each piece that stays stock though its plan would run it."""
         self.checked_error = 0.0
         if not (self._layers.layers[0].use_fused_mhc_post_pre or leaves_post_and_pre_apart()):
-            self._refuse(HyperConnectionSpec.kind, "SGLANG_OPT_FUSE_MHC_POST_PRE is off")
+            self._refuse(HyperConnectionSpec.kind, "SGLang's own joined post and pre is turned off")
+        if not envs.SGLANG_OPT_USE_MULTI_STREAM_OVERLAP.get():
+            self._refuse(SIDE_STREAMS, "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP is off")
 
     def plan(self, rows: int) -> BlockPlan:
         return plan_block(self._gpu, self._layers.specs, rows, self._setting, self.refused)
@@ -88,9 +91,6 @@ class FusedBlock:
         Pieces are timed in CUDA graphs, so they run only there.
         """
         if not (get_is_capture_mode() and rows and is_served(forward_batch)):
-            return None
-        if is_in_breakable_cuda_graph():
-            warn_once("keeping the stock block in breakable CUDA graphs")
             return None
         plan = self.plan(rows)
         if rows not in publisher.status.fused_block:

@@ -39,7 +39,7 @@ class V4Layers:
     """
 
     def __init__(self, model: Any) -> None:
-        if compat.source_digest(deepseek_v4, indexer) not in compat.V4_SOURCE_DIGESTS:
+        if compat.source_digest(deepseek_v4, indexer, compressor) not in compat.V4_SOURCE_DIGESTS:
             raise Unsupported("this SGLang's V4 code is not that of a tested release")
         if type(model) is not deepseek_v4.DeepseekV4ForCausalLM:
             raise Unsupported(f"the model is a {type(model).__name__}")

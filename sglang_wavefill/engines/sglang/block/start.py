@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.peers import agree
+from sglang_wavefill.engines.common.status import never_fatal
 from sglang_wavefill.engines.sglang.support import require_block_mode
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
@@ -38,8 +39,9 @@ def start_block(runner: Any, gpu: Gpu, settings: Settings) -> str:
     return str(description)
 
 
+@never_fatal()  # The others would give up on this rank in any case.
 def decline_block() -> None:
-    """Tell the other ranks not to wait for this one, whose attention is stock."""
+    """Tell the other ranks that this one runs no piece, so that they need not wait for it."""
     agree(TOPIC, dict)
 
 

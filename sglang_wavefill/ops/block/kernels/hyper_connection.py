@@ -32,8 +32,8 @@ def update_streams(
 ) -> None:  # fmt: skip
     """Write a tile of the new streams, and its partial sums. The grid is (splits, row tiles)."""
     MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    A: tl.constexpr = gl.DotOperandLayout(0, MMA, 4)
-    B: tl.constexpr = gl.DotOperandLayout(1, MMA, 4)
+    A: tl.constexpr = gl.DotOperandLayout(0, MMA, 2)
+    B: tl.constexpr = gl.DotOperandLayout(1, MMA, 2)
 
     split, first_row = gl.program_id(0), gl.program_id(1) * BLOCK_ROWS
     slot = axis(SLOTS, 1, A)

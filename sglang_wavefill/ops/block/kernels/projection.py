@@ -42,8 +42,8 @@ def project_rows(
     `scales`, `norm_weight` and `freqs` may each be None. A warp keeps `PREFETCH` steps of weights
     in flight.
     """
-    # This many weights are one 16-byte load.
-    WIDTH: tl.constexpr = 8 if scales is None else 16
+    # A thread loads 16 bytes of weights at once, but RoPE's pairs split only at a width of 8.
+    WIDTH: tl.constexpr = 8 if scales is None or freqs is not None else 16
     MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     A: tl.constexpr = gl.DotOperandLayout(0, MMA, WIDTH)
     B: tl.constexpr = gl.DotOperandLayout(1, MMA, WIDTH)
@@ -62,7 +62,9 @@ def project_rows(
             factors += (_block_scale(scales, first, axis(WARPS, 0, MMA) * RUN + step * STEP),)
         if norm_weight is not None:
             gains += (gl.load(norm_weight + column + step * STEP),)
-    wait_for_previous_kernel()
+    # A float32 result goes to a compressor. In a verify step, SGLang's next kernel may end without
+    # waiting, and the one after it would then read our result too soon.
+    wait_for_previous_kernel(START_NEXT=out.dtype.element_ty != gl.float32)
 
     # Rows past the end repeat the last one, which costs less than a mask.
     row = gl.minimum(first_row + axis(BLOCK_ROWS, 2, B), rows - 1)

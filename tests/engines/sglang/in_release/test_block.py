@@ -95,7 +95,7 @@ def assert_same(result, stock):
 
 
 def test_the_digest_is_this_releases():
-    digest = compat.source_digest(deepseek_v4, v4_model.indexer)
+    digest = compat.source_digest(deepseek_v4, v4_model.indexer, v4_model.compressor)
     assert compat.V4_SOURCE_DIGESTS[digest] == sglang.__version__
 
 
@@ -280,6 +280,17 @@ def test_a_mode_that_it_does_not_know_keeps_the_stock_block(tmp_path, build, fla
     rig = build()
     rig.server_args = engine.server_args(tmp_path, *flags.split())
     assert started(rig) == f"stock block ({mode} is not served)"
+
+
+def test_without_decode_graphs_it_says_that_it_is_stock(build):
+    rig = build("--disable-decode-cuda-graph")
+    assert started(rig) == "stock block (decode is not captured in full CUDA graphs)"
+
+
+def test_side_streams_that_the_operator_turned_off_are_not_claimed(unchecked, build, monkeypatch):
+    monkeypatch.setenv("SGLANG_OPT_USE_MULTI_STREAM_OVERLAP", "0")
+    description = started(build())
+    assert "wo_b at" in description and "side_streams" not in description
 
 
 @pytest.mark.parametrize(

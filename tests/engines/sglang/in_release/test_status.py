@@ -110,8 +110,10 @@ def test_the_status_gets_through_the_rust_server(tmp_path, monkeypatch, capsys):
 
         for ratio in engine.RATIOS:
             step.forward(ratio)
+        publisher.set_fused_block(3, ["wo_a", "wo_b"])
         status, said = run_check(internal_state)
         assert status == 0 and "batch 3: swa NSPLIT=" in said
+        assert "fused block, 3 rows: wo_a, wo_b" in said
         fall_back("a later reason", Settings())
         status, said = run_check(internal_state)
         assert status == 1 and "rank 0 is stock: a later reason" in said
