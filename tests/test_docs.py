@@ -8,6 +8,7 @@ from tests.helpers import ROOT, run_python
 DOCS = ROOT / "docs"
 
 
+@pytest.mark.full
 def test_the_python_examples_run():
     examples = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S)
     done = run_python(

@@ -37,6 +37,7 @@ def assert_right(plan, weights, inputs):
     return results, reference
 
 
+@pytest.mark.full(sample=5)
 @pytest.mark.parametrize(
     ("spec", "columns", "tile_rows", "rows"), TILES, ids=lambda x: getattr(x, "kind", x)
 )
@@ -87,6 +88,7 @@ def test_rows_may_be_a_slice_of_a_wider_tensor(spec):
     assert_right(plan, weights, (wider[: len(x), : x.shape[1]], *rest))
 
 
+@pytest.mark.full(sample=2)
 @pytest.mark.parametrize("size", [0, 1e-12, 1e6])
 @pytest.mark.parametrize("spec", [NORMED, CONNECTION], ids=lambda spec: spec.kind)
 def test_rows_of_any_size(spec, size):
