@@ -15,6 +15,7 @@ from sglang_wavefill.planner.plan import MAX_CONTEXT, TYPICAL_CONTEXT
 from .options import CHART_FORMATS, add_model_arguments, count, list_of, one_of, require_outputs
 
 # Each has a folder in bench/, whose command.py is as sglang_wavefill.bench.command describes.
+# Where several say that they are chosen, the last is, so none need know of those after it.
 OPERATIONS = ("sparse", "dense", "indexer", "block")
 COMMANDS = {name: import_module(f"sglang_wavefill.bench.{name}.command") for name in OPERATIONS}
 LOAD_OPTIONS = ("--load", "--save", "--chart", "--json")
@@ -86,6 +87,6 @@ def _load(args: argparse.Namespace) -> Iterable[Provenance]:
 
 def _measure(args: argparse.Namespace) -> Iterable[Provenance]:
     model = load_model(args.model)
-    (command,) = (each for each in COMMANDS.values() if each.is_chosen(args, model))
+    command = next(each for each in reversed(COMMANDS.values()) if each.is_chosen(args, model))
     stages: Iterable[Provenance] = command.measure(args, model)
     return stages

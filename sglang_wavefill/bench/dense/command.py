@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from sglang_wavefill.bench import command as common
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.models.selection import asks_for_block, dense_specs, refuse
+from sglang_wavefill.models.selection import dense_specs, refuse
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 from sglang_wavefill.settings import load_settings
 
@@ -21,7 +21,7 @@ load = load_dense_results
 
 
 def is_chosen(args: argparse.Namespace, model: object) -> bool:
-    return isinstance(model, DenseModel) and not asks_for_block(args)
+    return isinstance(model, DenseModel)
 
 
 def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResults]:

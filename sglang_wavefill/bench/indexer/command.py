@@ -6,7 +6,7 @@ from functools import partial
 
 from sglang_wavefill.bench import command as common
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.models.selection import INDEXER, asks_for_block, context_limit, refuse
+from sglang_wavefill.models.selection import INDEXER, context_limit, refuse
 from sglang_wavefill.models.sparse import SparseModel
 from sglang_wavefill.settings import load_settings
 
@@ -21,8 +21,7 @@ load = load_indexer_results
 
 
 def is_chosen(args: argparse.Namespace, model: object) -> bool:
-    asked = INDEXER in (args.layer or ()) and not asks_for_block(args)
-    return isinstance(model, SparseModel) and asked
+    return isinstance(model, SparseModel) and INDEXER in (args.layer or ())
 
 
 def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[IndexerResults]:

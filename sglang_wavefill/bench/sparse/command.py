@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from sglang_wavefill.bench import command as common
-from sglang_wavefill.models.selection import BLOCK, INDEXER, context_limit, refuse, sparse_specs
+from sglang_wavefill.models.selection import context_limit, refuse, sparse_specs
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Architecture
@@ -30,7 +30,7 @@ def stock_kernels(model: SparseModel) -> list[str]:
 
 
 def is_chosen(args: argparse.Namespace, model: object) -> bool:
-    return isinstance(model, SparseModel) and {INDEXER, BLOCK}.isdisjoint(args.layer or ())
+    return isinstance(model, SparseModel)
 
 
 def measure(args: argparse.Namespace, model: SparseModel) -> Iterator[SparseResults]:

@@ -1,13 +1,10 @@
 """Runs one piece of the fused block. It has nothing to prepare, since no piece reads a length."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
 
+from sglang_wavefill.ops.common.dispatch import Launcher
 from sglang_wavefill.ops.common.triton_utils import launch_options, strided
 from sglang_wavefill.ops.common.validate import expect_tensor
 
@@ -44,12 +41,15 @@ def project(
         expect_tensor("positions", positions, (torch.int64, torch.int32), (rows,), x.device)
         freqs = torch.view_as_real(weights.freqs)
     out = x.new_empty(rows, spec.outputs, dtype=torch.float32 if spec.float32 else x.dtype)
-    _launch(project_rows, config.grid(spec, rows), PROJECTION_WARPS)(
+    multiply = Launcher(
+        project_rows, OUTPUTS=spec.outputs, INPUTS=spec.inputs, GROUPS=spec.groups,
+        BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH=prefetched_steps(spec, config),
+        grid=config.grid(spec, rows), num_warps=PROJECTION_WARPS, maxnreg=max_registers(config),
+        **launch_options(compile_only=False),
+    )  # fmt: skip
+    multiply(
         x, x.stride(0), rows, positions,
         weights.weight, strided(weights.scales), weights.norm_weight, weights.norm_eps, freqs, out,
-        spec.outputs, spec.inputs, spec.groups,
-        BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH=prefetched_steps(spec, config),
-        maxnreg=max_registers(config),
     )  # fmt: skip
     return out
 
@@ -74,19 +74,19 @@ def connect(
     splits = grid[0]
     new_residual, new_post, new_comb, out = map(torch.empty_like, (residual, post, comb, x))
     partials = post.new_empty(rows, splits, SLOTS.value)
-    _launch(update_streams, grid, warps)(
-        x, residual, post, comb, rows, weights.fn, new_residual, partials,
-        HIDDEN=spec.hidden, BLOCK_ROWS=config.rows, WARPS=warps,
+    update = Launcher(
+        update_streams, HIDDEN=spec.hidden, BLOCK_ROWS=config.rows, WARPS=warps,
+        grid=grid, num_warps=warps, **launch_options(compile_only=False),
     )  # fmt: skip
-    _launch(mix_streams, (rows, 2), MIX_WARPS.value)(
+    mix = Launcher(
+        mix_streams, HIDDEN=spec.hidden, PADDED_HIDDEN=triton.next_power_of_2(spec.hidden),
+        SPLITS=splits, PADDED_SPLITS=triton.next_power_of_2(splits), ITERATIONS=weights.iterations,
+        grid=(rows, 2), num_warps=MIX_WARPS.value, **launch_options(compile_only=False),
+    )  # fmt: skip
+    update(x, residual, post, comb, rows, weights.fn, new_residual, partials)
+    mix(
         new_residual, partials, weights.scale, weights.base, weights.norm_weight,
         out, new_post, new_comb,
         weights.rms_eps, weights.hc_eps, weights.norm_eps, weights.post_gain,
-        HIDDEN=spec.hidden, PADDED_HIDDEN=triton.next_power_of_2(spec.hidden),
-        SPLITS=splits, PADDED_SPLITS=triton.next_power_of_2(splits), ITERATIONS=weights.iterations,
     )  # fmt: skip
     return new_residual, new_post, new_comb, out
-
-
-def _launch(kernel: Any, grid: tuple[int, int], warps: int) -> Callable[..., object]:
-    return partial(kernel.run, grid=grid, num_warps=warps, **launch_options(compile_only=False))

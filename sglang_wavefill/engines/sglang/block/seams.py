@@ -15,7 +15,7 @@ from sglang.srt.layers.attention.dsv4 import compressor
 from sglang.srt.models import deepseek_v4
 from torch import Tensor
 
-from sglang_wavefill.engines.sglang.compat import leaves_post_and_pre_apart, mhc_ops_getter
+from sglang_wavefill.engines.sglang.compat import mhc_ops_getter
 from sglang_wavefill.ops.block.launch import connect, project
 from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights
 from sglang_wavefill.ops.block.plan import MAX_ROWS, BlockPlan, PiecePlan
@@ -124,6 +124,7 @@ def _hyper_connection(model: V4Layers, plan: PiecePlan) -> Swaps:
     getter = mhc_ops_getter(deepseek_v4)
     kernels = getattr(deepseek_v4, getter)()._replace(mhc_fused_post_pre=post_and_pre)
     yield patch.object(deepseek_v4, getter, lambda: kernels)
-    if leaves_post_and_pre_apart():
+    # The piece was refused at start-up if this release cannot be switched for one step.
+    if not model.layers[0].use_fused_mhc_post_pre:
         for module in (model.decoder, *model.layers):
             yield patch.object(module, "use_fused_mhc_post_pre", True)
