@@ -8,6 +8,7 @@ from pathlib import Path
 from models import EAGLE, NAMED, Config, named_config, v4_config
 
 DRAFT = "draft"
+SHIM = ("server_shim", "block_variants", "exact_attention", "host_times", "random_caches")
 ENTRY_POINTS = """\
 [sglang.srt.plugins]
 shim = server_shim:register
@@ -18,7 +19,7 @@ shim = server_shim:register_in_vllm
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group(required=True)
-    model.add_argument("--heads", type=int, choices=(8, 16, 64), help="of a V4-Flash rank")
+    model.add_argument("--heads", type=int, choices=(8, 16, 32, 64), help="of a V4-Flash rank")
     model.add_argument("--model", choices=NAMED, help="a dense or DSA model instead")
     parser.add_argument("--true-experts", action="store_true", help="V4's 256, for 32 small ones")
     parser.add_argument("--speculate", action="store_true", help="with EAGLE or MTP chain drafts")
@@ -45,8 +46,8 @@ def write_shim(folder: Path) -> None:
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: server-shim\nVersion: 0\n")
     (record / "entry_points.txt").write_text(ENTRY_POINTS)
-    for module in ("server_shim.py", "exact_attention.py", "host_times.py", "random_caches.py"):
-        shutil.copy(Path(__file__).with_name(module), folder)
+    for module in SHIM:
+        shutil.copy(Path(__file__).with_name(f"{module}.py"), folder)
 
 
 def main() -> None:

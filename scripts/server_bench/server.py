@@ -96,7 +96,7 @@ class Server:
         """Return the server's command line, and set `flags` and `shim`."""
         folder = self.log.parent
         self.shim += (
-            " pad" * (args.heads in (8, 16) and not args.ranks) + " fill" * args.skip_prefill
+            " pad" * (args.heads in (8, 16, 32) and not args.ranks) + " fill" * args.skip_prefill
         )
         self.flags = server_flags(args, config, self.ours, batch, tokens, graphs)
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder)]

@@ -1,6 +1,6 @@
 """A benchmark-only plugin, loaded in every arm. `BENCH_SHIM` lists what it does.
 
-pad     Pad an 8- or 16-head model's q to 64 heads, as SGLang does on a TP8 or TP4 rank.
+pad     Pad a rank's q to 64 heads, as SGLang does under tensor parallelism.
 unpad   After `pad`, leave it out of decode steps, as a patch to the model could.
 seed    Give the dummy weights a realistic scale. SGLang's own are nearly all zero in FP8.
 fill    Fill V4's or DSA's caches with random keys, for a server that skips prefill.
@@ -12,6 +12,7 @@ window  Make Triton's decode attend a window's oldest key too, as FlashAttention
 host    Print the host's median time in the attention backend's calls, and stop full garbage
         collections.
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
+parts   Time one step at each batch size without each part of the fused block.
 
 In vLLM it has only `seed`, `break` and `host`.
 """
@@ -27,6 +28,7 @@ from typing import Any
 import psutil
 import torch
 import triton
+from block_variants import RUNNER_MODULE, time_variants
 from exact_attention import EXACT
 from host_times import stop_full_collections, time_sglang, time_vllm
 from random_caches import FILLS
@@ -67,6 +69,7 @@ def register() -> None:
         "invert": [("sglang_wavefill.ops.indexer.scorer.IndexerScorer.run", "AFTER", invert)],
         "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
         "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
+        "parts": [(f"{RUNNER_MODULE}.DecodeCudaGraphRunner.execute", "BEFORE", time_variants)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
     }
     for name in os.environ.get("BENCH_SHIM", "").split():

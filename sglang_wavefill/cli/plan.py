@@ -21,7 +21,7 @@ from sglang_wavefill.models.selection import (
     wants_fp8,
 )
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
-from sglang_wavefill.ops.block.plan import plan_block
+from sglang_wavefill.ops.block.plan import SIDE_STREAMS, UNCOPIED_WO_A, plan_block
 from sglang_wavefill.ops.dense import plan as dense
 from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS
 from sglang_wavefill.ops.indexer.plan import plan_indexer
@@ -174,10 +174,13 @@ def _plan_block(
     row_counts = [batch * args.draft_tokens for batch in args.batch]
     blocks = {rows: plan_block(gpu, specs, rows, setting) for rows in row_counts}
     plans = [block.pieces[index] for index in range(len(specs)) for block in blocks.values()]
-    extended = ", ".join(str(rows) for rows, block in blocks.items() if block.side_streams.ours)
+    switches = {
+        switch: ", ".join(str(rows) for rows, block in blocks.items() if switch in block.switches)
+        for switch in (SIDE_STREAMS, UNCOPIED_WO_A)
+    }
     notes = [
         *dict.fromkeys(f"On stock: {plan.route.reason}." for plan in plans if not plan.route.ours),
-        f"Row counts with side streams past SGLang's own limit: {extended or 'none'}.",
+        *(f"Row counts with {switch}: {rows or 'none'}." for switch, rows in switches.items()),
         "The fused block applies to SGLang only.",
     ]
     shape = f"the fused block at {model.num_attention_heads // args.tp} heads per rank"

@@ -95,7 +95,7 @@ def launches(monkeypatch):
     launches = SimpleNamespace(seen=[], spoil=lambda plan: 1)
 
     def run_piece(plan, weights, *inputs):
-        launches.seen.append((plan.label, weights[0].data_ptr()))
+        launches.seen.append((plan.label, weights[0][0].data_ptr()))
         exact = piece_reference(plan.spec, weights, *inputs)
         return [result * launches.spoil(plan) for result in exact]
 
@@ -106,7 +106,7 @@ def launches(monkeypatch):
 @pytest.mark.full
 def test_our_kernels_are_checked_and_timed_whatever_their_route(bench):
     rows = bench("--batch 2", ratios=(4, 128)).rows
-    assert len(rows) == 11 and rows["wq_b"]["route"] == "stock"
+    assert len(rows) == 8 and rows["wq_b"]["route"] == "stock"
     assert all(0 < row["rms_error"]["wavefill"] < 6e-3 for row in rows.values())
     assert rows["chain"]["rms_error"]["wavefill"] > rows["wo_b"]["rms_error"]["wavefill"]
 
@@ -114,7 +114,7 @@ def test_our_kernels_are_checked_and_timed_whatever_their_route(bench):
 def test_each_piece_and_the_chain_meet_their_stock_sequences(bench, launches, monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_FUSED_BLOCK", "on")
     rows = bench("--batch 1 --draft-tokens 3", ratios=(4, 128)).rows
-    assert [*rows][:5] == LINKS and [*rows][-1] == "chain" and len(rows) == 11
+    assert [*rows] == [LINKS[0], "c4_wqkv_a", "c128_wqkv_a", "wq_b", "c4_wq_b", *LINKS[3:], "chain"]
     for piece, row in rows.items():
         fused = {"sglang_fused_mhc"} if piece in ("hyper_connection", "chain") else set()
         assert (

@@ -6,8 +6,8 @@ from tests.helpers import ROOT
 
 CONFIG = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
 PLAN = "plan --gpu h100 --layer block"
-EVERY_LAYER = ["hyper_connection", "wqkv_a", "wq_b", "wo_a", "wo_b"]
-OF_C4 = ["c4_compressor", "indexer_compressor", "indexer_weights", "indexer_wq_b"]
+PIECES = ["hyper_connection", "wqkv_a", "c4_wqkv_a", "c128_wqkv_a"]
+PIECES += ["wq_b", "c4_wq_b", "wo_a", "wo_b"]
 
 
 @pytest.fixture
@@ -24,9 +24,7 @@ def test_the_block_comes_last_with_a_row_for_each_piece_and_row_count(wavefill):
     rows = json.loads(wavefill(f"{options} --json").out)
     assert [row["layer"] for row in rows[:4]] == ["c4", "c4", "indexer", "indexer"]
     assert [(row["layer"], row["batch"], row["route"]) for row in rows[4:]] == [
-        (piece, count, "stock")
-        for piece in (*EVERY_LAYER, "c128_compressor", *OF_C4)
-        for count in (3, 24)
+        (piece, count, "stock") for piece in PIECES for count in (3, 24)
     ]
     out = wavefill(f"{options} --explain").out
     assert "the fused block at 16 heads per rank, verify 3" in out and "wo_a: 24 rows take" in out
@@ -49,10 +47,11 @@ def test_the_block_is_planned_only_when_asked_for(wavefill, monkeypatch):
 def test_the_notes_follow_the_setting(wavefill, monkeypatch, setting, reasons, extended):
     monkeypatch.setenv("SGLANG_WAVEFILL_FUSED_BLOCK", setting)
     out = wavefill(f"{PLAN} --sm-count 120 --batch 1,64,96,128").out
-    assert out.splitlines()[42:] == [
+    assert out.splitlines()[34:] == [
         *[f"Pinned: FUSED_BLOCK={setting}."] * (setting != "auto"),
         *(f"On stock: {reason}." for reason in reasons),
-        f"Row counts with side streams past SGLang's own limit: {extended}.",
+        f"Row counts with side_streams: {extended}.",
+        f"Row counts with uncopied_wo_a: {'64, 96, 128' if setting == 'on' else 'none'}.",
         "The fused block applies to SGLang only.",
     ]
     assert ("ours" in out) == (setting == "on")
@@ -67,12 +66,13 @@ def test_the_notes_follow_the_setting(wavefill, monkeypatch, setting, reasons, e
 )
 def test_the_tiles_cover_a_ranks_share_of_the_model(wavefill, options, columns):
     rows = json.loads(wavefill(f"{PLAN} --batch 1 --json {options}").out)
-    assert [row["ctas"] * row["tile_columns"] for row in rows[:5]] == columns
+    covered = {row["layer"]: row["ctas"] * row["tile_columns"] for row in rows}
+    assert [covered[piece] for piece in PIECES if piece[0] != "c" and piece in covered] == columns
 
 
 def test_a_folder_has_the_pieces_of_its_own_layers(wavefill, folder_with):
     done = wavefill(f"{PLAN} --batch 1 --json --model", folder_with(compress_ratios=[0, 4]))
-    assert [row["layer"] for row in json.loads(done.out)] == [*EVERY_LAYER, *OF_C4]
+    assert [row["layer"] for row in json.loads(done.out)] == [p for p in PIECES if "c128" not in p]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_block_bench_times_or_accounts_for_every_sequence(tmp_path):
     saved = tmp_path / "results.json"
     assert main(["bench", "--layer", "block", "--batch", "1,40", "--save", str(saved)]) == 0
     rows = {(row.piece, row.batch): row for row in load_block_results(saved).rows}
-    assert len(rows) == 22
+    assert len(rows) == 18
     for (piece, _), row in rows.items():
         fused = {"sglang_fused_mhc"} if piece in ("hyper_connection", "chain") else set()
         assert {*row.us, *(row.skipped or ())} == {"wavefill", "read_floor", "sglang", *fused}

@@ -8,8 +8,8 @@ import triton.language as tl
 from sglang_wavefill.ops.block.launch import run_piece
 from sglang_wavefill.ops.block.plan import plan_block
 from sglang_wavefill.ops.block.reference import random_inputs, random_weights
+from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.ops.common.device import describe_gpu
-from tests.ops.block.helpers import flash_pieces
 
 from .helpers import capture, wrong_outputs_when_racing
 
@@ -39,9 +39,9 @@ def piece(kind, rows):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_only_weights_are_read_before_the_previous_kernel_ends(kind):
+def test_only_weights_and_positions_are_read_before_the_previous_kernel_ends(kind):
     plan, weights, inputs, expected = piece(kind, 3)
-    for index, real in enumerate(inputs):
+    for index, real in enumerate(inputs[:1] if kind == "wo_a" else inputs):
         late = torch.zeros_like(real)
 
         def step(index=index, real=real, late=late):
@@ -56,7 +56,7 @@ def test_only_weights_are_read_before_the_previous_kernel_ends(kind):
 
 
 @pytest.mark.parametrize("rows", [1, 20])
-@pytest.mark.parametrize("kind", ["hyper_connection", "wq_b", "wo_a"])
+@pytest.mark.parametrize("kind", ["hyper_connection", "c4_wqkv_a", "wq_b", "wo_a"])
 def test_every_replay_gives_the_same_bits_beside_another_stream(kind, rows):
     plan, weights, inputs, expected = piece(kind, rows)
 

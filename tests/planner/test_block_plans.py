@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_wavefill.ops.block import plan as planner
-from sglang_wavefill.ops.block.config import candidate_configs, prefetched_steps
-from sglang_wavefill.ops.block.plan import SIDE_STREAMS, plan_block
-from sglang_wavefill.ops.block.spec import HyperConnectionSpec, ProjectionSpec, v4_pieces
+from sglang_wavefill.ops.block import wins
+from sglang_wavefill.ops.block.config import candidate_configs
+from sglang_wavefill.ops.block.plan import SIDE_STREAMS, UNCOPIED_WO_A, plan_block
+from sglang_wavefill.ops.block.spec import HyperConnectionSpec, Linear, ProjectionSpec, v4_pieces
+from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.planner.devices import GPUS
-from tests.ops.block.helpers import flash_pieces
 
 H100, FLASH = GPUS["h100"], flash_pieces(16)
 BY_KIND = {spec.kind: spec for spec in FLASH}
@@ -29,7 +29,7 @@ def test_tiles_cover_each_piece_and_fill_one_wave_where_any_can(seed):
         assert (down - 1) * config.rows < rows <= down * config.rows
         if isinstance(spec, ProjectionSpec):
             assert across * config.columns == spec.outputs and across % spec.groups == 0
-            assert prefetched_steps(spec, config) >= 1
+            assert not any(each.outputs % config.columns for each in spec.linears)
         else:
             assert across * config.columns == spec.hidden
         counts = [each.ctas(spec, rows) for each in candidate_configs(spec, rows)]
@@ -37,8 +37,8 @@ def test_tiles_cover_each_piece_and_fill_one_wave_where_any_can(seed):
 
 
 def test_by_default_a_piece_runs_only_where_it_was_measured_to_win(monkeypatch):
-    wins = {BY_KIND["wo_b"]: range(1, 9), SIDE_STREAMS: range(65, 129)}
-    monkeypatch.setattr(planner, "MEASURED_WINS", wins)
+    measured = {16: {"wo_b": range(1, 9), SIDE_STREAMS: range(65, 129)}}
+    monkeypatch.setattr(wins, "MEASURED_WINS", measured)
 
     def ours(rows, gpu=H100, specs=FLASH, setting=None):
         return [*plan_block(gpu, specs, rows, setting).launches]
@@ -52,25 +52,32 @@ def test_on_runs_each_piece_up_to_its_limit():
     def ours(rows, gpu=H100):
         return [*plan_block(gpu, FLASH, rows, True).launches]
 
-    assert ours(32) == [*BY_KIND] and ours(33) == ours(64) == ["hyper_connection"]
-    assert ours(65) == ours(256) == ["hyper_connection", SIDE_STREAMS] and ours(257) == []
-    assert ours(65, GPUS["rtx-pro-6000"]) == ["hyper_connection"]
+    assert ours(32) == [*BY_KIND] and ours(257) == []
+    assert ours(33) == ours(64) == ["hyper_connection", UNCOPIED_WO_A]
+    assert ours(65) == ours(256) == ["hyper_connection", SIDE_STREAMS, UNCOPIED_WO_A]
+    assert ours(65, GPUS["rtx-pro-6000"]) == ours(64)
 
 
-@pytest.mark.parametrize(("refused", "other"), [("wq_b", "indexer_wq_b"), ("indexer_wq_b", "wq_b")])
-def test_the_readers_of_qs_norm_go_to_stock_together(refused, other):
-    plan = plan_block(H100, FLASH, 1, True, {refused: "it is wrong"})
-    reasons = {piece.label: piece.route.reason for piece in plan.pieces if not piece.route.ours}
-    assert reasons == {refused: "it is wrong", other: f"it shares q's norm with {refused}"}
+@pytest.mark.parametrize(
+    ("heads", "rows", "refused", "switches"),
+    [
+        (16, 2, "wo_a", [UNCOPIED_WO_A]),
+        (16, 2, "wo_b", []),
+        (16, 1, "wo_a", []),
+        (8, 2, "wo_a", []),
+    ],
+)
+def test_only_a_stock_wo_a_of_many_groups_and_rows_has_a_copy(heads, rows, refused, switches):
+    assert plan_block(H100, flash_pieces(heads), rows, True, {refused: "no"}).switches == switches
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: ProjectionSpec("w", 128, 768, True),
-        lambda: ProjectionSpec("w", 64, 512, True),
-        lambda: ProjectionSpec("w", 48, 4_096, False, groups=2),
-        lambda: ProjectionSpec("w", 16, 2_048, False, "inverse_rope"),
+        lambda: ProjectionSpec("w", 768, (Linear("w", 128, True),)),
+        lambda: ProjectionSpec("w", 512, (Linear("w", 64, True),)),
+        lambda: ProjectionSpec("w", 4_096, (Linear("w", 48),), groups=2),
+        lambda: ProjectionSpec("w", 2_048, (Linear("w", 16),), "inverse_rope"),
         lambda: HyperConnectionSpec(192),
     ],
 )

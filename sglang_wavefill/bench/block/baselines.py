@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from itertools import starmap, zip_longest
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from sglang_wavefill.bench.runner import OPS
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
-from sglang_wavefill.ops.block.spec import HEAD_DIM, SCALE_BLOCK, PieceSpec, ProjectionSpec
+from sglang_wavefill.ops.block.spec import HEAD_DIM, SCALE_BLOCK, Linear, PieceSpec, ProjectionSpec
 from sglang_wavefill.ops.sparse.spec import ROPE_DIM
 
 SRT_LAYERS = "sglang.srt.layers"
@@ -31,33 +32,37 @@ def stock_piece(name: str, spec: PieceSpec, weights: Weights) -> Piece:
     assert isinstance(spec, ProjectionSpec)
     if spec.prologue == "inverse_rope":
         return _rotate_and_project(spec, weights)
-    linear = _linear(spec, weights)
+    linears = [*starmap(_linear, zip_longest(spec.linears, weights.matrices, weights.scales))]
+
+    def products(x: Tensor) -> list[Tensor]:
+        return [linear(x) for linear in linears]
+
     if weights.norm_weight is None:
-        return lambda x: [linear(x)]
+        return products
     norm = import_module(f"{SRT_LAYERS}.layernorm").RMSNorm(spec.inputs, eps=weights.norm_eps)
     norm.weight = torch.nn.Parameter(weights.norm_weight, requires_grad=False)
-    return lambda x: [linear(norm(x))]
+    return lambda x: products(norm(x))
 
 
-def _linear(spec: ProjectionSpec, weights: ProjectionWeights) -> Callable[[Tensor], Tensor]:
-    if spec.float32:
+def _linear(linear: Linear, matrix: Tensor, scales: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if linear.float32:
         # The function moves between releases, but its caller always imports it.
         kernel = import_module(f"{SRT_LAYERS}.attention.dsv4.compressor").linear_bf16_fp32
-        return lambda x: kernel(x, weights.weight)
-    if not spec.fp8:
-        return partial(torch.nn.functional.linear, weight=weights.weight)
+        return lambda x: kernel(x, matrix)
+    if not linear.fp8:
+        return partial(torch.nn.functional.linear, weight=matrix)
 
     _set_up_deepgemm()
     dispatch = import_module(f"{SRT_LAYERS}.quantization.fp8_utils").dispatch_w8a8_block_fp8_linear
     # V4's checkpoints ask for scales that are powers of two, which SGLang heeds from 0.5.21.
     heeds = "act_scale_ue8m0" in inspect.signature(dispatch).parameters
     kernel = dispatch(act_scale_ue8m0=True) if heeds else dispatch()
-    return lambda x: kernel(x, weights.weight, [SCALE_BLOCK, SCALE_BLOCK], weights.scales)
+    return lambda x: kernel(x, matrix, [SCALE_BLOCK, SCALE_BLOCK], scales)
 
 
 def _rotate_and_project(spec: ProjectionSpec, weights: ProjectionWeights) -> Piece:
     rotate = import_module(f"{OPS}.dsv4").fused_rope_inplace
-    by_group = weights.weight.view(spec.groups, -1, spec.inputs)
+    by_group = weights.matrices[0].view(spec.groups, -1, spec.inputs)
 
     def run(x: Tensor, positions: Tensor) -> list[Tensor]:
         rope_columns = x.view(len(x), -1, HEAD_DIM)[..., -ROPE_DIM:]

@@ -1,6 +1,7 @@
 """Measures the fused block: each piece and their chain, beside stock and the read floor."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,10 +42,13 @@ class Case:
 
     @property
     def kinds(self) -> Sequence[str]:
-        return LINKS if self.name == CHAIN else [self.name]
+        if self.name != CHAIN:
+            return [self.name]
+        return [self.spec(link).kind for link in LINKS]
 
     def spec(self, kind: str) -> Any:
-        return next(spec for spec in self.pieces if spec.kind == kind)
+        """Return the piece of this kind, or else its variant for a compress ratio."""
+        return next(spec for spec in self.pieces if spec.kind.endswith(kind))
 
     def __str__(self) -> str:
         return f"{self.name} at {self.rows} rows"
@@ -56,7 +60,7 @@ class Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.specs = case, [*map(case.spec, case.kinds)]
         weights = [random_weights(spec, device) for spec in self.specs]
-        self._layers = [weights, *([*map(_copy, weights)] for _ in range(LAYERS - 1))]
+        self._layers = [weights, *(deepcopy(weights) for _ in range(LAYERS - 1))]
         inputs = {
             spec.kind: random_inputs(spec, each, case.rows)
             for spec, each in zip(self.specs, weights, strict=True)
@@ -100,14 +104,9 @@ def _run_chain(pieces: Sequence[Piece], q_rank: int, *inputs: Tensor) -> Sequenc
     connect, wqkv_a, wq_b, wo_a, wo_b = pieces
     *streams, positions = inputs
     *_, x = connect(*streams)
-    (q_and_kv,) = wqkv_a(x)
-    (q,) = wq_b(q_and_kv[:, :q_rank])
+    q_and_kv, *_ = wqkv_a(x)
+    q, *_ = wq_b(q_and_kv[:, :q_rank])
     return wo_b(*wo_a(q, positions))
-
-
-def _copy(weights: Weights) -> Weights:
-    fields: list[Any] = [each.clone() if isinstance(each, Tensor) else each for each in weights]
-    return type(weights)(*fields)
 
 
 def _ours(plans: Mapping[str, PiecePlan]) -> Kernel:
@@ -140,7 +139,8 @@ class BlockBench(BenchmarkRunner):
         plan = plans.get(case.name)
         return BlockRow(
             piece=case.name, batch=case.rows,
-            heads=case.spec("wq_b").outputs // HEAD_DIM, hidden=case.spec("wqkv_a").inputs,
+            heads=case.spec("wq_b").linears[0].outputs // HEAD_DIM,
+            hidden=case.spec("wqkv_a").inputs,
             tile=plan.config if plan else None, route=plan.route.name if plan else None,
             rms_error={name: float(f"{error:.3g}") for name, error in errors.items()},
             sweep=self._time_other_tiles(workload, plan) if plan and sweep else [],

@@ -72,7 +72,7 @@ def _as_cells(row: BlockRow) -> dict[str, object]:
         "tile": row.tile,
         **time_cells(row),
         **{heading: f"{error:.1e}" for heading, error in errors.items() if error is not None},
-        "best other tile": other and f"{other.us:.1f} at {other.tile.columns} columns",
+        "best other tile": other and f"{other.us:.1f} at {other.tile}",
         "route when timed": row.route,
     }
     return {heading: cell for heading, cell in cells.items() if cell is not None}

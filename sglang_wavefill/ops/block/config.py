@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from sglang_wavefill.planner.waves import ceil_div
 
-from .spec import PROJECTION_WARPS, STEP, WARP_COLUMNS, PieceSpec, ProjectionSpec
+from .spec import PieceSpec, ProjectionSpec
 
 ROW_TILES = (8, 16, 32)
+CONNECTION_TILES = ((64, 8), (128, 8), (128, 16))
 PREFETCH_BYTES = 64 << 10  # This is half of a CTA's registers, when two share an SM.
 
 
@@ -30,19 +31,20 @@ class KernelConfig:
 
 
 def candidate_configs(spec: PieceSpec, rows: int) -> list[KernelConfig]:
-    """Return the tiles that suit so many rows, narrowest first."""
+    """Return the tiles that suit so many rows, smallest first."""
+    if not isinstance(spec, ProjectionSpec):
+        return [KernelConfig(*tile) for tile in CONNECTION_TILES]
     tile = next((tile for tile in ROW_TILES if tile >= rows), ROW_TILES[-1])
-    if isinstance(spec, ProjectionSpec):
-        # Wider tiles would not fit in registers.
-        widths = (16, 32, 64) if spec.fp8 else (16, 32) if tile < ROW_TILES[-1] else (16,)
-        return [KernelConfig(n, tile) for n in widths if spec.outputs // spec.groups % n == 0]
-    return [KernelConfig(warps * WARP_COLUMNS, tile) for warps in (2, 4, 8)]
+    # Wider tiles would not fit in registers.
+    widths = (16, 32, 64) if all(each.fp8 for each in spec.linears) else (16,)
+    return [KernelConfig(width, tile) for width in widths]
 
 
 def default_config(spec: PieceSpec, rows: int, sms: int) -> KernelConfig:
-    """Return the narrowest tile that runs in one wave, or else the widest.
+    """Return the smallest tile that runs in one wave, or else the largest.
 
-    >>> wq_b = ProjectionSpec("wq_b", 8_192, 1_024, fp8=True)
+    >>> from .spec import Linear
+    >>> wq_b = ProjectionSpec("wq_b", 1_024, (Linear("wq_b", 8_192, fp8=True),))
     >>> [str(default_config(wq_b, 4, sms)) for sms in (132, 264)]
     ['64 columns x 8 rows', '32 columns x 8 rows']
     """
@@ -50,15 +52,14 @@ def default_config(spec: PieceSpec, rows: int, sms: int) -> KernelConfig:
     return next((each for each in configs if each.ctas(spec, rows) <= sms), configs[-1])
 
 
-def prefetched_steps(spec: ProjectionSpec, config: KernelConfig) -> int:
-    """Return how many steps of its weights a warp loads before the previous kernel ends."""
-    return PREFETCH_BYTES // (PROJECTION_WARPS * STEP * config.columns * (1 if spec.fp8 else 2))
+def register_budget(spec: ProjectionSpec, config: KernelConfig, sms: int) -> tuple[int, int]:
+    """Return the bytes of weights that a CTA loads before its wait, and its registers per thread.
 
-
-def max_registers(config: KernelConfig) -> int:
-    """Return a projection's limit of registers per thread.
-
-    At 128 a CTA fits beside one of the previous projection, as it must to load its weights early.
-    Tiles of more than 8 rows would spill there.
+    At 128 registers two CTAs share an SM, so one can load while the previous projection runs.
     """
-    return 128 if config.rows == ROW_TILES[0] else 255
+    if config.rows > ROW_TILES[0]:  # The rows themselves would spill at 128.
+        return PREFETCH_BYTES, 255
+    ctas = config.ctas(spec, config.rows)
+    if ctas <= sms and spec.weight_bytes // ctas > PREFETCH_BYTES:
+        return 2 * PREFETCH_BYTES, 255  # It has an SM to itself, and more weights to load.
+    return PREFETCH_BYTES, 128

@@ -3,12 +3,13 @@
 import torch
 import triton
 from torch import Tensor
+from triton.language import constexpr
 
 from sglang_wavefill.ops.common.dispatch import Launcher
-from sglang_wavefill.ops.common.triton_utils import launch_options, strided
+from sglang_wavefill.ops.common.triton_utils import launch_options
 from sglang_wavefill.ops.common.validate import expect_tensor
 
-from .config import max_registers, prefetched_steps
+from .config import register_budget
 from .kernels.hyper_connection import MIX_WARPS, SLOTS, mix_streams, update_streams
 from .kernels.projection import project_rows
 from .params import HyperConnectionWeights, ProjectionWeights, Weights, expect_dense
@@ -21,16 +22,16 @@ KERNEL_NAMES = ("project_rows", "update_streams", "mix_streams")
 def run_piece(plan: PiecePlan, weights: Weights, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Return a piece's outputs. Its inputs are those of `project` or of `connect`."""
     if isinstance(weights, ProjectionWeights):
-        return (project(plan, weights, *inputs),)
+        return project(plan, weights, *inputs)
     return connect(plan, weights, *inputs)
 
 
 def project(
     plan: PiecePlan, weights: ProjectionWeights, x: Tensor, positions: Tensor | None = None
-) -> Tensor:
-    """Return `x @ weight.T`, after the spec's prologue. The inverse RoPE needs `positions`.
+) -> tuple[Tensor, ...]:
+    """Return each `x @ matrix.T`, after the spec's prologue. The inverse RoPE needs `positions`.
 
-    The weights must not be the output of the kernel launched just before.
+    Neither they nor the weights may be the output of the kernel launched just before.
     """
     spec, config, rows = plan.spec, plan.config, len(x)
     assert isinstance(spec, ProjectionSpec)
@@ -40,18 +41,24 @@ def project(
     if weights.freqs is not None:
         expect_tensor("positions", positions, (torch.int64, torch.int32), (rows,), x.device)
         freqs = torch.view_as_real(weights.freqs)
-    out = x.new_empty(rows, spec.outputs, dtype=torch.float32 if spec.float32 else x.dtype)
+    outs = tuple(
+        x.new_empty(rows, each.outputs, dtype=torch.float32 if each.float32 else x.dtype)
+        for each in spec.linears
+    )
+    prefetch_bytes, registers = register_budget(spec, config, plan.gpu.sms)
     multiply = Launcher(
-        project_rows, OUTPUTS=spec.outputs, INPUTS=spec.inputs, GROUPS=spec.groups,
-        BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH=prefetched_steps(spec, config),
-        grid=config.grid(spec, rows), num_warps=PROJECTION_WARPS, maxnreg=max_registers(config),
+        project_rows, INPUTS=spec.inputs, GROUPS=spec.groups,
+        OUTPUTS=tuple(constexpr(each.outputs) for each in spec.linears),
+        SCALE_STRIDES=tuple(constexpr(n) for each in weights.scales for n in each.stride()),
+        BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH_BYTES=prefetch_bytes,
+        grid=config.grid(spec, rows), num_warps=PROJECTION_WARPS, maxnreg=registers,
         **launch_options(compile_only=False),
     )  # fmt: skip
     multiply(
         x, x.stride(0), rows, positions,
-        weights.weight, strided(weights.scales), weights.norm_weight, weights.norm_eps, freqs, out,
+        weights.matrices, weights.scales, weights.norm_weight, weights.norm_eps, freqs, outs,
     )  # fmt: skip
-    return out
+    return outs
 
 
 def connect(
@@ -75,8 +82,8 @@ def connect(
     new_residual, new_post, new_comb, out = map(torch.empty_like, (residual, post, comb, x))
     partials = post.new_empty(rows, splits, SLOTS.value)
     update = Launcher(
-        update_streams, HIDDEN=spec.hidden, BLOCK_ROWS=config.rows, WARPS=warps,
-        grid=grid, num_warps=warps, **launch_options(compile_only=False),
+        update_streams, HIDDEN=spec.hidden, COLUMNS=config.columns, BLOCK_ROWS=config.rows,
+        WARPS=warps, grid=grid, num_warps=warps, **launch_options(compile_only=False),
     )  # fmt: skip
     mix = Launcher(
         mix_streams, HIDDEN=spec.hidden, PADDED_HIDDEN=triton.next_power_of_2(spec.hidden),

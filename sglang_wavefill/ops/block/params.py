@@ -1,5 +1,6 @@
 """A piece's weights, as the engine stores them, and the check that our kernels can read them."""
 
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,10 @@ from .spec import MIXES, SCALE_BLOCK, STEP, STREAMS, HyperConnectionSpec, Projec
 
 
 class ProjectionWeights(NamedTuple):
-    weight: Tensor
-    """It is `[outputs, inputs]`."""
-    scales: Tensor | None = None
-    """One float32 for each block of FP8, or UE8M0 as DeepGEMM packs it in int32."""
+    matrices: tuple[Tensor, ...]
+    """Each linear layer's `[outputs, inputs]`."""
+    scales: tuple[Tensor, ...] = ()
+    """Each FP8 matrix's: a float32 for each block, or UE8M0 as DeepGEMM packs it in int32."""
     norm_weight: Tensor | None = None
     norm_eps: float = 0.0
     freqs: Tensor | None = None
@@ -24,16 +25,17 @@ class ProjectionWeights(NamedTuple):
 
     def expect(self, spec: ProjectionSpec, device: torch.device) -> None:
         """Raise `InvalidArgument` unless these are the weights of `spec`, on `device`."""
-        dtype = torch.float8_e4m3fn if spec.fp8 else torch.bfloat16
-        shape = spec.outputs, spec.inputs
-        expect_dense(f"{spec.kind}'s weight", self.weight, dtype, shape, device)
-        if spec.fp8:
-            blocks, dtypes = spec.inputs // SCALE_BLOCK, (torch.float32, torch.int32)
-            shape = spec.outputs // SCALE_BLOCK, blocks
-            if self.scales is not None and self.scales.dtype == torch.int32:
-                shape = spec.outputs, ceil_div(blocks, 4)
-            name = f"{spec.kind}'s scales"
-            expect_tensor(name, self.scales, dtypes, shape, device, any_strides=True)
+        for linear, matrix, scales in zip_longest(spec.linears, self.matrices, self.scales):
+            dtype = torch.float8_e4m3fn if linear.fp8 else torch.bfloat16
+            shape = linear.outputs, spec.inputs
+            expect_dense(f"{linear.name}'s weight", matrix, dtype, shape, device)
+            if linear.fp8:
+                blocks, dtypes = spec.inputs // SCALE_BLOCK, (torch.float32, torch.int32)
+                shape = linear.outputs // SCALE_BLOCK, blocks
+                if scales is not None and scales.dtype == torch.int32:
+                    shape = linear.outputs, ceil_div(blocks, 4)
+                name = f"{linear.name}'s scales"
+                expect_tensor(name, scales, dtypes, shape, device, any_strides=True)
         if spec.prologue == "norm":
             name = f"{spec.kind}'s norm weight"
             expect_dense(name, self.norm_weight, torch.bfloat16, (spec.inputs,), device)

@@ -1,7 +1,7 @@
-"""Plans the fused block for a number of rows: each piece's launch and route, and side streams."""
+"""Plans the fused block for a number of rows: each piece's launch and route, and the switches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sglang_wavefill.planner.devices import SM90, Gpu
 from sglang_wavefill.planner.plan import Route, is_measured
@@ -9,18 +9,14 @@ from sglang_wavefill.planner.waves import Waves, waves
 
 from .config import ROW_TILES, KernelConfig, default_config
 from .spec import PieceSpec, ProjectionSpec
+from .wins import measured_wins
 
 SETTING = "SGLANG_WAVEFILL_FUSED_BLOCK"
-SIDE_STREAMS = "side_streams"
+SIDE_STREAMS, UNCOPIED_WO_A = "side_streams", "uncopied_wo_a"
 UNTIMED = "it has not been timed on this GPU"
+UNTIMED_MODEL = "it has been timed only on DeepSeek-V4-Flash"
 MAX_ROWS = 256
 ENGINE_STREAM_ROWS = 64  # On sm90, SGLang uses its side streams up to here by itself.
-
-MEASURED_WINS: dict[PieceSpec | str, range] = {}
-"""The row counts at which each piece, and `SIDE_STREAMS`, beat stock on an H100 or H200.
-
-Only these run by default. No piece has been timed, so there are none.
-"""
 
 
 @dataclass(frozen=True)
@@ -101,8 +97,8 @@ class BlockPlan:
     """The whole block at one number of rows."""
 
     pieces: Sequence[PiecePlan]
-    side_streams: Route
-    """It is ours where we run the engine's side streams past the engine's own limit."""
+    switches: Sequence[str]
+    """The changes to how the engine runs its own kernels: `SIDE_STREAMS` and `UNCOPIED_WO_A`."""
 
     @property
     def ours(self) -> dict[str, PiecePlan]:
@@ -112,7 +108,7 @@ class BlockPlan:
     def launches(self) -> dict[str, str]:
         """All that differs from stock, by name, with the tile on which its bits depend."""
         tiles = {kind: str(plan.config) for kind, plan in self.ours.items()}
-        return tiles | ({SIDE_STREAMS: "on"} if self.side_streams.ours else {})
+        return tiles | dict.fromkeys(self.switches, "on")
 
 
 def plan_block(
@@ -126,50 +122,43 @@ def plan_block(
     """
     if rows < 1:
         raise ValueError(f"rows must be at least 1, not {rows}")
+    wins = measured_wins(specs)
 
-    def route(piece: PieceSpec | str, kind: str) -> Route:
-        if refused and kind in refused:
-            return Route(False, refused[kind])
-        return _choose_route(gpu, piece, rows, setting)
+    def route(kind: str, most_rows: int) -> Route:
+        if reason := (refused or {}).get(kind) or block_obstacle(gpu, setting):
+            return Route(False, reason)
+        if rows > most_rows:
+            return Route(False, f"it is for at most {most_rows} rows")
+        if setting:
+            return Route(True, f"{SETTING}=on")
+        if wins is None:
+            return Route(False, UNTIMED_MODEL)
+        if rows in wins.get(kind, ()):
+            return Route(True, "faster than stock when timed")
+        return Route(False, "no faster than stock when timed")
 
-    pieces = [
-        PiecePlan(gpu, spec, rows, default_config(spec, rows, gpu.sms), route(spec, spec.kind))
-        for spec in specs
-    ]
-    return BlockPlan(_keep_the_norm_whole(pieces), route(SIDE_STREAMS, SIDE_STREAMS))
+    def plan_piece(spec: PieceSpec) -> PiecePlan:
+        # Past one tile of rows, a projection would read its weights again for each.
+        most_rows = ROW_TILES[-1] if isinstance(spec, ProjectionSpec) else MAX_ROWS
+        config = default_config(spec, rows, gpu.sms)
+        return PiecePlan(gpu, spec, rows, config, route(spec.kind, most_rows))
+
+    pieces = [*map(plan_piece, specs)]
+    applies = {
+        SIDE_STREAMS: gpu.architecture == SM90 and rows > ENGINE_STREAM_ROWS,
+        UNCOPIED_WO_A: any(map(_copies_its_groups, pieces)),
+    }
+    return BlockPlan(pieces, [s for s in applies if applies[s] and route(s, MAX_ROWS).ours])
 
 
 def block_obstacle(gpu: Gpu, setting: bool | None) -> str | None:
     """Return why no piece runs, whatever the model is, or `None` if some may."""
     if setting is None:
-        return None if is_measured(gpu) and MEASURED_WINS else UNTIMED
+        return None if is_measured(gpu) else UNTIMED
     return None if setting else f"{SETTING}=off"
 
 
-def _choose_route(gpu: Gpu, piece: PieceSpec | str, rows: int, setting: bool | None) -> Route:
-    if obstacle := block_obstacle(gpu, setting):
-        return Route(False, obstacle)
-    if piece == SIDE_STREAMS and (gpu.architecture != SM90 or rows <= ENGINE_STREAM_ROWS):
-        return Route(False, "the engine's own limit applies")
-    # Past one tile of rows, a projection reads its weights again for each.
-    limit = ROW_TILES[-1] if isinstance(piece, ProjectionSpec) else MAX_ROWS
-    if rows > limit:
-        return Route(False, f"it is for at most {limit} rows")
-    if setting:
-        return Route(True, f"{SETTING}=on")
-    if piece not in MEASURED_WINS:
-        return Route(False, UNTIMED)
-    if rows in MEASURED_WINS[piece]:
-        return Route(True, "faster than stock when timed")
-    return Route(False, "no faster than stock when timed")
-
-
-def _keep_the_norm_whole(pieces: list[PiecePlan]) -> list[PiecePlan]:
-    """Send all the projections that fold q's norm to stock if one is, since that needs it made."""
-    sharing = [
-        p for p in pieces if isinstance(p.spec, ProjectionSpec) and p.spec.prologue == "norm"
-    ]
-    if not (on_stock := next((p.label for p in sharing if not p.route.ours), None)):
-        return pieces
-    route = Route(False, f"it shares q's norm with {on_stock}")
-    return [replace(p, route=route) if p in sharing and p.route.ours else p for p in pieces]
+def _copies_its_groups(plan: PiecePlan) -> bool:
+    """Return whether stock's product leaves its result by group, and then copies it into rows."""
+    grouped = isinstance(plan.spec, ProjectionSpec) and plan.spec.groups > 1
+    return grouped and plan.batch > 1 and not plan.route.ours

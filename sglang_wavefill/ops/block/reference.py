@@ -1,6 +1,7 @@
 """The fused block's pieces in float64, and seeded inputs for the check, benchmark and tests."""
 
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -18,23 +19,28 @@ def piece_reference(spec: PieceSpec, weights: Weights, *inputs: Tensor) -> tuple
     """
     if isinstance(weights, ProjectionWeights):
         assert isinstance(spec, ProjectionSpec)
-        return (_project(spec, weights, *inputs),)
+        return _project(spec, weights, *inputs)
     return _connect(weights, *map(_exact, inputs))
 
 
 def _project(
     spec: ProjectionSpec, weights: ProjectionWeights, x: Tensor, positions: Tensor | None = None
-) -> Tensor:
-    x, weight = _exact(x), _exact(weights.weight)
-    if weights.scales is not None:
-        weight.unflatten(1, (-1, SCALE_BLOCK)).mul_(_row_scales(spec, weights.scales)[..., None])
+) -> tuple[Tensor, ...]:
+    x = _exact(x)
     if weights.norm_weight is not None:
         x = _rms_norm(x, weights.norm_eps) * _exact(weights.norm_weight)
     if weights.freqs is not None:
         pairs = torch.view_as_complex(x.view(len(x), -1, HEAD_DIM // 2, 2))
         pairs[..., -STEP // 2 :] *= weights.freqs[positions].cpu().conj()[:, None]
-    by_group = x.view(len(x), spec.groups, -1), weight.view(spec.groups, -1, spec.inputs)
-    return torch.einsum("rgk,gnk->rgn", *by_group).flatten(1)
+
+    def product(matrix: Tensor, scales: Tensor | None) -> Tensor:
+        matrix = _exact(matrix)
+        if scales is not None:
+            matrix.unflatten(1, (-1, SCALE_BLOCK)).mul_(_row_scales(spec, scales)[..., None])
+        by_group = x.view(len(x), spec.groups, -1), matrix.view(spec.groups, -1, spec.inputs)
+        return torch.einsum("rgk,gnk->rgn", *by_group).flatten(1)
+
+    return tuple(product(*each) for each in zip_longest(weights.matrices, weights.scales))
 
 
 def _row_scales(spec: ProjectionSpec, scales: Tensor) -> Tensor:
@@ -77,14 +83,17 @@ def random_inputs(spec: PieceSpec, weights: Weights, rows: int) -> tuple[Tensor,
     normal = partial(torch.randn, rows, generator=generator)
     if isinstance(spec, ProjectionSpec):
         assert isinstance(weights, ProjectionWeights)
+        device = weights.matrices[0].device
         # Rows differ in size, so that a missing norm, or another row's, shows.
         inputs = [(normal(spec.groups * spec.inputs) * normal(1).exp()).bfloat16()]
         if weights.freqs is not None:
             inputs += [torch.randint(len(weights.freqs), (rows,), generator=generator)]
     else:
+        assert isinstance(weights, HyperConnectionWeights)
+        device = weights.fn.device
         inputs = [normal(spec.hidden).bfloat16(), normal(STREAMS, spec.hidden).bfloat16()]
         inputs += [2 * normal(STREAMS).sigmoid(), normal(STREAMS, STREAMS).softmax(1)]
-    return tuple(each.to(weights[0].device) for each in inputs)
+    return tuple(each.to(device) for each in inputs)
 
 
 def random_weights(spec: PieceSpec, device: torch.device | str) -> Weights:
@@ -97,12 +106,16 @@ def random_weights(spec: PieceSpec, device: torch.device | str) -> Weights:
         mixing = fn, 1 + normal(3) / 4, normal(MIXES), norm_weight.bfloat16()
         return HyperConnectionWeights(*mixing, 1e-6, 1e-6, 1e-6, post_gain=2.0, iterations=20)
 
-    values = normal(spec.outputs, spec.inputs)
-    weights = ProjectionWeights((values / spec.inputs**0.5).bfloat16())
-    if spec.fp8:
-        blocks = normal(spec.outputs // SCALE_BLOCK, spec.inputs // SCALE_BLOCK)
-        scales = (blocks.exp() / 64 / spec.inputs**0.5).log2().round().exp2()
-        weights = ProjectionWeights((values * 64).to(torch.float8_e4m3fn), scales)
+    matrices, scales = [], []
+    for linear in spec.linears:
+        values = normal(linear.outputs, spec.inputs)
+        if linear.fp8:
+            blocks = normal(linear.outputs // SCALE_BLOCK, spec.inputs // SCALE_BLOCK)
+            scales += [(blocks.exp() / 64 / spec.inputs**0.5).log2().round().exp2()]
+            matrices += [(values * 64).to(torch.float8_e4m3fn)]
+        else:
+            matrices += [(values / spec.inputs**0.5).bfloat16()]
+    weights = ProjectionWeights(tuple(matrices), tuple(scales))
     if spec.prologue == "norm":
         return weights._replace(norm_weight=(1 + normal(spec.inputs) / 4).bfloat16(), norm_eps=1e-6)
     if spec.prologue == "inverse_rope":

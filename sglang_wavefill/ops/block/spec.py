@@ -13,34 +13,48 @@ MMA_OUTPUTS = 16
 
 
 @dataclass(frozen=True)
+class Linear:
+    """A linear layer without bias, as one rank sees it."""
+
+    name: str
+    outputs: int
+    fp8: bool = False
+    """Whether the weights are block-scaled FP8. Otherwise they are bf16."""
+    float32: bool = False
+    """Whether the result is float32. Otherwise it is bf16."""
+
+
+@dataclass(frozen=True)
 class ProjectionSpec:
-    """The shape of a linear layer without bias, as one rank sees it.
+    """The linear layers that read one input, and so share a launch. Those in FP8 come first.
 
     Raises `ValueError` for a shape that the kernel does not take.
     """
 
     kind: str
-    outputs: int
     inputs: int
-    fp8: bool
-    """Whether the weights are block-scaled FP8. Otherwise they are bf16."""
+    linears: tuple[Linear, ...]
     prologue: Literal["norm", "inverse_rope"] | None = None
     groups: int = 1
     """Each group has an equal share of the outputs, and `inputs` columns of its own."""
-    float32: bool = False
-    """Whether the result is float32. Otherwise it is bf16."""
 
     def __post_init__(self) -> None:
         grain = PROJECTION_WARPS * (HEAD_DIM if self.prologue == "inverse_rope" else STEP)
         if self.inputs < 1 or self.inputs % grain:
             raise ValueError(f"{self.kind} has {self.inputs} inputs, not a multiple of {grain}")
-        grain = self.groups * (SCALE_BLOCK if self.fp8 else MMA_OUTPUTS)
-        if self.outputs < 1 or self.outputs % grain:
-            raise ValueError(f"{self.kind} has {self.outputs} outputs, not a multiple of {grain}")
+        for each in self.linears:
+            grain = self.groups * (SCALE_BLOCK if each.fp8 else MMA_OUTPUTS)
+            if each.outputs < 1 or each.outputs % grain:
+                name, outputs = each.name, each.outputs
+                raise ValueError(f"{name} has {outputs} outputs, not a multiple of {grain}")
+
+    @property
+    def outputs(self) -> int:
+        return sum(each.outputs for each in self.linears)
 
     @property
     def weight_bytes(self) -> int:
-        return self.outputs * self.inputs * (1 if self.fp8 else 2)
+        return self.inputs * sum(each.outputs * (1 if each.fp8 else 2) for each in self.linears)
 
 
 @dataclass(frozen=True)
@@ -72,22 +86,39 @@ def v4_pieces(
     """
     if groups < 1 or heads % groups:
         raise ValueError(f"{heads} heads do not form {groups} output groups")
-    per_group = heads // groups * HEAD_DIM
-    pieces: list[PieceSpec] = [
-        HyperConnectionSpec(hidden),
-        ProjectionSpec("wqkv_a", q_rank + HEAD_DIM, hidden, True),
-        ProjectionSpec("wq_b", heads * HEAD_DIM, q_rank, True, "norm"),
-        ProjectionSpec("wo_a", groups * o_rank, per_group, False, "inverse_rope", groups),
-        ProjectionSpec("wo_b", hidden, groups * o_rank, True),
-    ]
+    wqkv_a, wq_b = Linear("wqkv_a", q_rank + HEAD_DIM, True), Linear("wq_b", heads * HEAD_DIM, True)
     # A compressor projects to a value and a gate. At ratio 4 its windows overlap, so it has two.
-    if 128 in ratios:
-        pieces += [ProjectionSpec("c128_compressor", 2 * HEAD_DIM, hidden, False, float32=True)]
+    beside_wqkv_a = {
+        0: [],
+        4: [
+            Linear("indexer_weights", index_heads),
+            Linear("indexer_compressor", 4 * INDEX_DIM, float32=True),
+            Linear("compressor", 4 * HEAD_DIM, float32=True),
+        ],
+        128: [Linear("compressor", 2 * HEAD_DIM, float32=True)],
+    }
+    pieces: list[PieceSpec] = [HyperConnectionSpec(hidden)]
+    for ratio, linears in beside_wqkv_a.items():
+        if ratio in ratios:
+            pieces += [ProjectionSpec(input_kind(ratio), hidden, (wqkv_a, *linears))]
+    if set(ratios) - {4}:
+        pieces += [ProjectionSpec(query_kind(0), q_rank, (wq_b,), "norm")]
     if 4 in ratios:
-        pieces += [
-            ProjectionSpec("c4_compressor", 4 * HEAD_DIM, hidden, False, float32=True),
-            ProjectionSpec("indexer_compressor", 4 * INDEX_DIM, hidden, False, float32=True),
-            ProjectionSpec("indexer_weights", index_heads, hidden, False),
-            ProjectionSpec("indexer_wq_b", index_heads * INDEX_DIM, q_rank, True, "norm"),
-        ]
-    return pieces
+        indexer_wq_b = Linear("indexer_wq_b", index_heads * INDEX_DIM, True)
+        pieces += [ProjectionSpec(query_kind(4), q_rank, (wq_b, indexer_wq_b), "norm")]
+    wo_a, per_group = Linear("wo_a", groups * o_rank), heads // groups * HEAD_DIM
+    return [
+        *pieces,
+        ProjectionSpec("wo_a", per_group, (wo_a,), "inverse_rope", groups),
+        ProjectionSpec("wo_b", wo_a.outputs, (Linear("wo_b", hidden, True),)),
+    ]
+
+
+def input_kind(ratio: int) -> str:
+    """Return the piece that reads the input of a layer with this compress ratio."""
+    return f"c{ratio}_wqkv_a" if ratio else "wqkv_a"
+
+
+def query_kind(ratio: int) -> str:
+    """Return the piece that reads the low-rank query of a layer with this compress ratio."""
+    return "c4_wq_b" if ratio == 4 else "wq_b"

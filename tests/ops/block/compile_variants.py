@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from itertools import product
 from unittest import mock
 
 import triton
@@ -15,9 +16,10 @@ from sglang_wavefill.ops.block.config import KernelConfig
 from sglang_wavefill.ops.block.launch import run_piece
 from sglang_wavefill.ops.block.plan import PiecePlan, plan_block
 from sglang_wavefill.ops.block.reference import random_inputs, random_weights
+from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import FORCED
-from tests.ops.block.helpers import TILES, flash_pieces, with_ue8m0
+from tests.ops.block.helpers import TILES, with_ue8m0
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 
@@ -49,11 +51,12 @@ def bytes_before_wait(kernel):
 
 
 def flash_cases(gpu):
-    """One piece of each sort at 16 heads, and at 64 the one whose tile is then wider."""
-    kinds = "hyper_connection", "wqkv_a", "wq_b", "wo_a", "c4_compressor"
+    """One piece of each sort at 16 heads, and at 64 the one that then takes several waves."""
+    kinds = "hyper_connection", "wqkv_a", "c4_wqkv_a", "c4_wq_b", "wo_a"
     specs = [spec for spec in flash_pieces(16) if spec.kind in kinds]
     specs += [spec for spec in flash_pieces(64) if spec.kind == "wo_a"]
-    return [plan_block(gpu, [s], rows).pieces[0] for s in specs for rows in (1, 3, 8, 16, 32)]
+    cases = [*product(specs, (1, 3, 8, 16, 32)), (specs[0], 64)]
+    return [plan_block(gpu, [spec], rows).pieces[0] for spec, rows in cases]
 
 
 def small_cases(gpu):
@@ -67,16 +70,18 @@ def main(capability, cases):
     weights_of = cache(random_weights)
     for plan in plans[cases]:
         spec, weights = plan.spec, weights_of(plan.spec, "cpu")
-        if capability == 120 and getattr(spec, "fp8", False):
+        if capability == 120 and hasattr(weights, "scales"):
             weights = with_ue8m0(weights)
         for kernel in set(compile_only(plan, weights)) - seen:
             seen.add(kernel)
+            ptx = kernel.asm["ptx"]
             labels = {
                 "kind": spec.kind,
                 "rows": plan.batch,
                 "prefetched": bytes_before_wait(kernel),
                 "weights_per_cta": spec.weight_bytes // plan.grid[0],
-                "starts_next": "launch_dependents" in kernel.asm["ptx"],
+                "waits": ptx.count("griddepcontrol.wait"),
+                "starts_next": ptx.count("launch_dependents"),
             }
             report.append(describe(kernel, **labels))
     print(json.dumps(report))

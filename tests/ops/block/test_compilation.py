@@ -37,10 +37,11 @@ def test_every_tile_that_the_interpreter_checks_also_compiles():
 @pytest.mark.parametrize("triton", TRITONS)
 def test_v4_flashs_pieces_fit_and_load_weights_before_they_wait(triton, capability):
     kernels = compiled(triton, capability, "flash")
-    assert {k["rows"] for k in kernels} == {1, 16, 32}, "rows within a tile caused a compile"
+    assert {k["rows"] for k in kernels} == {1, 16, 32, 64}, "rows within a tile caused a compile"
     for kernel in kernels:
         assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, kernel
         # SGLang's kernel after a compressor's projection does not always wait for it.
-        assert kernel["starts_next"] == (kernel["kind"] != "c4_compressor"), kernel
+        compressors = 2 * (kernel["kind"] == "c4_wqkv_a")
+        assert kernel["starts_next"] == kernel["waits"] - compressors, kernel
         if kernel["name"] != "mix_streams":
             assert kernel["prefetched"] >= min(kernel["weights_per_cta"], PREFETCH_BYTES), kernel

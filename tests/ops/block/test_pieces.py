@@ -13,13 +13,14 @@ from sglang_wavefill.ops.block.params import ProjectionWeights
 from sglang_wavefill.ops.block.plan import PiecePlan, plan_block
 from sglang_wavefill.ops.block.reference import piece_reference, random_inputs, random_weights
 from sglang_wavefill.ops.block.selftest import check_piece, rms_error
-from sglang_wavefill.ops.block.spec import HyperConnectionSpec, ProjectionSpec
+from sglang_wavefill.ops.block.spec import HyperConnectionSpec, Linear, ProjectionSpec
+from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import FORCED
 from tests.helpers import DEVICE, assert_matches
 
-from .helpers import CONNECTION, FP8, NORMED, ROTATED, TILES, flash_pieces, with_ue8m0
+from .helpers import CONNECTION, FP8, NORMED, ROTATED, TILES, with_ue8m0
 
 
 def case(spec, rows=3, columns=None, tile_rows=8):
@@ -46,8 +47,8 @@ def test_every_tile_matches_the_reference(spec, columns, tile_rows, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 8, 13, 32, 200])
-@pytest.mark.parametrize("heads", [8, 16, 64])
+@pytest.mark.parametrize("rows", [1, 8, 13, 32, 64, 200])
+@pytest.mark.parametrize("heads", [8, 16, 32, 64])
 def test_v4_flashs_own_shapes(heads, rows):
     for plan in plan_block(GPUS["h100"], flash_pieces(heads), rows, True).ours.values():
         weights = random_weights(plan.spec, DEVICE)
@@ -55,13 +56,13 @@ def test_v4_flashs_own_shapes(heads, rows):
 
 
 def test_every_fp8_value_is_widened_exactly():
-    spec = ProjectionSpec("every", 256, 512, fp8=True, float32=True)
+    spec = ProjectionSpec("every", 512, (Linear("every", 256, fp8=True, float32=True),))
     plan, _, (x,) = case(spec, rows=1, columns=64)
     codes = torch.arange(256, dtype=torch.uint8).masked_fill(torch.arange(256) % 128 == 127, 0)
     weight = torch.zeros(256, 512, dtype=torch.uint8)
     weight[torch.arange(256), torch.arange(256)] = codes  # Each byte of a word gets its turn.
     weights = ProjectionWeights(
-        weight.view(torch.float8_e4m3fn).to(DEVICE), torch.ones(2, 4, device=DEVICE)
+        (weight.view(torch.float8_e4m3fn).to(DEVICE),), (torch.ones(2, 4, device=DEVICE),)
     )
     (out,) = run_piece(plan, weights, torch.ones_like(x))
     assert torch.equal(out[0].cpu(), codes.view(torch.float8_e4m3fn).float())
@@ -70,14 +71,14 @@ def test_every_fp8_value_is_widened_exactly():
 @pytest.mark.parametrize("spec", [FP8, replace(FP8, inputs=512)], ids=str)
 def test_ue8m0_scales_give_the_same_bits(spec):
     plan, weights, inputs = case(spec, columns=64)
-    assert len(weights.scales.unique()) > 2
+    assert len(weights.scales[0].unique()) > 2
     (packed,), _ = assert_right(plan, with_ue8m0(weights), inputs)
     assert torch.equal(packed, run_piece(plan, weights, *inputs)[0].cpu())
 
 
 def test_scales_need_not_be_powers_of_two():
     plan, weights, inputs = case(FP8, columns=64)
-    assert_right(plan, weights._replace(scales=weights.scales * 1.37), inputs)
+    assert_right(plan, weights._replace(scales=(weights.scales[0] * 1.37,)), inputs)
 
 
 @pytest.mark.parametrize("spec", [NORMED, ROTATED], ids=lambda spec: spec.kind)
@@ -130,10 +131,13 @@ def test_the_reference_against_a_case_worked_by_hand():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda w: w._replace(weight=w.weight.T.contiguous().T), "weight must be contiguous"),
-        (lambda w: w._replace(weight=w.weight.bfloat16()), "weight must be torch.float8_e4m3fn"),
-        (lambda w: w._replace(scales=w.scales.repeat(4, 4)), r"scales must be \[1, 8\]"),
-        (lambda w: w._replace(scales=None), "scales must be a tensor"),
+        (
+            lambda w: w._replace(matrices=(w.matrices[0].T.contiguous().T,)),
+            "weight must be contiguous",
+        ),
+        (lambda w: w._replace(matrices=(w.matrices[0].bfloat16(),)), "must be torch.float8_e4m3fn"),
+        (lambda w: w._replace(scales=(w.scales[0].repeat(4, 4),)), r"scales must be \[1, 8\]"),
+        (lambda w: w._replace(scales=()), "scales must be a tensor"),
         (lambda w: w._replace(norm_weight=w.norm_weight.float()), "norm weight must be"),
     ],
 )

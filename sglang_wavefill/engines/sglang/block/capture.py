@@ -94,8 +94,7 @@ class FusedBlock:
             return None
         plan = self.plan(rows)
         if rows not in publisher.status.fused_block:
-            summaries = [piece.summary() for piece in plan.ours.values()]
-            summaries += ["side streams"] * plan.side_streams.ours
+            summaries = [*(piece.summary() for piece in plan.ours.values()), *plan.switches]
             logger.info(f"wavefill block, {rows} rows: {'; '.join(summaries) or 'all stock'}")
             publisher.set_fused_block(rows, plan.launches)
         return plan if plan.launches else None

@@ -15,8 +15,11 @@ from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionW
 from sglang_wavefill.ops.block.spec import (
     HEAD_DIM,
     HyperConnectionSpec,
+    Linear,
     PieceSpec,
     ProjectionSpec,
+    input_kind,
+    query_kind,
     v4_pieces,
 )
 
@@ -63,7 +66,7 @@ class V4Layers:
             if isinstance(spec, HyperConnectionSpec):
                 yield _hyper_connection(layer, "attn", layer.input_layernorm)
                 yield _hyper_connection(layer, "ffn", layer.post_attention_layernorm)
-            elif spec.kind in linears_of(attention):
+            elif has_piece(attention, spec):
                 yield projection_weights(spec, attention), _stock_projection(spec, attention)
 
     def _read_specs(self) -> list[PieceSpec]:
@@ -80,11 +83,16 @@ class V4Layers:
             raise Unsupported(str(error)) from None
 
 
+def has_piece(attention: Any, spec: ProjectionSpec) -> bool:
+    ratio = attention.compress_ratio
+    return spec.kind in (input_kind(ratio), query_kind(ratio), "wo_a", "wo_b")
+
+
 def linears_of(attention: Any) -> dict[str, Any]:
-    """Return an attention layer's linear layers, by the kind of the piece that replaces each."""
+    """Return an attention layer's linear layers, by the names that the specs give them."""
     linears = {kind: getattr(attention, kind) for kind in ("wqkv_a", "wq_b", "wo_a", "wo_b")}
     if attention.compressor:
-        linears[f"c{attention.compress_ratio}_compressor"] = attention.compressor.wkv_gate
+        linears["compressor"] = attention.compressor.wkv_gate
     if attention.indexer:
         linears["indexer_compressor"] = attention.indexer.compressor.wkv_gate
         linears["indexer_weights"] = attention.indexer.weights_proj
@@ -94,15 +102,22 @@ def linears_of(attention: Any) -> dict[str, Any]:
 
 def projection_weights(spec: ProjectionSpec, attention: Any) -> ProjectionWeights:
     """Return the engine's own tensors, so that an update of its weights is an update of ours."""
-    linear, norm = linears_of(attention)[spec.kind], attention.q_norm
-    weights = ProjectionWeights(linear.weight, getattr(linear, "weight_scale_inv", None))
+    linears, norm = linears_of(attention), attention.q_norm
+    fp8 = (linears[each.name] for each in spec.linears if each.fp8)
+    scales: list[Any] = [getattr(linear, "weight_scale_inv", None) for linear in fp8]
+    weights = ProjectionWeights(tuple(linears[e.name].weight for e in spec.linears), (*scales,))
     if spec.prologue == "norm":
         return weights._replace(norm_weight=norm.weight, norm_eps=norm.variance_epsilon)
     return weights._replace(freqs=attention.freqs_cis) if spec.prologue else weights
 
 
 def _stock_projection(spec: ProjectionSpec, attention: Any) -> Stock:
-    linear = linears_of(attention)[spec.kind]
+    def product(each: Linear, x: Tensor) -> Any:
+        linear = linears_of(attention)[each.name]
+        if each.float32:
+            return compressor.linear_bf16_fp32(x, linear.weight)
+        # The linear layer's own `forward` would also run `wo_b`'s all-reduce.
+        return linear.quant_method.apply(linear, x)
 
     def stock(x: Tensor, positions: Tensor | None = None) -> Sequence[Tensor]:
         if spec.prologue == "inverse_rope":
@@ -110,12 +125,10 @@ def _stock_projection(spec: ProjectionSpec, attention: Any) -> Stock:
             deepseek_v4.fused_rope_inplace(
                 rope_columns, None, attention.freqs_cis, positions=positions, inverse=True
             )
-            weight = linear.weight.view(spec.groups, -1, spec.inputs)
+            weight = attention.wo_a.weight.view(spec.groups, -1, spec.inputs)
             return [torch.einsum(WO_A_EQUATION, x.view(len(x), spec.groups, -1), weight).flatten(1)]
-        if spec.float32:
-            return [compressor.linear_bf16_fp32(x, linear.weight)]
-        # The linear layer's own `forward` would also run `wo_b`'s all-reduce.
-        return [linear.quant_method.apply(linear, attention.q_norm(x) if spec.prologue else x)]
+        x = attention.q_norm(x) if spec.prologue else x
+        return [product(each, x) for each in spec.linears]
 
     return stock
 

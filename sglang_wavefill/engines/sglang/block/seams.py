@@ -7,6 +7,8 @@ the ends of its branches change, and all is put back when the step returns.
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any
 from unittest.mock import patch
 
@@ -18,10 +20,16 @@ from torch import Tensor
 from sglang_wavefill.engines.sglang.compat import mhc_ops_getter
 from sglang_wavefill.ops.block.launch import connect, project
 from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights
-from sglang_wavefill.ops.block.plan import MAX_ROWS, BlockPlan, PiecePlan
+from sglang_wavefill.ops.block.plan import (
+    MAX_ROWS,
+    SIDE_STREAMS,
+    UNCOPIED_WO_A,
+    BlockPlan,
+    PiecePlan,
+)
 from sglang_wavefill.ops.block.spec import HyperConnectionSpec, ProjectionSpec
 
-from .model import WO_A_EQUATION, V4Layers, linears_of, projection_weights
+from .model import WO_A_EQUATION, V4Layers, has_piece, linears_of, projection_weights
 
 Swaps = Iterator[AbstractContextManager[Any]]
 
@@ -32,6 +40,8 @@ def swapped_in(model: V4Layers, plan: BlockPlan) -> Iterator[None]:
     with ExitStack() as stack:
         for swap in _side_streams(model, plan):
             stack.enter_context(swap)
+        if UNCOPIED_WO_A in plan.switches:
+            stack.enter_context(patch.object(torch, "einsum", partial(_uncopied, torch.einsum)))
         for piece in plan.ours.values():
             for swap in _swaps_of(model, piece):
                 stack.enter_context(swap)
@@ -44,7 +54,8 @@ def _swaps_of(model: V4Layers, plan: PiecePlan) -> Swaps:
         return _hyper_connection(model, plan)
     if spec.prologue == "inverse_rope":
         return _inverse_rope_and_wo_a(plan)
-    return _compressor(plan, spec) if spec.float32 else _linear(model, plan, spec)
+    attentions = (each for each in model.attentions if has_piece(each, spec))
+    return chain.from_iterable(map(_SharedLaunch(plan, spec).swaps, attentions))
 
 
 def _side_streams(model: V4Layers, plan: BlockPlan) -> Swaps:
@@ -53,38 +64,54 @@ def _side_streams(model: V4Layers, plan: BlockPlan) -> Swaps:
     latest: deque[Any] = deque(maxlen=1)
     for attention in model.attentions:
         yield attention.wqkv_a.register_forward_hook(lambda _, __, output: latest.append(output))
-        if plan.side_streams.ours:
+        if SIDE_STREAMS in plan.switches:
             yield patch.object(attention, "_multi_stream_bs_limit", MAX_ROWS)
 
 
-def _linear(model: V4Layers, plan: PiecePlan, spec: ProjectionSpec) -> Swaps:
-    """Replace the product inside a linear layer, which leaves `wo_b` its all-reduce."""
-    weights = {
-        linear: projection_weights(spec, attention)
-        for attention in model.attentions
-        if (linear := linears_of(attention).get(spec.kind))
-    }
+class _SharedLaunch:
+    """Runs the linear layers that read one input, in each layer that has the piece.
 
-    def apply(linear: Any, x: Tensor, bias: None = None) -> Tensor:
-        return project(plan, weights[linear], x)
+    The first call that sees the input launches for all. Each other one, which may be on a side
+    stream, waits for that launch and takes its result.
+    """
 
-    for linear in weights:
-        yield patch.object(linear.quant_method, "apply", apply)
-    if spec.prologue == "norm":  # The plan has then made all of the norm's readers ours.
-        for attention in model.attentions:
-            yield patch.object(attention.q_norm, "forward", lambda q: q)
+    def __init__(self, plan: PiecePlan, spec: ProjectionSpec) -> None:
+        self._plan, self._spec = plan, spec
 
+    def swaps(self, attention: Any) -> Swaps:
+        if self._spec.prologue == "norm":
+            yield patch.object(attention.q_norm, "forward", partial(self._launch, attention))
+        for index, each in enumerate(self._spec.linears):
+            linear = linears_of(attention)[each.name]
+            if each.float32:  # A compressor calls a function, and not its linear layer.
+                others = compressor.linear_bf16_fp32
+                multiply = partial(self._compress, attention, index, linear.weight, others)
+                yield patch.object(compressor, "linear_bf16_fp32", multiply)
+            else:  # Only the product is replaced, which leaves `wo_b` its all-reduce.
+                apply = partial(self._apply, attention, index)
+                yield patch.object(linear.quant_method, "apply", apply)
 
-def _compressor(plan: PiecePlan, spec: ProjectionSpec) -> Swaps:
-    """Replace one kind of compressor's product. All kinds share a function, and differ in size."""
-    others = compressor.linear_bf16_fp32
+    def _launch(self, attention: Any, x: Tensor) -> Tensor:
+        # The results are held until a later layer's, or this stream could reuse one that another
+        # is still reading.
+        self._results = project(self._plan, projection_weights(self._spec, attention), x)
+        self._layer, self._done = attention, torch.cuda.current_stream().record_event()
+        return x
 
-    def linear(x: Tensor, weight: Tensor) -> Any:
-        if len(weight) != spec.outputs:
-            return others(x, weight)
-        return project(plan, ProjectionWeights(weight), x)
+    def _apply(self, attention: Any, index: int, _: Any, x: Tensor, bias: None = None) -> Tensor:
+        if index == 0 and self._spec.prologue is None:
+            self._launch(attention, x)
+        return self._take(attention, index)
 
-    yield patch.object(compressor, "linear_bf16_fp32", linear)
+    def _compress(
+        self, attention: Any, index: int, own: Tensor, others: Any, x: Tensor, weight: Tensor
+    ) -> Any:
+        return self._take(attention, index) if weight is own else others(x, weight)
+
+    def _take(self, attention: Any, index: int) -> Tensor:
+        assert self._layer is attention
+        torch.cuda.current_stream().wait_event(self._done)
+        return self._results[index]
 
 
 def _inverse_rope_and_wo_a(plan: PiecePlan) -> Swaps:
@@ -100,11 +127,22 @@ def _inverse_rope_and_wo_a(plan: PiecePlan) -> Swaps:
         if not (put_off and equation == WO_A_EQUATION):
             return others(equation, *operands)
         (x, weight), (freqs, positions) = operands, put_off.pop()
-        weights = ProjectionWeights(weight.flatten(0, 1), freqs=freqs)
-        return project(plan, weights, x.flatten(1), positions).view(*x.shape[:2], -1)
+        weights = ProjectionWeights((weight.flatten(0, 1),), freqs=freqs)
+        (out,) = project(plan, weights, x.flatten(1), positions)
+        return out.view(*x.shape[:2], -1)
 
     yield patch.object(deepseek_v4, "fused_rope_inplace", rope)
     yield patch.object(torch, "einsum", einsum)
+
+
+def _uncopied(others: Any, equation: Any, *operands: Any) -> Any:
+    """Have cuBLAS write `wo_a`'s groups straight into rows, where an einsum needs a copy."""
+    if equation != WO_A_EQUATION:
+        return others(equation, *operands)
+    x, weight = operands
+    out = x.new_empty(len(x), *weight.shape[:2])
+    torch.bmm(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
+    return out
 
 
 def _hyper_connection(model: V4Layers, plan: PiecePlan) -> Swaps:

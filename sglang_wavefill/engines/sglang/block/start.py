@@ -14,7 +14,7 @@ from sglang_wavefill.engines.common.status import never_fatal
 from sglang_wavefill.engines.sglang.support import require_block_mode
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.block.plan import SETTING, UNTIMED, block_obstacle
+from sglang_wavefill.ops.block.plan import SETTING, UNTIMED_MODEL, block_obstacle
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.settings import Settings
 
@@ -64,7 +64,7 @@ def _start(runner: Any, gpu: Gpu, setting: bool | None) -> tuple[str, list[str]]
     block.keep_only(set(agree(TOPIC, propose)), OUTVOTED)
     problems = [f"{kind} is stock: {reason}" for kind, reason in block.refused.items()]
     if not (launches := block.launches()):
-        return f"stock block ({next(iter(block.refused.values()), UNTIMED)})", problems
+        return f"stock block ({next(iter(block.refused.values()), UNTIMED_MODEL)})", problems
     block.install()
     pieces = ", ".join(f"{kind} at {min(rows)}-{max(rows)} rows" for kind, rows in launches.items())
     return f"fused block in CUDA graphs ({pieces}), checked to {block.checked_error:.1e}", problems

@@ -9,9 +9,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sglang_wavefill.ops.common.triton_utils import INTERPRETED, round_to
+from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 
-__all__ = ["axis", "gl", "jit", "mma_v2", "store_sum"]
+__all__ = ["axis", "gl", "jit", "mma_v2", "own_warp", "sum_over_warps"]
 
 
 class _WithoutLayouts:
@@ -35,20 +35,23 @@ if not INTERPRETED:
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-    from sglang_wavefill.ops.common.gluon_utils import axis
+    from sglang_wavefill.ops.common.gluon_utils import axis, own_warp
 else:
     gl, jit = _WithoutLayouts(), triton.jit
 
     def axis(size: int, dim: int, layout: None) -> tl.tensor:
         return tl.arange(0, size).reshape([size if each == dim else 1 for each in range(3)])
 
+    def own_warp() -> int:
+        return 0
+
     def mma_v2(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), acc)  # Its dot misreads bf16.
 
 
 @jit
-def store_sum(out: tl.tensor, stride_row: tl.tensor, partials: tl.tensor, rows: tl.tensor) -> None:
-    """Sum `[warp, output, row]` over the warps, and store the first `rows` rows at `out`.
+def sum_over_warps(partials: tl.tensor) -> tl.tuple:
+    """Sum `[warp, output, row]` over the warps. Returns the sums, their outputs and their rows.
 
     One thread adds all of an element's terms, always in the same order.
     """
@@ -56,6 +59,5 @@ def store_sum(out: tl.tensor, stride_row: tl.tensor, partials: tl.tensor, rows: 
     TERMS: tl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, 2], [1, 1, WARPS], [1, 2, 0])
     SUMS: tl.constexpr = gl.SliceLayout(0, TERMS)
     sums = gl.sum(gl.convert_layout(partials, TERMS), 0)
-    row = gl.arange(0, sums.shape[1], gl.SliceLayout(0, SUMS))[None, :]
-    out += row * stride_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, SUMS))[:, None]
-    gl.store(out, round_to(sums, out.dtype.element_ty), row < rows)
+    output = gl.arange(0, sums.shape[0], gl.SliceLayout(1, SUMS))
+    return sums, output[:, None], gl.arange(0, sums.shape[1], gl.SliceLayout(0, SUMS))[None, :]

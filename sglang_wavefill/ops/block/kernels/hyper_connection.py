@@ -17,62 +17,63 @@ import triton.language as tl
 from sglang_wavefill.ops.block import spec
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED, round_to, wait_for_previous_kernel
 
-from .dialect import axis, gl, jit, mma_v2, store_sum
+from .dialect import axis, gl, jit, mma_v2, own_warp, sum_over_warps
 
-STREAMS, WARP_COLUMNS = tl.constexpr(spec.STREAMS), tl.constexpr(spec.WARP_COLUMNS)
+STREAMS, MIX_WARPS = tl.constexpr(spec.STREAMS), tl.constexpr(8)
 POST, SQUARES, COMB, SLOTS = (tl.constexpr(slot) for slot in (4, 8, 16, 32))
-MIX_WARPS = tl.constexpr(8)
 
 
 @jit(do_not_specialize=["rows"])
 def update_streams(
     x: tl.tensor, residual: tl.tensor, post: tl.tensor, comb: tl.tensor, rows: tl.tensor,
     fn: tl.tensor, new_residual: tl.tensor, partials: tl.tensor,
-    HIDDEN: tl.constexpr, BLOCK_ROWS: tl.constexpr, WARPS: tl.constexpr,
+    HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a tile of the new streams, and its partial sums. The grid is (splits, row tiles)."""
+    # A thread holds all four streams of a few columns, so it mixes them alone.
+    WIDTH: tl.constexpr = min(8, BLOCK_ROWS * COLUMNS // (32 * WARPS))
+    LANES: tl.constexpr = COLUMNS // WIDTH
+    TILE: tl.constexpr = gl.BlockedLayout(
+        [1, STREAMS, WIDTH], [32 // LANES, 1, LANES], [WARPS, 1, 1], [2, 1, 0]
+    )
+    SHARES: tl.constexpr = gl.SliceLayout(2, TILE)
     MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    A: tl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    B: tl.constexpr = gl.DotOperandLayout(1, MMA, 2)
+    A: tl.constexpr = gl.DotOperandLayout(0, MMA, 4)
+    B: tl.constexpr = gl.DotOperandLayout(1, MMA, 4)
+    RUN: tl.constexpr = STREAMS * COLUMNS // WARPS
 
     split, first_row = gl.program_id(0), gl.program_id(1) * BLOCK_ROWS
-    slot = axis(SLOTS, 1, A)
-    mix, is_mix = _mix_of(slot)
-    fn += mix * STREAMS * HIDDEN
-    fn += (split * WARPS + axis(WARPS, 0, A)) * WARP_COLUMNS + axis(WARP_COLUMNS, 2, A)
-    weights = ()
-    for stream in gl.static_range(STREAMS):
-        weights += (_high_and_low(gl.load(fn + stream * HIDDEN, is_mix, 0.0)),)
+    mix, is_mix = _mix_of(axis(SLOTS, 1, A))
+    term = axis(WARPS, 0, A) * RUN + axis(RUN, 2, A)
+    fn += (mix * STREAMS + term // COLUMNS) * HIDDEN + split * COLUMNS + term % COLUMNS
+    weights = gl.load(fn, is_mix, 0.0)
     wait_for_previous_kernel()
 
     # Rows past the end repeat the last one, which costs less than a mask.
-    live = first_row + axis(BLOCK_ROWS, 2, B) < rows
-    row = gl.minimum(first_row + axis(BLOCK_ROWS, 2, B), rows - 1)
-    column = (split * WARPS + axis(WARPS, 0, B)) * WARP_COLUMNS + axis(WARP_COLUMNS, 1, B)
-    output = gl.load(x + row * HIDDEN + column).to(gl.float32)
-    streams = ()
-    for new in gl.static_range(STREAMS):
-        streams += (gl.load(post + row * STREAMS + new) * output,)
+    own_row = first_row + gl.arange(0, BLOCK_ROWS, gl.SliceLayout(1, SHARES))
+    row = gl.minimum(own_row, rows - 1)[:, None]
+    stream = gl.arange(0, STREAMS, gl.SliceLayout(0, SHARES))[None, :]
+    column = split * COLUMNS + axis(COLUMNS, 2, TILE)
+    output = gl.load(x + row[:, :, None] * HIDDEN + column)
+    streams = gl.load(post + row * STREAMS + stream)[:, :, None] * output.to(gl.float32)
     for old in gl.static_range(STREAMS):
-        values = gl.load(residual + (row * STREAMS + old) * HIDDEN + column).to(gl.float32)
-        shares, so_far, streams = comb + (row * STREAMS + old) * STREAMS, streams, ()
-        for new in gl.static_range(STREAMS):
-            streams += (so_far[new] + gl.load(shares + new) * values,)
+        values = gl.load(residual + (row * STREAMS + old)[:, :, None] * HIDDEN + column)
+        shares = gl.load(comb + (row * STREAMS + old) * STREAMS + stream)
+        streams += shares[:, :, None] * values.to(gl.float32)
+    rounded = round_to(streams, gl.bfloat16)
+    new_residual += (row * STREAMS + stream)[:, :, None] * HIDDEN + column
+    gl.store(new_residual, rounded, (own_row < rows)[:, None][:, :, None])
 
-    acc = gl.zeros([WARPS, SLOTS, BLOCK_ROWS], gl.float32, MMA)
-    squares = gl.zeros([WARPS, WARP_COLUMNS, BLOCK_ROWS], gl.float32, B)
-    for new in gl.static_range(STREAMS):
-        rounded = round_to(streams[new], gl.bfloat16)
-        gl.store(new_residual + (row * STREAMS + new) * HIDDEN + column, rounded, live)
-        acc = _add_product(acc, weights[new], rounded)
-        squares += streams[new] * streams[new]
-    # A row of ones lets the tensor cores sum the squares into their slot.
-    ones = gl.where(slot == SQUARES, 1.0, 0.0).to(gl.bfloat16).broadcast_to(fn.shape)
-    high, low = _high_and_low(squares)
-    acc = mma_v2(ones, high, mma_v2(ones, low, acc))
-
+    partials += split * SLOTS
     stride_row = gl.num_programs(0) * SLOTS
-    store_sum(partials + first_row * stride_row + split * SLOTS, stride_row, acc, rows - first_row)
+    squares = gl.sum(gl.sum(streams * streams, 2), 1)
+    gl.store(partials + own_row * stride_row + SQUARES, squares, own_row < rows)
+    terms = gl.convert_layout(rounded.reshape([BLOCK_ROWS, WARPS, RUN]).permute([1, 2, 0]), B)
+    high, low = _high_and_low(weights)
+    acc = gl.zeros([WARPS, SLOTS, BLOCK_ROWS], gl.float32, MMA)
+    sums, slot, row = sum_over_warps(mma_v2(high, terms, mma_v2(low, terms, acc)))
+    row += first_row
+    gl.store(partials + row * stride_row + slot, sums, (row < rows) & (slot != SQUARES))
 
 
 @jit
@@ -117,10 +118,15 @@ def mix_streams(
     else:
         is_post = (slot >= POST) & (slot < SQUARES)
         gl.store(post + row * STREAMS + slot - POST, gates * post_gain, is_post)
-        # The other slots form a second matrix, whose result is dropped.
-        matrices = _sinkhorn(logits.reshape([2, STREAMS, STREAMS]), hc_eps, ITERATIONS)
-        shares = gl.convert_layout(matrices.reshape([SLOTS]), gl.SliceLayout(0, BY_SLOT))
-        gl.store(comb + row * STREAMS * STREAMS + slot - COMB, shares, slot >= COMB)
+        # Each thread takes the whole matrix, since an exchange in each round would be slower.
+        WHOLE: tl.constexpr = gl.BlockedLayout([STREAMS, STREAMS], [32, 1], [MIX_WARPS, 1], [1, 0])
+        second_half = gl.sum(gl.where(slot >= COMB, logits, 0.0).reshape([2, STREAMS, STREAMS]), 0)
+        second_half = gl.convert_layout(second_half, WHOLE)
+        if own_warp() == 0:  # The other warps would only take turns from it.
+            old = gl.arange(0, STREAMS, gl.SliceLayout(1, WHOLE))[:, None]
+            new = gl.arange(0, STREAMS, gl.SliceLayout(0, WHOLE))[None, :]
+            matrix = _sinkhorn(second_half, hc_eps, ITERATIONS)
+            gl.store(comb + (row * STREAMS + old) * STREAMS + new, matrix)
 
 
 @jit
@@ -142,27 +148,26 @@ def _high_and_low(values: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _add_product(acc: tl.tensor, weights: tl.tuple, values: tl.tensor) -> tl.tensor:
-    high, low = weights
-    return mma_v2(high, values, mma_v2(low, values, acc))
-
-
-@jit
 def _sinkhorn(logits: tl.tensor, eps: tl.tensor, ITERATIONS: tl.constexpr) -> tl.tensor:
-    """Normalise each matrix's rows and columns in turn, beginning with a softmax of its rows."""
-    matrices = gl.exp(logits - gl.max(logits, 2, keep_dims=True))
-    matrices = _normalise(_normalise(matrices, 2, 0.0) + eps, 1, eps)
+    """Normalise the matrix's rows and columns in turn, beginning with a softmax of its rows.
+
+    Only the divisor of each row and column is updated, which shortens the chain of dependent steps.
+    """
+    matrix = gl.exp(logits - gl.max(logits, 1, keep_dims=True))
+    matrix = matrix * _reciprocal(gl.sum(matrix, 1, keep_dims=True)) + eps
+    of_column = gl.sum(matrix, 0, keep_dims=True) + eps
+    of_row = gl.sum(matrix, 1, keep_dims=True) * 0 + 1
     for _ in range(ITERATIONS - 1):
-        matrices = _normalise(_normalise(matrices, 2, eps), 1, eps)
-    return matrices
+        of_row = gl.sum(matrix * _reciprocal(of_column), 1, keep_dims=True) + eps * of_row
+        of_column = gl.sum(matrix * _reciprocal(of_row), 0, keep_dims=True) + eps * of_column
+    return matrix * _reciprocal(of_row) * _reciprocal(of_column)
 
 
 @jit
-def _normalise(matrices: tl.tensor, AXIS: tl.constexpr, eps: tl.tensor) -> tl.tensor:
-    sums = gl.sum(matrices, AXIS, keep_dims=True) + eps
+def _reciprocal(values: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        return matrices / sums
+        return 1 / values
     else:  # A division would also guard its range, and that lengthens the chain.
-        return matrices * gl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [sums], gl.float32, True, 1
+        return gl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [values], gl.float32, True, 1
         )

@@ -1,4 +1,4 @@
-"""A linear layer for a few rows, which does its input's norm or inverse RoPE on the way.
+"""Linear layers for a few rows, which do their input's norm or inverse RoPE on the way.
 
 With so few rows the time goes on reading weights, and they do not depend on the previous kernel. So
 a CTA loads them into registers before it waits for that kernel.
@@ -18,7 +18,7 @@ from sglang_wavefill.ops.common.triton_utils import (
     widen_e4m3,
 )
 
-from .dialect import axis, gl, jit, mma_v2, store_sum
+from .dialect import axis, gl, jit, mma_v2, sum_over_warps
 
 WARPS, STEP = tl.constexpr(spec.PROJECTION_WARPS), tl.constexpr(spec.STEP)
 SCALE_BLOCK, HEAD_DIM = tl.constexpr(spec.SCALE_BLOCK), tl.constexpr(spec.HEAD_DIM)
@@ -32,16 +32,38 @@ WIDEN = tl.constexpr("""{ .reg .b32 a, b, gain; mov.b32 gain, 0x7B807B80;
 @jit(do_not_specialize=["rows"])
 def project_rows(
     x: tl.tensor, stride_x: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    weight: tl.tensor, scales: tl.tuple, norm_weight: tl.tensor, norm_eps: tl.tensor,
-    freqs: tl.tensor, out: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_ROWS: tl.constexpr, PREFETCH: tl.constexpr,
+    matrices: tl.tuple, scales: tl.tuple, norm_weight: tl.tensor, norm_eps: tl.tensor,
+    freqs: tl.tensor, outs: tl.tuple,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, SCALE_STRIDES: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_ROWS: tl.constexpr, PREFETCH_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write one tile of `x @ weight.T`. The grid is (tiles of outputs, tiles of rows).
+    """Write one tile of one `x @ matrix.T`. The grid is (tiles of all outputs, tiles of rows).
 
-    `scales`, `norm_weight` and `freqs` may each be None. A warp keeps `PREFETCH` steps of weights
-    in flight.
+    The first matrices are FP8, and each has its `scales`. `norm_weight` and `freqs` may be None.
     """
+    first = gl.program_id(0) * BLOCK_N
+    for i in gl.static_range(len(matrices)):
+        if (first >= 0) & (first < OUTPUTS[i]):
+            group = first // (OUTPUTS[i] // GROUPS)
+            _project_tile(
+                x + group * INPUTS, stride_x, rows, positions, matrices[i],
+                (scales[i], SCALE_STRIDES[2 * i], SCALE_STRIDES[2 * i + 1])
+                if i < len(scales) else None,
+                norm_weight, norm_eps, freqs, outs[i], first,
+                OUTPUTS[i], INPUTS, BLOCK_N, BLOCK_ROWS, PREFETCH_BYTES,
+            )  # fmt: skip
+        first -= OUTPUTS[i]
+
+
+@jit
+def _project_tile(
+    x: tl.tensor, stride_x: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    weight: tl.tensor, scales: tl.tuple, norm_weight: tl.tensor, norm_eps: tl.tensor,
+    freqs: tl.tensor, out: tl.tensor, first: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_ROWS: tl.constexpr, PREFETCH_BYTES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write `BLOCK_N` outputs from the `first`. `scales` is None for bf16."""
     # A thread loads 16 bytes of weights at once, but RoPE's pairs split only at a width of 8.
     WIDTH: tl.constexpr = 8 if scales is None or freqs is not None else 16
     MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
@@ -49,15 +71,21 @@ def project_rows(
     B: tl.constexpr = gl.DotOperandLayout(1, MMA, WIDTH)
     RUN: tl.constexpr = INPUTS // WARPS
     STEPS: tl.constexpr = RUN // STEP
+    STEP_BYTES: tl.constexpr = WARPS * STEP * BLOCK_N * (2 if scales is None else 1)
+    AHEAD: tl.constexpr = min(STEPS, PREFETCH_BYTES // STEP_BYTES)
 
-    first, first_row = gl.program_id(0) * BLOCK_N, gl.program_id(1) * BLOCK_ROWS
-    tile = weight + (first + axis(BLOCK_N, 1, A)) * INPUTS
-    tile += axis(WARPS, 0, A) * RUN + axis(STEP, 2, A)
+    # Rows past the end repeat the last one, which costs less than a mask.
+    first_row = gl.program_id(1) * BLOCK_ROWS
+    row = gl.minimum(first_row + axis(BLOCK_ROWS, 2, B), rows - 1)
+    if freqs is not None:
+        position = gl.load(positions + row)
+    weight += first * INPUTS
+    weight += axis(BLOCK_N, 1, A) * INPUTS + axis(WARPS, 0, A) * RUN + axis(STEP, 2, A)
     column = axis(WARPS, 0, B) * RUN + axis(STEP, 1, B)
     tiles, factors, gains = (), (), ()
     for step in gl.static_range(STEPS):
-        if step < PREFETCH:
-            tiles += (gl.load(tile + step * STEP),)
+        if step < AHEAD:
+            tiles += (gl.load(weight + step * STEP),)
         if scales is not None:
             factors += (_block_scale(scales, first, axis(WARPS, 0, MMA) * RUN + step * STEP),)
         if norm_weight is not None:
@@ -66,21 +94,22 @@ def project_rows(
     # waiting, and the one after it would then read our result too soon.
     wait_for_previous_kernel(START_NEXT=out.dtype.element_ty != gl.float32)
 
-    # Rows past the end repeat the last one, which costs less than a mask.
-    row = gl.minimum(first_row + axis(BLOCK_ROWS, 2, B), rows - 1)
-    x += first // (OUTPUTS // GROUPS) * INPUTS + row * stride_x + column
-    if freqs is not None:
-        turns = gl.load(freqs + gl.load(positions + row) * STEP + axis(STEP, 1, B))
+    x += row * stride_x + column
+    inputs = (gl.load(x),)
     zeros = gl.zeros([WARPS, BLOCK_N, BLOCK_ROWS], gl.float32, MMA)
     acc, squares = zeros, gl.zeros([WARPS, 1, BLOCK_ROWS], gl.float32, B)
     for step in gl.static_range(STEPS):
-        if step + PREFETCH < STEPS:
-            tiles += (gl.load(tile + (step + PREFETCH) * STEP),)
-        values = gl.load(x + step * STEP)
+        if step + AHEAD < STEPS:
+            tiles += (gl.load(weight + (step + AHEAD) * STEP),)
+        if step + 1 < STEPS:
+            inputs += (gl.load(x + (step + 1) * STEP),)
+        values = inputs[step]
         if norm_weight is not None:
             wide = values.to(gl.float32)
             squares += gl.sum(wide * wide, 1, keep_dims=True)
             values = round_to(wide * gains[step].to(gl.float32), gl.bfloat16)
+        if freqs is not None and step == HEAD_DIM // STEP // 2:  # Registers have come free by now.
+            turns = gl.load(freqs + position * STEP + axis(STEP, 1, B))
         # A step is as wide as a head's RoPE columns, which are its last.
         if freqs is not None and (step + 1) * STEP % HEAD_DIM == 0:
             values = gl.convert_layout(_rotate_back(values, turns), B)
@@ -90,7 +119,9 @@ def project_rows(
     if norm_weight is not None:
         mean_square = gl.sum(squares, 0, keep_dims=True) / INPUTS
         acc *= gl.convert_layout(gl.rsqrt(mean_square + norm_eps), MMA)
-    store_sum(out + first_row * OUTPUTS + first, OUTPUTS, acc, rows - first_row)
+    sums, output, row = sum_over_warps(acc)
+    out += (first_row + row) * OUTPUTS + first + output
+    gl.store(out, round_to(sums, out.dtype.element_ty), first_row + row < rows)
 
 
 @jit

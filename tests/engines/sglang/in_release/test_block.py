@@ -30,10 +30,7 @@ from .v4_model import built_model, deepseek_v4
 
 H100 = GPUS["h100"]
 SMALL_CARD = replace(H100, sms=2)  # The interpreter runs CTAs one by one, and these are the fewest.
-PIECES = (
-    *("hyper_connection", "wqkv_a", "wq_b", "wo_a", "wo_b", "c128_compressor", "c4_compressor"),
-    *("indexer_compressor", "indexer_weights", "indexer_wq_b"),
-)
+PIECES = ("hyper_connection", "c4_wqkv_a", "c128_wqkv_a", "wq_b", "c4_wq_b", "wo_a", "wo_b")
 
 
 @pytest.fixture
@@ -53,8 +50,8 @@ def quick(unchecked, monkeypatch):
     """The reference stands in for the projection's kernel, where a test is of the wiring alone."""
 
     def project(plan, *arguments):
-        (out,) = piece_reference(plan.spec, *arguments)
-        return out.to(torch.float32 if plan.spec.float32 else torch.bfloat16)
+        outs = zip(piece_reference(plan.spec, *arguments), plan.spec.linears, strict=True)
+        return [out.float() if linear.float32 else out.bfloat16() for out, linear in outs]
 
     monkeypatch.setattr(seams, "project", project)
 
@@ -77,11 +74,9 @@ def started(rig, setting="on", gpu=SMALL_CARD, strict="0"):
     return start.start_block(runner, gpu, settings)
 
 
-def measured(monkeypatch, rig, **rows_by_kind):
+def measured(monkeypatch, **rows_by_kind):
     """Make it as if these pieces had been timed, and had won at these rows."""
-    specs = {spec.kind: spec for spec in capture.V4Layers(rig.model).specs}
-    wins = {specs.get(kind, kind): rows for kind, rows in rows_by_kind.items()}
-    monkeypatch.setattr(planner, "MEASURED_WINS", wins)
+    monkeypatch.setattr(planner, "measured_wins", lambda _: rows_by_kind)
 
 
 def assert_alike(ours, stock):
@@ -105,13 +100,13 @@ def test_every_piece_runs_and_the_step_matches_stock(
 ):
     rig = build()
     stock, signature = rig.step(rows, mode), inspect.signature(rig.model.forward)
-    assert "hyper_connection at 1-256 rows, wqkv_a at 1-32 rows" in started(rig)
+    assert "hyper_connection at 1-256 rows, c4_wqkv_a at 1-32 rows" in started(rig)
     projections = spy(monkeypatch, seams, "project")
     connections = spy(monkeypatch, seams, "connect")
     assert_alike(rig.step(rows, mode), stock)
 
     assert {args[0].label for args, _ in projections} == set(PIECES[1:])
-    assert (len(projections), len(connections)) == (2 * 4 + 5, 3)
+    assert (len(projections), len(connections)) == (2 * 4, 3)
     left = {"mhc_pre": 1, "mhc_post": 1, "fused_hc_head": 1, "indexer_query": 1}
     assert rig.stock_calls == left | {"fused_q_norm_rope": 2, "rmsnorm": 1}  # It is the last norm.
     assert rig.used_side_streams and inspect.signature(rig.model.forward) == signature
@@ -121,7 +116,7 @@ def test_every_piece_runs_and_the_step_matches_stock(
 
 def test_the_check_passes_beside_the_engines_own_sequences(build, monkeypatch):
     rig = build()
-    measured(monkeypatch, rig, **dict.fromkeys(PIECES, range(1, 5)))
+    measured(monkeypatch, **dict.fromkeys(PIECES, range(1, 5)))
     checks = spy(monkeypatch, capture, "check_piece")
     collectives = spy(monkeypatch, type(attention_of(rig).wo_b), "__call__")
     description = started(rig, "auto", H100)
@@ -130,17 +125,15 @@ def test_the_check_passes_beside_the_engines_own_sequences(build, monkeypatch):
     assert all(0 < error < 6.7e-3 for _, error in checks) and not collectives
 
 
-@pytest.mark.parametrize(
-    "kinds", [[kind] for kind in PIECES if "wq_b" not in kind] + [["wq_b", "indexer_wq_b"]], ids=str
-)
-def test_a_piece_works_among_stock_ones(exact_stock, quick, build, monkeypatch, kinds):
+@pytest.mark.parametrize("kind", PIECES)
+def test_a_piece_works_among_stock_ones(exact_stock, quick, build, monkeypatch, kind):
     rig = build()
     stock = rig.step(2)
-    measured(monkeypatch, rig, **dict.fromkeys(kinds, range(2, 3)))
+    measured(monkeypatch, **{kind: range(2, 3)})
     started(rig, "auto", H100)
     ours = rig.step(2)
     assert_alike(ours, stock)
-    assert publisher.status.fused_block == {2: kinds}
+    assert publisher.status.fused_block == {2: [kind]}
     rig.step(3)
     assert publisher.status.fused_block[3] == []
 
@@ -171,7 +164,7 @@ def test_it_reads_the_engines_own_weights(exact_stock, quick, build):
 def test_heads_padded_as_on_a_tensor_parallel_rank(exact_stock, unchecked, build, monkeypatch):
     rig = build(num_attention_heads=16, o_groups=2, compress_ratios=[0])
     rig.model.model.layers[0].self_attn.attn_tp_size = 4
-    measured(monkeypatch, rig, wo_a=range(1, 3))
+    measured(monkeypatch, wo_a=range(1, 3))
     attend = v4_model.Backend.forward
 
     def padded(backend, q, layer, **_):
@@ -187,12 +180,24 @@ def test_heads_padded_as_on_a_tensor_parallel_rank(exact_stock, unchecked, build
     assert rig.stock_calls["fused_rope_inplace"] == 0
 
 
+def test_stocks_wo_a_is_spared_its_copy(unchecked, build, monkeypatch):
+    rig = build(num_attention_heads=16, o_groups=2, compress_ratios=[0])
+    stock, dense = rig.step(3), []
+    measured(monkeypatch, uncopied_wo_a=range(3, 4))
+    started(rig, "auto", H100)
+    wo_b = rig.model.model.layers[0].self_attn.wo_b
+    wo_b.register_forward_pre_hook(lambda _, inputs: dense.append(inputs[0].data_ptr()))
+    products = spy(monkeypatch, torch, "bmm")
+    assert_alike(rig.step(3), stock)
+    assert dense == [out.data_ptr() for _, out in products]
+
+
 @pytest.mark.parametrize(("gpu", "used"), [("h100", True), ("rtx-pro-6000", False)])
 def test_side_streams_go_past_64_rows_only_on_sm90(unchecked, build, monkeypatch, gpu, used):
     rig = build()
     stock = rig.step(96)
     assert not rig.used_side_streams
-    measured(monkeypatch, rig, side_streams=range(65, 129))
+    measured(monkeypatch, side_streams=range(65, 129))
     monkeypatch.setattr(planner, "is_measured", lambda _: True)
     started(rig, "auto", GPUS[gpu])
     assert_same(rig.step(96), stock)
@@ -203,7 +208,7 @@ def test_side_streams_go_past_64_rows_only_on_sm90(unchecked, build, monkeypatch
 
 def test_the_kv_streams_input_is_not_freed_before_the_streams_join(unchecked, build, monkeypatch):
     rig, stored, alive = build(), [], []
-    measured(monkeypatch, rig, side_streams=range(65, 129))
+    measured(monkeypatch, side_streams=range(65, 129))
     started(rig, "auto", H100)
     backend, rope = v4_model.Backend, deepseek_v4.fused_q_norm_rope
 
@@ -299,23 +304,23 @@ def test_side_streams_that_the_operator_turned_off_are_not_claimed(unchecked, bu
 )
 def test_it_is_off_where_it_is_turned_off_or_untimed(build, monkeypatch, setting, gpu, reason):
     rig = build()
-    measured(monkeypatch, rig, wo_b=range(1, 9))
+    measured(monkeypatch, wo_b=range(1, 9))
     assert started(rig, setting, GPUS[gpu], strict="1") == f"stock block ({reason})"
     assert "forward" not in vars(rig.model)
 
 
 def test_a_wrong_kernel_fails_the_check_and_the_others_run(build, monkeypatch, wavefill_log):
     rig, run = build(), selftest.run_piece
-    measured(monkeypatch, rig, wqkv_a=range(1, 3), wo_b=range(1, 3))
+    measured(monkeypatch, c4_wqkv_a=range(1, 3), wo_b=range(1, 3))
 
     def wrong_in_wo_b(plan, *arguments):
         return [out * (1.02 if plan.label == "wo_b" else 1) for out in run(plan, *arguments)]
 
     monkeypatch.setattr(selftest, "run_piece", wrong_in_wo_b)
-    assert "(wqkv_a at 1-2 rows)" in started(rig, "auto", H100, strict="1")
+    assert "(c4_wqkv_a at 1-2 rows)" in started(rig, "auto", H100, strict="1")
     assert "keeping the stock wo_b" in wavefill_log()[0] and "start-up check" in wavefill_log()[0]
     rig.step(1)
-    assert publisher.status.fused_block == {1: ["wqkv_a"]}
+    assert publisher.status.fused_block == {1: ["c4_wqkv_a"]}
 
 
 def test_only_what_the_other_ranks_agree_to_runs(unchecked, build, monkeypatch, wavefill_log):
@@ -326,8 +331,7 @@ def test_only_what_the_other_ranks_agree_to_runs(unchecked, build, monkeypatch, 
         return {kind: proposals[-1][kind] for kind in ("wq_b", "wo_b")}
 
     monkeypatch.setattr(start, "agree", agree)
-    # Without the indexer's projection, q's norm has to be made, so `wq_b` goes too.
-    assert "(wo_b at 1-32 rows)" in started(rig)
+    assert "(wq_b at 1-32 rows, wo_b at 1-32 rows)" in started(rig)
     assert any("keeping the stock hyper_connection: another rank" in x for x in wavefill_log())
     del rig.model.forward
     started(rig, gpu=H100)

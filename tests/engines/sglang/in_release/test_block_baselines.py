@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from importlib import import_module
 from unittest import mock
 
@@ -63,7 +64,9 @@ def test_the_fp8_linear_follows_the_norm_and_reaches_deepgemm(run, monkeypatch):
 def test_the_compressors_linear_binds(run, monkeypatch):
     compressor, product = f"{SRT_LAYERS}.attention.dsv4.compressor", torch.zeros(ROWS, 1_024)
     stand_in(monkeypatch, compressor, "linear_bf16_fp32", return_value=product)
-    assert run("c128_compressor") == [product.shape]
+    alone = replace(PIECES["c128_wqkv_a"], linears=PIECES["c128_wqkv_a"].linears[1:])
+    monkeypatch.setitem(PIECES, "compressor", alone)
+    assert run("compressor") == [product.shape]
 
 
 def test_the_inverse_rope_binds(run, monkeypatch):
