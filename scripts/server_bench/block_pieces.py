@@ -36,7 +36,7 @@ def main() -> None:
         json.dumps(provenance(args) | {"flags": server.flags, "rows": rows}) + "\n"
     )
     for row in rows:
-        saved = ", ".join(f"{part} {us - row['all']:.0f}" for part, us in row["without"].items())
+        saved = "; ".join(f"{part} {us - row['all']:.0f}" for part, us in row["without"].items())
         print(f"{row['batch']} rows: {row['none']:.0f} to {row['all']:.0f} µs. Each saves: {saved}")
 
 

@@ -9,6 +9,7 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ import torch
 
 RUNNER_MODULE = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
 TIMED_STEP = 6  # By then each request has its own token, and so its own experts.
-ROUNDS, REPLAYS = 7, 4
+ROUNDS, REPLAYS = 7, 3
 steps_seen: Counter[int] = Counter()
 
 
@@ -30,6 +31,8 @@ def time_variants(runner: Any, batch: Any, *_: Any, **__: Any) -> None:
         return
     parts = publisher.status.fused_block[rows]
     left_out = {"none": parts, "all": [], **{part: [part] for part in parts}}
+    if "wo_a" in parts:  # Without it alone, the switch takes its place.
+        left_out["wo_a, uncopied_wo_a"] = ["wo_a", "uncopied_wo_a"]
     graphs = {name: capture_without(runner, rows, each) for name, each in left_out.items()}
     us = replay_times(runner, batch, graphs)
     record = {"batch": rows, "none": us.pop("none"), "all": us.pop("all"), "without": us}
@@ -37,6 +40,7 @@ def time_variants(runner: Any, batch: Any, *_: Any, **__: Any) -> None:
 
 
 def capture_without(runner: Any, rows: int, parts: Collection[str]) -> torch.cuda.CUDAGraph:
+    from sglang.srt.distributed.parallel_state import graph_capture
     from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 
     from sglang_wavefill.engines.sglang.block import capture
@@ -49,6 +53,8 @@ def capture_without(runner: Any, rows: int, parts: Collection[str]) -> torch.cud
         patch.object(capture, "plan_block", plan),
         patch.object(runner, "capture_bs", [rows]),
         patch(f"{RUNNER_MODULE}.freeze_gc", nullcontext),  # It takes longer than the capture.
+        # Torch has 32 streams, so a new one would in time be one of the model's side streams.
+        patch(f"{RUNNER_MODULE}.graph_capture", partial(graph_capture, runner.stream)),
         model_capture_mode(),
     ):
         runner.capture()
