@@ -43,14 +43,15 @@ def capture_without(runner: Any, rows: int, parts: Collection[str]) -> torch.cud
     from sglang.srt.distributed.parallel_state import graph_capture
     from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 
-    from sglang_wavefill.engines.sglang.block import capture
+    from sglang_wavefill.engines.common.block import fused
 
-    def plan(gpu: Any, specs: Any, rows: int, setting: bool, refused: Mapping[str, str]) -> Any:
-        return plan_block(gpu, specs, rows, setting, dict.fromkeys([*refused, *parts], "left out"))
+    def plan(gpu: Any, specs: Any, rows: int, setting: bool, refused: Any, switches: Any) -> Any:
+        refused = dict.fromkeys([*refused, *parts], "left out")
+        return plan_block(gpu, specs, rows, setting, refused, switches)
 
-    plan_block = capture.plan_block
+    plan_block = fused.plan_block
     with (
-        patch.object(capture, "plan_block", plan),
+        patch.object(fused, "plan_block", plan),
         patch.object(runner, "capture_bs", [rows]),
         patch(f"{RUNNER_MODULE}.freeze_gc", nullcontext),  # It takes longer than the capture.
         # Torch has 32 streams, so a new one would in time be one of the model's side streams.

@@ -28,6 +28,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         add("--engine", choices=("sglang", "vllm"), default="sglang")
     if timed:
         add("--batches", type=int, nargs="+")
+        add("--new-tokens", type=int, default=160, help="in each timed run")
         add("--skip-prefill", action="store_true", help="decode from caches of random keys")
         add("--profile", action="store_true", help="both arms, at the largest batch")
         add("--turns", type=Path, help="a lock file, for runs that share the GPU")

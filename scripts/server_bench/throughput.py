@@ -16,7 +16,7 @@ from server import Server, on_each, prompts, provenance
 from step_profile import profile_step
 
 V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 112, 128, 136, 144), (1, 8, 32, 64)
-CONTEXT, SHORT, NEW_TOKENS = 2_048, 64, 160
+CONTEXT, SHORT = 2_048, 64
 DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]+)")
 
 
@@ -27,13 +27,13 @@ def uneven_lengths(count: int, longest: int) -> list[int]:
     return [longest, *(min(int(draw * share), longest) for draw in draws)]
 
 
-def rates(server: Server, inputs: list[list[int]]) -> list[float]:
+def rates(server: Server, inputs: list[list[int]], new_tokens: int) -> list[float]:
     """Generate, and return the scheduler's own tokens/s figures while the batch is full.
 
     The first figure is dropped, because it spans the prefill.
     """
     earlier = len(server.lines("Decode batch"))
-    server.generate(inputs, NEW_TOKENS)
+    server.generate(inputs, new_tokens)
     found = filter(None, map(DECODE_LINE.search, server.lines("Decode batch")[earlier:]))
     full = [float(match[2]) for match in found if int(match[1]) == len(inputs)][1:]
     if not full:
@@ -42,15 +42,16 @@ def rates(server: Server, inputs: list[list[int]]) -> list[float]:
 
 
 def compare(
-    servers: dict[str, Server], name: str, lengths: Sequence[int], batches: Sequence[int]
-) -> Iterator[dict[str, Any]]:
+    servers: dict[str, Server], new_tokens: int, name: str, lengths: Sequence[int],
+    batches: Sequence[int],
+) -> Iterator[dict[str, Any]]:  # fmt: skip
     inputs = [p[:n] for p, n in zip(prompts(len(lengths), max(lengths)), lengths, strict=True)]
     # This run is not timed. The timed requests then hit the prefix cache.
     on_each(lambda server: server.generate(inputs, 2), servers)
     for batch in batches:
         samples: dict[str, list[float]] = {arm: [] for arm in servers}
         for arm in (*servers, *reversed(servers)):  # A B B A, so that drift cancels.
-            samples[arm] += rates(servers[arm], inputs[:batch])
+            samples[arm] += rates(servers[arm], inputs[:batch], new_tokens)
         stock, ours = (statistics.median(values) for values in samples.values())
         print(f"{name}, batch {batch}: stock {stock:.0f}, wavefill {ours:.0f}, {ours / stock:.3f}x")
         yield {"prompts": name, "batch": batch, "ratio": ours / stock, "tokens_per_second": samples}
@@ -78,7 +79,7 @@ def main() -> None:
         sets["short"] = [SHORT] * max(batches), (batches[0], batches[-1])
 
     stock = "stock" if args.model else "dsv4"  # A key of the saved file.
-    shape = {"batches": batches, "tokens": context + NEW_TOKENS, "layers": args.layers}
+    shape = {"batches": batches, "tokens": context + args.new_tokens, "layers": args.layers}
     # With SGLang's own dummy weights, every key ties in the top-k and drafts are all alike.
     shape["shim"] = "seed" if args.context or args.speculate or args.skip_prefill else ""
     with sharing_gpu(args.turns) as wait_for_gpu, ExitStack() as stack:
@@ -88,7 +89,8 @@ def main() -> None:
         }
         on_each(lambda server: server.wait_until_ready(), servers)
         wait_for_gpu()
-        rows = [row for name, each in sets.items() for row in compare(servers, name, *each)]
+        runs = (compare(servers, args.new_tokens, name, *each) for name, each in sets.items())
+        rows = [row for run in runs for row in run]
         print(f"geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}x")
 
         ours = servers["wavefill"]

@@ -21,7 +21,7 @@ from sglang_wavefill.models.selection import (
     wants_fp8,
 )
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
-from sglang_wavefill.ops.block.plan import SIDE_STREAMS, UNCOPIED_WO_A, plan_block
+from sglang_wavefill.ops.block.plan import SWITCHES, plan_block
 from sglang_wavefill.ops.dense import plan as dense
 from sglang_wavefill.ops.indexer.config import KEY_BLOCKS, WARP_COUNTS
 from sglang_wavefill.ops.indexer.plan import plan_indexer
@@ -176,12 +176,12 @@ def _plan_block(
     plans = [block.pieces[index] for index in range(len(specs)) for block in blocks.values()]
     switches = {
         switch: ", ".join(str(rows) for rows, block in blocks.items() if switch in block.switches)
-        for switch in (SIDE_STREAMS, UNCOPIED_WO_A)
+        for switch in SWITCHES
     }
     notes = [
         *dict.fromkeys(f"On stock: {plan.route.reason}." for plan in plans if not plan.route.ours),
         *(f"Row counts with {switch}: {rows or 'none'}." for switch, rows in switches.items()),
-        "The fused block applies to SGLang only.",
+        "These are SGLang's pieces. In vLLM the block runs only when it is turned on.",
     ]
     shape = f"the fused block at {model.num_attention_heads // args.tp} heads per rank"
     shape += f", verify {args.draft_tokens}" * (args.draft_tokens > 1)

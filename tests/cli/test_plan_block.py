@@ -52,7 +52,7 @@ def test_the_notes_follow_the_setting(wavefill, monkeypatch, setting, reasons, e
         *(f"On stock: {reason}." for reason in reasons),
         f"Row counts with side_streams: {extended}.",
         f"Row counts with uncopied_wo_a: {'64, 96, 128' if setting == 'on' else 'none'}.",
-        "The fused block applies to SGLang only.",
+        "These are SGLang's pieces. In vLLM the block runs only when it is turned on.",
     ]
     assert ("ours" in out) == (setting == "on")
 

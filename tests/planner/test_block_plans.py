@@ -37,8 +37,7 @@ def test_tiles_cover_each_piece_and_fill_one_wave_where_any_can(seed):
 
 
 def test_by_default_a_piece_runs_only_where_it_was_measured_to_win(monkeypatch):
-    measured = {16: {"wo_b": range(1, 9), SIDE_STREAMS: range(65, 129)}}
-    monkeypatch.setattr(wins, "MEASURED_WINS", measured)
+    monkeypatch.setattr(wins, "MOST_ROWS", {"wo_b": (0, 8, 0, 0), SIDE_STREAMS: (0, 128, 0, 0)})
 
     def ours(rows, gpu=H100, specs=FLASH, setting=None):
         return [*plan_block(gpu, specs, rows, setting).launches]

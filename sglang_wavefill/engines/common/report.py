@@ -42,7 +42,7 @@ class BackendInfo:
     indexer: str | None = None
     """What scores a sparse model's keys, in words."""
     block: str | None = None
-    """What runs around V4's attention, in words. Only SGLang has the fused block."""
+    """What runs around V4's attention, in words."""
 
 
 class StepShape(NamedTuple):
@@ -89,7 +89,7 @@ def report_start(
     if settings.tuned_dir and not tables:
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
     if settings.fused_block and not backend_info.block:
-        warn_once("SGLANG_WAVEFILL_FUSED_BLOCK=on changes only DeepSeek-V4 in SGLang")
+        warn_once("SGLANG_WAVEFILL_FUSED_BLOCK=on changes only DeepSeek-V4")
 
 
 class PlanLog:

@@ -3,7 +3,6 @@
 `wavefill check` asks here too, so nothing of SGLang is imported: callers pass in its objects.
 """
 
-import hashlib
 import inspect
 from dataclasses import is_dataclass
 from types import ModuleType
@@ -155,11 +154,6 @@ def cache_layouts(pool: Any) -> set[str]:
 
 
 # V4's fused block
-
-
-def source_digest(*modules: ModuleType) -> str:
-    sources = "".join(map(inspect.getsource, modules))
-    return hashlib.sha256(sources.encode()).hexdigest()[:16]
 
 
 def mhc_ops_getter(model_module: ModuleType) -> str:

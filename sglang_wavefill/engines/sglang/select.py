@@ -5,6 +5,7 @@ from typing import Any
 
 import sglang
 
+from sglang_wavefill.engines.common.block.start import decline_block
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.report import BackendInfo, report_start
@@ -12,7 +13,6 @@ from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.settings import Settings, load_settings
 
-from .block.start import decline_block
 from .compat import backend_names
 from .publish import follow_role, publish_status, set_role
 from .support import DSA_NAMES, TESTED_RELEASES, never_decodes, require_served_mode

@@ -12,6 +12,13 @@ from sglang_wavefill.errors import Unsupported
 SHARED_NAME = "custom"
 """The one name that 0.26 has for outside backends. It is ours if no other plugin wants it."""
 V4_HOOK_PARAMETERS = ("q", "kv_cache", "swa_metadata", "attn_metadata", "swa_only", "output")
+V4_SOURCE_DIGESTS = {
+    "5830d8b26d718ef3": "0.26.0",
+    "a494886ffefdd965": "0.35.0",
+    "348f684c765f174d": "0.36.0",
+}
+"""The digests of V4's model and attention, on whose order of calls the fused block relies."""
+INPUT_PROJECTION_METHODS = ("attn_gemm_parallel_execute", "_run_parallel_input_projections")
 
 
 def takes_new_backend_names(backend_enum: Any) -> bool:
@@ -39,3 +46,18 @@ def require_v4_hook(layer: Any) -> None:
     parameters = tuple(inspect.signature(layer._forward_decode).parameters)
     if parameters != V4_HOOK_PARAMETERS:
         raise Unsupported(f"this vLLM's V4 `_forward_decode` takes other arguments: {parameters}")
+
+
+def input_projections_method(attention: Any) -> str:
+    """Return the name of the method that projects a V4 layer's input, which 0.35 changed."""
+    return next(name for name in INPUT_PROJECTION_METHODS if hasattr(attention, name))
+
+
+def post_and_pre_functions(model_module: Any) -> list[str]:
+    """Return the names of the hyper-connection's functions. From 0.35, one may work in place."""
+    return [name for name in vars(model_module) if name.startswith("mhc_fused_post_pre_tilelang")]
+
+
+def shards_its_rows(layer: Any) -> bool:
+    """Return whether a V4 layer has only its rank's share of the rows, as it can from 0.35."""
+    return getattr(layer, "use_sequence_parallel", False)

@@ -7,6 +7,7 @@ from typing import Any
 import vllm
 from vllm.v1.worker.gpu_worker import Worker
 
+from sglang_wavefill.engines.common.block.start import decline_block
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.report import report_start
@@ -75,9 +76,13 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         """
         model = self.vllm_config.model_config.hf_text_config
         if model.model_type == "deepseek_v4":
-            from sglang_wavefill.engines.vllm.backends.v4 import install_v4
+            try:
+                from sglang_wavefill.engines.vllm.backends.v4 import install_v4
 
-            return install_v4(self.get_model(), self.vllm_config, self.device, settings)
+                return install_v4(self.get_model(), self.vllm_config, self.device, settings)
+            except Exception:
+                decline_block()
+                raise
         if model.model_type.startswith("deepseek_v4"):
             raise Unsupported(f"{model.model_type} is not served")
         if getattr(model, "index_topk", None):

@@ -37,10 +37,9 @@ def project(
     assert isinstance(spec, ProjectionSpec)
     weights.expect(spec, x.device)
     expect_tensor("x", x, (torch.bfloat16,), (rows, spec.groups * spec.inputs), x.device)
-    freqs = None
-    if weights.freqs is not None:
+    if (freqs := weights.freqs) is not None:
         expect_tensor("positions", positions, (torch.int64, torch.int32), (rows,), x.device)
-        freqs = torch.view_as_real(weights.freqs)
+    paired = freqs is not None and freqs.is_complex()
     outs = tuple(
         x.new_empty(rows, each.outputs, dtype=torch.float32 if each.float32 else x.dtype)
         for each in spec.linears
@@ -50,15 +49,29 @@ def project(
         project_rows, INPUTS=spec.inputs, GROUPS=spec.groups,
         OUTPUTS=tuple(constexpr(each.outputs) for each in spec.linears),
         SCALE_STRIDES=tuple(constexpr(n) for each in weights.scales for n in each.stride()),
+        PAIRED_FREQS=paired,
         BLOCK_N=config.columns, BLOCK_ROWS=config.rows, PREFETCH_BYTES=prefetch_bytes,
         grid=config.grid(spec, rows), num_warps=PROJECTION_WARPS, maxnreg=registers,
         **launch_options(compile_only=False),
     )  # fmt: skip
     multiply(
-        x, x.stride(0), rows, positions,
-        weights.matrices, weights.scales, weights.norm_weight, weights.norm_eps, freqs, outs,
+        x, x.stride(0), rows, positions, weights.matrices, weights.scales, weights.norm_weight,
+        weights.norm_eps, None if freqs is None else freqs.view(torch.float32), outs,
     )  # fmt: skip
     return outs
+
+
+def post_and_pre(
+    plan: PiecePlan, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor,
+    fn: Tensor, scale: Tensor, base: Tensor, rms_eps: float, hc_eps: float, _sinkhorn_eps: float,
+    post_gain: float, iterations: int, *, norm_weight: Tensor, norm_eps: float, **_tiles: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Run `connect` in place of `mhc_fused_post_pre`, which SGLang and vLLM call alike."""
+    weights = HyperConnectionWeights(
+        fn, scale, base, norm_weight, rms_eps, hc_eps, norm_eps, post_gain, iterations
+    )
+    inputs = (each.contiguous() for each in (x, residual, post.flatten(1), comb))
+    return connect(plan, weights, *inputs)
 
 
 def connect(

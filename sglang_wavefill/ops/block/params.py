@@ -21,7 +21,7 @@ class ProjectionWeights(NamedTuple):
     norm_weight: Tensor | None = None
     norm_eps: float = 0.0
     freqs: Tensor | None = None
-    """RoPE's rotations, as complex64 `[positions, 32]`."""
+    """RoPE's rotations, as complex64 `[positions, 32]`, or as 32 float32 cosines and 32 sines."""
 
     def expect(self, spec: ProjectionSpec, device: torch.device) -> None:
         """Raise `InvalidArgument` unless these are the weights of `spec`, on `device`."""
@@ -40,7 +40,9 @@ class ProjectionWeights(NamedTuple):
             name = f"{spec.kind}'s norm weight"
             expect_dense(name, self.norm_weight, torch.bfloat16, (spec.inputs,), device)
         if spec.prologue == "inverse_rope":
-            expect_dense("freqs", self.freqs, torch.complex64, ("positions", STEP // 2), device)
+            paired = self.freqs is not None and self.freqs.is_complex()
+            dtype, width = (torch.complex64, STEP // 2) if paired else (torch.float32, STEP)
+            expect_dense("freqs", self.freqs, dtype, ("positions", width), device)
 
 
 class HyperConnectionWeights(NamedTuple):

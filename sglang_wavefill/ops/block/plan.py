@@ -12,7 +12,7 @@ from .spec import PieceSpec, ProjectionSpec
 from .wins import measured_wins
 
 SETTING = "SGLANG_WAVEFILL_FUSED_BLOCK"
-SIDE_STREAMS, UNCOPIED_WO_A = "side_streams", "uncopied_wo_a"
+SWITCHES = SIDE_STREAMS, UNCOPIED_WO_A = "side_streams", "uncopied_wo_a"
 UNTIMED = "it has not been timed on this GPU"
 UNTIMED_MODEL = "it has been timed only on DeepSeek-V4-Flash"
 MAX_ROWS = 256
@@ -113,12 +113,13 @@ class BlockPlan:
 
 def plan_block(
     gpu: Gpu, specs: Sequence[PieceSpec], rows: int, setting: bool | None = None,
-    refused: Mapping[str, str] | None = None,
+    refused: Mapping[str, str] | None = None, switches: Sequence[str] = SWITCHES,
 ) -> BlockPlan:  # fmt: skip
     """Plan each piece for a step of `rows` rows.
 
     `setting` is the value of SGLANG_WAVEFILL_FUSED_BLOCK, with `None` for `auto`. `refused` has the
-    reason for each piece that must stay stock whatever its speed.
+    reason for each piece that must stay stock whatever its speed. `switches` are those that
+    the engine has.
     """
     if rows < 1:
         raise ValueError(f"rows must be at least 1, not {rows}")
@@ -148,7 +149,7 @@ def plan_block(
         SIDE_STREAMS: gpu.architecture == SM90 and rows > ENGINE_STREAM_ROWS,
         UNCOPIED_WO_A: any(map(_copies_its_groups, pieces)),
     }
-    return BlockPlan(pieces, [s for s in applies if applies[s] and route(s, MAX_ROWS).ours])
+    return BlockPlan(pieces, [s for s in switches if applies[s] and route(s, MAX_ROWS).ours])
 
 
 def block_obstacle(gpu: Gpu, setting: bool | None) -> str | None:

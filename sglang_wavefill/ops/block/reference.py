@@ -31,7 +31,9 @@ def _project(
         x = _rms_norm(x, weights.norm_eps) * _exact(weights.norm_weight)
     if weights.freqs is not None:
         pairs = torch.view_as_complex(x.view(len(x), -1, HEAD_DIM // 2, 2))
-        pairs[..., -STEP // 2 :] *= weights.freqs[positions].cpu().conj()[:, None]
+        turns = weights.freqs[positions].cpu()
+        turns = turns if turns.is_complex() else torch.complex(*turns.chunk(2, 1))
+        pairs[..., -STEP // 2 :] *= turns.conj()[:, None]
 
     def product(matrix: Tensor, scales: Tensor | None) -> Tensor:
         matrix = _exact(matrix)

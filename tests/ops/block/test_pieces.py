@@ -20,7 +20,7 @@ from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import FORCED
 from tests.helpers import DEVICE, assert_matches
 
-from .helpers import CONNECTION, FP8, NORMED, ROTATED, TILES, with_ue8m0
+from .helpers import CONNECTION, FP8, NORMED, ROTATED, ROTATED_FP8, TILES, with_ue8m0
 
 
 def case(spec, rows=3, columns=None, tile_rows=8):
@@ -74,6 +74,13 @@ def test_ue8m0_scales_give_the_same_bits(spec):
     assert len(weights.scales[0].unique()) > 2
     (packed,), _ = assert_right(plan, with_ue8m0(weights), inputs)
     assert torch.equal(packed, run_piece(plan, weights, *inputs)[0].cpu())
+
+
+def test_cosines_may_come_before_sines():
+    plan, weights, inputs = case(ROTATED_FP8)
+    apart = weights._replace(freqs=torch.cat([weights.freqs.real, weights.freqs.imag], 1))
+    (result,), _ = assert_right(plan, apart, inputs)
+    assert torch.equal(result, run_piece(plan, weights, *inputs)[0].cpu())
 
 
 def test_scales_need_not_be_powers_of_two():

@@ -16,7 +16,7 @@ from torch import Tensor
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.common.sparse import require_served_ratios
-from sglang_wavefill.engines.sglang.block.start import start_block
+from sglang_wavefill.engines.sglang.block.start import start_in_sglang
 from sglang_wavefill.engines.sglang.compat import (
     V4_LIST_FIELDS,
     cache_layouts,
@@ -159,7 +159,8 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
         stock, runner, settings, f"{heads} heads", specs, page_sizes, find
     )
     backend = WavefillV4Backend(runner, components)
-    return backend, replace(backend_info, block=start_block(runner, backend.decoder.gpu, settings))
+    block = start_in_sglang(runner, backend.decoder.gpu, settings)
+    return backend, replace(backend_info, block=block)
 
 
 def find_indexer(stock: Any, runner: Any) -> IndexerHookTarget:

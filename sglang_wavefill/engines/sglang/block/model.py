@@ -1,7 +1,6 @@
 """Recognises SGLang's V4 model, and finds each piece's weights and stock sequence in it."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,12 @@ from sglang.srt.layers.attention.dsv4 import compressor, indexer
 from sglang.srt.models import deepseek_v4
 from torch import Tensor
 
+from sglang_wavefill.engines.common.block.layers import (
+    Stock,
+    require_plain_linears,
+    require_unpatched,
+    source_digest,
+)
 from sglang_wavefill.engines.sglang import compat
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
@@ -25,14 +30,12 @@ from sglang_wavefill.ops.block.spec import (
 
 POST_GAIN = 2.0
 WO_A_EQUATION = "tgd,grd->tgr"
-LINEAR_METHODS = ("Fp8LinearMethod", "UnquantizedLinearMethod")
 # The block replaces these methods, or relies on what they call and in which order.
 WATCHED_METHODS = (
     *("forward", "apply", "hc_pre", "hc_post", "compute_q", "compute_weights", "compute_kv_score"),
     *("_forward_prepare", "_forward_prepare_multi_stream", "_project_wo_a"),
     *("_compute_q_a", "_normalize_q_lora", "_compute_q_b"),
 )
-Stock = Callable[..., Sequence[Tensor]]
 
 
 class V4Layers:
@@ -42,7 +45,7 @@ class V4Layers:
     """
 
     def __init__(self, model: Any) -> None:
-        if compat.source_digest(deepseek_v4, indexer, compressor) not in compat.V4_SOURCE_DIGESTS:
+        if source_digest(deepseek_v4, indexer, compressor) not in compat.V4_SOURCE_DIGESTS:
             raise Unsupported("this SGLang's V4 code is not that of a tested release")
         if type(model) is not deepseek_v4.DeepseekV4ForCausalLM:
             raise Unsupported(f"the model is a {type(model).__name__}")
@@ -58,10 +61,6 @@ class V4Layers:
                 weights.expect(spec, device)  # type: ignore[arg-type]
 
     def instances(self, spec: PieceSpec) -> Iterator[tuple[Weights, Stock]]:
-        """Yield a piece's weights and its stock sequence, for each place where it runs.
-
-        No such sequence has a collective, or touches a cache.
-        """
         for layer, attention in zip(self.layers, self.attentions, strict=True):
             if isinstance(spec, HyperConnectionSpec):
                 yield _hyper_connection(layer, "attn", layer.input_layernorm)
@@ -72,15 +71,12 @@ class V4Layers:
     def _read_specs(self) -> list[PieceSpec]:
         first = self.attentions[0]
         indexers = (each.indexer for each in self.attentions if each.indexer)
-        try:
-            return v4_pieces(
-                hidden=first.hidden_size, heads=first.n_local_heads, groups=first.n_local_groups,
-                q_rank=first.q_lora_rank, o_rank=first.o_lora_rank,
-                index_heads=next((each.n_heads for each in indexers), 0),
-                ratios={each.compress_ratio for each in self.attentions},
-            )  # fmt: skip
-        except ValueError as error:
-            raise Unsupported(str(error)) from None
+        return v4_pieces(
+            hidden=first.hidden_size, heads=first.n_local_heads, groups=first.n_local_groups,
+            q_rank=first.q_lora_rank, o_rank=first.o_lora_rank,
+            index_heads=next((each.n_heads for each in indexers), 0),
+            ratios={each.compress_ratio for each in self.attentions},
+        )  # fmt: skip
 
 
 def has_piece(attention: Any, spec: ProjectionSpec) -> bool:
@@ -165,28 +161,7 @@ def _require_plain(layer: Any) -> None:
     if not attention.fuse_wqa_wkv:
         raise Unsupported("SGLANG_OPT_FUSE_WQA_WKV is off")
     linears = linears_of(attention)
-    for kind, linear in linears.items():
-        if (method := type(getattr(linear, "quant_method", linear)).__name__) not in LINEAR_METHODS:
-            raise Unsupported(f"{kind} is a {method}")
+    require_plain_linears(linears)
     norms = layer.input_layernorm, layer.post_attention_layernorm
     methods = (linear.quant_method for linear in linears.values())
-    for part in (layer, *norms, *attention.modules(), *methods):
-        _require_unpatched(part)
-
-
-def _require_unpatched(part: Any) -> None:
-    name = type(part).__name__
-    if not type(part).__module__.startswith("sglang."):
-        raise Unsupported(f"{name} is not SGLang's own class")
-    if getattr(part, "_forward_hooks", None) or getattr(part, "_forward_pre_hooks", None):
-        raise Unsupported(f"{name} has a forward hook")
-    for method in WATCHED_METHODS:
-        owner = next((each for each in type(part).__mro__ if method in vars(each)), None)
-        if owner and (method in vars(part) or not _is_defined_in(owner, method)):
-            raise Unsupported(f"{name}.{method} has been patched")
-
-
-def _is_defined_in(owner: type, method: str) -> bool:
-    """Return whether a method's code is from its class's file. A wrapper can copy all but that."""
-    code = getattr(vars(owner)[method], "__code__", None)
-    return code is not None and code.co_filename == inspect.getfile(owner)
+    require_unpatched((layer, *norms, *attention.modules(), *methods), "sglang", WATCHED_METHODS)

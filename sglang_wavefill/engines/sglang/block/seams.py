@@ -1,12 +1,12 @@
-"""Swaps our kernels in for the engine's, while one step is captured.
+"""The calls in SGLang's V4 layers that our kernels replace, while one step is captured.
 
 The engine's own `forward` still runs, with its streams, padding and all-reduce. Only the calls at
 the ends of its branches change, and all is put back when the step returns.
 """
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,9 +17,10 @@ from sglang.srt.layers.attention.dsv4 import compressor
 from sglang.srt.models import deepseek_v4
 from torch import Tensor
 
+from sglang_wavefill.engines.common.block.layers import Swaps
 from sglang_wavefill.engines.sglang.compat import mhc_ops_getter
-from sglang_wavefill.ops.block.launch import connect, project
-from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights
+from sglang_wavefill.ops.block.launch import post_and_pre, project
+from sglang_wavefill.ops.block.params import ProjectionWeights
 from sglang_wavefill.ops.block.plan import (
     MAX_ROWS,
     SIDE_STREAMS,
@@ -31,21 +32,13 @@ from sglang_wavefill.ops.block.spec import HyperConnectionSpec, ProjectionSpec
 
 from .model import WO_A_EQUATION, V4Layers, has_piece, linears_of, projection_weights
 
-Swaps = Iterator[AbstractContextManager[Any]]
 
-
-@contextmanager
-def swapped_in(model: V4Layers, plan: BlockPlan) -> Iterator[None]:
-    """Make the model run the plan's pieces on our kernels."""
-    with ExitStack() as stack:
-        for swap in _side_streams(model, plan):
-            stack.enter_context(swap)
-        if UNCOPIED_WO_A in plan.switches:
-            stack.enter_context(patch.object(torch, "einsum", partial(_uncopied, torch.einsum)))
-        for piece in plan.ours.values():
-            for swap in _swaps_of(model, piece):
-                stack.enter_context(swap)
-        yield
+def swaps(model: V4Layers, plan: BlockPlan) -> Swaps:
+    yield from _side_streams(model, plan)
+    if UNCOPIED_WO_A in plan.switches:
+        yield from _wo_a(partial(_uncopied_wo_a, deepseek_v4.fused_rope_inplace))
+    for piece in plan.ours.values():
+        yield from _swaps_of(model, piece)
 
 
 def _swaps_of(model: V4Layers, plan: PiecePlan) -> Swaps:
@@ -53,7 +46,7 @@ def _swaps_of(model: V4Layers, plan: PiecePlan) -> Swaps:
     if isinstance(spec, HyperConnectionSpec):
         return _hyper_connection(model, plan)
     if spec.prologue == "inverse_rope":
-        return _inverse_rope_and_wo_a(plan)
+        return _wo_a(partial(_fused_wo_a, plan))
     attentions = (each for each in model.attentions if has_piece(each, spec))
     return chain.from_iterable(map(_SharedLaunch(plan, spec).swaps, attentions))
 
@@ -114,32 +107,40 @@ class _SharedLaunch:
         return self._results[index]
 
 
-def _inverse_rope_and_wo_a(plan: PiecePlan) -> Swaps:
-    """Put off the inverse RoPE, and do it in the kernel of the product that follows it."""
-    put_off: list[tuple[Tensor, Tensor]] = []
-    others = torch.einsum
+def _wo_a(run: Callable[..., Tensor]) -> Swaps:
+    """Put off the inverse RoPE, and have `run` do both it and the einsum that follows it.
 
-    def rope(_q: Tensor, _k: None, freqs: Tensor, *, positions: Tensor, inverse: bool) -> None:
-        assert inverse and not put_off
-        put_off.append((freqs, positions))
+    `torch.einsum` is swapped only between the two calls. The experts may compile a function in the
+    same step, and `torch.compile` must not take ours for Torch's own.
+    """
+    pending, stock = ExitStack(), torch.einsum
 
-    def einsum(equation: Any, *operands: Any) -> Tensor:
-        if not (put_off and equation == WO_A_EQUATION):
-            return others(equation, *operands)
-        (x, weight), (freqs, positions) = operands, put_off.pop()
-        weights = ProjectionWeights((weight.flatten(0, 1),), freqs=freqs)
-        (out,) = project(plan, weights, x.flatten(1), positions)
-        return out.view(*x.shape[:2], -1)
+    def rope(q: Tensor, _k: None, freqs: Tensor, *, positions: Tensor, inverse: bool) -> None:
+        def einsum(equation: str, x: Tensor, weight: Tensor) -> Tensor:
+            pending.close()
+            assert inverse and equation == WO_A_EQUATION
+            return run(x, weight, q, freqs, positions)
 
+        assert torch.einsum is stock, "an inverse RoPE was put off and never done"
+        pending.enter_context(patch.object(torch, "einsum", einsum))
+
+    yield pending
     yield patch.object(deepseek_v4, "fused_rope_inplace", rope)
-    yield patch.object(torch, "einsum", einsum)
 
 
-def _uncopied(others: Any, equation: Any, *operands: Any) -> Any:
-    """Have cuBLAS write `wo_a`'s groups straight into rows, where an einsum needs a copy."""
-    if equation != WO_A_EQUATION:
-        return others(equation, *operands)
-    x, weight = operands
+def _fused_wo_a(
+    plan: PiecePlan, x: Tensor, weight: Tensor, _: Tensor, freqs: Tensor, positions: Tensor
+) -> Tensor:
+    weights = ProjectionWeights((weight.flatten(0, 1),), freqs=freqs)
+    (out,) = project(plan, weights, x.flatten(1), positions)
+    return out.view(*x.shape[:2], -1)
+
+
+def _uncopied_wo_a(
+    rotate: Any, x: Tensor, weight: Tensor, rope_columns: Tensor, freqs: Tensor, positions: Tensor
+) -> Tensor:
+    """Have cuBLAS write the groups' results straight into rows, where an einsum needs a copy."""
+    rotate(rope_columns, None, freqs, positions=positions, inverse=True)
     out = x.new_empty(len(x), *weight.shape[:2])
     torch.bmm(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
     return out
@@ -147,20 +148,8 @@ def _uncopied(others: Any, equation: Any, *operands: Any) -> Any:
 
 def _hyper_connection(model: V4Layers, plan: PiecePlan) -> Swaps:
     """Replace each post and the pre after it. The first pre and the last post stay stock."""
-
-    def post_and_pre(
-        x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, fn: Tensor, scale: Tensor,
-        base: Tensor, rms_eps: float, hc_eps: float, _sinkhorn_eps: float, post_gain: float,
-        iterations: int, *, norm_weight: Tensor, norm_eps: float,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
-        weights = HyperConnectionWeights(
-            fn, scale, base, norm_weight, rms_eps, hc_eps, norm_eps, post_gain, iterations
-        )
-        inputs = (each.contiguous() for each in (x, residual, post.flatten(1), comb))
-        return connect(plan, weights, *inputs)
-
-    getter = mhc_ops_getter(deepseek_v4)
-    kernels = getattr(deepseek_v4, getter)()._replace(mhc_fused_post_pre=post_and_pre)
+    getter, ours = mhc_ops_getter(deepseek_v4), partial(post_and_pre, plan)
+    kernels = getattr(deepseek_v4, getter)()._replace(mhc_fused_post_pre=ours)
     yield patch.object(deepseek_v4, getter, lambda: kernels)
     # The piece was refused at start-up if this release cannot be switched for one step.
     if not model.layers[0].use_fused_mhc_post_pre:

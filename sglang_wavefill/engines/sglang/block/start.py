@@ -1,80 +1,23 @@
-"""Decides at start-up, together with the other ranks, which pieces of the fused block run.
+"""Starts the fused block in SGLang, once for each model."""
 
-Every rank computes the hyper-connections and the input projections for itself. If their bits
-differed, the ranks would pick different experts and then sum them. So a piece runs only if all
-ranks have passed its check and would launch it alike.
-"""
-
-import json
 from typing import TYPE_CHECKING, Any
 
-from sglang_wavefill.engines.common.hooks import missing_hook
-from sglang_wavefill.engines.common.peers import agree
-from sglang_wavefill.engines.common.status import never_fatal
-from sglang_wavefill.engines.sglang.support import require_block_mode
-from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.block.plan import SETTING, UNTIMED_MODEL, block_obstacle
+from sglang_wavefill.engines.common.block.start import start_block
+from sglang_wavefill.ops.block.plan import block_obstacle
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.settings import Settings
 
 if TYPE_CHECKING:
-    from .capture import FusedBlock
-
-TOPIC = "fused_block"
-OUTVOTED = "another rank does not run it, or would launch it differently"
+    from .capture import SglangBlock
 
 
-def start_block(runner: Any, gpu: Gpu, settings: Settings) -> str:
-    """Install what the ranks agree on, and describe it.
+def start_in_sglang(runner: Any, gpu: Gpu, settings: Settings) -> str:
+    def build() -> "SglangBlock":
+        from .capture import SglangBlock  # It needs parts of SGLang that attention does not.
 
-    STRICT is a promise about attention. It covers the block only if that was asked for by name,
-    and then this raises `Unsupported` for any piece that stays stock.
-    """
+        return SglangBlock(runner, gpu, settings.fused_block)
+
     if not hasattr(runner, "wavefill_block"):  # A runner may build several backends for its model.
-        runner.wavefill_block = _start(runner, gpu, settings.fused_block)
-    description, problems = runner.wavefill_block
-    if problems and settings.strict and settings.fused_block:
-        raise Unsupported(f"{SETTING}=on, but {problems[0]}")
-    return str(description)
-
-
-@never_fatal()  # The others would give up on this rank in any case.
-def decline_block() -> None:
-    """Tell the other ranks that this one runs no piece, so that they need not wait for it."""
-    agree(TOPIC, dict)
-
-
-def _start(runner: Any, gpu: Gpu, setting: bool | None) -> tuple[str, list[str]]:
-    """Return the block's description, and why any part of it that was planned stays stock."""
-    if obstacle := block_obstacle(gpu, setting):
-        decline_block()
-        return f"stock block ({obstacle})", []
-    try:
-        block = _build(runner, gpu, setting)
-    except Unsupported as error:
-        decline_block()
-        warn_once(f"keeping the stock block: {error}")
-        return f"stock block ({error})", [str(error)]
-
-    def propose() -> dict[str, str]:
-        block.check()
-        return {kind: json.dumps(tiles) for kind, tiles in block.launches().items()}
-
-    block.keep_only(set(agree(TOPIC, propose)), OUTVOTED)
-    problems = [f"{kind} is stock: {reason}" for kind, reason in block.refused.items()]
-    if not (launches := block.launches()):
-        return f"stock block ({next(iter(block.refused.values()), UNTIMED_MODEL)})", problems
-    block.install()
-    pieces = ", ".join(f"{kind} at {min(rows)}-{max(rows)} rows" for kind, rows in launches.items())
-    return f"fused block in CUDA graphs ({pieces}), checked to {block.checked_error:.1e}", problems
-
-
-def _build(runner: Any, gpu: Gpu, setting: bool | None) -> "FusedBlock":
-    try:
-        require_block_mode(runner.server_args)
-        from .capture import FusedBlock  # It needs parts of SGLang that attention does not.
-
-        return FusedBlock(runner.model, gpu, setting)
-    except (ImportError, AttributeError, OSError) as error:
-        raise Unsupported(missing_hook("SGLang", error)) from None
+        obstacle = block_obstacle(gpu, settings.fused_block)
+        runner.wavefill_block = start_block("SGLang", build, obstacle, settings)
+    return str(runner.wavefill_block)

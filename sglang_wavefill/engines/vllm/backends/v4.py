@@ -23,6 +23,7 @@ from sglang_wavefill.engines.common.sparse import (
     require_served_heads,
     require_served_ratios,
 )
+from sglang_wavefill.engines.vllm.block.start import start_in_vllm
 from sglang_wavefill.engines.vllm.compat import require_v4_hook
 from sglang_wavefill.engines.vllm.support import STOCK_INDEXER
 from sglang_wavefill.errors import Unsupported
@@ -154,13 +155,16 @@ def install_v4(
         specs, device, gpu, overrides, tuned_tables, CHECKED_PAGE_SIZES, log
     )
     description = f"{heads} heads within {type(modules[0]).__name__}"
+    block = start_in_vllm(model, config, gpu, settings)  # It wants the layers as vLLM built them.
     for layer_index, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
         module.wavefill = attention, layer_index, settings
     tables = TablesInfo(
         tuned_tables.describe(specs, overrides), found=bool(tuned_tables.in_use(specs))
     )
-    backend_info = BackendInfo(description, specs, cost_of_overrides, tables, STOCK_INDEXER)
+    backend_info = BackendInfo(
+        description, specs, cost_of_overrides, tables, STOCK_INDEXER, block=block
+    )
     return InstalledBackend(attention.decoder, backend_info, modules)
 
 

@@ -35,6 +35,7 @@ def project_rows(
     matrices: tl.tuple, scales: tl.tuple, norm_weight: tl.tensor, norm_eps: tl.tensor,
     freqs: tl.tensor, outs: tl.tuple,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, SCALE_STRIDES: tl.constexpr,
+    PAIRED_FREQS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_ROWS: tl.constexpr, PREFETCH_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write one tile of one `x @ matrix.T`. The grid is (tiles of all outputs, tiles of rows).
@@ -50,7 +51,7 @@ def project_rows(
                 (scales[i], SCALE_STRIDES[2 * i], SCALE_STRIDES[2 * i + 1])
                 if i < len(scales) else None,
                 norm_weight, norm_eps, freqs, outs[i], first,
-                OUTPUTS[i], INPUTS, BLOCK_N, BLOCK_ROWS, PREFETCH_BYTES,
+                OUTPUTS[i], INPUTS, PAIRED_FREQS, BLOCK_N, BLOCK_ROWS, PREFETCH_BYTES,
             )  # fmt: skip
         first -= OUTPUTS[i]
 
@@ -60,7 +61,7 @@ def _project_tile(
     x: tl.tensor, stride_x: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     weight: tl.tensor, scales: tl.tuple, norm_weight: tl.tensor, norm_eps: tl.tensor,
     freqs: tl.tensor, out: tl.tensor, first: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PAIRED_FREQS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_ROWS: tl.constexpr, PREFETCH_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `BLOCK_N` outputs from the `first`. `scales` is None for bf16."""
@@ -109,7 +110,10 @@ def _project_tile(
             squares += gl.sum(wide * wide, 1, keep_dims=True)
             values = round_to(wide * gains[step].to(gl.float32), gl.bfloat16)
         if freqs is not None and step == HEAD_DIM // STEP // 2:  # Registers have come free by now.
-            turns = gl.load(freqs + position * STEP + axis(STEP, 1, B))
+            entry = axis(STEP, 1, B)
+            if not PAIRED_FREQS:  # The cosines all come first.
+                entry = entry // 2 + entry % 2 * (STEP // 2)
+            turns = gl.load(freqs + position * STEP + entry)
         # A step is as wide as a head's RoPE columns, which are its last.
         if freqs is not None and (step + 1) * STEP % HEAD_DIM == 0:
             values = gl.convert_layout(_rotate_back(values, turns), B)

@@ -12,12 +12,16 @@ import pytest
 import sglang
 import torch
 
+from sglang_wavefill.engines.common.block import fused, start
+from sglang_wavefill.engines.common.block.layers import source_digest
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang import compat
-from sglang_wavefill.engines.sglang.block import capture, seams, start
+from sglang_wavefill.engines.sglang.block import seams
+from sglang_wavefill.engines.sglang.block.model import V4Layers
+from sglang_wavefill.engines.sglang.block.start import start_in_sglang
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.block import launch, selftest
 from sglang_wavefill.ops.block import plan as planner
-from sglang_wavefill.ops.block import selftest
 from sglang_wavefill.ops.block.plan import SETTING
 from sglang_wavefill.ops.block.reference import piece_reference
 from sglang_wavefill.ops.common.selftest import relative_error
@@ -42,7 +46,7 @@ def build(tmp_path):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The interpreter takes many seconds over the start-up check."""
-    monkeypatch.setattr(capture, "check_piece", lambda *_: 0.0)
+    monkeypatch.setattr(fused, "check_piece", lambda *_: 0.0)
 
 
 @pytest.fixture
@@ -71,7 +75,7 @@ def exact_stock(monkeypatch):
 def started(rig, setting="on", gpu=SMALL_CARD, strict="0"):
     runner = SimpleNamespace(model=rig.model, server_args=rig.server_args)
     settings = load_settings({SETTING: setting, "SGLANG_WAVEFILL_STRICT": strict})
-    return start.start_block(runner, gpu, settings)
+    return start_in_sglang(runner, gpu, settings)
 
 
 def measured(monkeypatch, **rows_by_kind):
@@ -90,7 +94,7 @@ def assert_same(result, stock):
 
 
 def test_the_digest_is_this_releases():
-    digest = compat.source_digest(deepseek_v4, v4_model.indexer, v4_model.compressor)
+    digest = source_digest(deepseek_v4, v4_model.indexer, v4_model.compressor)
     assert compat.V4_SOURCE_DIGESTS[digest] == sglang.__version__
 
 
@@ -102,7 +106,7 @@ def test_every_piece_runs_and_the_step_matches_stock(
     stock, signature = rig.step(rows, mode), inspect.signature(rig.model.forward)
     assert "hyper_connection at 1-256 rows, c4_wqkv_a at 1-32 rows" in started(rig)
     projections = spy(monkeypatch, seams, "project")
-    connections = spy(monkeypatch, seams, "connect")
+    connections = spy(monkeypatch, launch, "connect")
     assert_alike(rig.step(rows, mode), stock)
 
     assert {args[0].label for args, _ in projections} == set(PIECES[1:])
@@ -117,7 +121,7 @@ def test_every_piece_runs_and_the_step_matches_stock(
 def test_the_check_passes_beside_the_engines_own_sequences(build, monkeypatch):
     rig = build()
     measured(monkeypatch, **dict.fromkeys(PIECES, range(1, 5)))
-    checks = spy(monkeypatch, capture, "check_piece")
+    checks = spy(monkeypatch, fused, "check_piece")
     collectives = spy(monkeypatch, type(attention_of(rig).wo_b), "__call__")
     description = started(rig, "auto", H100)
     assert all(f"{kind} at 1-4 rows" in description for kind in PIECES), description
@@ -146,7 +150,17 @@ def test_prefill_and_eager_steps_are_stock_and_a_captured_one_leaves_no_trace(qu
     assert_same(rig.step(2, "EXTEND"), stock)
     assert_same(rig.step(2, capturing=False), stock)
     assert torch.einsum is einsum
-    capture.V4Layers(rig.model)  # It would refuse a swap or a hook that was left behind.
+    V4Layers(rig.model)  # It would refuse a swap or a hook that was left behind.
+
+
+def test_the_experts_see_torchs_own_einsum(quick, build):
+    """They may compile a function, and `torch.compile` then lists Torch's own, once for all."""
+    rig, seen = build(), []
+    started(rig)
+    for layer in rig.model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: seen.append(torch.einsum))
+    rig.step(2)
+    assert seen == [torch.einsum] * 2
 
 
 def test_it_reads_the_engines_own_weights(exact_stock, quick, build):

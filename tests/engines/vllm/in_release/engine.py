@@ -74,13 +74,13 @@ class Batch(NamedTuple):
 
 
 class Server:
-    def __init__(self, config, make_layers):
+    def __init__(self, config, make_layers, holder=torch.nn.ModuleList):
         self.config, self.device = config, torch.device(DEVICE, 0 if DEVICE == "cuda" else None)
         torch.manual_seed(0)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _start_distributed()
             with self.device:
-                self.layers = torch.nn.ModuleList(make_layers(config))
+                self.layers = holder(make_layers(config))
         self.worker = object.__new__(resolve_obj_by_qualname(config.parallel_config.worker_cls))
         vars(self.worker).update(
             vllm_config=config, device=self.device, rank=0,

@@ -12,7 +12,8 @@ from . import engine
 
 HEADS, DIM, FP8_DIM, WINDOW, TOP_K = 8, 512, 448, 128, 512
 CACHE_BYTES = 64 << 20
-V4 = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text()) | {
+FLASH = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
+V4 = FLASH | {
     "num_attention_heads": HEADS, "o_groups": 1, "hidden_size": 256, "q_lora_rank": 128,
     "o_lora_rank": 128, "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4],
     "max_position_embeddings": 4_096,

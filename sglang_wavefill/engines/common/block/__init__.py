@@ -1,0 +1,1 @@
+"""The parts of V4's fused block that every engine shares."""

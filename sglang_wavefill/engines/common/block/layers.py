@@ -1,0 +1,62 @@
+"""What every engine's V4 layers give the fused block, and the tests that they are unchanged."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.block.params import Weights
+from sglang_wavefill.ops.block.spec import PieceSpec
+
+LINEAR_METHODS = ("Fp8LinearMethod", "UnquantizedLinearMethod")
+Stock = Callable[..., Sequence[Tensor]]
+Swaps = Iterator[AbstractContextManager[Any]]
+
+
+class Layers(Protocol):
+    """The decoder layers that a rank holds."""
+
+    specs: list[PieceSpec]
+
+    def instances(self, spec: PieceSpec) -> Iterator[tuple[Weights, Stock]]:
+        """Yield a piece's weights and its stock sequence, for each place where it runs.
+
+        No such sequence has a collective, or touches a cache.
+        """
+
+
+def source_digest(*modules: ModuleType) -> str:
+    sources = "".join(map(inspect.getsource, modules))
+    return hashlib.sha256(sources.encode()).hexdigest()[:16]
+
+
+def require_plain_linears(linears: dict[str, Any]) -> None:
+    """Raise `Unsupported` for a linear layer that has an adapter, or another format of weights."""
+    for name, linear in linears.items():
+        if (method := type(getattr(linear, "quant_method", linear)).__name__) not in LINEAR_METHODS:
+            raise Unsupported(f"{name} is a {method}")
+
+
+def require_unpatched(parts: Iterable[Any], package: str, methods: Collection[str]) -> None:
+    """Raise `Unsupported` unless each part is of `package`, with its own `methods` and no hook."""
+    for part in parts:
+        name, classes = type(part).__name__, type(part).__mro__
+        if type(part).__module__.partition(".")[0] != package:
+            raise Unsupported(f"{name} is not the engine's own class")
+        if getattr(part, "_forward_hooks", None) or getattr(part, "_forward_pre_hooks", None):
+            raise Unsupported(f"{name} has a forward hook")
+        for method in methods:
+            owner = next((each for each in classes if method in vars(each)), None)
+            if owner and (method in vars(part) or not _is_defined_in(owner, method)):
+                raise Unsupported(f"{name}.{method} has been patched")
+
+
+def _is_defined_in(owner: type, method: str) -> bool:
+    """Return whether a method's code is from its class's file. A wrapper can copy all but that."""
+    code = getattr(vars(owner)[method], "__code__", None)
+    return code is not None and code.co_filename == inspect.getfile(owner)

@@ -1,0 +1,1 @@
+"""V4's fused block in vLLM."""
