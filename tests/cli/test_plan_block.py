@@ -20,14 +20,16 @@ def folder_with(tmp_path):
 
 
 def test_the_block_comes_last_with_a_row_for_each_piece_and_row_count(wavefill):
-    options = "plan --gpu h100 --tp 4 --batch 1,8 --draft-tokens 3 --layer block,c4,indexer"
+    options = "plan --gpu h100 --tp 4 --batch 1,16 --draft-tokens 3 --layer block,c4,indexer"
     rows = json.loads(wavefill(f"{options} --json").out)
     assert [row["layer"] for row in rows[:4]] == ["c4", "c4", "indexer", "indexer"]
     assert [(row["layer"], row["batch"], row["route"]) for row in rows[4:]] == [
-        (piece, count, "stock") for piece in PIECES for count in (3, 24)
+        (piece, count, "ours" if count == 3 or piece == "hyper_connection" else "stock")
+        for piece in PIECES
+        for count in (3, 48)
     ]
     out = wavefill(f"{options} --explain").out
-    assert "the fused block at 16 heads per rank, verify 3" in out and "wo_a: 24 rows take" in out
+    assert "the fused block at 16 heads per rank, verify 3" in out and "wo_a: 48 rows take" in out
 
 
 def test_the_block_is_planned_only_when_asked_for(wavefill, monkeypatch):

@@ -69,7 +69,7 @@ def test_v4_throughput_keeps_its_keys_and_profiles_each_fall(monkeypatch, tmp_pa
             )
         )
 
-    def rates(server, inputs):
+    def rates(server, inputs, _):
         return [(1 + server.ours) * (1 if len(inputs) == 136 else len(inputs))]
 
     monkeypatch.setattr(throughput, "Server", server)

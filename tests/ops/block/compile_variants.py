@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from unittest import mock
 
+import torch
 import triton
 from triton.runtime.jit import JITFunction
 
@@ -21,6 +23,8 @@ from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import FORCED
 from tests.ops.block.helpers import TILES, with_ue8m0
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
+
+IN_VLLM = "vllm_wo_a"
 
 
 def compile_only(plan, weights):
@@ -51,10 +55,12 @@ def bytes_before_wait(kernel):
 
 
 def flash_cases(gpu):
-    """One piece of each sort at 16 heads, and at 64 the one that then takes several waves."""
+    """One piece of each sort at 16 heads, at 64 the one that takes several waves, and vLLM's."""
     kinds = "hyper_connection", "wqkv_a", "c4_wqkv_a", "c4_wq_b", "wo_a"
     specs = [spec for spec in flash_pieces(16) if spec.kind in kinds]
     specs += [spec for spec in flash_pieces(64) if spec.kind == "wo_a"]
+    wo_a = specs[-2]
+    specs += [replace(wo_a, kind=IN_VLLM, linears=(replace(wo_a.linears[0], fp8=True),))]
     cases = [*product(specs, (1, 3, 8, 16, 32)), (specs[0], 64)]
     return [plan_block(gpu, [spec], rows).pieces[0] for spec, rows in cases]
 
@@ -72,6 +78,8 @@ def main(capability, cases):
         spec, weights = plan.spec, weights_of(plan.spec, "cpu")
         if capability == 120 and hasattr(weights, "scales"):
             weights = with_ue8m0(weights)
+        if spec.kind == IN_VLLM:
+            weights = weights._replace(freqs=torch.cat([weights.freqs.real, weights.freqs.imag], 1))
         for kernel in set(compile_only(plan, weights)) - seen:
             seen.add(kernel)
             ptx = kernel.asm["ptx"]

@@ -52,6 +52,7 @@ class V4Layers:
         self.decoder = model.model
         self.layers = self.decoder.layers[self.decoder.start_layer : self.decoder.end_layer]
         self.attentions = [layer.self_attn for layer in self.layers]
+        self.expert_configs = [layer.mlp.experts.moe_runner_config for layer in self.layers]
         for layer in self.layers:
             _require_plain(layer)
         self.specs = self._read_specs()

@@ -35,6 +35,7 @@ from .model import WO_A_EQUATION, V4Layers, has_piece, linears_of, projection_we
 
 def swaps(model: V4Layers, plan: BlockPlan) -> Swaps:
     yield from _side_streams(model, plan)
+    yield from _experts_out_of_place(model)
     if UNCOPIED_WO_A in plan.switches:
         yield from _wo_a(partial(_uncopied_wo_a, deepseek_v4.fused_rope_inplace))
     for piece in plan.ours.values():
@@ -59,6 +60,12 @@ def _side_streams(model: V4Layers, plan: BlockPlan) -> Swaps:
         yield attention.wqkv_a.register_forward_hook(lambda _, __, output: latest.append(output))
         if SIDE_STREAMS in plan.switches:
             yield patch.object(attention, "_multi_stream_bs_limit", MAX_ROWS)
+
+
+def _experts_out_of_place(model: V4Layers) -> Swaps:
+    # SGLang's Triton experts overwrite their input, and do not wait for the shared expert to read
+    # it on its side stream. Only timing keeps that safe, and the block changes the timing.
+    return (patch.object(config, "inplace", False) for config in model.expert_configs)
 
 
 class _SharedLaunch:

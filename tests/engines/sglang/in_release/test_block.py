@@ -163,6 +163,14 @@ def test_the_experts_see_torchs_own_einsum(quick, build):
     assert seen == [torch.einsum] * 2
 
 
+def test_the_routed_experts_leave_their_input_for_the_shared_one(quick, build):
+    rig = build()
+    started(rig)
+    rig.step(2)
+    for layer in rig.model.model.layers:
+        assert layer.mlp.in_place == [False] and layer.mlp.experts.moe_runner_config.inplace
+
+
 def test_it_reads_the_engines_own_weights(exact_stock, quick, build):
     rig = build()
     started(rig)

@@ -23,6 +23,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers import deep_gemm_wrapper, layernorm
 from sglang.srt.layers.attention.dsv4 import compressor, indexer
+from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.layers.quantization import fp8, fp8_utils
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -155,8 +156,10 @@ class Experts(torch.nn.Module):
 
     def __init__(self, **_):
         super().__init__()
+        self.experts, self.in_place = SimpleNamespace(moe_runner_config=MoeRunnerConfig()), []
 
     def forward(self, x, *_, **__):
+        self.in_place.append(self.experts.moe_runner_config.inplace)
         return x.roll(1, -1).tanh()
 
 
