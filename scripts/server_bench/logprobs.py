@@ -73,8 +73,8 @@ def decode(server: Server, context: int) -> dict[int, list[Any]]:
     server.wait_until_ready()
     inputs = mixed_prompts(context)
     if shared := shared_tokens(context):
-        server.generate([inputs[1][: shared + 1]], 1)
-    server.generate(inputs, 1)  # Prefill once, so that all runs share the cached prefixes.
+        server.prefill([inputs[1][: shared + 1]])
+    server.prefill(inputs)  # All runs then share the cached prefixes.
     options = {"return_logprob": True, "token_ids_logprob": PROBED_TOKENS}
     return {
         batch: [

@@ -146,6 +146,9 @@ class Server:
         tail = "\n".join(line[:TAIL_WIDTH] for line in lines)
         return RuntimeError(f"{what}. The end of {self.log}:\n{tail}")
 
+    def prefill(self, inputs: list[list[int]]) -> None:
+        self.generate(inputs, 1)
+
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         reply = self.post("generate", {"input_ids": inputs, "sampling_params": sampling, **options})

@@ -61,6 +61,14 @@ class TwoRankServer(Server):
             raise self.failure(f"wavefill check said: {done.stdout}{done.stderr}")
         return super().reports()
 
+    def prefill(self, inputs: list[list[int]]) -> None:
+        """Prefill in the same batches in every arm, so that their caches are rounded alike.
+
+        Data-parallel ranks batch prompts as they happen to arrive, so there each goes alone.
+        """
+        for batch in [inputs] if self._mode == "tp" else ([each] for each in inputs):
+            self.generate(batch, 1)
+
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
         """Generate, sending each prompt to the data-parallel rank that has its prefix cached."""
         generate = super().generate

@@ -1,3 +1,4 @@
+import json
 import random
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from sglang_wavefill.ops.block.plan import SIDE_STREAMS, UNCOPIED_WO_A, plan_blo
 from sglang_wavefill.ops.block.spec import HyperConnectionSpec, Linear, ProjectionSpec, v4_pieces
 from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.planner.devices import GPUS
+from tests.helpers import ROOT
 
 H100, FLASH = GPUS["h100"], flash_pieces(16)
 BY_KIND = {spec.kind: spec for spec in FLASH}
@@ -45,6 +47,18 @@ def test_by_default_a_piece_runs_only_where_it_was_measured_to_win(monkeypatch):
     assert [ours(rows) for rows in (8, 9, 128, 129)] == [["wo_b"], [], [SIDE_STREAMS], []]
     assert ours(8, specs=flash_pieces(8)) == ours(8, setting=False) == []
     assert ours(8, GPUS["rtx-pro-6000"]) == ours(8, GPUS["h100-pcie"]) == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/data/block/pieces-*.json")))
+def test_each_default_part_shortened_the_timed_step(path):
+    record = json.loads(path.read_text())
+    for row in record["rows"]:
+        without = row["without"]
+        saved = {part: us - row["all"] for part, us in without.items()}
+        if "wo_a" in without:  # The switch applies only where `wo_a` is stock.
+            saved[UNCOPIED_WO_A] = without[f"wo_a, {UNCOPIED_WO_A}"] - without["wo_a"]
+        parts = plan_block(H100, flash_pieces(record["heads"]), row["batch"]).launches
+        assert parts and all(saved[part] > 0 for part in parts), row
 
 
 def test_on_runs_each_piece_up_to_its_limit():

@@ -237,6 +237,23 @@ def test_the_exact_arm_attends_as_the_reference_and_leaves_prefill_alone(monkeyp
     assert attend(lambda *_, **__: "stock", None, **operands) == "stock"
 
 
+@pytest.mark.parametrize(
+    ("ranks", "expected"), [("tp", [(6, None)]), ("dp", [(1, 0)] * 4 + [(1, 1)] * 2)]
+)
+def test_data_parallel_ranks_prefill_one_prompt_at_a_time(monkeypatch, ranks, expected):
+    import two_ranks
+
+    def generate(_, inputs, __, routed_dp_rank=None):
+        sent.append((len(inputs), routed_dp_rank))
+        return inputs
+
+    sent = []
+    monkeypatch.setattr(two_ranks.Server, "__init__", lambda *_: None)
+    monkeypatch.setattr(two_ranks.Server, "generate", generate)
+    two_ranks.TwoRankServer(SimpleNamespace(ranks=ranks)).prefill([[n] for n in range(6)])
+    assert sent == expected
+
+
 def test_long_prompts_share_all_but_their_ends():
     from logprobs import CONTEXT, mixed_prompts
 

@@ -3,17 +3,15 @@
 import json
 
 import pytest
-import torch
 
-from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.planner.plan import is_measured
 from tests.helpers import ROOT, run_python
 
 V4 = "--heads 64"
 SERVERS = {
-    "v4-tp": f"{V4} --ranks tp",
     "v4-dp": f"{V4} --ranks dp",
-    "v4-tp-mtp": f"{V4} --ranks tp --speculate",
+    "v4-dp-block": f"{V4} --ranks dp",
+    "v4-tp-block": f"{V4} --ranks tp",
+    "v4-tp-mtp-block": f"{V4} --ranks tp --speculate",
     "llama-tp": "--model llama-3-8b --ranks tp",
     # SGLang's own Llama does not start with data-parallel attention.
     "v2-lite-dp": "--model deepseek-v2-lite --ranks dp",
@@ -27,16 +25,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 @pytest.mark.parametrize("server", SERVERS)
 def test_answers_agree_unless_the_kernel_is_broken(server, tmp_path):
-    saved = tmp_path / f"{server}.json"
+    saved, block = tmp_path / f"{server}.json", server.endswith("block")
     done = run_python(
         *(ROOT / "scripts/server_bench/logprobs.py", *SERVERS[server].split()),
         *("--context", CONTEXT, "--work", tmp_path, "--save", saved),
-        SGLANG_WAVEFILL_FUSED_BLOCK=None,
+        SGLANG_WAVEFILL_FUSED_BLOCK="on" if block else None,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads(saved.read_text())
     arms = record["arms"]
     assert arms["wavefill"]["agrees"] and not arms["broken"]["agrees"]
     assert arms["wavefill"]["steps"] >= MIN_STEPS
-    if server.startswith("v4") and is_measured(describe_gpu(torch.device("cuda", 0))):
+    if block:
         assert sum(" rows: hyper_connection" in line for line in record["log"]) >= 2

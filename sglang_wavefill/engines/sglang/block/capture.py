@@ -3,6 +3,7 @@
 from typing import Any
 
 from sglang.srt.environ import envs
+from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 
@@ -18,12 +19,16 @@ from sglang_wavefill.planner.devices import Gpu
 from .model import V4Layers
 from .seams import swaps
 
+UNCHECKED_WITH_DP = "it has not passed the log-probability check with data-parallel attention"
+
 
 class SglangBlock(FusedBlock[V4Layers]):
     _switches = SWITCHES
 
     def __init__(self, runner: Any, gpu: Gpu, setting: bool | None) -> None:
         require_block_mode(runner.server_args)
+        if setting is None and is_dp_attention_enabled():
+            raise Unsupported(UNCHECKED_WITH_DP)
         if not check_cuda_graph_backend(Phase.DECODE, Backend.FULL):
             raise Unsupported("decode is not captured in full CUDA graphs")
         super().__init__(runner.model, V4Layers(runner.model), gpu, setting)

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import sglang
 import torch
+from sglang.srt.runtime_context import get_flags
 
 from sglang_wavefill.engines.common.block import fused, start
 from sglang_wavefill.engines.common.block.layers import source_digest
@@ -307,6 +308,15 @@ def test_a_mode_that_it_does_not_know_keeps_the_stock_block(tmp_path, build, fla
     rig = build()
     rig.server_args = engine.server_args(tmp_path, *flags.split())
     assert started(rig) == f"stock block ({mode} is not served)"
+
+
+def test_with_data_parallel_attention_it_runs_only_when_asked_for(unchecked, build, monkeypatch):
+    rig = build()
+    measured(monkeypatch, wo_b=range(1, 9))
+    monkeypatch.setattr(get_flags().dp, "enabled", True)
+    assert "with data-parallel attention" in started(rig, "auto", H100, strict="1")
+    assert "forward" not in vars(rig.model)
+    assert started(rig, "on", H100).startswith("fused block")
 
 
 def test_without_decode_graphs_it_says_that_it_is_stock(build):
