@@ -214,6 +214,11 @@ def route_sparse(
         report.warnings.append(unmeasured_warning(gpu, tunable=True))
     if str(overrides):
         report.warnings.append(overrides_warning(overrides, gpu, specs, cost_of_overrides))
+    if settings.fused_block and specs[0].layout == "v4":
+        report.warnings.append(
+            "SGLANG_WAVEFILL_FUSED_BLOCK=on runs pieces that may be slower than stock. Only the "
+            "server can tell whether they fit its layers, and under STRICT it stops if they do not"
+        )
     return indexer_routes
 
 

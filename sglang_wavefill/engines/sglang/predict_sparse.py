@@ -60,11 +60,6 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
             "on sm120, operators have cured V4's corrupt output under load with "
             f"{OVERLAP_VARIABLE}=0. That is SGLang's setting, and is the same with stock attention"
         )
-    if is_v4 and server.settings.fused_block:
-        report.warnings.append(
-            "SGLANG_WAVEFILL_FUSED_BLOCK=on runs pieces that may be slower than stock. Only the "
-            "server can tell whether they fit its layers, and under STRICT it stops if they do not"
-        )
     server_args = with_sparse_context_parallelism(
         with_draft_defaults(server.server_args, architecture="")
     )
