@@ -34,6 +34,7 @@ agree("a failed check", lambda: {"b": "2"})
 agree("turned off", dict)
 agree("an exception", lambda: 1 / 0)
 agree("a long compile", lambda: time.sleep(3) or both)
+agree("a long load", both.copy, before=lambda: peers.announce("a long load") or time.sleep(3))
 # Rank 1 does not begin until rank 0 has given up on it.
 agree("late", both.copy, before=dist.barrier, after=dist.barrier)
 dist.barrier()
@@ -57,5 +58,6 @@ def test_both_ranks_get_only_what_both_proposed():
             "turned off": {},
             "an exception": {},
             "a long compile": {"a": "1", "b": "2"},
+            "a long load": {"a": "1", "b": "2"},
             "late": {},
         }

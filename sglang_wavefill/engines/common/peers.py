@@ -32,6 +32,12 @@ def replica_status() -> ReplicaStatus:
     return ReplicaStatus(ranks=[_fetch(rank) for rank in range(_world_size())])
 
 
+def announce(topic: str) -> None:
+    """Tell the other ranks that this one will `agree`, however late it comes to that."""
+    if _world_size() > 1:
+        _store().set(f"{KEY}/{topic}/begun/{dist.get_rank()}", "")
+
+
 def agree(topic: str, propose: Callable[[], dict[str, str]]) -> dict[str, str]:
     """Return the items that every rank proposed. All ranks get the same answer.
 
@@ -43,7 +49,7 @@ def agree(topic: str, propose: Callable[[], dict[str, str]]) -> dict[str, str]:
     store, rank, verdict = _store(), dist.get_rank(), f"{KEY}/{topic}"
     begun = [f"{verdict}/begun/{each}" for each in range(_world_size())]
     done = [f"{verdict}/done/{each}" for each in range(_world_size())]
-    store.set(begun[rank], "")
+    announce(topic)
     proposal: dict[str, str] = {}
     try:
         proposal = propose()

@@ -61,3 +61,15 @@ def post_and_pre_functions(model_module: Any) -> list[str]:
 def shards_its_rows(layer: Any) -> bool:
     """Return whether a V4 layer has only its rank's share of the rows, as it can from 0.35."""
     return getattr(layer, "use_sequence_parallel", False)
+
+
+def ratio_of(layer: Any) -> int:
+    """Return a V4 layer's compress ratio, with 0 for a window-only one, which vLLM counts as 1."""
+    return int(layer.compress_ratio) if layer.compress_ratio > 1 else 0
+
+
+def layer_ratios(config: Any) -> list[int]:
+    """Return the compress ratio of each of V4's layers. From 0.35 its config names their types."""
+    if hasattr(config, "compress_ratios"):
+        return list(config.compress_ratios)
+    return [config.compress_rates.get(kind, 0) for kind in config.layer_types]

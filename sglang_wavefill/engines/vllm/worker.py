@@ -7,7 +7,7 @@ from typing import Any
 import vllm
 from vllm.v1.worker.gpu_worker import Worker
 
-from sglang_wavefill.engines.common.block.start import decline_block
+from sglang_wavefill.engines.common.block.start import announce_block, decline_block
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.report import report_start
@@ -29,6 +29,7 @@ class WavefillWorker(Worker):  # type: ignore[misc]
 
         vLLM sizes its KV cache afterwards, and so allows for our scratch.
         """
+        announce_block()
         super().load_model(*args, **options)
         log_as_vllm_does()
         started, settings = time.monotonic(), load_settings()

@@ -14,7 +14,7 @@ from .wins import measured_wins
 SETTING = "SGLANG_WAVEFILL_FUSED_BLOCK"
 SWITCHES = SIDE_STREAMS, UNCOPIED_WO_A = "side_streams", "uncopied_wo_a"
 UNTIMED = "it has not been timed on this GPU"
-UNTIMED_MODEL = "it has been timed only on DeepSeek-V4-Flash"
+UNLISTED_RANK = "it is a default only for DeepSeek-V4-Flash, at 8, 16 or 32 heads per rank"
 MAX_ROWS = 256
 ENGINE_STREAM_ROWS = 64  # On sm90, SGLang uses its side streams up to here by itself.
 
@@ -133,7 +133,7 @@ def plan_block(
         if setting:
             return Route(True, f"{SETTING}=on")
         if wins is None:
-            return Route(False, UNTIMED_MODEL)
+            return Route(False, UNLISTED_RANK)
         if rows in wins.get(kind, ()):
             return Route(True, "faster than stock when timed")
         return Route(False, "no faster than stock when timed")

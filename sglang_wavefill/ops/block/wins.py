@@ -1,25 +1,26 @@
 """The row counts at which each part of the block was measured to speed up a server's step.
 
 Only these run by default. They come from `scripts/server_bench/block_pieces.py`, on an H200.
+A rank of 64 heads is left out until it passes the log-probability check.
 """
 
 from collections.abc import Mapping, Sequence
 
 from .spec import PieceSpec, v4_pieces
 
-HEADS = (8, 16, 32, 64)
+HEADS = (8, 16, 32)
 # For a V4-Flash rank of each of `HEADS`, a part wins up to this many rows.
 MOST_ROWS = {
-    "hyper_connection": (256, 256, 256, 256),
-    "wqkv_a":           ( 16,  32,  32,  32),
-    "c4_wqkv_a":        ( 16,  32,  32,  32),
-    "c128_wqkv_a":      ( 16,  32,  16,  16),
-    "wq_b":             ( 32,  32,  16,   8),
-    "c4_wq_b":          ( 32,  32,   8,   8),
-    "wo_a":             ( 16,  32,   1,   1),
-    "wo_b":             ( 32,  32,  16,   8),
-    "side_streams":     (256, 256, 256, 256),
-    "uncopied_wo_a":    (  0, 256, 256, 256),
+    "hyper_connection": (256, 256, 256),
+    "wqkv_a":           ( 16,  32,  32),
+    "c4_wqkv_a":        ( 16,  32,  32),
+    "c128_wqkv_a":      ( 16,  32,  16),
+    "wq_b":             ( 32,  32,  16),
+    "c4_wq_b":          ( 32,  32,   8),
+    "wo_a":             ( 16,  32,   1),
+    "wo_b":             ( 32,  32,  16),
+    "side_streams":     (256, 256, 256),
+    "uncopied_wo_a":    (  0, 256, 256),
 }  # fmt: skip
 
 
@@ -29,7 +30,7 @@ def flash_pieces(heads: int) -> list[PieceSpec]:
 
 
 def measured_wins(specs: Sequence[PieceSpec]) -> Mapping[str, range] | None:
-    """Return the wins of the rank that has these pieces, or `None` if no such rank was timed."""
+    """Return the wins of the rank that has these pieces, or `None` if no such rank is listed."""
     for column, heads in enumerate(HEADS):
         if set(specs) <= set(flash_pieces(heads)):
             return {part: range(1, most[column] + 1) for part, most in MOST_ROWS.items()}

@@ -63,11 +63,11 @@ class FusedBlock(ABC, Generic[EngineLayers]):
         """
         planned = (self.plan(rows).ours.values() for rows in range(1, MAX_ROWS + 1))
         for plan in {(p.spec, p.config): p for pieces in planned for p in pieces}.values():
-            if plan.label in self.refused:
+            instance = next(self._layers.instances(plan.spec), None)  # A stage may have none.
+            if plan.label in self.refused or not instance:
                 continue
             try:
-                error = check_piece(plan, *next(self._layers.instances(plan.spec)))
-                self.checked_error = max(self.checked_error, error)
+                self.checked_error = max(self.checked_error, check_piece(plan, *instance))
             except Unsupported as failure:
                 self._refuse(plan.label, str(failure))
 

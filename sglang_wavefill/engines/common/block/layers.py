@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.block.params import Weights
-from sglang_wavefill.ops.block.spec import PieceSpec
+from sglang_wavefill.ops.block.spec import PieceSpec, v4_pieces
 
 LINEAR_METHODS = ("Fp8LinearMethod", "UnquantizedLinearMethod")
 Stock = Callable[..., Sequence[Tensor]]
@@ -22,12 +22,22 @@ class Layers(Protocol):
     """The decoder layers that a rank holds."""
 
     specs: list[PieceSpec]
+    """The whole model's pieces, so that the stages of a pipeline can agree on them."""
 
     def instances(self, spec: PieceSpec) -> Iterator[tuple[Weights, Stock]]:
         """Yield a piece's weights and its stock sequence, for each place where it runs.
 
         No such sequence has a collective, or touches a cache.
         """
+
+
+def model_pieces(config: Any, ratios: Sequence[int], attention: Any) -> list[PieceSpec]:
+    """Return a V4 model's pieces, for a rank that has this attention layer's share of the heads."""
+    return v4_pieces(
+        hidden=attention.hidden_size, q_rank=attention.q_lora_rank, o_rank=attention.o_lora_rank,
+        heads=attention.n_local_heads, groups=attention.n_local_groups,
+        index_heads=config.index_n_heads, ratios=ratios[: config.num_hidden_layers],
+    )  # fmt: skip
 
 
 def source_digest(*modules: ModuleType) -> str:

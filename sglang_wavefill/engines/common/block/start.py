@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sglang_wavefill.engines.common.hooks import missing_hook
-from sglang_wavefill.engines.common.peers import agree
+from sglang_wavefill.engines.common.peers import agree, announce
 from sglang_wavefill.engines.common.status import never_fatal
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.block.plan import SETTING, UNTIMED_MODEL
+from sglang_wavefill.ops.block.plan import SETTING, UNLISTED_RANK
 from sglang_wavefill.settings import Settings
 
 if TYPE_CHECKING:  # A failure to import the kernels must cost only the block.
@@ -38,6 +38,12 @@ def start_block(engine: str, build: Build, obstacle: str | None, settings: Setti
     if problems and settings.strict and settings.fused_block:
         raise Unsupported(f"{SETTING}=on, but {problems[0]}")
     return description
+
+
+@never_fatal()
+def announce_block() -> None:
+    """Ask the other ranks to wait for this one, which may be slow to load its weights."""
+    announce(TOPIC)
 
 
 @never_fatal()  # The others would give up on this rank in any case.
@@ -64,7 +70,7 @@ def _start(engine: str, build: Build) -> tuple[str, list[str]]:
     block.keep_only(set(agree(TOPIC, propose)), OUTVOTED)
     problems = [f"{kind} is stock: {reason}" for kind, reason in block.refused.items()]
     if not (launches := block.launches()):
-        return f"stock block ({next(iter(block.refused.values()), UNTIMED_MODEL)})", problems
+        return f"stock block ({next(iter(block.refused.values()), UNLISTED_RANK)})", problems
     block.install()
     pieces = ", ".join(f"{kind} at {min(rows)}-{max(rows)} rows" for kind, rows in launches.items())
     return f"fused block in CUDA graphs ({pieces}), checked to {block.checked_error:.1e}", problems

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sglang_wavefill.engines.common.block.layers import (
     Stock,
+    model_pieces,
     require_plain_linears,
     require_unpatched,
     source_digest,
@@ -25,7 +26,6 @@ from sglang_wavefill.ops.block.spec import (
     ProjectionSpec,
     input_kind,
     query_kind,
-    v4_pieces,
 )
 
 POST_GAIN = 2.0
@@ -55,7 +55,7 @@ class V4Layers:
         self.expert_configs = [layer.mlp.experts.moe_runner_config for layer in self.layers]
         for layer in self.layers:
             _require_plain(layer)
-        self.specs = self._read_specs()
+        self.specs = model_pieces(model.config, model.config.compress_ratios, self.attentions[0])
         device = self.attentions[0].attn_sink.device
         for spec in self.specs:
             for weights, _ in self.instances(spec):
@@ -68,16 +68,6 @@ class V4Layers:
                 yield _hyper_connection(layer, "ffn", layer.post_attention_layernorm)
             elif has_piece(attention, spec):
                 yield projection_weights(spec, attention), _stock_projection(spec, attention)
-
-    def _read_specs(self) -> list[PieceSpec]:
-        first = self.attentions[0]
-        indexers = (each.indexer for each in self.attentions if each.indexer)
-        return v4_pieces(
-            hidden=first.hidden_size, heads=first.n_local_heads, groups=first.n_local_groups,
-            q_rank=first.q_lora_rank, o_rank=first.o_lora_rank,
-            index_heads=next((each.n_heads for each in indexers), 0),
-            ratios={each.compress_ratio for each in self.attentions},
-        )  # fmt: skip
 
 
 def has_piece(attention: Any, spec: ProjectionSpec) -> bool:

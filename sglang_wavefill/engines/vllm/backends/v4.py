@@ -24,7 +24,7 @@ from sglang_wavefill.engines.common.sparse import (
     require_served_ratios,
 )
 from sglang_wavefill.engines.vllm.block.start import start_in_vllm
-from sglang_wavefill.engines.vllm.compat import require_v4_hook
+from sglang_wavefill.engines.vllm.compat import ratio_of, require_v4_hook
 from sglang_wavefill.engines.vllm.support import STOCK_INDEXER
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
@@ -40,11 +40,6 @@ EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
 # These are the page sizes of the window, C4 and C128, at vLLM's 256 tokens to a block. Other sizes
 # use the same binaries.
 CHECKED_PAGE_SIZES = (64, 64, 2)
-
-
-def ratio_of(layer: Any) -> int:
-    """Return a layer's compress ratio, with 0 for a window-only layer, which vLLM counts as 1."""
-    return int(layer.compress_ratio) if layer.compress_ratio > 1 else 0
 
 
 class WavefillV4Attention(torch.nn.Module):

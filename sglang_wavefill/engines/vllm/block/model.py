@@ -11,12 +11,12 @@ from vllm.models.deepseek_v4.nvidia import model as model_module
 
 from sglang_wavefill.engines.common.block.layers import (
     Stock,
+    model_pieces,
     require_plain_linears,
     require_unpatched,
     source_digest,
 )
 from sglang_wavefill.engines.vllm import compat
-from sglang_wavefill.engines.vllm.backends.v4 import ratio_of
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
 from sglang_wavefill.ops.block.spec import (
@@ -24,7 +24,6 @@ from sglang_wavefill.ops.block.spec import (
     PieceSpec,
     ProjectionSpec,
     input_kind,
-    v4_pieces,
 )
 
 INPUT_PROJECTIONS = ("wqkv_a", "compressor", "indexer_compressor", "indexer_weights")
@@ -56,7 +55,8 @@ class V4Layers:
             methods = (linear.quant_method for linear in linears.values())
             parts = layer, layer.attn, *linears.values(), *methods
             require_unpatched(parts, "vllm", WATCHED_METHODS)
-        self.specs = [*dict.fromkeys(s for each in self._read_specs() for s in _as_in_vllm(each))]
+        pieces = model_pieces(model.config, compat.layer_ratios(model.config), self.attentions[0])
+        self.specs = [*dict.fromkeys(spec for each in pieces for spec in _as_in_vllm(each))]
 
     def instances(self, spec: PieceSpec) -> Iterator[tuple[Weights, Stock]]:
         for layer, attention in zip(self.layers, self.attentions, strict=True):
@@ -64,16 +64,6 @@ class V4Layers:
                 yield from (_hyper_connection(layer, sublayer) for sublayer in ("attn", "ffn"))
             elif has_piece(attention, spec):
                 yield projection_weights(spec, attention), _stock_projection(spec, attention)
-
-    def _read_specs(self) -> list[PieceSpec]:
-        first = self.attentions[0]
-        indexers = (each.indexer for each in self.attentions if each.indexer)
-        return v4_pieces(
-            hidden=first.hidden_size, heads=first.n_local_heads, groups=first.n_local_groups,
-            q_rank=first.q_lora_rank, o_rank=first.o_lora_rank,
-            index_heads=next((each.n_head for each in indexers), 0),
-            ratios=set(map(ratio_of, self.attentions)),
-        )  # fmt: skip
 
 
 def _as_in_vllm(spec: PieceSpec) -> list[PieceSpec]:
@@ -89,7 +79,7 @@ def _as_in_vllm(spec: PieceSpec) -> list[PieceSpec]:
 
 
 def reads_the_input(attention: Any, spec: ProjectionSpec) -> bool:
-    return spec.kind == input_kind(ratio_of(attention))
+    return spec.kind == input_kind(compat.ratio_of(attention))
 
 
 def has_piece(attention: Any, spec: ProjectionSpec) -> bool:

@@ -229,6 +229,27 @@ def test_side_streams_go_past_64_rows_only_on_sm90(unchecked, build, monkeypatch
     assert not rig.used_side_streams
 
 
+def test_a_side_stream_waits_for_the_launch_whose_result_it_takes(quick, build, monkeypatch):
+    rig, project, take, ordered = build(), seams.project, seams._SharedLaunch._take, []
+
+    def launched(*arguments):
+        results = project(*arguments)
+        torch.cuda.current_stream().follows |= set(results)
+        return results
+
+    def taken(*arguments):
+        result, stream = take(*arguments), torch.cuda.current_stream()
+        if stream is not rig.streams[0]:
+            ordered.append(result in stream.follows)
+        return result
+
+    monkeypatch.setattr(seams, "project", launched)
+    monkeypatch.setattr(seams._SharedLaunch, "_take", taken)
+    started(rig)
+    rig.step(2)
+    assert len(ordered) >= 4 and all(ordered)
+
+
 def test_the_kv_streams_input_is_not_freed_before_the_streams_join(unchecked, build, monkeypatch):
     rig, stored, alive = build(), [], []
     measured(monkeypatch, side_streams=range(65, 129))
@@ -368,6 +389,18 @@ def test_only_what_the_other_ranks_agree_to_runs(unchecked, build, monkeypatch, 
     del rig.model.forward
     started(rig, gpu=H100)
     assert proposals[0]["hyper_connection"] != proposals[1]["hyper_connection"]
+
+
+def test_the_stages_of_a_pipeline_propose_the_same_pieces(build, monkeypatch):
+    rig, proposals, checked = build(), [], []
+    monkeypatch.setattr(start, "agree", lambda _, propose: proposals.append(propose()) or {})
+    monkeypatch.setattr(fused, "check_piece", lambda plan, *_: checked.append(plan.label) or 0.0)
+    for stage in range(2):
+        checked.clear()
+        vars(rig.model.model).update(start_layer=stage, end_layer=stage + 1)
+        started(rig)
+    assert proposals[0] == proposals[1] and "c4_wqkv_a" in proposals[1]
+    assert "c128_wqkv_a" in checked and "c4_wqkv_a" not in checked
 
 
 def test_a_server_starts_it_once_and_its_line_says_so(

@@ -143,12 +143,19 @@ BINARIES = (
 
 
 class Stream:
-    """Work runs at once, so there is nothing to wait for."""
+    """Work runs at once. `follows` holds what a GPU would have to finish before this stream's."""
 
     def __init__(self, *_, **__):
-        pass
+        self.follows = frozenset()
 
-    wait_stream = wait_event = record_event = __init__
+    def record_event(self):
+        return self.follows
+
+    def wait_event(self, event):
+        self.follows |= event
+
+    def wait_stream(self, other):
+        self.follows |= other.follows
 
 
 class Experts(torch.nn.Module):

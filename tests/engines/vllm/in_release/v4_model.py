@@ -57,6 +57,7 @@ class Rig:
         config.kernel_config.enable_jit_warmup = False  # It would import TileLang.
         self.model = object.__new__(model_module.DeepseekV4ForCausalLM)
         torch.nn.Module.__init__(self.model)
+        self.model.config = config.model_config.hf_config
         self.model.model = model_module.DeepseekV4Model(vllm_config=config, prefix="model")
         for name, parameter in self.model.named_parameters():
             values = torch.randn(parameter.shape)
