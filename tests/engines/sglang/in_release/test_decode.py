@@ -219,7 +219,7 @@ def test_the_check_has_the_heads_that_context_parallel_ranks_decode(
     )
     monkeypatch.setattr(sparse, "get_parallel", lambda: ranks)
     engine.build(runner)
-    assert f"kernel for {heads} heads" in wavefill_log()[0]
+    assert f"kernel for {heads} heads" in wavefill_log()[-1]
 
 
 @pytest.fixture
