@@ -35,7 +35,7 @@ def replica_status() -> ReplicaStatus:
 def announce(topic: str) -> None:
     """Tell the other ranks that this one will `agree`, however late it comes to that."""
     if _world_size() > 1:
-        _store().set(f"{KEY}/{topic}/begun/{dist.get_rank()}", "")
+        _store().set(_keys(topic, "begun")[dist.get_rank()], "")
 
 
 def agree(topic: str, propose: Callable[[], dict[str, str]]) -> dict[str, str]:
@@ -47,8 +47,7 @@ def agree(topic: str, propose: Callable[[], dict[str, str]]) -> dict[str, str]:
     if _world_size() == 1:
         return propose()
     store, rank, verdict = _store(), dist.get_rank(), f"{KEY}/{topic}"
-    begun = [f"{verdict}/begun/{each}" for each in range(_world_size())]
-    done = [f"{verdict}/done/{each}" for each in range(_world_size())]
+    begun, done = _keys(topic, "begun"), _keys(topic, "done")
     announce(topic)
     proposal: dict[str, str] = {}
     try:
@@ -66,6 +65,11 @@ def agree(topic: str, propose: Callable[[], dict[str, str]]) -> dict[str, str]:
         common &= json.loads(store.get(key)).items()
     # The first verdict stands, so a rank that comes late cannot contradict one that gave up on it.
     return dict(json.loads(store.compare_set(verdict, "", json.dumps(sorted(common)))))
+
+
+def _keys(topic: str, stage: str) -> list[str]:
+    """Return the key that each rank sets as it reaches a stage of an agreement."""
+    return [f"{KEY}/{topic}/{stage}/{rank}" for rank in range(_world_size())]
 
 
 def _publish(status: RankStatus) -> None:

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.block.params import Weights
-from sglang_wavefill.ops.block.spec import PieceSpec, v4_pieces
+from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
+from sglang_wavefill.ops.block.spec import PieceSpec, ProjectionSpec, v4_pieces
 
 LINEAR_METHODS = ("Fp8LinearMethod", "UnquantizedLinearMethod")
 Stock = Callable[..., Sequence[Tensor]]
@@ -37,6 +37,33 @@ def model_pieces(config: Any, ratios: Sequence[int], attention: Any) -> list[Pie
         hidden=attention.hidden_size, q_rank=attention.q_lora_rank, o_rank=attention.o_lora_rank,
         heads=attention.n_local_heads, groups=attention.n_local_groups,
         index_heads=config.index_n_heads, ratios=ratios[: config.num_hidden_layers],
+    )  # fmt: skip
+
+
+def linear_weights(spec: ProjectionSpec, linears: dict[str, Any]) -> ProjectionWeights:
+    """Return the engine's own tensors, so that an update of its weights is an update of ours."""
+    fp8 = (linears[each.name] for each in spec.linears if each.fp8)
+    scales: list[Any] = [getattr(linear, "weight_scale_inv", None) for linear in fp8]
+    return ProjectionWeights(tuple(linears[each.name].weight for each in spec.linears), (*scales,))
+
+
+def connection_weights(
+    layer: Any, sublayer: str, norm: Any, post_gain: float
+) -> HyperConnectionWeights:
+    """Return the weights of the hyper-connection before a layer's `attn` or `ffn`."""
+    fn, scale, base = (getattr(layer, f"hc_{sublayer}_{name}") for name in ("fn", "scale", "base"))
+    return HyperConnectionWeights(
+        fn, scale, base, norm.weight, layer.rms_norm_eps, layer.hc_eps, norm.variance_epsilon,
+        post_gain, layer.hc_sinkhorn_iters,
+    )  # fmt: skip
+
+
+def joined_post_and_pre(kernel: Stock, weights: HyperConnectionWeights) -> Stock:
+    """Bind an engine's `mhc_fused_post_pre` to these weights."""
+    return lambda *inputs: kernel(
+        *inputs, weights.fn, weights.scale, weights.base, weights.rms_eps, weights.hc_eps,
+        weights.hc_eps, weights.post_gain, weights.iterations,
+        norm_weight=weights.norm_weight.data, norm_eps=weights.norm_eps,
     )  # fmt: skip
 
 

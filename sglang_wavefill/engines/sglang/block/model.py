@@ -10,6 +10,9 @@ from torch import Tensor
 
 from sglang_wavefill.engines.common.block.layers import (
     Stock,
+    connection_weights,
+    joined_post_and_pre,
+    linear_weights,
     model_pieces,
     require_plain_linears,
     require_unpatched,
@@ -17,7 +20,7 @@ from sglang_wavefill.engines.common.block.layers import (
 )
 from sglang_wavefill.engines.sglang import compat
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
+from sglang_wavefill.ops.block.params import ProjectionWeights, Weights
 from sglang_wavefill.ops.block.spec import (
     HEAD_DIM,
     HyperConnectionSpec,
@@ -88,11 +91,7 @@ def linears_of(attention: Any) -> dict[str, Any]:
 
 
 def projection_weights(spec: ProjectionSpec, attention: Any) -> ProjectionWeights:
-    """Return the engine's own tensors, so that an update of its weights is an update of ours."""
-    linears, norm = linears_of(attention), attention.q_norm
-    fp8 = (linears[each.name] for each in spec.linears if each.fp8)
-    scales: list[Any] = [getattr(linear, "weight_scale_inv", None) for linear in fp8]
-    weights = ProjectionWeights(tuple(linears[e.name].weight for e in spec.linears), (*scales,))
+    weights, norm = linear_weights(spec, linears_of(attention)), attention.q_norm
     if spec.prologue == "norm":
         return weights._replace(norm_weight=norm.weight, norm_eps=norm.variance_epsilon)
     return weights._replace(freqs=attention.freqs_cis) if spec.prologue else weights
@@ -121,23 +120,14 @@ def _stock_projection(spec: ProjectionSpec, attention: Any) -> Stock:
 
 
 def _hyper_connection(layer: Any, sublayer: str, norm: Any) -> tuple[Weights, Stock]:
-    mixing = [getattr(layer, f"hc_{sublayer}_{name}") for name in ("fn", "scale", "base")]
-    fn, scale, base = mixing
-    weights = HyperConnectionWeights(
-        fn, scale, base, norm.weight, layer.rms_norm_eps, layer.hc_eps, norm.variance_epsilon,
-        POST_GAIN, layer.hc_sinkhorn_iters,
-    )  # fmt: skip
+    weights = connection_weights(layer, sublayer, norm, POST_GAIN)
 
     def joined(*inputs: Tensor) -> Sequence[Tensor]:
         kernels = getattr(deepseek_v4, compat.mhc_ops_getter(deepseek_v4))()
-        outputs: Sequence[Tensor] = kernels.mhc_fused_post_pre(
-            *inputs, *mixing, weights.rms_eps, weights.hc_eps, weights.hc_eps, POST_GAIN,
-            weights.iterations, norm_weight=norm.weight.data, norm_eps=weights.norm_eps,
-        )  # fmt: skip
-        return outputs
+        return joined_post_and_pre(kernels.mhc_fused_post_pre, weights)(*inputs)
 
     def apart(*inputs: Tensor) -> Sequence[Tensor]:
-        residual = layer.hc_post(*inputs)
+        residual, mixing = layer.hc_post(*inputs), (weights.fn, weights.scale, weights.base)
         x, post, comb, normed = layer.hc_pre(residual, *mixing, norm=norm)
         return residual, post, comb, x if normed else norm(x)
 

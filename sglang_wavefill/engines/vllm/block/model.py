@@ -11,6 +11,9 @@ from vllm.models.deepseek_v4.nvidia import model as model_module
 
 from sglang_wavefill.engines.common.block.layers import (
     Stock,
+    connection_weights,
+    joined_post_and_pre,
+    linear_weights,
     model_pieces,
     require_plain_linears,
     require_unpatched,
@@ -18,7 +21,7 @@ from sglang_wavefill.engines.common.block.layers import (
 )
 from sglang_wavefill.engines.vllm import compat
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.block.params import HyperConnectionWeights, ProjectionWeights, Weights
+from sglang_wavefill.ops.block.params import ProjectionWeights, Weights
 from sglang_wavefill.ops.block.spec import (
     HyperConnectionSpec,
     PieceSpec,
@@ -101,12 +104,10 @@ def linears_of(attention: Any) -> dict[str, Any]:
 
 
 def projection_weights(spec: ProjectionSpec, attention: Any) -> ProjectionWeights:
-    """Return views of the engine's own tensors, so that an update of them is an update of ours."""
-    linears = linears_of(attention)
-    fp8 = (linears[each.name] for each in spec.linears if each.fp8)
+    weights = linear_weights(spec, linears_of(attention))
     return ProjectionWeights(
-        tuple(_as_matrix(linears[each.name].weight) for each in spec.linears),
-        tuple(_as_matrix(getattr(linear, "weight_scale_inv", None)) for linear in fp8),
+        tuple(map(_as_matrix, weights.matrices)),
+        tuple(map(_as_matrix, weights.scales)),
         freqs=attention.rotary_emb.cos_sin_cache if spec.prologue else None,
     )
 
@@ -133,19 +134,6 @@ def _stock_projection(spec: ProjectionSpec, attention: Any) -> Stock:
 
 
 def _hyper_connection(layer: Any, sublayer: str) -> tuple[Weights, Stock]:
-    fn, scale, base = (getattr(layer, f"hc_{sublayer}_{name}") for name in ("fn", "scale", "base"))
     norm = getattr(layer, f"{sublayer}_norm")
-    weights = HyperConnectionWeights(
-        fn, scale, base, norm.weight, layer.rms_norm_eps, layer.hc_eps, norm.variance_epsilon,
-        layer.hc_post_alpha, layer.hc_sinkhorn_iters,
-    )  # fmt: skip
-
-    def stock(*inputs: Tensor) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = model_module.mhc_fused_post_pre_tilelang(
-            *inputs, fn, scale, base, weights.rms_eps, weights.hc_eps, weights.hc_eps,
-            weights.post_gain, weights.iterations,
-            norm_weight=norm.weight.data, norm_eps=weights.norm_eps,
-        )  # fmt: skip
-        return outputs
-
-    return weights, stock
+    weights = connection_weights(layer, sublayer, norm, layer.hc_post_alpha)
+    return weights, joined_post_and_pre(model_module.mhc_fused_post_pre_tilelang, weights)
