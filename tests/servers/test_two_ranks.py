@@ -8,7 +8,9 @@ from tests.helpers import ROOT, run_python
 
 V4 = "--heads 64"
 SERVERS = {
+    "v4-tp": f"{V4} --ranks tp",
     "v4-dp": f"{V4} --ranks dp",
+    "v4-tp-mtp": f"{V4} --ranks tp --speculate",
     "v4-dp-block": f"{V4} --ranks dp",
     "v4-tp-block": f"{V4} --ranks tp",
     "v4-tp-mtp-block": f"{V4} --ranks tp --speculate",

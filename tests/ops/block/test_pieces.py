@@ -142,7 +142,10 @@ def test_the_reference_against_a_case_worked_by_hand():
             lambda w: w._replace(matrices=(w.matrices[0].T.contiguous().T,)),
             "weight must be contiguous",
         ),
-        (lambda w: w._replace(matrices=(w.matrices[0].bfloat16(),)), "must be torch.float8_e4m3fn"),
+        (
+            lambda w: w._replace(matrices=(w.matrices[0].bfloat16(),)),
+            "weight must be torch.float8_e4m3fn",
+        ),
         (lambda w: w._replace(scales=(w.scales[0].repeat(4, 4),)), r"scales must be \[1, 8\]"),
         (lambda w: w._replace(scales=()), "scales must be a tensor"),
         (lambda w: w._replace(norm_weight=w.norm_weight.float()), "norm weight must be"),

@@ -97,7 +97,7 @@ def test_a_prefill_server_is_idle_even_under_strict(flagged, monkeypatch, wavefi
 def test_an_untested_release_is_served_with_a_warning(flagged, monkeypatch, wavefill_log):
     monkeypatch.setattr(sglang, "__version__", "9.9")
     assert engine.backend_name_in_this_process(flagged) == "WavefillV4Backend"
-    assert any("SGLang 9.9 is untested" in line for line in wavefill_log())
+    assert "SGLang 9.9 is untested" in wavefill_log()[1]  # The block's warning comes first.
 
 
 def test_ray_keeps_stock_because_its_workers_load_no_plugins(tmp_path, monkeypatch, wavefill_log):
