@@ -10,26 +10,28 @@ import os
 from options import parse_options
 from processes import sharing_gpu
 from server import Server, prompts, provenance
+from vllm_server import VllmServer
 
 BATCHES, CONTEXT, LAYERS, NEW_TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 256), 4_096, 12, 32
 MARK = "block times"
 
 
 def main() -> None:
-    args = parse_options(__doc__, timed=True)
+    args = parse_options(__doc__, timed=True, vllm=True)
     args.context, args.layers = args.context or CONTEXT, args.layers or LAYERS
-    args.context_limit, args.skip_prefill = 2 * args.context, True
+    args.context_limit, args.skip_prefill = 2 * args.context, args.engine == "sglang"
+    start = VllmServer if args.engine == "vllm" else Server
     batches = args.batches or BATCHES
     os.environ["SGLANG_WAVEFILL_FUSED_BLOCK"] = "on"
     shape = {"batches": batches, "tokens": args.context + NEW_TOKENS, "layers": args.layers}
     with (
         sharing_gpu(args.turns) as wait_for_gpu,
-        Server(args, "wavefill", ours=True, shim="seed parts", **shape) as server,
+        start(args, "wavefill", ours=True, shim="seed parts", **shape) as server,
     ):
         server.wait_until_ready()
         wait_for_gpu()
         for batch in batches:
-            server.generate(prompts(batch, args.context), NEW_TOKENS)
+            server.decode_together(prompts(batch, args.context), NEW_TOKENS)
         rows = [json.loads(line.removeprefix(MARK)) for line in server.lines(MARK)]
 
     args.save.write_text(

@@ -23,7 +23,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     add("--timeout", type=int, default=400, help="seconds for a start, and for each request")
     add("--work", type=Path, required=True, help="a folder for models and logs")
     add("--save", type=Path, required=True)
-    parser.set_defaults(skip_prefill=False, engine="sglang")
+    parser.set_defaults(skip_prefill=False, profile=False, engine="sglang")
     if vllm:
         add("--engine", choices=("sglang", "vllm"), default="sglang")
     if timed:
@@ -38,9 +38,9 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         parser.error(f"{args.model} has no draft model")
     if args.skip_prefill and args.model in DENSE:
         parser.error("--skip-prefill fills only the caches of V4 and DSA")
-    sglang_only = args.speculate, args.context, args.ranks, args.control, args.model in DSA
-    if args.engine == "vllm" and any(sglang_only):
-        parser.error("--speculate, --context, --ranks, --control and DSA are for SGLang")
+    sglang_only = args.speculate, args.ranks, args.control, args.skip_prefill, args.profile
+    if args.engine == "vllm" and (any(sglang_only) or args.model in DSA):
+        parser.error("--speculate, --ranks, --control, --skip-prefill, --profile and DSA need SGLang")
     if args.true_experts and not args.heads:
         parser.error("--true-experts is for V4")
     if args.bf16_cache and args.model not in DSA:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from processes import exit_on_sigterm, kill_group, start_group
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TAIL_LINES, TAIL_WIDTH = 40, 300
 RECORDED = ("context", "layers", "true_experts")
+DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]+)")
 T = TypeVar("T")
 
 
@@ -148,6 +150,23 @@ class Server:
 
     def prefill(self, inputs: list[list[int]]) -> None:
         self.generate(inputs, 1)
+
+    def decode_together(self, inputs: list[list[int]], steps: int) -> None:
+        """Generate, so that for about `steps` steps every prompt is decoding."""
+        self.generate(inputs, steps)
+
+    def rates(self, inputs: list[list[int]], new_tokens: int) -> list[float]:
+        """Generate, and return the scheduler's own tokens/s figures while the batch is full.
+
+        The first figure is dropped, because it spans the prefill.
+        """
+        earlier = len(self.lines("Decode batch"))
+        self.generate(inputs, new_tokens)
+        found = filter(None, map(DECODE_LINE.search, self.lines("Decode batch")[earlier:]))
+        full = [float(match[2]) for match in found if int(match[1]) == len(inputs)][1:]
+        if not full:
+            raise self.failure(f"{len(inputs)} requests never decoded together under a graph")
+        return full
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}

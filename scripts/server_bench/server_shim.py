@@ -14,7 +14,7 @@ host    Print the host's median time in the attention backend's calls, and stop 
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
 parts   Time one step at each batch size without each part of the fused block.
 
-In vLLM it has only `seed`, `break` and `host`.
+In vLLM it has only `seed`, `break`, `host` and `parts`.
 """
 
 import gc
@@ -28,7 +28,7 @@ from typing import Any
 import psutil
 import torch
 import triton
-from block_variants import RUNNER_MODULE, time_variants
+from block_variants import RUNNER_MODULE, time_sglang_step, time_vllm_step
 from exact_attention import EXACT
 from host_times import stop_full_collections, time_sglang, time_vllm
 from random_caches import FILLS
@@ -69,7 +69,7 @@ def register() -> None:
         "invert": [("sglang_wavefill.ops.indexer.scorer.IndexerScorer.run", "AFTER", invert)],
         "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
         "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
-        "parts": [(f"{RUNNER_MODULE}.DecodeCudaGraphRunner.execute", "BEFORE", time_variants)],
+        "parts": [(f"{RUNNER_MODULE}.DecodeCudaGraphRunner.execute", "BEFORE", time_sglang_step)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
     }
     for name in os.environ.get("BENCH_SHIM", "").split():
@@ -100,6 +100,10 @@ def register_in_vllm() -> None:
         DenseDecoder.run = before(DenseDecoder.run, misread_keys)
     if "host" in wanted:
         time_vllm()
+    if "parts" in wanted:
+        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+        GPUModelRunner._model_forward = before(GPUModelRunner._model_forward, time_vllm_step)
 
 
 def before(function: Any, hook: Any) -> Any:

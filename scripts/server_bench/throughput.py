@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -14,10 +13,11 @@ from options import parse_options
 from processes import sharing_gpu
 from server import Server, on_each, prompts, provenance
 from step_profile import profile_step
+from vllm_server import VllmServer
 
 V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 112, 128, 136, 144), (1, 8, 32, 64)
 CONTEXT, SHORT = 2_048, 64
-DECODE_LINE = re.compile(r"#running-req: (\d+).*graph: True.*\(token/s\): ([\d.]+)")
+
 
 
 def uneven_lengths(count: int, longest: int) -> list[int]:
@@ -25,20 +25,6 @@ def uneven_lengths(count: int, longest: int) -> list[int]:
     draws = [random.Random(seed).lognormvariate(0, 1) for seed in range(count - 1)]
     share = (count * CONTEXT - longest) / sum(draws)
     return [longest, *(min(int(draw * share), longest) for draw in draws)]
-
-
-def rates(server: Server, inputs: list[list[int]], new_tokens: int) -> list[float]:
-    """Generate, and return the scheduler's own tokens/s figures while the batch is full.
-
-    The first figure is dropped, because it spans the prefill.
-    """
-    earlier = len(server.lines("Decode batch"))
-    server.generate(inputs, new_tokens)
-    found = filter(None, map(DECODE_LINE.search, server.lines("Decode batch")[earlier:]))
-    full = [float(match[2]) for match in found if int(match[1]) == len(inputs)][1:]
-    if not full:
-        raise server.failure(f"{len(inputs)} requests never decoded together under a graph")
-    return full
 
 
 def compare(
@@ -51,7 +37,7 @@ def compare(
     for batch in batches:
         samples: dict[str, list[float]] = {arm: [] for arm in servers}
         for arm in (*servers, *reversed(servers)):  # A B B A, so that drift cancels.
-            samples[arm] += rates(servers[arm], inputs[:batch], new_tokens)
+            samples[arm] += servers[arm].rates(inputs[:batch], new_tokens)
         stock, ours = (statistics.median(values) for values in samples.values())
         print(f"{name}, batch {batch}: stock {stock:.0f}, wavefill {ours:.0f}, {ours / stock:.3f}x")
         yield {"prompts": name, "batch": batch, "ratio": ours / stock, "tokens_per_second": samples}
@@ -70,7 +56,8 @@ def accept_length(server: Server) -> float:
 
 
 def main() -> None:
-    args = parse_options(__doc__, timed=True)
+    args = parse_options(__doc__, timed=True, vllm=True)
+    start = VllmServer if args.engine == "vllm" else Server
     batches = args.batches or (DENSE_BATCHES if args.model else V4_BATCHES)
     context = args.context or CONTEXT
     sets = {"even": ([context] * max(batches), batches)}
@@ -84,7 +71,7 @@ def main() -> None:
     shape["shim"] = "seed" if args.context or args.speculate or args.skip_prefill else ""
     with sharing_gpu(args.turns) as wait_for_gpu, ExitStack() as stack:
         servers = {
-            arm: stack.enter_context(Server(args, arm, ours=arm != stock, **shape))
+            arm: stack.enter_context(start(args, arm, ours=arm != stock, **shape))
             for arm in (stock, "wavefill")
         }
         on_each(lambda server: server.wait_until_ready(), servers)
@@ -100,7 +87,7 @@ def main() -> None:
             record["accept_length"] = {arm: accept_length(each) for arm, each in servers.items()}
         args.save.write_text(json.dumps(record) + "\n")  # The profiler may yet fail.
         inputs = prompts(max(batches), context)
-        if args.heads:
+        if args.heads and args.engine == "sglang":
             record["profiles"] = {b: profile_step(ours, inputs[:b]) for b in around_falls(rows)}
         if args.profile:
             record["largest"] = {arm: profile_step(each, inputs) for arm, each in servers.items()}

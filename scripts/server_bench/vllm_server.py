@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 from models import Config
 from server import Server
 
-CACHE_BYTES = 3 << 30
+MIN_CACHE_BYTES = 3 << 30
+PREFILL_CHUNK = 8_192
+RATES_IN_A_RUN, UNTIMED_TOKENS = 2, 16
 ARRIVAL_S = 0.01
 
 
@@ -22,9 +24,11 @@ class VllmServer(Server):
         self, args: argparse.Namespace, config: Config, batch: int, tokens: int,
         graphs: Sequence[int],
     ) -> list[str]:  # fmt: skip
+        cache_bytes = max(MIN_CACHE_BYTES, batch * tokens * config["num_hidden_layers"] * 1_024)
         self.flags = "--attention-backend CUSTOM " * self.ours + (
             f"--load-format dummy --skip-tokenizer-init --max-model-len {args.context_limit} "
-            f"--max-num-seqs {batch} --kv-cache-memory-bytes {CACHE_BYTES} "
+            f"--max-num-seqs {batch} --kv-cache-memory-bytes {cache_bytes} "
+            f"--max-num-batched-tokens {PREFILL_CHUNK} "
             "--gpu-memory-utilization 0.1 -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY "
             f"--cudagraph-capture-sizes {' '.join(map(str, graphs))}"
         )
@@ -35,6 +39,26 @@ class VllmServer(Server):
             self.flags += ' --kv-cache-dtype fp8 --hf-overrides {"expert_dtype":"fp8"}'
         address = ["--host", "127.0.0.1", "--port", str(self.port)]
         return ["vllm", "serve", str(self.log.parent), *address, *self.flags.split()]
+
+    def decode_together(self, inputs: list[list[int]], steps: int) -> None:
+        """Generate for longer, since the first prompts decode while the last are prefilled."""
+        self.generate(inputs, steps + sum(map(len, inputs)) // PREFILL_CHUNK)
+
+    def rates(self, inputs: list[list[int]], new_tokens: int) -> list[float]:
+        """Return tokens/s, from how much longer a long answer takes than a short one.
+
+        vLLM logs its own rate only every few seconds.
+        """
+
+        def seconds_for(tokens: int) -> float:
+            self.generate(inputs, tokens)
+            return time.perf_counter() - self._resumed
+
+        spans = (
+            seconds_for(UNTIMED_TOKENS + new_tokens) - seconds_for(UNTIMED_TOKENS)
+            for _ in range(RATES_IN_A_RUN)
+        )
+        return [len(inputs) * new_tokens / seconds for seconds in spans]
 
     def generate(self, inputs: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
         """Generate, with vLLM paused until it has the whole batch.
@@ -48,6 +72,7 @@ class VllmServer(Server):
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(self.post, "v1/completions", body)
             time.sleep(ARRIVAL_S * (10 + len(inputs)))
+            self._resumed = time.perf_counter()
             self.post("resume", {})
         choices = sorted(json.loads(reply.result())["choices"], key=lambda each: each["index"])
         return [_as_sglangs(choice["logprobs"], probed) for choice in choices if probed]
