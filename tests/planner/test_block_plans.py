@@ -39,14 +39,14 @@ def test_tiles_cover_each_piece_and_fill_one_wave_where_any_can(seed):
 
 
 def test_by_default_a_piece_runs_only_where_it_was_measured_to_win(monkeypatch):
-    monkeypatch.setattr(wins, "MOST_ROWS", {"wo_b": (0, 8, 0), SIDE_STREAMS: (0, 128, 0)})
+    monkeypatch.setattr(wins, "MOST_ROWS", {"wo_b": (0, 8, 0, 0), SIDE_STREAMS: (0, 128, 0, 0)})
 
     def ours(rows, gpu=H100, specs=FLASH, setting=None):
         return [*plan_block(gpu, specs, rows, setting).launches]
 
     assert [ours(rows) for rows in (8, 9, 128, 129)] == [["wo_b"], [], [SIDE_STREAMS], []]
     assert ours(8, specs=flash_pieces(8)) == ours(8, setting=False) == []
-    assert ours(8, specs=flash_pieces(64)) == []
+    assert ours(8, specs=flash_pieces(128)) == []
     assert ours(8, GPUS["rtx-pro-6000"]) == ours(8, GPUS["h100-pcie"]) == []
 
 

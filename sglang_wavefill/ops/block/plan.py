@@ -14,7 +14,7 @@ from .wins import measured_wins
 SETTING = "SGLANG_WAVEFILL_FUSED_BLOCK"
 SWITCHES = SIDE_STREAMS, UNCOPIED_WO_A = "side_streams", "uncopied_wo_a"
 UNTIMED = "it has not been timed on this GPU"
-UNLISTED_RANK = "it is a default only for DeepSeek-V4-Flash, at 8, 16 or 32 heads per rank"
+UNLISTED_RANK = "it is a default only for DeepSeek-V4-Flash, at TP1 to TP8"
 MAX_ROWS = 256
 ENGINE_STREAM_ROWS = 64  # On sm90, SGLang uses its side streams up to here by itself.
 

@@ -1,26 +1,25 @@
 """The row counts at which each part of the block was measured to speed up a server's step.
 
 Only these run by default. They come from `scripts/server_bench/block_pieces.py`, on an H200.
-A rank of 64 heads is left out until it passes the log-probability check.
 """
 
 from collections.abc import Mapping, Sequence
 
 from .spec import PieceSpec, v4_pieces
 
-HEADS = (8, 16, 32)
+HEADS = (8, 16, 32, 64)
 # For a V4-Flash rank of each of `HEADS`, a part wins up to this many rows.
 MOST_ROWS = {
-    "hyper_connection": (256, 256, 256),
-    "wqkv_a":           ( 16,  32,  32),
-    "c4_wqkv_a":        ( 16,  32,  32),
-    "c128_wqkv_a":      ( 16,  32,  16),
-    "wq_b":             ( 32,  32,  16),
-    "c4_wq_b":          ( 32,  32,   8),
-    "wo_a":             ( 16,  32,   1),
-    "wo_b":             ( 32,  32,  16),
-    "side_streams":     (256, 256, 256),
-    "uncopied_wo_a":    (  0, 256, 256),
+    "hyper_connection": (256, 256, 256, 256),
+    "wqkv_a":           ( 16,  32,  32,  32),
+    "c4_wqkv_a":        ( 16,  32,  32,  32),
+    "c128_wqkv_a":      (  8,  16,  16,   8),
+    "wq_b":             ( 32,  16,  16,   8),
+    "c4_wq_b":          ( 16,  16,   8,   8),
+    "wo_a":             ( 16,  16,   1,   0),
+    "wo_b":             ( 32,  16,  16,   4),
+    "side_streams":     (256, 256, 256, 256),
+    "uncopied_wo_a":    (  0, 256, 256, 256),
 }  # fmt: skip
 
 
