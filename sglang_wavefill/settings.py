@@ -73,6 +73,7 @@ class Settings(BaseSettings):
     sm_count: Annotated[Count | None, Auto] = None
     tuned_dir: Annotated[DirectoryPath | None, Auto] = None
     fused_block: Annotated[bool | None, Auto] = None
+    share_prefixes: Annotated[bool, _word(False)] = False
     strict: Annotated[bool, _word(False)] = False
 
     @property
@@ -80,6 +81,7 @@ class Settings(BaseSettings):
         return Overrides(
             self.nsplit, self.target_ctas, self.block_h, force_ours=self.route == "ours",
             key_block=self.indexer_block, indexer_warps=self.indexer_warps,
+            share_prefixes=self.share_prefixes,
         )  # fmt: skip
 
 

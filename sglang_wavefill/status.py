@@ -22,6 +22,17 @@ class LayerStatus(BaseModel):
     summary: str
 
 
+class SharingStatus(BaseModel):
+    """Totals since the start, over the steps that looked for shared prefixes."""
+
+    keys_listed: int = 0
+    reads_saved: int = 0
+
+    @property
+    def share_saved(self) -> float:
+        return self.reads_saved / max(self.keys_listed, 1)
+
+
 class RankStatus(BaseModel):
     """One rank's state, settings and plans."""
 
@@ -39,6 +50,7 @@ class RankStatus(BaseModel):
     """The plans of each batch size."""
     fused_block: dict[int, list[str]] = {}
     """The pieces of V4's fused block that each CUDA graph holds, by its number of rows."""
+    sharing: SharingStatus | None = None
 
     @property
     def problem(self) -> str | None:

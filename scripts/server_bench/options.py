@@ -6,6 +6,8 @@ from pathlib import Path
 from dummy_model import add_model_arguments
 from models import DENSE, DSA, EAGLE
 
+from sglang_wavefill.bench.dense.mixes import parse_mix
+
 MIN_LIMIT = 4_096
 
 
@@ -28,6 +30,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         add("--engine", choices=("sglang", "vllm"), default="sglang")
     if timed:
         add("--batches", type=int, nargs="+")
+        add("--mix", type=parse_mix, nargs="+", help="batches, as `wavefill bench` names them")
         add("--new-tokens", type=int, default=160, help="in each timed run")
         add("--skip-prefill", action="store_true", help="decode from caches of random keys")
         add("--profile", action="store_true", help="both arms, at the largest batch")
@@ -40,7 +43,9 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         parser.error("--skip-prefill fills only the caches of V4 and DSA")
     sglang_only = args.speculate, args.ranks, args.control, args.skip_prefill, args.profile
     if args.engine == "vllm" and (any(sglang_only) or args.model in DSA):
-        parser.error("--speculate, --ranks, --control, --skip-prefill, --profile and DSA need SGLang")
+        parser.error(
+            "--speculate, --ranks, --control, --skip-prefill, --profile and DSA need SGLang"
+        )
     if args.true_experts and not args.heads:
         parser.error("--true-experts is for V4")
     if args.bf16_cache and args.model not in DSA:

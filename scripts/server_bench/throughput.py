@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
+from operator import methodcaller
 from typing import Any
 
 from models import DENSE
@@ -15,9 +16,10 @@ from server import Server, on_each, prompts, provenance
 from step_profile import profile_step
 from vllm_server import VllmServer
 
+from sglang_wavefill.bench.dense.mixes import Mix
+
 V4_BATCHES, DENSE_BATCHES = (48, 64, 80, 96, 112, 128, 136, 144), (1, 8, 32, 64)
 CONTEXT, SHORT = 2_048, 64
-
 
 
 def uneven_lengths(count: int, longest: int) -> list[int]:
@@ -27,13 +29,30 @@ def uneven_lengths(count: int, longest: int) -> list[int]:
     return [longest, *(min(int(draw * share), longest) for draw in draws)]
 
 
+def of_lengths(lengths: Sequence[int]) -> list[list[int]]:
+    return [p[:n] for p, n in zip(prompts(len(lengths), max(lengths)), lengths, strict=True)]
+
+
+def of_mix(mix: Mix) -> list[list[int]]:
+    """Return a mix's prompts, which begin with their groups' prefixes."""
+    lengths, prefixes = mix.lengths(), prompts(mix.groups, mix.shared, seed=1)
+    own = of_lengths([length - mix.shared for length in lengths])
+    return [prefixes[r * mix.groups // len(own)] + tokens for r, tokens in enumerate(own)]
+
+
+def distinct_tokens(mix: Mix, new_tokens: int) -> int:
+    return mix.groups * mix.shared + sum(n - mix.shared + new_tokens for n in mix.lengths())
+
+
 def compare(
-    servers: dict[str, Server], new_tokens: int, name: str, lengths: Sequence[int],
+    servers: dict[str, Server], new_tokens: int, name: str, inputs: list[list[int]],
     batches: Sequence[int],
 ) -> Iterator[dict[str, Any]]:  # fmt: skip
-    inputs = [p[:n] for p, n in zip(prompts(len(lengths), max(lengths)), lengths, strict=True)]
-    # This run is not timed. The timed requests then hit the prefix cache.
-    on_each(lambda server: server.generate(inputs, 2), servers)
+    # These runs are not timed. The first prefills each shared prefix once, and the timed requests
+    # then hit the prefix cache.
+    one_of_each = [*{tuple(each[:SHORT]): each for each in inputs}.values()]
+    for untimed in [one_of_each] * (len(one_of_each) < len(inputs)) + [inputs]:
+        on_each(methodcaller("generate", untimed, 2), servers)
     for batch in batches:
         samples: dict[str, list[float]] = {arm: [] for arm in servers}
         for arm in (*servers, *reversed(servers)):  # A B B A, so that drift cancels.
@@ -60,15 +79,22 @@ def main() -> None:
     start = VllmServer if args.engine == "vllm" else Server
     batches = args.batches or (DENSE_BATCHES if args.model else V4_BATCHES)
     context = args.context or CONTEXT
-    sets = {"even": ([context] * max(batches), batches)}
-    if args.model in DENSE and not (args.context or args.batches):
-        sets["uneven"] = uneven_lengths(max(batches), args.context_limit // 2), batches[1:]
-        sets["short"] = [SHORT] * max(batches), (batches[0], batches[-1])
+    tokens = context + args.new_tokens
+    sets = {"even": (of_lengths([context] * max(batches)), batches)}
+    if args.mix:
+        sets = {mix.name: (of_mix(mix), [len(mix.lengths())]) for mix in args.mix}
+        batches = sorted({len(inputs) for inputs, _ in sets.values()})
+        tokens = max(distinct_tokens(mix, args.new_tokens) for mix in args.mix) // max(batches)
+    elif args.model in DENSE and not (args.context or args.batches):
+        uneven = uneven_lengths(max(batches), args.context_limit // 2)
+        sets["uneven"] = of_lengths(uneven), batches[1:]
+        sets["short"] = of_lengths([SHORT] * max(batches)), (batches[0], batches[-1])
 
     stock = "stock" if args.model else "dsv4"  # A key of the saved file.
-    shape = {"batches": batches, "tokens": context + args.new_tokens, "layers": args.layers}
+    shape = {"batches": batches, "tokens": tokens, "layers": args.layers}
     # With SGLang's own dummy weights, every key ties in the top-k and drafts are all alike.
-    shape["shim"] = "seed" if args.context or args.speculate or args.skip_prefill else ""
+    seeded = args.context or args.mix or args.speculate or args.skip_prefill
+    shape["shim"] = "seed" if seeded else ""
     with sharing_gpu(args.turns) as wait_for_gpu, ExitStack() as stack:
         servers = {
             arm: stack.enter_context(start(args, arm, ours=arm != stock, **shape))

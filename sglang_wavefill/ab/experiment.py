@@ -188,7 +188,8 @@ class Experiment:
             return prompts
         # The start time keeps them new even to a server that has served an earlier A/B.
         seed = f"{self.results.started} {len(self.results.runs)} {occasion}"
-        return random_prompts([len(prompt) for prompt in prompts], seed)
+        shared = self.results.workload.prompts == "shared"
+        return random_prompts([len(prompt) for prompt in prompts], seed, shared)
 
     async def _check_server(self, arm: Arm, status: Client, decoded: bool = True) -> ServerInfo:
         info = await self._retrying(status.server_info)

@@ -14,6 +14,7 @@ from sglang_wavefill.errors import BadInput
 
 TOKEN_IDS = range(100, 10_000)  # These are ordinary tokens in any vocabulary.
 LONGEST_OVER_MEAN = 8
+OWN_SHARE = 1 / 16  # This much of a `shared` prompt is its own.
 MAX_LINE_CHARACTERS = 16 << 20
 TEXT_KEYS = ("prompt", "text")
 
@@ -35,9 +36,12 @@ def lengths_of(count: int, mean: int, uneven: bool) -> list[int]:
     return [max(1, min(round(draw * scale), LONGEST_OVER_MEAN * mean)) for draw in draws]
 
 
-def random_prompts(lengths: list[int], seed: str) -> list[Prompt]:
-    generator = random.Random(seed)
-    return [generator.choices(TOKEN_IDS, k=length) for length in lengths]
+def random_prompts(lengths: list[int], seed: str, shared: bool = False) -> list[Prompt]:
+    """Return prompts of random tokens. `shared` ones begin alike, whatever the seed."""
+    shortest, generator = min(lengths), random.Random(seed)
+    common = (shortest - math.ceil(shortest * OWN_SHARE)) * shared
+    prefix = random.Random("prefix").choices(TOKEN_IDS, k=common)
+    return [prefix + generator.choices(TOKEN_IDS, k=length - common) for length in lengths]
 
 
 def read_prompts(path: Path, limit: int) -> list[Prompt]:

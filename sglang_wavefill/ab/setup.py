@@ -65,12 +65,13 @@ def prompts_of(work: Workload) -> list[Prompt]:
     slots = max(work.concurrency)
     if not work.prompt_tokens:
         if not Path(work.prompts).exists():
-            raise BadInput(f"--prompts {work.prompts} is not even, uneven or a file")
+            raise BadInput(f"--prompts {work.prompts} is not even, uneven, shared or a file")
         return read_prompts(Path(work.prompts), slots * work.requests_per_slot)
     count = slots * (work.requests_per_slot if work.fresh_prompts else 1)
     if count * work.prompt_tokens > MAX_TOKENS_IN_ALL:
         raise BadInput(f"the prompts would have more than {MAX_TOKENS_IN_ALL:,} tokens in all")
-    return random_prompts(lengths_of(slots, work.prompt_tokens, work.prompts == "uneven"), "")
+    lengths = lengths_of(slots, work.prompt_tokens, work.prompts == "uneven")
+    return random_prompts(lengths, "", work.prompts == "shared")
 
 
 def serve_command_of(

@@ -104,8 +104,10 @@ class BenchmarkRunner:
             raise Unsupported(f"{name} left the GPU unusable: {reason}") from None
         return reason
 
-    def run_case(self, provider: Provider, key_bytes: int, case: object) -> Timed:
-        """Check and time ours and each baseline, then time a read of `key_bytes` as the floor."""
+    def run_case(
+        self, provider: Provider, key_bytes: int, case: object, rivals: Sequence[str] = ()
+    ) -> Timed:
+        """Check and time ours, each baseline and these `rivals`, then a read of `key_bytes`."""
         us: dict[str, float] = {}
         errors: dict[str, float] = {}
         skipped: dict[str, str] = {}
@@ -117,7 +119,7 @@ class BenchmarkRunner:
             us[name], errors[name] = self.time(layers), round(error, 5)
 
         measure(OURS, "our kernel", TOLERANCE)
-        for name in self.baselines:
+        for name in (*self.baselines, *rivals):
             try:
                 measure(name, "it", BASELINE_TOLERANCE)
             except Exception as failure:  # Whatever another library raises, the rest goes on.

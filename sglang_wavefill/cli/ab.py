@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         type=_prompts,
         default="even",
-        help="even (the default), uneven or a JSONL file",
+        help="even (the default), uneven, shared or a JSONL file",
     )
     add("--prompt-tokens", type=count(MAX_CONTEXT), help="their mean length (default: 2049)")
     add("--fresh-prompts", action="store_true", help="never repeat one, so that all are prefilled")
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _prompts(text: str) -> str | Path:
     try:
-        return one_of(("even", "uneven"))(text)
+        return one_of(("even", "uneven", "shared"))(text)
     except argparse.ArgumentTypeError:
         return Path(text).expanduser()
 

@@ -67,6 +67,11 @@ def test_options_become_mixes(options, names):
     assert [mix.name for mix in dense._mixes(args)] == names
 
 
+def test_a_mix_may_begin_with_shared_prefixes():
+    mix = parse_mix("7+3X5@2x100")
+    assert (mix.lengths(), mix.groups, mix.shared) == ([107, 105, 105, 105], 2, 100)
+
+
 def test_the_log_normal_mix_is_the_published_one():
     lengths = parse_mix("64xlognormal").lengths()
     assert (sum(lengths), max(lengths)) == (159_804, 32_768)
@@ -77,6 +82,8 @@ def test_the_log_normal_mix_is_the_published_one():
     [
         ("--model llama-3-8b --mix 8x", "'8x' is not a mix"),
         ("--model llama-3-8b --mix 0x8", "'0x8' is not a mix"),
+        ("--model llama-3-8b --mix 8x8@", "does not end in shared prefixes"),
+        ("--model llama-3-8b --mix 8x8@3x64", "do not form 3 equal groups"),
         ("--model llama-3-8b --mix 5000x8", "past 4096 requests"),
         ("--model llama-3-8b --mix 8x8 --batch 2", "--batch cannot go with --mix"),
         ("--model llama-3-8b --layer window", "has no window layers"),

@@ -37,6 +37,7 @@ overrides = st.builds(
     nsplit=st.none() | st.integers(1, 256),
     target_ctas=st.none() | st.integers(1, 65_536),
     block_h=st.sampled_from([None, 8, 16, 32]),
+    share_prefixes=st.booleans(),
 )
 
 
@@ -50,6 +51,22 @@ def test_any_plan_fits_the_card_and_the_scratch(gpu, spec, batch, overrides):
     pinned = overrides.nsplit or overrides.target_ctas
     assert scratch_bound(spec, overrides) <= (2 if pinned else 1) * 32_640 * 1_032
     assert plan.config == plan_dense(gpu, spec, 1, overrides).config, "a batch would need a compile"
+
+
+@seeded
+@given(gpus, specs, st.integers(2, 1_024), overrides)
+def test_a_plan_that_shares_fits_the_card_and_leaves_scratch_for_a_level(
+    gpu, spec, batch, overrides
+):
+    plan = plan_dense(gpu, spec, batch, replace(overrides, share_prefixes=True))
+    if not (sharing := plan.sharing):
+        assert spec.window or spec.queries > 16 or batch > 100
+        return
+    config = sharing.config
+    assert config.resource_usage(spec).ctas_per_sm(gpu.architecture) >= config.ctas_per_sm
+    assert sharing.members > 1 and sharing.members * spec.queries <= config.block_h
+    assert sharing.partitions * min(sharing.members, batch) + 2 * batch <= sharing.scratch_rows
+    assert not plan.config.tall or (config == plan.config and sharing.partitions <= plan.partitions)
 
 
 @seeded

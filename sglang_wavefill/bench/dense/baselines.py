@@ -56,6 +56,46 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
     return lambda c: kernel(q, paged(c.k), paged(c.v_or_rope), scheduler_metadata=metadata)
 
 
+def fa3_two_passes(step: DenseParams, page_size: int, groups: int, shared: int) -> Attend:
+    """Bind FlashAttention 3 as a cascade: each group's prefix once, and then the requests' own.
+
+    No engine runs this under graphs. It is told the groups, and its results merge as in SGLang.
+    """
+    require_architecture(9, "sm90")
+    if step.k.dtype in FP8S or shared % page_size:
+        raise Unsupported("it is timed on 16-bit caches, with prefixes of whole pages")
+    kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
+    merge = import_module("sgl_kernel").merge_state_v2
+    table, members, bounds = _page_table(step, page_size), step.batch // groups, _query_bounds(step)
+    pages, lengths = shared // page_size, step.indptr.diff()
+    passes = (
+        (table[::members, :pages], lengths.new_full([groups], shared), members, False),
+        (table[:, pages:], lengths - shared, 1, True),
+    )
+    calls = [
+        partial(
+            kernel, page_table=rows.contiguous(), cache_seqlens=keys, causal=causal,
+            cu_seqlens_q=bounds[::requests].contiguous(), max_seqlen_q=requests * step.tokens,
+            softmax_scale=step.scale, return_softmax_lse=True,
+        )
+        for rows, keys, requests, causal in passes
+    ]  # fmt: skip
+
+    def attend(c: DenseParams) -> Tensor:
+        k, v_or_rope = _paged(c.k, page_size), _paged(c.v_or_rope, page_size)
+        states = []
+        for call in calls:
+            if c.q_rope is None:
+                out, lse, *_ = call(c.q, k, v_or_rope)
+            else:
+                out, lse, *_ = call(c.q_rope, v_or_rope, k, qv=c.q)
+            states += [out, lse.T.contiguous()]
+        merged: Tensor = merge(*states)[0]
+        return merged
+
+    return attend
+
+
 def flashinfer(step: DenseParams, page_size: int) -> Attend:
     module = import_module("flashinfer")
     _, heads, dim = step.q.shape

@@ -16,16 +16,17 @@ from sglang_wavefill.ops.dense.params import DenseParams, KernelKey
 from sglang_wavefill.ops.dense.plan import DensePlan, choose_dense_route, plan_dense
 from sglang_wavefill.ops.dense.reference import (
     dense_decode_reference,
-    random_params,
     run_arguments,
+    sharing_params,
     with_caches,
 )
+from sglang_wavefill.ops.dense.sharing.table import table_size
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
-from .baselines import BASELINES, FLASHMLA_PAGE_SIZE, Attend
+from .baselines import BASELINES, FLASHMLA_PAGE_SIZE, Attend, fa3_two_passes
 from .mixes import Mix
-from .results import DenseRow
+from .results import TWO_PASSES, DenseRow
 
 
 class DenseBench(BenchmarkRunner):
@@ -44,12 +45,15 @@ class DenseBench(BenchmarkRunner):
         lengths = [spec.keys_at(context) for context in mix.lengths()]
         decoder = self._decoder(key)
         plan = decoder.plan(len(lengths))
-        key_bytes = sum(lengths) * spec.kv_heads * spec.key_bytes
+        shared = 0 if spec.window else mix.shared
+        stretches = [length - shared for length in lengths] + [shared] * mix.groups
+        paths = [(plan.batch + r * mix.groups // plan.batch, r) for r in range(plan.batch)]
+        key_bytes = sum(stretches) * spec.kv_heads * spec.key_bytes
 
         @cache
         def inputs(page_size: int) -> list[DenseParams]:
             # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
-            step = random_params(key, lengths, self.device, page_size, unused=0)
+            step = sharing_params(key, paths, stretches, self.device, page_size, unused=0)
             copies = [with_caches(step, torch.clone) for _ in range(copies_for(key_bytes) - 1)]
             return [step, *copies] if copies else [step] * LAYERS
 
@@ -57,9 +61,12 @@ class DenseBench(BenchmarkRunner):
             # FlashMLA takes only whole pages, which are easier to read than scattered tokens.
             page_size = FLASHMLA_PAGE_SIZE if name == "flashmla" and spec.mla else self.page_size
             layer_params = inputs(page_size)
-            attend = (
-                BASELINES[name](layer_params[0], page_size) if name in BASELINES else ours(plan)
-            )
+            if name == TWO_PASSES:
+                attend = fa3_two_passes(layer_params[0], page_size, mix.groups, shared)
+            elif name in BASELINES:
+                attend = BASELINES[name](layer_params[0], page_size)
+            else:
+                attend = ours(plan)
             return partial(_error, attend, layer_params[0]), [
                 partial(attend, params) for params in layer_params
             ]
@@ -67,12 +74,14 @@ class DenseBench(BenchmarkRunner):
         step = inputs(self.page_size)[0]
         ours = partial(_prepared, decoder, step)
 
-        timed = self.run_case(provider, key_bytes, f"{spec} at {mix.name}")
+        told = [TWO_PASSES] if shared and "fa3" in self.baselines else []
+        timed = self.run_case(provider, key_bytes, f"{spec} at {mix.name}", told)
+        schedule_words = table_size(plan.batch) if plan.sharing else schedule_size(plan.batch)
         row = DenseRow(
             layer=spec, page_size=self.page_size, mix=mix.name,
             batch=len(lengths), keys=sum(lengths),
             block_h=plan.config.block_h, parts=plan.partitions, ctas=plan.ctas,
-            scratch_bytes=plan.scratch_bytes + 4 * schedule_size(len(lengths)),
+            scratch_bytes=plan.scratch_bytes + 4 * schedule_words,
             route=choose_dense_route(self.gpu, [spec], self.overrides.force_ours).name,
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
             packing_us=self._packing_us(step, max(lengths)), **dict(timed),
@@ -114,7 +123,7 @@ class DenseBench(BenchmarkRunner):
 def _prepared(decoder: DenseDecoder, step: DenseParams, plan: DensePlan) -> Attend:
     """Prepare the step in buffers of its own, as a server does, and return each layer's call."""
     lists = step.indptr, step.indices
-    buffers = MetadataBuffers(*lists, step.indptr.new_empty(schedule_size(plan.batch)))
+    buffers = MetadataBuffers(*lists, step.indptr.new_empty(table_size(plan.batch)))
     meta = decoder.prepare(plan, *lists, buffers=buffers)
     return lambda params: decoder.run(meta, **run_arguments(params))
 

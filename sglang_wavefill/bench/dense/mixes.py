@@ -1,4 +1,8 @@
-"""Batches of request lengths, by name: `8x8192`, `32768+31x1024`, `64xlognormal`."""
+"""Batches of request lengths, by name: `8x8192`, `32768+31x1024`, `64xlognormal`.
+
+`64x512@8192` gives 64 requests 512 tokens each after a shared prefix of 8,192, and `64x512@4x8192`
+divides them among four such prefixes.
+"""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +16,9 @@ DEFAULT_MIXES = (
     *("1x2048", "1x32768", "8x8192", "24x4096", "48x2048", "64x256", "64x2048"),
     *("80x2048", "96x2048", "136x2048", f"64x{LOGNORMAL}", "32768+31x1024"),
 )
-_TERM = re.compile(rf"(?:([1-9]\d{{0,8}})x)?([1-9]\d{{0,8}}|{LOGNORMAL})")
+_COUNT = r"[1-9]\d{0,8}"
+_PREFIX = re.compile(rf"(?:({_COUNT})x)?({_COUNT})")
+_TERM = re.compile(rf"(?:({_COUNT})x)?({_COUNT}|{LOGNORMAL})")
 
 
 @dataclass(frozen=True)
@@ -22,10 +28,13 @@ class Mix:
     name: str
     terms: tuple[tuple[int, int | None], ...]
     """Pairs of a request count and their length in tokens. `None` draws lognormal lengths."""
+    groups: int = 1
+    shared: int = 0
+    """The tokens before those, which the requests of each group share. A group's are adjacent."""
 
     def lengths(self) -> list[int]:
         return [
-            length
+            self.shared + length
             for count, each in self.terms
             for length in ([each] * count if each else _lognormal(count))
         ]
@@ -38,13 +47,21 @@ def parse_mix(text: str) -> Mix:
     [5, 3, 3]
     """
     name, terms = text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x"), []
-    for term in name.split("+"):
+    own, at, prefixes = name.partition("@")
+    for term in own.split("+"):
         if not (match := _TERM.fullmatch(term)):
             raise ValueError(f"{text!r} is not a mix like 8x8192, 32768+31x1024 or 64x{LOGNORMAL}")
         terms.append((int(match[1] or 1), None if match[2] == LOGNORMAL else int(match[2])))
-    if sum(n for n, _ in terms) > MAX_BATCH or max(each or 0 for _, each in terms) > MAX_CONTEXT:
+    batch, groups, shared = sum(n for n, _ in terms), 1, 0
+    if at:
+        if not (match := _PREFIX.fullmatch(prefixes)):
+            raise ValueError(f"{text!r} does not end in shared prefixes like @8192 or @4x8192")
+        groups, shared = int(match[1] or 1), int(match[2])
+    if batch > MAX_BATCH or shared + max(each or 0 for _, each in terms) > MAX_CONTEXT:
         raise ValueError(f"{text!r} is past {MAX_BATCH} requests or {MAX_CONTEXT} tokens to one")
-    return Mix(name, tuple(terms))
+    if batch % groups:
+        raise ValueError(f"{text!r} has {batch} requests, which do not form {groups} equal groups")
+    return Mix(name, tuple(terms), groups, shared)
 
 
 def _lognormal(count: int) -> list[int]:

@@ -1,5 +1,6 @@
-"""What a dense backend needs in any engine: a checked decoder, and a report of its memory."""
+"""What a dense backend needs in any engine: a checked decoder, and reports of its work."""
 
+import time
 from collections.abc import Collection, Iterable
 
 import torch
@@ -14,6 +15,9 @@ from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
 from .report import BackendInfo
+from .status import publisher
+
+SHARING_REPORT_S = 10
 
 
 def require_half(dtype: torch.dtype) -> None:
@@ -49,10 +53,23 @@ def build_decoder(
     decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
     decoder.check(keys)
     specs = " and ".join(map(str, decoder.specs))
-    return decoder, BackendInfo(f"{specs} within {stock_name}", decoder.specs, cost_of_overrides)
+    description = f"{specs} within {stock_name}" + ", sharing prefixes" * overrides.share_prefixes
+    return decoder, BackendInfo(description, decoder.specs, cost_of_overrides)
 
 
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:
     """Log the memory that the index lists of CUDA graphs up to `batch` take."""
     size = sum(buffers.kv_indices.nbytes for buffers in all_buffers)
     logger.info(f"wavefill index lists: {size / 2**20:.1f} MiB, for graphs up to batch {batch}")
+
+
+class SharingReport:
+    """Copies a decoder's counts of keys into the status, without waiting for the device."""
+
+    def __init__(self, decoder: DenseDecoder) -> None:
+        self._counts, self._due = decoder.key_counts, 0.0
+
+    def note_step(self) -> None:
+        if self._counts is not None and (now := time.monotonic()) >= self._due:
+            self._due = now + SHARING_REPORT_S
+            publisher.set_sharing(*self._counts.tolist())

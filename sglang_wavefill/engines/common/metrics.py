@@ -22,6 +22,8 @@ class Metrics:
 
         self._active = gauge("active", "1 if this rank decodes with wavefill, else 0")
         self._ours = gauge("plan_ours", "1 for our kernels, 0 for stock", "batch", "layer")
+        self._listed = gauge("keys_listed", "Keys of the steps that looked for shared prefixes")
+        self._saved = gauge("key_reads_saved", "Reads of those keys that sharing saved")
         self._plans = {
             name: gauge(f"plan_{name}", meaning, "batch", "layer")
             for name, meaning in PLAN_GAUGES.items()
@@ -29,6 +31,9 @@ class Metrics:
 
     def update(self, status: RankStatus) -> None:
         self._active.labels(status.rank).set(status.problem is None)
+        if status.sharing:
+            self._listed.labels(status.rank).set(status.sharing.keys_listed)
+            self._saved.labels(status.rank).set(status.sharing.reads_saved)
         for batch, layers in status.plans.items():
             for layer in layers:
                 labels = status.rank, batch, layer.layer

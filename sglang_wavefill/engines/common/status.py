@@ -1,4 +1,4 @@
-"""This process's status. It changes at start-up, a fallback, a new batch size or a new role."""
+"""This process's status, and who is told when it changes."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from sglang_wavefill import __version__
 from sglang_wavefill.log import one_line, warn_once
 from sglang_wavefill.planner.plan import Plan
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.status import LayerStatus, RankStatus
+from sglang_wavefill.status import LayerStatus, RankStatus, SharingStatus
 
 # SGLang captures about 50 sizes. Without graphs each size gets a plan, and so a metric's label.
 MAX_BATCH_SIZES = 128
@@ -70,6 +70,10 @@ class StatusPublisher:
 
     def set_fused_block(self, rows: int, pieces: Iterable[str]) -> None:
         self.status.fused_block[rows] = [*pieces]
+        self._notify()
+
+    def set_sharing(self, keys_listed: int, reads_saved: int) -> None:
+        self.status.sharing = SharingStatus(keys_listed=keys_listed, reads_saved=reads_saved)
         self._notify()
 
     def _notify(self) -> None:

@@ -7,6 +7,7 @@ each block of heads. They share the request's outputs, so each reads about as mu
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -65,19 +66,21 @@ COARSE = MergeConfig(2_048, 2, 168)
 
 def merge_launcher(
     out: Tensor, partitions: int, tokens: int = 1, config: MergeConfig = FINE, *,
-    compile_only: bool = False,
+    compile_only: bool = False, kernel: Any = None, **constants: Any,
 ) -> Launcher:  # fmt: skip
     """Return the launcher of the merge into `out`, `[batch * tokens, heads, dim]`.
 
-    The heads of a request's `tokens` rows are merged as if they were one token's.
+    The heads of a request's `tokens` rows are merged as if they were one token's. Another
+    `kernel` takes `merge_balanced`'s constants, and any others that are given.
     """
     heads, dim = out.shape[1] * tokens, out.shape[2]
     block_d = triton.next_power_of_2(dim)
     block_h = config.outputs // block_d
     return Launcher(
-        merge_balanced, HEADS=heads, TOKENS=tokens, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
-        RADIX=config.radix, LEVELS=config.levels, grid=(triton.cdiv(heads, block_h), partitions),
-        num_warps=1, maxnreg=config.registers, **launch_options(compile_only),
+        kernel or merge_balanced, HEADS=heads, TOKENS=tokens, DIM=dim,
+        BLOCK_H=block_h, BLOCK_D=block_d, RADIX=config.radix, LEVELS=config.levels,
+        grid=(triton.cdiv(heads, block_h), partitions), num_warps=1, maxnreg=config.registers,
+        **constants, **launch_options(compile_only),
     )  # fmt: skip
 
 
@@ -92,53 +95,96 @@ def merge_balanced(
 
     The grid is (blocks of heads, partitions). `HEADS` counts the heads of all a request's tokens.
     """
-    partition, first_head = tl.program_id(1), tl.program_id(0) * BLOCK_H
     # This kernel starts only after the attention kernel's own wait, so all before that is done.
-    row = schedule + partition * COLUMNS
-    request, entries = tl.load(row + FIRST_REQUEST), tl.load(row + ENTRIES)
-    first_partition, last_partition = tl.load(row + FIRST_PARTITION), tl.load(row + LAST_PARTITION)
-    for other in range(partition, batch, tl.num_programs(1)):
-        start, stop = list_bounds(indptr, other, entries)
-        if stop <= start:
-            head, dims = first_head + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
-            zeros = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
-            _store(out, other, head, dims, zeros, HEADS, TOKENS, DIM)
-            if lse is not None:
-                sink = _load_sinks(sinks, head, HEADS, TOKENS)
-                tl.store(lse + tl.cast(other, tl.int64) * HEADS + head, sink, head < HEADS)
-
-    segments, share = last_partition - first_partition + 1, partition - first_partition - 1
-    if partition == 0:
+    split = read_split(schedule, 2 * tl.num_programs(1))
+    fill_empty_requests(
+        schedule, indptr, sinks, out, lse, batch, HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D
+    )
+    if tl.program_id(1) == 0:
         # This CTA waits on the next kernel's behalf, so other idle ones can leave at once.
         wait_for_previous_kernel()
-    elif (share >= 0) & (partition <= last_partition):
-        for level in tl.static_range(LEVELS):
-            if (
-                (segments > RADIX**level)
-                & (segments <= RADIX ** (level + 1))
-                & (share < RADIX**level)
-            ):
-                _merge_share(
-                    sinks, out, lse, scratch, request, first_partition, segments, first_head, share,
-                    HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, RADIX**level,
-                )  # fmt: skip
+    else:
+        merge_share(
+            sinks, out, lse, scratch, split, HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, LEVELS
+        )
+
+
+class Split(NamedTuple):
+    """A request's segments, and which share of their merge a CTA takes."""
+
+    request: tl.tensor
+    segments: tl.tensor
+    share: tl.tensor
+    first_row: tl.tensor
+    """The first segment's row of scratch. Each later one's is `origin + stride * segment`."""
+    origin: tl.tensor
+    stride: tl.tensor
+    scratch_rows: tl.tensor
 
 
 @triton.jit
-def _merge_share(
-    sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple,
-    request: tl.tensor, first_partition: tl.tensor, segments: tl.tensor,
-    first_head: tl.tensor, share: tl.tensor,
+def read_split(schedule: tl.tensor, scratch_rows: tl.tensor) -> Split:
+    """Return the request, if any, that is split at the start of this CTA's partition."""
+    partition = tl.program_id(1)
+    row = schedule + partition * COLUMNS
+    first, last = tl.load(row + FIRST_PARTITION), tl.load(row + LAST_PARTITION)
+    segments = tl.where((partition > first) & (partition <= last), last - first + 1, 0)
+    rows = scratch_row(first, True), scratch_row(first, False), tl.cast(2, tl.int32), scratch_rows
+    return Split(tl.load(row + FIRST_REQUEST), segments, partition - first - 1, *rows)
+
+
+@triton.jit
+def fill_empty_requests(
+    schedule: tl.tensor, indptr: tl.tensor, sinks: tl.tensor, out: tl.tuple, lse: tl.tensor,
+    batch: tl.tensor,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    head, entries = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H), tl.load(schedule + ENTRIES)
+    for request in range(tl.program_id(1), batch, tl.num_programs(1)):
+        start, stop = list_bounds(indptr, request, entries)
+        if stop <= start:
+            zeros = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+            _store(out, request, head, tl.arange(0, BLOCK_D), zeros, HEADS, TOKENS, DIM)
+            if lse is not None:
+                sink = _load_sinks(sinks, head, HEADS, TOKENS)
+                tl.store(lse + tl.cast(request, tl.int64) * HEADS + head, sink, head < HEADS)
+
+
+@triton.jit
+def merge_share(
+    sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple, split: Split,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, LEVELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merge this CTA's share, at the first level that takes all the segments, if it has one."""
+    for level in tl.static_range(LEVELS):
+        if (
+            (split.segments > (RADIX**level if level else 0))
+            & (split.segments <= RADIX ** (level + 1))
+            & (split.share < RADIX**level)
+        ):
+            _merge(
+                sinks, out, lse, scratch, split,
+                HEADS, TOKENS, DIM, BLOCK_H, BLOCK_D, RADIX, RADIX**level,
+            )  # fmt: skip
+
+
+@triton.jit
+def _merge(
+    sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple, split: Split,
     HEADS: tl.constexpr, TOKENS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, RADIX: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge one of `SHARES` equal shares of a block of outputs: some heads, or some of one head."""
+    request, segments, share = split.request, split.segments, split.share
+    first_head = tl.program_id(0) * BLOCK_H
     OUTPUTS: tl.constexpr = BLOCK_H * BLOCK_D // SHARES
     SHARE_D: tl.constexpr = OUTPUTS if OUTPUTS < BLOCK_D else BLOCK_D
     head = first_head + share * OUTPUTS // BLOCK_D + tl.arange(0, OUTPUTS // SHARE_D)
     dims = share % (BLOCK_D // SHARE_D) * SHARE_D + tl.arange(0, SHARE_D)
     segment = tl.arange(0, RADIX * SHARES)[None, :]
-    rows = scratch_row(first_partition + segment, segment == 0)
+    rows = tl.where(segment == 0, split.first_row, split.origin + split.stride * segment)
     live = (segment < segments) & (head < HEADS)[:, None]
     sink = _load_sinks(sinks, head, HEADS, TOKENS)
     log2_sink = sink if sinks is None else tl.minimum(sink * LOG2E, -EMPTY_ROW_MAX)
@@ -147,7 +193,7 @@ def _merge_share(
     partial_out, statistics = scratch
     values = partial_out + (rows * HEADS + head[:, None])[:, :, None] * DIM + dims[None, None, :]
     values = tl.load(values, live[:, :, None] & (dims < DIM)[None, None, :], 0.0)
-    statistics += statistics_index(rows, head[:, None])
+    statistics += statistics_index(rows, head[:, None], split.scratch_rows)
     segment_lse, factor = unpack_statistics(tl.load(statistics, live, NO_SEGMENT))
     row_max = tl.maximum(tl.maximum(tl.max(segment_lse, 1), log2_sink), EMPTY_ROW_MAX)
     weight = tl.exp2(segment_lse - row_max[:, None])

@@ -62,17 +62,25 @@ def schedule_partitions(
     indptr: tl.tensor, schedule: tl.tensor, batch: tl.tensor, batch_bits: tl.tensor,
     entries: tl.tensor, partitions: tl.tensor, min_keys: tl.tensor, change_keys: tl.tensor,
 ) -> None:  # fmt: skip
-    """Write each partition's row of the schedule, in one CTA.
+    """Write each partition's row of the schedule, in one CTA."""
+    # An attention kernel that starts beside this CTA leaves its SM empty and doubles up on another.
+    # With one CTA for each SM, as MLA has, that layer then takes 1.6 times as long.
+    wait_for_previous_kernel(START_NEXT=False)
+    cut_line(indptr, schedule, batch, batch_bits, entries, partitions, min_keys, change_keys)
+
+
+@triton.jit
+def cut_line(
+    indptr: tl.tensor, schedule: tl.tensor, batch: tl.tensor, batch_bits: tl.tensor,
+    entries: tl.tensor, partitions: tl.tensor, min_keys: tl.tensor, change_keys: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Fill the schedule, and return the line's length and the count of partitions that have work.
 
     The keys are laid on a line, with a gap of `change_keys` between requests, and the line is split
     evenly. The gap charges a partition for each change of request. It also draws to a request's end
     any boundary that falls near it. Equal lengths need neither, and get no gaps.
     """
     origins, lanes = schedule + MAX_PARTITIONS * COLUMNS, tl.arange(0, MAX_PARTITIONS)
-    # An attention kernel that starts beside this CTA leaves its SM empty and doubles up on another.
-    # With one CTA for each SM, as MLA has, that layer then takes 1.6 times as long.
-    wait_for_previous_kernel(START_NEXT=False)
-
     keys, live_requests, longest = 0, 0, 0
     for first in range(0, batch, MAX_PARTITIONS):
         _, length = _list_of(indptr, first + lanes, batch, entries)
@@ -103,12 +111,13 @@ def schedule_partitions(
 
     begin = head_start + tl.minimum(tl.maximum(low - head_origin, 0), head_length)
     end = tail_start + tl.minimum(tl.maximum(high - tail_origin, 0), tail_length)
-    row = (begin, end, head, tail + 1, _partition_of(head_origin, total, used))
-    row += (_partition_of(head_origin + head_length - 1, total, used),)
+    row = (begin, end, head, tail + 1, partition_of(head_origin, total, used))
+    row += (partition_of(head_origin + head_length - 1, total, used),)
     for column in tl.static_range(len(row)):
         value = tl.where(begin < end, row[column], 0)
         tl.store(schedule + lanes * COLUMNS + column, value)
     tl.store(schedule + lanes * COLUMNS + ENTRIES, entries)
+    return total, used
 
 
 @triton.jit
@@ -151,7 +160,7 @@ def _partition_start(partition: tl.tensor, total: tl.tensor, used: tl.tensor) ->
 
 
 @triton.jit
-def _partition_of(point: tl.tensor, total: tl.tensor, used: tl.tensor) -> tl.tensor:
+def partition_of(point: tl.tensor, total: tl.tensor, used: tl.tensor) -> tl.tensor:
     """Return the partition that holds a point of the line: the inverse of `_partition_start`."""
     partition = ((point + 1).to(tl.int64) * used - 1) // tl.maximum(total, 1)
     return tl.minimum(tl.maximum(partition, 0), used - 1).to(tl.int32)
@@ -195,9 +204,9 @@ def scratch_row(partition: tl.tensor, opens_request: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def statistics_index(row: tl.tensor, head: tl.tensor) -> tl.tensor:
+def statistics_index(row: tl.tensor, head: tl.tensor, rows: tl.tensor = None) -> tl.tensor:
     """Return the index of a segment's statistics, `[head, scratch row]`, as the merge reads them.
 
-    The partitions must be the grid's second axis.
+    By default there are two rows for each partition, and those are the grid's second axis.
     """
-    return head * (2 * tl.num_programs(1)) + row
+    return head * (2 * tl.num_programs(1) if rows is None else rows) + row

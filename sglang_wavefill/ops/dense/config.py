@@ -9,10 +9,13 @@ from dataclasses import dataclass, replace
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 
-from .spec import DenseSpec
+from .spec import MAX_DIM, DenseSpec
 
 BLOCK_HS = (8, 16)
 WIDE_BLOCK_H = WIDE_TILE = 64
+TALL_BLOCK_H = 64
+# The tall kernel's producer is one warpgroup, which leaves most of its registers to the consumers.
+COPY_WARPS, COPY_REGISTERS = 4, 56
 WARPS_PER_SM = 4
 MIN_BYTES_IN_FLIGHT = 48 << 10
 # Plans assume the maximum, so that they do not depend on the compiler.
@@ -31,14 +34,37 @@ class KernelConfig:
     stages: int
     ctas_per_sm: int
     """The number of CTAs per SM that saturates the memory. More may fit."""
+    tall: bool = False
+    """Whether it selects the tall kernel, in which `warps` counts only the consumers."""
 
     @property
     def wide(self) -> bool:
-        """Whether it selects the wgmma kernel, which takes 64 query rows at once."""
-        return self.block_h == WIDE_BLOCK_H
+        """Whether it selects the kernel that verifies with wgmma, 64 query rows at once."""
+        return self.block_h == WIDE_BLOCK_H and not self.tall
+
+    @property
+    def narrow(self) -> bool:
+        """Whether it selects the mma kernel, which takes up to 16."""
+        return self.block_h in BLOCK_HS
+
+    @property
+    def registers(self) -> int:
+        """The tall kernel's registers for each thread, before the producer gives up some."""
+        threads = 32 * (self.warps + COPY_WARPS) * self.ctas_per_sm
+        return min(SM90.registers // threads, REGISTERS_PER_THREAD) // 8 * 8
 
     def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """Return an upper bound on a CTA's resources. It mirrors the kernel's allocations."""
+        if self.tall:
+            first, second = map(tall_width, spec.row_dims)
+            stages = self.stages * self.tile * ((first + second) * (1 if spec.fp8 else 2) + 4)
+            widened = 2 * self.tile * (first + second) * spec.fp8
+            head = self.block_h * (2 * (first + second * spec.mla) + 4)
+            weights = 2 * self.block_h * self.tile * (16 * self.warps > self.block_h)
+            converted = not spec.mla and (first <= 128 or first != second)
+            results = 2 * self.block_h * second * converted
+            shared = stages + widened + head + weights + results + 1_536
+            return ResourceUsage(self.warps + COPY_WARPS, self.registers, shared)
         if self.wide:
             first, second = (max(_power_of_two(dim), 64) for dim in spec.row_dims)
             pipeline = self.stages * self.tile * (2 * (first + second) + 12)
@@ -66,7 +92,10 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     """
     wanted = block_h or _power_of_two(max(spec.queries, BLOCK_HS[0]))
     block_h = min(wanted, BLOCK_HS[-1])
-    if wanted > block_h and spec.tokens > 1 and sm == SM90 and not spec.fp8:
+    takes_wgmma = wanted > block_h and sm == SM90 and not spec.fp8
+    if takes_wgmma and spec.mla and spec.tokens == 1:
+        return tall_config(spec, sm)
+    if takes_wgmma and spec.tokens > 1:
         two_warpgroups = spec.mla or spec.v_dim > 128
         config = KernelConfig(WIDE_BLOCK_H, 8 if two_warpgroups else 4, WIDE_TILE, 2, ctas_per_sm=2)
     elif not spec.mla:
@@ -84,6 +113,33 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     while not (resident := config.resource_usage(spec).ctas_per_sm(sm)):
         config = replace(config, stages=config.stages - 1)
     return replace(config, ctas_per_sm=min(config.ctas_per_sm, resident))
+
+
+def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
+    """Return the tall kernel's config: the largest tile, and then the most stages, that fit."""
+    if spec.v_dim > MAX_DIM:
+        block_h, ctas_per_sm = TALL_BLOCK_H if sm == SM90 else TALL_BLOCK_H // 2, 1
+        warps = block_h // 8
+    else:
+        block_h, warps = TALL_BLOCK_H, TALL_BLOCK_H // 16
+        ctas_per_sm = 2 if spec.v_dim <= 128 and sm == SM90 else 1
+    tiles = (64, 32) if sm == SM90 else (32, 16)
+    configs = (
+        KernelConfig(block_h, warps, tile, stages, ctas_per_sm, tall=True)
+        for tile in tiles
+        for stages in (3, 2)
+    )
+    return next(c for c in configs if c.resource_usage(spec).ctas_per_sm(sm) >= ctas_per_sm)
+
+
+def tall_change_keys(config: KernelConfig) -> int:
+    """Return the keys that the tall kernel could read while it stores one item's results."""
+    return 64 if config.ctas_per_sm > 1 else 160  # A second CTA hides most of that time.
+
+
+def tall_width(dim: int) -> int:
+    """Return a row's width in the tall kernel's shared memory."""
+    return max(1 << (dim - 1).bit_length(), 64)
 
 
 def _power_of_two(minimum: int) -> int:

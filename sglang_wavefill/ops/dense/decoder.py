@@ -16,7 +16,7 @@ from sglang_wavefill.ops.common.interface import (
 )
 from sglang_wavefill.ops.common.kv_indices import launch_page_packing
 from sglang_wavefill.ops.common.operation import Operation, recall
-from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
+from sglang_wavefill.ops.common.scheduler import launch_schedule
 from sglang_wavefill.ops.common.validate import (
     expect_instance,
     expect_lse,
@@ -37,10 +37,12 @@ from .arguments import (
     params_of,
     split_scales,
 )
-from .launch import launch_dense, suits_gluon_kernel
+from .launch import launch_dense, merge_config, suits_gluon_kernel
 from .params import FP8S, HALVES, DenseParams, KernelKey, kernel_key
 from .plan import DensePlan, plan_dense, scratch_bound
 from .selftest import check_key
+from .sharing.launch import launch_search, new_key_counts
+from .sharing.table import table_size
 from .spec import MAX_ENTRIES, DenseSpec
 
 
@@ -64,7 +66,7 @@ def allocate_buffers(
     entries = min(entries, max_keys or entries)
     if entries > MAX_ENTRIES:
         raise Unsupported(f"{batch} requests could have more than {MAX_ENTRIES} keys in all")
-    sizes = batch + 1, entries, schedule_size(batch)
+    sizes = batch + 1, entries, table_size(batch)
     return MetadataBuffers(*[torch.empty(size, dtype=torch.int32, device=device) for size in sizes])
 
 
@@ -99,7 +101,9 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         # One of each for each spec, because a model's kinds of layer alternate.
         self._binders = {spec: CachingBinder() for spec in self.specs}
         self._packing_binders = {spec: CachingBinder() for spec in self.specs}
-        self._schedule_binder = CachingBinder()
+        self._schedule_binder, self._search_binder = CachingBinder(), CachingBinder()
+        self.key_counts = new_key_counts(self.device) if self.overrides.share_prefixes else None
+        """The keys listed by the steps that could share, and the reads of them that were saved."""
 
     def plan(self, batch: int, spec: DenseSpec | None = None) -> DensePlan:
         """Choose the launch for so many requests. With several specs, say which."""
@@ -135,7 +139,7 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
             window = spec.masked_window
         else:
             lists = expect_lists(kv_indptr, kv_indices, plan.batch, self.device)
-            size = schedule_size(plan.batch)
+            size = table_size(plan.batch)
             schedule = self._empty(size, torch.int32) if buffers is None else buffers.schedule
             buffers, cache = MetadataBuffers(*lists, schedule), None
             window = spec.masked_window if trusted else spec.window
@@ -213,6 +217,12 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
                 )
             binder = self._schedule_binder.expect((kv_indptr.dtype, schedule.data_ptr() % 16))
             launch_schedule(kv_indptr, kv_indices.shape[0], schedule, plan, binder=binder)
+            if plan.sharing and self.key_counts is not None:
+                binder = self._search_binder.expect((binder.layout, plan, kv_indices.dtype))
+                launch_search(
+                    *buffers, self.key_counts, plan.sharing, plan.spec.tokens,
+                    merge_config(plan).radix, binder=binder,
+                )  # fmt: skip
 
     def _run(
         self, meta: DenseMetadata, given: LayerArguments, out: Tensor, lse: Tensor | None,

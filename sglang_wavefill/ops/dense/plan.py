@@ -12,7 +12,6 @@ from sglang_wavefill.planner.plan import (
     HOW_TO_FORCE,
     MAX_PARTITIONS,
     SCRATCH_BYTES,
-    STATISTICS_BYTES,
     TYPICAL_CONTEXT,
     Route,
     SchedulerConfig,
@@ -20,7 +19,8 @@ from sglang_wavefill.planner.plan import (
 )
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
-from .config import KernelConfig, config_for
+from .config import KernelConfig, config_for, tall_change_keys
+from .sharing.plan import SharingPlan, plan_sharing, row_bytes, scratch_rows
 from .spec import DenseSpec
 
 OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
@@ -58,6 +58,8 @@ class DensePlan(SchedulerConfig):
     """Whether the overrides ask for more partitions, or a larger head tile, than are allowed."""
     ctas_per_sm: int
     """The CTAs per SM that run the grid in one wave, or as many as fit if that is fewer."""
+    sharing: SharingPlan | None = None
+    """The launch for steps whose requests share prefixes, or `None` if none looks for them."""
     route: Route = MODEL_IS_OURS
 
     @property
@@ -79,13 +81,15 @@ class DensePlan(SchedulerConfig):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.partitions * _partition_bytes(self.spec)
+        shared_rows = self.sharing.scratch_rows if self.sharing else 0
+        return max(2 * self.partitions, shared_rows) * row_bytes(self.spec)
 
     def summary(self) -> str:
         return (
             f"{self.spec} TARGET_CTAS={self.target_ctas} NSPLIT={self.nsplit} "
             f"BLOCK_H={self.config.block_h} waves={self.waves.count} "
             f"({self.waves.utilization:.0%} full){', pin capped' if self.override_capped else ''}"
+            + (f", or {self.sharing.partitions} parts if requests share" if self.sharing else "")
         )
 
     def explain(self) -> str:
@@ -157,21 +161,23 @@ def plan_dense(
         limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
     if spec.mla and not forced:
         limit = min(limit, max(gpu.sms, batch * MAX_MLA_SEGMENTS))
-    if config.wide and not forced:
+    if not (config.narrow or forced):
         limit = min(limit, max(FEW_WIDE_PARTITIONS, batch * WIDE_SEGMENTS))
     partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
     ctas = partitions * head_tiles
+    sharing = plan_sharing(gpu, spec, batch, ctas * config.tall)
     return DensePlan(
         gpu=gpu,
         spec=spec,
         batch=batch,
         config=config,
         partitions=partitions,
-        min_keys=1 if overrides.nsplit else MIN_WIDE_KEYS if config.wide else MIN_KEYS,
+        min_keys=1 if overrides.nsplit else MIN_KEYS if config.narrow else MIN_WIDE_KEYS,
         target_ctas=overrides.target_or(ctas),
         override_capped=partitions < forced or config.block_h < (overrides.block_h or 0),
-        change_keys=CHANGE_KEYS,
+        change_keys=tall_change_keys(config) if config.tall else CHANGE_KEYS,
         ctas_per_sm=overrides.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
+        sharing=sharing if overrides.share_prefixes else None,
     )
 
 
@@ -183,7 +189,8 @@ def max_partitions(spec: DenseSpec, overrides: Overrides) -> int:
 
 def scratch_bound(spec: DenseSpec, overrides: Overrides) -> int:
     """Return the bytes of scratch that suffice for any batch and any lengths."""
-    return max_partitions(spec, overrides) * _partition_bytes(spec)
+    shared_rows = scratch_rows(spec) * (overrides.share_prefixes and not spec.window)
+    return max(2 * max_partitions(spec, overrides), shared_rows) * row_bytes(spec)
 
 
 def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
@@ -233,8 +240,7 @@ def _head_tiles(spec: DenseSpec, config: KernelConfig) -> int:
 
 
 def _partition_bytes(spec: DenseSpec) -> int:
-    """Return a partition's scratch: two segments, with a 16-bit row and statistics per head."""
-    return 2 * spec.tokens * spec.heads * (2 * spec.v_dim + STATISTICS_BYTES)
+    return 2 * row_bytes(spec)
 
 
 def choose_dense_route(
@@ -253,7 +259,8 @@ def choose_dense_route(
     widest = max(specs, key=lambda spec: spec.queries)
     heads = f"{widest.group} query heads to a KV head"
     heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
-    if widest.queries <= config_for(widest, gpu.architecture).block_h:
+    config = config_for(widest, gpu.architecture)
+    if widest.queries <= config.block_h and not config.tall:
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than the Triton backend on an H100")

@@ -116,6 +116,26 @@ def random_params(
     return replace(params, sinks=sinks, cap=LOGIT_CAP if key.capped else None)
 
 
+def sharing_params(
+    key: KernelKey, paths: Sequence[Sequence[int]], stretches: Sequence[int],
+    device: torch.device | str, page_size: int = 1, unused: int = POISON,
+) -> DenseParams:  # fmt: skip
+    """Return seeded inputs in which each request lists the stretches that its path numbers.
+
+    `stretches` has their lengths. There must be at least as many as there are requests.
+    """
+    pool = random_params(key, stretches, device, page_size, unused)
+    slots, rows = pool.indices.split(list(stretches)), slice(len(paths) * key.spec.tokens)
+    lengths = (sum(stretches[each] for each in path) for path in paths)
+    return replace(
+        pool,
+        q=pool.q[rows],
+        q_rope=None if pool.q_rope is None else pool.q_rope[rows],
+        indptr=pool.indptr.new_tensor([0, *accumulate(lengths)]),
+        indices=torch.cat([slots[each] for path in paths for each in path]),
+    )
+
+
 def run_arguments(params: DenseParams) -> dict[str, Any]:
     """Return the keywords with which `DenseDecoder.run` launches on these parameters."""
     mla = params.q_rope is not None

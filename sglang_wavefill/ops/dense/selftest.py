@@ -9,19 +9,26 @@ from torch import Tensor
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.compile_cache import discard_damaged_entries
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
-from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
+from sglang_wavefill.ops.common.scheduler import launch_schedule
 from sglang_wavefill.ops.common.selftest import POISON, require_lse_match, require_match, running
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 
-from .launch import KERNEL_NAMES, describe, launch_dense
+from .launch import KERNEL_NAMES, describe, launch_dense, merge_config
 from .params import DenseParams, KernelKey
 from .plan import DensePlan, max_partitions, plan_dense
-from .reference import dense_decode_reference, moved, random_params
+from .reference import dense_decode_reference, moved, random_params, sharing_params
+from .sharing.launch import launch_search
+from .sharing.plan import plan_sharing
+from .sharing.table import table_size
 
 # These cover many tiles, no keys, one key, ragged tiles, a lone index of -1, and padding.
 _LENGTHS = (500, 0, 1, 37, 1, 70, 0)
+# Each request lists some stretches. These cover two groups, one within a group, a request that is
+# wholly a prefix of others, one that shares nothing, and padding.
+_STRETCHES = (300, 150, 140, 37, 1, 70, 0)
+_PATHS = ((0, 1, 3), (2, 4), (0,), (0, 1, 5), (2, 3), (5,), (6,))
 # These cover no split and each level of the merge. The interpreter takes seconds for 100 CTAs.
 _GPU_PARTITIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _PARTITIONS = (1, 4) if INTERPRETED else _GPU_PARTITIONS
@@ -37,23 +44,44 @@ def check_key(
     params = replace(random_params(key, _LENGTHS, "cpu"), v_scale=0.75)
     params.indices[3:500:7] = -1
     params.indices[params.indptr[4]] = -1
-    reference, reference_lse = dense_decode_reference(params, return_lse=True)
-    params = moved(params, device)
+    unshared = replace(overrides, share_prefixes=False)
+    plan = plan_dense(gpu, key.spec, len(_LENGTHS), unshared)
+    counts = [min(count, max_partitions(key.spec, overrides)) for count in _PARTITIONS]
+    trials = [replace(plan, partitions=count, min_keys=1) for count in counts]
+    worst = _check_trials(key, params, trials, device, use_gluon)
+    if overrides.share_prefixes and (sharing := plan_sharing(gpu, key.spec, len(_PATHS))):
+        # Such a launch has other binaries, also for its steps that share nothing.
+        idle = [replace(trial, sharing=replace(sharing, partitions=1)) for trial in trials]
+        worst = max(worst, _check_trials(key, params, idle, device, use_gluon))
+        params = sharing_params(key, _PATHS, _STRETCHES, "cpu")
+        eager = replace(sharing, min_keys=1, change_keys=0, tall_cost=0.0, fixed_cost=0.0)
+        trials = [
+            replace(trial, sharing=replace(eager, partitions=min(count, sharing.partitions)))
+            for count, trial in zip(counts, trials, strict=True)
+        ]
+        worst = max(worst, _check_trials(key, params, trials, device, use_gluon, must_share=True))
+    return worst
 
-    plan, worst = plan_dense(gpu, key.spec, len(_LENGTHS), overrides), 0.0
-    for partitions in _PARTITIONS:
-        trial = replace(
-            plan, partitions=min(partitions, max_partitions(key.spec, overrides)), min_keys=1
-        )
-        name = f"{describe(trial, use_gluon)} for {key.spec}"
+
+def _check_trials(
+    key: KernelKey, params: DenseParams, trials: list[DensePlan], device: torch.device,
+    use_gluon: bool, must_share: bool = False,
+) -> float:  # fmt: skip
+    reference, reference_lse = dense_decode_reference(params, return_lse=True)
+    params, worst = moved(params, device), 0.0
+    for trial in trials:
+        name = f"{describe(trial, use_gluon)} for {key.spec}" + ", sharing prefixes" * must_share
         lse = (
             torch.full_like(reference_lse, math.nan).to(device, torch.float32) if key.lse else None
         )
+        key_counts = params.indptr.new_zeros(2, dtype=torch.int64)
         with running(name):
-            result = run_poisoned(params, trial, use_gluon, lse)
+            result = run_poisoned(params, trial, use_gluon, lse, key_counts)
         worst = max(worst, require_match(name, result.cpu(), reference))
         if lse is not None:
             require_lse_match(name, lse.cpu(), reference_lse)
+        if must_share and not key_counts[1]:
+            raise Unsupported(f"{name} found no shared prefix in the start-up check")
     return worst
 
 
@@ -97,12 +125,17 @@ def check_page_packing(device: torch.device) -> None:
 
 
 def run_poisoned(
-    params: DenseParams, plan: DensePlan, use_gluon: bool, lse: Tensor | None = None
-) -> Tensor:
+    params: DenseParams, plan: DensePlan, use_gluon: bool, lse: Tensor | None = None,
+    key_counts: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Launch the plan and return its output, with NaN wherever a kernel has yet to write."""
     out = params.q.new_full(params.out_shape, math.nan)
-    schedule = params.q.new_full((schedule_size(params.batch),), -1, dtype=torch.int32)
+    schedule = params.q.new_full((table_size(params.batch),), -1, dtype=torch.int32)
     scratch = params.q.new_full((plan.scratch_bytes,), POISON, dtype=torch.uint8)
     launch_schedule(params.indptr, len(params.indices), schedule, plan)
+    if plan.sharing:
+        counts = schedule.new_zeros(2, dtype=torch.int64) if key_counts is None else key_counts
+        lists, radix = (params.indptr, params.indices), merge_config(plan).radix
+        launch_search(*lists, schedule, counts, plan.sharing, params.tokens, radix)
     launch_dense(params, out, schedule, scratch, plan, use_gluon, lse=lse)
     return out

@@ -3,17 +3,21 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
 import triton
 
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
-from sglang_wavefill.ops.common.scheduler import launch_schedule, schedule_size
+from sglang_wavefill.ops.common.scheduler import launch_schedule
 from sglang_wavefill.ops.dense.launch import launch_dense
 from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.dense.reference import random_params
+from sglang_wavefill.ops.dense.sharing.launch import launch_search
+from sglang_wavefill.ops.dense.sharing.table import table_size
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla
@@ -34,17 +38,25 @@ SAMPLE = [
     drafting(gqa(8, 1, sinks_dtype=FP16), 4),
     drafting(mla(), 4),
 ]
+SHARING = [*SAMPLE[:4], mla(32)]
 
 
-def compile_only(gpu, key, lengths=(5,), use_gluon=True, index=torch.int32, lse=None):
-    params, plan = random_params(key, lengths, "cpu"), plan_dense(gpu, key.spec, len(lengths))
+def compile_only(
+    gpu, key, lengths=(5,), use_gluon=True, index=torch.int32, lse=None, overrides=NO_OVERRIDES
+):
+    params = random_params(key, lengths, "cpu")
+    plan = plan_dense(gpu, key.spec, len(lengths), overrides)
     params = replace(params, indices=params.indices.to(index))
-    table = params.indptr.new_empty(schedule_size(len(lengths)))
+    table = params.indptr.new_empty(table_size(len(lengths)))
     buffers = params.q.new_empty(params.out_shape), table, torch.empty(1 << 26, dtype=torch.uint8)
-    return plan, (
+    kernels = [
         *launch_dense(params, *buffers, plan, use_gluon, lse=lse, compile_only=True),
         launch_schedule(params.indptr, len(params.indices), table, plan, compile_only=True),
-    )
+    ]
+    if plan.sharing:
+        lists = params.indptr, params.indices, table, torch.zeros(2, dtype=torch.int64)
+        kernels += launch_search(*lists, plan.sharing, params.tokens, 4, compile_only=True)
+    return plan, kernels
 
 
 def main(capability, extent):
@@ -57,15 +69,23 @@ def main(capability, extent):
         kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in compiled]
     for key in SAMPLE[1:3]:
         kernels.append(describe(compile_only(gpu, key, use_gluon=False)[1][0]))
+    for key in SHARING + (EVERY_CONFIG if extent == "all" else []):
+        plan, compiled = compile_only(gpu, key, (5, 5), overrides=Overrides(share_prefixes=True))
+        planned = plan.sharing and plan.sharing.config.resource_usage(key.spec).shared_bytes
+        new = (k for k in compiled if k.name != "dense_mma" and plan.sharing)
+        kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in new]
     ints = torch.zeros(4, 4, dtype=torch.int32)
     lists = ints[0], ints[0], ints[0].long()
     packing = launch_packing(ints, ints[0], ints[0], 9, ints[0], *lists, compile_only=True)
     paged = launch_page_packing(ints, ints[0], 9, Paging(16, 16, 1), *lists[:2], compile_only=True)
     kernels += map(describe, (*packing, *paged))
 
-    usual = compile_only(gpu, SAMPLE[0])[1]
-    others = (compile_only(gpu, SAMPLE[0], lengths)[1] for lengths in ([15], [1] * 16, [3] * 300))
+    launches = partial(compile_only, gpu, SAMPLE[0], overrides=Overrides(share_prefixes=True))
+    usual = launches([5, 5])[1]
+    others = (launches(lengths)[1] for lengths in ([15] * 2, [1] * 16, [3] * 300))
+    alone = zip(launches([5])[1], compile_only(gpu, SAMPLE[0], [1] * 16)[1], strict=True)
     one_binary = all(a is b for other in others for a, b in zip(usual, other, strict=True))
+    one_binary &= all(a is b for a, b in alone)
     print(json.dumps({"kernels": kernels, "one_binary": one_binary}))
 
 

@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
 # A few registers outside the loop over tiles. An operand in local memory would be hundreds.
 MAX_SPILLED_BYTES = 64
+FOLLOWERS = ("merge_balanced", "merge_shared", "dense_tall")
 
 
 @pytest.mark.parametrize(
@@ -31,12 +32,12 @@ def test_every_config_compiles_and_fits(triton, capability, extent):
     report = json.loads(done.stdout)
     assert report["one_binary"], "a batch caused a compile that the start-up check would not see"
     names = {kernel["name"] for kernel in report["kernels"]}
-    assert len(names - {"dense_wgmma"}) == 7 and ("dense_wgmma" in names) == (capability == 90)
+    assert len(names - {"dense_wgmma"}) == 12 and ("dense_wgmma" in names) == (capability == 90)
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
-        # The merge may read early: it starts only after the attention kernel's wait.
-        assert kernel["name"] == "merge_balanced" or not kernel["reads_before_wait"], kernel
-        if kernel["name"] in ("dense_mma", "dense_wgmma"):
+        # These may read early: they start only after the first attention kernel's wait.
+        assert kernel["name"] in FOLLOWERS or not kernel["reads_before_wait"], kernel
+        if kernel["name"] in ("dense_mma", "dense_wgmma", "dense_tall"):
             assert kernel["copies_16_bytes"], kernel
             assert kernel["shared_bytes"] <= kernel["planned_bytes"], kernel
             assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, kernel

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_wavefill.engines.common.dense import (
-    report_buffers,
-)
+from sglang_wavefill.engines.common.dense import SharingReport, report_buffers
 from sglang_wavefill.engines.common.report import PlanLog, StepShape
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.dispatch import CachingBinder
@@ -71,7 +69,7 @@ class MetadataBuilder:
             Hashable, tuple[torch.cuda.CUDAGraph, dict[LayerGroup, DecodeMetadata]]
         ] = {}
         self._binders = {group: CachingBinder() for group in self._groups}
-        self._log = PlanLog(self._groups)
+        self._log, self._sharing = PlanLog(self._groups), SharingReport(decoder)
 
     def reserve(self, batch: int) -> None:
         """Allocate buffers at fixed addresses, for CUDA graphs of up to `batch` requests."""
@@ -89,6 +87,7 @@ class MetadataBuilder:
         """
         if self.drafts and forward_batch.forward_mode.is_target_verify():
             self._require_draft_chain(forward_batch.spec_info)
+        self._sharing.note_step()
         key = self._graph_key(forward_batch)
         if key in self._graphs and _can_use_graphs():
             graph, metadata = self._graphs[key]
@@ -112,7 +111,7 @@ class MetadataBuilder:
         return forward_batch.batch_size, *((each.data_ptr(), each.dtype) for each in tensors)
 
     def _launch(self, forward_batch: Any) -> dict[LayerGroup, DecodeMetadata]:
-        """Launch the three small kernels that make each layer group's lists and schedule."""
+        """Launch the small kernels that make each layer group's lists and schedule."""
         batch, metadata = forward_batch.batch_size, {}
         rows, lengths = forward_batch.req_pool_indices[:batch], forward_batch.seq_lens[:batch]
         for group in self._groups if batch else ():

@@ -12,14 +12,15 @@ from sglang_wavefill.engines.common.block.layers import Swaps
 from sglang_wavefill.engines.sglang.compat import leaves_post_and_pre_apart
 from sglang_wavefill.engines.sglang.support import is_served, require_block_mode
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.log import logger
 from sglang_wavefill.ops.block.plan import SIDE_STREAMS, SWITCHES, BlockPlan
-from sglang_wavefill.ops.block.spec import HyperConnectionSpec
+from sglang_wavefill.ops.block.spec import HyperConnectionSpec, ProjectionSpec
 from sglang_wavefill.planner.devices import Gpu
 
 from .model import V4Layers
 from .seams import swaps
 
-UNCHECKED_WITH_DP = "it has not passed the log-probability check with data-parallel attention"
+MISSED_WITH_DP = "they missed the log-probability check with data-parallel attention"
 
 
 class SglangBlock(FusedBlock[V4Layers]):
@@ -27,13 +28,15 @@ class SglangBlock(FusedBlock[V4Layers]):
 
     def __init__(self, runner: Any, gpu: Gpu, setting: bool | None) -> None:
         require_block_mode(runner.server_args)
-        if setting is None and is_dp_attention_enabled():
-            raise Unsupported(UNCHECKED_WITH_DP)
         if not check_cuda_graph_backend(Phase.DECODE, Backend.FULL):
             raise Unsupported("decode is not captured in full CUDA graphs")
         super().__init__(runner.model, V4Layers(runner.model), gpu, setting)
         if not (self._layers.layers[0].use_fused_mhc_post_pre or leaves_post_and_pre_apart()):
             self._refuse(HyperConnectionSpec.kind, "SGLang's own joined post and pre is turned off")
+        if setting is None and is_dp_attention_enabled():
+            projections = (each for each in self._layers.specs if isinstance(each, ProjectionSpec))
+            self.refused |= {each.kind: MISSED_WITH_DP for each in projections}
+            logger.info(f"wavefill keeps the stock projections: {MISSED_WITH_DP}")
         if not envs.SGLANG_OPT_USE_MULTI_STREAM_OVERLAP.get():
             self._refuse(SIDE_STREAMS, "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP is off")
 

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_wavefill.engines.common.dense import (
-    report_buffers,
-)
+from sglang_wavefill.engines.common.dense import SharingReport, report_buffers
 from sglang_wavefill.engines.common.report import PlanLog, StepShape
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.decoder import (
@@ -54,6 +52,7 @@ class MetadataBuilder:
         self._decoder, self._log, self._page_size = decoder, log, page_size
         self._context: int = config.model_config.max_model_len
         self._layer_by_spec = {layer.impl.key.spec: layer for layer in layers}
+        self._sharing = SharingReport(decoder)
         self._common: Any = None
         self._metadata: Any = object()
         self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
@@ -67,6 +66,7 @@ class MetadataBuilder:
     def begin(self, common: Any, metadata: Any) -> None:
         """Record the start of a step. No other code of ours runs when a graph is replayed."""
         self._common, self._metadata, self._prepared = common, metadata, {}
+        self._sharing.note_step()
 
     def find(self, impl: Any, metadata: Any) -> DenseMetadata | None:
         """Return our metadata for a layer, or `None` if stock must run the step.
@@ -85,7 +85,7 @@ class MetadataBuilder:
         return step
 
     def _pack(self, spec: DenseSpec, common: Any) -> DenseMetadata:
-        """Launch the three small kernels that make the lists and schedule, without waiting."""
+        """Launch the small kernels that make the lists and schedule, without waiting."""
         layer, batch = self._layer_by_spec[spec], common.num_reqs
         pages = as_pages(layer.kv_cache, layer.impl.key.cache_dtype)
         if pages.shape[1] != self._page_size:

@@ -6,8 +6,8 @@ It runs in the interpreter, takes any alignment, and stands in wherever Gluon do
 import triton
 import triton.language as tl
 
-from sglang_wavefill.ops.common.partials import bound_of, scale_for
-from sglang_wavefill.ops.common.scheduler import read_partition, scratch_row, segment_of
+from sglang_wavefill.ops.common.partials import bound_of, pack_statistics, scale_for
+from sglang_wavefill.ops.common.scheduler import statistics_index
 from sglang_wavefill.ops.common.triton_utils import (
     EMPTY_ROW_MAX,
     INTERPRETED,
@@ -17,7 +17,6 @@ from sglang_wavefill.ops.common.triton_utils import (
     row_starts,
     sink_weight,
     unsplit_lse,
-    wait_for_previous_kernel,
 )
 
 from .common import (
@@ -27,10 +26,16 @@ from .common import (
     current_scales,
     head_tile,
     in_scratch,
-    queries_of,
-    store_lse,
-    store_statistics,
     weight_boost,
+)
+from .items import (
+    lanes_of,
+    read_item,
+    read_members,
+    result_rows,
+    segment_in,
+    start_work,
+    statistics_of,
 )
 
 
@@ -40,9 +45,10 @@ def dense_portable(
     indptr: tl.tensor, indices: tl.tensor, schedule: tl.tensor,
     sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple,
     scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple, window: tl.tensor,
+    shared_statistics: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr,
     DIM: tl.constexpr, V_OR_ROPE_DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_H: tl.constexpr, TILE: tl.constexpr, SHARED_ROWS: tl.constexpr, FOLLOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one partition with one head tile. The grid is (head tiles, partitions)."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
@@ -52,17 +58,18 @@ def dense_portable(
     BOOST: tl.constexpr = weight_boost(DOT)
     V_DIM: tl.constexpr = V_OR_ROPE_DIM if q_rope is None else DIM
     tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
-    own = queries_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
-    kv_head, token, head, real = tile[0], own.token + 0 * own.head, own.head, own.live
-    partition, dims = tl.program_id(1), tl.arange(0, _padded(V_DIM))[None, :]
-    wait_for_previous_kernel()
+    member, token, head = lanes_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
+    kv_head, dims = tile[0], tl.arange(0, _padded(V_DIM))[None, :]
+    work = start_work(schedule, shared_statistics is not None, FOLLOWS)
 
     scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
-    span, first_request, end_request = read_partition(schedule, partition)
-    for request in range(first_request, end_request):
-        bounds = tl.load(indptr + request), tl.load(indptr + request + 1)
-        start, stop, opens, whole = segment_of(*bounds, span)
-        list_end, q_row = tl.minimum(bounds[1], span[2]), request * TOKENS + token
+    statistics, scratch_rows = statistics_of(scratch, shared_statistics, work, SHARED_ROWS)
+    for index in range(work.first, work.end):
+        item = read_item(schedule, indptr, work, index)
+        segment, members = segment_in(item, work), read_members(schedule, work, item, member)
+        start, stop, list_end = segment.start, segment.stop, segment.list_end
+        rows = result_rows(work, segment, members)
+        real, q_row = rows >= 0, members[0] * TOKENS + token
         queries = _load_rows(q, q_row, head, real, DIM, DOT)
         if q_rope is not None:
             rope_queries = _load_rows(q_rope, q_row, head, real, V_OR_ROPE_DIM, DOT)
@@ -87,22 +94,23 @@ def dense_portable(
             acc = tl.dot((p * BOOST).to(DOT), values, acc * alpha[:, None])
 
         stored = real[:, None] & (dims < V_DIM)
-        if whole & (start < stop):
+        if segment.whole:
             if sinks is not None:
                 sink = tl.load(sinks + head, real, 0.0)
             if lse is not None:
                 own_lse = unsplit_lse(row_max, row_sum, None if sinks is None else sink)
-                store_lse(lse, request, own, own_lse, HEADS, TOKENS)
+                tl.store(lse + q_row.to(tl.int64) * HEADS + head, own_lse, real)
             if sinks is not None:
                 row_sum += sink_weight(sink, row_max)
             result = round_to(acc * (reciprocal_or_zero(row_sum) * v_scale)[:, None], DTYPE)
             tl.store(row_starts(out, q_row, head)[:, None] + dims, result, stored)
-        elif start < stop:
-            row, row_scale = scratch_row(partition, opens), scale_for(bound_of(acc, 1, PARTIAL))
+        else:
+            row_scale = scale_for(bound_of(acc, 1, PARTIAL))
             factor = row_scale.reshape(row_sum.shape) * reciprocal_or_zero(row_sum) * v_scale
-            store_statistics(scratch, row, own, log_sum_exp(row_max, row_sum), factor, HEADS)
+            place = statistics + statistics_index(rows, token * HEADS + head, scratch_rows)
+            tl.store(place, pack_statistics(log_sum_exp(row_max, row_sum), factor), real)
             words = round_to(acc * (1 / row_scale), PARTIAL).to(tl.int16, bitcast=True)
-            starts = row_starts(in_scratch(scratch, HEADS, V_DIM), row * TOKENS + token, head)
+            starts = row_starts(in_scratch(scratch, HEADS, V_DIM), rows * TOKENS + token, head)
             tl.store(starts[:, None] + dims, words, stored)
 
 

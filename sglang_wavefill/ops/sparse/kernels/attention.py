@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from sglang_wavefill.ops.common.barriers import consumer_wait, initial_state
 from sglang_wavefill.ops.common.gluon_utils import FLAT, barrier, prevent_hoisting
 from sglang_wavefill.ops.common.partials import scale_for
 from sglang_wavefill.ops.common.triton_utils import wait_for_previous_kernel
@@ -19,13 +20,7 @@ from .epilogue import (
     load_sinks,
     merge_segments,
 )
-from .pipeline import (
-    COPY_WARPS,
-    allocate_pipeline,
-    allocate_query_buffer,
-    consumer_wait,
-    initial_state,
-)
+from .pipeline import COPY_WARPS, allocate_pipeline, allocate_query_buffer
 from .producer import gather_partition
 from .scheduler import (
     UNSPECIALISED,

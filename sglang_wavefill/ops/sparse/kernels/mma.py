@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from sglang_wavefill.ops.common.barriers import PipelineState, consumer_release, consumer_wait
 from sglang_wavefill.ops.common.gluon_utils import axis, transpose_blocks
 from sglang_wavefill.ops.sparse.v4_layout import GROUP_DIM
 
@@ -23,7 +24,7 @@ from .dequant import (
     unpack_groups,
     unpack_last_groups,
 )
-from .pipeline import Pipeline, PipelineState, QueryBuffer, consumer_release, consumer_wait
+from .pipeline import Pipeline, QueryBuffer
 from .softmax import (
     Softmax,
     empty_softmax,

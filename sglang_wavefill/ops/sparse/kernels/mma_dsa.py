@@ -8,12 +8,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from sglang_wavefill.ops.common.barriers import PipelineState, consumer_release, consumer_wait
 from sglang_wavefill.ops.sparse.dsa_layout import SCALED_DIM
 from sglang_wavefill.ops.sparse.v4_layout import DIM, ROPE_DIM
 
 from .dequant import BOOST, load_by_group, over_boost, unpack_unscaled
 from .mma import EXCHANGE, GROUPS, as_values, head_factors, load_queries, mma_layout
-from .pipeline import Pipeline, PipelineState, QueryBuffer, consumer_release, consumer_wait
+from .pipeline import Pipeline, QueryBuffer
 from .softmax import Softmax, empty_softmax, per_token, softmax_layout, sum_scores, update_softmax
 
 

@@ -9,21 +9,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from sglang_wavefill.ops.common.barriers import (
+    PipelineState,
+    initial_state,
+    producer_acquire,
+    producer_commit,
+)
 from sglang_wavefill.ops.common.gluon_utils import FLAT, copy_async, prevent_hoisting, reinterpret
 from sglang_wavefill.ops.common.triton_utils import row_starts
 from sglang_wavefill.ops.sparse.cache import locate
 from sglang_wavefill.ops.sparse.dsa_layout import SCALES
 from sglang_wavefill.ops.sparse.v4_layout import DIM, FP8_DIM, ROPE_DIM
 
-from .pipeline import (
-    COPY_WARPS,
-    Pipeline,
-    PipelineState,
-    QueryBuffer,
-    initial_state,
-    producer_acquire,
-    producer_commit,
-)
+from .pipeline import COPY_WARPS, Pipeline, QueryBuffer
 from .scheduler import Cursor, advance, row_pools, segment_tiles, tile_entries, window_rows
 
 BLOCK = gl.constexpr(32 * COPY_WARPS.value)

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from sglang_wavefill.ops.common.barriers import PipelineState, consumer_release, consumer_wait
 from sglang_wavefill.ops.common.gluon_utils import barrier, own_warp, reinterpret
 from sglang_wavefill.ops.sparse.v4_layout import GROUP_DIM, ROPE_DIM
 
@@ -31,15 +32,7 @@ from .dequant import (
     unpack_groups,
     unpack_last_groups,
 )
-from .pipeline import (
-    HALF_SWIZZLED,
-    SWIZZLED,
-    Pipeline,
-    PipelineState,
-    QueryBuffer,
-    consumer_release,
-    consumer_wait,
-)
+from .pipeline import HALF_SWIZZLED, SWIZZLED, Pipeline, QueryBuffer
 from .softmax import Softmax, empty_softmax, per_token, softmax_layout, sum_scores, update_softmax
 
 TILE = gl.constexpr(64)

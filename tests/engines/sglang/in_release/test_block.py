@@ -331,13 +331,16 @@ def test_a_mode_that_it_does_not_know_keeps_the_stock_block(tmp_path, build, fla
     assert started(rig) == f"stock block ({mode} is not served)"
 
 
-def test_with_data_parallel_attention_it_runs_only_when_asked_for(unchecked, build, monkeypatch):
+def test_with_data_parallel_attention_projections_run_only_when_asked_for(
+    unchecked, build, monkeypatch
+):
     rig = build()
-    measured(monkeypatch, wo_b=range(1, 9))
+    measured(monkeypatch, wo_b=range(1, 9), hyper_connection=range(1, 9))
     monkeypatch.setattr(get_flags().dp, "enabled", True)
-    assert "with data-parallel attention" in started(rig, "auto", H100, strict="1")
-    assert "forward" not in vars(rig.model)
-    assert started(rig, "on", H100).startswith("fused block")
+    by_default = started(rig, "auto", H100, strict="1")
+    assert "(hyper_connection at 1-8 rows)" in by_default
+    del rig.model.forward
+    assert "wo_b at" in started(rig, "on", H100)
 
 
 def test_without_decode_graphs_it_says_that_it_is_stock(build):

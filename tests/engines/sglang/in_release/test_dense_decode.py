@@ -12,6 +12,7 @@ from .dense_engine import LENGTHS, History, build, decode_batch, gqa_layer, make
 # isort: split
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
+from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang.backends import dense_metadata
 from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense.params import latent_and_rope
@@ -197,3 +198,19 @@ def test_prefill_is_stocks_and_an_idle_step_is_harmless(monkeypatch):
     backend.init_forward_metadata(prefill)
     stock.init_forward_metadata.assert_called_once_with(prefill)
     assert backend.forward(0, 0, 0, gqa_layer(), prefill) is stock.forward_extend.return_value
+
+
+@pytest.mark.full
+def test_a_cached_prefix_is_read_once_and_the_status_says_so(free_sharing):
+    layer, lengths = gqa_layer(), (200, 150, 180)
+    runner = make_runner([layer], dense_engine.mha_pool())
+    table = runner.req_to_token_pool.req_to_token
+    table[3, :160] = table[1, :160]
+    backend, batch = build(runner), decode_batch(runner, lengths)
+    history = History(runner, layer, lengths)
+    history.k[2, :160], history.v[2, :160] = history.k[0, :160], history.v[0, :160]
+    history.store()
+    backend.init_forward_metadata(batch)
+    assert_matches(backend.forward(*history.inputs(), layer, batch), history.attention())
+    backend.init_forward_metadata(batch)
+    assert dict(publisher.status.sharing) == {"keys_listed": sum(lengths), "reads_saved": 160}

@@ -203,3 +203,19 @@ def test_a_graph_that_was_captured_at_length_1_follows_later_steps(tmp_path):
         graph.replay()
         reference = dense.gqa_reference(layer, batch, inputs[0].unflatten(1, (dense.HEADS, -1)))
         assert_matches(out.view_as(reference), reference)
+
+
+@pytest.mark.full
+def test_cached_blocks_are_read_once_and_the_status_says_so(tmp_path, monkeypatch, free_sharing):
+    server = dense.fill_caches(dense.gqa_server(tmp_path, *dense.within("TRITON_ATTN")))
+    layer, lengths = server.layers[0], [260, 30, 300]
+    batch, pages = server.batch(lengths), 256 // server.page_sizes[0]
+    table = batch.tables[layer.layer_name]
+    table[2, :pages] = table[0, :pages]
+    calls = engine.spy(monkeypatch, layer.impl, "forward")
+    with server.running(batch):
+        out = layer(*dense.gqa_inputs(server, len(lengths)))
+    reference = dense.gqa_reference(layer, batch, q=calls[0][1])
+    assert_matches(out.view_as(reference), reference)
+    server.batch(lengths)
+    assert dict(publisher.status.sharing) == {"keys_listed": sum(lengths), "reads_saved": 256}

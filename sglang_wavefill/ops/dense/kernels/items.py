@@ -1,0 +1,132 @@
+"""Reads a partition's work for the tall and the portable kernel.
+
+In a step that shares prefixes an item is a stretch of keys, with the queries of several requests.
+In any other step it is a request. `shared` tells the two apart, and is None if no step shares.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from sglang_wavefill.ops.common.scheduler import (
+    list_bounds,
+    read_partition,
+    scratch_row,
+    segment_of,
+)
+from sglang_wavefill.ops.common.triton_utils import start_next_kernel, wait_for_previous_kernel
+from sglang_wavefill.ops.dense.sharing import table as at
+
+
+class Work(NamedTuple):
+    """A partition's span of entries, and its range of items."""
+
+    shared: tl.tensor
+    span: tl.tuple
+    first: tl.tensor
+    end: tl.tensor
+
+
+class Item(NamedTuple):
+    """An item's row of the table. Nothing is derived yet, so loading it stalls no warp."""
+
+    start: tl.tensor
+    stop: tl.tensor
+    offset: tl.tensor
+    list_end: tl.tensor
+    first_member: tl.tensor
+    size: tl.tensor
+
+
+class Segment(NamedTuple):
+    """The entries of an item that lie in this partition."""
+
+    start: tl.tensor
+    stop: tl.tensor
+    list_end: tl.tensor
+    opens: tl.tensor
+    whole: tl.tensor
+    """Whether they are all of a request's, so that the result needs no merge."""
+
+
+@triton.jit
+def start_work(schedule: tl.tensor, SHARES: tl.constexpr, FOLLOWS: tl.constexpr) -> Work:
+    """Wait for the previous kernel, and read this CTA's partition.
+
+    A launch that `FOLLOWS` another attention kernel has work only if the step shares.
+    """
+    if FOLLOWS:
+        # That kernel has already waited for all before it, and writes nothing that this one reads.
+        start_next_kernel()
+        if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+            wait_for_previous_kernel(START_NEXT=False)
+    else:
+        wait_for_previous_kernel()
+    shared = tl.load(schedule + at.IS_SHARED) != 0 if SHARES else tl.cast(0, tl.int1)
+    rows = schedule + (at.ITEM_SCHEDULE if FOLLOWS else tl.where(shared, at.ITEM_SCHEDULE, 0))
+    span, first, end = read_partition(rows, tl.program_id(1))
+    return Work(shared, span, first, tl.where(shared, end, first) if FOLLOWS else end)
+
+
+@triton.jit
+def read_item(schedule: tl.tensor, indptr: tl.tensor, work: Work, index: tl.tensor) -> Item:
+    if work.shared:
+        row = schedule + index
+        return Item(
+            tl.load(row + at.ITEM_INDPTR), tl.load(row + at.ITEM_INDPTR + 1),
+            tl.load(row + at.ITEM_OFFSETS), tl.load(row + at.ITEM_LIST_ENDS),
+            tl.load(row + at.ITEM_FIRST_MEMBERS), tl.load(row + at.ITEM_SIZES),
+        )  # fmt: skip
+    else:
+        start, stop = list_bounds(indptr, index, work.span[2])
+        return Item(start, stop, tl.cast(0, tl.int32), stop, index, tl.cast(1, tl.int32))
+
+
+@triton.jit
+def segment_in(item: Item, work: Work) -> Segment:
+    start, stop, opens, whole = segment_of(item.start, item.stop, work.span)
+    return Segment(
+        start + item.offset, stop + item.offset, item.list_end, opens, whole & ~work.shared
+    )
+
+
+@triton.jit
+def read_members(schedule: tl.tensor, work: Work, item: Item, member: tl.tensor) -> tl.tuple:
+    """Return the request of each of an item's members, or -1, and two terms of its scratch row."""
+    index, exists = item.first_member + member, member < item.size
+    position, listed = index % at.MAX_BATCH, member < tl.where(work.shared, item.size, 0)
+    request = tl.load(schedule + at.ORDER + position, listed, tl.where(exists, index, -1))
+    first_row = tl.load(schedule + at.FIRST_ROWS + position, listed, 0)
+    return request, first_row, tl.load(schedule + at.MEMBER_ROWS + index, listed, 0)
+
+
+@triton.jit
+def result_rows(work: Work, segment: Segment, members: tl.tuple) -> tl.tensor:
+    """Return where each member's result goes: its request if whole, a row of scratch, or -1."""
+    request, first_row, later_rows = members
+    partition = tl.program_id(1)
+    row = tl.where(segment.whole, request, scratch_row(partition, segment.opens))
+    row = tl.where(work.shared, first_row + later_rows + partition, row)
+    return tl.where(segment.start < segment.stop, tl.where(request >= 0, row, -1), -1)
+
+
+@triton.jit
+def lanes_of(
+    tile: tl.tuple, lanes: tl.tensor, GROUP: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Return the member, the draft token and the head of each lane of a head tile."""
+    query = tile[1] + lanes
+    return query // (GROUP * TOKENS), query // GROUP % TOKENS, tile[0] * GROUP + query % GROUP
+
+
+@triton.jit
+def statistics_of(
+    scratch: tl.tuple, shared_statistics: tl.tensor, work: Work, SHARED_ROWS: tl.constexpr
+) -> tl.tuple:
+    """Return the step's statistics, and the number of rows of scratch that they describe."""
+    statistics, rows = scratch[1], 2 * tl.num_programs(1)
+    if shared_statistics is not None:  # noqa: SIM102  Triton decides this one as it compiles.
+        if work.shared:
+            statistics, rows = shared_statistics, tl.cast(SHARED_ROWS, tl.int32)
+    return statistics, rows
