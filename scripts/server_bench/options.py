@@ -21,11 +21,11 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     add("--bf16-cache", action="store_true", help="for DSA: Hopper's default, in place of FP8")
     add("--layers", type=int)
     add("--context", type=int, help="tokens in a prompt")
-    add("--context-limit", type=int, help=f"default: twice --context, and at least {MIN_LIMIT}")
+    add("--context-limit", type=int, help=f"default: twice a prompt, and at least {MIN_LIMIT}")
     add("--timeout", type=int, default=400, help="seconds for a start, and for each request")
     add("--work", type=Path, required=True, help="a folder for models and logs")
     add("--save", type=Path, required=True)
-    parser.set_defaults(skip_prefill=False, profile=False, engine="sglang")
+    parser.set_defaults(skip_prefill=False, profile=False, mix=None, engine="sglang")
     if vllm:
         add("--engine", choices=("sglang", "vllm"), default="sglang")
     if timed:
@@ -50,5 +50,6 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         parser.error("--true-experts is for V4")
     if args.bf16_cache and args.model not in DSA:
         parser.error("--bf16-cache is for a DSA model")
-    args.context_limit = args.context_limit or max(MIN_LIMIT, 2 * (args.context or 0))
+    longest = max([args.context or 0, *(max(mix.lengths()) for mix in args.mix or ())])
+    args.context_limit = args.context_limit or max(MIN_LIMIT, 2 * longest)
     return args

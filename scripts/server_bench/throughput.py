@@ -112,7 +112,7 @@ def main() -> None:
         if args.speculate:
             record["accept_length"] = {arm: accept_length(each) for arm, each in servers.items()}
         args.save.write_text(json.dumps(record) + "\n")  # The profiler may yet fail.
-        inputs = prompts(max(batches), context)
+        inputs = max((each for each, _ in sets.values()), key=len)
         if args.heads and args.engine == "sglang":
             record["profiles"] = {b: profile_step(ours, inputs[:b]) for b in around_falls(rows)}
         if args.profile:

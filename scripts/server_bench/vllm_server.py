@@ -11,6 +11,8 @@ from models import Config
 from server import Server
 
 MIN_CACHE_BYTES = 3 << 30
+# For each layer. No dense model here takes more than Llama, and this leaves it a margin.
+V4_TOKEN_BYTES, TOKEN_BYTES = 1_024, 4_608
 PREFILL_CHUNK = 8_192
 RATES_IN_A_RUN, UNTIMED_TOKENS = 2, 16
 ARRIVAL_S = 0.01
@@ -24,7 +26,8 @@ class VllmServer(Server):
         self, args: argparse.Namespace, config: Config, batch: int, tokens: int,
         graphs: Sequence[int],
     ) -> list[str]:  # fmt: skip
-        cache_bytes = max(MIN_CACHE_BYTES, batch * tokens * config["num_hidden_layers"] * 1_024)
+        token_bytes = config["num_hidden_layers"] * (V4_TOKEN_BYTES if args.heads else TOKEN_BYTES)
+        cache_bytes = max(MIN_CACHE_BYTES, batch * tokens * token_bytes)
         self.flags = "--attention-backend CUSTOM " * self.ours + (
             f"--load-format dummy --skip-tokenizer-init --max-model-len {args.context_limit} "
             f"--max-num-seqs {batch} --kv-cache-memory-bytes {cache_bytes} "

@@ -32,7 +32,7 @@ REPORTS = sorted((ROOT / "docs/ab").glob("*/results.json"))
         ("--unit a -- x", "not both"),
         ("--unit a", "--unit needs the --url"),
         ("--unit ../a --url 127.0.0.1:1", "is not a unit's name"),
-        ("--prompts unevn -- x", "is not even, uneven or a file"),
+        ("--prompts unevn -- x", "is not even, uneven, shared or a file"),
         ("--prompt-tokens 9999999 -- x", "tokens in all"),
         ("--gate 5% -- x", "is not `faster` or a ratio"),
         ("--load README.md", "is not the results of `wavefill ab`"),
@@ -60,6 +60,7 @@ def test_saved_results_open_whole(wavefill, file):
         run.setdefault("vllm", None)
         run["agreement"].setdefault("cut_short", 0)
         (run["status"] or {}).setdefault("fused_block", {})
+        (run["status"] or {}).setdefault("sharing", None)
     done = wavefill("ab --json --load", file)
     assert done.status == 0 and json.loads(done.out) == saved
 

@@ -55,30 +55,35 @@ def start(monkeypatch, options):
     return run
 
 
-def test_v4_throughput_keeps_its_keys_and_profiles_each_fall(monkeypatch, tmp_path):
+def throughput_of(options, monkeypatch, tmp_path, generate=lambda *_: None):
     import throughput
 
     def server(*_, ours, **__):
-        return nullcontext(
-            SimpleNamespace(
-                ours=ours,
-                flags="",
-                wait_until_ready=list,
-                generate=lambda *_: None,
-                reports=list,
-            )
-        )
+        def rates(inputs, _):
+            return [(1 + ours) * (1 if len(inputs) == 136 else len(inputs))]
 
-    def rates(server, inputs, _):
-        return [(1 + server.ours) * (1 if len(inputs) == 136 else len(inputs))]
+        methods = {"wait_until_ready": list, "generate": generate, "reports": list, "rates": rates}
+        return nullcontext(SimpleNamespace(flags="", **methods))
 
     monkeypatch.setattr(throughput, "Server", server)
-    monkeypatch.setattr(throughput, "rates", rates)
     monkeypatch.setattr(throughput, "provenance", lambda _: {})
     monkeypatch.setattr(throughput, "profile_step", lambda _, inputs: len(inputs))
-    monkeypatch.setattr(sys, "argv", f"x --heads 16 --work . --save {tmp_path}/out.json".split())
+    monkeypatch.setattr(sys, "argv", f"x {options} --work . --save {tmp_path}/out.json".split())
     throughput.main()
-    saved = json.loads((tmp_path / "out.json").read_text())
+    return json.loads((tmp_path / "out.json").read_text())
+
+
+def test_a_shared_mix_prefills_each_prefix_before_its_requests(monkeypatch, tmp_path):
+    sent = []
+    options = "--model llama-3-8b --mix 6x5@2x100"
+    saved = throughput_of(options, monkeypatch, tmp_path, lambda inputs, _: sent.append(inputs))
+    assert [(row["prompts"], row["batch"]) for row in saved["rows"]] == [("6x5@2x100", 6)]
+    assert [*map(len, sent)] == [2, 2, 6, 6]
+    assert [len({tuple(each[:end]) for each in sent[-1]}) for end in (100, 105)] == [2, 6]
+
+
+def test_v4_throughput_keeps_its_keys_and_profiles_each_fall(monkeypatch, tmp_path):
+    saved = throughput_of("--heads 16", monkeypatch, tmp_path)
     assert saved["rows"][0]["tokens_per_second"] == {"dsv4": [48, 48], "wavefill": [96, 96]}
     assert saved["profiles"] == {"128": 128, "136": 136}
 

@@ -27,17 +27,17 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
     """Bind FlashAttention 3. On MLA, SGLang has it plan in every call."""
     require_architecture(9, "sm90")
     batch, (_, heads, dim) = step.batch, step.q.shape
-    page_table, dtype = _page_table(step, page_size), step.k.dtype
+    page_table, dtype = page_table_of(step, page_size), step.k.dtype
     shared = {
         "cache_seqlens": step.indptr.diff(),
-        "cu_seqlens_q": _query_bounds(step),
+        "cu_seqlens_q": query_bounds(step),
         "max_seqlen_q": step.tokens,
         "causal": True,
         "window_size": (step.window - 1, 0 if step.window else -1),
     }
     kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
     kernel = partial(kernel, page_table=page_table, softmax_scale=step.scale, **shared)
-    paged = partial(_paged, page_size=page_size)
+    paged = partial(in_pages, page_size=page_size)
     if step.q_rope is not None:
         if dtype in FP8S:
             raise Unsupported("for FP8 MLA, SGLang converts the whole pool in every layer")
@@ -56,59 +56,19 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
     return lambda c: kernel(q, paged(c.k), paged(c.v_or_rope), scheduler_metadata=metadata)
 
 
-def fa3_two_passes(step: DenseParams, page_size: int, groups: int, shared: int) -> Attend:
-    """Bind FlashAttention 3 as a cascade: each group's prefix once, and then the requests' own.
-
-    No engine runs this under graphs. It is told the groups, and its results merge as in SGLang.
-    """
-    require_architecture(9, "sm90")
-    if step.k.dtype in FP8S or shared % page_size:
-        raise Unsupported("it is timed on 16-bit caches, with prefixes of whole pages")
-    kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
-    merge = import_module("sgl_kernel").merge_state_v2
-    table, members, bounds = _page_table(step, page_size), step.batch // groups, _query_bounds(step)
-    pages, lengths = shared // page_size, step.indptr.diff()
-    passes = (
-        (table[::members, :pages], lengths.new_full([groups], shared), members, False),
-        (table[:, pages:], lengths - shared, 1, True),
-    )
-    calls = [
-        partial(
-            kernel, page_table=rows.contiguous(), cache_seqlens=keys, causal=causal,
-            cu_seqlens_q=bounds[::requests].contiguous(), max_seqlen_q=requests * step.tokens,
-            softmax_scale=step.scale, return_softmax_lse=True,
-        )
-        for rows, keys, requests, causal in passes
-    ]  # fmt: skip
-
-    def attend(c: DenseParams) -> Tensor:
-        k, v_or_rope = _paged(c.k, page_size), _paged(c.v_or_rope, page_size)
-        states = []
-        for call in calls:
-            if c.q_rope is None:
-                out, lse, *_ = call(c.q, k, v_or_rope)
-            else:
-                out, lse, *_ = call(c.q_rope, v_or_rope, k, qv=c.q)
-            states += [out, lse.T.contiguous()]
-        merged: Tensor = merge(*states)[0]
-        return merged
-
-    return attend
-
-
 def flashinfer(step: DenseParams, page_size: int) -> Attend:
     module = import_module("flashinfer")
     _, heads, dim = step.q.shape
-    lengths, page_table = step.indptr.diff(), _page_table(step, page_size)
+    lengths, page_table = step.indptr.diff(), page_table_of(step, page_size)
     counts = (lengths + page_size - 1) // page_size
     indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
     pages = page_table[
         torch.arange(page_table.shape[1], device=page_table.device) < counts[:, None]
     ]
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
-    paged, dtypes = partial(_paged, page_size=page_size), (step.q.dtype, step.k.dtype)
+    paged, dtypes = partial(in_pages, page_size=page_size), (step.q.dtype, step.k.dtype)
     if step.q_rope is not None:
-        lists = _query_bounds(step), indptr, pages, lengths
+        lists = query_bounds(step), indptr, pages, lengths
         wrapper = module.mla.BatchMLAPagedAttentionWrapper(
             workspace, True, *(tensor.clone() for tensor in lists)
         )
@@ -126,7 +86,7 @@ def flashinfer(step: DenseParams, page_size: int) -> Attend:
 
     kv_heads, last_page = step.k.shape[1], (lengths - 1) % page_size + 1
     if step.tokens > 1:
-        lists = _query_bounds(step), indptr, pages, last_page
+        lists = query_bounds(step), indptr, pages, last_page
         wrapper = module.BatchPrefillWithPagedKVCacheWrapper(
             workspace, "NHD", True, *(tensor.clone() for tensor in lists), backend="fa2"
         )
@@ -157,11 +117,11 @@ def flashmla(step: DenseParams, page_size: int) -> Attend:
     kernel = partial(
         module.flash_mla_with_kvcache,
         full_rows(step.q, step.q_rope).unflatten(0, (-1, step.tokens)),
-        block_table=_page_table(step, page_size), cache_seqlens=lengths,
+        block_table=page_table_of(step, page_size), cache_seqlens=lengths,
         head_dim_v=step.q.shape[2], tile_scheduler_metadata=metadata, num_splits=num_splits,
         softmax_scale=step.scale, causal=True,
     )  # fmt: skip
-    return lambda c: kernel(_paged(full_rows(c.k, c.v_or_rope), page_size))[0].flatten(0, 1)
+    return lambda c: kernel(in_pages(full_rows(c.k, c.v_or_rope), page_size))[0].flatten(0, 1)
 
 
 def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = None) -> Attend:
@@ -205,7 +165,7 @@ def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None
         raise Unsupported("it is timed on MLA's decode only")
     backend = import_module("vllm.v1.attention.backends.mla.triton_mla")
     sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
-    lengths, page_table = step.indptr.diff(), _page_table(step, page_size)
+    lengths, page_table = step.indptr.diff(), page_table_of(step, page_size)
     splits = backend._compute_num_kv_splits(context_limit or int(lengths.max()), sms)
     q, out = full_rows(step.q, step.q_rope), step.q.new_zeros(step.out_shape)
     batch, heads, rank = step.out_shape
@@ -213,7 +173,7 @@ def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None
     lse, unscaled = partials.new_empty(batch, heads), partials.new_ones(())
 
     def attend(params: DenseParams) -> Tensor:
-        keys = _paged(full_rows(params.k, params.v_or_rope), page_size)
+        keys = in_pages(full_rows(params.k, params.v_or_rope), page_size)
         backend.decode_attention_fwd(
             q, keys, keys[..., :rank], out, lse, page_table, lengths, partials, splits, step.scale,
             page_size, k_scale=unscaled, v_scale=unscaled, is_mla=True,
@@ -234,15 +194,15 @@ BASELINES: dict[str, Baseline] = {
 }
 
 
-def _query_bounds(step: DenseParams) -> Tensor:
+def query_bounds(step: DenseParams) -> Tensor:
     return torch.arange(step.batch + 1, dtype=torch.int32, device=step.q.device) * step.tokens
 
 
-def _paged(cache: Tensor, page_size: int) -> Tensor:
+def in_pages(cache: Tensor, page_size: int) -> Tensor:
     return cache.view(-1, page_size, *cache.shape[1:])
 
 
-def _page_table(step: DenseParams, page_size: int) -> Tensor:
+def page_table_of(step: DenseParams, page_size: int) -> Tensor:
     """Return the int32 `[batch, pages]` table of the lists, as wide as the longest needs."""
     lists = step.indices.split(step.indptr.diff().tolist())
     rows = [slots[::page_size] // page_size for slots in lists]

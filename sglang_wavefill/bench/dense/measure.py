@@ -6,8 +6,10 @@ from functools import cache, partial
 
 import torch
 
+from sglang_wavefill.bench.results import OURS
 from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, copies_for
+from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.common.selftest import relative_error
@@ -24,9 +26,10 @@ from sglang_wavefill.ops.dense.sharing.table import table_size
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
 
-from .baselines import BASELINES, FLASHMLA_PAGE_SIZE, Attend, fa3_two_passes
+from .baselines import BASELINES, FLASHMLA_PAGE_SIZE, Attend
+from .cascades import CASCADES
 from .mixes import Mix
-from .results import TWO_PASSES, DenseRow
+from .results import CASCADE_OF, DenseRow
 
 
 class DenseBench(BenchmarkRunner):
@@ -61,8 +64,10 @@ class DenseBench(BenchmarkRunner):
             # FlashMLA takes only whole pages, which are easier to read than scattered tokens.
             page_size = FLASHMLA_PAGE_SIZE if name == "flashmla" and spec.mla else self.page_size
             layer_params = inputs(page_size)
-            if name == TWO_PASSES:
-                attend = fa3_two_passes(layer_params[0], page_size, mix.groups, shared)
+            if name != OURS and shared % page_size:
+                raise Unsupported(f"the shared prefix is not whole pages of {page_size}")
+            if name in CASCADES:
+                attend = CASCADES[name](layer_params[0], page_size, mix.groups, shared)
             elif name in BASELINES:
                 attend = BASELINES[name](layer_params[0], page_size)
             else:
@@ -74,7 +79,7 @@ class DenseBench(BenchmarkRunner):
         step = inputs(self.page_size)[0]
         ours = partial(_prepared, decoder, step)
 
-        told = [TWO_PASSES] if shared and "fa3" in self.baselines else []
+        told = [name for stock, name in CASCADE_OF.items() if shared and stock in self.baselines]
         timed = self.run_case(provider, key_bytes, f"{spec} at {mix.name}", told)
         schedule_words = table_size(plan.batch) if plan.sharing else schedule_size(plan.batch)
         row = DenseRow(

@@ -25,7 +25,7 @@ from sglang_wavefill.bench.results import (
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.printing import format_table
 
-TWO_PASSES = "fa3_two_passes"
+CASCADE_OF = {"fa3": "fa3_two_passes", "flashinfer": "flashinfer_cascade"}
 TICKS = (1, 1.5, 2, 3, 5, 10, 20, 50)
 
 
@@ -53,8 +53,9 @@ class DenseRow(Timed):
 
     @property
     def stock_us(self) -> dict[str, float]:
-        """The times of the kernels that an engine would run. None runs `TWO_PASSES`."""
-        return {name: us for name, us in super().stock_us.items() if name != TWO_PASSES}
+        """The times of the kernels that an engine would run. None runs a cascade."""
+        cascades = CASCADE_OF.values()
+        return {name: us for name, us in super().stock_us.items() if name not in cascades}
 
     @property
     def verify_cost(self) -> float | None:
@@ -76,8 +77,9 @@ class DenseResults(Provenance):
         for case in dict.fromkeys(row.case for row in self.rows):
             rows = [row for row in self.rows if row.case == case]
             lines += [*over_stock(case, rows), *over_fixed_targets(case, rows)]
-            if gains := [r.us[TWO_PASSES] / r.us[OURS] for r in rows if TWO_PASSES in r.us]:
-                lines.append(f"{case}, over {TWO_PASSES}, told the groups: {summarise(gains)}")
+            for name in CASCADE_OF.values():
+                if gains := [row.us[name] / row.us[OURS] for row in rows if name in row.us]:
+                    lines.append(f"{case}, over {name}, told the groups: {summarise(gains)}")
             if costs := [row.verify_cost for row in rows if row.verify_cost]:
                 lines.append(f"{case}, time over our one-token step: {summarise(costs)}")
         return framed(self, lines)

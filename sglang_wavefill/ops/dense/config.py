@@ -88,12 +88,12 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
 
     >>> from sglang_wavefill.planner.devices import SM90
     >>> config_for(DenseSpec(32, 8, 128, 128), SM90)
-    KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2)
+    KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2, tall=False)
     """
     wanted = block_h or _power_of_two(max(spec.queries, BLOCK_HS[0]))
     block_h = min(wanted, BLOCK_HS[-1])
     takes_wgmma = wanted > block_h and sm == SM90 and not spec.fp8
-    if takes_wgmma and spec.mla and spec.tokens == 1:
+    if takes_wgmma and spec.mla and spec.tokens == 1 and spec.heads > block_h:
         return tall_config(spec, sm)
     if takes_wgmma and spec.tokens > 1:
         two_warpgroups = spec.mla or spec.v_dim > 128
@@ -123,7 +123,8 @@ def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
     else:
         block_h, warps = TALL_BLOCK_H, TALL_BLOCK_H // 16
         ctas_per_sm = 2 if spec.v_dim <= 128 and sm == SM90 else 1
-    tiles = (64, 32) if sm == SM90 else (32, 16)
+    # Without wgmma a tile passes through registers, which wide results leave few of.
+    tiles = (64, 32) if sm == SM90 else (32, 16) if spec.v_dim <= 128 else (16,)
     configs = (
         KernelConfig(block_h, warps, tile, stages, ctas_per_sm, tall=True)
         for tile in tiles

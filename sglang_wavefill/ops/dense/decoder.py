@@ -203,6 +203,8 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
     ) -> None:  # fmt: skip
         if plan.spec not in self._binders:
             raise InvalidArgument(f"plan is for {plan.spec}, which is not one of this decoder's")
+        if plan.sharing and self.key_counts is None:
+            raise InvalidArgument("plan shares prefixes, which this decoder does not")
         kv_indptr, kv_indices, schedule = buffers
         if kv_indices.shape[0] == 0:
             return

@@ -135,7 +135,7 @@ def _kernel_for(
 ) -> tuple[Any, int, dict[str, Any]]:
     """Return a config's kernel, with its queries to a head tile and its own constants."""
     if not use_gluon:
-        block_h = config.block_h if config.tall else 16
+        block_h = config.block_h if config.tall and plan.sharing else 16
         return dense_portable, block_h, {"TILE": PORTABLE_TILE, "num_warps": 4}
     # Gluon is imported late, so that a change in its API cannot break the portable kernel.
     from .kernels.mma import dense_mma
