@@ -37,7 +37,12 @@ def lengths_of(count: int, mean: int, uneven: bool) -> list[int]:
 
 
 def random_prompts(lengths: list[int], seed: str, shared: bool = False) -> list[Prompt]:
-    """Return prompts of random tokens. `shared` ones begin alike, whatever the seed."""
+    """Return prompts of random tokens. `shared` ones begin alike, whatever the seed.
+
+    >>> (a, b), (c,) = random_prompts([32, 32], "x", True), random_prompts([32], "y", True)
+    >>> a[:30] == b[:30] == c[:30], a[30] == b[30], a[30] == c[30]
+    (True, False, False)
+    """
     shortest, generator = min(lengths), random.Random(seed)
     common = (shortest - math.ceil(shortest * OWN_SHARE)) * shared
     prefix = random.Random("prefix").choices(TOKEN_IDS, k=common)

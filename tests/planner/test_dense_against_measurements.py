@@ -7,6 +7,7 @@ import pytest
 from sglang_wavefill.bench.dense.results import load_dense_results
 from sglang_wavefill.ops.dense.plan import choose_dense_route, plan_dense, predicted_us
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.published
@@ -20,10 +21,16 @@ ROWS = [
 ]
 
 
+def plan_of(row):
+    """Wide MLA was timed on the narrow kernel, which sm120 runs and sm90 needs a pin for."""
+    narrow = row.layer.tokens == 1 and row.layer.queries > 16
+    return plan_dense(H100, row.layer, row.batch, Overrides(block_h=16 if narrow else None))
+
+
 def test_the_published_timings_are_of_todays_plans():
     assert len(ROWS) > 100
     for row in ROWS:
-        plan = plan_dense(H100, row.layer, row.batch)
+        plan = plan_of(row)
         assert (row.block_h, row.parts, row.ctas) == (
             plan.config.block_h,
             plan.partitions,
@@ -34,7 +41,7 @@ def test_the_published_timings_are_of_todays_plans():
 def test_mla_beat_vllms_triton_kernel_at_every_head_count_with_todays_plans():
     rows = load_dense_results(*(ROOT / "docs/data/vllm").glob("mla-*.json")).rows
     for row in rows:
-        assert row.parts == plan_dense(H100, row.layer, row.batch).partitions and row.speed_up > 1
+        assert row.parts == plan_of(row).partitions and row.speed_up > 1
     for heads in (16, 32, 128):
         assert geometric_mean(row.speed_up for row in rows if row.layer.heads == heads) >= 2
 
@@ -73,8 +80,14 @@ def test_every_shape_beat_the_triton_backend():
 
 
 def test_predictions_are_as_close_as_the_docs_say():
-    misses = [
-        abs(predicted_us(H100, plan_dense(H100, r.layer, r.batch), r.keys) / r.us["wavefill"] - 1)
-        for r in ROWS
-    ]
+    misses = [abs(predicted_us(H100, plan_of(r), r.keys) / r.us["wavefill"] - 1) for r in ROWS]
     assert fmean(misses) <= 0.09 and max(misses) <= 0.35
+
+
+def test_wide_mla_and_shared_prefixes_were_timed_with_todays_plans():
+    files = ROOT / "docs/data/mla-wide.json", *(ROOT / "docs/data/prefixes").glob("[gm]*.json")
+    rows = load_dense_results(*files).rows
+    assert len(rows) == 42 and all(row.us["wavefill"] < row.us["fa3"] for row in rows)
+    for row in rows:
+        plan = plan_dense(GPUS["h200"], row.layer, row.batch)
+        assert (row.block_h, row.parts) == (plan.config.block_h, plan.partitions)

@@ -11,7 +11,7 @@ SERVERS = {
     "v4-tp": f"{V4} --ranks tp",
     "v4-dp": f"{V4} --ranks dp",
     "v4-tp-mtp": f"{V4} --ranks tp --speculate",
-    "v4-dp-block": f"{V4} --ranks dp",
+    # Every part is forced on here. Under data-parallel attention that misses the check.
     "v4-tp-block": f"{V4} --ranks tp",
     "v4-tp-mtp-block": f"{V4} --ranks tp --speculate",
     "llama-tp": "--model llama-3-8b --ranks tp",

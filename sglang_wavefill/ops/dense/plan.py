@@ -252,7 +252,7 @@ def choose_dense_route(
     """Decide between ours and stock, once for the whole model.
 
     Past one head tile, each further one reads and multiplies every key again, and kernels that take
-    more heads at once are faster.
+    more heads at once are faster. Our tall kernel does too, but is only about level with them.
     """
     if force_ours:
         return FORCED
@@ -264,6 +264,8 @@ def choose_dense_route(
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
+    if config.tall:
+        return Route(False, f"with {heads}, FlashMLA can be faster on an H200")
     if widest.tokens > 1:
         return Route(False, f"with {heads}, we would read each key more than once")
     return Route(False, f"with {heads}, FlashAttention 3 can be faster on an H100")

@@ -10,7 +10,7 @@ from sglang_wavefill.settings import Settings
 if TYPE_CHECKING:
     from .capture import VllmBlock
 
-UNTIMED = "it has not been timed in vLLM"
+UNCHECKED = "the log-probability check has not run with it in vLLM"
 
 
 def start_in_vllm(model: Any, config: Any, gpu: Gpu, settings: Settings) -> str:
@@ -20,5 +20,5 @@ def start_in_vllm(model: Any, config: Any, gpu: Gpu, settings: Settings) -> str:
         return VllmBlock(model, config, gpu, settings.fused_block)
 
     setting = settings.fused_block
-    obstacle = UNTIMED if setting is None else block_obstacle(gpu, setting)
+    obstacle = UNCHECKED if setting is None else block_obstacle(gpu, setting)
     return start_block("vLLM", build, obstacle, settings)
