@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
 # A few registers outside the loop over tiles. An operand in local memory would be hundreds.
 MAX_SPILLED_BYTES = 64
-FOLLOWERS = ("merge_balanced", "merge_shared", "dense_tall")
+MERGES = ("merge_balanced", "merge_shared")
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_every_config_compiles_and_fits(triton, capability, extent):
     assert len(names - {"dense_wgmma"}) == 12 and ("dense_wgmma" in names) == (capability == 90)
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
-        # These may read early: they start only after the first attention kernel's wait.
-        assert kernel["name"] in FOLLOWERS or not kernel["reads_before_wait"], kernel
+        # A merge may read early: it starts only after the first attention kernel's wait.
+        assert kernel["name"] in MERGES or not kernel["reads_before_wait"], kernel
         if kernel["name"] in ("dense_mma", "dense_wgmma", "dense_tall"):
             assert kernel["copies_16_bytes"], kernel
             assert kernel["shared_bytes"] <= kernel["planned_bytes"], kernel

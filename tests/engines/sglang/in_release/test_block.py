@@ -332,13 +332,14 @@ def test_a_mode_that_it_does_not_know_keeps_the_stock_block(tmp_path, build, fla
 
 
 def test_with_data_parallel_attention_projections_run_only_when_asked_for(
-    unchecked, build, monkeypatch
+    unchecked, build, monkeypatch, wavefill_log
 ):
     rig = build()
     measured(monkeypatch, wo_b=range(1, 9), hyper_connection=range(1, 9))
     monkeypatch.setattr(get_flags().dp, "enabled", True)
     by_default = started(rig, "auto", H100, strict="1")
     assert "(hyper_connection at 1-8 rows)" in by_default
+    assert any("with data-parallel attention" in line for line in wavefill_log())
     del rig.model.forward
     assert "wo_b at" in started(rig, "on", H100)
 

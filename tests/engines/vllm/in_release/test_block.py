@@ -65,7 +65,8 @@ def test_the_check_passes_beside_vllms_own_sequences(rig, tmp_path, monkeypatch)
 def test_it_is_off_by_default(rig, tmp_path, monkeypatch):
     monkeypatch.delenv(SETTING)
     assert "forward" not in vars(rig.build(tmp_path).model)
-    assert "stock block (the log-probability check has not run" in publisher.status.detail
+    reason = "the log-probability check has not run with it in vLLM"
+    assert publisher.status.detail.endswith(f"stock block ({reason})")
 
 
 def test_only_the_piece_with_another_layout_stays_stock(unchecked, rig, tmp_path, wavefill_log):
