@@ -59,12 +59,8 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
 def flashinfer(step: DenseParams, page_size: int) -> Attend:
     module = import_module("flashinfer")
     _, heads, dim = step.q.shape
-    lengths, page_table = step.indptr.diff(), page_table_of(step, page_size)
-    counts = (lengths + page_size - 1) // page_size
-    indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-    pages = page_table[
-        torch.arange(page_table.shape[1], device=page_table.device) < counts[:, None]
-    ]
+    lengths = step.indptr.diff()
+    indptr, pages, last_page = page_lists(page_table_of(step, page_size), lengths, page_size)
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
     paged, dtypes = partial(in_pages, page_size=page_size), (step.q.dtype, step.k.dtype)
     if step.q_rope is not None:
@@ -84,7 +80,7 @@ def flashinfer(step: DenseParams, page_size: int) -> Attend:
         )
         return lambda c: wrapper.run(c.q, c.q_rope, paged(c.k[:, 0]), paged(c.v_or_rope[:, 0]))
 
-    kv_heads, last_page = step.k.shape[1], (lengths - 1) % page_size + 1
+    kv_heads = step.k.shape[1]
     if step.tokens > 1:
         lists = query_bounds(step), indptr, pages, last_page
         wrapper = module.BatchPrefillWithPagedKVCacheWrapper(
@@ -207,3 +203,11 @@ def page_table_of(step: DenseParams, page_size: int) -> Tensor:
     lists = step.indices.split(step.indptr.diff().tolist())
     rows = [slots[::page_size] // page_size for slots in lists]
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def page_lists(table: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a table in FlashInfer's form: CSR lists of pages, and the tokens in each last page."""
+    counts = (lengths + page_size - 1) // page_size
+    pages = table[torch.arange(table.shape[1], device=table.device) < counts[:, None]]
+    indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+    return indptr, pages, (lengths - 1) % page_size + 1

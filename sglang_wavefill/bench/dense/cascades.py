@@ -5,6 +5,7 @@ No engine runs these under CUDA graphs. They are told the groups, whose requests
 
 from functools import partial
 from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,29 @@ from sglang_wavefill.bench.runner import FLASHINFER_WORKSPACE_BYTES, OPS, requir
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.params import FP8S, DenseParams
 
-from .baselines import Attend, in_pages, page_table_of, query_bounds
+from .baselines import Attend, in_pages, page_lists, page_table_of, query_bounds
+
+
+class _Pass(NamedTuple):
+    """A batch with an entry for each group's prefix, or for each request's own keys."""
+
+    table: Tensor
+    lengths: Tensor
+    query_bounds: Tensor
+    queries: int
+    """The rows of q in each entry."""
+
+
+def _passes(step: DenseParams, page_size: int, groups: int, shared: int) -> list[_Pass]:
+    table, bounds = page_table_of(step, page_size), query_bounds(step)
+    members, pages, own = step.batch // groups, shared // page_size, step.indptr.diff() - shared
+    return [
+        _Pass(rows.contiguous(), keys, bounds[::requests].contiguous(), requests * step.tokens)
+        for rows, keys, requests in (
+            (table[::members, :pages], own.new_full([groups], shared), members),
+            (table[:, pages:], own, 1),
+        )
+    ]
 
 
 def fa3_two_passes(step: DenseParams, page_size: int, groups: int, shared: int) -> Attend:
@@ -23,23 +46,14 @@ def fa3_two_passes(step: DenseParams, page_size: int, groups: int, shared: int) 
         raise Unsupported("it is timed on 16-bit caches only")
     kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
     merge = import_module("sgl_kernel").merge_state_v2
-    table, members, bounds = (
-        page_table_of(step, page_size),
-        step.batch // groups,
-        query_bounds(step),
-    )
-    pages, lengths = shared // page_size, step.indptr.diff()
-    passes = (
-        (table[::members, :pages], lengths.new_full([groups], shared), members, False),
-        (table[:, pages:], lengths - shared, 1, True),
-    )
+    passes = _passes(step, page_size, groups, shared)
     calls = [
         partial(
-            kernel, page_table=rows.contiguous(), cache_seqlens=keys, causal=causal,
-            cu_seqlens_q=bounds[::requests].contiguous(), max_seqlen_q=requests * step.tokens,
+            kernel, page_table=each.table, cache_seqlens=each.lengths, causal=causal,
+            cu_seqlens_q=each.query_bounds, max_seqlen_q=each.queries,
             softmax_scale=step.scale, return_softmax_lse=True,
         )
-        for rows, keys, requests, causal in passes
+        for each, causal in zip(passes, (False, True), strict=True)
     ]  # fmt: skip
 
     def attend(c: DenseParams) -> Tensor:
@@ -60,21 +74,10 @@ def fa3_two_passes(step: DenseParams, page_size: int, groups: int, shared: int) 
 def flashinfer_cascade(step: DenseParams, page_size: int, groups: int, shared: int) -> Attend:
     if step.q_rope is not None:
         raise Unsupported("FlashInfer has no cascade for MLA")
-    table, members, bounds = (
-        page_table_of(step, page_size),
-        step.batch // groups,
-        query_bounds(step),
-    )
-    pages, own = shared // page_size, step.indptr.diff() - shared
-    levels = []
-    for rows, keys, requests in (
-        (table[::members, :pages], own.new_full([groups], shared), members),
-        (table[:, pages:], own, 1),
-    ):
-        counts = (keys + page_size - 1) // page_size
-        listed = rows[torch.arange(rows.shape[1], device=rows.device) < counts[:, None]]
-        indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-        levels.append((bounds[::requests].contiguous(), indptr, listed, (keys - 1) % page_size + 1))
+    levels = [
+        (each.query_bounds, *page_lists(each.table, each.lengths, page_size))
+        for each in _passes(step, page_size, groups, shared)
+    ]
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
     wrapper = import_module("flashinfer").MultiLevelCascadeAttentionWrapper(2, workspace, "NHD")
     wrapper.plan(

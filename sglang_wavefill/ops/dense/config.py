@@ -56,7 +56,7 @@ class KernelConfig:
     def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """Return an upper bound on a CTA's resources. It mirrors the kernel's allocations."""
         if self.tall:
-            first, second = map(tall_width, spec.row_dims)
+            first, second = map(wgmma_width, spec.row_dims)
             stages = self.stages * self.tile * ((first + second) * (1 if spec.fp8 else 2) + 4)
             widened = 2 * self.tile * (first + second) * spec.fp8
             head = self.block_h * (2 * (first + second * spec.mla) + 4)
@@ -66,7 +66,7 @@ class KernelConfig:
             shared = stages + widened + head + weights + results + 1_536
             return ResourceUsage(self.warps + COPY_WARPS, self.registers, shared)
         if self.wide:
-            first, second = (max(_power_of_two(dim), 64) for dim in spec.row_dims)
+            first, second = map(wgmma_width, spec.row_dims)
             pipeline = self.stages * self.tile * (2 * (first + second) + 12)
             request = 2 * self.block_h * (first + second * spec.mla)
             weights = 2 * self.block_h * self.tile * (self.warps > 4) + 1_024
@@ -138,8 +138,8 @@ def tall_change_keys(config: KernelConfig) -> int:
     return 64 if config.ctas_per_sm > 1 else 160  # A second CTA hides most of that time.
 
 
-def tall_width(dim: int) -> int:
-    """Return a row's width in the tall kernel's shared memory."""
+def wgmma_width(dim: int) -> int:
+    """Return a row's width in the shared memory of the wide and the tall kernel."""
     return max(1 << (dim - 1).bit_length(), 64)
 
 

@@ -20,7 +20,7 @@ from sglang_wavefill.planner.plan import (
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
 from .config import KernelConfig, config_for, tall_change_keys
-from .sharing.plan import SharingPlan, plan_sharing, row_bytes, scratch_rows
+from .sharing.plan import SharingPlan, plan_sharing, scratch_rows
 from .spec import DenseSpec
 
 OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
@@ -82,7 +82,7 @@ class DensePlan(SchedulerConfig):
     @property
     def scratch_bytes(self) -> int:
         shared_rows = self.sharing.scratch_rows if self.sharing else 0
-        return max(2 * self.partitions, shared_rows) * row_bytes(self.spec)
+        return max(2 * self.partitions, shared_rows) * self.spec.partial_bytes
 
     def summary(self) -> str:
         return (
@@ -165,7 +165,9 @@ def plan_dense(
         limit = min(limit, max(FEW_WIDE_PARTITIONS, batch * WIDE_SEGMENTS))
     partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
     ctas = partitions * head_tiles
-    sharing = plan_sharing(gpu, spec, batch, ctas * config.tall)
+    sharing = None
+    if overrides.share_prefixes:
+        sharing = plan_sharing(gpu, spec, batch, ctas * config.tall)
     return DensePlan(
         gpu=gpu,
         spec=spec,
@@ -177,7 +179,7 @@ def plan_dense(
         override_capped=partitions < forced or config.block_h < (overrides.block_h or 0),
         change_keys=tall_change_keys(config) if config.tall else CHANGE_KEYS,
         ctas_per_sm=overrides.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
-        sharing=sharing if overrides.share_prefixes else None,
+        sharing=sharing,
     )
 
 
@@ -190,7 +192,7 @@ def max_partitions(spec: DenseSpec, overrides: Overrides) -> int:
 def scratch_bound(spec: DenseSpec, overrides: Overrides) -> int:
     """Return the bytes of scratch that suffice for any batch and any lengths."""
     shared_rows = scratch_rows(spec) * (overrides.share_prefixes and not spec.window)
-    return max(2 * max_partitions(spec, overrides), shared_rows) * row_bytes(spec)
+    return max(2 * max_partitions(spec, overrides), shared_rows) * spec.partial_bytes
 
 
 def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
@@ -240,7 +242,8 @@ def _head_tiles(spec: DenseSpec, config: KernelConfig) -> int:
 
 
 def _partition_bytes(spec: DenseSpec) -> int:
-    return 2 * row_bytes(spec)
+    """Return a partition's scratch, which is for its first and its last segment."""
+    return 2 * spec.partial_bytes
 
 
 def choose_dense_route(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sglang_wavefill.planner.plan import MAX_TOKENS
+from sglang_wavefill.planner.plan import MAX_TOKENS, STATISTICS_BYTES
 
 MAX_HEADS = 256
 # This limit on a batch's keys keeps the kernels' 32-bit arithmetic exact.
@@ -81,6 +81,11 @@ class DenseSpec:
     def key_bytes(self) -> int:
         """The cache bytes of one token for one KV head."""
         return sum(self.row_dims) * (1 if self.fp8 else 2)
+
+    @property
+    def partial_bytes(self) -> int:
+        """The scratch of one request's partial result: a 16-bit row and statistics per head."""
+        return self.tokens * self.heads * (2 * self.v_dim + STATISTICS_BYTES)
 
     @property
     def shape(self) -> str:

@@ -1,7 +1,7 @@
 """Reads a partition's work for the tall and the portable kernel.
 
 In a step that shares prefixes an item is a stretch of keys, with the queries of several requests.
-In any other step it is a request. `shared` tells the two apart, and is None if no step shares.
+In any other step it is a request. `Work.shared` tells the two apart.
 """
 
 from typing import NamedTuple

@@ -84,8 +84,8 @@ def start_tile(
     live = (tile_slots >= 0) & (tile_slots < slots)
     has_key.index(stage).store(live.to(gl.int32))
     rows = tile_slots.to(gl.int32).to(gl.int64)
-    _copy_rows(k_stages.index(stage), k[0] + rows * k[1], live, DIM)
-    _copy_rows(
+    copy_rows(k_stages.index(stage), k[0] + rows * k[1], live, DIM)
+    copy_rows(
         v_or_rope_stages.index(stage), v_or_rope[0] + rows * v_or_rope[1], live, V_OR_ROPE_DIM
     )
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
@@ -126,11 +126,11 @@ def copy_queries(
     ROWS: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [gl.num_warps(), 1], [1, 0])
     lanes = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, ROWS))
     token, head, live = queries_of((tile[0], prevent_hoisting(tile[1])), lanes, GROUP, TOKENS)
-    _copy_rows(buffer, row_starts(q, request * TOKENS + token, head), live, DIM)
+    copy_rows(buffer, row_starts(q, request * TOKENS + token, head), live, DIM)
 
 
 @gluon.jit
-def _copy_rows(
+def copy_rows(
     buffer: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor, DIM: gl.constexpr
 ) -> None:
     """Start to copy rows into `buffer`. Those that are not live are zero-filled, and never read."""

@@ -45,7 +45,7 @@ from .items import lanes_of, start_work, statistics_of
 from .tall_producer import COPY_WARPS, QueryBuffer, Tiles, produce
 
 COPY_REGISTERS = gl.constexpr(config.COPY_REGISTERS)
-_padded = gluon.constexpr_function(config.tall_width)
+_padded = gluon.constexpr_function(config.wgmma_width)
 
 
 @gluon.constexpr_function

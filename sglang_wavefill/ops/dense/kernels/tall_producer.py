@@ -17,11 +17,12 @@ from sglang_wavefill.ops.common.barriers import (
     producer_acquire,
     producer_commit,
 )
-from sglang_wavefill.ops.common.gluon_utils import FLAT, copy_async, prevent_hoisting, reinterpret
+from sglang_wavefill.ops.common.gluon_utils import FLAT, prevent_hoisting, reinterpret
 from sglang_wavefill.ops.common.triton_utils import row_starts
 from sglang_wavefill.ops.dense import config
 
 from .items import Segment, Work, lanes_of, read_item, read_members, result_rows, segment_in
+from .pipeline import copy_rows
 
 COPY_WARPS = gl.constexpr(config.COPY_WARPS)
 BLOCK = gl.constexpr(32 * config.COPY_WARPS)
@@ -117,9 +118,9 @@ def _send_tile(
     listed = slots.load(LOOKUP)
     producer_acquire(tiles.barriers, state)
     k, v_or_rope = caches
-    _copy_rows(tiles.k.index(state.stage), k[0] + k_slots.to(gl.int64) * k[1], k_slots >= 0, DIM)
+    copy_rows(tiles.k.index(state.stage), k[0] + k_slots.to(gl.int64) * k[1], k_slots >= 0, DIM)
     v_rows = v_or_rope[0] + v_slots.to(gl.int64) * v_or_rope[1]
-    _copy_rows(tiles.v_or_rope.index(state.stage), v_rows, v_slots >= 0, V_OR_ROPE_DIM)
+    copy_rows(tiles.v_or_rope.index(state.stage), v_rows, v_slots >= 0, V_OR_ROPE_DIM)
     tiles.slots.index(state.stage).store(listed)
     return producer_commit(tiles.barriers, state)
 
@@ -136,21 +137,11 @@ def _send_queries(
     _, token, head = lanes_of(tile, lanes, GROUP, TOKENS)
     row, live = request * TOKENS + token, request >= 0
     producer_acquire(q_buffer.barriers, state)
-    _copy_rows(q_buffer.q, row_starts(queries[0], row, head), live, DIM)
+    copy_rows(q_buffer.q, row_starts(queries[0], row, head), live, DIM)
     if MLA:
-        _copy_rows(q_buffer.q_rope, row_starts(queries[1], row, head), live, ROPE_DIM)
+        copy_rows(q_buffer.q_rope, row_starts(queries[1], row, head), live, ROPE_DIM)
     q_buffer.rows.store(result_rows(work, segment, members))
     which = gl.arange(0, q_buffer.scalars.shape[0], LOOKUP)
     ends = gl.where(which == 0, segment.stop, segment.list_end) - segment.start
     q_buffer.scalars.store(gl.where(which < 2, ends, segment.whole.to(gl.int32)))
     return producer_commit(q_buffer.barriers, state)
-
-
-@gluon.jit
-def _copy_rows(
-    buffer: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor, DIM: gl.constexpr
-) -> None:
-    """Start to copy rows into `buffer`. Those that are not live are zero-filled, and never read."""
-    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
-    starts = gl.multiple_of(rows[:, None], [16, 16])
-    copy_async(buffer, starts + columns, live[:, None] & (columns < DIM), cache_modifier=".cg")

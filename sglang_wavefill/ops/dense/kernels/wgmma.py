@@ -28,6 +28,7 @@ from sglang_wavefill.ops.common.triton_utils import (
     unsplit_lse,
     wait_for_previous_kernel,
 )
+from sglang_wavefill.ops.dense.config import wgmma_width
 
 from .common import (
     UNSPECIALISED,
@@ -46,11 +47,7 @@ from .operands import store_rows
 from .pipeline import allocate_lists, copy_queries, start_tile
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-
-
-@gluon.constexpr_function
-def _padded(dim: int) -> int:
-    return max(1 << (dim - 1).bit_length(), 64)
+_padded = gluon.constexpr_function(wgmma_width)
 
 
 @gluon.constexpr_function

@@ -8,7 +8,6 @@ from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.plan import (
     MAX_PARTITIONS,
     SCRATCH_BYTES,
-    STATISTICS_BYTES,
     SchedulerConfig,
 )
 
@@ -76,10 +75,5 @@ def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int, most_ctas: int = 0) -> S
     )
 
 
-def row_bytes(spec: DenseSpec) -> int:
-    """Return the bytes of one request's partial result: a 16-bit row and statistics per head."""
-    return spec.tokens * spec.heads * (2 * spec.v_dim + STATISTICS_BYTES)
-
-
 def scratch_rows(spec: DenseSpec) -> int:
-    return min(SCRATCH_BYTES // row_bytes(spec), MAX_SCRATCH_ROWS)
+    return min(SCRATCH_BYTES // spec.partial_bytes, MAX_SCRATCH_ROWS)

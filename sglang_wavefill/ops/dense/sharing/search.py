@@ -18,7 +18,7 @@ COMPARED_AT_ONCE = tl.constexpr(8_192)
 
 
 @triton.jit
-def shareable(
+def _shareable(
     indptr: tl.tensor, request: tl.tensor, entries: tl.tensor, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Return where a list starts, and its length without the step's own tokens.
@@ -37,8 +37,8 @@ def rank_lists(
     """Count the lists that sort before each request's. The grid is the requests."""
     request, others = tl.program_id(0), tl.arange(0, BLOCK)
     wait_for_previous_kernel()
-    own = shareable(indptr, request, entries, TOKENS)
-    theirs = shareable(indptr, tl.minimum(others, batch - 1), entries, TOKENS)
+    own = _shareable(indptr, request, entries, TOKENS)
+    theirs = _shareable(indptr, tl.minimum(others, batch - 1), entries, TOKENS)
 
     # Lists that differ this early share too little to count, so one sample orders them.
     probed = _slot_at(indices, own, min_stretch - 1)
@@ -78,8 +78,8 @@ def compare_neighbours(
     position = tl.sum(earlier.to(tl.int32), 0)
     neighbour = tl.max(tl.where(earlier, sort_keys, 0), 0) % MAX_BATCH
 
-    own = shareable(indptr, request, entries, TOKENS)
-    theirs = shareable(indptr, neighbour, entries, TOKENS)
+    own = _shareable(indptr, request, entries, TOKENS)
+    theirs = _shareable(indptr, neighbour, entries, TOKENS)
     related = _slot_at(indices, own, min_stretch - 1) == _slot_at(indices, theirs, min_stretch - 1)
     depth, checked = tl.where(related & (position > 0), tl.minimum(own[1], theirs[1]), 0), 0
     while checked < depth:
