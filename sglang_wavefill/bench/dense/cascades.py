@@ -72,21 +72,32 @@ def fa3_two_passes(step: DenseParams, page_size: int, groups: int, shared: int) 
 
 
 def flashinfer_cascade(step: DenseParams, page_size: int, groups: int, shared: int) -> Attend:
+    """Bind the calls of FlashInfer's cascade wrapper, on the backend that splits long prefixes.
+
+    On sm90 the wrapper itself picks one that does not, and is then slower than plain decode.
+    """
     if step.q_rope is not None:
         raise Unsupported("FlashInfer has no cascade for MLA")
-    levels = [
-        (each.query_bounds, *page_lists(each.table, each.lengths, page_size))
-        for each in _passes(step, page_size, groups, shared)
-    ]
+    module, wrappers = import_module("flashinfer"), []
     workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
-    wrapper = import_module("flashinfer").MultiLevelCascadeAttentionWrapper(2, workspace, "NHD")
-    wrapper.plan(
-        *map(list, zip(*levels, strict=True)), step.q.shape[1], *step.k.shape[1:], page_size,
-        causal=step.tokens > 1, sm_scale=step.scale,
-        q_data_type=step.q.dtype, kv_data_type=step.k.dtype,
-    )  # fmt: skip
-    paged = partial(in_pages, page_size=page_size)
-    return lambda c: wrapper.run(c.q, (paged(c.k), paged(c.v_or_rope)))
+    passes = _passes(step, page_size, groups, shared)
+    for each, causal in zip(passes, (False, step.tokens > 1), strict=True):
+        wrapper = module.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2")
+        wrapper.plan(
+            each.query_bounds, *page_lists(each.table, each.lengths, page_size),
+            step.q.shape[1], *step.k.shape[1:], page_size, causal=causal, sm_scale=step.scale,
+            q_data_type=step.q.dtype, kv_data_type=step.k.dtype,
+        )  # fmt: skip
+        wrappers.append(wrapper)
+
+    def attend(c: DenseParams) -> Tensor:
+        pages = in_pages(c.k, page_size), in_pages(c.v_or_rope, page_size)
+        prefix, own = (each.run(c.q, pages, return_lse=True) for each in wrappers)
+        module.merge_state_in_place(*own, *prefix)
+        merged: Tensor = own[0]
+        return merged
+
+    return attend
 
 
 CASCADES = {each.__name__: each for each in (fa3_two_passes, flashinfer_cascade)}
