@@ -53,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     timer, rows = Timer(), []
     for spec in SPECS:
-        decoder = DenseDecoder(spec, "cuda")
+        decoder = DenseDecoder(spec, "cuda", share_prefixes=False)
         for batch in BATCHES:
             us = measure(timer, decoder, batch, args.context)
             rows.append({"layer": str(spec), "batch": batch, "us": us})

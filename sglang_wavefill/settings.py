@@ -73,7 +73,7 @@ class Settings(BaseSettings):
     sm_count: Annotated[Count | None, Auto] = None
     tuned_dir: Annotated[DirectoryPath | None, Auto] = None
     fused_block: Annotated[bool | None, Auto] = None
-    share_prefixes: Annotated[bool, _word(False)] = False
+    share_prefixes: Annotated[bool, _word(True)] = True
     strict: Annotated[bool, _word(False)] = False
 
     @property

@@ -25,10 +25,10 @@ def free_sharing(monkeypatch):
     from sglang_wavefill.engines.common import dense
     from sglang_wavefill.ops.dense import plan, sharing
 
-    monkeypatch.setenv("SGLANG_WAVEFILL_SHARE_PREFIXES", "on")
     monkeypatch.setattr(dense, "SHARING_REPORT_S", 0)
     monkeypatch.setattr(sharing.plan, "FIXED_US", 0.0)
     monkeypatch.setattr(sharing.plan, "TALL_COST", 0.0)
+    monkeypatch.setattr(sharing.plan, "FP8_TALL_COST", 0.0)
     plan.plan_dense.cache_clear()
     yield
     plan.plan_dense.cache_clear()

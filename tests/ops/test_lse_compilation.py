@@ -21,7 +21,7 @@ def test_the_lse_form_of_every_kernel_compiles_and_fits(triton, capability):
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
     names = {kernel["name"] for kernel in kernels}
-    assert len(names - {"dense_wgmma"}) == 7 and ("dense_wgmma" in names) == (capability == 90)
+    assert len(names) == 8 and "dense_tall" in names
     for kernel in kernels:
         assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
         # These two may read early: they start only after the attention kernel's wait.

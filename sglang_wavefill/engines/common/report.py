@@ -90,8 +90,6 @@ def report_start(
         warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
     if settings.fused_block and not backend_info.block:
         warn_once("SGLANG_WAVEFILL_FUSED_BLOCK=on changes only DeepSeek-V4")
-    if settings.share_prefixes and tables:
-        warn_once("SGLANG_WAVEFILL_SHARE_PREFIXES=on changes only dense models")
 
 
 class PlanLog:

@@ -35,15 +35,6 @@ def wait_for_previous_kernel(START_NEXT: tl.constexpr = True) -> None:
 
 
 @triton.jit
-def start_next_kernel() -> None:
-    """Let the next kernel begin its prologue, without waiting for the previous one."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
-        )
-
-
-@triton.jit
 def reciprocal_or_zero(row_sum: tl.tensor) -> tl.tensor:
     """Return the factor that normalises a softmax: `1 / row_sum`, or 0 for a row without keys."""
     return tl.where(row_sum > 0, 1 / tl.maximum(row_sum, 1e-30), 0.0)

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 
-from .spec import MAX_DIM, DenseSpec
+from .spec import WIDE_DIM, DenseSpec
 
 BLOCK_HS = (8, 16)
-WIDE_BLOCK_H = WIDE_TILE = 64
 TALL_BLOCK_H = 64
 # The tall kernel's producer is one warpgroup, which leaves most of its registers to the consumers.
-COPY_WARPS, COPY_REGISTERS = 4, 56
+COPY_WARPS, COPY_REGISTERS, IDLE_REGISTERS = 4, 56, 24
 WARPS_PER_SM = 4
+TEAM_BYTES = 1_024  # Triton passes the teams their arguments through shared memory.
 MIN_BYTES_IN_FLIGHT = 48 << 10
 # Plans assume the maximum, so that they do not depend on the compiler.
 REGISTERS_PER_THREAD = 255
@@ -38,20 +38,15 @@ class KernelConfig:
     """Whether it selects the tall kernel, in which `warps` counts only the consumers."""
 
     @property
-    def wide(self) -> bool:
-        """Whether it selects the kernel that verifies with wgmma, 64 query rows at once."""
-        return self.block_h == WIDE_BLOCK_H and not self.tall
-
-    @property
-    def narrow(self) -> bool:
-        """Whether it selects the mma kernel, which takes up to 16."""
-        return self.block_h in BLOCK_HS
-
-    @property
     def registers(self) -> int:
         """The tall kernel's registers for each thread, before the producer gives up some."""
         threads = 32 * (self.warps + COPY_WARPS) * self.ctas_per_sm
         return min(SM90.registers // threads, REGISTERS_PER_THREAD) // 8 * 8
+
+    def worker_registers(self, producer: int) -> int:
+        """Return the registers of each other thread, while the producer's keep so many."""
+        spare = (self.registers - producer) * COPY_WARPS // self.warps
+        return min(self.registers + spare, REGISTERS_PER_THREAD) // 8 * 8
 
     def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """Return an upper bound on a CTA's resources. It mirrors the kernel's allocations."""
@@ -65,12 +60,6 @@ class KernelConfig:
             results = 2 * self.block_h * second * converted
             shared = stages + widened + head + weights + results + 1_536
             return ResourceUsage(self.warps + COPY_WARPS, self.registers, shared)
-        if self.wide:
-            first, second = map(wgmma_width, spec.row_dims)
-            pipeline = self.stages * self.tile * (2 * (first + second) + 12)
-            request = 2 * self.block_h * (first + second * spec.mla)
-            weights = 2 * self.block_h * self.tile * (self.warps > 4) + 1_024
-            return ResourceUsage(self.warps, REGISTERS_PER_THREAD, pipeline + request + weights)
         per_word = 2 if spec.fp8 else 1
         first, second = (
             max(_power_of_two(dim // per_word), 16 * self.warps, 32) for dim in spec.row_dims
@@ -90,26 +79,24 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     >>> config_for(DenseSpec(32, 8, 128, 128), SM90)
     KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2, tall=False)
     """
-    wanted = block_h or _power_of_two(max(spec.queries, BLOCK_HS[0]))
-    block_h = min(wanted, BLOCK_HS[-1])
-    takes_wgmma = wanted > block_h and sm == SM90 and not spec.fp8
-    if takes_wgmma and spec.mla and spec.tokens == 1 and spec.heads > block_h:
+    if spec.queries > BLOCK_HS[-1] and not (block_h and block_h <= BLOCK_HS[-1]):
         return tall_config(spec, sm)
-    if takes_wgmma and spec.tokens > 1:
-        two_warpgroups = spec.mla or spec.v_dim > 128
-        config = KernelConfig(WIDE_BLOCK_H, 8 if two_warpgroups else 4, WIDE_TILE, 2, ctas_per_sm=2)
-    elif not spec.mla:
-        widest = max(spec.row_dims)
+    block_h = min(block_h or _power_of_two(max(spec.queries, BLOCK_HS[0])), BLOCK_HS[-1])
+    widest = max(spec.row_dims)
+    if spec.mla:
+        # Arithmetic binds these, so two CTAs overlap. With only 8 heads, one keeps up.
+        if spec.fp8 or spec.queries > BLOCK_HS[0]:
+            config = KernelConfig(block_h, 4, *((32, 2) if spec.fp8 else (16, 3)), ctas_per_sm=2)
+        else:
+            config = KernelConfig(block_h, 4, 16, stages=4, ctas_per_sm=1)
+    else:
         # One KV head has too few CTAs, at one per partition, to fill the SMs with single warps.
-        warps = 1 if widest <= 64 and spec.kv_heads > 1 else 2
+        warps = 1 if widest <= 64 and spec.kv_heads > 1 else 2 if widest <= WIDE_DIM else 4
         tile = 32 if widest <= 128 else 16
         ctas_per_sm = WARPS_PER_SM // warps
         stages = ceil_div(MIN_BYTES_IN_FLIGHT, ctas_per_sm * tile * spec.key_bytes)
-        config = KernelConfig(block_h, warps, tile, min(max(stages, 2), 4), ctas_per_sm)
-    elif spec.fp8 or spec.queries > block_h:  # These are compute-bound, so two CTAs overlap.
-        config = KernelConfig(block_h, 4, 32 if spec.fp8 else 16, stages=2, ctas_per_sm=2)
-    else:
-        config = KernelConfig(block_h, 4, 16, stages=4, ctas_per_sm=1)
+        fewest = 2 if ctas_per_sm > 1 else 3
+        config = KernelConfig(block_h, warps, tile, min(max(stages, fewest), 4), ctas_per_sm)
     while not (resident := config.resource_usage(spec).ctas_per_sm(sm)):
         config = replace(config, stages=config.stages - 1)
     return replace(config, ctas_per_sm=min(config.ctas_per_sm, resident))
@@ -117,7 +104,7 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
 
 def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
     """Return the tall kernel's config: the largest tile, and then the most stages, that fit."""
-    if spec.v_dim > MAX_DIM:
+    if spec.v_dim > WIDE_DIM:
         block_h, ctas_per_sm = TALL_BLOCK_H if sm == SM90 else TALL_BLOCK_H // 2, 1
         warps = block_h // 8
     else:
@@ -133,13 +120,25 @@ def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
     return next(c for c in configs if c.resource_usage(spec).ctas_per_sm(sm) >= ctas_per_sm)
 
 
+def teams_in(tall: KernelConfig, narrow: KernelConfig, spec: DenseSpec, sm: Architecture) -> int:
+    """Return how many CTAs of the narrow kernel fit within one of the tall kernel."""
+    usage = narrow.resource_usage(spec)
+    return next(
+        teams
+        for teams in (4, 2, 1)
+        if teams * narrow.warps <= tall.warps
+        and ResourceUsage(1, 8, teams * usage.shared_bytes + TEAM_BYTES).ctas_per_sm(sm)
+        >= tall.ctas_per_sm
+    )
+
+
 def tall_change_keys(config: KernelConfig) -> int:
     """Return the keys that the tall kernel could read while it stores one item's results."""
     return 64 if config.ctas_per_sm > 1 else 160  # A second CTA hides most of that time.
 
 
 def wgmma_width(dim: int) -> int:
-    """Return a row's width in the shared memory of the wide and the tall kernel."""
+    """Return a row's width in the shared memory of the tall kernel."""
     return max(1 << (dim - 1).bit_length(), 64)
 
 

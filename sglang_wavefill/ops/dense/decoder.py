@@ -23,6 +23,7 @@ from sglang_wavefill.ops.common.validate import (
     expect_out,
     expect_tensor,
 )
+from sglang_wavefill.planner.overrides import Overrides
 
 from .arguments import (
     LAYER_TENSORS,
@@ -88,14 +89,17 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         spec: The layers' shape, or a list of a model's shapes.
         device: The GPU.
         selftest: Whether to check each kernel against float64 before its first use.
+        share_prefixes: Whether `prepare` looks for requests whose keys begin alike, so that `run`
+            reads those once.
     """
 
     spec_type = DenseSpec
 
     def __init__(
         self, spec: DenseSpec | Sequence[DenseSpec], device: torch.device | str, *,
-        selftest: bool = True, **options: Any,
+        selftest: bool = True, share_prefixes: bool = True, **options: Any,
     ) -> None:  # fmt: skip
+        options.setdefault("overrides", Overrides(share_prefixes=share_prefixes))
         super().__init__(spec, device, selftest=selftest, **options)
         self.scratch = self._empty(self._scratch_bytes(), torch.uint8)
         # One of each for each spec, because a model's kinds of layer alternate.

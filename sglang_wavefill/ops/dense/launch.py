@@ -1,8 +1,7 @@
 """Launches one layer of dense decode on a schedule: the attention kernel, then the merge."""
 
-import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from triton.compiler import CompiledKernel
@@ -12,16 +11,16 @@ from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM, MergeConfig, 
 from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED, launch_options, strided
 from sglang_wavefill.planner.devices import SM90
-from sglang_wavefill.planner.plan import MAX_PARTITIONS
+from sglang_wavefill.planner.waves import ceil_div
 
-from .config import KernelConfig
+from .config import COPY_REGISTERS, COPY_WARPS, IDLE_REGISTERS, KernelConfig
 from .kernels.portable import dense_portable
 from .params import DenseParams
 from .plan import DensePlan
 from .sharing.launch import KERNEL_NAMES as SHARING_KERNELS
 from .sharing.merge import merge_shared
 
-KERNEL_NAMES = ("dense_mma", "dense_wgmma", "dense_tall", "dense_portable", *SHARING_KERNELS)
+KERNEL_NAMES = ("dense_mma", "dense_tall", "dense_either", "dense_portable", *SHARING_KERNELS)
 # With more, the merge's idle CTAs slow a step that shares nothing. With fewer, they take turns.
 MERGE_CTAS = 2_048
 # The interpreter's time grows with the count of tiles, and a GPU's shared memory with their keys.
@@ -30,7 +29,7 @@ PORTABLE_TILE = 128 if INTERPRETED else 16
 
 def describe(plan: DensePlan, use_gluon: bool) -> str:
     """Name the kernel and its partitions, for a message."""
-    tuned = "tall" if plan.config.tall else "wide" if plan.config.wide else "tuned"
+    tuned = "tall" if plan.config.tall else "tuned"
     kernel = tuned if use_gluon else "plain"
     return f"the {kernel} kernel at BLOCK_H={plan.config.block_h} on {plan.partitions} parts"
 
@@ -59,7 +58,7 @@ def launch_dense(
     `lse`, contiguous float32 `[rows, heads]`, gets each row's natural log-sum-exp, with its sink.
     It selects other binaries, so a caching `binder` must tell calls with it from those without.
     """
-    kernels, merge, partials, slots = binder(
+    attend, merge, merge_arguments, partials, slots = binder(
         _bind, params, out, scratch, plan, use_gluon, compile_only
     )
     # An MLA without RoPE columns reads none, but needs something to point at.
@@ -67,83 +66,78 @@ def launch_dense(
         (params.q_rope, params.v_or_rope) if params.v_or_rope.shape[2] else (params.q, params.k)
     )
     results = params.sinks, strided(out), lse, partials
-    arguments = (
+    attention = attend(
         strided(params.q), strided(q_rope), strided(params.k), strided(v_or_rope), slots,
         params.indptr, params.indices, schedule, *results,
         float(params.scale), params.cap, float(params.v_scale), params.live_scales,
         params.window or None,
     )  # fmt: skip
-    launched = [kernel.launch(*arguments, *kernel.last_arguments) for kernel in kernels]
-    return [*launched, merge.launch(schedule, params.indptr, *results, *merge.last_arguments)]
+    return [attention, merge(schedule, params.indptr, *results, *merge_arguments)]
 
 
 def merge_config(plan: DensePlan) -> MergeConfig:
-    if not plan.config.narrow:
+    if plan.config.tall or (plan.spec.mla and plan.sharing):
         return COARSE
-    return MEDIUM if plan.spec.mla and plan.spec.fp8 and plan.spec.heads >= 16 else FINE
-
-
-class _Bound(NamedTuple):
-    launch: Launcher
-    last_arguments: tuple[object, ...]
+    return MEDIUM if plan.spec.mla and plan.spec.heads >= 16 else FINE
 
 
 def _bind(
     params: DenseParams, out: Tensor, scratch: Tensor, plan: DensePlan, use_gluon: bool,
     compile_only: bool,
-) -> tuple[list[_Bound], _Bound, tuple[Tensor, Tensor], int]:  # fmt: skip
-    """Return the attention kernels, the merge, the views of partial results, and the cache's slots.
+) -> tuple[Launcher, Launcher, tuple[int, ...], tuple[Tensor, Tensor], int]:  # fmt: skip
+    """Return both launchers, the merge's last arguments, the partial results, and the slots."""
+    tokens, heads, (slots, kv_heads, dim) = params.tokens, params.q.shape[1], params.k.shape
+    shared_rows = plan.sharing and plan.sharing.scratch_rows
+    kernel, partitions, constants = (_gluon_kernel if use_gluon else _portable_kernel)(plan)
+    head_tiles = kv_heads * ceil_div(heads // kv_heads * tokens, constants["BLOCK_H"])
+    attend = Launcher(
+        kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=tokens,
+        DIM=dim, V_OR_ROPE_DIM=params.v_or_rope.shape[2], SCRATCH_ROWS=shared_rows,
+        grid=(head_tiles, partitions), num_stages=1, **constants, **launch_options(compile_only),
+    )  # fmt: skip
 
-    If steps may share, a narrow kernel is followed by the tall one. Only one of them finds work.
-    """
-    sharing, tokens = plan.sharing, params.tokens
-    shared_rows = sharing.scratch_rows if sharing else 0
-    statistics = partials_in(scratch, shared_rows * tokens, out)[1] if sharing else None
-
-    def attention(config: KernelConfig, partitions: int, follows: bool) -> _Bound:
-        heads, (_, kv_heads, dim) = params.q.shape[1], params.k.shape
-        kernel, block_h, constants = _kernel_for(config, plan, use_gluon)
-        last_arguments: tuple[object, ...] = ()
-        if "FOLLOWS" in kernel.arg_names:
-            last_arguments = (statistics if config.tall else None,)
-            constants |= {"SHARED_ROWS": shared_rows * config.tall, "FOLLOWS": follows}
-        launch = Launcher(
-            kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=tokens,
-            DIM=dim, V_OR_ROPE_DIM=params.v_or_rope.shape[2], BLOCK_H=block_h,
-            grid=(kv_heads * math.ceil(heads // kv_heads * tokens / block_h), partitions),
-            num_stages=1, **constants, **launch_options(compile_only),
-        )  # fmt: skip
-        return _Bound(launch, last_arguments)
-
-    kernels = [attention(plan.config, plan.partitions, follows=False)]
-    if sharing and not plan.config.tall:
-        kernels.append(attention(sharing.config, sharing.partitions, follows=True))
     merging = merge_config(plan)
     merger = partial(merge_launcher, out, tokens=tokens, config=merging, compile_only=compile_only)
-    if sharing:
-        blocks = math.ceil(tokens * out[0].numel() / merging.outputs)
-        programs = plan.partitions if INTERPRETED else max(MERGE_CTAS // blocks, MAX_PARTITIONS)
-        launch = merger(programs, kernel=merge_shared, SHARED_ROWS=shared_rows)
-        merge = _Bound(launch, (params.batch, statistics, plan.partitions))
-    else:
-        merge = _Bound(merger(plan.partitions), (params.batch,))
-    return kernels, merge, partials_in(scratch, 2 * plan.partitions * tokens, out), len(params.k)
+    partials = partials_in(scratch, (shared_rows or 2 * plan.partitions) * tokens, out)
+    if not shared_rows:
+        return attend, merger(plan.partitions), (params.batch,), partials, slots
+    blocks = ceil_div(tokens * out[0].numel(), merging.outputs)
+    programs = max(plan.partitions, 1 if INTERPRETED else MERGE_CTAS // blocks)
+    merge = merger(programs, kernel=merge_shared, SCRATCH_ROWS=shared_rows)
+    return attend, merge, (params.batch, plan.partitions), partials, slots
 
 
-def _kernel_for(
-    config: KernelConfig, plan: DensePlan, use_gluon: bool
-) -> tuple[Any, int, dict[str, Any]]:
-    """Return a config's kernel, with its queries to a head tile and its own constants."""
-    if not use_gluon:
-        block_h = config.block_h if config.tall and plan.sharing else 16
-        return dense_portable, block_h, {"TILE": PORTABLE_TILE, "num_warps": 4}
+def _portable_kernel(plan: DensePlan) -> tuple[Any, int, dict[str, Any]]:
+    """Return the kernel, the length of its grid's second axis, and its own constants."""
+    block_h, partitions = 16, plan.partitions
+    if plan.sharing:
+        block_h, partitions = plan.sharing.config.block_h, max(partitions, plan.sharing.partitions)
+    return dense_portable, partitions, {"BLOCK_H": block_h, "TILE": PORTABLE_TILE, "num_warps": 4}
+
+
+def _gluon_kernel(plan: DensePlan) -> tuple[Any, int, dict[str, Any]]:
+    """Return the same for the tuned kernel that the plan needs."""
     # Gluon is imported late, so that a change in its API cannot break the portable kernel.
+    from .kernels.either import dense_either
     from .kernels.mma import dense_mma
     from .kernels.tall import dense_tall
-    from .kernels.wgmma import dense_wgmma
 
-    constants = {"TILE": config.tile, "STAGES": config.stages, "num_warps": config.warps}
-    if config.tall:
-        constants |= {"WGMMA": plan.gpu.architecture == SM90, "maxnreg": config.registers}
-        return dense_tall, config.block_h, constants
-    return dense_wgmma if config.wide else dense_mma, config.block_h, constants
+    config, sharing = plan.config, plan.sharing
+    if not (config.tall or sharing):
+        return dense_mma, plan.partitions, _tiling(config) | {"num_warps": config.warps}
+    tall = sharing.config if sharing else config
+    constants = _tiling(tall) | {
+        "WARPS": tall.warps, "REGISTERS": tall.worker_registers(COPY_REGISTERS),
+        "WGMMA": plan.gpu.architecture == SM90, "num_warps": COPY_WARPS, "maxnreg": tall.registers,
+    }  # fmt: skip
+    if config.tall or not sharing:
+        return dense_tall, max(plan.partitions, sharing.partitions if sharing else 0), constants
+    registers = tall.worker_registers(IDLE_REGISTERS)
+    team = _tiling(config) | {"WARPS": config.warps, "REGISTERS": registers}
+    constants |= {"TEAMS": sharing.teams} | {f"TEAM_{name}": each for name, each in team.items()}
+    partitions = max(sharing.partitions, ceil_div(plan.partitions, sharing.teams))
+    return dense_either, partitions, constants
+
+
+def _tiling(config: KernelConfig) -> dict[str, Any]:
+    return {"BLOCK_H": config.block_h, "TILE": config.tile, "STAGES": config.stages}

@@ -1,7 +1,7 @@
 """Plans a dense layer kind and batch: its persistent grid, and whether it is ours or stock."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from sglang_wavefill.errors import Unsupported
@@ -25,12 +25,12 @@ from .spec import DenseSpec
 
 OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
 # A partition with fewer keys costs more in the merge than it saves.
-MIN_KEYS, MIN_WIDE_KEYS = 32, 128
+MIN_KEYS, MIN_TALL_KEYS = 32, 128
 CHANGE_KEYS = 48
 # MLA's partial results are large, so a second CTA on each SM pays only with a few requests.
 MAX_MLA_SEGMENTS = 64
-# The wide kernel's are larger still: one request is 1.5 times slower on 256 partitions than on 128.
-FEW_WIDE_PARTITIONS, WIDE_SEGMENTS = 128, 8
+# The tall kernel's are larger still: one request is 1.5 times slower on 256 partitions than on 128.
+FEW_TALL_PARTITIONS, TALL_SEGMENTS = 128, 8
 FULL_ENOUGH = 0.9  # A wave counts as full with this share of its slots.
 
 # Sweeps on an H100 gave a call's fixed time, a CTA's time for a key when memory does not bind,
@@ -156,25 +156,27 @@ def plan_dense(
     config = config_for(spec, gpu.architecture, overrides.block_h)
     head_tiles, limit = _head_tiles(spec, config), max_partitions(spec, overrides)
     resident = overrides.ctas_per_sm or config.resource_usage(spec).ctas_per_sm(gpu.architecture)
+    sharing = plan_sharing(gpu, spec, batch, config) if overrides.share_prefixes else None
+    if sharing and not overrides.ctas_per_sm:
+        resident = min(resident, sharing.teams * sharing.config.ctas_per_sm)
     forced = batch * (overrides.nsplit or 0) or ceil_div(overrides.target_ctas or 0, head_tiles)
     if spec.window and not forced:
         limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
     if spec.mla and not forced:
         limit = min(limit, max(gpu.sms, batch * MAX_MLA_SEGMENTS))
-    if not (config.narrow or forced):
-        limit = min(limit, max(FEW_WIDE_PARTITIONS, batch * WIDE_SEGMENTS))
+    if config.tall and not forced:
+        limit = min(limit, max(FEW_TALL_PARTITIONS, batch * TALL_SEGMENTS))
     partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
     ctas = partitions * head_tiles
-    sharing = None
-    if overrides.share_prefixes:
-        sharing = plan_sharing(gpu, spec, batch, ctas * config.tall)
+    if sharing and 2 * partitions > sharing.scratch_rows:  # Only an override asks for so many.
+        sharing = None
     return DensePlan(
         gpu=gpu,
         spec=spec,
         batch=batch,
         config=config,
         partitions=partitions,
-        min_keys=1 if overrides.nsplit else MIN_KEYS if config.narrow else MIN_WIDE_KEYS,
+        min_keys=1 if overrides.nsplit else MIN_TALL_KEYS if config.tall else MIN_KEYS,
         target_ctas=overrides.target_or(ctas),
         override_capped=partitions < forced or config.block_h < (overrides.block_h or 0),
         change_keys=tall_change_keys(config) if config.tall else CHANGE_KEYS,
@@ -210,7 +212,8 @@ def predicted_us(gpu: Gpu, plan: DensePlan, keys: int | None = None) -> float:
 
 def cost_of_overrides(gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides) -> float:
     """Return the predicted time under the overrides, over that of the planner's own choice."""
-    free = plan_dense(gpu, spec, batch, Overrides(ctas_per_sm=overrides.ctas_per_sm))
+    unpinned = replace(overrides, nsplit=None, target_ctas=None, block_h=None)
+    free = plan_dense(gpu, spec, batch, unpinned)
     return predicted_us(gpu, plan_dense(gpu, spec, batch, overrides)) / predicted_us(gpu, free)
 
 

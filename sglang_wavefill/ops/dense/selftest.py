@@ -20,7 +20,6 @@ from .params import DenseParams, KernelKey
 from .plan import DensePlan, max_partitions, plan_dense
 from .reference import dense_decode_reference, moved, random_params, sharing_params
 from .sharing.launch import launch_search
-from .sharing.plan import plan_sharing
 from .sharing.table import table_size
 
 # These cover many tiles, no keys, one key, ragged tiles, a lone index of -1, and padding.
@@ -49,15 +48,16 @@ def check_key(
     counts = [min(count, max_partitions(key.spec, overrides)) for count in _PARTITIONS]
     trials = [replace(plan, partitions=count, min_keys=1) for count in counts]
     worst = _check_trials(key, params, trials, device, use_gluon)
-    if overrides.share_prefixes and (sharing := plan_sharing(gpu, key.spec, len(_PATHS))):
+    if sharing := plan_dense(gpu, key.spec, len(_PATHS), overrides).sharing:
         # Such a launch has other binaries, also for its steps that share nothing.
+        trials = [trial for trial in trials if 2 * trial.partitions <= sharing.scratch_rows]
         idle = [replace(trial, sharing=replace(sharing, partitions=1)) for trial in trials]
         worst = max(worst, _check_trials(key, params, idle, device, use_gluon))
         params = sharing_params(key, _PATHS, _STRETCHES, "cpu")
         eager = replace(sharing, min_keys=1, change_keys=0, tall_cost=0.0, fixed_cost=0.0)
         trials = [
             replace(trial, sharing=replace(eager, partitions=min(count, sharing.partitions)))
-            for count, trial in zip(counts, trials, strict=True)
+            for count, trial in zip(counts, trials, strict=False)
         ]
         worst = max(worst, _check_trials(key, params, trials, device, use_gluon, must_share=True))
     return worst

@@ -9,7 +9,8 @@ MAX_HEADS = 256
 # This limit on a batch's keys keeps the kernels' 32-bit arithmetic exact.
 MAX_ENTRIES = 1 << 30
 DIM_GRAIN = 16
-MAX_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM = 256, 512, 64
+MAX_DIM, MAX_ROPE_DIM = 512, 64
+WIDE_DIM = 256  # Past this, keys and values must be equally wide.
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,14 @@ class DenseSpec:
             raise ValueError(f"{self.tokens} draft tokens is outside 1 to {MAX_TOKENS}")
         if self.kv_heads < 1 or self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        widest = MAX_DIM if self.dim == self.v_dim else WIDE_DIM
         widths = {
-            "key dim": (self.dim, DIM_GRAIN, MAX_DIM),
-            "value dim": (self.v_dim, DIM_GRAIN, MAX_DIM),
+            "key dim": (self.dim, DIM_GRAIN, widest),
+            "value dim": (self.v_dim, DIM_GRAIN, widest),
         }
         if self.mla:
             widths = {
-                "v_dim": (self.v_dim, DIM_GRAIN, MAX_LATENT_DIM),
+                "v_dim": (self.v_dim, DIM_GRAIN, MAX_DIM),
                 "RoPE dim": (self.dim - self.v_dim, 0, MAX_ROPE_DIM),
             }
         for name, (width, minimum, maximum) in widths.items():

@@ -11,6 +11,7 @@ import triton
 
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
 from sglang_wavefill.ops.common.scheduler import launch_schedule
+from sglang_wavefill.ops.dense.config import TEAM_BYTES
 from sglang_wavefill.ops.dense.launch import launch_dense
 from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.dense.reference import random_params
@@ -22,7 +23,7 @@ from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla
 
-DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512)]
 # Each head tile and cache width, at each dim that a plan's tiling depends on.
 EVERY_CONFIG = [
     *(gqa(h, 1, *dims, cache=cache) for h, dims, cache in product((8, 16), DIMS, (None, E4M3))),
@@ -71,9 +72,10 @@ def main(capability, extent):
         kernels.append(describe(compile_only(gpu, key, use_gluon=False)[1][0]))
     for key in SHARING + (EVERY_CONFIG if extent == "all" else []):
         plan, compiled = compile_only(gpu, key, (5, 5), overrides=Overrides(share_prefixes=True))
-        planned = plan.sharing and plan.sharing.config.resource_usage(key.spec).shared_bytes
-        new = (k for k in compiled if k.name != "dense_mma" and plan.sharing)
-        kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in new]
+        if sharing := plan.sharing:
+            teams = sharing.teams * plan.config.resource_usage(key.spec).shared_bytes + TEAM_BYTES
+            planned = max(sharing.config.resource_usage(key.spec).shared_bytes, teams)
+            kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in compiled]
     ints = torch.zeros(4, 4, dtype=torch.int32)
     lists = ints[0], ints[0], ints[0].long()
     packing = launch_packing(ints, ints[0], ints[0], 9, ints[0], *lists, compile_only=True)

@@ -46,7 +46,7 @@ def usual(family, **options):
     return {"gqa": gqa, "mla": mla}[family](**options)
 
 
-# One for each way through the kernels. On sm90, more than 16 queries take the wide one.
+# One for each way through the kernels. More than 16 queries take the tall one.
 KEYS = [gqa(), mla(), drafting(gqa(), 4), *on_gpu(drafting(gqa(8, 1), 4), drafting(mla(), 4))]
 FP8_KEYS = [gqa(cache=E4M3), mla(cache=E4M3), *on_gpu(drafting(gqa(8, 1, cache=E4M3), 4))]
 

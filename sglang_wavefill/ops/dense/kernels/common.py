@@ -2,6 +2,7 @@
 
 `k` and `v_or_rope` are K and V, or for MLA the latent and the RoPE columns; only MLA has `q_rope`.
 Each, like `q` and `out`, is a pointer followed by the strides of its first two axes.
+`SCRATCH_ROWS` is None, for two to each partition, unless the launch's steps may share prefixes.
 """
 
 from typing import NamedTuple
@@ -72,10 +73,10 @@ def in_scratch(scratch: tl.tuple, HEADS: tl.constexpr, V_DIM: tl.constexpr) -> t
 @triton.jit
 def store_statistics(
     scratch: tl.tuple, row: tl.tensor, queries: Queries, lse: tl.tensor, factor: tl.tensor,
-    HEADS: tl.constexpr,
+    HEADS: tl.constexpr, SCRATCH_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store each query's base-2 log-sum-exp and factor, for one row of scratch."""
-    index = statistics_index(row, queries.token * HEADS + queries.head)
+    index = statistics_index(row, queries.token * HEADS + queries.head, SCRATCH_ROWS)
     tl.store(scratch[1] + index, pack_statistics(lse, factor), queries.live)
 
 

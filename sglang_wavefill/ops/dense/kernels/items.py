@@ -15,7 +15,7 @@ from sglang_wavefill.ops.common.scheduler import (
     scratch_row,
     segment_of,
 )
-from sglang_wavefill.ops.common.triton_utils import start_next_kernel, wait_for_previous_kernel
+from sglang_wavefill.ops.common.triton_utils import wait_for_previous_kernel
 from sglang_wavefill.ops.dense.sharing import table as at
 
 
@@ -51,22 +51,20 @@ class Segment(NamedTuple):
 
 
 @triton.jit
-def start_work(schedule: tl.tensor, SHARES: tl.constexpr, FOLLOWS: tl.constexpr) -> Work:
-    """Wait for the previous kernel, and read this CTA's partition.
-
-    A launch that `FOLLOWS` another attention kernel has work only if the step shares.
-    """
-    if FOLLOWS:
-        # That kernel has already waited for all before it, and writes nothing that this one reads.
-        start_next_kernel()
-        if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
-            wait_for_previous_kernel(START_NEXT=False)
-    else:
-        wait_for_previous_kernel()
+def start_work(schedule: tl.tensor, SHARES: tl.constexpr) -> Work:
+    """Wait for the previous kernel, and read this CTA's partition."""
+    wait_for_previous_kernel()
     shared = tl.load(schedule + at.IS_SHARED) != 0 if SHARES else tl.cast(0, tl.int1)
-    rows = schedule + (at.ITEM_SCHEDULE if FOLLOWS else tl.where(shared, at.ITEM_SCHEDULE, 0))
-    span, first, end = read_partition(rows, tl.program_id(1))
-    return Work(shared, span, first, tl.where(shared, end, first) if FOLLOWS else end)
+    rows = schedule + tl.where(shared, at.ITEM_SCHEDULE, 0)
+    return Work(shared, *read_partition(rows, tl.program_id(1)))
+
+
+@triton.jit
+def start_shared_work(schedule: tl.tensor) -> Work:
+    """Do as `start_work`, but with one round of loads. The rest is garbage unless `shared`."""
+    wait_for_previous_kernel()
+    shared = tl.load(schedule + at.IS_SHARED) != 0
+    return Work(shared, *read_partition(schedule + at.ITEM_SCHEDULE, tl.program_id(1)))
 
 
 @triton.jit
@@ -118,15 +116,3 @@ def lanes_of(
     """Return the member, the draft token and the head of each lane of a head tile."""
     query = tile[1] + lanes
     return query // (GROUP * TOKENS), query // GROUP % TOKENS, tile[0] * GROUP + query % GROUP
-
-
-@triton.jit
-def statistics_of(
-    scratch: tl.tuple, shared_statistics: tl.tensor, work: Work, SHARED_ROWS: tl.constexpr
-) -> tl.tuple:
-    """Return the step's statistics, and the number of rows of scratch that they describe."""
-    statistics, rows = scratch[1], 2 * tl.num_programs(1)
-    if shared_statistics is not None:  # noqa: SIM102  Triton decides this one as it compiles.
-        if work.shared:
-            statistics, rows = shared_statistics, tl.cast(SHARED_ROWS, tl.int32)
-    return statistics, rows

@@ -28,15 +28,7 @@ from .common import (
     in_scratch,
     weight_boost,
 )
-from .items import (
-    lanes_of,
-    read_item,
-    read_members,
-    result_rows,
-    segment_in,
-    start_work,
-    statistics_of,
-)
+from .items import lanes_of, read_item, read_members, result_rows, segment_in, start_work
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -45,10 +37,9 @@ def dense_portable(
     indptr: tl.tensor, indices: tl.tensor, schedule: tl.tensor,
     sinks: tl.tensor, out: tl.tuple, lse: tl.tensor, scratch: tl.tuple,
     scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple, window: tl.tensor,
-    shared_statistics: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr,
-    DIM: tl.constexpr, V_OR_ROPE_DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr, TILE: tl.constexpr, SHARED_ROWS: tl.constexpr, FOLLOWS: tl.constexpr,
+    DIM: tl.constexpr, V_OR_ROPE_DIM: tl.constexpr, SCRATCH_ROWS: tl.constexpr,
+    BLOCK_H: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one partition with one head tile. The grid is (head tiles, partitions)."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
@@ -60,10 +51,9 @@ def dense_portable(
     tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
     member, token, head = lanes_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
     kv_head, dims = tile[0], tl.arange(0, _padded(V_DIM))[None, :]
-    work = start_work(schedule, shared_statistics is not None, FOLLOWS)
+    work = start_work(schedule, SCRATCH_ROWS is not None)
 
     scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
-    statistics, scratch_rows = statistics_of(scratch, shared_statistics, work, SHARED_ROWS)
     for index in range(work.first, work.end):
         item = read_item(schedule, indptr, work, index)
         segment, members = segment_in(item, work), read_members(schedule, work, item, member)
@@ -107,7 +97,7 @@ def dense_portable(
         else:
             row_scale = scale_for(bound_of(acc, 1, PARTIAL))
             factor = row_scale.reshape(row_sum.shape) * reciprocal_or_zero(row_sum) * v_scale
-            place = statistics + statistics_index(rows, token * HEADS + head, scratch_rows)
+            place = scratch[1] + statistics_index(rows, token * HEADS + head, SCRATCH_ROWS)
             tl.store(place, pack_statistics(log_sum_exp(row_max, row_sum), factor), real)
             words = round_to(acc * (1 / row_scale), PARTIAL).to(tl.int16, bitcast=True)
             starts = row_starts(in_scratch(scratch, HEADS, V_DIM), rows * TOKENS + token, head)

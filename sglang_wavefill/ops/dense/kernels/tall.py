@@ -41,10 +41,9 @@ from .common import (
     in_scratch,
     weight_boost,
 )
-from .items import lanes_of, start_work, statistics_of
-from .tall_producer import COPY_WARPS, QueryBuffer, Tiles, produce
+from .items import Work, lanes_of, start_work
+from .tall_producer import QueryBuffer, Tiles, produce
 
-COPY_REGISTERS = gl.constexpr(config.COPY_REGISTERS)
 _padded = gluon.constexpr_function(config.wgmma_width)
 
 
@@ -80,15 +79,37 @@ def dense_tall(
     indptr: gl.tensor, indices: gl.tensor, schedule: gl.tensor,
     sinks: gl.tensor, out: gl.tuple, lse: gl.tensor, scratch: gl.tuple,
     scale: gl.tensor, cap: gl.tensor, v_scale: gl.tensor, live_scales: gl.tuple, window: gl.tensor,
-    shared_statistics: gl.tensor,
     HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
-    DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, BLOCK_H: gl.constexpr, TILE: gl.constexpr,
-    SHARED_ROWS: gl.constexpr, FOLLOWS: gl.constexpr, STAGES: gl.constexpr, WGMMA: gl.constexpr,
+    DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, SCRATCH_ROWS: gl.constexpr,
+    BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
+    WARPS: gl.constexpr, REGISTERS: gl.constexpr, WGMMA: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Attend to one partition with one head tile. The grid is (head tiles, partitions).
+    """Attend to one partition with one head tile. The grid is (head tiles, partitions)."""
+    inputs = q, q_rope, k, v_or_rope, slots, indptr, indices, schedule
+    layer = inputs, (sinks, out, lse, scratch), (scale, cap, v_scale, live_scales, window)
+    work = start_work(schedule, SCRATCH_ROWS is not None)
+    if work.first < work.end:
+        attend_tall(
+            layer, work, HEADS, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, SCRATCH_ROWS,
+            BLOCK_H, TILE, STAGES, WARPS, REGISTERS, WGMMA,
+        )  # fmt: skip
+
+
+@gluon.jit
+def attend_tall(
+    layer: gl.tuple, work: Work,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
+    DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, SCRATCH_ROWS: gl.constexpr,
+    BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
+    WARPS: gl.constexpr, REGISTERS: gl.constexpr, WGMMA: gl.constexpr,
+) -> None:  # fmt: skip
+    """Copy the work's keys with the launch's own warps, and attend to them with `WARPS` others.
 
     A whole request goes to `out`, and to `lse` unless that is None. Other segments go to `scratch`.
     """
+    q, q_rope, k, v_or_rope, slots, indptr, indices, schedule = layer[0]
+    sinks, out, lse, scratch = layer[1]
+    scale, cap, v_scale, live_scales, window = layer[2]
     CACHE: gl.constexpr = k[0].dtype.element_ty
     DTYPE: gl.constexpr = q[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
@@ -107,12 +128,8 @@ def dense_tall(
         allocate_barriers(1),
     )
     tile = head_tile(gl.program_id(0), GROUP, TOKENS, BLOCK_H)
-    work = start_work(schedule, shared_statistics is not None, FOLLOWS)
-    if work.first >= work.end:
-        return
-
     scale, v_scale = current_scales(scale, v_scale / weight_boost(DTYPE), live_scales)
-    statistics = statistics_of(scratch, shared_statistics, work, SHARED_ROWS)
+    statistics = scratch[1], SCRATCH_ROWS
     results, softmax = (sinks, out, lse, scratch, statistics, v_scale), (scale, cap, window)
     lists, sources = (schedule, indptr, indices, slots), (q, q_rope if MLA else q)
     caches = (row_starts(k, 0, tile[0]), k[1]), (row_starts(v_or_rope, 0, tile[0]), v_or_rope[1])
@@ -120,10 +137,10 @@ def dense_tall(
     shared = tiles, q_buffer, work, tile
     gl.warp_specialize(
         [
-            (_consume, (shared, softmax, results, HEADS, GROUP, TOKENS, V_DIM, MLA, WGMMA)),
             (produce, (shared, lists, caches, sources, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, MLA)),
+            (_consume, (shared, softmax, results, HEADS, GROUP, TOKENS, V_DIM, MLA, WGMMA)),
         ],
-        [COPY_WARPS], [COPY_REGISTERS],
+        [WARPS], [REGISTERS],
     )  # fmt: skip
 
 
@@ -242,7 +259,14 @@ def _widen(
     ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     for first in gl.static_range(0, WIDTH, STEP):
         halves = rows.slice(first, STEP, dim=1).load(ROWS).to(gl.float16)
-        into.slice(first, STEP, dim=1).store(halves.to(into.dtype))
+        if into.dtype.is_bf16():
+            # An FP8 value fits the top half of its float32. Triton's conversion is eight times slower.
+            halves = gl.inline_asm_elementwise(
+                "{ .reg .b16 a, b; .reg .b32 x, y; mov.b32 {a, b}, $1;"
+                " cvt.f32.f16 x, a; cvt.f32.f16 y, b; prmt.b32 $0, x, y, 0x7632; }",
+                "=r,r", [halves], gl.bfloat16, is_pure=True, pack=2,
+            )  # fmt: skip
+        into.slice(first, STEP, dim=1).store(halves)
     return into
 
 

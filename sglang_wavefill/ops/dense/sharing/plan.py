@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sglang_wavefill.ops.dense.config import KernelConfig, tall_change_keys, tall_config
+from sglang_wavefill.ops.dense.config import KernelConfig, tall_change_keys, tall_config, teams_in
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.plan import (
@@ -20,12 +20,12 @@ MIN_STRETCH = 128
 # A request's merge is slow past about 128 segments, and a partition's results are large.
 FEW_PARTITIONS, SEGMENTS_PER_REQUEST, MIN_KEYS = 132, 8, 256
 
-# On an H200, a step that shares took about this much longer than its keys account for.
-FIXED_US = 6.0
-# The tall kernel widens FP8 for a whole head tile, so it gains nothing from the smaller cache.
-TALL_COST, FP8_TALL_COST, MLA_TALL_COST = 1.1, 2.2, 1.2
-# The narrow kernel reads a key from L2 in under half the time, unless arithmetic binds it.
-REREAD_COST, MLA_REREAD_COST = 0.45, 1.0
+# These were fitted to an H200. A step that shares takes this much longer than its keys account for.
+FIXED_US = 3.0
+# The tall kernel widens FP8 for a whole head tile, so it gains less from the smaller cache.
+TALL_COST, FP8_TALL_COST = 1.0, 1.5
+# The narrow kernel finds a key in L2 when it reads it again.
+REREAD_COST = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,29 +33,33 @@ class SharingPlan(SchedulerConfig):
     """The tall kernel's launch for a step that shares. Costs are in first reads of a key."""
 
     config: KernelConfig
+    teams: int
+    """The CTAs of the usual kernel that each of these stands for, in a step that does not share."""
     members: int
     """The requests whose queries fill a head tile."""
     scratch_rows: int
     min_stretch: int = MIN_STRETCH
     tall_cost: float
     """For a key of a work item."""
-    reread_cost: float
+    reread_cost: float = REREAD_COST
     """For a key that an unshared step reads again. It may still be in L2."""
     fixed_cost: float
 
 
-def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int, most_ctas: int = 0) -> SharingPlan | None:
+def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int, usual: KernelConfig) -> SharingPlan | None:
     """Return the plan, or `None` if no step of this size could gain by sharing.
 
-    `most_ctas` is the grid of a tall kernel that serves the other steps too.
+    `usual` is the config of the steps that share nothing.
     """
     config, rows = tall_config(spec, gpu.architecture), scratch_rows(spec)
     members = config.block_h // spec.queries
     # A window's lists begin at different tokens, so they have no common prefix.
-    if spec.window or members < 2 or not MIN_BATCH <= batch <= min(MAX_BATCH, rows // 3):
+    if spec.window or members < 2 or spec.queries > usual.block_h:
+        return None
+    if not MIN_BATCH <= batch <= min(MAX_BATCH, rows // 3):
         return None
     partitions = min(
-        (most_ctas or gpu.sms * config.ctas_per_sm) // spec.kv_heads,
+        gpu.sms * config.ctas_per_sm // spec.kv_heads,
         max(FEW_PARTITIONS, batch * SEGMENTS_PER_REQUEST),
         MOST_PARTITIONS,
         # A third of scratch is for the partitions, and the rest for two stretches to a request.
@@ -64,13 +68,13 @@ def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int, most_ctas: int = 0) -> S
     key_us = spec.kv_heads * spec.key_bytes / (gpu.gigabytes_per_second * 1e3)
     return SharingPlan(
         config=config,
+        teams=1 if usual.tall else teams_in(config, usual, spec, gpu.architecture),
         members=members,
         scratch_rows=rows,
         partitions=max(partitions, 1),
         min_keys=MIN_KEYS,
         change_keys=tall_change_keys(config),
-        tall_cost=(FP8_TALL_COST if spec.fp8 else TALL_COST) * (MLA_TALL_COST if spec.mla else 1),
-        reread_cost=MLA_REREAD_COST if spec.mla else REREAD_COST,
+        tall_cost=FP8_TALL_COST if spec.fp8 else TALL_COST,
         fixed_cost=FIXED_US / key_us,
     )
 
