@@ -9,6 +9,8 @@ KEY = "wavefill"
 RUST_PREFIX = f"{KEY}:"
 """SGLang's Rust server drops `KEY`. There the status is JSON, in a key of `memory_usage.graph`."""
 
+SHARING_REPORT_S = 10  # A rank updates its counts of shared keys at most this often.
+
 
 class LayerStatus(BaseModel):
     """The plan of one layer kind at one batch size."""

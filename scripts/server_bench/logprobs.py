@@ -6,6 +6,7 @@ our arm is within that noise and an arm with a broken kernel is not.
 
 With a longer --context, the prompts share all but their last tokens, so that one prefill and one
 copy serve them all. A sparse model then gets a second arm that must fail, with a broken indexer.
+A dense model's status must show that it read the prefix once for several requests.
 
 A kernel shares much of its rounding with itself. On DSA that leaves stock's noise so small that
 even a server which attends in float64 is outside it. There an arm must be as near to that server as
@@ -144,18 +145,23 @@ def main() -> int:
             servers[args.control] = stack.enter_context(control)
         runs = on_each(partial(decode, context=context), servers)
         log = servers["wavefill"].reports()
+        should_share = shared and args.model in DENSE
+        share_saved = servers["wavefill"].share_saved() if should_share else None
 
     arms = judge(runs, "stock")
     record = {"flags": servers["wavefill"].flags, "arms": arms}
     if "exact" in runs:
         arms = record["from_exact"] = judge(runs, "exact")
     record["log"] = log
+    if should_share:
+        record["share_of_reads_saved"] = share_saved
+        print(f"shared prefixes saved {share_saved:.0%} of the key reads")
     if args.speculate:
         answers = runs["wavefill"][LARGE]
         record["verify_steps"] = statistics.fmean(a["spec_verify_ct"] for a in answers)
     args.save.write_text(json.dumps(provenance(args) | record, indent=1) + "\n")
     unnoticed = any(arm["agrees"] for name, arm in arms.items() if name.startswith("broken"))
-    return 0 if arms["wavefill"]["agrees"] and not unnoticed else 1
+    return 0 if arms["wavefill"]["agrees"] and not unnoticed and share_saved != 0 else 1
 
 
 if __name__ == "__main__":

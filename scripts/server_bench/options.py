@@ -31,6 +31,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     if timed:
         add("--batches", type=int, nargs="+")
         add("--mix", type=parse_mix, nargs="+", help="batches, as `wavefill bench` names them")
+        add("--against", help="NAME=VALUE: the baseline is wavefill with this variable, not stock")
         add("--new-tokens", type=int, default=160, help="in each timed run")
         add("--skip-prefill", action="store_true", help="decode from caches of random keys")
         add("--profile", action="store_true", help="both arms, at the largest batch")

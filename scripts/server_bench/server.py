@@ -22,6 +22,8 @@ from flags import DRAFT_TOKENS, server_flags
 from models import DSA, EAGLE, Config
 from processes import exit_on_sigterm, kill_group, start_group
 
+from sglang_wavefill.status import SHARING_REPORT_S, RankStatus
+
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TAIL_LINES, TAIL_WIDTH = 40, 300
 RECORDED = ("context", "layers", "true_experts")
@@ -59,6 +61,7 @@ class Server:
         self, args: argparse.Namespace, arm: str, *, ours: bool, batches: Sequence[int],
         tokens: int, layers: int | None = None, graphs: Sequence[int] = (),
         shim: str = "", route: str = "auto", accept_drafts: bool = False, more_flags: str = "",
+        variables: Mapping[str, str] | None = None,
     ) -> None:  # fmt: skip
         folder = args.work / arm
         self.ours, self.shim, self.timeout = ours, shim, args.timeout
@@ -75,6 +78,7 @@ class Server:
                 "BENCH_SHIM": self.shim,
                 "SGLANG_WAVEFILL_ROUTE": route,
                 "SGLANG_WAVEFILL_STRICT": "1",
+                **(variables or {}),
             }
         )
         if args.model in DSA:  # Short prompts would take FlashAttention, which nothing else needs.
@@ -123,6 +127,15 @@ class Server:
         """Return the log lines in which our backend says what it serves, and how."""
         kinds = "active", "plan", "block"
         return [line for kind in kinds for line in self.lines(f"wavefill {kind}")]
+
+    def share_saved(self) -> float:
+        """Return the share of key reads that shared prefixes have saved, by the server's status."""
+        time.sleep(SHARING_REPORT_S)  # The status is then updated at the next step.
+        self.generate(prompts(1, 8), 4)
+        check = [sys.executable, "-m", "sglang_wavefill", "check", f"--url=127.0.0.1:{self.port}"]
+        ranks = json.loads(subprocess.check_output([*check, "--json"]))["ranks"]
+        sharing = RankStatus.model_validate(ranks[0]).sharing
+        return sharing.share_saved if sharing else 0.0
 
     def wait_for(self, *words: str) -> None:
         while not all(map(self.lines, words)):

@@ -47,6 +47,7 @@ def gather_evidence(
             "problem": end.info.problem,
             "warnings": [line for line in log if "wavefill: " in line],
             "largest_planned_batch": max(plans, default=0),
+            "reads_saved": sum(rank.sharing.reads_saved for rank in end.info.ranks if rank.sharing),
             "routes": sorted({f"{s.layer} {s.route}" for plan in plans.values() for s in plan}),
         },
         "memory_mib": {
@@ -74,6 +75,7 @@ def unmet(evidence: dict[str, Any], overlap: bool, largest_graph: int) -> list[s
         "a one-token prompt": requests["one_token_prompts"],
         "the context limit": requests["reached_the_limit"],
         "prefix-cache hits": requests["cached_tokens"],
+        "shared prefixes": not dense or wavefill["reads_saved"],
         "retraction": requests["retracted_and_finished"],
         "graph replays": steps["in_graphs"],
         "batches beyond the largest graph": steps["beyond_graphs"],

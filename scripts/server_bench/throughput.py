@@ -91,14 +91,17 @@ def main() -> None:
         sets["short"] = of_lengths([SHORT] * max(batches)), (batches[0], batches[-1])
 
     stock = "stock" if args.model else "dsv4"  # A key of the saved file.
+    baseline: tuple[str, dict[str, Any]] = stock, {"ours": False}
+    if args.against:
+        baseline = args.against, {"ours": True, "variables": dict([args.against.split("=", 1)])}
     shape = {"batches": batches, "tokens": tokens, "layers": args.layers}
     # With SGLang's own dummy weights, every key ties in the top-k and drafts are all alike.
     seeded = args.context or args.mix or args.speculate or args.skip_prefill
     shape["shim"] = "seed" if seeded else ""
     with sharing_gpu(args.turns) as wait_for_gpu, ExitStack() as stack:
         servers = {
-            arm: stack.enter_context(start(args, arm, ours=arm != stock, **shape))
-            for arm in (stock, "wavefill")
+            arm: stack.enter_context(start(args, arm, **options, **shape))
+            for arm, options in (baseline, ("wavefill", {"ours": True}))
         }
         on_each(lambda server: server.wait_until_ready(), servers)
         wait_for_gpu()

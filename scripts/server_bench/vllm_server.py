@@ -14,6 +14,8 @@ MIN_CACHE_BYTES = 3 << 30
 # For each layer. No dense model here takes more than Llama, and this leaves it a margin.
 V4_TOKEN_BYTES, TOKEN_BYTES = 1_024, 4_608
 PREFILL_CHUNK = 8_192
+# V4's compressors keep about 7 KB for each token of a prefill. With less, they evict the prompts.
+V4_PREFILL_BYTES = 6 * PREFILL_CHUNK * 7_168
 RATES_IN_A_RUN, UNTIMED_TOKENS = 2, 16
 ARRIVAL_S = 0.01
 
@@ -28,6 +30,8 @@ class VllmServer(Server):
     ) -> list[str]:  # fmt: skip
         token_bytes = config["num_hidden_layers"] * (V4_TOKEN_BYTES if args.heads else TOKEN_BYTES)
         cache_bytes = max(MIN_CACHE_BYTES, batch * tokens * token_bytes)
+        if args.heads:
+            cache_bytes += config["num_hidden_layers"] * V4_PREFILL_BYTES
         self.flags = "--attention-backend CUSTOM " * self.ours + (
             f"--load-format dummy --skip-tokenizer-init --max-model-len {args.context_limit} "
             f"--max-num-seqs {batch} --kv-cache-memory-bytes {cache_bytes} "

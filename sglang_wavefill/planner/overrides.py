@@ -20,7 +20,7 @@ class Overrides:
     block_h: int | None = None
     ctas_per_sm: int | None = None
     force_ours: bool = False
-    share_prefixes: bool = False
+    share_prefixes: bool = True
     key_block: int | None = None
     indexer_warps: int | None = None
     """This and `key_block` apply only to the indexer, which ignores the other parameters."""

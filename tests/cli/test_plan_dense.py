@@ -53,7 +53,7 @@ def test_a_model_folder(config, kinds, wavefill, tmp_path):
         ({"model_type": "llama", "num_attention_heads": 8}, "neither head_dim nor hidden_size"),
         ({"model_type": "phi", "head_dim": 72, **HEADS}, "key dim 72"),
         ({"model_type": "llama", "num_key_value_heads": 5, **HEADS}, "among 5 KV heads"),
-        ({"model_type": "gemma4", "global_head_dim": 512, **HEADS}, "key dim 512"),
+        ({"model_type": "gemma4", "global_head_dim": 640, **HEADS}, "key dim 640"),
         ({"model_type": "other", "index_topk": 2_048, **HEADS}, "sparse attention"),
     ],
 )

@@ -65,7 +65,7 @@ def test_each_form_gives_the_same_settings(check, form):
     settings = json.loads(done.out)["settings"]
     assert done.status == 0, done.err
     assert {name: value for name, value in settings.items() if value} == {
-        "target_ctas": 256, "strict": True, "route": "auto",
+        "target_ctas": 256, "strict": True, "route": "auto", "share_prefixes": True,
     }  # fmt: skip
 
 

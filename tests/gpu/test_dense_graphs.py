@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sglang_wavefill.bench.timing import LAYERS, Timer
-from sglang_wavefill.ops.common.scheduler import schedule_size
+from sglang_wavefill.ops.dense.sharing.table import table_size
 from tests.helpers import KERNELS, ints
 from tests.ops.dense.helpers import (
     FP8_KEYS,
@@ -42,7 +42,7 @@ each_way_in = pytest.mark.parametrize("through", ["function", "tuned", "plain"])
 def serving(key, use_gluon=True, sm_count=None, **overrides):
     """A function that does one whole step of one layer."""
     decoder = dense_decoder(key, sms=sm_count, use_gluon=use_gluon, **overrides)
-    step = partial(by_decoder, decoder, schedule=ints([0] * schedule_size(4_096)))
+    step = partial(by_decoder, decoder, schedule=ints([0] * table_size(4_096)))
     step.decoder = decoder
     return step
 

@@ -193,6 +193,7 @@ def test_the_broken_arm_loses_keys_and_leaves_the_engines_lists_alone():
         ("--heads 16 --context 4096", {"broken": 9}, 1),
         ("--heads 16 --context 4096", {"broken": 9, "broken-indexer": 9}, 0),
         ("--model llama-3-8b --context 4096", {"broken": 9}, 0),
+        ("--model llama-3-8b --context 4096", {"broken": 9, "share saved": 0}, 1),
         ("--model deepseek-v3.2", {"wavefill": (2, 3), "exact": (2, 3), "broken": 19}, 0),
         ("--model deepseek-v3.2", {"wavefill": (2, 3), "broken": 19}, 1),
         (
@@ -206,7 +207,8 @@ def test_the_check_must_notice_each_broken_arm(monkeypatch, options, tmp_path, w
     import logprobs
 
     def server(_, arm, **__):
-        return nullcontext(SimpleNamespace(gap=gaps.get(arm, 1), flags="", reports=list))
+        reports = {"flags": "", "reports": list, "share_saved": lambda: gaps.get("share saved", 1)}
+        return nullcontext(SimpleNamespace(gap=gaps.get(arm, 1), **reports))
 
     def decode(server, context):
         small, large = server.gap if isinstance(server.gap, tuple) else (0, server.gap)

@@ -13,11 +13,10 @@ from sglang_wavefill.ops.dense.params import HALVES, KernelKey
 from sglang_wavefill.ops.dense.plan import cost_of_overrides, require_dense_route
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.settings import Settings
+from sglang_wavefill.status import SHARING_REPORT_S
 
 from .report import BackendInfo
 from .status import publisher
-
-SHARING_REPORT_S = 10
 
 
 def require_half(dtype: torch.dtype) -> None:

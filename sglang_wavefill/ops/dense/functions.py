@@ -176,7 +176,8 @@ def _decode(
     nsplit: int | None, out: Tensor, lse: Tensor | None,
 ) -> None:  # fmt: skip
     """Run either function on a decoder of its own. It is MLA if there is no `v_cache`."""
-    mla, overrides = v_cache is None, Overrides(nsplit=expect_nsplit(nsplit))
+    # A search for shared prefixes pays only if many layers use its result.
+    mla, overrides = v_cache is None, Overrides(expect_nsplit(nsplit), share_prefixes=False)
     expect_scale("kv_scale" if mla else "k_scale", k_scale_tensor, k_scale, q.device)
     expect_scale("v_scale", v_scale_tensor, v_scale, q.device)
     expect_int("draft_tokens", draft_tokens, 1, MAX_TOKENS)

@@ -149,7 +149,7 @@ def plan_dense(
 
     >>> from sglang_wavefill.planner.devices import GPUS
     >>> plan_dense(GPUS["h100"], DenseSpec(32, 8, 128, 128), batch=48).summary()
-    '32/8x128 TARGET_CTAS=384 NSPLIT=1 BLOCK_H=8 waves=1 (97% full)'
+    '32/8x128 TARGET_CTAS=384 NSPLIT=1 BLOCK_H=8 waves=1 (97% full), or 33 parts if requests share'
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")

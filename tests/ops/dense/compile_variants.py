@@ -18,7 +18,7 @@ from sglang_wavefill.ops.dense.reference import random_params
 from sglang_wavefill.ops.dense.sharing.launch import launch_search
 from sglang_wavefill.ops.dense.sharing.table import table_size
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
+from sglang_wavefill.planner.overrides import Overrides
 from tests.ops.sparse.compile_variants import AbsentGpu, describe
 
 from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla
@@ -39,11 +39,12 @@ SAMPLE = [
     drafting(gqa(8, 1, sinks_dtype=FP16), 4),
     drafting(mla(), 4),
 ]
+UNSHARED = Overrides(share_prefixes=False)
 SHARING = [*SAMPLE[:4], mla(32)]
 
 
 def compile_only(
-    gpu, key, lengths=(5,), use_gluon=True, index=torch.int32, lse=None, overrides=NO_OVERRIDES
+    gpu, key, lengths=(5,), use_gluon=True, index=torch.int32, lse=None, overrides=UNSHARED
 ):
     params = random_params(key, lengths, "cpu")
     plan = plan_dense(gpu, key.spec, len(lengths), overrides)

@@ -6,7 +6,6 @@ import torch
 
 from sglang_wavefill import gqa_decode, mla_decode
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.common.scheduler import schedule_size
 from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import FP8S, DenseParams, KernelKey, latent_and_rope, spec_of
 from sglang_wavefill.ops.dense.plan import plan_dense
@@ -18,11 +17,14 @@ from sglang_wavefill.ops.dense.reference import (
     run_arguments,
 )
 from sglang_wavefill.ops.dense.selftest import run_poisoned
+from sglang_wavefill.ops.dense.sharing.table import table_size
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.overrides import Overrides
 from tests.helpers import DEVICE, KERNELS, assert_matches, checked, ints, on_gpu
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, *FP8S
+# The search is slow in the interpreter, and selects another kernel only on a GPU.
+AS_SERVED = {"share_prefixes": DEVICE == "cuda"}
 FAMILIES = ["gqa", "mla"]
 MAX_VALUES_FOR_THE_CPU = 1 << 24
 
@@ -84,23 +86,22 @@ def flat_params(key, values, lists):
 
 def solve(params, use_gluon, parts, lse=None, **overrides):
     """Exactly that many parts, with NaN in the output and the scratch."""
-    plan = plan_dense(
-        describe_gpu(params.q.device), spec_of(params), params.batch, Overrides(**overrides)
-    )
+    gpu, overrides = describe_gpu(params.q.device), Overrides(**AS_SERVED | overrides)
+    plan = plan_dense(gpu, spec_of(params), params.batch, overrides)
     return run_poisoned(params, replace(plan, partitions=parts, min_keys=1), use_gluon, lse)
 
 
 def dense_decoder(*keys, sms=None, use_gluon=KERNELS[-1], **overrides):
     """One that has checked these keys, as an engine's has."""
     gpu, specs = describe_gpu(torch.device(DEVICE), sms), [key.spec for key in keys]
-    decoder = DenseDecoder(specs, DEVICE, gpu=gpu, overrides=Overrides(**overrides))
+    decoder = DenseDecoder(specs, DEVICE, gpu=gpu, overrides=Overrides(**AS_SERVED | overrides))
     return checked(decoder, keys, use_gluon)
 
 
 def by_decoder(decoder, params, spec=None, schedule=None):
     """One whole step of one layer, as an engine runs it."""
     lists = params.indptr, params.indices
-    schedule = ints([-1] * schedule_size(params.batch)) if schedule is None else schedule
+    schedule = ints([-1] * table_size(params.batch)) if schedule is None else schedule
     plan, buffers = decoder.plan(params.batch, spec), MetadataBuffers(*lists, schedule)
     return decoder.run(decoder.prepare(plan, *lists, buffers=buffers), **run_arguments(params))
 

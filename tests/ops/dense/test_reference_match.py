@@ -14,8 +14,8 @@ from .helpers import E4M3, E5M2, FAMILIES, FP16, assert_right, gqa, mla, params_
 pytestmark = pytest.mark.parametrize("use_gluon", KERNELS)
 LENGTHS = (150, 1, 0, 33, 64, 7)
 KEYS = [
-    *(gqa(4, 2, dim) for dim in (16, 64, 80, 96, 128, 192, 256)),
-    *(gqa(4, 2, dim, cache=E4M3) for dim in (64, 80, 128, 256)),
+    *(gqa(4, 2, dim) for dim in (16, 64, 80, 96, 128, 192, 256, 512)),
+    *(gqa(4, 2, dim, cache=E4M3) for dim in (64, 80, 128, 256, 512)),
     gqa(4, 2, 192, 128),
     gqa(16, 1, 192, 128, cache=E4M3),
     gqa(2, 2, 64, 256),

@@ -32,6 +32,7 @@ KEYS = {
     "a window": drafting(gqa(16, 2, 192, 128, capped=True), 5, window=20),
     "a narrow window": drafting(gqa(2, 2, 80, dtype=FP16), 4, window=2),
     "dim 256": drafting(gqa(8, 1, 256), 4),
+    "dim 512": drafting(gqa(8, 1, 512), 4),
     "FP8": drafting(gqa(8, 1, cache=E4M3), 4),
     "MLA": drafting(mla(16), 4),
     "MLA past a head tile": drafting(mla(24, 128, 32), 3),

@@ -260,7 +260,7 @@ def _widen(
     for first in gl.static_range(0, WIDTH, STEP):
         halves = rows.slice(first, STEP, dim=1).load(ROWS).to(gl.float16)
         if into.dtype.is_bf16():
-            # An FP8 value fits the top half of its float32. Triton's conversion is eight times slower.
+            # An FP8 value fits the top half of its float32. Triton's own conversion is slow.
             halves = gl.inline_asm_elementwise(
                 "{ .reg .b16 a, b; .reg .b32 x, y; mov.b32 {a, b}, $1;"
                 " cvt.f32.f16 x, a; cvt.f32.f16 y, b; prmt.b32 $0, x, y, 0x7632; }",
