@@ -26,6 +26,7 @@ def free_sharing(monkeypatch):
     from sglang_wavefill.ops.dense import plan, sharing
 
     monkeypatch.setattr(dense, "SHARING_REPORT_S", 0)
+    monkeypatch.setattr(dense, "MIN_EAGER_SHARING_BATCH", 2)
     monkeypatch.setattr(sharing.plan, "FIXED_US", 0.0)
     monkeypatch.setattr(sharing.plan, "TALL_COST", 0.0)
     monkeypatch.setattr(sharing.plan, "FP8_TALL_COST", 0.0)

@@ -40,6 +40,11 @@ DENSE: dict[str, Config] = {
         "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512,
     },
 }  # fmt: skip
+# As many heads as Kimi has under data-parallel attention.
+DENSE["wide-mla"] = DENSE["deepseek-v2-lite"] | {
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+}
 # A TP8 rank. Its MLPs are dense, and as wide as that rank's share of a token's nine experts.
 DSA: dict[str, Config] = {
     "deepseek-v3.2": {

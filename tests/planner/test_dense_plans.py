@@ -60,7 +60,7 @@ def test_a_plan_that_shares_fits_the_card_and_leaves_scratch_for_a_level(
 ):
     plan = plan_dense(gpu, spec, batch, replace(overrides, share_prefixes=True))
     if not (sharing := plan.sharing):
-        pinned = overrides.nsplit or overrides.target_ctas or spec.queries > plan.config.block_h
+        pinned = overrides.nsplit or overrides.target_ctas
         assert spec.window or spec.queries > 16 or batch > 100 or pinned
         return
     config = sharing.config
@@ -68,9 +68,7 @@ def test_a_plan_that_shares_fits_the_card_and_leaves_scratch_for_a_level(
     assert sharing.members > 1 and sharing.members * spec.queries <= config.block_h
     assert sharing.partitions * min(sharing.members, batch) + 2 * batch <= sharing.scratch_rows
     assert 2 * plan.partitions <= sharing.scratch_rows
-    assert sharing.teams * plan.config.warps <= config.warps
     assert config == plan.config or not plan.config.tall
-    assert plan.ctas_per_sm <= (overrides.ctas_per_sm or sharing.teams * config.ctas_per_sm)
 
 
 @seeded

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -10,13 +12,21 @@ from sglang_wavefill.log import logger
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import HALVES, KernelKey
-from sglang_wavefill.ops.dense.plan import cost_of_overrides, require_dense_route
+from sglang_wavefill.ops.dense.plan import (
+    DensePlan,
+    cost_of_overrides,
+    plan_dense,
+    require_dense_route,
+)
 from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import SHARING_REPORT_S
 
 from .report import BackendInfo
 from .status import publisher
+
+MIN_EAGER_SHARING_BATCH = 64
 
 
 def require_half(dtype: torch.dtype) -> None:
@@ -54,6 +64,21 @@ def build_decoder(
     specs = " and ".join(map(str, decoder.specs))
     description = f"{specs} within {stock_name}" + ", sharing prefixes" * overrides.share_prefixes
     return decoder, BackendInfo(description, decoder.specs, cost_of_overrides)
+
+
+def plan_step(decoder: DenseDecoder, batch: int, spec: DenseSpec, graphed: bool) -> DensePlan:
+    """Return the decoder's plan, but without sharing for a small step that is not in a graph.
+
+    Such a step is bound by the host, to which sharing only adds launches.
+    """
+    if graphed or batch >= MIN_EAGER_SHARING_BATCH:
+        return decoder.plan(batch, spec)
+    return plan_dense(decoder.gpu, spec, batch, _unshared(decoder.overrides))
+
+
+@cache
+def _unshared(overrides: Overrides) -> Overrides:
+    return replace(overrides, share_prefixes=False)
 
 
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:

@@ -4,10 +4,11 @@ Those layers differ only in their addresses. Outside a CUDA graph a step is boun
 most of a layer's cost there would be our checks of the arguments and Triton's search for a binary.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
+import torch
 import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
@@ -44,6 +45,29 @@ class Launcher:
             self._stream = partial(driver.get_current_stream, driver.get_current_device())
             self._constants = [self._options[n] for n in self._kernel.arg_names[len(arguments) :]]
         return self._binary
+
+
+def launch_side_by_side(
+    launchers: Sequence[Launcher], arguments: tuple[Any, ...], out: Tensor
+) -> list[CompiledKernel]:
+    """Launch one kernel, or two that are independent. A CUDA graph gets a branch for each.
+
+    Every dependent launch in a chain takes about 1 µs, even if it has no work. A branch takes less.
+    """
+    if len(launchers) == 1 or not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return [launch(*arguments) for launch in launchers]
+    main, side = torch.cuda.current_stream(), _side_stream(out.device)
+    side.wait_stream(main)
+    first = launchers[0](*arguments)
+    with torch.cuda.stream(side):
+        second = launchers[1](*arguments)
+    main.wait_stream(side)
+    return [first, second]
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class Binder(Protocol):

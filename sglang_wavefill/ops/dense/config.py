@@ -14,9 +14,8 @@ from .spec import WIDE_DIM, DenseSpec
 BLOCK_HS = (8, 16)
 TALL_BLOCK_H = 64
 # The tall kernel's producer is one warpgroup, which leaves most of its registers to the consumers.
-COPY_WARPS, COPY_REGISTERS, IDLE_REGISTERS = 4, 56, 24
+COPY_WARPS, COPY_REGISTERS = 4, 56
 WARPS_PER_SM = 4
-TEAM_BYTES = 1_024  # Triton passes the teams their arguments through shared memory.
 MIN_BYTES_IN_FLIGHT = 48 << 10
 # Plans assume the maximum, so that they do not depend on the compiler.
 REGISTERS_PER_THREAD = 255
@@ -42,11 +41,6 @@ class KernelConfig:
         """The tall kernel's registers for each thread, before the producer gives up some."""
         threads = 32 * (self.warps + COPY_WARPS) * self.ctas_per_sm
         return min(SM90.registers // threads, REGISTERS_PER_THREAD) // 8 * 8
-
-    def worker_registers(self, producer: int) -> int:
-        """Return the registers of each other thread, while the producer's keep so many."""
-        spare = (self.registers - producer) * COPY_WARPS // self.warps
-        return min(self.registers + spare, REGISTERS_PER_THREAD) // 8 * 8
 
     def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """Return an upper bound on a CTA's resources. It mirrors the kernel's allocations."""
@@ -79,16 +73,14 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     >>> config_for(DenseSpec(32, 8, 128, 128), SM90)
     KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2, tall=False)
     """
-    if spec.queries > BLOCK_HS[-1] and not (block_h and block_h <= BLOCK_HS[-1]):
+    # Without wgmma, MLA's tall tiles were no faster than several narrow ones.
+    if spec.queries > BLOCK_HS[-1] and block_h not in BLOCK_HS and (sm == SM90 or not spec.mla):
         return tall_config(spec, sm)
     block_h = min(block_h or _power_of_two(max(spec.queries, BLOCK_HS[0])), BLOCK_HS[-1])
     widest = max(spec.row_dims)
     if spec.mla:
-        # Arithmetic binds these, so two CTAs overlap. With only 8 heads, one keeps up.
-        if spec.fp8 or spec.queries > BLOCK_HS[0]:
-            config = KernelConfig(block_h, 4, *((32, 2) if spec.fp8 else (16, 3)), ctas_per_sm=2)
-        else:
-            config = KernelConfig(block_h, 4, 16, stages=4, ctas_per_sm=1)
+        # One CTA cannot keep up with an H200's memory. A second overlaps with its arithmetic.
+        config = KernelConfig(block_h, 4, *((32, 2) if spec.fp8 else (16, 3)), ctas_per_sm=2)
     else:
         # One KV head has too few CTAs, at one per partition, to fill the SMs with single warps.
         warps = 1 if widest <= 64 and spec.kv_heads > 1 else 2 if widest <= WIDE_DIM else 4
@@ -118,18 +110,6 @@ def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
         for stages in (3, 2)
     )
     return next(c for c in configs if c.resource_usage(spec).ctas_per_sm(sm) >= ctas_per_sm)
-
-
-def teams_in(tall: KernelConfig, narrow: KernelConfig, spec: DenseSpec, sm: Architecture) -> int:
-    """Return how many CTAs of the narrow kernel fit within one of the tall kernel."""
-    usage = narrow.resource_usage(spec)
-    return next(
-        teams
-        for teams in (4, 2, 1)
-        if teams * narrow.warps <= tall.warps
-        and ResourceUsage(1, 8, teams * usage.shared_bytes + TEAM_BYTES).ctas_per_sm(sm)
-        >= tall.ctas_per_sm
-    )
 
 
 def tall_change_keys(config: KernelConfig) -> int:

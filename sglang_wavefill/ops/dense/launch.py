@@ -6,21 +6,21 @@ from typing import Any
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_uncached
+from sglang_wavefill.ops.common.dispatch import Binder, Launcher, bind_uncached, launch_side_by_side
 from sglang_wavefill.ops.common.merge import COARSE, FINE, MEDIUM, MergeConfig, merge_launcher
 from sglang_wavefill.ops.common.partials import partials_in
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED, launch_options, strided
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.waves import ceil_div
 
-from .config import COPY_REGISTERS, COPY_WARPS, IDLE_REGISTERS, KernelConfig
+from .config import KernelConfig
 from .kernels.portable import dense_portable
 from .params import DenseParams
 from .plan import DensePlan
 from .sharing.launch import KERNEL_NAMES as SHARING_KERNELS
 from .sharing.merge import merge_shared
 
-KERNEL_NAMES = ("dense_mma", "dense_tall", "dense_either", "dense_portable", *SHARING_KERNELS)
+KERNEL_NAMES = ("dense_mma", "dense_tall", "dense_portable", *SHARING_KERNELS)
 # With more, the merge's idle CTAs slow a step that shares nothing. With fewer, they take turns.
 MERGE_CTAS = 2_048
 # The interpreter's time grows with the count of tiles, and a GPU's shared memory with their keys.
@@ -58,7 +58,7 @@ def launch_dense(
     `lse`, contiguous float32 `[rows, heads]`, gets each row's natural log-sum-exp, with its sink.
     It selects other binaries, so a caching `binder` must tell calls with it from those without.
     """
-    attend, merge, merge_arguments, partials, slots = binder(
+    kernels, merge, merge_arguments, partials, slots = binder(
         _bind, params, out, scratch, plan, use_gluon, compile_only
     )
     # An MLA without RoPE columns reads none, but needs something to point at.
@@ -66,13 +66,14 @@ def launch_dense(
         (params.q_rope, params.v_or_rope) if params.v_or_rope.shape[2] else (params.q, params.k)
     )
     results = params.sinks, strided(out), lse, partials
-    attention = attend(
+    arguments = (
         strided(params.q), strided(q_rope), strided(params.k), strided(v_or_rope), slots,
         params.indptr, params.indices, schedule, *results,
         float(params.scale), params.cap, float(params.v_scale), params.live_scales,
         params.window or None,
     )  # fmt: skip
-    return [attention, merge(schedule, params.indptr, *results, *merge_arguments)]
+    launched = launch_side_by_side(kernels, arguments, out)
+    return [*launched, merge(schedule, params.indptr, *results, *merge_arguments)]
 
 
 def merge_config(plan: DensePlan) -> MergeConfig:
@@ -84,60 +85,56 @@ def merge_config(plan: DensePlan) -> MergeConfig:
 def _bind(
     params: DenseParams, out: Tensor, scratch: Tensor, plan: DensePlan, use_gluon: bool,
     compile_only: bool,
-) -> tuple[Launcher, Launcher, tuple[int, ...], tuple[Tensor, Tensor], int]:  # fmt: skip
-    """Return both launchers, the merge's last arguments, the partial results, and the slots."""
+) -> tuple[list[Launcher], Launcher, tuple[int, ...], tuple[Tensor, Tensor], int]:  # fmt: skip
+    """Return the kernels, the merge and its last arguments, the partial results, and the slots.
+
+    If steps may share, a narrow kernel has the tall one beside it. Only one of them finds work.
+    """
     tokens, heads, (slots, kv_heads, dim) = params.tokens, params.q.shape[1], params.k.shape
-    shared_rows = plan.sharing and plan.sharing.scratch_rows
-    kernel, partitions, constants = (_gluon_kernel if use_gluon else _portable_kernel)(plan)
-    head_tiles = kv_heads * ceil_div(heads // kv_heads * tokens, constants["BLOCK_H"])
-    attend = Launcher(
-        kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=tokens,
-        DIM=dim, V_OR_ROPE_DIM=params.v_or_rope.shape[2], SCRATCH_ROWS=shared_rows,
-        grid=(head_tiles, partitions), num_stages=1, **constants, **launch_options(compile_only),
-    )  # fmt: skip
+    sharing, shared_rows = plan.sharing, plan.sharing and plan.sharing.scratch_rows
+
+    def attention(config: KernelConfig, partitions: int, only_shared: bool = False) -> Launcher:
+        kernel, constants = _kernel_for(config, plan, use_gluon, only_shared)
+        head_tiles = kv_heads * ceil_div(heads // kv_heads * tokens, constants["BLOCK_H"])
+        return Launcher(
+            kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=tokens,
+            DIM=dim, V_OR_ROPE_DIM=params.v_or_rope.shape[2], SCRATCH_ROWS=shared_rows,
+            grid=(head_tiles, partitions), num_stages=1, **constants,
+            **launch_options(compile_only),
+        )  # fmt: skip
+
+    if not sharing:
+        kernels = [attention(plan.config, plan.partitions)]
+    elif plan.config.tall or not use_gluon:  # These serve both kinds of step.
+        kernels = [attention(sharing.config, max(plan.partitions, sharing.partitions))]
+    else:
+        tall = attention(sharing.config, sharing.partitions, only_shared=True)
+        kernels = [attention(plan.config, plan.partitions), tall]
 
     merging = merge_config(plan)
     merger = partial(merge_launcher, out, tokens=tokens, config=merging, compile_only=compile_only)
     partials = partials_in(scratch, (shared_rows or 2 * plan.partitions) * tokens, out)
-    if not shared_rows:
-        return attend, merger(plan.partitions), (params.batch,), partials, slots
+    if not sharing:
+        return kernels, merger(plan.partitions), (params.batch,), partials, slots
     blocks = ceil_div(tokens * out[0].numel(), merging.outputs)
     programs = max(plan.partitions, 1 if INTERPRETED else MERGE_CTAS // blocks)
     merge = merger(programs, kernel=merge_shared, SCRATCH_ROWS=shared_rows)
-    return attend, merge, (params.batch, plan.partitions), partials, slots
+    return kernels, merge, (params.batch, plan.partitions), partials, slots
 
 
-def _portable_kernel(plan: DensePlan) -> tuple[Any, int, dict[str, Any]]:
-    """Return the kernel, the length of its grid's second axis, and its own constants."""
-    block_h, partitions = 16, plan.partitions
-    if plan.sharing:
-        block_h, partitions = plan.sharing.config.block_h, max(partitions, plan.sharing.partitions)
-    return dense_portable, partitions, {"BLOCK_H": block_h, "TILE": PORTABLE_TILE, "num_warps": 4}
-
-
-def _gluon_kernel(plan: DensePlan) -> tuple[Any, int, dict[str, Any]]:
-    """Return the same for the tuned kernel that the plan needs."""
+def _kernel_for(
+    config: KernelConfig, plan: DensePlan, use_gluon: bool, only_shared: bool
+) -> tuple[Any, dict[str, Any]]:
+    """Return a config's kernel, with its own constants."""
+    if not use_gluon:
+        block_h = config.block_h if plan.sharing else 16
+        return dense_portable, {"BLOCK_H": block_h, "TILE": PORTABLE_TILE, "num_warps": 4}
     # Gluon is imported late, so that a change in its API cannot break the portable kernel.
-    from .kernels.either import dense_either
     from .kernels.mma import dense_mma
     from .kernels.tall import dense_tall
 
-    config, sharing = plan.config, plan.sharing
-    if not (config.tall or sharing):
-        return dense_mma, plan.partitions, _tiling(config) | {"num_warps": config.warps}
-    tall = sharing.config if sharing else config
-    constants = _tiling(tall) | {
-        "WARPS": tall.warps, "REGISTERS": tall.worker_registers(COPY_REGISTERS),
-        "WGMMA": plan.gpu.architecture == SM90, "num_warps": COPY_WARPS, "maxnreg": tall.registers,
-    }  # fmt: skip
-    if config.tall or not sharing:
-        return dense_tall, max(plan.partitions, sharing.partitions if sharing else 0), constants
-    registers = tall.worker_registers(IDLE_REGISTERS)
-    team = _tiling(config) | {"WARPS": config.warps, "REGISTERS": registers}
-    constants |= {"TEAMS": sharing.teams} | {f"TEAM_{name}": each for name, each in team.items()}
-    partitions = max(sharing.partitions, ceil_div(plan.partitions, sharing.teams))
-    return dense_either, partitions, constants
-
-
-def _tiling(config: KernelConfig) -> dict[str, Any]:
-    return {"BLOCK_H": config.block_h, "TILE": config.tile, "STAGES": config.stages}
+    tiling = {"BLOCK_H": config.block_h, "TILE": config.tile, "STAGES": config.stages}
+    if not config.tall:
+        return dense_mma, tiling | {"num_warps": config.warps}
+    tall = {"WGMMA": plan.gpu.architecture == SM90, "ONLY_SHARED": only_shared}
+    return dense_tall, tiling | tall | {"num_warps": config.warps, "maxnreg": config.registers}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.devices import SM90, Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
     FORCED,
@@ -156,9 +156,6 @@ def plan_dense(
     config = config_for(spec, gpu.architecture, overrides.block_h)
     head_tiles, limit = _head_tiles(spec, config), max_partitions(spec, overrides)
     resident = overrides.ctas_per_sm or config.resource_usage(spec).ctas_per_sm(gpu.architecture)
-    sharing = plan_sharing(gpu, spec, batch, config) if overrides.share_prefixes else None
-    if sharing and not overrides.ctas_per_sm:
-        resident = min(resident, sharing.teams * sharing.config.ctas_per_sm)
     forced = batch * (overrides.nsplit or 0) or ceil_div(overrides.target_ctas or 0, head_tiles)
     if spec.window and not forced:
         limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
@@ -168,6 +165,7 @@ def plan_dense(
         limit = min(limit, max(FEW_TALL_PARTITIONS, batch * TALL_SEGMENTS))
     partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
     ctas = partitions * head_tiles
+    sharing = plan_sharing(gpu, spec, batch) if overrides.share_prefixes else None
     if sharing and 2 * partitions > sharing.scratch_rows:  # Only an override asks for so many.
         sharing = None
     return DensePlan(
@@ -258,7 +256,7 @@ def choose_dense_route(
     """Decide between ours and stock, once for the whole model.
 
     Past one head tile, each further one reads and multiplies every key again, and kernels that take
-    more heads at once are faster. Our tall kernel does too, but is only about level with them.
+    more heads at once are faster. The tall kernel has been raced only on sm90's 16-bit caches.
     """
     if force_ours:
         return FORCED
@@ -266,15 +264,14 @@ def choose_dense_route(
     heads = f"{widest.group} query heads to a KV head"
     heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
     config = config_for(widest, gpu.architecture)
-    if widest.queries <= config.block_h and not config.tall:
+    fits, raced = widest.queries <= config.block_h, gpu.architecture == SM90 and not widest.fp8
+    if fits and (raced or not config.tall):
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
-    if config.tall:
-        return Route(False, f"with {heads}, FlashMLA can be faster on an H200")
-    if widest.tokens > 1:
-        return Route(False, f"with {heads}, we would read each key more than once")
-    return Route(False, f"with {heads}, FlashAttention 3 can be faster on an H100")
+    if fits:
+        return Route(False, f"with {heads}, we have not been timed on this GPU and type of cache")
+    return Route(False, f"with {heads}, we would read each key more than once")
 
 
 def require_dense_route(

@@ -11,7 +11,6 @@ import triton
 
 from sglang_wavefill.ops.common.kv_indices import Paging, launch_packing, launch_page_packing
 from sglang_wavefill.ops.common.scheduler import launch_schedule
-from sglang_wavefill.ops.dense.config import TEAM_BYTES
 from sglang_wavefill.ops.dense.launch import launch_dense
 from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.dense.reference import random_params
@@ -73,10 +72,9 @@ def main(capability, extent):
         kernels.append(describe(compile_only(gpu, key, use_gluon=False)[1][0]))
     for key in SHARING + (EVERY_CONFIG if extent == "all" else []):
         plan, compiled = compile_only(gpu, key, (5, 5), overrides=Overrides(share_prefixes=True))
-        if sharing := plan.sharing:
-            teams = sharing.teams * plan.config.resource_usage(key.spec).shared_bytes + TEAM_BYTES
-            planned = max(sharing.config.resource_usage(key.spec).shared_bytes, teams)
-            kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in compiled]
+        planned = plan.sharing and plan.sharing.config.resource_usage(key.spec).shared_bytes
+        new = (k for k in compiled if k.name != "dense_mma" and plan.sharing)
+        kernels += [describe(k, shape=str(key.spec), planned_bytes=planned) for k in new]
     ints = torch.zeros(4, 4, dtype=torch.int32)
     lists = ints[0], ints[0], ints[0].long()
     packing = launch_packing(ints, ints[0], ints[0], 9, ints[0], *lists, compile_only=True)

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.host_only, pytest.mark.full]
 
 # A few registers outside the loop over tiles. An operand in local memory would be hundreds.
 MAX_SPILLED_BYTES = 64
-TUNED = ("dense_mma", "dense_tall", "dense_either")
+TUNED = ("dense_mma", "dense_tall")
 MERGES = ("merge_balanced", "merge_shared")
 
 
@@ -33,7 +33,7 @@ def test_every_config_compiles_and_fits(triton, capability, extent):
     report = json.loads(done.stdout)
     assert report["one_binary"], "a batch caused a compile that the start-up check would not see"
     names = {kernel["name"] for kernel in report["kernels"]}
-    assert len(names) == 13 and names >= set(TUNED)
+    assert len(names) == 12 and names >= set(TUNED)
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[capability], kernel
         # A merge may read early: it starts only after the first attention kernel's wait.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_wavefill.engines.common.dense import SharingReport, report_buffers
+from sglang_wavefill.engines.common.dense import SharingReport, plan_step, report_buffers
 from sglang_wavefill.engines.common.report import PlanLog, StepShape
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.dispatch import CachingBinder
@@ -115,7 +115,7 @@ class MetadataBuilder:
         batch, metadata = forward_batch.batch_size, {}
         rows, lengths = forward_batch.req_pool_indices[:batch], forward_batch.seq_lens[:batch]
         for group in self._groups if batch else ():
-            if batch <= self._max_graph_batch:
+            if graphed := batch <= self._max_graph_batch:
                 buffers, new_slots = self._graph_buffers[group]
             else:
                 buffers, new_slots = self._allocate(group, batch, forward_batch.seq_lens_sum)
@@ -127,7 +127,7 @@ class MetadataBuilder:
                 self._req_to_token, rows, lengths, group.spec.window, mapping, *lists, new_slots,
                 drafts=self.drafts, binder=binder,
             )  # fmt: skip
-            plan = self._decoder.plan(batch, group.spec)
+            plan = plan_step(self._decoder, batch, group.spec, graphed)
             meta = self._decoder.prepare(plan, *lists, buffers=buffers)
             metadata[group] = DecodeMetadata(meta, new_slots)
             self._log.note(StepShape(batch), group, plan)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_wavefill.engines.common.dense import SharingReport, report_buffers
+from sglang_wavefill.engines.common.dense import SharingReport, plan_step, report_buffers
 from sglang_wavefill.engines.common.report import PlanLog, StepShape
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.decoder import (
@@ -90,12 +90,12 @@ class MetadataBuilder:
         pages = as_pages(layer.kv_cache, layer.impl.key.cache_dtype)
         if pages.shape[1] != self._page_size:
             raise Unsupported(f"pages of {pages.shape[1]} have a table for {self._page_size}")
-        if batch <= self._max_graph_batch:
+        if graphed := batch <= self._max_graph_batch:
             buffers = self._graph_buffers[spec]
         else:
             bounds = common.seq_lens_cpu_upper_bound
             buffers = self._allocate(spec, batch, None if bounds is None else int(bounds.sum()))
-        plan = self._decoder.plan(batch, spec)
+        plan = plan_step(self._decoder, batch, spec, graphed)
         meta = self._decoder.prepare(
             plan, block_table=common.block_table_tensor[:batch], seq_lens=common.seq_lens[:batch],
             cache=pages, buffers=buffers.for_batch(batch),

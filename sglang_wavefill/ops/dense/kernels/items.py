@@ -51,20 +51,16 @@ class Segment(NamedTuple):
 
 
 @triton.jit
-def start_work(schedule: tl.tensor, SHARES: tl.constexpr) -> Work:
-    """Wait for the previous kernel, and read this CTA's partition."""
+def start_work(schedule: tl.tensor, SHARES: tl.constexpr, ONLY_SHARED: tl.constexpr) -> Work:
+    """Wait for the previous kernel, and read this CTA's partition.
+
+    With `ONLY_SHARED` there is no work in other steps, which another launch serves.
+    """
     wait_for_previous_kernel()
     shared = tl.load(schedule + at.IS_SHARED) != 0 if SHARES else tl.cast(0, tl.int1)
-    rows = schedule + tl.where(shared, at.ITEM_SCHEDULE, 0)
-    return Work(shared, *read_partition(rows, tl.program_id(1)))
-
-
-@triton.jit
-def start_shared_work(schedule: tl.tensor) -> Work:
-    """Do as `start_work`, but with one round of loads. The rest is garbage unless `shared`."""
-    wait_for_previous_kernel()
-    shared = tl.load(schedule + at.IS_SHARED) != 0
-    return Work(shared, *read_partition(schedule + at.ITEM_SCHEDULE, tl.program_id(1)))
+    rows = schedule + (at.ITEM_SCHEDULE if ONLY_SHARED else tl.where(shared, at.ITEM_SCHEDULE, 0))
+    span, first, end = read_partition(rows, tl.program_id(1))
+    return Work(shared, span, first, tl.where(shared, end, first) if ONLY_SHARED else end)
 
 
 @triton.jit

@@ -71,29 +71,10 @@ def dense_mma(
     DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, SCRATCH_ROWS: gl.constexpr,
     BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Attend to one partition with one head tile. The grid is (head tiles, partitions)."""
-    inputs = q, q_rope, k, v_or_rope, slots, indptr, indices, schedule
-    layer = inputs, (sinks, out, lse, scratch), (scale, cap, v_scale, live_scales, window)
-    attend_narrow(
-        layer, gl.program_id(1), HEADS, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, SCRATCH_ROWS,
-        BLOCK_H, TILE, STAGES,
-    )  # fmt: skip
-
-
-@gluon.jit
-def attend_narrow(
-    layer: gl.tuple, partition: gl.tensor,
-    HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
-    DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, SCRATCH_ROWS: gl.constexpr,
-    BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
-) -> None:  # fmt: skip
-    """Wait for the previous kernel, and attend to a partition of the ordinary schedule.
+    """Attend to one partition with one head tile. The grid is (head tiles, partitions).
 
     A whole request goes to `out`, and to `lse` unless that is None. Other segments go to `scratch`.
     """
-    q, q_rope, k, v_or_rope, slots, indptr, indices, schedule = layer[0]
-    sinks, out, lse, scratch = layer[1]
-    scale, cap, v_scale, live_scales, window = layer[2]
     SLICES: gl.constexpr = gl.num_warps()
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SLICES, 1, 1], [1, 16, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
@@ -120,7 +101,7 @@ def attend_narrow(
     kv_head, own = tile[0], queries_of(tile, axis(BLOCK_H, 2, MMA), GROUP, TOKENS)
     caches = (row_starts(k, 0, kv_head), k[1]), (row_starts(v_or_rope, 0, kv_head), v_or_rope[1])
     caches += (slots,)
-    rows = gl.arange(0, TILE, PER_ROW)
+    partition, rows = gl.program_id(1), gl.arange(0, TILE, PER_ROW)
     wait_for_previous_kernel()
 
     scale, v_scale = current_scales(scale, v_scale, live_scales)

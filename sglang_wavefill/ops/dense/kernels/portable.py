@@ -51,7 +51,7 @@ def dense_portable(
     tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
     member, token, head = lanes_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
     kv_head, dims = tile[0], tl.arange(0, _padded(V_DIM))[None, :]
-    work = start_work(schedule, SCRATCH_ROWS is not None)
+    work = start_work(schedule, SCRATCH_ROWS is not None, ONLY_SHARED=False)
 
     scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
     for index in range(work.first, work.end):

@@ -41,9 +41,10 @@ from .common import (
     in_scratch,
     weight_boost,
 )
-from .items import Work, lanes_of, start_work
-from .tall_producer import QueryBuffer, Tiles, produce
+from .items import lanes_of, start_work
+from .tall_producer import COPY_WARPS, QueryBuffer, Tiles, produce
 
+COPY_REGISTERS = gl.constexpr(config.COPY_REGISTERS)
 _padded = gluon.constexpr_function(config.wgmma_width)
 
 
@@ -82,34 +83,12 @@ def dense_tall(
     HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
     DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, SCRATCH_ROWS: gl.constexpr,
     BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
-    WARPS: gl.constexpr, REGISTERS: gl.constexpr, WGMMA: gl.constexpr,
+    WGMMA: gl.constexpr, ONLY_SHARED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Attend to one partition with one head tile. The grid is (head tiles, partitions)."""
-    inputs = q, q_rope, k, v_or_rope, slots, indptr, indices, schedule
-    layer = inputs, (sinks, out, lse, scratch), (scale, cap, v_scale, live_scales, window)
-    work = start_work(schedule, SCRATCH_ROWS is not None)
-    if work.first < work.end:
-        attend_tall(
-            layer, work, HEADS, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, SCRATCH_ROWS,
-            BLOCK_H, TILE, STAGES, WARPS, REGISTERS, WGMMA,
-        )  # fmt: skip
-
-
-@gluon.jit
-def attend_tall(
-    layer: gl.tuple, work: Work,
-    HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr,
-    DIM: gl.constexpr, V_OR_ROPE_DIM: gl.constexpr, SCRATCH_ROWS: gl.constexpr,
-    BLOCK_H: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
-    WARPS: gl.constexpr, REGISTERS: gl.constexpr, WGMMA: gl.constexpr,
-) -> None:  # fmt: skip
-    """Copy the work's keys with the launch's own warps, and attend to them with `WARPS` others.
+    """Attend to one partition with one head tile. The grid is (head tiles, partitions).
 
     A whole request goes to `out`, and to `lse` unless that is None. Other segments go to `scratch`.
     """
-    q, q_rope, k, v_or_rope, slots, indptr, indices, schedule = layer[0]
-    sinks, out, lse, scratch = layer[1]
-    scale, cap, v_scale, live_scales, window = layer[2]
     CACHE: gl.constexpr = k[0].dtype.element_ty
     DTYPE: gl.constexpr = q[0].dtype.element_ty
     MLA: gl.constexpr = q_rope is not None
@@ -128,6 +107,10 @@ def attend_tall(
         allocate_barriers(1),
     )
     tile = head_tile(gl.program_id(0), GROUP, TOKENS, BLOCK_H)
+    work = start_work(schedule, SCRATCH_ROWS is not None, ONLY_SHARED)
+    if work.first >= work.end:
+        return
+
     scale, v_scale = current_scales(scale, v_scale / weight_boost(DTYPE), live_scales)
     statistics = scratch[1], SCRATCH_ROWS
     results, softmax = (sinks, out, lse, scratch, statistics, v_scale), (scale, cap, window)
@@ -137,10 +120,10 @@ def attend_tall(
     shared = tiles, q_buffer, work, tile
     gl.warp_specialize(
         [
-            (produce, (shared, lists, caches, sources, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, MLA)),
             (_consume, (shared, softmax, results, HEADS, GROUP, TOKENS, V_DIM, MLA, WGMMA)),
+            (produce, (shared, lists, caches, sources, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, MLA)),
         ],
-        [WARPS], [REGISTERS],
+        [COPY_WARPS], [COPY_REGISTERS],
     )  # fmt: skip
 
 

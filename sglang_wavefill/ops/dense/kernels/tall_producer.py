@@ -24,6 +24,7 @@ from sglang_wavefill.ops.dense import config
 from .items import Segment, Work, lanes_of, read_item, read_members, result_rows, segment_in
 from .pipeline import copy_rows
 
+COPY_WARPS = gl.constexpr(config.COPY_WARPS)
 BLOCK = gl.constexpr(32 * config.COPY_WARPS)
 LOOKUP = gl.constexpr(gl.BlockedLayout([1], [32], [config.COPY_WARPS], [0]))
 

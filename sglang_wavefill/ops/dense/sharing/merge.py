@@ -19,7 +19,7 @@ def merge_shared(
 ) -> None:  # fmt: skip
     """Do as `merge_balanced`. The grid's second axis is at least the ordinary `partitions`."""
     program, programs = tl.program_id(1), tl.num_programs(1)
-    # The attention kernel leaves no room to start early, so no load here waits for another.
+    # The tall kernel leaves no room to start early, so no load here waits for another.
     shared, shared_jobs = tl.load(schedule + IS_SHARED) != 0, tl.load(schedule + JOB_COUNT)
     upcoming = _read_job(schedule, program, SCRATCH_ROWS)
     usual = read_split(schedule, tl.cast(SCRATCH_ROWS, tl.int32))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sglang_wavefill.ops.dense.config import KernelConfig, tall_change_keys, tall_config, teams_in
+from sglang_wavefill.ops.dense.config import KernelConfig, tall_change_keys, tall_config
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.plan import (
@@ -33,8 +33,6 @@ class SharingPlan(SchedulerConfig):
     """The tall kernel's launch for a step that shares. Costs are in first reads of a key."""
 
     config: KernelConfig
-    teams: int
-    """The CTAs of the usual kernel that each of these stands for, in a step that does not share."""
     members: int
     """The requests whose queries fill a head tile."""
     scratch_rows: int
@@ -46,17 +44,12 @@ class SharingPlan(SchedulerConfig):
     fixed_cost: float
 
 
-def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int, usual: KernelConfig) -> SharingPlan | None:
-    """Return the plan, or `None` if no step of this size could gain by sharing.
-
-    `usual` is the config of the steps that share nothing.
-    """
+def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int) -> SharingPlan | None:
+    """Return the plan, or `None` if no step of this size could gain by sharing."""
     config, rows = tall_config(spec, gpu.architecture), scratch_rows(spec)
     members = config.block_h // spec.queries
     # A window's lists begin at different tokens, so they have no common prefix.
-    if spec.window or members < 2 or spec.queries > usual.block_h:
-        return None
-    if not MIN_BATCH <= batch <= min(MAX_BATCH, rows // 3):
+    if spec.window or members < 2 or not MIN_BATCH <= batch <= min(MAX_BATCH, rows // 3):
         return None
     partitions = min(
         gpu.sms * config.ctas_per_sm // spec.kv_heads,
@@ -68,7 +61,6 @@ def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int, usual: KernelConfig) -> 
     key_us = spec.kv_heads * spec.key_bytes / (gpu.gigabytes_per_second * 1e3)
     return SharingPlan(
         config=config,
-        teams=1 if usual.tall else teams_in(config, usual, spec, gpu.architecture),
         members=members,
         scratch_rows=rows,
         partitions=max(partitions, 1),
