@@ -6,8 +6,14 @@ import pytest
 
 from sglang_wavefill.ops.block import wins
 from sglang_wavefill.ops.block.config import candidate_configs
-from sglang_wavefill.ops.block.plan import SIDE_STREAMS, UNCOPIED_WO_A, plan_block
-from sglang_wavefill.ops.block.spec import HyperConnectionSpec, Linear, ProjectionSpec, v4_pieces
+from sglang_wavefill.ops.block.plan import SIDE_STREAMS, SWITCHES, UNCOPIED_WO_A, plan_block
+from sglang_wavefill.ops.block.spec import (
+    HyperConnectionSpec,
+    Linear,
+    ProjectionSpec,
+    as_in_vllm,
+    v4_pieces,
+)
 from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.planner.devices import GPUS
 from tests.helpers import ROOT
@@ -50,15 +56,18 @@ def test_by_default_a_piece_runs_only_where_it_was_measured_to_win(monkeypatch):
     assert ours(8, GPUS["rtx-pro-6000"]) == ours(8, GPUS["h100-pcie"]) == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/data/block/pieces-*.json")))
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/data/block/*pieces-*.json")))
 def test_each_default_part_shortened_the_timed_step(path):
     record = json.loads(path.read_text())
+    specs, switches = flash_pieces(record["heads"]), SWITCHES
+    if "vllm" in record["versions"]:
+        specs, switches = as_in_vllm(specs), ()
     for row in record["rows"]:
         without = row["without"]
         saved = {part: us - row["all"] for part, us in without.items()}
         if "wo_a" in without:  # The switch applies only where `wo_a` is stock.
             saved[UNCOPIED_WO_A] = without[f"wo_a, {UNCOPIED_WO_A}"] - without["wo_a"]
-        parts = plan_block(H100, flash_pieces(record["heads"]), row["batch"]).launches
+        parts = plan_block(H100, specs, row["batch"], switches=switches).launches
         assert parts and all(saved[part] > 0 for part in parts), row
 
 

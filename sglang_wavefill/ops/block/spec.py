@@ -1,7 +1,7 @@
 """The shapes of the fused block's pieces. A *piece* replaces one sequence of stock launches."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 HEAD_DIM, INDEX_DIM = 512, 128
@@ -112,6 +112,22 @@ def v4_pieces(
         ProjectionSpec("wo_a", per_group, (wo_a,), "inverse_rope", groups),
         ProjectionSpec("wo_b", wo_a.outputs, (Linear("wo_b", hidden, True),)),
     ]
+
+
+def as_in_vllm(pieces: Iterable[PieceSpec]) -> list[PieceSpec]:
+    """Return the pieces that do the same work in vLLM, which keeps `wo_a` in FP8.
+
+    Its norm of q shares a launch with that of KV, so it stays, and its readers are launched apart.
+    """
+    specs: list[PieceSpec] = []
+    for spec in pieces:
+        if isinstance(spec, HyperConnectionSpec) or spec.prologue is None:
+            specs += [spec]
+        elif spec.prologue == "norm":
+            specs += [ProjectionSpec(each.name, spec.inputs, (each,)) for each in spec.linears]
+        else:
+            specs += [replace(spec, linears=(replace(spec.linears[0], fp8=True),))]
+    return [*dict.fromkeys(specs)]
 
 
 def input_kind(ratio: int) -> str:

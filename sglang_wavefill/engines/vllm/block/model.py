@@ -1,7 +1,6 @@
 """Recognises vLLM's V4 model, and finds each piece's weights and stock sequence in it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +25,7 @@ from sglang_wavefill.ops.block.spec import (
     HyperConnectionSpec,
     PieceSpec,
     ProjectionSpec,
+    as_in_vllm,
     input_kind,
 )
 
@@ -59,7 +59,7 @@ class V4Layers:
             parts = layer, layer.attn, *linears.values(), *methods
             require_unpatched(parts, "vllm", WATCHED_METHODS)
         pieces = model_pieces(model.config, compat.layer_ratios(model.config), self.attentions[0])
-        self.specs = [*dict.fromkeys(spec for each in pieces for spec in _as_in_vllm(each))]
+        self.specs = as_in_vllm(pieces)
 
     def instances(self, spec: PieceSpec) -> Iterator[tuple[Weights, Stock]]:
         for layer, attention in zip(self.layers, self.attentions, strict=True):
@@ -67,18 +67,6 @@ class V4Layers:
                 yield from (_hyper_connection(layer, sublayer) for sublayer in ("attn", "ffn"))
             elif has_piece(attention, spec):
                 yield projection_weights(spec, attention), _stock_projection(spec, attention)
-
-
-def _as_in_vllm(spec: PieceSpec) -> list[PieceSpec]:
-    """Return the pieces that do this one's work in vLLM, which keeps `wo_a` in FP8.
-
-    Its norm of q shares a launch with that of KV, so it stays, and its readers are launched apart.
-    """
-    if isinstance(spec, HyperConnectionSpec) or spec.prologue is None:
-        return [spec]
-    if spec.prologue == "norm":
-        return [ProjectionSpec(each.name, spec.inputs, (each,)) for each in spec.linears]
-    return [replace(spec, linears=(replace(spec.linears[0], fp8=True),))]
 
 
 def reads_the_input(attention: Any, spec: ProjectionSpec) -> bool:

@@ -1,4 +1,4 @@
-"""Starts the fused block in vLLM, where it runs only when it is asked for."""
+"""Starts the fused block in vLLM."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,6 @@ from sglang_wavefill.settings import Settings
 if TYPE_CHECKING:
     from .capture import VllmBlock
 
-UNCHECKED = "the log-probability check has not run with it in vLLM"
-
 
 def start_in_vllm(model: Any, config: Any, gpu: Gpu, settings: Settings) -> str:
     def build() -> "VllmBlock":
@@ -19,6 +17,4 @@ def start_in_vllm(model: Any, config: Any, gpu: Gpu, settings: Settings) -> str:
 
         return VllmBlock(model, config, gpu, settings.fused_block)
 
-    setting = settings.fused_block
-    obstacle = UNCHECKED if setting is None else block_obstacle(gpu, setting)
-    return start_block("vLLM", build, obstacle, settings)
+    return start_block("vLLM", build, block_obstacle(gpu, settings.fused_block), settings)

@@ -9,6 +9,7 @@ from sglang_wavefill.engines.common.block.layers import source_digest
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.vllm import compat
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.block import plan as planner
 from sglang_wavefill.ops.block.plan import SETTING
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
@@ -62,11 +63,12 @@ def test_the_check_passes_beside_vllms_own_sequences(rig, tmp_path, monkeypatch)
     assert [plan.label for plan, *_ in checks] == PIECES and not collectives
 
 
-def test_it_is_off_by_default(rig, tmp_path, monkeypatch):
+def test_by_default_only_the_measured_pieces_run(unchecked, rig, tmp_path, monkeypatch):
     monkeypatch.delenv(SETTING)
-    assert "forward" not in vars(rig.build(tmp_path).model)
-    reason = "the log-probability check has not run with it in vLLM"
-    assert publisher.status.detail.endswith(f"stock block ({reason})")
+    monkeypatch.setattr(planner, "is_measured", lambda _: True)
+    monkeypatch.setattr(planner, "measured_wins", lambda _: {"wo_b": range(1, 5)})
+    rig.build(tmp_path).step(3)
+    assert publisher.status.fused_block == {3: ["wo_b"]}
 
 
 def test_only_the_piece_with_another_layout_stays_stock(unchecked, rig, tmp_path, wavefill_log):
