@@ -33,6 +33,14 @@ DENSE: dict[str, Config] = {
         "sliding_window": 128, "intermediate_size": 1_024, "swiglu_limit": 7.0,
         "num_local_experts": 2, "num_experts_per_tok": 2,
     },
+    # The 31B's attention, in the fields that SGLang derives from the published config.
+    "gemma-4": {
+        "architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text",
+        "num_hidden_layers": 60, "hidden_size": 5_376, "intermediate_size": 21_504,
+        "vocab_size": 32_768, "hidden_size_per_layer_input": 0, "sliding_window": 1_024,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 512, "v_head_dim": 512,
+        "swa_num_key_value_heads": 16, "swa_head_dim": 256, "swa_v_head_dim": 256,
+    },
     # Three linear-attention layers to each full one.
     "qwen3-next": _LLAMA | {
         "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "head_dim": 128,

@@ -145,7 +145,7 @@ class History:
         self.k = torch.randn(size).half()
         self.v = self.k[..., :512] if layer.qk_head_dim == 576 else torch.randn(size).half()
         self.table = runner.req_to_token_pool.req_to_token[1:].long()
-        if layer.layer_id == 1 and hasattr(pool, "swa_kv_pool"):
+        if hasattr(pool, "swa_kv_pool") and pool.layers_mapping[layer.layer_id][1]:
             self.table = pool.full_to_swa_index_mapping[self.table]
         self.caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
         self.scales = float(layer.k_scale or 1), float(layer.v_scale or 1)
