@@ -65,8 +65,8 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
         ("llama-3-8b", "--dtype float32", "float32"),
         ("llama-3-8b", "--max-model-len 2M", "lower --max-num-seqs"),
         ("llama-3-8b", "-tp 3", "heads"),
-        ("gemma-3-12b", "", "not simply causal"),
-        ({"model_type": "paligemma", "text_config": LLAMA}, "", "not simply causal"),
+        ("gemma-3-12b", MTP, "images attend both ways"),
+        ({"model_type": "paligemma", "text_config": LLAMA}, MTP, "images attend both ways"),
         (LLAMA | {"rswa_window": 128}, "", "not simply causal"),
         (LLAMA | {"attn_config": {"alibi": True}}, "", "ALiBi"),
         (LLAMA | {"model_type": "llama4_text", "attention_chunk_size": 8}, "", "chunked"),
@@ -83,8 +83,10 @@ def test_a_server_that_would_keep_stock_fails(predicted, model, words, said):
 
 def test_what_the_card_or_the_release_decides(predicted):
     assert "Triton" in predicted("deepseek-v3", gpu="rtx-pro-6000")["layers"][0]["reason"]
-    assert predicted("gemma-3-12b", "--language-model-only")["ok"]
-    assert not predicted("gemma-3-12b", "--language-model-only", vllm="0.26.0")["ok"]
+    assert predicted("gemma-3-12b", "")["ok"]
+    text_only = "gemma-3-12b", f"--language-model-only {MTP}"
+    assert "has not been timed" in predicted(*text_only)["problems"][0]
+    assert "images attend both ways" in predicted(*text_only, vllm="0.26.0")["problems"][0]
     assert "vLLM 0.20.1 is too old" in predicted("llama-3-8b", vllm="0.20.1")["problems"][0]
 
 

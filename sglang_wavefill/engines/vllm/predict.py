@@ -38,6 +38,8 @@ from .support import (
     FP8_CACHES,
     STOCK_INDEXER,
     TESTED_RELEASES,
+    VARYING_DRAFTS,
+    dense_tokens,
     is_fp8,
     require_dense_mode,
     require_lists_to_fit,
@@ -45,7 +47,10 @@ from .support import (
 )
 
 # In these models an image's tokens attend to each other, in both directions.
-PREFIX_LM_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2", "umm")
+PREFIX_LM_TYPES = (
+    *("bagel", "gemma3", "gemma4", "molmo2", "molmo3", "moondream3"),
+    *("paligemma", "shieldgemma2", "umm"),
+)
 
 
 def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) -> None:
@@ -53,22 +58,24 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     config, server_args = server.checkpoint.config, server.server_args
     masks = (
         config.is_encoder_decoder, config.canvas_length, config.rswa_window,
-        server_args.attention_config.get("use_non_causal"), _is_prefix_lm(model, server),
+        server_args.attention_config.get("use_non_causal"),
     )  # fmt: skip
-    require_dense_mode(
-        speculative=bool(speculative_config(server_args)),
-        fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks),
+    require_dense_mode(fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks))
+    tokens = dense_tokens(
+        _verified_tokens(server_args, report) - 1,
+        varying=any(map(speculative_config(server_args).get, VARYING_DRAFTS)),
+        prefix_lm=_is_prefix_lm(model, server), force_ours=server.settings.overrides.force_ours,
     )  # fmt: skip
     require_supported_layers(model, server)
     if config.uses_alibi:
         raise Unsupported("the model has layers with ALiBi")
     tp_size, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
-    specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8)
+    specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8, tokens=tokens)
     requests = max_requests(server_args)
     if context := server_args.max_model_len or config.max_position_embeddings:
         require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))
 
-    graphed = max(captured_batches(server_args), default=0)
+    graphed = max(captured_batches(server_args, tokens), default=0)
     triton = specs[0].mla and server.gpu.architecture != SM90
     route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
     if context:

@@ -7,6 +7,7 @@ import re
 
 from sglang_wavefill.errors import Unsupported, refuse_modes
 from sglang_wavefill.ops.dense.spec import MAX_ENTRIES
+from sglang_wavefill.planner.plan import MAX_TOKENS
 
 TESTED_RELEASES = ("0.26.0", "0.35.0", "0.36.0")
 STATUS_PATH = "/v1/wavefill"  # vLLM asks for its API key only under /v1.
@@ -19,6 +20,9 @@ STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 HALF_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
 STOCK_INDEXER = "stock indexer (ours serves SGLang only)"
 DSA_UNSERVED = "DSA is served in SGLang only"
+UNTIMED_SPECULATION = "speculative decoding of a dense model has not been timed in a vLLM server"
+VARYING_DRAFTS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
+"""The fields of the speculative config that make steps differ in their drafts."""
 LOG_PREFIX = re.compile(r"^(\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?)*(ERROR [\d :-]+\[\S+\] )?")
 
 
@@ -33,13 +37,31 @@ def require_served_mode(
     refuse_modes({"context parallelism": context_parallel, "dual batch overlap": microbatches})
 
 
-def require_dense_mode(*, speculative: bool, fast_prefill: bool, special_mask: bool) -> None:
+def require_dense_mode(*, fast_prefill: bool, special_mask: bool) -> None:
     """Raise `Unsupported` for a server mode in which we serve no dense model."""
     refuse_modes({
-        "speculative decoding of a dense model in vLLM": speculative,
         "--kv-sharing-fast-prefill": fast_prefill,
         "a model whose mask is not simply causal": special_mask,
     })  # fmt: skip
+
+
+def dense_tokens(drafts: int, *, varying: bool, prefix_lm: bool, force_ours: bool) -> int:
+    """Return the tokens of each request in a dense model's step: its `drafts`, and one more.
+
+    Raises `Unsupported` for speculation that we do not serve.
+    """
+    if not drafts:
+        return 1
+    refuse_modes({
+        "speculative decoding with a varying number of drafts": varying,
+        # A prompt's last few tokens would pass for drafts, but an image's see each other.
+        "speculative decoding of a model whose images attend both ways": prefix_lm,
+    })  # fmt: skip
+    if drafts >= MAX_TOKENS:
+        raise Unsupported(f"{drafts} speculative tokens are past the limit of {MAX_TOKENS - 1}")
+    if not force_ours:
+        raise Unsupported(f"{UNTIMED_SPECULATION}. To try it, set SGLANG_WAVEFILL_ROUTE=ours")
+    return drafts + 1
 
 
 def is_fp8(kv_cache_dtype: str) -> bool:

@@ -90,4 +90,4 @@ class WavefillWorker(Worker):  # type: ignore[misc]
             raise Unsupported(DSA_UNSERVED)
         from sglang_wavefill.engines.vllm.backends.dense import install_dense
 
-        return install_dense(self.vllm_config, self.device, settings)
+        return install_dense(self.get_model(), self.vllm_config, self.device, settings)

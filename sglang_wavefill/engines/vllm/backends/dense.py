@@ -1,6 +1,6 @@
-"""Extends vLLM's stock dense backends and layers with our kernel, for steps that only decode.
+"""Extends vLLM's dense backends and layers with our kernel, for steps that only decode or verify.
 
-vLLM has stored the new token by then, so the cache is only read.
+vLLM has stored the new tokens by then, so the cache is only read.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,13 @@ from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import PlanLog
 from sglang_wavefill.engines.vllm.compat import sliding_window
-from sglang_wavefill.engines.vllm.support import is_fp8, require_dense_mode, require_lists_to_fit
+from sglang_wavefill.engines.vllm.support import (
+    VARYING_DRAFTS,
+    dense_tokens,
+    is_fp8,
+    require_dense_mode,
+    require_lists_to_fit,
+)
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.arguments import MAX_LOGIT_CAP, Scale
 from sglang_wavefill.ops.dense.decoder import DenseDecoder, DenseMetadata
@@ -32,8 +38,8 @@ from sglang_wavefill.settings import Settings
 from .dense_metadata import (
     MetadataBuilder,
     as_pages,
+    is_uniform,
     largest_graphed_batch,
-    only_decodes,
 )
 from .installed import InstalledBackend
 
@@ -73,18 +79,22 @@ class WavefillBuilder:
         self.supports_update_block_table = self.supports_draft_decode_metadata_update = False
         layers = [config.compilation_config.static_forward_context[name] for name in names]
         decoder, log, _ = layers[0].impl.shared
+        self._tokens = decoder.specs[0].tokens
         self._metadata_builder = MetadataBuilder(decoder, log, layers, spec.block_size, config)
         for layer in layers:
             layer.impl.metadata_builder = self._metadata_builder
 
     @classmethod
-    def get_cudagraph_support(cls, *args: Any, **options: Any) -> Any:
-        """Return stock's support for CUDA graphs, limited to batches that only decode.
+    def get_cudagraph_support(cls, vllm_config: Any, *args: Any, **options: Any) -> Any:
+        """Return stock's support for CUDA graphs, limited to batches that only decode or verify.
 
         A graph for mixed batches would freeze the choice between us and stock.
         """
-        stock = super().get_cudagraph_support(*args, **options)  # type: ignore[misc]
-        return min(stock, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE, key=lambda it: it.value)
+        stock = super().get_cudagraph_support(vllm_config, *args, **options)  # type: ignore[misc]
+        ours = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        if vllm_config.speculative_config:
+            ours = AttentionCGSupport.UNIFORM_BATCH
+        return min(stock, ours, key=lambda it: it.value)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False,
@@ -97,8 +107,9 @@ class WavefillBuilder:
             self._has_built = True
             stock(fast_build=fast_build)
         # A fast build leaves out the schedule that only stock's kernel would read.
-        metadata = stock(fast_build=fast_build or only_decodes(common_attn_metadata))
-        self._metadata_builder.begin(common_attn_metadata, metadata)
+        is_ours = is_uniform(common_attn_metadata, self._tokens)
+        metadata = stock(fast_build=fast_build or is_ours)
+        self._metadata_builder.begin(common_attn_metadata if is_ours else None, metadata)
         return metadata
 
 
@@ -133,7 +144,7 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
 
     def _queries(self, step: DenseMetadata, q: Tensor) -> Tensor:
         """Drop the padding rows, and widen a q that vLLM narrowed to FP8 for a stock kernel."""
-        return q[: step.plan.batch].to(self.key.dtype)
+        return q[: step.plan.batch * self.key.spec.tokens].to(self.key.dtype)
 
     def _scales(self, layer: Any, q: Tensor, v_scale: Tensor) -> tuple[Scale, Scale]:
         """Return the factors on keys and values. That on keys includes the scale of an FP8 q."""
@@ -185,12 +196,15 @@ class WavefillMla(WavefillImpl):
         return super().forward_mqa(q, pages, attn_metadata, layer) if out is None else (out, None)
 
 
-def install_dense(config: Any, device: torch.device, settings: Settings) -> InstalledBackend:
-    """Extend every decoding layer with our kernel, or raise `Unsupported` and change none."""
+def install_dense(
+    target: torch.nn.Module, config: Any, device: torch.device, settings: Settings
+) -> InstalledBackend:
+    """Extend each of `target`'s decoding layers, or raise `Unsupported` and change none."""
     model = config.model_config
     _require_supported_mode(config)
     require_half(model.dtype)
-    keys = {layer: _kernel_key(layer, model.dtype) for layer in _decode_layers(config)}
+    tokens, layers = _tokens_in_a_step(config, settings), _decode_layers(target, config)
+    keys = {layer: _kernel_key(layer, model.dtype, tokens) for layer in layers}
     if not keys:
         raise Unsupported("the model has no attention layer that decodes")
     longest = max(key.spec.keys_at(model.max_model_len) for key in keys.values())
@@ -208,29 +222,41 @@ def install_dense(config: Any, device: torch.device, settings: Settings) -> Inst
         impl.__class__ = extended(impl.__class__, WavefillMla if key.spec.mla else WavefillGqa)
         impl.key, impl.shared = key, shared
         layer.attn_backend = extended(layer.attn_backend, WavefillBackend)
-    list_bytes = index_list_bytes(decoder.specs, largest_graphed_batch(config), model.max_model_len)
+    graphed = largest_graphed_batch(config, tokens)
+    list_bytes = index_list_bytes(decoder.specs, graphed, model.max_model_len)
     return InstalledBackend(decoder, backend_info, [layer.impl for layer in keys], list_bytes)
 
 
 def _require_supported_mode(config: Any) -> None:
     model = config.model_config
-    masks = model.is_encoder_decoder, model.is_diffusion, model.is_mm_prefix_lm, model.rswa_window
+    masks = model.is_encoder_decoder, model.is_diffusion, model.rswa_window
     require_dense_mode(
-        speculative=config.speculative_config is not None,
         fast_prefill=config.cache_config.kv_sharing_fast_prefill,
         special_mask=any(masks) or config.attention_config.use_non_causal,
     )
 
 
-def _decode_layers(config: Any) -> Iterator[Any]:
+def _tokens_in_a_step(config: Any, settings: Settings) -> int:
+    speculation = config.speculative_config
+    return dense_tokens(
+        speculation.num_speculative_tokens if speculation else 0,
+        varying=any(getattr(speculation, name, None) for name in VARYING_DRAFTS),
+        prefix_lm=config.model_config.is_mm_prefix_lm, force_ours=settings.overrides.force_ours,
+    )  # fmt: skip
+
+
+def _decode_layers(target: torch.nn.Module, config: Any) -> Iterator[Any]:
     """Yield each attention layer that decodes, and raise `Unsupported` at one that we lack.
 
-    A hybrid model's recurrent layers and a vision tower's layers are passed over.
+    A hybrid model's recurrent layers, a vision tower's and a draft model's are passed over.
     """
+    own = set(target.modules())
     for layer in config.compilation_config.static_forward_context.values():
         if not isinstance(layer, AttentionLayerBase) or isinstance(layer, MambaBase):
             continue
-        if getattr(layer, "attn_type", None) in CACHELESS:
+        if getattr(layer, "attn_type", None) in CACHELESS or (
+            config.speculative_config and layer not in own
+        ):
             continue
         if type(layer) not in (Attention, MLAAttention):
             raise Unsupported(f"the model has {type(layer).__name__} layers, which we do not serve")
@@ -240,19 +266,27 @@ def _decode_layers(config: Any) -> Iterator[Any]:
         yield layer
 
 
-def _kernel_key(layer: Any, dtype: torch.dtype) -> KernelKey:
+def _kernel_key(layer: Any, dtype: torch.dtype, tokens: int) -> KernelKey:
     """Return the key of a layer's kernels, or raise `Unsupported` if we do not serve it."""
     impl, mla, fp8 = layer.impl, isinstance(layer, MLAAttention), is_fp8(layer.kv_cache_dtype)
     if not fp8 and layer.kv_cache_dtype not in ("auto", str(dtype).removeprefix("torch.")):
         raise Unsupported(f"the KV cache is {layer.kv_cache_dtype}, under a model in {dtype}")
     _require_supported_layer(layer, mla, fp8)
+    if mla and tokens > 1:
+        _require_drafts_to_decode(layer.attn_backend)
     dims = layer.head_size, layer.kv_lora_rank if mla else layer.head_size_v
     window = sliding_window(layer)
-    spec = served_spec((layer.num_heads, layer.num_kv_heads), dims, mla, fp8, window)
+    spec = served_spec((layer.num_heads, layer.num_kv_heads), dims, mla, fp8, window, tokens)
     narrow = torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else torch.float8_e4m3fn
     sinks = None if mla or impl.sinks is None else impl.sinks.dtype
     capped = not mla and bool(impl.logits_soft_cap)
     return KernelKey(spec, dtype, narrow if fp8 else dtype, capped, sinks, live_scales=fp8)
+
+
+def _require_drafts_to_decode(backend: Any) -> None:
+    """Raise `Unsupported` if an MLA backend takes drafts for prefill, which never reaches us."""
+    if backend.get_builder_cls().query_len_support.name == "SINGLE_ONLY":
+        raise Unsupported(f"this vLLM's {backend.__name__} verifies drafts as prefill")
 
 
 def _require_supported_layer(layer: Any, mla: bool, fp8: bool) -> None:

@@ -16,6 +16,7 @@ from sglang_wavefill.ops.dense.decoder import (
     allocate_buffers,
 )
 from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.planner.waves import ceil_div
 
 
 def as_pages(cache: Tensor, dtype: torch.dtype) -> Tensor:
@@ -25,18 +26,24 @@ def as_pages(cache: Tensor, dtype: torch.dtype) -> Tensor:
     return cache.view(dtype).transpose(1, -2)
 
 
-def largest_graphed_batch(config: Any) -> int:
+def largest_graphed_batch(config: Any, tokens: int) -> int:
     """Return the most requests that a CUDA graph of this server holds, or 0 without graphs."""
     graphed = config.compilation_config.max_cudagraph_capture_size or 0
-    return int(min(graphed, config.scheduler_config.max_num_seqs))
+    return int(min(ceil_div(graphed, tokens), config.scheduler_config.max_num_seqs))
 
 
-def only_decodes(common: Any) -> bool:
-    """Return whether every request in the step has exactly one token.
+def is_uniform(common: Any, tokens: int) -> bool:
+    """Return whether every request in the step has exactly so many tokens.
 
-    Only then is request `r` row `r`, so any other step is left to stock.
+    Only then do its rows follow from its number, so any other step is left to stock. A graph's
+    padding, which has none, comes last.
     """
-    return bool(common.max_query_len == 1 and common.num_reqs)
+    if common.max_query_len != tokens or not common.num_reqs:
+        return False
+    if tokens == 1:
+        return True
+    queries = common.query_start_loc_cpu.diff()
+    return bool(queries.sum() == tokens * queries.count_nonzero())
 
 
 class MetadataBuilder:
@@ -56,7 +63,7 @@ class MetadataBuilder:
         self._common: Any = None
         self._metadata: Any = object()
         self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
-        self._max_graph_batch = batch = largest_graphed_batch(config)
+        self._max_graph_batch = batch = largest_graphed_batch(config, decoder.specs[0].tokens)
         self._graph_buffers = {
             spec: self._allocate(spec, batch) for spec in self._layer_by_spec if batch
         }
@@ -64,7 +71,10 @@ class MetadataBuilder:
             report_buffers(self._graph_buffers.values(), batch)
 
     def begin(self, common: Any, metadata: Any) -> None:
-        """Record the start of a step. No other code of ours runs when a graph is replayed."""
+        """Record the start of a step, whose `common` is `None` if it is stock's.
+
+        No other code of ours runs when a graph is replayed.
+        """
         self._common, self._metadata, self._prepared = common, metadata, {}
         self._sharing.note_step()
 
@@ -75,7 +85,7 @@ class MetadataBuilder:
         packing, so that a graph captures it. It launches it again if it is called again, as from a
         warm-up to the capture.
         """
-        if metadata is not self._metadata or not only_decodes(self._common):
+        if metadata is not self._metadata or self._common is None:
             return None
         spec = impl.key.spec
         packer, step = self._prepared.get(spec, (impl, None))

@@ -184,7 +184,7 @@ def test_stocks_mla_graph_scratch_is_not_inherited(wavefill_log):
     backend = build(make_runner(dense_engine.mla_layers(16), dense_engine.mla_pool()))
     backend.init_cuda_graph_state(256, 256)
     assert not hasattr(backend, "cuda_graph_attn_logits")
-    assert backend.decoder.scratch.nbytes < 9 << 20
+    assert backend.decoder.scratch.nbytes < 33 << 20
     assert wavefill_log()[-1] == "wavefill index lists: 0.2 MiB, for graphs up to batch 256"
 
 

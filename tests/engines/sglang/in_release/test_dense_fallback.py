@@ -121,7 +121,7 @@ def test_the_default_is_kept_loudly(reason, monkeypatch, wavefill_log):
 
 
 def test_route_ours_overrides_the_default(monkeypatch):
-    runner = make_runner([gqa_layer(heads=64)])
+    runner = make_runner([gqa_layer(heads=256)])
     monkeypatch.setattr(dense_build, "TRITON", "some other backend")
     assert type(build(runner)) is TritonAttnBackend
     monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")

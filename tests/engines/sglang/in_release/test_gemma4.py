@@ -32,7 +32,7 @@ CONFIG = {
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
-    """The attention layers that the model builds, and a pool of the shapes that the engine reads."""
+    """The layers that the model builds, and a pool of the shapes that the engine reads."""
     args = engine.server_args(tmp_path, "--attention-backend", "wavefill", config=CONFIG)
     assert engine.resolved_field(args, "attention_backend") == "triton"
     config = ModelConfig(str(tmp_path))

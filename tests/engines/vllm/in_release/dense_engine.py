@@ -29,7 +29,7 @@ def within(backend):
 EXACT_STOCK = *within("TRITON_ATTN"), "--dtype", "float16"
 
 
-def gqa_server(folder, *flags, layers=({}, {}), kind=Attention):
+def gqa_server(folder, *flags, layers=({}, {}), kind=Attention, **server):
     """`layers` holds each one's further arguments."""
 
     def make(config):
@@ -38,7 +38,7 @@ def gqa_server(folder, *flags, layers=({}, {}), kind=Attention):
             prefix = f"model.layers.{index}.attn"
             yield kind(scale=DIM**-0.5, cache_config=config.cache_config, prefix=prefix, **options)
 
-    return engine.Server(engine.resolve(folder, engine.LLAMA, *engine.FLAG, *flags), make)
+    return engine.Server(engine.resolve(folder, engine.LLAMA, *engine.FLAG, *flags), make, **server)
 
 
 def mla_server(folder, *flags, heads=MLA_HEADS):
@@ -96,30 +96,38 @@ def scale_of(layer, name):
     return SCALES[name] if layer.kv_cache.element_size() == 1 else 1
 
 
-def gqa_reference(layer, batch, q):
+def seen_by_each_row(layer, batch, tokens):
+    """Each real row of q, with the cache's rows up to its own token."""
+    for request, length in enumerate(batch.lengths):
+        for token in range(tokens * bool(length)):
+            visible = length - tokens + token + 1
+            yield request * tokens + token, rows_of(layer, batch, request)[:visible]
+
+
+def gqa_reference(layer, batch, q, tokens=1):
     """`q` is as the layer's kernel gets it, which may be in FP8."""
     q = q.double() * (SCALES["_q_scale"] if q.element_size() == 1 else 1)
     out, impl = torch.zeros_like(q), layer.impl
-    for request in (r for r, length in enumerate(batch.lengths) if length):
-        rows = rows_of(layer, batch, request)[-(layer.sliding_window or 0) :]
+    for row, seen in seen_by_each_row(layer, batch, tokens):
+        rows = seen[-(layer.sliding_window or 0) :]
         keys, values = rows.repeat_interleave(HEADS // KV_HEADS, 1).chunk(2, -1)
-        logits = torch.einsum("hd,thd->ht", q[request], keys * scale_of(layer, "_k_scale"))
+        logits = torch.einsum("hd,thd->ht", q[row], keys * scale_of(layer, "_k_scale"))
         logits *= DIM**-0.5
         if cap := impl.logits_soft_cap:
             logits = cap * torch.tanh(logits / cap)
         if impl.sinks is not None:
             logits = torch.cat([logits, impl.sinks.double()[:, None]], 1)
         weights = logits.softmax(1)[:, : len(rows)]
-        out[request] = torch.einsum("ht,thd->hd", weights, values * scale_of(layer, "_v_scale"))
+        out[row] = torch.einsum("ht,thd->hd", weights, values * scale_of(layer, "_v_scale"))
     return out
 
 
-def mla_reference(layer, batch, q):
+def mla_reference(layer, batch, q, tokens=1):
     """In the latent space, for the absorbed `q` that the layer's kernel gets."""
     q = torch.cat(q, -1) if isinstance(q, tuple) else q
     q = q.double() * (SCALES["_q_scale"] if q.element_size() == 1 else 1)
     out = q.new_zeros(*q.shape[:2], RANK)
-    for request in (r for r, length in enumerate(batch.lengths) if length):
-        rows = rows_of(layer, batch, request)[:, 0] * scale_of(layer, "_k_scale")
-        out[request] = (q[request] @ rows.T * layer.scale).softmax(1) @ rows[:, :RANK]
+    for row, seen in seen_by_each_row(layer, batch, tokens):
+        rows = seen[:, 0] * scale_of(layer, "_k_scale")
+        out[row] = (q[row] @ rows.T * layer.scale).softmax(1) @ rows[:, :RANK]
     return out

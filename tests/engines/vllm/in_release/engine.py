@@ -140,7 +140,7 @@ class Server:
         """A length of 0 is a graph's padding. Each other request has one query, unless given."""
         queries, count = queries or [min(length, 1) for length in lengths], len(lengths)
         positions = [(r, p) for r, n in enumerate(lengths) for p in range(n - queries[r], n)]
-        rows = max(len(positions), count)
+        rows = max(len(positions), count * max(queries) if 0 in queries else 0)
         pages = iter((1 + torch.randperm(self.plan.num_blocks - 1)).tolist())
         self._slots.fill_(-1)
         for table, slots, size in zip(self._tables, self._slots, self.page_sizes, strict=True):

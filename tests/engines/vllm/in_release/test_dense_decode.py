@@ -56,6 +56,14 @@ def test_gqa_matches_the_reference(tmp_path, monkeypatch, launches, backend, fla
         assert server.layers[0].query_quant, "vLLM should have narrowed q to FP8"
 
 
+def test_wide_heads_of_a_model_whose_images_attend_both_ways(tmp_path, monkeypatch, launches):
+    monkeypatch.setattr(engine, "LLAMA", engine.LLAMA | {"is_mm_prefix_lm": True})
+    monkeypatch.setattr(dense, "DIM", 512)  # As in Gemma 4's global layers.
+    server = dense.gqa_server(tmp_path, *dense.within("TRITON_ATTN"), layers=[{}])
+    assert server.config.model_config.is_mm_prefix_lm
+    check_gqa(dense.fill_caches(server), monkeypatch, launches, LENGTHS[:1])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_other_orders_of_the_cache_are_read_in_place(
     request, tmp_path, monkeypatch, launches, layout

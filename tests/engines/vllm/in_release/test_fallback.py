@@ -34,7 +34,7 @@ def unknown_backend(folder, patch):
 
 def faster_stock(folder, patch):
     patch.setattr("sglang_wavefill.engines.vllm.backends.dense.TRITON", ())
-    return dense.gqa_server(folder, layers=[{"num_heads": 64, "num_kv_heads": 1}])
+    return dense.gqa_server(folder, layers=[{"num_heads": 128, "num_kv_heads": 1}])
 
 
 def wrong_kernel(folder, patch):
@@ -77,7 +77,7 @@ OBSTACLES = {
     "shape that we lack": with_flags(layers=[{"head_size": 72}]),
     "SpecialAttention layers": with_flags(kind=SpecialAttention),
     "which we do not extend": unknown_backend,
-    "64 query heads to a KV head": faster_stock,
+    "128 query heads to a KV head": faster_stock,
     "failed the start-up check: relative error": wrong_kernel,
     "packs index lists failed the start-up check": wrong_lists,
     "DSA is served in SGLang only": another_model(index_topk=2_048),
