@@ -58,7 +58,7 @@ def compare(
         for arm in (*servers, *reversed(servers)):  # A B B A, so that drift cancels.
             samples[arm] += servers[arm].rates(inputs[:batch], new_tokens)
         stock, ours = (statistics.median(values) for values in samples.values())
-        print(f"{name}, batch {batch}: stock {stock:.0f}, wavefill {ours:.0f}, {ours / stock:.3f}x")
+        print(f"{name}, batch {batch}: {stock:.0f} to {ours:.0f} tokens/s, {ours / stock:.3f}x")
         yield {"prompts": name, "batch": batch, "ratio": ours / stock, "tokens_per_second": samples}
 
 

@@ -2,7 +2,8 @@
 
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from .devices import Gpu
@@ -29,6 +30,10 @@ class Overrides:
     def override_tables(self) -> bool:
         """Whether an attention parameter is fixed, so that tuned launches no longer apply."""
         return any((self.nsplit, self.target_ctas, self.block_h, self.ctas_per_sm))
+
+    @cached_property
+    def unshared(self) -> "Overrides":
+        return replace(self, share_prefixes=False)
 
     @property
     def of_indexer(self) -> str:

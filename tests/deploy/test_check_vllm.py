@@ -83,7 +83,9 @@ def test_a_server_that_would_keep_stock_fails(predicted, model, words, said):
 
 def test_what_the_card_or_the_release_decides(predicted):
     assert "Triton" in predicted("deepseek-v3", gpu="rtx-pro-6000")["layers"][0]["reason"]
-    assert predicted("gemma-3-12b", "")["ok"]
+    assert "TritonFlashAttentionBackend" in predicted("gemma-3-12b", "")["problems"][0]
+    assert predicted("gemma-3-12b", "", vllm="0.26.0")["ok"]
+    assert predicted("gemma-3-12b", "-ac.backend_per_kind.full_attention=TRITON_ATTN")["ok"]
     text_only = "gemma-3-12b", f"--language-model-only {MTP}"
     assert "has not been timed" in predicted(*text_only)["problems"][0]
     assert "images attend both ways" in predicted(*text_only, vllm="0.26.0")["problems"][0]

@@ -16,6 +16,7 @@ from sglang_wavefill.ops.dense.plan import (
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.planner.plan import SCRATCH_BYTES
 
 H100, LLAMA = GPUS["h100"], DenseSpec(32, 8, 128, 128)
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -27,8 +28,10 @@ def gqa(group, kv_heads, dim, v_dim, **rest):
     return DenseSpec(group * kv_heads, kv_heads, dim, v_dim, **rest)
 
 
-specs = st.builds(gqa, st.integers(1, 32), st.integers(1, 8), dims, dims, **shared) | st.builds(
-    DenseSpec, st.integers(1, 256), *map(st.just, (1, 576, 512, True)), **shared
+specs = (
+    st.builds(gqa, st.integers(1, 32), st.integers(1, 8), dims, dims, **shared)
+    | st.builds(gqa, st.integers(1, 32), st.integers(1, 8), st.just(512), st.just(512), **shared)
+    | st.builds(DenseSpec, st.integers(1, 256), *map(st.just, (1, 576, 512, True)), **shared)
 )
 gpus = st.builds(replace, st.sampled_from([*GPUS.values()]), sms=st.integers(1, 1_000))
 batches = st.integers(1, 4_096)
@@ -60,8 +63,8 @@ def test_a_plan_that_shares_fits_the_card_and_leaves_scratch_for_a_level(
 ):
     plan = plan_dense(gpu, spec, batch, replace(overrides, share_prefixes=True))
     if not (sharing := plan.sharing):
-        pinned = overrides.nsplit or overrides.target_ctas
-        assert spec.window or spec.queries > 16 or batch > 100 or pinned
+        too_many_parts = 2 * plan.partitions * spec.partial_bytes > SCRATCH_BYTES
+        assert spec.window or spec.queries > 16 or batch > 100 or too_many_parts
         return
     config = sharing.config
     assert config.resource_usage(spec).ctas_per_sm(gpu.architecture) >= config.ctas_per_sm
@@ -108,6 +111,20 @@ def test_overrides_set_the_partitions_and_have_a_cost():
 def test_no_batch_is_refused():
     with pytest.raises(ValueError, match="batch"):
         plan_dense(H100, LLAMA, 0)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "spec", "ours"),
+    [
+        ("h100", DenseSpec(64, 1, 576, 512, mla=True), True),
+        ("h100", DenseSpec(8, 1, 128, 128, tokens=4), True),
+        ("h100", DenseSpec(8, 1, 128, 128, tokens=9), False),
+        ("h100", DenseSpec(8, 1, 128, 128, fp8=True, tokens=4), False),
+        ("rtx-pro-6000", DenseSpec(8, 1, 128, 128, tokens=4), False),
+    ],
+)
+def test_the_tall_kernel_is_a_default_only_where_it_was_raced(gpu, spec, ours):
+    assert choose_dense_route(GPUS[gpu], [spec]).ours == ours
 
 
 def test_one_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced():

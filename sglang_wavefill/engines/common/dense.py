@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import replace
-from functools import cache
 
 import torch
 
@@ -19,7 +17,6 @@ from sglang_wavefill.ops.dense.plan import (
     require_dense_route,
 )
 from sglang_wavefill.ops.dense.spec import DenseSpec
-from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import SHARING_REPORT_S
 
@@ -60,6 +57,10 @@ def build_decoder(
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
     require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
     decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
+    # The host reads pinned memory without waiting. A server's decoder outlives all its kernels.
+    decoder.key_counts = torch.zeros(
+        2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
+    )
     decoder.check(keys)
     specs = " and ".join(map(str, decoder.specs))
     description = f"{specs} within {stock_name}" + ", sharing prefixes" * overrides.share_prefixes
@@ -73,12 +74,7 @@ def plan_step(decoder: DenseDecoder, batch: int, spec: DenseSpec, graphed: bool)
     """
     if graphed or batch >= MIN_EAGER_SHARING_BATCH:
         return decoder.plan(batch, spec)
-    return plan_dense(decoder.gpu, spec, batch, _unshared(decoder.overrides))
-
-
-@cache
-def _unshared(overrides: Overrides) -> Overrides:
-    return replace(overrides, share_prefixes=False)
+    return plan_dense(decoder.gpu, spec, batch, decoder.overrides.unshared)
 
 
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:
@@ -92,8 +88,9 @@ class SharingReport:
 
     def __init__(self, decoder: DenseDecoder) -> None:
         self._counts, self._due = decoder.key_counts, 0.0
+        self._shares = decoder.overrides.share_prefixes
 
     def note_step(self) -> None:
-        if self._counts is not None and (now := time.monotonic()) >= self._due:
+        if self._shares and (now := time.monotonic()) >= self._due:
             self._due = now + SHARING_REPORT_S
             publisher.set_sharing(*self._counts.tolist())

@@ -66,6 +66,11 @@ def may_switch_role(args: Any) -> bool:
     return getattr(args, "enable_pd_role_switch", False)
 
 
+def multiplexes(args: Any) -> bool:
+    """Return whether prefill and decode each get some of the SMs, an option in 0.5.17."""
+    return getattr(args, "enable_pdmux", False)
+
+
 def uses_megakernel(args: Any) -> bool:
     """Return whether the NVIDIA megakernel is on, an option from 0.5.23."""
     return getattr(args, "enable_nvidia_megakernel", False)

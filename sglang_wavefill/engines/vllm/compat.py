@@ -36,6 +36,11 @@ def text_only_mode_is_causal() -> bool:
     return installed_release("vllm") != "0.26.0"
 
 
+def joins_backends_for_images(dim: int) -> bool:
+    """Return whether sm90 gives a prefix-LM model two backends in one, as it does after 0.26."""
+    return dim in (256, 512) and installed_release("vllm") != "0.26.0"
+
+
 def sliding_window(layer: Any) -> int:
     """Return an attention layer's window in tokens, or 0. MLA layers have the field from 0.35."""
     return getattr(layer, "sliding_window", None) or 0

@@ -25,7 +25,7 @@ from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.plan import Route
 
 from .args import backend_of, is_wavefill
-from .compat import text_only_mode_is_causal
+from .compat import joins_backends_for_images, text_only_mode_is_causal
 from .defaults import (
     captured_batches,
     default_graph_sizes,
@@ -51,6 +51,7 @@ PREFIX_LM_TYPES = (
     *("bagel", "gemma3", "gemma4", "molmo2", "molmo3", "moondream3"),
     *("paligemma", "shieldgemma2", "umm"),
 )
+PER_KIND = "backend_per_kind"
 
 
 def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) -> None:
@@ -71,6 +72,9 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         raise Unsupported("the model has layers with ALiBi")
     tp_size, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
     specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8, tokens=tokens)
+    chooses = server.gpu.architecture == SM90 and not server_args.attention_config.get(PER_KIND)
+    if chooses and _is_prefix_lm(model, server) and joins_backends_for_images(specs[0].dim):
+        raise Unsupported("vLLM would choose TritonFlashAttentionBackend, which we do not extend")
     requests = max_requests(server_args)
     if context := server_args.max_model_len or config.max_position_embeddings:
         require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))

@@ -56,7 +56,8 @@ def launch_side_by_side(
     """
     if len(launchers) == 1 or not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
         return [launch(*arguments) for launch in launchers]
-    main, side = torch.cuda.current_stream(), _side_stream(out.device)
+    main = torch.cuda.current_stream()
+    side = _stream_beside(main)
     side.wait_stream(main)
     first = launchers[0](*arguments)
     with torch.cuda.stream(side):
@@ -66,8 +67,8 @@ def launch_side_by_side(
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    return torch.cuda.Stream(main.device)
 
 
 class Binder(Protocol):

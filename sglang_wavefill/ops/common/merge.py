@@ -58,9 +58,9 @@ class MergeConfig:
 
 
 FINE = MergeConfig(512, 4, 72)
-# For DSA and FP8 MLA from 16 heads, where FINE's many CTAs slow some batches by up to a tenth.
+# For DSA and MLA from 16 heads, where FINE's many CTAs slow some batches by up to a tenth.
 MEDIUM = MergeConfig(1_024, 4, 128)
-# For the dense wgmma kernel's large results, which would otherwise take several waves of CTAs.
+# For the tall kernel's large results, which would otherwise take several waves of CTAs.
 COARSE = MergeConfig(2_048, 2, 168)
 
 

@@ -24,7 +24,7 @@ def wait_for_previous_kernel(START_NEXT: tl.constexpr = True) -> None:
     """Wait for the previous kernel's writes, then let the next kernel begin its prologue.
 
     This is programmatic dependent launch. At least one CTA must call it, even with no work: the
-    next kernel waits for this one alone, and relies on it to have waited for all before it.
+    next kernel waits only for those just before it, and relies on them to have waited for the rest.
     Without `START_NEXT`, the next kernel begins when this one ends.
     """
     START: tl.constexpr = " griddepcontrol.launch_dependents;" if START_NEXT else ""

@@ -90,6 +90,8 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
         fewest = 2 if ctas_per_sm > 1 else 3
         config = KernelConfig(block_h, warps, tile, min(max(stages, fewest), 4), ctas_per_sm)
     while not (resident := config.resource_usage(spec).ctas_per_sm(sm)):
+        if config.stages == 2:  # With one stage, no copy would overlap with arithmetic.
+            return tall_config(spec, sm)
         config = replace(config, stages=config.stages - 1)
     return replace(config, ctas_per_sm=min(config.ctas_per_sm, resident))
 

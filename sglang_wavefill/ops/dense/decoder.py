@@ -23,7 +23,7 @@ from sglang_wavefill.ops.common.validate import (
     expect_out,
     expect_tensor,
 )
-from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.planner.overrides import NO_OVERRIDES
 
 from .arguments import (
     LAYER_TENSORS,
@@ -42,7 +42,7 @@ from .launch import launch_dense, merge_config, suits_gluon_kernel
 from .params import FP8S, HALVES, DenseParams, KernelKey, kernel_key
 from .plan import DensePlan, plan_dense, scratch_bound
 from .selftest import check_key
-from .sharing.launch import launch_search, new_key_counts
+from .sharing.launch import launch_search
 from .sharing.table import table_size
 from .spec import MAX_ENTRIES, DenseSpec
 
@@ -99,14 +99,15 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         self, spec: DenseSpec | Sequence[DenseSpec], device: torch.device | str, *,
         selftest: bool = True, share_prefixes: bool = True, **options: Any,
     ) -> None:  # fmt: skip
-        options.setdefault("overrides", Overrides(share_prefixes=share_prefixes))
+        if not share_prefixes:
+            options["overrides"] = options.get("overrides", NO_OVERRIDES).unshared
         super().__init__(spec, device, selftest=selftest, **options)
         self.scratch = self._empty(self._scratch_bytes(), torch.uint8)
         # One of each for each spec, because a model's kinds of layer alternate.
         self._binders = {spec: CachingBinder() for spec in self.specs}
         self._packing_binders = {spec: CachingBinder() for spec in self.specs}
         self._schedule_binder, self._search_binder = CachingBinder(), CachingBinder()
-        self.key_counts = new_key_counts(self.device) if self.overrides.share_prefixes else None
+        self.key_counts = torch.zeros(2, dtype=torch.int64, device=self.device)
         """The keys listed by the steps that could share, and the reads of them that were saved."""
 
     def plan(self, batch: int, spec: DenseSpec | None = None) -> DensePlan:
@@ -207,7 +208,7 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
     ) -> None:  # fmt: skip
         if plan.spec not in self._binders:
             raise InvalidArgument(f"plan is for {plan.spec}, which is not one of this decoder's")
-        if plan.sharing and self.key_counts is None:
+        if plan.sharing and not self.overrides.share_prefixes:
             raise InvalidArgument("plan shares prefixes, which this decoder does not")
         kv_indptr, kv_indices, schedule = buffers
         if kv_indices.shape[0] == 0:
@@ -223,7 +224,7 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
                 )
             binder = self._schedule_binder.expect((kv_indptr.dtype, schedule.data_ptr() % 16))
             launch_schedule(kv_indptr, kv_indices.shape[0], schedule, plan, binder=binder)
-            if plan.sharing and self.key_counts is not None:
+            if plan.sharing:
                 binder = self._search_binder.expect((binder.layout, plan, kv_indices.dtype))
                 launch_search(
                     *buffers, self.key_counts, plan.sharing, plan.spec.tokens,

@@ -20,6 +20,7 @@ from .params import DenseParams, KernelKey
 from .plan import DensePlan, max_partitions, plan_dense
 from .reference import dense_decode_reference, moved, random_params, sharing_params
 from .sharing.launch import launch_search
+from .sharing.plan import plan_sharing
 from .sharing.table import table_size
 
 # These cover many tiles, no keys, one key, ragged tiles, a lone index of -1, and padding.
@@ -43,12 +44,11 @@ def check_key(
     params = replace(random_params(key, _LENGTHS, "cpu"), v_scale=0.75)
     params.indices[3:500:7] = -1
     params.indices[params.indptr[4]] = -1
-    unshared = replace(overrides, share_prefixes=False)
-    plan = plan_dense(gpu, key.spec, len(_LENGTHS), unshared)
+    plan = plan_dense(gpu, key.spec, len(_LENGTHS), overrides.unshared)
     counts = [min(count, max_partitions(key.spec, overrides)) for count in _PARTITIONS]
     trials = [replace(plan, partitions=count, min_keys=1) for count in counts]
     worst = _check_trials(key, params, trials, device, use_gluon)
-    if sharing := plan_dense(gpu, key.spec, len(_PATHS), overrides).sharing:
+    if overrides.share_prefixes and (sharing := plan_sharing(gpu, key.spec, len(_PATHS))):
         # Such a launch has other binaries, also for its steps that share nothing.
         trials = [trial for trial in trials if 2 * trial.partitions <= sharing.scratch_rows]
         idle = [replace(trial, sharing=replace(sharing, partitions=1)) for trial in trials]

@@ -13,7 +13,7 @@ from .helpers import E4M3, E5M2, FP16, drafting, gqa, mla, params_of, solve
 
 pytestmark = pytest.mark.parametrize("use_gluon", KERNELS)
 SINKS = {"sinks_dtype": torch.float32}
-# On sm90, draft tokens that make more than 16 queries take the wgmma kernel.
+# Draft tokens that make more than 16 queries take the tall kernel.
 KEYS = [
     gqa(2, 1, 64, cache=E4M3),
     drafting(gqa(2, 1, 64, dtype=FP16, capped=True, sinks_dtype=FP16), 3),

@@ -8,6 +8,7 @@ from itertools import accumulate, chain, pairwise
 import pytest
 import torch
 
+from sglang_wavefill.engines.common.dense import plan_step
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.scheduler import COLUMNS, launch_schedule
@@ -234,6 +235,14 @@ def test_sharing_may_change_under_one_graph():
         replay()
         assert_right(out, params)
         assert decoder.key_counts[1] - before == saved
+
+
+def test_a_decoder_shares_unless_it_is_told_not_to_or_a_small_step_is_eager():
+    decoder = DenseDecoder(SMALL.spec, DEVICE)
+    steps = (8, True), (8, False), (64, False)
+    assert [bool(plan_step(decoder, n, SMALL.spec, g).sharing) for n, g in steps] == [1, 0, 1]
+    unshared = DenseDecoder(SMALL.spec, DEVICE, share_prefixes=False)
+    assert not unshared.plan(8).sharing and len(unshared.scratch) < len(decoder.scratch)
 
 
 @pytest.mark.full

@@ -53,7 +53,7 @@ def test_each_draft_token_matches_the_reference(key, parts, use_gluon):
 @pytest.mark.full
 @each_kernel
 @pytest.mark.parametrize("segments", [2, 3, 8, 9, 32, 33, 128, 129])
-def test_each_level_of_the_wide_kernels_merge(segments, use_gluon):
+def test_each_level_of_the_tall_kernels_merge(segments, use_gluon):
     params = params_of(drafting(gqa(6, 1, 64, sinks_dtype=torch.float32), 3), [200])
     assert_right(solve(params, use_gluon, segments), params)
 

@@ -11,7 +11,12 @@ from torch import Tensor
 from sglang_wavefill.engines.common.dense import build_decoder, require_half, served_spec
 from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import BackendInfo
-from sglang_wavefill.engines.sglang.compat import backend_names, has_window_anchor, uses_megakernel
+from sglang_wavefill.engines.sglang.compat import (
+    backend_names,
+    has_window_anchor,
+    multiplexes,
+    uses_megakernel,
+)
 from sglang_wavefill.engines.sglang.support import (
     dense_drafts,
     require_dense_mode,
@@ -54,6 +59,8 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backe
     pool = KvPool(runner.token_to_kv_pool)
     groups, keys = _read_model(runner, pool, tokens=drafts or 1)
 
+    if multiplexes(runner.server_args):  # A graph's side stream would lie outside its share of SMs.
+        settings = settings.model_copy(update={"share_prefixes": False})
     device = torch.device(runner.device, runner.gpu_id)
     decoder, backend_info = build_decoder(device, keys, settings, stock_name, stock_name == TRITON)
     for translated in {group.uses_swa_pool for group in groups.values()}:

@@ -250,7 +250,8 @@ def _decode_layers(target: torch.nn.Module, config: Any) -> Iterator[Any]:
 
     A hybrid model's recurrent layers, a vision tower's and a draft model's are passed over.
     """
-    own = set(target.modules())
+    # Under `--model-impl transformers`, 0.26 has its layers in a dict, and not as children.
+    own = {*target.modules(), *getattr(target, "attention_instances", {}).values()}
     for layer in config.compilation_config.static_forward_context.values():
         if not isinstance(layer, AttentionLayerBase) or isinstance(layer, MambaBase):
             continue

@@ -60,6 +60,7 @@ class MetadataBuilder:
         self._context: int = config.model_config.max_model_len
         self._layer_by_spec = {layer.impl.key.spec: layer for layer in layers}
         self._sharing = SharingReport(decoder)
+        self._graphs_attention = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         self._common: Any = None
         self._metadata: Any = object()
         self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
@@ -100,12 +101,12 @@ class MetadataBuilder:
         pages = as_pages(layer.kv_cache, layer.impl.key.cache_dtype)
         if pages.shape[1] != self._page_size:
             raise Unsupported(f"pages of {pages.shape[1]} have a table for {self._page_size}")
-        if graphed := batch <= self._max_graph_batch:
+        if has_buffers := batch <= self._max_graph_batch:
             buffers = self._graph_buffers[spec]
         else:
             bounds = common.seq_lens_cpu_upper_bound
             buffers = self._allocate(spec, batch, None if bounds is None else int(bounds.sum()))
-        plan = plan_step(self._decoder, batch, spec, graphed)
+        plan = plan_step(self._decoder, batch, spec, has_buffers and self._graphs_attention)
         meta = self._decoder.prepare(
             plan, block_table=common.block_table_tensor[:batch], seq_lens=common.seq_lens[:batch],
             cache=pages, buffers=buffers.for_batch(batch),

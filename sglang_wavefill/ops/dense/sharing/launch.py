@@ -1,6 +1,5 @@
 """Launches the three small kernels that fill a step's table of shared prefixes."""
 
-import torch
 import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
@@ -14,11 +13,6 @@ from .search import compare_neighbours, rank_lists
 from .table import table_size
 
 KERNEL_NAMES = ("rank_lists", "compare_neighbours", "schedule_items", "merge_shared")
-
-
-def new_key_counts(device: torch.device) -> Tensor:
-    """Return zeroed counters in pinned memory, where the host reads them without waiting."""
-    return torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
 def launch_search(
