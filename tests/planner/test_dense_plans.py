@@ -120,10 +120,11 @@ def test_no_batch_is_refused():
         ("h100", DenseSpec(8, 1, 128, 128, tokens=4), True),
         ("h100", DenseSpec(8, 1, 128, 128, tokens=9), False),
         ("h100", DenseSpec(8, 1, 128, 128, fp8=True, tokens=4), False),
+        ("h100", DenseSpec(32, 4, 512, 512), False),
         ("rtx-pro-6000", DenseSpec(8, 1, 128, 128, tokens=4), False),
     ],
 )
-def test_the_tall_kernel_is_a_default_only_where_it_was_raced(gpu, spec, ours):
+def test_a_shape_is_ours_by_default_only_where_it_was_raced_and_checked(gpu, spec, ours):
     assert choose_dense_route(GPUS[gpu], [spec]).ours == ours
 
 

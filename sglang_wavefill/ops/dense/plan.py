@@ -1,6 +1,6 @@
 """Plans a dense layer kind and batch: its persistent grid, and whether it is ours or stock."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -21,7 +21,7 @@ from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
 from .config import KernelConfig, config_for, tall_change_keys
 from .sharing.plan import SharingPlan, plan_sharing, scratch_rows
-from .spec import DenseSpec
+from .spec import WIDE_DIM, DenseSpec
 
 OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
 # A partition with fewer keys costs more in the merge than it saves.
@@ -249,7 +249,7 @@ def _partition_bytes(spec: DenseSpec) -> int:
 
 def choose_dense_route(
     gpu: Gpu,
-    specs: Iterable[DenseSpec],
+    specs: Collection[DenseSpec],
     force_ours: bool = False,
     default_is_triton: bool = False,
 ) -> Route:
@@ -260,6 +260,8 @@ def choose_dense_route(
     """
     if force_ours:
         return FORCED
+    if any(spec.dim > WIDE_DIM and not spec.mla for spec in specs):
+        return Route(False, f"with heads over {WIDE_DIM} wide, we missed the log-probability check")
     widest = max(specs, key=lambda spec: spec.queries)
     heads = f"{widest.group} query heads to a KV head"
     heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
@@ -275,7 +277,7 @@ def choose_dense_route(
 
 
 def require_dense_route(
-    gpu: Gpu, specs: Iterable[DenseSpec], force_ours: bool, default_is_triton: bool
+    gpu: Gpu, specs: Collection[DenseSpec], force_ours: bool, default_is_triton: bool
 ) -> Route:
     """Return the model's route if it is ours, or raise `Unsupported` with the reason."""
     route = choose_dense_route(gpu, specs, force_ours, default_is_triton)
