@@ -1,6 +1,9 @@
+from functools import cache
+
 import pytest
 
 from sglang_wavefill.engines.common.status import StatusPublisher, publisher
+from sglang_wavefill.ops.dense import decoder, selftest
 
 from . import engine
 from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
@@ -14,6 +17,15 @@ def flagged(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_status(monkeypatch):
     monkeypatch.setattr(publisher, "status", StatusPublisher().status)
+
+
+@pytest.fixture(autouse=True)
+def each_dense_kernel_checked_once(monkeypatch):
+    """The interpreter takes seconds over each start-up check."""
+    monkeypatch.setattr(decoder, "check_key", _check_key)
+
+
+_check_key = cache(selftest.check_key)
 
 
 @pytest.fixture

@@ -75,6 +75,11 @@ def many_mla_heads_where_the_default_wins(runner, patch):
     patch.setattr(dense_build, "TRITON", "some other backend")
 
 
+def a_kernel_that_does_nothing(_, patch):
+    patch.setattr(decoder, "check_key", selftest.check_key)
+    patch.setattr(selftest, "launch_dense", lambda *_, **__: None)
+
+
 CAUSES = {
     "top-k 4 drafts a tree": lambda r, p: speculating(r, 8, topk=4),
     "with NGRAM": lambda r, p: speculating(r, 4, "NGRAM"),
@@ -102,9 +107,7 @@ CAUSES = {
     ),
     "torch.float32": lambda r, p: p.setattr(r, "dtype", torch.float32),
     "no attention layer": lambda r, p: p.setattr(r, "model", torch.nn.Module()),
-    "failed the start-up check": lambda r, p: p.setattr(
-        selftest, "launch_dense", lambda *_, **__: None
-    ),
+    "failed the start-up check": a_kernel_that_does_nothing,
 }
 
 
