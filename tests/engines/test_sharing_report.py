@@ -8,6 +8,7 @@ from prometheus_client import REGISTRY
 from sglang_wavefill.engines.common import dense
 from sglang_wavefill.engines.common.metrics import Metrics
 from sglang_wavefill.engines.common.status import StatusPublisher
+from sglang_wavefill.planner.overrides import NO_OVERRIDES
 
 
 def test_counts_are_published_when_they_are_due(monkeypatch):
@@ -15,7 +16,8 @@ def test_counts_are_published_when_they_are_due(monkeypatch):
     publisher.subscribers.append(Metrics("sharing_test_").update)
     monkeypatch.setattr(dense, "publisher", publisher)
     monkeypatch.setattr(dense, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    report, shares = dense.SharingReport(SimpleNamespace(key_counts=counts)), []
+    decoder = SimpleNamespace(key_counts=counts, overrides=NO_OVERRIDES)
+    report, shares = dense.SharingReport(decoder), []
     for _ in range(3):
         report.note_step()
         shares.append(publisher.status.sharing.share_saved)
