@@ -261,7 +261,8 @@ def choose_dense_route(
     if force_ours:
         return FORCED
     if any(spec.dim > WIDE_DIM and not spec.mla for spec in specs):
-        return Route(False, f"with heads over {WIDE_DIM} wide, we missed the log-probability check")
+        missed = f"with heads over {WIDE_DIM} wide, we missed the log-probability check"
+        return Route(False, f"{missed}, so compare answers with `wavefill ab` first")
     widest = max(specs, key=lambda spec: spec.queries)
     heads = f"{widest.group} query heads to a KV head"
     heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
