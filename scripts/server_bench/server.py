@@ -132,10 +132,12 @@ class Server:
         """Return the share of key reads that shared prefixes have saved, by the server's status."""
         time.sleep(SHARING_REPORT_S)  # The status is then updated at the next step.
         self.generate(prompts(1, 8), 4)
-        check = [sys.executable, "-m", "sglang_wavefill", "check", f"--url=127.0.0.1:{self.port}"]
-        ranks = json.loads(subprocess.check_output([*check, "--json"]))["ranks"]
+        ranks = json.loads(subprocess.check_output([*self._check_command(), "--json"]))["ranks"]
         sharing = RankStatus.model_validate(ranks[0]).sharing
         return sharing.share_saved if sharing else 0.0
+
+    def _check_command(self) -> list[str]:
+        return [sys.executable, "-m", "sglang_wavefill", "check", f"--url=127.0.0.1:{self.port}"]
 
     def wait_for(self, *words: str) -> None:
         while not all(map(self.lines, words)):

@@ -5,7 +5,6 @@ host id of its own, and they talk over loopback sockets.
 """
 
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
@@ -55,8 +54,7 @@ class TwoRankServer(Server):
 
     def reports(self) -> list[str]:
         """Return our log lines, after `wavefill check` confirms that both ranks decode with us."""
-        check = [sys.executable, "-m", "sglang_wavefill", "check", f"--url=127.0.0.1:{self.port}"]
-        done = subprocess.run(check, capture_output=True, text=True, check=False)
+        done = subprocess.run(self._check_command(), capture_output=True, text=True, check=False)
         if "wavefill is active on all 2 rank(s)." not in done.stdout:
             raise self.failure(f"wavefill check said: {done.stdout}{done.stderr}")
         return super().reports()

@@ -90,6 +90,8 @@ def test_wide_mla_and_shared_prefixes_were_timed_with_todays_plans():
     rows = load_dense_results(*files).rows
     ours = [row for row in rows if choose_dense_route(GPUS["h200"], [row.layer]).ours]
     assert len(ours) == 54 and all(row.us["wavefill"] < row.us["fa3"] for row in ours)
+    losing = {row.layer for row in rows if row.us["fa3"] < row.us["wavefill"]}
+    assert losing == {row.layer for row in rows} - {row.layer for row in ours}
     for row in rows:
         plan = plan_dense(GPUS["h200"], row.layer, row.batch)
         assert (row.block_h, row.parts) == (plan.config.block_h, plan.partitions)

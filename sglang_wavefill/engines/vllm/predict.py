@@ -62,10 +62,11 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         server_args.attention_config.get("use_non_causal"),
     )  # fmt: skip
     require_dense_mode(fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks))
+    prefix_lm = _is_prefix_lm(model, server)
     tokens = dense_tokens(
         _verified_tokens(server_args, report) - 1,
         varying=any(map(speculative_config(server_args).get, VARYING_DRAFTS)),
-        prefix_lm=_is_prefix_lm(model, server), force_ours=server.settings.overrides.force_ours,
+        prefix_lm=prefix_lm, force_ours=server.settings.overrides.force_ours,
     )  # fmt: skip
     require_supported_layers(model, server)
     if config.uses_alibi:
@@ -73,7 +74,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     tp_size, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
     specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8, tokens=tokens)
     chooses = server.gpu.architecture == SM90 and not server_args.attention_config.get(PER_KIND)
-    if chooses and _is_prefix_lm(model, server) and joins_backends_for_images(specs[0].dim):
+    if chooses and prefix_lm and joins_backends_for_images(specs[0].dim):
         raise Unsupported("vLLM would choose TritonFlashAttentionBackend, which we do not extend")
     requests = max_requests(server_args)
     if context := server_args.max_model_len or config.max_position_embeddings:

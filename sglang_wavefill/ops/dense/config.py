@@ -45,7 +45,7 @@ class KernelConfig:
     def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """Return an upper bound on a CTA's resources. It mirrors the kernel's allocations."""
         if self.tall:
-            first, second = map(wgmma_width, spec.row_dims)
+            first, second = map(tall_width, spec.row_dims)
             stages = self.stages * self.tile * ((first + second) * (1 if spec.fp8 else 2) + 4)
             widened = 2 * self.tile * (first + second) * spec.fp8
             head = self.block_h * (2 * (first + second * spec.mla) + 4)
@@ -77,11 +77,11 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     if spec.queries > BLOCK_HS[-1] and block_h not in BLOCK_HS and (sm == SM90 or not spec.mla):
         return tall_config(spec, sm)
     block_h = min(block_h or _power_of_two(max(spec.queries, BLOCK_HS[0])), BLOCK_HS[-1])
-    widest = max(spec.row_dims)
     if spec.mla:
         # One CTA cannot keep up with an H200's memory. A second overlaps with its arithmetic.
         config = KernelConfig(block_h, 4, *((32, 2) if spec.fp8 else (16, 3)), ctas_per_sm=2)
     else:
+        widest = max(spec.row_dims)
         # One KV head has too few CTAs, at one per partition, to fill the SMs with single warps.
         warps = 1 if widest <= 64 and spec.kv_heads > 1 else 2 if widest <= WIDE_DIM else 4
         tile = 32 if widest <= 128 else 16
@@ -119,8 +119,8 @@ def tall_change_keys(config: KernelConfig) -> int:
     return 64 if config.ctas_per_sm > 1 else 160  # A second CTA hides most of that time.
 
 
-def wgmma_width(dim: int) -> int:
-    """Return a row's width in the shared memory of the tall kernel."""
+def tall_width(dim: int) -> int:
+    """Return a row's width in the tall kernel's shared memory."""
     return max(1 << (dim - 1).bit_length(), 64)
 
 

@@ -56,8 +56,8 @@ def check_key(
         params = sharing_params(key, _PATHS, _STRETCHES, "cpu")
         eager = replace(sharing, min_keys=1, change_keys=0, tall_cost=0.0, fixed_cost=0.0)
         trials = [
-            replace(trial, sharing=replace(eager, partitions=min(count, sharing.partitions)))
-            for count, trial in zip(counts, trials, strict=False)
+            replace(t, sharing=replace(eager, partitions=min(t.partitions, sharing.partitions)))
+            for t in trials
         ]
         worst = max(worst, _check_trials(key, params, trials, device, use_gluon, must_share=True))
     return worst

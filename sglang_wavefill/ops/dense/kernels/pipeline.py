@@ -103,9 +103,9 @@ def start_request(
     indptr, q, q_rope, tile = sources
     both = gl.arange(0, 2, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     copy_async(buffers[0], indptr + request + both)
-    copy_queries(buffers[1], q, request, tile, GROUP, TOKENS, DIM)
+    _copy_queries(buffers[1], q, request, tile, GROUP, TOKENS, DIM)
     if len(buffers) == 3:
-        copy_queries(buffers[2], q_rope, request, tile, GROUP, TOKENS, V_OR_ROPE_DIM)
+        _copy_queries(buffers[2], q_rope, request, tile, GROUP, TOKENS, V_OR_ROPE_DIM)
 
 
 @gluon.jit
@@ -117,7 +117,7 @@ def read_bounds(buffers: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def copy_queries(
+def _copy_queries(
     buffer: gl.shared_memory_descriptor, q: gl.tuple, request: gl.tensor, tile: gl.tuple,
     GROUP: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr,
 ) -> None:  # fmt: skip

@@ -45,7 +45,7 @@ from .items import lanes_of, start_work
 from .tall_producer import COPY_WARPS, QueryBuffer, Tiles, produce
 
 COPY_REGISTERS = gl.constexpr(config.COPY_REGISTERS)
-_padded = gluon.constexpr_function(config.wgmma_width)
+_padded = gluon.constexpr_function(config.tall_width)
 
 
 @gluon.constexpr_function
@@ -112,15 +112,17 @@ def dense_tall(
         return
 
     scale, v_scale = current_scales(scale, v_scale / weight_boost(DTYPE), live_scales)
-    statistics = scratch[1], SCRATCH_ROWS
-    results, softmax = (sinks, out, lse, scratch, statistics, v_scale), (scale, cap, window)
+    results, softmax = (sinks, out, lse, scratch, v_scale), (scale, cap, window)
     lists, sources = (schedule, indptr, indices, slots), (q, q_rope if MLA else q)
     caches = (row_starts(k, 0, tile[0]), k[1]), (row_starts(v_or_rope, 0, tile[0]), v_or_rope[1])
     V_DIM: gl.constexpr = DIM if MLA else V_OR_ROPE_DIM
     shared = tiles, q_buffer, work, tile
     gl.warp_specialize(
         [
-            (_consume, (shared, softmax, results, HEADS, GROUP, TOKENS, V_DIM, MLA, WGMMA)),
+            (
+                _consume,
+                (shared, softmax, results, HEADS, GROUP, TOKENS, V_DIM, SCRATCH_ROWS, MLA, WGMMA),
+            ),
             (produce, (shared, lists, caches, sources, GROUP, TOKENS, DIM, V_OR_ROPE_DIM, MLA)),
         ],
         [COPY_WARPS], [COPY_REGISTERS],
@@ -131,7 +133,7 @@ def dense_tall(
 def _consume(
     shared: gl.tuple, softmax: gl.tuple, results: gl.tuple,
     HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, V_DIM: gl.constexpr,
-    MLA: gl.constexpr, WGMMA: gl.constexpr,
+    SCRATCH_ROWS: gl.constexpr, MLA: gl.constexpr, WGMMA: gl.constexpr,
 ) -> None:  # fmt: skip
     tiles, q_buffer, work, tile = shared
     DTYPE: gl.constexpr = q_buffer.q.dtype
@@ -197,7 +199,9 @@ def _consume(
 
         row_sum = gl.sum(partial_sum, 1, keep_dims=True)
         state = acc, gl.convert_layout(row_max, RESULTS), gl.convert_layout(row_sum, RESULTS)
-        words, target = _finish(*results, state, rows, whole, tile, HEADS, GROUP, TOKENS, V_DIM)
+        words, target = _finish(
+            *results, state, rows, whole, tile, HEADS, GROUP, TOKENS, V_DIM, SCRATCH_ROWS
+        )
         # A thread should store 16 bytes, and not 4. MLA has no room to convert but its queries'.
         if IN_REGISTERS or q_buffer.q.shape[1] != acc.shape[1]:
             words = gl.convert_layout(words, ROWS)
@@ -283,9 +287,10 @@ def _as_left_operand(p: gl.tensor, RESULTS: gl.constexpr, WGMMA: gl.constexpr) -
 
 @gluon.jit
 def _finish(
-    sinks: gl.tensor, out: gl.tuple, lse: gl.tensor, scratch: gl.tuple, statistics: gl.tuple,
-    v_scale: gl.tensor, state: gl.tuple, rows: gl.tensor, whole: gl.tensor, tile: gl.tuple,
+    sinks: gl.tensor, out: gl.tuple, lse: gl.tensor, scratch: gl.tuple, v_scale: gl.tensor,
+    state: gl.tuple, rows: gl.tensor, whole: gl.tensor, tile: gl.tuple,
     HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, V_DIM: gl.constexpr,
+    SCRATCH_ROWS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Store a segment's statistics, and return its 16-bit results with their destination."""
     acc, row_max, row_sum = state
@@ -309,8 +314,8 @@ def _finish(
         row_scale = scale_for(bound_of(acc, 1, PARTIAL))
         factor = gl.sum(row_scale * reciprocal_or_zero(row_sum) * v_scale, 1)
         packed = pack_statistics(gl.sum(log_sum_exp(row_max, row_sum), 1), factor)
-        index = statistics_index(rows, token * HEADS + head, statistics[1])
-        gl.store(statistics[0] + index, packed, live)
+        index = statistics_index(rows, token * HEADS + head, SCRATCH_ROWS)
+        gl.store(scratch[1] + index, packed, live)
         target = in_scratch(scratch, HEADS, V_DIM)
         words = round_to(acc * (1 / row_scale), PARTIAL).to(DTYPE, bitcast=True)
     return words, target

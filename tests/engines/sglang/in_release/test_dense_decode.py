@@ -180,11 +180,13 @@ def test_a_captured_batch_replays_our_graph_only_on_the_buffers_that_it_read(mon
     assert replays_after(static) == 1
 
 
-def test_stocks_mla_graph_scratch_is_not_inherited(wavefill_log):
+@pytest.mark.parametrize(("sharing", "most_mib"), [("off", 9), ("on", 33)])
+def test_stocks_mla_graph_scratch_is_not_inherited(monkeypatch, wavefill_log, sharing, most_mib):
+    monkeypatch.setenv("SGLANG_WAVEFILL_SHARE_PREFIXES", sharing)
     backend = build(make_runner(dense_engine.mla_layers(16), dense_engine.mla_pool()))
     backend.init_cuda_graph_state(256, 256)
     assert not hasattr(backend, "cuda_graph_attn_logits")
-    assert backend.decoder.scratch.nbytes < 33 << 20
+    assert backend.decoder.scratch.nbytes < most_mib << 20
     assert wavefill_log()[-1] == "wavefill index lists: 0.2 MiB, for graphs up to batch 256"
 
 
