@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.errors import BadInput
 
 MAX_REQUESTS = 1_024  # This is the default on cards of 70 GiB or more. Smaller ones have 256.
@@ -58,3 +59,16 @@ def positive_field(value: object, name: str) -> int:
     if not str(value).isdecimal() or not int(str(value)):
         raise BadInput(f"the serve command: {name} has {value!r}, which is not a positive number")
     return int(str(value))
+
+
+def verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> int:
+    """Return the rows of attention that a request has in a step: its drafts, and one more."""
+    if not (options := speculative_config(server_args)):
+        return 1
+    if (drafts := options.get("num_speculative_tokens")) is None:
+        report.warnings.append(
+            "speculation is checked at one draft token. For its own routes, give "
+            "num_speculative_tokens"
+        )
+        return 2
+    return 1 + positive_field(drafts, "num_speculative_tokens")

@@ -1,4 +1,7 @@
-"""Predicts for `wavefill check` what a vLLM server would run."""
+"""Predicts for `wavefill check` what a vLLM server would run.
+
+Dense models are here, and V4 and DSA are in `predict_sparse`.
+"""
 
 import argparse
 from collections.abc import Mapping
@@ -6,37 +9,26 @@ from collections.abc import Mapping
 from sglang_wavefill.engines.common.args import FLAG, NAME
 from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.engines.common.predict import (
-    V4_CACHE,
-    IndexerRoutes,
     ServerConfig,
-    bad_shapes_as_unsupported,
     dense_specs,
-    require_bfloat16,
     require_supported_layers,
-    require_v4_cache,
     route_dense,
-    route_sparse,
 )
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.models.sparse import SparseModel, V4Model
 from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.planner.devices import SM90
-from sglang_wavefill.planner.plan import Route
 
 from .args import backend_of, is_wavefill
 from .compat import joins_backends_for_images, text_only_mode_is_causal
 from .defaults import (
     captured_batches,
-    default_graph_sizes,
     max_requests,
-    positive_field,
     speculative_config,
+    verified_tokens,
 )
+from .predict_sparse import predict_sparse
 from .support import (
-    DSA_UNSERVED,
-    FP8_CACHES,
-    STOCK_INDEXER,
     TESTED_RELEASES,
     VARYING_DRAFTS,
     dense_tokens,
@@ -64,7 +56,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     require_dense_mode(fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks))
     prefix_lm = _is_prefix_lm(model, server)
     tokens = dense_tokens(
-        _verified_tokens(server_args, report) - 1,
+        verified_tokens(server_args, report) - 1,
         varying=any(map(speculative_config(server_args).get, VARYING_DRAFTS)),
         prefix_lm=prefix_lm, force_ours=server.settings.overrides.force_ours,
     )  # fmt: skip
@@ -95,42 +87,6 @@ def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:
     if config.is_mm_prefix_lm is not None:
         return bool(config.is_mm_prefix_lm)
     return (config.model_type or model.model_type) in PREFIX_LM_TYPES
-
-
-def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
-    """Add a V4 model's routes to `report`, by the checks that `install_v4` makes."""
-    if not isinstance(model, V4Model):
-        raise Unsupported(DSA_UNSERVED)
-    server_args = server.server_args
-    # vLLM narrows a float32 checkpoint, unless it is told not to.
-    stored = "float16" if server.checkpoint.config.dtype == "float16" else "bfloat16"
-    require_bfloat16(stored if server_args.dtype == "auto" else server_args.dtype)
-    require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_ds_mla", *FP8_CACHES))
-    with bad_shapes_as_unsupported():
-        specs = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
-    tokens = _verified_tokens(server_args, report)
-    batches = captured_batches(server_args, tokens) or default_graph_sizes(
-        max_requests(server_args)
-    )
-    indexed = batches if model.index_ratio in model.compress_ratios else ()
-    indexer_routes = IndexerRoutes(dict.fromkeys(indexed, Route(False, STOCK_INDEXER)))
-    route_sparse(
-        specs, server, report, cache=V4_CACHE, batches=batches, tokens=tokens,
-        route_indexer=lambda _: indexer_routes,
-    )  # fmt: skip
-
-
-def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> int:
-    """Return the rows of attention that a request has in a step: its drafts, and one more."""
-    if not (options := speculative_config(server_args)):
-        return 1
-    if (drafts := options.get("num_speculative_tokens")) is None:
-        report.warnings.append(
-            "speculation is checked at one draft token. For its own routes, give "
-            "num_speculative_tokens"
-        )
-        return 2
-    return 1 + positive_field(drafts, "num_speculative_tokens")
 
 
 class VllmPredictor:

@@ -18,8 +18,6 @@ LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
 WORKER = f"{__package__}.worker.WavefillWorker"
 STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 HALF_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
-STOCK_INDEXER = "stock indexer (ours serves SGLang only)"
-DSA_UNSERVED = "DSA is served in SGLang only"
 UNTIMED_SPECULATION = "speculative decoding of a dense model has not been timed in a vLLM server"
 VARYING_DRAFTS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
 """The fields of the speculative config that make steps differ in their drafts."""

@@ -17,7 +17,8 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.settings import Settings, load_settings
 
 from .plugin import log_as_vllm_does
-from .support import DSA_UNSERVED, TESTED_RELEASES
+from .support import TESTED_RELEASES
+from .support_sparse import DSA_UNSERVED
 
 
 class WavefillWorker(Worker):  # type: ignore[misc]

@@ -25,7 +25,7 @@ from sglang_wavefill.engines.common.sparse import (
 )
 from sglang_wavefill.engines.vllm.block.start import start_in_vllm
 from sglang_wavefill.engines.vllm.compat import ratio_of, require_v4_hook
-from sglang_wavefill.engines.vllm.support import STOCK_INDEXER
+from sglang_wavefill.engines.vllm.support_sparse import STOCK_INDEXER
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.cache import SparseCache
