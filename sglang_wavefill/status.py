@@ -50,6 +50,8 @@ class RankStatus(BaseModel):
     settings: dict[str, Any] = {}
     plans: dict[int, list[LayerStatus]] = {}
     """The plans of each batch size."""
+    stock_layers: dict[str, int] = {}
+    """The number of attention layers that an active rank leaves to stock, for each reason."""
     fused_block: dict[int, list[str]] = {}
     """The pieces of V4's fused block that each CUDA graph holds, by its number of rows."""
     sharing: SharingStatus | None = None

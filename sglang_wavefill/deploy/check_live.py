@@ -36,6 +36,8 @@ def check_live(args: argparse.Namespace) -> None:
         for rank in ranks:
             place = f" on {rank.host}" if rank.host else ""
             print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")
+            for reason, count in rank.stock_layers.items():
+                print(f"  {count} attention layer(s) stay stock: {reason}")
             if rank.sharing:
                 print(f"  shared prefixes saved {rank.sharing.share_saved:.1%} of its key reads")
         for batch, layers in sorted(ranks[0].plans.items()) if ranks else ():

@@ -73,7 +73,6 @@ class _Config(BaseModel):
     dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     max_position_embeddings: int | None = None
     is_encoder_decoder: bool = False
-    attention_chunk_size: int | None = None
     index_kpool: int = 1
     learnable_sink: bool = False
     quantization_config: _Quantisation | None = None

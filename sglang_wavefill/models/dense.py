@@ -1,7 +1,6 @@
 """The attention shapes of dense models, as their `config.json` gives them."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
@@ -26,6 +25,15 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": config.get("model_type")} | nested if isinstance(nested, dict) else config
 
 
+class LayerKinds(NamedTuple):
+    """A dense model's kinds of attention layer, as one rank sees them."""
+
+    specs: list[DenseSpec]
+    """Those that our kernels take."""
+    lacking: dict[str, str]
+    """What our kernels lack for each of the others, by its name."""
+
+
 class DenseModel(BaseModel, frozen=True):
     """The fields of a dense `config.json` that decide a plan. A server reads its layers instead."""
 
@@ -41,6 +49,7 @@ class DenseModel(BaseModel, frozen=True):
     sliding_window: SizeOrZero | None = None
     use_sliding_window: bool = True
     layer_types: frozenset[str] | None = None
+    attention_chunk_size: SizeOrZero | None = None
     # These are set where window layers, or full ones, have a shape of their own.
     swa_num_key_value_heads: Size | None = None
     swa_head_dim: Size | None = None
@@ -59,20 +68,31 @@ class DenseModel(BaseModel, frozen=True):
         return config
 
     def specs(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> list[DenseSpec]:
-        """Return a spec for each layer kind, as a rank sees it when `tp` ranks share the heads."""
+        """Return a spec for each layer kind that our kernels take."""
+        return self.kinds(tp, fp8, tokens).specs
+
+    def kinds(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> LayerKinds:
+        """Return the layer kinds when `tp` ranks share the heads, or raise if we take none."""
         if self.index_topk:
             raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
-        heads = heads_per_rank(self.num_attention_heads, tp)
-        try:
-            if rank := self.kv_lora_rank:
-                specs = [DenseSpec(heads, 1, rank + self.qk_rope_head_dim, rank, True, fp8)]
-            else:
-                specs = [self._spec(heads, tp, fp8, window) for window in self._windows()]
-            return [replace(spec, tokens=tokens) for spec in specs]
-        except ValueError as error:
-            raise BadInput(f"--model at --tp {tp}: {error}") from None
+        heads, kinds = heads_per_rank(self.num_attention_heads, tp), LayerKinds([], {})
+        mla = bool(self.kv_lora_rank)
+        for window in [0] if mla else self._windows():
+            kv_heads, dim, v_dim = self._cache_shape(tp, window)
+            try:
+                kinds.specs.append(DenseSpec(heads, kv_heads, dim, v_dim, mla, fp8, window, tokens))
+            except ValueError as error:
+                kinds.lacking["window" if window else "full"] = str(error)
+        if not kinds.specs:
+            raise BadInput(f"--model at --tp {tp}: {next(iter(kinds.lacking.values()))}")
+        if self.attention_chunk_size and self.model_type.startswith("llama4"):
+            kinds.lacking["chunked"] = "the model has layers with chunked local attention"
+        return kinds
 
-    def _spec(self, heads: int, tp: int, fp8: bool, window: int) -> DenseSpec:
+    def _cache_shape(self, tp: int, window: int) -> tuple[int, int, int]:
+        """Return a rank's KV heads, and the widths of its keys and values, in one kind of layer."""
+        if rank := self.kv_lora_rank:
+            return 1, rank + self.qk_rope_head_dim, rank
         kv_heads, dim, v_dim = self.num_global_key_value_heads, self.global_head_dim, None
         if window:
             kv_heads, dim, v_dim = (
@@ -82,11 +102,12 @@ class DenseModel(BaseModel, frozen=True):
             )
         kv_heads = kv_heads or self.num_key_value_heads or self.num_attention_heads
         if kv_heads % tp and tp % kv_heads:
-            raise ValueError(f"the ranks cannot share {kv_heads} KV heads evenly")
+            raise BadInput(
+                f"--model at --tp {tp}: the ranks cannot share {kv_heads} KV heads evenly"
+            )
         if not (dim := dim or self.head_dim or (self.hidden_size or 0) // self.num_attention_heads):
-            raise ValueError("its config has neither head_dim nor hidden_size")
-        v_dim = v_dim or self.v_head_dim or dim
-        return DenseSpec(heads, max(kv_heads // tp, 1), dim, v_dim, fp8=fp8, window=window)
+            raise BadInput(f"--model at --tp {tp}: its config has neither head_dim nor hidden_size")
+        return max(kv_heads // tp, 1), dim, v_dim or self.v_head_dim or dim
 
     def _windows(self) -> list[int]:
         """Return the window of each layer kind in tokens, with 0 for full attention."""

@@ -1,7 +1,9 @@
 """What a dense backend needs in any engine: a checked decoder, and reports of its work."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -24,6 +26,7 @@ from .report import BackendInfo
 from .status import publisher
 
 MIN_EAGER_SHARING_BATCH = 64
+Layer = TypeVar("Layer", bound=Hashable)
 
 
 def require_half(dtype: torch.dtype) -> None:
@@ -46,16 +49,43 @@ def served_spec(
         raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
 
 
+def choose_layers(
+    layers: Iterable[Layer], key_of: Callable[[Layer], KernelKey],
+    stock_is_triton: Callable[[Layer], bool], device: torch.device, settings: Settings,
+) -> tuple[dict[Layer, KernelKey], dict[Layer, str]]:  # fmt: skip
+    """Return the kernel key of each layer that we serve, and why each of the others stays stock.
+
+    A layer stays stock if `key_of` raises `Unsupported` for it, or if stock is the faster for its
+    spec. Raises `Unsupported` if that leaves us none.
+    """
+    gpu, force_ours = describe_gpu(device, settings.sm_count), settings.overrides.force_ours
+    ours: dict[Layer, KernelKey] = {}
+    stock: dict[Layer, str] = {}
+    for layer in layers:
+        try:
+            key = key_of(layer)
+            require_dense_route(gpu, [key.spec], force_ours, stock_is_triton(layer))
+            ours[layer] = key
+        except Unsupported as error:
+            stock[layer] = str(error)
+    if not ours:
+        reasons = "; ".join(dict.fromkeys(stock.values()))
+        raise Unsupported(reasons or "the model has no attention layer that decodes")
+    return ours, stock
+
+
 def build_decoder(
     device: torch.device, keys: Collection[KernelKey], settings: Settings, stock_name: str,
-    stock_is_triton: bool,
+    stock_layers: Mapping[Layer, str] | None = None, *, stock_is_triton: bool | None = None,
 ) -> tuple[DenseDecoder, BackendInfo]:  # fmt: skip
     """Build a decoder and check it for each kernel key, and describe it for the log.
 
-    Raises `Unsupported` if stock is the faster, or if the kernels fail their check.
+    `keys` and `stock_layers` come from `choose_layers`. A caller that has not been through it gives
+    `stock_is_triton`, to route the model as a whole. Raises `Unsupported` if the check fails.
     """
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
-    require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
+    if stock_is_triton is not None:
+        require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
     decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
     # The host reads pinned memory without waiting. A server's decoder outlives all its kernels.
     decoder.key_counts = torch.zeros(
@@ -64,7 +94,8 @@ def build_decoder(
     decoder.check(keys)
     specs = " and ".join(map(str, decoder.specs))
     description = f"{specs} within {stock_name}" + ", sharing prefixes" * overrides.share_prefixes
-    return decoder, BackendInfo(description, decoder.specs, cost_of_overrides)
+    counts = Counter((stock_layers or {}).values())
+    return decoder, BackendInfo(description, decoder.specs, cost_of_overrides, stock_layers=counts)
 
 
 def plan_step(decoder: DenseDecoder, batch: int, spec: DenseSpec, graphed: bool) -> DensePlan:

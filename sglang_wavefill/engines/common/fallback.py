@@ -14,6 +14,15 @@ def fall_back(reason: str, settings: Settings) -> None:
     publisher.set_state("stock", reason)
 
 
+def note_stock_layers(count: int, reason: str) -> None:
+    """Warn once that some attention layers are stock, and add them to the status.
+
+    The others are ours, so the rank stays active, even under STRICT.
+    """
+    warn_once(f"{count} attention layer(s) stay stock: {reason}")
+    publisher.set_stock_layers(count, reason)
+
+
 def fall_back_in_indexer(reason: str, settings: Settings) -> None:
     """Warn once that the indexer is stock, or under STRICT raise `Unsupported`.
 

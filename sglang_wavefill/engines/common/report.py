@@ -1,7 +1,7 @@
 """The lines that each rank logs as it starts. Operators' scripts look for "wavefill active"."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from sglang_wavefill.planner.overrides import Overrides, overrides_warning
 from sglang_wavefill.planner.plan import Plan, is_measured, unmeasured_warning
 from sglang_wavefill.settings import Settings
 
+from .fallback import note_stock_layers
 from .status import publisher
 
 
@@ -43,6 +44,8 @@ class BackendInfo:
     """What scores a sparse model's keys, in words."""
     block: str | None = None
     """What runs around V4's attention, in words."""
+    stock_layers: Mapping[str, int] = field(default_factory=dict)
+    """The number of attention layers that stay stock beside ours, for each reason."""
 
 
 class StepShape(NamedTuple):
@@ -78,6 +81,8 @@ def report_start(
     )
     logger.info(f"wavefill active: {detail}")
     publisher.set_started(detail, str(decoder.gpu), settings)
+    for reason, count in backend_info.stock_layers.items():
+        note_stock_layers(count, reason)
     if not is_measured(decoder.gpu) and not (tables and tables.found):
         warn_once(unmeasured_warning(decoder.gpu, tunable=bool(tables)))
     if str(decoder.overrides):

@@ -68,6 +68,10 @@ class StatusPublisher:
             self.status.plans[batch] = [_layer_status(plan) for plan in plans]
             self._notify()
 
+    def set_stock_layers(self, count: int, reason: str) -> None:
+        self.status.stock_layers[reason] = count
+        self._notify()
+
     def set_fused_block(self, rows: int, pieces: Iterable[str]) -> None:
         self.status.fused_block[rows] = [*pieces]
         self._notify()

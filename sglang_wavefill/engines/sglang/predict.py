@@ -78,7 +78,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         )
 
     largest_batch = captured_batches(server_args, is_v4=False)[-1]
-    route_dense(
+    specs = route_dense(
         specs, server, report, max_requests=largest_batch, stock_is_triton=stock == "triton"
     )
     if context := server_args.context_length or config.max_position_embeddings:

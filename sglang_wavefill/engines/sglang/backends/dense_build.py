@@ -62,7 +62,9 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backe
     if multiplexes(runner.server_args):  # A graph's side stream would lie outside its share of SMs.
         settings = settings.model_copy(update={"share_prefixes": False})
     device = torch.device(runner.device, runner.gpu_id)
-    decoder, backend_info = build_decoder(device, keys, settings, stock_name, stock_name == TRITON)
+    decoder, backend_info = build_decoder(
+        device, keys, settings, stock_name, stock_is_triton=stock_name == TRITON
+    )
     for translated in {group.uses_swa_pool for group in groups.values()}:
         check_packing(device, translated, drafts)
     builder = MetadataBuilder(
