@@ -53,6 +53,21 @@ DENSE["wide-mla"] = DENSE["deepseek-v2-lite"] | {
     "num_attention_heads": 64,
     "num_key_value_heads": 64,
 }
+# Three chunked layers, which stay stock, to each full one, which is ours. It has no experts.
+DENSE["llama-4"] = _LLAMA | {
+    "architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "head_dim": 128,
+    "attention_chunk_size": 1_024, "use_qk_norm": False, "attn_temperature_tuning": False,
+    "interleave_moe_layer_step": 1_000, "intermediate_size_mlp": 4_096, "vocab_size": 32_768,
+    "pad_token_id": 0,
+}  # fmt: skip
+# A TP4 rank of the 397B model, with few experts. It is built from Qwen3-Next's classes, whose
+# layers attend in the same way, because vLLM has Qwen3.5 only as a multimodal model.
+DENSE["qwen3.5"] = DENSE["qwen3-next"] | {
+    "num_hidden_layers": 60, "hidden_size": 4_096, "vocab_size": 32_768,
+    "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256,
+    "linear_num_key_heads": 4, "linear_num_value_heads": 16, "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256, "num_nextn_predict_layers": 1,
+}  # fmt: skip
 # A TP8 rank. Its MLPs are dense, and as wide as that rank's share of a token's nine experts.
 DSA: dict[str, Config] = {
     "deepseek-v3.2": {
@@ -77,8 +92,21 @@ DSA: dict[str, Config] = {
         },
     },
 }  # fmt: skip
+# A TP8 rank in bf16. Under `--stock flashinfer` it skips its indexer, and so is dense MLA. Its
+# prefill keeps V3.2's narrower heads, which decode absorbs into the same 512 + 64 columns.
+DENSE["glm-5"] = {
+    name: value
+    for name, value in DSA["deepseek-v3.2"].items()
+    if name not in ("quantization_config", "rope_scaling")
+} | {
+    "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 78, "first_k_dense_replace": 78, "hidden_size": 6_144,
+    "num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 2_048, "index_n_heads": 32,
+    "rope_theta": 1_000_000, "max_position_embeddings": 202_752,
+}  # fmt: skip
 NAMED = DENSE | DSA
-# The sparse models draft with an MTP layer of their own.
+MTP = ("glm-5", "qwen3.5")  # These dense models draft with a layer of their own.
+# So do the sparse models. These need a draft model.
 EAGLE = {"llama-3-8b": {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}}
 
 
