@@ -32,7 +32,10 @@ def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> C
         config = v4_config(args.heads, layers, args.true_experts)
     if args.speculate and args.model in EAGLE:
         (folder / DRAFT).mkdir(parents=True, exist_ok=True)
-        (folder / DRAFT / "config.json").write_text(json.dumps(config | EAGLE[args.model]))
+        draft = config | EAGLE[args.model]
+        if args.engine == "vllm":  # It derives the draft's class from the target's.
+            draft["architectures"] = config["architectures"]
+        (folder / DRAFT / "config.json").write_text(json.dumps(draft))
     elif args.speculate:
         config["num_nextn_predict_layers"] = 1
     write_shim(folder)
@@ -54,6 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.add_argument("--layers", type=int, help="default: the published model's")
+    parser.add_argument("--engine", choices=("sglang", "vllm"), default="sglang")
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     write_model(args.folder, args, args.layers)

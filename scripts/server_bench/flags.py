@@ -29,7 +29,7 @@ def server_flags(
     )
     if "linear_num_key_heads" in config:  # Or its states would take the whole card.
         flags += f" --max-mamba-cache-size {8 * batch}"
-    if args.model in DSA:
+    if args.model in DSA or args.fp8_cache:
         flags += f" --kv-cache-dtype {'bfloat16' if args.bf16_cache else 'fp8_e4m3'}"
     if args.model in DSA or (args.heads and args.context):
         flags += " --chunked-prefill-size 2048"  # The default takes gigabytes in each server.

@@ -12,7 +12,7 @@ A kernel shares much of its rounding with itself. On DSA that leaves stock's noi
 even a server which attends in float64 is outside it. There an arm must be as near to that server as
 stock is.
 
-With --speculate, SGLang is told to accept every draft. It would reject nearly all of a random
+With --speculate, the engine is told to accept every draft. It would reject nearly all of a random
 model's, and only the first row of a verify step would ever reach an answer.
 
 With --ranks, each arm is two real ranks. Under data-parallel attention every small batch leaves one
@@ -97,9 +97,18 @@ def step_gaps(ours: list[Any], theirs: list[Any]) -> list[float]:
         for step in range(1, NEW_TOKENS):
             if a["output_token_logprobs"][step - 1][1] != b["output_token_logprobs"][step - 1][1]:
                 break
-            probes = (answer["output_token_ids_logprobs"][step] for answer in (a, b))
-            gaps.append(statistics.fmean(abs(x[0] - y[0]) for x, y in zip(*probes, strict=True)))
+            gaps.append(mean_gap(*(each["output_token_ids_logprobs"][step] for each in (a, b))))
     return gaps
+
+
+def mean_gap(ours: list[Any], theirs: list[Any]) -> float:
+    """Return the mean distance between two lists of a log-probability and its token.
+
+    Where they list the likeliest tokens, one that `theirs` lacks counts as its least likely.
+    """
+    by_token = {token: logprob for logprob, token, *_ in theirs}
+    least = min(by_token.values())
+    return statistics.fmean(abs(x - by_token.get(token, least)) for x, token, *_ in ours)
 
 
 def gaps_across_batches(run: dict[int, list[Any]], baseline: dict[int, list[Any]]) -> list[float]:
@@ -131,6 +140,8 @@ def main() -> int:
         "accept_drafts": True,
     }
     chosen = dict(ARMS)
+    if (args.engine, args.model, args.stock or "triton") == ("sglang", "gemma-4", "triton"):
+        chosen["stock"] = ARMS["stock"] | {"shim": "seed window"}
     if shared and args.model not in DENSE:
         chosen["broken-indexer"] = BROKEN_INDEXER
     if args.model in DSA:

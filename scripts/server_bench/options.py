@@ -9,6 +9,7 @@ from models import DENSE, DSA, EAGLE
 from sglang_wavefill.bench.dense.mixes import parse_mix
 
 MIN_LIMIT = 4_096
+VLLM_MTP = ("qwen3-next",)
 
 
 def parse_options(description: str, timed: bool = False, vllm: bool = False) -> argparse.Namespace:
@@ -19,6 +20,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     add("--control", help="for logprobs.py: a second stock backend, which only decodes")
     add("--ranks", choices=("tp", "dp"), help="for logprobs.py: two ranks on the one GPU")
     add("--bf16-cache", action="store_true", help="for DSA: Hopper's default, in place of FP8")
+    add("--fp8-cache", action="store_true", help="for a dense model")
     add("--layers", type=int)
     add("--context", type=int, help="tokens in a prompt")
     add("--context-limit", type=int, help=f"default: twice a prompt, and at least {MIN_LIMIT}")
@@ -38,19 +40,19 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         add("--turns", type=Path, help="a lock file, for runs that share the GPU")
     args = parser.parse_args()
 
-    if args.speculate and args.model in DENSE and args.model not in EAGLE:
+    has_mtp = args.engine == "vllm" and args.model in VLLM_MTP
+    if args.speculate and args.model in DENSE and args.model not in EAGLE and not has_mtp:
         parser.error(f"{args.model} has no draft model")
     if args.skip_prefill and args.model in DENSE:
         parser.error("--skip-prefill fills only the caches of V4 and DSA")
-    sglang_only = args.speculate, args.ranks, args.control, args.skip_prefill, args.profile
-    if args.engine == "vllm" and (any(sglang_only) or args.model in DSA):
-        parser.error(
-            "--speculate, --ranks, --control, --skip-prefill, --profile and DSA need SGLang"
-        )
+    if args.engine == "vllm" and (args.ranks or args.control or args.skip_prefill or args.profile):
+        parser.error("--ranks, --control, --skip-prefill and --profile need SGLang")
     if args.true_experts and not args.heads:
         parser.error("--true-experts is for V4")
     if args.bf16_cache and args.model not in DSA:
         parser.error("--bf16-cache is for a DSA model")
+    if args.fp8_cache and args.model not in DENSE:
+        parser.error("--fp8-cache is for a dense model")
     longest = max([args.context or 0, *(max(mix.lengths()) for mix in args.mix or ())])
     args.context_limit = args.context_limit or max(MIN_LIMIT, 2 * longest)
     return args

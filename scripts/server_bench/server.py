@@ -65,6 +65,7 @@ class Server:
     ) -> None:  # fmt: skip
         folder = args.work / arm
         self.ours, self.shim, self.timeout = ours, shim, args.timeout
+        self.accepts_drafts = args.speculate and accept_drafts
         self.log, self.port = folder / "server.log", free_port()
         config = write_model(folder, args, layers)
         command = self._command(args, config, max(batches), tokens, graphs or batches)
@@ -83,7 +84,7 @@ class Server:
         )
         if args.model in DSA:  # Short prompts would take FlashAttention, which nothing else needs.
             environment["SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"] = "0"
-        if args.speculate and accept_drafts:
+        if self.accepts_drafts:
             environment["SGLANG_SIMULATE_ACC_LEN"] = str(DRAFT_TOKENS)
             environment["SGLANG_SIMULATE_ACC_TOKEN_MODE"] = "real-draft-token"
         exit_on_sigterm()
@@ -188,9 +189,11 @@ class Server:
         reply = self.post("generate", {"input_ids": inputs, "sampling_params": sampling, **options})
         return [answer["meta_info"] for answer in json.loads(reply)]
 
-    def post(self, path: str, body: dict[str, Any]) -> bytes:
+    def post(self, path: str, body: dict[str, Any] | None) -> bytes:
+        """Send `body`, or with `None` a GET, and return the reply."""
         url, headers = f"http://127.0.0.1:{self.port}/{path}", {"Content-Type": "application/json"}
-        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url, data, headers)
         try:
             with HTTP.open(request, timeout=self.timeout) as reply:
                 return bytes(reply.read())

@@ -14,7 +14,7 @@ host    Print the host's median time in the attention backend's calls, and stop 
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
 parts   Time one step at each batch size without each part of the fused block.
 
-In vLLM it has only `seed`, `break`, `host` and `parts`.
+In vLLM it has only `seed`, `break`, `invert`, `exact`, `host` and `parts`.
 """
 
 import gc
@@ -29,7 +29,7 @@ import psutil
 import torch
 import triton
 from block_variants import RUNNER_MODULE, time_sglang_step, time_vllm_step
-from exact_attention import EXACT
+from exact_attention import EXACT, on_fp8_rows
 from host_times import stop_full_collections, time_sglang, time_vllm
 from random_caches import FILLS
 
@@ -89,6 +89,9 @@ def register_in_vllm() -> None:
         seed(None, model)
         # V4 derives these as it reads a checkpoint, and dummy weights skip that.
         getattr(model.model, "finalize_mhc_broadcast_weights", lambda: None)()
+        for impl in (getattr(layer, "impl", None) for layer in model.modules()):
+            if "exact" in wanted and getattr(impl, "is_sparse", False):
+                impl.forward_mqa = partial(attend_exactly, impl, impl.forward_mqa)
 
     if "seed" in wanted:
         DummyModelLoader.load_weights = load_seeded
@@ -98,6 +101,11 @@ def register_in_vllm() -> None:
 
         SparseDecoder.run = before(SparseDecoder.run, skip_keys)
         DenseDecoder.run = before(DenseDecoder.run, misread_keys)
+    if "invert" in wanted:
+        from sglang_wavefill.ops.indexer.scorer import IndexerScorer
+
+        score = IndexerScorer.run
+        IndexerScorer.run = lambda *arguments, **options: invert(score(*arguments, **options))
     if "host" in wanted:
         time_vllm()
     if "parts" in wanted:
@@ -112,6 +120,23 @@ def before(function: Any, hook: Any) -> Any:
         return function(*changed, **options)
 
     return hooked
+
+
+def attend_exactly(
+    impl: Any, stock: Any, q: Any, pages: torch.Tensor, metadata: Any, layer: Any
+) -> Any:
+    """Stand in for vLLM's DSA decode, whose top-k lists hold positions and not yet slots."""
+    if not torch.cuda.is_current_stream_capturing():
+        return stock(q, pages, metadata, layer)
+    q = torch.cat(q, 2) if isinstance(q, tuple) else q
+    positions, size = impl.topk_indices_buffer[: len(q)].long(), metadata.block_size
+    table = metadata.block_table[metadata.req_id_per_token[: len(q)]]
+    slots = table.gather(1, positions.clamp_min(0) // size) * size + positions % size
+    out = on_fp8_rows(
+        None, None, q_all=q, kv_cache=pages.flatten(0, 1), sm_scale=impl.scale,
+        page_table_1=slots.masked_fill(positions < 0, -1), v_head_dim=impl.kv_lora_rank,
+    )  # fmt: skip
+    return out[:, 0], None
 
 
 def widen_window(_: None, backend: Any, *__: Any, **___: Any) -> None:

@@ -59,7 +59,7 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
         ("llama-3-8b", "-dcp 2", "context parallelism"),
         ("llama-3-8b", "--ubatch-size 2", "dual batch overlap"),
         ("llama-3-8b", "--worker-cls my.Worker", "worker"),
-        ("llama-3-8b", "-sc.method ngram", "speculative decoding"),
+        ("llama-3-8b", "-sc.method ngram --spec-tokens 16", "past the limit of 15"),
         ("llama-3-8b", "--kv-sharing-fast-prefill", "fast-prefill"),
         ("llama-3-8b", "--kv-cache-dtype nvfp4", "a KV cache in nvfp4"),
         ("llama-3-8b", "--dtype float32", "float32"),
@@ -87,7 +87,10 @@ def test_what_the_card_or_the_release_decides(predicted):
     assert predicted("gemma-3-12b", "", vllm="0.26.0")["ok"]
     assert predicted("gemma-3-12b", "-ac.backend_per_kind.full_attention=TRITON_ATTN")["ok"]
     text_only = "gemma-3-12b", f"--language-model-only {MTP}"
-    assert "has not been timed" in predicted(*text_only)["problems"][0]
+    assert "verify 3" in predicted(*text_only, gpu="rtx-pro-6000")["facts"]["attention"]
+    mla = "deepseek-v3", f"-tp 8 {MTP}", "rtx-pro-6000"
+    assert predicted(*mla)["ok"]
+    assert "drafts as prefill" in predicted(*mla, vllm="0.26.0")["problems"][0]
     assert "images attend both ways" in predicted(*text_only, vllm="0.26.0")["problems"][0]
     assert "vLLM 0.20.1 is too old" in predicted("llama-3-8b", vllm="0.20.1")["problems"][0]
 

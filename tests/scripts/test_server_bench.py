@@ -139,6 +139,7 @@ def test_only_a_check_has_its_drafts_accepted(start, tmp_path):
         "mixtral --speculate",
         "llama-3-8b --skip-prefill",
         "mixtral --bf16-cache",
+        "deepseek-v3.2 --fp8-cache",
         "mixtral --true-experts",
     ],
 )
@@ -301,3 +302,56 @@ def test_vllms_arms_differ_only_in_the_flag(start):
         assert launched.command.startswith("vllm serve ")
         assert "-ac.backend_per_kind.mla_attention=TRITON_MLA" in stock.flags
         assert ours.flags == f"--attention-backend CUSTOM {stock.flags}"
+
+
+@pytest.mark.parametrize(
+    ("words", "flag"),
+    [
+        ("--model llama-3-8b --fp8-cache", "--kv-cache-dtype fp8_e4m3"),
+        ("--engine vllm --model llama-3-8b --fp8-cache", "--kv-cache-dtype fp8"),
+        ("--engine vllm --model deepseek-v3.2", "--kv-cache-dtype fp8"),
+        ("--engine vllm --model deepseek-v3.2 --speculate", "-sc.method=mtp"),
+        ("--engine vllm --model llama-3-8b --speculate", "--cudagraph-capture-sizes 16"),
+    ],
+)
+def test_an_option_reaches_the_engine(start, words, flag):
+    server, launched = start(words)
+    with server:
+        assert f" {flag} " in f"{launched.command} "
+
+
+def test_vllms_verify_is_compared_by_its_likeliest_tokens(start, monkeypatch):
+    from logprobs import mean_gap
+
+    def post(path, body):
+        sent.append(body)
+        steps = {"token_logprobs": [-1], "tokens": ["a"], "top_logprobs": [{"a": -1, "b": -2}]}
+        if path == "metrics":
+            return f'vllm:spec_decode_num_drafts_total{{engine="0"}} {len(sent)}.0\n'.encode()
+        return json.dumps({"choices": [{"index": 0, "logprobs": steps}]})
+
+    sent, (server, _) = [], start("--engine vllm --model llama-3-8b --speculate")
+    monkeypatch.setattr(server, "post", post)
+    with server:
+        (answer,) = server.generate([[1]], 1, token_ids_logprob=[7, 8])
+    assert {"logprobs": 2}.items() <= sent[2].items() and "logprob_token_ids" not in sent[2]
+    assert answer["spec_verify_ct"] == 4
+    assert mean_gap(answer["output_token_ids_logprobs"][0], [(-5, "c"), (-2, "a")]) == 2
+
+
+def test_vllms_exact_arm_finds_its_keys_through_the_block_table(monkeypatch):
+    from server_shim import attend_exactly
+
+    problem = random_problem(4, [ListShape(1, 64, (64, 9))], "cpu", layout="dsa")
+    (cache,), size = problem.caches, 4
+    padded = torch.nn.functional.pad(cache.pages, (0, 0, 0, -len(cache.pages) % size))
+    pages = padded.unflatten(0, (-1, size))
+    positions = cache.indices.masked_fill(torch.arange(64) >= cache.lengths[:, None], -1)
+    table = torch.arange(len(pages)).flip(0)[None]
+    impl = SimpleNamespace(topk_indices_buffer=positions, scale=SM_SCALE, kv_lora_rank=512)
+    step = SimpleNamespace(
+        block_table=table, block_size=size, req_id_per_token=torch.zeros(2).int()
+    )
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    out, _ = attend_exactly(impl, None, problem.q.split([512, 64], 2), pages.flip(0), step, None)
+    assert_matches(out, problem.reference())

@@ -41,6 +41,11 @@ def joins_backends_for_images(dim: int) -> bool:
     return dim in (256, 512) and installed_release("vllm") != "0.26.0"
 
 
+def triton_mla_decodes_drafts() -> bool:
+    """Return whether `TRITON_MLA` counts a verify as decode, as it does after 0.26."""
+    return installed_release("vllm") != "0.26.0"
+
+
 def sliding_window(layer: Any) -> int:
     """Return an attention layer's window in tokens, or 0. MLA layers have the field from 0.35."""
     return getattr(layer, "sliding_window", None) or 0

@@ -20,7 +20,7 @@ from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.planner.devices import SM90
 
 from .args import backend_of, is_wavefill
-from .compat import joins_backends_for_images, text_only_mode_is_causal
+from .compat import joins_backends_for_images, text_only_mode_is_causal, triton_mla_decodes_drafts
 from .defaults import (
     captured_batches,
     max_requests,
@@ -32,6 +32,7 @@ from .support import (
     TESTED_RELEASES,
     VARYING_DRAFTS,
     dense_tokens,
+    drafts_are_prefill,
     is_fp8,
     require_dense_mode,
     require_lists_to_fit,
@@ -58,8 +59,8 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     tokens = dense_tokens(
         verified_tokens(server_args, report) - 1,
         varying=any(map(speculative_config(server_args).get, VARYING_DRAFTS)),
-        prefix_lm=prefix_lm, force_ours=server.settings.overrides.force_ours,
-    )  # fmt: skip
+        prefix_lm=prefix_lm,
+    )
     require_supported_layers(model, server)
     if config.uses_alibi:
         raise Unsupported("the model has layers with ALiBi")
@@ -74,6 +75,8 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
 
     graphed = max(captured_batches(server_args, tokens), default=0)
     triton = specs[0].mla and server.gpu.architecture != SM90
+    if triton and tokens > 1 and not triton_mla_decodes_drafts():
+        raise drafts_are_prefill("TritonMLABackend")
     route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
     if context:
         report.index_list_bytes = index_list_bytes(specs, graphed, context)

@@ -18,7 +18,6 @@ LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
 WORKER = f"{__package__}.worker.WavefillWorker"
 STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 HALF_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
-UNTIMED_SPECULATION = "speculative decoding of a dense model has not been timed in a vLLM server"
 VARYING_DRAFTS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
 """The fields of the speculative config that make steps differ in their drafts."""
 LOG_PREFIX = re.compile(r"^(\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?)*(ERROR [\d :-]+\[\S+\] )?")
@@ -43,7 +42,7 @@ def require_dense_mode(*, fast_prefill: bool, special_mask: bool) -> None:
     })  # fmt: skip
 
 
-def dense_tokens(drafts: int, *, varying: bool, prefix_lm: bool, force_ours: bool) -> int:
+def dense_tokens(drafts: int, *, varying: bool, prefix_lm: bool) -> int:
     """Return the tokens of each request in a dense model's step: its `drafts`, and one more.
 
     Raises `Unsupported` for speculation that we do not serve.
@@ -57,9 +56,12 @@ def dense_tokens(drafts: int, *, varying: bool, prefix_lm: bool, force_ours: boo
     })  # fmt: skip
     if drafts >= MAX_TOKENS:
         raise Unsupported(f"{drafts} speculative tokens are past the limit of {MAX_TOKENS - 1}")
-    if not force_ours:
-        raise Unsupported(f"{UNTIMED_SPECULATION}. To try it, set SGLANG_WAVEFILL_ROUTE=ours")
     return drafts + 1
+
+
+def drafts_are_prefill(backend: str) -> Unsupported:
+    """Return the refusal of an MLA backend that sends drafts down its prefill path, past us."""
+    return Unsupported(f"this vLLM's {backend} verifies drafts as prefill")
 
 
 def is_fp8(kv_cache_dtype: str) -> bool:

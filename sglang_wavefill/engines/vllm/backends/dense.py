@@ -23,6 +23,7 @@ from sglang_wavefill.engines.vllm.compat import sliding_window
 from sglang_wavefill.engines.vllm.support import (
     VARYING_DRAFTS,
     dense_tokens,
+    drafts_are_prefill,
     is_fp8,
     require_dense_mode,
     require_lists_to_fit,
@@ -203,7 +204,7 @@ def install_dense(
     model = config.model_config
     _require_supported_mode(config)
     require_half(model.dtype)
-    tokens, layers = _tokens_in_a_step(config, settings), _decode_layers(target, config)
+    tokens, layers = _tokens_in_a_step(config), _decode_layers(target, config)
     keys = {layer: _kernel_key(layer, model.dtype, tokens) for layer in layers}
     if not keys:
         raise Unsupported("the model has no attention layer that decodes")
@@ -236,13 +237,13 @@ def _require_supported_mode(config: Any) -> None:
     )
 
 
-def _tokens_in_a_step(config: Any, settings: Settings) -> int:
+def _tokens_in_a_step(config: Any) -> int:
     speculation = config.speculative_config
     return dense_tokens(
         speculation.num_speculative_tokens if speculation else 0,
         varying=any(getattr(speculation, name, None) for name in VARYING_DRAFTS),
-        prefix_lm=config.model_config.is_mm_prefix_lm, force_ours=settings.overrides.force_ours,
-    )  # fmt: skip
+        prefix_lm=config.model_config.is_mm_prefix_lm,
+    )
 
 
 def _decode_layers(target: torch.nn.Module, config: Any) -> Iterator[Any]:
@@ -273,8 +274,9 @@ def _kernel_key(layer: Any, dtype: torch.dtype, tokens: int) -> KernelKey:
     if not fp8 and layer.kv_cache_dtype not in ("auto", str(dtype).removeprefix("torch.")):
         raise Unsupported(f"the KV cache is {layer.kv_cache_dtype}, under a model in {dtype}")
     _require_supported_layer(layer, mla, fp8)
-    if mla and tokens > 1:
-        _require_drafts_to_decode(layer.attn_backend)
+    backend = layer.attn_backend
+    if mla and tokens > 1 and backend.get_builder_cls().query_len_support.name == "SINGLE_ONLY":
+        raise drafts_are_prefill(backend.__name__)
     dims = layer.head_size, layer.kv_lora_rank if mla else layer.head_size_v
     window = sliding_window(layer)
     spec = served_spec((layer.num_heads, layer.num_kv_heads), dims, mla, fp8, window, tokens)
@@ -282,12 +284,6 @@ def _kernel_key(layer: Any, dtype: torch.dtype, tokens: int) -> KernelKey:
     sinks = None if mla or impl.sinks is None else impl.sinks.dtype
     capped = not mla and bool(impl.logits_soft_cap)
     return KernelKey(spec, dtype, narrow if fp8 else dtype, capped, sinks, live_scales=fp8)
-
-
-def _require_drafts_to_decode(backend: Any) -> None:
-    """Raise `Unsupported` if an MLA backend takes drafts for prefill, which never reaches us."""
-    if backend.get_builder_cls().query_len_support.name == "SINGLE_ONLY":
-        raise Unsupported(f"this vLLM's {backend.__name__} verifies drafts as prefill")
 
 
 def _require_supported_layer(layer: Any, mla: bool, fp8: bool) -> None:

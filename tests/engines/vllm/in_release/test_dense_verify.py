@@ -28,7 +28,6 @@ def speculating(**options):
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
-    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
     return engine.spy(monkeypatch, decoder, "launch_dense")
 
 

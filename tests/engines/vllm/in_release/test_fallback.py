@@ -63,11 +63,9 @@ def lacking_a_hook(folder, patch):
     return dense.gqa_server(folder)
 
 
-NGRAM = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}'
 OBSTACLES = {
     "VLLM_BATCH_INVARIANT": batch_invariant,
     "we extend only its GPU worker": with_flags("--worker-cls", f"{__name__}.OtherWorker"),
-    "speculative decoding of a dense model": with_flags("--speculative-config", NGRAM),
     "runs in torch.float32": with_flags("--dtype", "float32"),
     "KV cache in fp8_per_token_head": with_flags("--kv-cache-dtype", "fp8_per_token_head"),
     "lower --max-num-seqs": with_flags(
