@@ -130,15 +130,19 @@ def _plan_dense_model(
 ) -> Section:
     refuse(args, "does not change a dense model's plan", "--context-limit", "--triton")
     specs = dense_specs(args, model, args.tp)
-    whole_model = model.specs(args.tp, wants_fp8(args), args.draft_tokens)
-    route = dense.choose_dense_route(gpu, whole_model, overrides.force_ours)
+    routes = {spec: dense.choose_dense_route(gpu, [spec], overrides.force_ours) for spec in specs}
     plans = [
         replace(dense.plan_dense(gpu, spec, batch, overrides), route=route)
-        for spec in specs
+        for spec, route in routes.items()
         for batch in args.batch
     ]
-    on_stock = f"Unless its default is Triton, the model stays on stock: {route.reason}."
-    shape, notes = f"{specs[0].shape} per rank", [] if route.ours else [on_stock]
+    lacking = model.kinds(args.tp, wants_fp8(args), args.draft_tokens).lacking
+    notes = [
+        f"Unless the default is Triton, {spec.kind} layers stay on stock: {route.reason}."
+        for spec, route in routes.items()
+        if not route.ours
+    ] + [f"The {kind} layers stay on stock: {reason}." for kind, reason in lacking.items()]
+    shape = f"{specs[0].shape} per rank"
     return Section(shape, plans, str(overrides), notes, dense.cost_of_overrides)
 
 

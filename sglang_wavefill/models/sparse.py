@@ -18,7 +18,7 @@ from sglang_wavefill.ops.sparse.spec import (
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.planner.plan import DSA_RATIO, MAX_CONTEXT, V4_INDEX_RATIO, heads_per_rank
 
-from .dense import text_config
+from .dense import DenseModel, text_config
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
@@ -120,6 +120,11 @@ class DsaModel(_SparseModel, frozen=True):
                 f"--model: its latent and RoPE dimensions are {dims}, not {LATENT_DIM, ROPE_DIM}"
             )
         return [dsa_spec(self._heads(tp), self.index_topk, fp8)]
+
+    def without_indexer(self) -> DenseModel:
+        """Return the dense MLA model that is left when every key is attended."""
+        kept = {"model_type", "num_attention_heads", "kv_lora_rank", "qk_rope_head_dim"}
+        return DenseModel(**self.model_dump(include=kept))
 
 
 def dsa_is_fp8(kv_cache_dtype: str | None, sm: Architecture) -> bool:

@@ -14,6 +14,7 @@ LLAMA = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+WINDOWS = {"sliding_window": 128, "layer_types": ["full_attention", "sliding_attention"]}
 V4 = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
 CHAIN = "--speculative-algorithm STANDALONE --speculative-eagle-topk 1"
 FP8_SCHEME = {"type": "float", "num_bits": 8, "dynamic": False}
@@ -89,6 +90,32 @@ def test_a_server_that_would_keep_stock_fails(check, monkeypatch, model, words, 
     assert said in problem and "would keep stock" in problem
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     assert "would stop" in check(command)["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "said"),
+    [
+        ({"model_type": "llama4_text", "attention_chunk_size": 8_192}, "chunked", "chunked local"),
+        (WINDOWS | {"swa_head_dim": 72}, "window", "key dim 72"),
+        (
+            WINDOWS | {"num_attention_heads": 128, "swa_num_key_value_heads": 1},
+            "window",
+            "128 query",
+        ),
+    ],
+)
+def test_a_layer_kind_stays_stock_beside_ours_even_under_strict(
+    check, wavefill, monkeypatch, tmp_path, changes, kind, said
+):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | changes))
+    found = check(f"--gpu h100 --model {tmp_path} -- --context-length 1024")
+    ours, stock = found["layers"]
+    assert found["ok"] and (ours["layer"], ours["route"]) == ("full", "ours")
+    assert (stock["layer"], stock["route"], stock["batches"]) == (kind, "stock", [1, 256])
+    assert said in stock["reason"] and any(said in each for each in found["warnings"])
+    assert found["index_list_bytes"] == 4 * 256 * 1_024
+    assert f"{kind} layers stay on stock" in wavefill("plan --gpu h100 --model", tmp_path).out
 
 
 def test_a_prefill_server_and_mla_on_sm120_pass(check):

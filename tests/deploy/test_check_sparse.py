@@ -67,8 +67,8 @@ def test_a_dsa_model_gets_sglangs_own_cache(predicted, monkeypatch, gpu, model, 
         ("h100", {}, "--enable-hisparse", "HiSparse"),
         ("h100", {}, "--dcp-size 2", "decode context parallelism"),
         ("h100", {}, "--dsa-topk-backend flashinfer", "unfused top-k"),
-        ("h100", {}, "--attention-backend fa3", "not fa3"),
-        ("h100", {}, "--prefill-attention-backend fa3", "does not choose dsa"),
+        ("h100", {}, "--attention-backend trtllm_mla", "do not extend the trtllm_mla"),
+        ("rtx-5090", {}, "--attention-backend flashinfer", "use --kv-cache-dtype bf16"),
         ("h100", {}, f"--attention-backend dsa --prefill-att fa3 {MTP}", "prefill backend, fa3"),
         ("h100", {"index_kpool": 4}, "", "pooled indexer"),
         ("h100", {"learnable_sink": True}, "", "sinks"),
@@ -81,6 +81,22 @@ def test_a_dsa_server_that_would_keep_stock_fails(
     monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
     (problem,) = predicted(DSA | changes, f"--tp 8 {words}", gpu)["problems"]
     assert said in problem and "would keep stock" in problem
+
+
+@pytest.mark.parametrize(
+    ("gpu", "words", "shape"),
+    [
+        ("rtx-pro-6000", "--attention-backend flashinfer --kv-cache-dtype bf16", "MLA 16"),
+        ("h100", f"--attention-backend flashinfer {MTP}", "MLA 16 verify 4"),
+        ("h100", "--prefill-attention-backend fa3", "MLA 16"),
+    ],
+)
+def test_a_dsa_model_on_a_dense_backend_is_dense_mla(predicted, gpu, words, shape):
+    asks_for_fp8 = {"quantization_config": {"kv_cache_quant_algo": "FP8"}}  # SGLang ignores it.
+    found = predicted(DSA | asks_for_fp8, f"--tp 8 {words}", gpu)
+    assert found["ok"] and found["facts"]["attention"] == f"{shape} on each rank"
+    assert [(each["layer"], each["route"]) for each in found["layers"]] == [("full", "ours")]
+    assert support.SKIPPED_INDEXER in found["warnings"]
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@
 
 import argparse
 
+from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.errors import BadInput
 
-from .support import EAGLE_FAMILY
+from .support import DSA_NAMES, EAGLE_FAMILY
 
 # SGLang captures graphs for these batch sizes by default.
 GRAPH_BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
@@ -38,6 +39,13 @@ def captured_batches(args: argparse.Namespace, is_v4: bool) -> list[int]:
     if requests := args.max_running_requests or by_default:
         sizes = [min(size, max(requests // _attention_groups(args), 1)) for size in sizes]
     return sorted(set(sizes))
+
+
+def decodes_on_dsa(args: argparse.Namespace) -> bool:
+    """Return whether a DSA model decodes on `dsa`, the default only while no backend is named."""
+    if args.attention_backend in (None, NAME):
+        return not args.prefill_attention_backend
+    return args.attention_backend in DSA_NAMES
 
 
 def with_draft_defaults(args: argparse.Namespace, architecture: str) -> argparse.Namespace:

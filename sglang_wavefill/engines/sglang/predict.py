@@ -5,6 +5,7 @@ Dense models are here, and V4 and DSA are in `predict_sparse`.
 
 import argparse
 from collections.abc import Mapping
+from dataclasses import replace
 
 from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.engines.common.check_report import CheckReport
@@ -16,8 +17,9 @@ from sglang_wavefill.engines.common.predict import (
     require_supported_layers,
     route_dense,
 )
-from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
 from sglang_wavefill.models.dense import DenseModel
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
 from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.planner.devices import SM90
 
@@ -25,18 +27,21 @@ from .args import parse_serve_arguments, wavefill_flags
 from .defaults import (
     attention_tp_size,
     captured_batches,
+    decodes_on_dsa,
     with_draft_defaults,
 )
 from .predict_sparse import predict_sparse
 from .support import (
     DENSE_NAMES,
     IDLE,
+    SKIPPED_INDEXER,
     TESTED_RELEASES,
     dense_drafts,
     flag_obstacle,
     flagged_fields,
     never_decodes,
     require_dense_mode,
+    require_plain_dsa_rows,
     require_served_mode,
     require_supported_architecture,
 )
@@ -85,13 +90,32 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         report.index_list_bytes = index_list_bytes(specs, largest_batch, context)
 
 
+def predict_dsa_as_dense(model: DsaModel, server: ServerConfig, report: CheckReport) -> None:
+    """Add the routes of a DSA model whose command names a dense backend."""
+    config, cache = server.checkpoint.config, server.server_args.kv_cache_dtype
+    refuse_modes(
+        {"a pooled indexer": config.index_kpool > 1, "DSA with sinks": config.learnable_sink}
+    )
+    with bad_shapes_as_unsupported():
+        require_plain_dsa_rows(fp8=dsa_is_fp8(cache, server.gpu.architecture))
+    report.warnings.append(SKIPPED_INDEXER)
+    # SGLang resolves a DSA model's `auto` cache before it looks at the checkpoint.
+    checkpoint = replace(server.checkpoint, quantisation=None)
+    predict_dense(model.without_indexer(), replace(server, checkpoint=checkpoint), report)
+
+
 class SglangPredictor:
     """The `Predictor` for SGLang."""
 
     tested_releases = TESTED_RELEASES
     plugin_group, plugins_variable = "sglang.srt.plugins", "SGLANG_PLUGINS"
     predict_dense = staticmethod(predict_dense)
-    predict_sparse = staticmethod(predict_sparse)
+
+    def predict_sparse(self, model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
+        if isinstance(model, DsaModel) and not decodes_on_dsa(server.server_args):
+            predict_dsa_as_dense(model, server, report)
+        else:
+            predict_sparse(model, server, report)
 
     def loads_plugin(self, listed: str) -> bool:
         plugins = [name.strip() for name in listed.split(",")]

@@ -37,7 +37,6 @@ from .defaults import (
     with_sparse_context_parallelism,
 )
 from .support import (
-    DSA_NAMES,
     INDEXER_ALONE,
     KeepStockIndexer,
     indexer_specs,
@@ -101,7 +100,8 @@ def _dsa_specs(
 ) -> tuple[list[SparseSpec], str]:  # fmt: skip
     config = checkpoint.config
     require_supported_architecture((config.architectures or [""])[0])
-    _require_dsa_backend(server_args)
+    named = None if server_args.attention_backend == NAME else server_args.attention_backend
+    require_verifying_backend(server_args, server_args.prefill_attention_backend or named, named)
     if server_args.kv_cache_dtype not in DSA_CACHES:
         raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
     fp8 = dsa_is_fp8(server_args.kv_cache_dtype, gpu.architecture)
@@ -123,18 +123,6 @@ def _dsa_specs(
     )  # fmt: skip
     rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, in place of {decode}"
     return model.specs(attention_tp_size(server_args), fp8), rows
-
-
-def _require_dsa_backend(server_args: argparse.Namespace) -> None:
-    named = None if server_args.attention_backend == NAME else server_args.attention_backend
-    if named not in (None, *DSA_NAMES):
-        raise Unsupported(f"we serve a DSA model within the dsa backend, not {named}")
-    if server_args.prefill_attention_backend and not named:
-        raise Unsupported(
-            "with --prefill-attention-backend, SGLang does not choose dsa for decode: "
-            f"use --attention-backend dsa --decode-attention-backend {NAME}"
-        )
-    require_verifying_backend(server_args, server_args.prefill_attention_backend or named, named)
 
 
 def _default_sub_backends(model: DsaModel, gpu: Gpu, fp8: bool) -> tuple[str, str]:

@@ -32,6 +32,7 @@ FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 IDLE = "a prefill server does not decode"
 ON_RAY = "SGLang's Ray workers load no plugins"
 INDEXER_ALONE = "only the indexer is ours"
+SKIPPED_INDEXER = "on a dense backend SGLang skips the indexer, so every key is attended"
 
 
 class KeepStockIndexer(Unsupported):
@@ -145,6 +146,14 @@ def require_dsa_mode(
         "FlashInfer's unfused top-k": unfused_flashinfer_top_k,
     }
     refuse_modes(modes)
+
+
+def require_plain_dsa_rows(*, fp8: bool) -> None:
+    """Raise `Unsupported` unless a DSA model on a dense backend has the cache of a dense MLA."""
+    if fp8:
+        raise Unsupported(
+            "on a dense backend, a DSA model's FP8 cache is not served: use --kv-cache-dtype bf16"
+        )
 
 
 def require_block_mode(args: Any) -> None:

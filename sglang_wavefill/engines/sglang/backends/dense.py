@@ -1,7 +1,7 @@
 """Adds our decode to whichever dense backend SGLang chose.
 
 Prefill, the page size and the cache stay the stock backend's, and so does its class for every
-`isinstance`. Its own decode metadata and graph buffers are never made.
+`isinstance`. Its own decode metadata and graph buffers are made only if some layers stay stock.
 """
 
 from collections.abc import Callable
@@ -30,6 +30,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     decoder: DenseDecoder
     _wavefill_settings: Settings
     _groups: dict[int, LayerGroup]
+    _stock_layer_ids: frozenset[int]
     _pool: KvPool
     _metadata_builder: MetadataBuilder
     _group_metadata: dict[LayerGroup, DecodeMetadata]
@@ -39,12 +40,14 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     _fell_back = _in_a_graph = False
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        self._skipped_graph_state = partial(super().init_cuda_graph_state, max_bs, max_num_tokens)
-        if self._fell_back:
-            self._skipped_graph_state()
-            return
+        stock = partial(super().init_cuda_graph_state, max_bs, max_num_tokens)
+        if self._stock_attends:
+            stock()
+        else:
+            self._skipped_graph_state = stock
         try:
-            self._metadata_builder.reserve(max_bs)
+            if not self._fell_back:
+                self._metadata_builder.reserve(max_bs)
         except (Unsupported, torch.OutOfMemoryError) as error:
             self._fall_back(f"the graphs' index lists do not fit: {one_line(error)}")
 
@@ -57,14 +60,14 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         stock = partial(super().init_forward_metadata_in_graph, forward_batch)
-        if self._serves(forward_batch):
+        if self._serves(forward_batch) and not self._stock_attends:
             self._skipped_metadata = (*self._skipped_metadata[:1], stock)
         else:
             stock()
 
     def get_fused_kv_write_buffers(self, layer: Any, forward_batch: Any) -> Any:
-        if self._serves(forward_batch):
-            return None  # Stock's buffers come from its metadata, which was not built.
+        if self._serves_layer(layer, forward_batch):
+            return None  # Stock's buffers come from its metadata, which may not have been built.
         return super().get_fused_kv_write_buffers(layer, forward_batch)
 
     def forward_decode(
@@ -79,8 +82,8 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         self, stock: Callable[..., Any], q: Tensor, k: Tensor | None, v: Tensor | None, layer: Any,
         forward_batch: Any, save_kv_cache: bool, options: dict[str, Any],
     ) -> Any:  # fmt: skip
-        """Store the new keys and attend one layer, or call `stock` if the step is not ours."""
-        if self._serves(forward_batch):
+        """Store the new keys and attend one layer, or call `stock` if the call is not ours."""
+        if self._serves_layer(layer, forward_batch):
             try:
                 group = self._group_of(layer)
                 step = self._group_metadata[group]
@@ -103,16 +106,25 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     def _serves(self, forward_batch: Any) -> bool:
         return not self._fell_back and forward_batch.forward_mode.is_decode_or_idle()
 
+    def _serves_layer(self, layer: Any, forward_batch: Any) -> bool:
+        return self._serves(forward_batch) and layer.layer_id not in self._stock_layer_ids
+
+    @property
+    def _stock_attends(self) -> bool:
+        """Whether stock has any layer of the steps that we serve, and so needs its own set-up."""
+        return self._fell_back or bool(self._stock_layer_ids)
+
     def _begin_step(
         self, forward_batch: Any, stock: Callable[[], None], in_capture: bool = False
     ) -> None:
-        """Build our metadata for the step, or call `stock` to build its own."""
+        """Build our metadata if the step is ours, and call `stock` if any layer needs its own."""
         self._skipped_metadata = ()
         if self._serves(forward_batch):
             try:
                 self._group_metadata = self._metadata_builder.prepare(forward_batch, in_capture)
-                self._skipped_metadata, self.forward_metadata = (stock,), None
-                return
+                if not self._stock_attends:
+                    self._skipped_metadata, self.forward_metadata = (stock,), None
+                    return
             except Unsupported as error:
                 self._fall_back(str(error))
         stock()

@@ -1,6 +1,7 @@
 """Reads a dense model and installs our decode in its backend, or says why it must stay stock."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,12 @@ from sglang.srt import runtime_context
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from torch import Tensor
 
-from sglang_wavefill.engines.common.dense import build_decoder, require_half, served_spec
+from sglang_wavefill.engines.common.dense import (
+    build_decoder,
+    choose_layers,
+    require_half,
+    served_spec,
+)
 from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.sglang.compat import (
@@ -18,6 +24,7 @@ from sglang_wavefill.engines.sglang.compat import (
     uses_megakernel,
 )
 from sglang_wavefill.engines.sglang.support import (
+    SKIPPED_INDEXER,
     dense_drafts,
     require_dense_mode,
     require_supported_architecture,
@@ -49,7 +56,7 @@ SPECIAL_ATTRIBUTES = {
 def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     """Extend `stock` in place with our decode, and return it with its description.
 
-    Raises `Unsupported`, with `stock` unchanged, if we do not serve the model or the mode.
+    Raises `Unsupported`, with `stock` unchanged, if we serve none of its layers, or not the mode.
     """
     stock_name = type(stock).__name__
     if stock_name not in EXTENDED:
@@ -57,13 +64,21 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backe
     _require_supported_mode(runner)
     ours, drafts = _choose_mixin(runner)
     pool = KvPool(runner.token_to_kv_pool)
-    groups, keys = _read_model(runner, pool, tokens=drafts or 1)
+    require_supported_architecture(runner.model_config.hf_config.architectures[0])
+    require_half(runner.dtype)
+    device = torch.device(runner.device, runner.gpu_id)
+    parents = dict(_decode_layers(runner.model, pool))
+    keys, stock_layers = choose_layers(
+        parents, lambda layer: _kernel_key(runner, pool, parents[layer], layer, drafts or 1),
+        lambda _: stock_name == TRITON, device, settings,
+    )  # fmt: skip
+    stock_layer_ids = frozenset(layer.layer_id for layer in stock_layers)
+    groups = _group_layers(keys, stock_layer_ids, pool)
 
     if multiplexes(runner.server_args):  # A graph's side stream would lie outside its share of SMs.
         settings = settings.model_copy(update={"share_prefixes": False})
-    device = torch.device(runner.device, runner.gpu_id)
     decoder, backend_info = build_decoder(
-        device, keys, settings, stock_name, stock_is_triton=stock_name == TRITON
+        device, dict.fromkeys(keys.values()), settings, stock_name, stock_layers
     )
     for translated in {group.uses_swa_pool for group in groups.values()}:
         check_packing(device, translated, drafts)
@@ -73,7 +88,8 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backe
     stock.__class__ = extended(stock.__class__, ours)
     stock.decoder, stock._wavefill_settings = decoder, settings
     stock._groups, stock._pool, stock._metadata_builder = groups, pool, builder
-    return stock, backend_info
+    stock._stock_layer_ids = stock_layer_ids
+    return stock, replace(backend_info, indexer=SKIPPED_INDEXER if pool.dsa else None)
 
 
 def _choose_mixin(runner: Any) -> tuple[type, int]:
@@ -101,29 +117,20 @@ def _require_supported_mode(runner: Any) -> None:
     )
 
 
-def _read_model(
-    runner: Any, pool: KvPool, tokens: int
-) -> tuple[dict[int, LayerGroup], list[KernelKey]]:
-    """Return each layer's group by layer id, and the key of every kernel that the model calls."""
-    architecture = runner.model_config.hf_config.architectures[0]
-    require_supported_architecture(architecture)
-    require_half(runner.dtype)
+def _group_layers(
+    keys: Mapping[Any, KernelKey], stock_layer_ids: frozenset[int], pool: KvPool
+) -> dict[int, LayerGroup]:
+    """Return the group of each layer that we serve, by its id."""
     groups: dict[int, LayerGroup] = {}
-    keys: dict[KernelKey, None] = {}
-    for parent, layer in _decode_layers(runner.model, pool):
-        _require_supported_layer(runner, layer, tokens)
-        key = _kernel_key(runner.dtype, pool, parent, layer, tokens)
+    for layer, key in keys.items():
         group = LayerGroup(key.spec, pool.uses_swa_pool(layer))
-        if groups.setdefault(layer.layer_id, group) != group:
+        if groups.setdefault(layer.layer_id, group) != group or layer.layer_id in stock_layer_ids:
             raise Unsupported(f"layer {layer.layer_id} attends in more than one way")
-        keys[key] = None
-    if not groups:
-        raise Unsupported(f"{architecture} has no attention layer that decodes")
-    return groups, [*keys]
+    return groups
 
 
-def _decode_layers(model: torch.nn.Module, pool: KvPool) -> Iterator[tuple[torch.nn.Module, Any]]:
-    """Yield each attention layer that decodes, after the module that holds it."""
+def _decode_layers(model: torch.nn.Module, pool: KvPool) -> Iterator[tuple[Any, torch.nn.Module]]:
+    """Yield each attention layer that decodes, with the module that holds it."""
     for parent in model.modules():
         # Under `--model-impl transformers` the layers are in a dict, and are not children.
         for layer in (*parent.children(), *getattr(parent, "attention_instances", {}).values()):
@@ -134,7 +141,7 @@ def _decode_layers(model: torch.nn.Module, pool: KvPool) -> Iterator[tuple[torch
             except (LookupError, ValueError):
                 raise Unsupported(f"attention layer {layer.layer_id} has no KV cache") from None
             if not pool.mla or layer.qk_head_dim == width:  # Only prefill uses MLA's other form.
-                yield parent, layer
+                yield layer, parent
 
 
 def _require_supported_layer(runner: Any, layer: Any, tokens: int) -> None:
@@ -157,10 +164,11 @@ def _require_supported_layer(runner: Any, layer: Any, tokens: int) -> None:
 
 
 def _kernel_key(
-    dtype: torch.dtype, pool: KvPool, parent: torch.nn.Module, layer: Any, tokens: int
+    runner: Any, pool: KvPool, parent: torch.nn.Module, layer: Any, tokens: int
 ) -> KernelKey:
-    """Return the key of a layer's kernels, or raise `Unsupported` if we cannot read its cache."""
-    cache = pool.keys(layer)
+    """Return the key of a layer's kernels, or raise `Unsupported` if we do not serve it."""
+    _require_supported_layer(runner, layer, tokens)
+    dtype, cache = runner.dtype, pool.keys(layer)
     if cache.dtype not in (dtype, *FP8S):
         raise Unsupported(f"the KV cache is {cache.dtype}, under a model in {dtype}")
     if pool.mla and cache.dtype in FP8S and layer.k_scale is not None and layer.k_scale != 1:

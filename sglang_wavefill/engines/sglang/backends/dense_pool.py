@@ -3,17 +3,23 @@
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import (
+    DSATokenToKVPool,
+    HybridLinearKVPool,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+)
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
+from sglang_wavefill.engines.sglang.support import require_plain_dsa_rows
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.arguments import Scale
 from sglang_wavefill.ops.dense.params import FP8S
 
 
 class KvPool:
-    """One interface to SGLang's MHA, MLA, sliding-window and hybrid KV pools.
+    """One interface to SGLang's MHA, MLA, DSA, sliding-window and hybrid KV pools.
 
     Raises `Unsupported` unless each layer's cache is `[slots, heads, dim]` rows.
     """
@@ -25,8 +31,12 @@ class KvPool:
             leaves = [pool.full_kv_pool, pool.swa_kv_pool]
         elif type(pool) is HybridLinearKVPool:
             leaves = [pool.full_kv_pool]
-        self.mla = len(leaves) == 1 and type(leaves[0]) is MLATokenToKVPool
-        if not self.mla:
+        # A dense backend gives DSA's indexer nothing to work on, so the model runs as plain MLA.
+        self.dsa = type(pool) is DSATokenToKVPool
+        self.mla = self.dsa or (len(leaves) == 1 and type(leaves[0]) is MLATokenToKVPool)
+        if self.dsa:
+            require_plain_dsa_rows(fp8=pool.dtype in FP8S)
+        elif not self.mla:
             for leaf in leaves:
                 _require_nhd_rows(leaf)
         self._pool = pool

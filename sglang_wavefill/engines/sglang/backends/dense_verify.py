@@ -1,6 +1,6 @@
 """Adds our verification of a chain of drafts to a speculating dense model's backend.
 
-A chain is causal, so the mask that the engine builds for its drafts is never read.
+A chain is causal, so only layers that stay stock read the mask that the engine builds for it.
 """
 
 from typing import Any
@@ -29,14 +29,14 @@ class WavefillVerify(WavefillDecode):
 
     @property
     def verify_mask(self) -> Any:
-        return super().verify_mask if self._fell_back else self._unread_mask
+        return super().verify_mask if self._stock_attends else self._unread_mask
 
     def update_verify_buffers_to_fill_after_draft(self, *arguments: Any, **options: Any) -> None:
-        """Update stock's buffers after drafting, if we have fallen back.
+        """Update stock's buffers after drafting, if any layer reads them.
 
         Our lists, which may have been packed on the plan stream, use nothing of the draft's.
         """
-        if self._fell_back:
+        if self._stock_attends:
             super().update_verify_buffers_to_fill_after_draft(*arguments, **options)
 
     def forward_extend(

@@ -178,7 +178,7 @@ def test_a_call_that_we_cannot_serve_hands_every_step_to_stock(
     backend.init_cuda_graph_state(4, 4)
     backend.init_forward_metadata_out_graph(batch, in_capture=True)
     backend.init_forward_metadata_in_graph(batch)
-    assert not stock.mock_calls and backend.get_fused_kv_write_buffers(None, batch) is None
+    assert not stock.mock_calls and backend.get_fused_kv_write_buffers(gqa_layer(), batch) is None
 
     backend.forward(rows, rows[:, :2], rows[:, :2], runner.model[0], batch, **options)
     backend.init_forward_metadata_out_graph(batch)
