@@ -71,7 +71,7 @@ def test_a_plan_that_shares_fits_the_card_and_leaves_scratch_for_a_level(
     assert sharing.members > 1 and sharing.members * spec.queries <= config.block_h
     assert sharing.partitions * min(sharing.members, batch) + 2 * batch <= sharing.scratch_rows
     assert 2 * plan.partitions <= sharing.scratch_rows
-    assert config == plan.config or not plan.config.tall
+    assert config == plan.config or plan.config.block_h < config.block_h
 
 
 @seeded
@@ -119,9 +119,11 @@ def test_no_batch_is_refused():
         ("h100", DenseSpec(64, 1, 576, 512, mla=True), True),
         ("h100", DenseSpec(8, 1, 128, 128, tokens=4), True),
         ("h100", DenseSpec(8, 1, 128, 128, tokens=9), False),
-        ("h100", DenseSpec(8, 1, 128, 128, fp8=True, tokens=4), False),
-        ("h100", DenseSpec(32, 4, 512, 512), False),
-        ("rtx-pro-6000", DenseSpec(8, 1, 128, 128, tokens=4), False),
+        ("h100", DenseSpec(8, 1, 128, 128, fp8=True, tokens=4), True),
+        ("h100", DenseSpec(8, 1, 128, 128, fp8=True, tokens=5), False),
+        ("h100", DenseSpec(32, 4, 512, 512), True),
+        ("rtx-pro-6000", DenseSpec(8, 1, 256, 256, fp8=True, tokens=5), True),
+        ("rtx-pro-6000", DenseSpec(8, 1, 128, 128, tokens=9), False),
     ],
 )
 def test_a_shape_is_ours_by_default_only_where_it_was_raced_and_checked(gpu, spec, ours):

@@ -12,7 +12,8 @@ from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 from .spec import WIDE_DIM, DenseSpec
 
 BLOCK_HS = (8, 16)
-TALL_BLOCK_H = 64
+# With 64 swapped queries the registers spill, and nothing is gained.
+TALL_BLOCK_H, SWAPPED_BLOCK_H = 64, 32
 # The tall kernel's producer is one warpgroup, which leaves most of its registers to the consumers.
 COPY_WARPS, COPY_REGISTERS = 4, 56
 WARPS_PER_SM = 4
@@ -35,6 +36,8 @@ class KernelConfig:
     """The number of CTAs per SM that saturates the memory. More may fit."""
     tall: bool = False
     """Whether it selects the tall kernel, in which `warps` counts only the consumers."""
+    swapped: bool = False
+    """Whether the tall kernel has keys on the MMA's long axis, and not queries."""
 
     @property
     def registers(self) -> int:
@@ -44,6 +47,14 @@ class KernelConfig:
 
     def resource_usage(self, spec: DenseSpec) -> ResourceUsage:
         """Return an upper bound on a CTA's resources. It mirrors the kernel's allocations."""
+        if self.swapped:
+            first, second = (2 * tall_width(dim // 2) for dim in spec.row_dims)
+            stages = self.stages * self.tile * (first + second + 4)
+            head = self.block_h * (2 * first + 4)
+            # The results are converted where the queries' fragments and the weights were.
+            operands = 2 * self.block_h * max(first + self.tile, second)
+            shared = stages + head + operands + 2_560
+            return ResourceUsage(self.warps + COPY_WARPS, self.registers, shared)
         if self.tall:
             first, second = map(tall_width, spec.row_dims)
             stages = self.stages * self.tile * ((first + second) * (1 if spec.fp8 else 2) + 4)
@@ -71,11 +82,13 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
 
     >>> from sglang_wavefill.planner.devices import SM90
     >>> config_for(DenseSpec(32, 8, 128, 128), SM90)
-    KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2, tall=False)
+    KernelConfig(block_h=8, warps=2, tile=32, stages=2, ctas_per_sm=2, tall=False, swapped=False)
     """
     # Without wgmma, MLA's tall tiles were no faster than several narrow ones.
     if spec.queries > BLOCK_HS[-1] and block_h not in BLOCK_HS and (sm == SM90 or not spec.mla):
-        return tall_config(spec, sm)
+        swaps = spec.fp8 and not spec.mla and spec.dim <= WIDE_DIM
+        swaps &= spec.queries <= SWAPPED_BLOCK_H
+        return _swapped_config(spec, sm) if swaps else tall_config(spec, sm)
     block_h = min(block_h or _power_of_two(max(spec.queries, BLOCK_HS[0])), BLOCK_HS[-1])
     if spec.mla:
         # One CTA cannot keep up with an H200's memory. A second overlaps with its arithmetic.
@@ -112,6 +125,16 @@ def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
         for stages in (3, 2)
     )
     return next(c for c in configs if c.resource_usage(spec).ctas_per_sm(sm) >= ctas_per_sm)
+
+
+def _swapped_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
+    """Return the swapped config. On sm90 it takes eight warps to widen FP8 as it arrives."""
+    config = KernelConfig(SWAPPED_BLOCK_H, 4, 64, 3, ctas_per_sm=1, tall=True, swapped=True)
+    if sm != SM90:
+        return config if config.resource_usage(spec).ctas_per_sm(sm) else replace(config, tile=32)
+    if spec.v_dim > 128:  # Narrower values have too few words for eight warps to divide.
+        return replace(config, warps=8, tile=128, stages=2)
+    return replace(config, ctas_per_sm=2)
 
 
 def tall_change_keys(config: KernelConfig) -> int:

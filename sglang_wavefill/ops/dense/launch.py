@@ -88,13 +88,13 @@ def _bind(
 ) -> tuple[list[Launcher], Launcher, tuple[int, ...], tuple[Tensor, Tensor], int]:  # fmt: skip
     """Return the kernels, the merge and its last arguments, the partial results, and the slots.
 
-    If steps may share, a narrow kernel has the tall one beside it. Only one of them finds work.
+    If steps may share, a smaller head tile has the tall one beside it. Only one finds work.
     """
     tokens, heads, (slots, kv_heads, dim) = params.tokens, params.q.shape[1], params.k.shape
     sharing, shared_rows = plan.sharing, plan.sharing and plan.sharing.scratch_rows
 
-    def attention(config: KernelConfig, partitions: int, only_shared: bool = False) -> Launcher:
-        kernel, constants = _kernel_for(config, plan, use_gluon, only_shared)
+    def attention(config: KernelConfig, partitions: int, steps: str) -> Launcher:
+        kernel, constants = _kernel_for(config, plan, use_gluon, steps)
         head_tiles = kv_heads * ceil_div(heads // kv_heads * tokens, constants["BLOCK_H"])
         return Launcher(
             kernel, HEADS=heads, GROUP=heads // kv_heads, TOKENS=tokens,
@@ -104,12 +104,12 @@ def _bind(
         )  # fmt: skip
 
     if not sharing:
-        kernels = [attention(plan.config, plan.partitions)]
-    elif plan.config.tall or not use_gluon:  # These serve both kinds of step.
-        kernels = [attention(sharing.config, max(plan.partitions, sharing.partitions))]
+        kernels = [attention(plan.config, plan.partitions, "unshared")]
+    elif plan.config == sharing.config or not use_gluon:
+        kernels = [attention(sharing.config, max(plan.partitions, sharing.partitions), "all")]
     else:
-        tall = attention(sharing.config, sharing.partitions, only_shared=True)
-        kernels = [attention(plan.config, plan.partitions), tall]
+        tall = attention(sharing.config, sharing.partitions, "shared")
+        kernels = [attention(plan.config, plan.partitions, "unshared"), tall]
 
     merging = merge_config(plan)
     merger = partial(merge_launcher, out, tokens=tokens, config=merging, compile_only=compile_only)
@@ -123,12 +123,12 @@ def _bind(
 
 
 def _kernel_for(
-    config: KernelConfig, plan: DensePlan, use_gluon: bool, only_shared: bool
+    config: KernelConfig, plan: DensePlan, use_gluon: bool, steps: str
 ) -> tuple[Any, dict[str, Any]]:
     """Return a config's kernel, with its own constants."""
     if not use_gluon:
-        block_h = config.block_h if plan.sharing else 16
-        return dense_portable, {"BLOCK_H": block_h, "TILE": PORTABLE_TILE, "num_warps": 4}
+        tiling = {"BLOCK_H": config.block_h if plan.sharing else 16, "TILE": PORTABLE_TILE}
+        return dense_portable, tiling | {"STEPS": steps, "num_warps": 4}
     # Gluon is imported late, so that a change in its API cannot break the portable kernel.
     from .kernels.mma import dense_mma
     from .kernels.tall import dense_tall
@@ -136,5 +136,5 @@ def _kernel_for(
     tiling = {"BLOCK_H": config.block_h, "TILE": config.tile, "STAGES": config.stages}
     if not config.tall:
         return dense_mma, tiling | {"num_warps": config.warps}
-    tall = {"WGMMA": plan.gpu.architecture == SM90, "ONLY_SHARED": only_shared}
+    tall = {"WGMMA": plan.gpu.architecture == SM90, "SWAPPED": config.swapped, "STEPS": steps}
     return dense_tall, tiling | tall | {"num_warps": config.warps, "maxnreg": config.registers}

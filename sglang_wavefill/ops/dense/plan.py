@@ -21,7 +21,7 @@ from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
 from .config import KernelConfig, config_for, tall_change_keys
 from .sharing.plan import SharingPlan, plan_sharing, scratch_rows
-from .spec import WIDE_DIM, DenseSpec
+from .spec import DenseSpec
 
 OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
 # A partition with fewer keys costs more in the merge than it saves.
@@ -31,6 +31,7 @@ CHANGE_KEYS = 48
 MAX_MLA_SEGMENTS = 64
 # The tall kernel's are larger still: one request is 1.5 times slower on 256 partitions than on 128.
 FEW_TALL_PARTITIONS, TALL_SEGMENTS = 128, 8
+SWAPPED_SEGMENTS = 32  # One CTA on an SM cannot widen FP8 as fast as it arrives.
 FULL_ENOUGH = 0.9  # A wave counts as full with this share of its slots.
 
 # Sweeps on an H100 gave a call's fixed time, a CTA's time for a key when memory does not bind,
@@ -40,7 +41,7 @@ START_US, KEY_US, ACHIEVED_BANDWIDTH = 4.0, 0.028, 0.89
 PARTIAL_WEIGHT = 2
 
 
-# A dense model is routed as a whole, before any of its layers is planned.
+# A kind of layer is routed once, before any of its batches is planned.
 MODEL_IS_OURS = Route(True, "the model decodes with our kernels")
 
 
@@ -162,7 +163,8 @@ def plan_dense(
     if spec.mla and not forced:
         limit = min(limit, max(gpu.sms, batch * MAX_MLA_SEGMENTS))
     if config.tall and not forced:
-        limit = min(limit, max(FEW_TALL_PARTITIONS, batch * TALL_SEGMENTS))
+        segments = SWAPPED_SEGMENTS if config.swapped else TALL_SEGMENTS
+        limit = min(limit, max(FEW_TALL_PARTITIONS, batch * segments))
     partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
     ctas = partitions * head_tiles
     sharing = plan_sharing(gpu, spec, batch) if overrides.share_prefixes else None
@@ -253,27 +255,26 @@ def choose_dense_route(
     force_ours: bool = False,
     default_is_triton: bool = False,
 ) -> Route:
-    """Decide between ours and stock, once for the whole model.
+    """Decide between ours and stock for these layers, at every batch size.
 
     Past one head tile, each further one reads and multiplies every key again, and kernels that take
-    more heads at once are faster. The tall kernel has been raced only on sm90's 16-bit caches.
+    more heads at once are faster.
     """
     if force_ours:
         return FORCED
-    if any(spec.dim > WIDE_DIM and not spec.mla for spec in specs):
-        missed = f"with heads over {WIDE_DIM} wide, we missed the log-probability check"
-        return Route(False, f"{missed}, so compare answers with `wavefill ab` first")
     widest = max(specs, key=lambda spec: spec.queries)
     heads = f"{widest.group} query heads to a KV head"
     heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
     config = config_for(widest, gpu.architecture)
-    fits, raced = widest.queries <= config.block_h, gpu.architecture == SM90 and not widest.fp8
-    if fits and (raced or not config.tall):
+    fits = widest.queries <= config.block_h
+    # sm90's stock kernels multiply FP8 as it is, where this one must widen each tile first.
+    widens = gpu.architecture == SM90 and widest.fp8 and config.tall and not config.swapped
+    if fits and not widens:
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
     if default_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
     if fits:
-        return Route(False, f"with {heads}, we have not been timed on this GPU and type of cache")
+        return Route(False, f"with {heads}, we are slower on an FP8 cache")
     return Route(False, f"with {heads}, we would read each key more than once")
 
 

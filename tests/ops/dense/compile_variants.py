@@ -27,6 +27,7 @@ DIMS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 
 EVERY_CONFIG = [
     *(gqa(h, 1, *dims, cache=cache) for h, dims, cache in product((8, 16), DIMS, (None, E4M3))),
     *(gqa(h, 2, 64, cache=cache) for h, cache in product((16, 32), (None, E4M3))),
+    *(gqa(32, 1, *dims, cache=E4M3) for dims in ((128, 128), (192, 128))),
     *(mla(heads, cache=cache) for heads, cache in product((8, 16, 128), (None, E4M3))),
 ]
 SAMPLE = [
@@ -37,6 +38,7 @@ SAMPLE = [
     drafting(gqa(32, 8), 4, window=128),
     drafting(gqa(8, 1, sinks_dtype=FP16), 4),
     drafting(mla(), 4),
+    drafting(gqa(8, 1, 256, cache=E4M3), 4),
 ]
 UNSHARED = Overrides(share_prefixes=False)
 SHARING = [*SAMPLE[:4], mla(32)]

@@ -44,6 +44,7 @@ KEYS = [
     gqa(8, 2, 64, dtype=FP16, cache=E4M3, capped=True, sinks_dtype=FP16, live_scales=True),
     drafting(mla(8, 64, 16), 2),
     *on_gpu(gqa(32, 8), gqa(8, 8), drafting(gqa(28, 4), 4), mla(), mla(32), mla(cache=E4M3)),
+    *on_gpu(drafting(gqa(8, 1, 256, cache=E4M3), 4)),
 ]
 
 

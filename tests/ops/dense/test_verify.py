@@ -15,6 +15,7 @@ from tests.helpers import DEVICE, KERNELS, assert_matches, ints, on_gpu
 
 from .helpers import (
     E4M3,
+    E5M2,
     FP16,
     assert_right,
     by_public_function,
@@ -34,6 +35,9 @@ KEYS = {
     "dim 256": drafting(gqa(8, 1, 256), 4),
     "dim 512": drafting(gqa(8, 1, 512), 4),
     "FP8": drafting(gqa(8, 1, cache=E4M3), 4),
+    "FP8, dim 256": drafting(gqa(12, 2, 256, cache=E4M3, sinks_dtype=FP16, live_scales=True), 4),
+    "FP8, a window": drafting(gqa(7, 1, 192, 80, FP16, E5M2, capped=True), 3, window=20),
+    "FP8, 40 queries": drafting(gqa(8, 1, 256, cache=E4M3), 5),
     "MLA": drafting(mla(16), 4),
     "MLA past a head tile": drafting(mla(24, 128, 32), 3),
 }

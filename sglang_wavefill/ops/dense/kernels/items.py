@@ -51,16 +51,19 @@ class Segment(NamedTuple):
 
 
 @triton.jit
-def start_work(schedule: tl.tensor, SHARES: tl.constexpr, ONLY_SHARED: tl.constexpr) -> Work:
+def start_work(schedule: tl.tensor, STEPS: tl.constexpr) -> Work:
     """Wait for the previous kernel, and read this CTA's partition.
 
-    With `ONLY_SHARED` there is no work in other steps, which another launch serves.
+    `STEPS` is "shared", "unshared" or "all". In any other step there is no work.
     """
     wait_for_previous_kernel()
-    shared = tl.load(schedule + at.IS_SHARED) != 0 if SHARES else tl.cast(0, tl.int1)
-    rows = schedule + (at.ITEM_SCHEDULE if ONLY_SHARED else tl.where(shared, at.ITEM_SCHEDULE, 0))
-    span, first, end = read_partition(rows, tl.program_id(1))
-    return Work(shared, span, first, tl.where(shared, end, first) if ONLY_SHARED else end)
+    if STEPS == "unshared":  # A step that shares has emptied the ordinary schedule.
+        return Work(tl.cast(0, tl.int1), *read_partition(schedule, tl.program_id(1)))
+    else:
+        shared = tl.load(schedule + at.IS_SHARED) != 0
+        offset = at.ITEM_SCHEDULE if STEPS == "shared" else tl.where(shared, at.ITEM_SCHEDULE, 0)
+        span, first, end = read_partition(schedule + offset, tl.program_id(1))
+        return Work(shared, span, first, tl.where(shared, end, first) if STEPS == "shared" else end)
 
 
 @triton.jit

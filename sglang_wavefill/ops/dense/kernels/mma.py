@@ -28,7 +28,6 @@ from sglang_wavefill.ops.common.triton_utils import (
 )
 
 from .common import (
-    FP16_BOOST_BITS,
     UNSPECIALISED,
     base2_logits,
     can_see,
@@ -47,6 +46,7 @@ from .operands import (
     by_slice,
     keep,
     load_queries,
+    reference_logit,
     row_scales,
     store_rows,
     unpack,
@@ -163,7 +163,7 @@ def dense_mma(
             if TOKENS > 1 or window is not None:
                 live &= can_see(own.token, token, list_end - tile_start, window, TOKENS)
             logits = gl.where(live, base2_logits(dots, scale, cap), -float("inf"))
-            new_max = gl.maximum(row_max, _reference_logit(logits, OPERAND))
+            new_max = gl.maximum(row_max, reference_logit(logits, 1, OPERAND))
             alpha, p = gl.exp2(row_max - new_max), gl.exp2(logits - new_max)
             row_max, partial_sum = new_max, partial_sum * alpha + p
             weights = as_operand(p.to(OPERAND), B).broadcast_to(scores.shape)
@@ -210,21 +210,6 @@ def _add_dots(
     for i in gl.static_range(len(keys)):
         dots = mma_v2(keys[i], queries[i], dots)
     return dots
-
-
-@gluon.jit
-def _reference_logit(logits: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
-    """Return each head's largest logit, lowered so that in fp16 its weight is 2¹⁵ in place of 1.
-
-    That saves multiplying every weight. Rounding up keeps a huge logit's weight from overflowing.
-    """
-    largest = gl.max(logits, 1, keep_dims=True)
-    if OPERAND.is_fp16():
-        bits = gl.full_like(largest, FP16_BOOST_BITS)
-        largest = gl.inline_asm_elementwise(
-            "sub.rp.f32 $0, $1, $2;", "=r,r,r", [largest, bits], gl.float32, is_pure=True, pack=1
-        )
-    return largest
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from sglang_wavefill.ops.common.gluon_utils import transpose_blocks
 from sglang_wavefill.ops.common.partials import bound_of, joint_bound, scale_for
 from sglang_wavefill.ops.common.triton_utils import round_to, row_starts
 
-from .common import queries_of
+from .common import FP16_BOOST_BITS, queries_of
 
 EXPONENT_BITS = gl.constexpr(0x7F80_0000)
 
@@ -72,13 +72,35 @@ def _as_float16(queries: gl.tuple) -> gl.tuple:
     for i in gl.static_range(len(queries)):
         even, odd = queries[i]
         bound += gl.sum(gl.abs(even.to(gl.float32)) + gl.abs(odd.to(gl.float32)), 1, keep_dims=True)
-    row_scale = scale_for(bound)
-    row_scale = (row_scale.to(gl.int32, bitcast=True) & EXPONENT_BITS).to(gl.float32, bitcast=True)
+    row_scale = power_of_two_scale(bound)
     inverse, moved = 1 / row_scale, ()
     for i in gl.static_range(len(queries)):
         even, odd = queries[i]
         moved += (((even * inverse).to(gl.float16), (odd * inverse).to(gl.float16)),)
     return moved, row_scale
+
+
+@gluon.jit
+def power_of_two_scale(bound: gl.tensor) -> gl.tensor:
+    """Return the power of two that divides values up to `bound` into the top of float16's range."""
+    bits = scale_for(bound).to(gl.int32, bitcast=True)
+    return (bits & EXPONENT_BITS).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def reference_logit(logits: gl.tensor, KEYS: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
+    """Return each head's largest logit, lowered so that in fp16 its weight is 2¹⁵ in place of 1.
+
+    That saves multiplying every weight. Rounding up keeps a huge logit's weight from overflowing.
+    `KEYS` is the axis along which the keys lie.
+    """
+    largest = gl.max(logits, KEYS, keep_dims=True)
+    if OPERAND.is_fp16():
+        bits = gl.full_like(largest, FP16_BOOST_BITS)
+        largest = gl.inline_asm_elementwise(
+            "sub.rp.f32 $0, $1, $2;", "=r,r,r", [largest, bits], gl.float32, is_pure=True, pack=1
+        )
+    return largest
 
 
 @gluon.jit

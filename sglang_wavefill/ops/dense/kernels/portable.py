@@ -39,7 +39,7 @@ def dense_portable(
     scale: tl.tensor, cap: tl.tensor, v_scale: tl.tensor, live_scales: tl.tuple, window: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr,
     DIM: tl.constexpr, V_OR_ROPE_DIM: tl.constexpr, SCRATCH_ROWS: tl.constexpr,
-    BLOCK_H: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_H: tl.constexpr, TILE: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one partition with one head tile. The grid is (head tiles, partitions)."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
@@ -51,7 +51,7 @@ def dense_portable(
     tile = head_tile(tl.program_id(0), GROUP, TOKENS, BLOCK_H)
     member, token, head = lanes_of(tile, tl.arange(0, BLOCK_H), GROUP, TOKENS)
     kv_head, dims = tile[0], tl.arange(0, _padded(V_DIM))[None, :]
-    work = start_work(schedule, SCRATCH_ROWS is not None, ONLY_SHARED=False)
+    work = start_work(schedule, STEPS)
 
     scale, v_scale = current_scales(scale, v_scale / BOOST, live_scales)
     for index in range(work.first, work.end):

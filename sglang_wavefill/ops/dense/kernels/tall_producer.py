@@ -4,14 +4,11 @@ They run ahead of the arithmetic, from one item into the next. A load queues beh
 went before it, so slots are asked for a block early, and all else an item early.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from sglang_wavefill.ops.common.barriers import (
-    Barriers,
     PipelineState,
     initial_state,
     producer_acquire,
@@ -23,32 +20,11 @@ from sglang_wavefill.ops.dense import config
 
 from .items import Segment, Work, lanes_of, read_item, read_members, result_rows, segment_in
 from .pipeline import copy_rows
+from .tall_buffers import QueryBuffer, Tiles
 
 COPY_WARPS = gl.constexpr(config.COPY_WARPS)
 BLOCK = gl.constexpr(32 * config.COPY_WARPS)
 LOOKUP = gl.constexpr(gl.BlockedLayout([1], [32], [config.COPY_WARPS], [0]))
-
-
-class Tiles(NamedTuple):
-    """The stages of keys. Each buffer is `[stage, key, ...]`."""
-
-    k: gl.shared_memory_descriptor
-    v_or_rope: gl.shared_memory_descriptor
-    slots: gl.shared_memory_descriptor
-    """-1 where there is no key."""
-    barriers: Barriers
-
-
-class QueryBuffer(NamedTuple):
-    """A single stage, which holds all else that the consumers need of each segment in turn."""
-
-    q: gl.shared_memory_descriptor
-    q_rope: gl.shared_memory_descriptor
-    rows: gl.shared_memory_descriptor
-    """Each lane's row of results."""
-    scalars: gl.shared_memory_descriptor
-    """The segment's keys, the keys up to its list's end, and whether it is whole."""
-    barriers: Barriers
 
 
 @gluon.jit
