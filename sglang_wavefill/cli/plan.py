@@ -17,7 +17,7 @@ from sglang_wavefill.models.selection import (
     chosen_indexers,
     dense_specs,
     refuse,
-    sparse_specs,
+    sparse_layers,
     wants_fp8,
 )
 from sglang_wavefill.models.sparse import DsaModel, SparseModel
@@ -153,7 +153,7 @@ def _plan_sparse_model(
     """Yield a section for attention and one for the indexer, as `--layer` chooses."""
     if isinstance(model, DsaModel):
         refuse(args, "does not change a DSA model's plan", "--context-limit")
-    specs, tokens = sparse_specs(args, model, args.tp, gpu.architecture), args.draft_tokens
+    specs, tokens = sparse_layers(args, model, args.tp, gpu.architecture), args.draft_tokens
     tuned_tables = load_tables(gpu, args.triton or installed_triton(), tuned_dir, strict=True)
     plans: list[Plan] = []
     # Each verified token has index lists of its own, and so is planned as a request.

@@ -12,7 +12,7 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.json_files import read_record
 
 from .dense import DENSE_MODELS, DenseModel
-from .sparse import DSA_MODELS, V4_MODELS, DsaModel, SparseModel, V4Model
+from .sparse import DSA_MODELS, V4_MODELS, DsaModel, SparseModel, V4Model, V41Model
 
 PRESETS: dict[str, SparseModel | DenseModel] = {**V4_MODELS, **DSA_MODELS, **DENSE_MODELS}
 
@@ -35,8 +35,11 @@ def load_model(name: str) -> SparseModel | DenseModel:
         raise BadInput(
             f"--model {name} is neither a folder with a config.json nor one of {', '.join(PRESETS)}"
         )
-    if read_record(config, _Family, "a model's config").model_type == "deepseek_v4":
+    family = read_record(config, _Family, "a model's config").model_type
+    if family == "deepseek_v4":
         return read_record(config, V4Model, "a DeepSeek-V4 config")
+    if family.removesuffix("_text") == "deepseek_v41":
+        return read_record(config, V41Model, "a DeepSeek-V4.1 config")
     dense = read_record(config, DenseModel, "a dense model's config")
     is_dsa = dense.index_topk and dense.kv_lora_rank
     return read_record(config, DsaModel, "a DSA model's config") if is_dsa else dense

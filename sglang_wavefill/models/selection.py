@@ -8,14 +8,14 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.ops.block.spec import PieceSpec
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, SparseSpec
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, LOW_RATIO_KINDS, SparseSpec
 from sglang_wavefill.planner.devices import Architecture
 
 from .dense import DenseModel
 from .sparse import DsaModel, SparseModel, V4Model, dsa_is_fp8
 
 INDEXER, BLOCK = IndexerSpec.kind, "block"
-SPARSE_KINDS = (*LAYER_KINDS.values(), "dsa", INDEXER)
+SPARSE_KINDS = (*LAYER_KINDS.values(), *LOW_RATIO_KINDS.values(), "dsa", INDEXER)
 KINDS = (*SPARSE_KINDS, BLOCK, "full", "window")
 AnySpec = TypeVar("AnySpec", SparseSpec, DenseSpec)
 
@@ -37,6 +37,13 @@ def dense_specs(args: argparse.Namespace, model: DenseModel, tp: int) -> list[De
 
 
 def sparse_specs(
+    args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
+) -> list[SparseSpec]:
+    """Return the specs to time for the attention that `--layer` chooses."""
+    return [*dict.fromkeys(spec.as_measured for spec in sparse_layers(args, model, tp, sm))]
+
+
+def sparse_layers(
     args: argparse.Namespace, model: SparseModel, tp: int, sm: Architecture
 ) -> list[SparseSpec]:
     """Return the attention specs that `--layer` chooses, so none if it names no attention."""

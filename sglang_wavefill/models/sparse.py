@@ -95,6 +95,26 @@ class V4Model(_SparseModel, frozen=True):
             raise BadInput(f"--model does not fit the fused block: {error}") from None
 
 
+class V41Model(V4Model, frozen=True):
+    """DeepSeek-V4.1, of which only the attention is ours."""
+
+    model_type: Literal["deepseek_v41", "deepseek_v41_text"]  # type: ignore[assignment]
+    compress_ratios: Annotated[  # type: ignore[assignment]
+        frozenset[Literal[0, 1, 2]], Field(min_length=1)
+    ] = frozenset({0, 1, 2})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unnest_text_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return text_config(config)
+
+    def indexer(self, tokens: int = 1) -> IndexerSpec:
+        raise BadInput("--model: V4.1's indexer has FP4 keys, which we do not score")
+
+    def pieces(self, tp: int = 1) -> list[PieceSpec]:
+        raise BadInput("--model: V4.1's layers do not fit the fused block")
+
+
 class DsaModel(_SparseModel, frozen=True):
     """The fields of a DSA `config.json` that decide a plan. Defaults are DeepSeek-V3.2's.
 
@@ -141,6 +161,7 @@ V4_MODELS = {
         model_type="deepseek_v4", num_attention_heads=128, index_topk=1_024,
         hidden_size=7_168, q_lora_rank=1_536, o_groups=16,
     ),
+    "deepseek-v4.1-flash": V41Model(model_type="deepseek_v41", num_attention_heads=64),
 }  # fmt: skip
 DSA_MODELS = {
     "deepseek-v3.2": DsaModel(model_type="deepseek_v32", num_attention_heads=128),

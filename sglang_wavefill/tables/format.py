@@ -60,9 +60,11 @@ class SparseEntry(TuningResult, frozen=True):
 
         A C128 list's width is only the context limit, so an entry also serves lower limits.
         """
-        if isinstance(spec, SparseSpec) and spec.kind == "c128" and spec.capacity < self.capacity:
+        if isinstance(spec, IndexerSpec):
+            return False
+        if spec.kind == "c128" and spec.capacity < self.capacity:
             spec = replace(spec, capacity=self.capacity)
-        return spec == self.spec
+        return spec.as_measured == self.spec
 
     def loses_within(self, spec: SparseSpec | IndexerSpec) -> bool:
         """Return whether stock is faster on the contexts that fit `spec`'s lower context limit."""

@@ -56,7 +56,7 @@ class TunedTables:
         if not (choices := self.in_use(specs)):
             return f"no tuned table for this shape on {self.key}"
         files = ", ".join(dict.fromkeys(each.file for each in choices))
-        served = {each.entry.spec.kind for each in choices}
+        served = {spec.kind for spec in specs if self.in_use([spec])}
         if missed := dict.fromkeys(spec.kind for spec in specs if spec.kind not in served):
             files += f", but none for {' or '.join(missed)} layers"
         overridden: dict[type, bool] = {

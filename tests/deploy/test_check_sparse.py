@@ -135,6 +135,27 @@ def test_the_indexer_alone_does_not_pass(predicted, monkeypatch):
     assert routes(found, "indexer") == [("stock", 1, 64), ("ours", 72, 256)]
 
 
+def test_v41s_layers_take_c4s_tuned_routes_and_only_in_sglang(predicted, wavefill, tmp_path):
+    text = {"model_type": "deepseek_v41_text", "num_attention_heads": 64, "index_topk": 512}
+    v41 = {"model_type": "deepseek_v41", "text_config": text | {"compress_ratios": [0, 2, 1, 0]}}
+    found, v4 = predicted(v41, "--tp 1"), predicted("deepseek-v4-flash", "--tp 1")
+    assert found["ok"] and routes(found, "c1") == routes(found, "c2") == routes(v4, "c4")
+    assert (
+        routes(found, "indexer") == [("stock", 1, 256)] and "FP4" in found["layers"][-1]["reason"]
+    )
+    assert "none for" not in found["facts"]["tables"]
+    assert any("block stay stock" in each for each in found["warnings"])
+
+    def plans(model):
+        done = wavefill("plan --json --gpu h100 --tp 4 --batch 64 --triton 3.6.0 --model", model)
+        return {each["layer"]: (each["table"], each["ctas"]) for each in json.loads(done.out)}
+
+    ours, theirs = plans(tmp_path), plans("deepseek-v4-flash")
+    assert ours == {"swa": theirs["swa"], "c1": theirs["c4"], "c2": theirs["c4"]} and ours["c1"][0]
+    (problem,) = predicted(v41, f"vllm serve {tmp_path} -tp 4")["problems"]
+    assert "deepseek_v41 is not served" in problem
+
+
 def test_a_v4_model_without_c4_layers_has_no_indexer(predicted):
     found = predicted(V4 | {"compress_ratios": [0, 128]}, "--tp 8")
     assert {each["layer"] for each in found["layers"]} == {"swa", "c128"}

@@ -4,6 +4,7 @@
 """
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import is_dataclass
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,8 @@ V4_HOOK_PARAMETERS = (
 )
 V4_LIST_FIELDS = {
     0: ("swa_page_indices", "swa_topk_lengths"),
+    1: ("c1_sparse_page_indices", "c1_sparse_topk_lengths"),  # V4.1's are there from 0.5.21.
+    2: ("c2_sparse_page_indices", "c2_sparse_topk_lengths"),
     4: ("c4_sparse_page_indices", "c4_sparse_topk_lengths"),
     128: ("c128_page_indices", "c128_topk_lengths_clamp1"),
 }
@@ -114,8 +117,8 @@ def v4_hook_method(backend_class: type) -> str:
     return "_forward_attention" if hasattr(backend_class, "_forward_attention") else "forward"
 
 
-def require_v4_hooks(stock: Any, metadata_class: type) -> None:
-    """Raise `Unsupported` unless this release's V4 backend has all that we use at decode time."""
+def require_v4_hooks(stock: Any, metadata_class: type, ratios: Iterable[int]) -> None:
+    """Raise `Unsupported` unless this release's V4 backend has all that we use for `ratios`."""
     method = v4_hook_method(type(stock))
     parameters = tuple(inspect.signature(getattr(stock, method).__func__).parameters)
     if parameters[: len(V4_HOOK_PARAMETERS)] != V4_HOOK_PARAMETERS:
@@ -128,7 +131,8 @@ def require_v4_hooks(stock: Any, metadata_class: type) -> None:
         name for owner, names in wanted.items() for name in names if not hasattr(owner, name)
     ]
     fields = {*metadata_class.__annotations__, *dir(metadata_class)}
-    missing += [name for pair in V4_LIST_FIELDS.values() for name in pair if name not in fields]
+    lists = (name for ratio in {0, *ratios} for name in V4_LIST_FIELDS[ratio])
+    missing += [name for name in lists if name not in fields]
     if missing:
         raise Unsupported(f"this SGLang's V4 backend lacks {', '.join(missing)}")
 

@@ -18,7 +18,7 @@ from sglang_wavefill.engines.common.predict import (
 )
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.checkpoint import Checkpoint
-from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, dsa_is_fp8
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, V41Model, dsa_is_fp8
 from sglang_wavefill.ops.indexer.config import default_config
 from sglang_wavefill.ops.indexer.plan import choose_indexer_route
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
@@ -66,8 +66,10 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     tokens, batches = _verified_tokens(server_args, report), captured_batches(server_args, is_v4)
     indexer_routes = route_sparse(
         specs, server, report, cache=cache, batches=batches, tokens=tokens,
-        route_indexer=partial(_route_indexer, model, server, batches, tokens),
+        route_indexer=partial(_route_indexer, model, server, batches, tokens), serves_v41=True,
     )  # fmt: skip
+    if isinstance(model, V41Model):
+        report.warnings.append("only V4.1's attention is ours: its indexer and block stay stock")
     if indexer_routes.ours and (overrides := server.settings.overrides).of_indexer:
         _check_indexer_overrides(indexer_routes.ours, gpu, overrides, report)
 
@@ -182,6 +184,7 @@ def _indexer_specs(
 
     Raises `KeepStockIndexer` where the server does.
     """
+    require_supported_indexer(fp4=isinstance(model, V41Model))
     if isinstance(model, V4Model):
         if model.index_ratio not in model.compress_ratios:
             return []

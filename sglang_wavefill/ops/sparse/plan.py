@@ -62,7 +62,7 @@ def choose_route(
         return Route(True, f"unmeasured GPU, and under {UNMEASURED_STOCK_HEADS} heads")
     measured_heads = min(heads for heads in _SM90_WINS_UP_TO if heads >= spec.heads)
     bf16 = spec.layout == "dsa_bf16"
-    kind, stock = ("dsa_bf16", "FlashAttention 3") if bf16 else (spec.kind, "FlashMLA")
+    kind, stock = ("dsa_bf16", "FlashAttention 3") if bf16 else (spec.as_measured.kind, "FlashMLA")
     if batch > (limit := _SM90_WINS_UP_TO[measured_heads].get(kind, batch)):
         return Route(False, f"{stock} can be faster past batch {limit}")
     return Route(True, f"faster than {stock} on an H100")

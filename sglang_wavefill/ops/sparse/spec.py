@@ -11,6 +11,9 @@ MAX_HEADS = 128
 INDEX_WIDTH_GRAIN = 64
 # V4's layer kinds go by compress ratio, the tokens of context to one entry of the extra cache.
 LAYER_KINDS = {0: "swa", 4: "c4", 128: "c128"}
+# V4.1's layers compress less, but each attends to a window and a top-k, as a c4 layer does.
+LOW_RATIO_KINDS = {1: "c1", 2: "c2"}
+TOP_K_RATIO = 4
 # A token takes this many bytes of the cache in each layout.
 TOKEN_BYTES = {"v4": 584, "dsa": 656, "dsa_bf16": 1_152}
 LATENT_DIM, ROPE_DIM = 512, 64
@@ -65,6 +68,11 @@ class SparseSpec:
         return LAYER_KINDS[self.ratio] if self.layout == "v4" else "dsa"
 
     @property
+    def as_measured(self) -> "SparseSpec":
+        """The spec under which layers like this one are timed, tuned and routed."""
+        return self
+
+    @property
     def layers_per_schedule(self) -> int:
         """The approximate number of a model's layers of this kind, which share a schedule."""
         return {"swa": 2, "dsa": 60}.get(self.kind, 20)
@@ -97,6 +105,35 @@ class SparseSpec:
         return mix
 
 
+@dataclass(frozen=True)
+class LowRatioSpec(SparseSpec):
+    """A c1 or c2 layer of V4.1. To the kernels it is a c4 layer, so `ratio` is that of one.
+
+    Only its top-k fills sooner.
+
+    >>> c1 = LowRatioSpec.like(SparseSpec(16, window=128, capacity=512, ratio=4), 1)
+    >>> c1.kind, c1.keys_at(400), c1.as_measured.keys_at(400)
+    ('c1', (128, 400), (128, 100))
+    """
+
+    own_ratio: int = 1
+
+    @classmethod
+    def like(cls, c4: SparseSpec, ratio: int) -> "LowRatioSpec":
+        return cls(c4.heads, c4.window, c4.capacity, TOP_K_RATIO, own_ratio=ratio)
+
+    @property
+    def kind(self) -> str:
+        return LOW_RATIO_KINDS[self.own_ratio]
+
+    @property
+    def as_measured(self) -> SparseSpec:
+        return SparseSpec(self.heads, self.window, self.capacity, TOP_K_RATIO)
+
+    def keys_at(self, context: int) -> tuple[int, int]:
+        return min(context, self.window), min(context // self.own_ratio, self.capacity)
+
+
 def dsa_spec(heads: int, top_k: int, fp8: bool) -> SparseSpec:
     """Return the spec of a DSA layer, which has no window and one list of the indexer's top-k."""
     return SparseSpec(heads, 0, top_k, DSA_RATIO, "dsa" if fp8 else "dsa_bf16")
@@ -105,10 +142,12 @@ def dsa_spec(heads: int, top_k: int, fp8: bool) -> SparseSpec:
 def v4_specs(
     heads: int, ratios: Container[int], top_k: int, context_limit: int, window: int = 128
 ) -> list[SparseSpec]:
-    """Return a spec for each of V4's `ratios`, with index lists sized for the context limit.
+    """Return a spec for each of V4's or V4.1's `ratios`, with lists sized for the context limit.
 
     The engine's own lists may be wider.
     """
     c128_width = ceil_div(context_limit, 128 * INDEX_WIDTH_GRAIN) * INDEX_WIDTH_GRAIN
     capacities = {0: 0, 4: top_k, 128: c128_width}
-    return [SparseSpec(heads, window, width, r) for r, width in capacities.items() if r in ratios]
+    specs = {ratio: SparseSpec(heads, window, width, ratio) for ratio, width in capacities.items()}
+    specs |= {ratio: LowRatioSpec.like(specs[TOP_K_RATIO], ratio) for ratio in LOW_RATIO_KINDS}
+    return [spec for ratio, spec in specs.items() if ratio in ratios]

@@ -1,4 +1,4 @@
-"""SGLang's V4 backend, with our kernels in its decoding and verifying steps."""
+"""SGLang's backend for V4 and V4.1, with our kernels in its decoding and verifying steps."""
 
 from dataclasses import replace
 from functools import partial
@@ -29,7 +29,13 @@ from sglang_wavefill.engines.sglang.compat import (
 from sglang_wavefill.engines.sglang.support import indexer_of, is_served, require_supported_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
-from sglang_wavefill.ops.sparse.spec import v4_specs
+from sglang_wavefill.ops.sparse.spec import (
+    LOW_RATIO_KINDS,
+    TOP_K_RATIO,
+    LowRatioSpec,
+    SparseSpec,
+    v4_specs,
+)
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
@@ -105,7 +111,11 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         # Heads past the real ones are uninitialised padding, and the model drops their results.
         rows, heads = len(q), layer.tp_q_head_num
         caches = self._caches(layer.layer_id, ratio, rows)
-        spec = self._attention.v4_spec(heads, ratio, caches)
+        if ratio in LOW_RATIO_KINDS:
+            c4 = self._attention.v4_spec(heads, TOP_K_RATIO, caches)
+            spec: SparseSpec = LowRatioSpec.like(c4, ratio)
+        else:
+            spec = self._attention.v4_spec(heads, ratio, caches)
         plan = self._attention.plan(spec, self._steps.shape(forward_batch, rows))
         if not plan.route.ours:
             return None
@@ -142,11 +152,11 @@ setattr(WavefillV4Backend, HOOK_METHOD, WavefillV4Backend.attend)
 def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendInfo]:
     """Return our V4 backend and its description, or raise `Unsupported`."""
     require_supported_backend(stock, runner, WavefillV4Backend.__base__)
-    require_v4_hooks(stock, DSV4AttnMetadata)
     pool = stock.token_to_kv_pool
     ratios = layer_ratios(pool)
     distinct_ratios = set(ratios.values())
-    require_served_ratios(distinct_ratios)
+    require_served_ratios(distinct_ratios - LOW_RATIO_KINDS.keys())
+    require_v4_hooks(stock, DSV4AttnMetadata, distinct_ratios)
     if others_named := cache_layouts(pool) - {"v4"}:
         raise Unsupported(f"the KV cache layout is {', '.join(sorted(others_named))}, not v4")
 
@@ -154,7 +164,9 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
     specs = v4_specs(heads, distinct_ratios, config.hf_text_config.index_topk, config.context_len)
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (window_page_size(pool), *sorted(extra_pages))
-    find = partial(find_indexer, stock, runner) if V4_INDEX_RATIO in distinct_ratios else None
+    is_v41 = bool(distinct_ratios & LOW_RATIO_KINDS.keys())
+    has_indexer = is_v41 or V4_INDEX_RATIO in distinct_ratios
+    find = partial(find_indexer, stock, runner, is_v41) if has_indexer else None
     components, backend_info = build_components(
         stock, runner, settings, f"{heads} heads", specs, page_sizes, find
     )
@@ -163,11 +175,11 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
     return backend, replace(backend_info, block=block)
 
 
-def find_indexer(stock: Any, runner: Any) -> IndexerHookTarget:
+def find_indexer(stock: Any, runner: Any, is_v41: bool) -> IndexerHookTarget:
     """Return the scoring function to hook, which is TileLang's or DeepGEMM's."""
     tilelang = envs.SGLANG_OPT_USE_TILELANG_INDEXER.get()
     pytorch = envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and not tilelang
-    require_supported_indexer(fp4=stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+    require_supported_indexer(fp4=is_v41 or stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
     indexer = indexer_of(runner.model_config.hf_text_config.index_n_heads, V4_INDEX_RATIO)
     module, name = TILELANG if tilelang else DEEPGEMM
     return IndexerHookTarget(import_module(module), name, _operands, indexer)

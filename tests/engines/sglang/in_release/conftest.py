@@ -1,4 +1,5 @@
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 
@@ -7,6 +8,8 @@ from sglang_wavefill.ops.dense import decoder, selftest
 
 from . import engine
 from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
+
+collect_ignore = [] if find_spec("sglang.srt.configs.deepseek_v41") else ["test_v41.py"]
 
 
 @pytest.fixture(scope="session")

@@ -46,18 +46,18 @@ def resolved_field(args, name):
     return getattr(args, name)
 
 
-def make_runner(args, heads=4, drafts=0):
+def make_runner(args, heads=4, drafts=0, ratios=RATIOS):
     mode = ForwardMode.TARGET_VERIFY if drafts else ForwardMode.DECODE
     runner = kit.MockDSV4ModelRunner(
         case=kit.DSV4AttentionCase("wavefill", "dsv4", mode, heads, 256, (1,) * 3, (drafts,) * 3),
         model_config=kit.TinyDSV4ModelConfig(
-            num_heads=heads, context_len=1024, compression_ratios=RATIOS
+            num_heads=heads, context_len=1024, compression_ratios=ratios
         ),
         dtype=torch.bfloat16,
         device="cpu",
         max_context_len=1024,
         swa_size=1024,
-        compression_ratios=RATIOS,
+        compression_ratios=ratios,
     )
     runner.server_args, runner.model_config.hf_text_config.index_n_heads = args, INDEX_HEADS
     return runner

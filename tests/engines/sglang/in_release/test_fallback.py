@@ -37,7 +37,7 @@ def many_heads_on_an_unmeasured_card(runner, patch):
 
 def another_ratio(runner, patch):
     layers = runner.token_to_kv_pool.layer_mapping
-    layers[1] = layers[1]._replace(compress_ratio=2)
+    layers[1] = layers[1]._replace(compress_ratio=8)
 
 
 def a_kernel_that_writes_nothing(runner, patch):
@@ -48,7 +48,7 @@ def a_kernel_that_writes_nothing(runner, patch):
 CAUSES = {
     "A100 is sm80": an_a100,
     "unmeasured GPU, and 32 heads": many_heads_on_an_unmeasured_card,
-    r"compress ratio \[2\]": another_ratio,
+    r"compress ratio \[8\]": another_ratio,
     "layout is uniform FP8": lambda r, p: p.setattr(
         r.token_to_kv_pool, "uniform_fp8", True, raising=False
     ),
