@@ -1,7 +1,7 @@
-"""What a sparse backend needs in any engine: tuned tables, and each layer's plan and launch."""
+"""What a sparse backend needs in any engine: its start-up, and each layer's plan and launch."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,18 +9,24 @@ from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder, SparseMetadata
 from sglang_wavefill.ops.sparse.kernels.scheduler import schedule_size
-from sglang_wavefill.ops.sparse.plan import SparsePlan
+from sglang_wavefill.ops.sparse.plan import SparsePlan, cost_of_overrides, require_some_route
 from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, MAX_HEADS, SparseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables, load_tables
 
-from .report import PlanLog, StepShape
+from .fallback import note_stock_indexer
+from .hooks import missing_hook
+from .indexer import IndexerRunner
+from .indexer_routes import INDEXER_ALONE, KeepStockIndexer
+from .report import BackendInfo, PlanLog, StepShape, TablesInfo
 
 
 def require_bf16(dtype: torch.dtype) -> None:
@@ -100,16 +106,70 @@ class SparseLayerRunner:
         self._last_calls[plan.spec.ratio] = layer_id, step, meta
         return out
 
+    def is_prepared(self, plan: SparsePlan, layer_id: int, step: Any) -> bool:
+        """Return whether an earlier layer of this kind has already prepared this step.
+
+        Layers come in order, so a later one with the same record of the engine's is in the same
+        step.
+        """
+        if not (last_call := self._last_calls.get(plan.spec.ratio)):
+            return False
+        last_layer, last_step, meta = last_call
+        return last_layer < layer_id and last_step is step and meta.plan is plan
+
     def _prepare_at_first_layer(
         self, plan: SparsePlan, layer_id: int, step: Any, caches: Sequence[SparseCache]
     ) -> SparseMetadata:
-        """Return the step's metadata for this kind of layer.
-
-        The lengths may not be ready before the first such layer. Layers come in order, so a later
-        one with the same record of the engine's is in the same step.
-        """
-        if last_call := self._last_calls.pop(plan.spec.ratio, None):
-            last_layer, last_step, meta = last_call
-            if last_layer < layer_id and last_step is step and meta.plan is plan:
-                return meta
+        """Return the step's metadata for this kind of layer, whose lengths are not ready sooner."""
+        if self.is_prepared(plan, layer_id, step):
+            return self._last_calls.pop(plan.spec.ratio)[-1]
+        self._last_calls.pop(plan.spec.ratio, None)
         return self.decoder.prepare(plan, caches, buffer=self._schedules[plan.spec.ratio])
+
+
+class SparseRunners(NamedTuple):
+    """A sparse model's checked kernels, and their description."""
+
+    attention: SparseLayerRunner
+    indexer: IndexerRunner | None
+    backend_info: BackendInfo
+
+
+def start_sparse(
+    engine: str, description: str, specs: Sequence[SparseSpec], page_sizes: Sequence[int],
+    find_indexers: Callable[[], Sequence[IndexerSpec]], device: torch.device, settings: Settings,
+) -> SparseRunners:  # fmt: skip
+    """Build and check a model's attention and its indexer, whose shapes `find_indexers` gives.
+
+    Raises `Unsupported` if attention fails its check, or if neither it nor the indexer would be
+    ours. STRICT is a promise about attention, which an indexer of ours does not keep.
+    """
+    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
+    tuned_tables, log = open_tables(gpu, settings), PlanLog(spec.kind for spec in specs)
+
+    indexer, obstacle = None, None
+    try:
+        if indexers := find_indexers():
+            indexer = IndexerRunner(indexers, device, gpu, overrides, tuned_tables, log)
+    except (Unsupported, ImportError, AttributeError) as error:
+        if settings.strict and not isinstance(error, KeepStockIndexer):
+            raise
+        obstacle = str(error) if isinstance(error, Unsupported) else missing_hook(engine, error)
+    try:
+        require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
+    except Unsupported as error:
+        if settings.strict or not indexer:
+            raise
+        warn_once(f"{INDEXER_ALONE}: {error}")
+        description += " (routed to stock)"
+
+    attention = SparseLayerRunner(specs, device, gpu, overrides, tuned_tables, page_sizes, log)
+    if obstacle:
+        note_stock_indexer(obstacle)
+    scoring = indexer.describe() if indexer else obstacle and f"stock indexer ({obstacle})"
+    tunable: list[SparseSpec | IndexerSpec] = [*specs, *(indexer.specs if indexer else ())]
+    tables = TablesInfo(
+        tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(specs))
+    )
+    backend_info = BackendInfo(description, specs, cost_of_overrides, tables, scoring)
+    return SparseRunners(attention, indexer, backend_info)

@@ -1,9 +1,11 @@
-"""Predicts for `wavefill check` what a vLLM server of a sparse model would run."""
+"""Predicts for `wavefill check` what vLLM would run for a V4 or DSA model, and its indexer."""
+
+from functools import partial
 
 from sglang_wavefill.engines.common.check_report import CheckReport
+from sglang_wavefill.engines.common.indexer_routes import check_indexer_overrides, predict_indexer
 from sglang_wavefill.engines.common.predict import (
     V4_CACHE,
-    IndexerRoutes,
     ServerConfig,
     bad_shapes_as_unsupported,
     require_bfloat16,
@@ -11,39 +13,101 @@ from sglang_wavefill.engines.common.predict import (
     route_sparse,
 )
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.models.sparse import SparseModel, V4Model
-from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.ops.sparse.spec import SparseSpec
+from sglang_wavefill.planner.devices import SM90
 
 from .defaults import (
     captured_batches,
     default_graph_sizes,
     max_requests,
+    speculative_config,
     verified_tokens,
 )
-from .support import (
-    FP8_CACHES,
+from .support import FP8_CACHES
+from .support_sparse import (
+    BF16_CACHES,
+    DSA_ARCHITECTURES,
+    DSA_BACKENDS,
+    PACKED_FP8,
+    has_fp8_rows,
+    require_dsa_mode,
+    served_indexers,
 )
-from .support_sparse import DSA_UNSERVED, STOCK_INDEXER
+
+FLASH_ATTN, FLASHMLA, FLASHINFER_SM120 = DSA_BACKENDS
+# These are the values of `--kv-cache-dtype` that each backend takes, and stores as packed FP8.
+PACKED_BY = {FLASHMLA: ("fp8",), FLASHINFER_SM120: (*BF16_CACHES, "fp8", "fp8_e4m3")}
 
 
 def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
-    """Add a V4 model's routes to `report`, by the checks that `install_v4` makes."""
-    if not isinstance(model, V4Model):
-        raise Unsupported(DSA_UNSERVED)
+    """Add a sparse model's routes to `report`, by the checks of `install_v4` and `install_dsa`."""
     server_args = server.server_args
     # vLLM narrows a float32 checkpoint, unless it is told not to.
     stored = "float16" if server.checkpoint.config.dtype == "float16" else "bfloat16"
     require_bfloat16(stored if server_args.dtype == "auto" else server_args.dtype)
-    require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_ds_mla", *FP8_CACHES))
     with bad_shapes_as_unsupported():
-        specs = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
+        specs, cache = (
+            _v4_specs(model, server) if isinstance(model, V4Model) else _dsa_specs(model, server)
+        )
     tokens = verified_tokens(server_args, report)
     batches = captured_batches(server_args, tokens) or default_graph_sizes(
         max_requests(server_args)
     )
-    indexed = batches if model.index_ratio in model.compress_ratios else ()
-    indexer_routes = IndexerRoutes(dict.fromkeys(indexed, Route(False, STOCK_INDEXER)))
-    route_sparse(
-        specs, server, report, cache=V4_CACHE, batches=batches, tokens=tokens,
-        route_indexer=lambda _: indexer_routes,
+    find_specs = partial(_indexer_specs, model, server, tokens)
+    indexer_routes = route_sparse(
+        specs, server, report, cache=cache, batches=batches, tokens=tokens,
+        route_indexer=partial(predict_indexer, find_specs, server, batches, tokens),
+    )  # fmt: skip
+    check_indexer_overrides(indexer_routes.ours, server, report)
+
+
+def _v4_specs(model: V4Model, server: ServerConfig) -> tuple[list[SparseSpec], str]:
+    """Return the shapes of the model's layers on one rank, and its KV cache in words."""
+    server_args = server.server_args
+    require_v4_cache(server_args.kv_cache_dtype, packed=("auto", PACKED_FP8, *FP8_CACHES))
+    return model.specs(server_args.tensor_parallel_size, server_args.max_model_len), V4_CACHE
+
+
+def _dsa_specs(model: DsaModel, server: ServerConfig) -> tuple[list[SparseSpec], str]:
+    server_args, checkpoint = server.server_args, server.checkpoint
+    # A preset names no architecture.
+    architecture, *_ = checkpoint.config.architectures or DSA_ARCHITECTURES
+    require_dsa_mode(architecture, server_args.attention_config)
+    dtype = server_args.kv_cache_dtype
+    # An MLA layer heeds ModelOpt's request for an FP8 cache, but not that of compressed-tensors.
+    method = checkpoint.quantisation and checkpoint.quantisation.quant_method
+    if dtype == "auto" and checkpoint.fp8_cache and method != "compressed-tensors":
+        dtype = "fp8_e4m3"
+    backend = _dsa_backend(server, dtype)
+    fp8 = has_fp8_rows(backend, PACKED_FP8 if dtype in PACKED_BY.get(backend, ()) else dtype)
+    rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, within {backend}"
+    return model.specs(server_args.tensor_parallel_size, fp8), rows
+
+
+def _dsa_backend(server: ServerConfig, dtype: str) -> str:
+    """Return the backend that vLLM would choose for a DSA model whose KV cache is in `dtype`."""
+    per_kind = server.server_args.attention_config.get("backend_per_kind")
+    if isinstance(per_kind, dict) and (named := per_kind.get("mla_attention")):
+        return str(named).upper()
+    if server.gpu.architecture != SM90:
+        return FLASHINFER_SM120
+    if dtype == "fp8_e4m3":
+        raise Unsupported(
+            f"on sm90, vLLM does not store a KV cache in {dtype} as {PACKED_FP8}: "
+            "use --kv-cache-dtype fp8"
+        )
+    return FLASH_ATTN if dtype in BF16_CACHES else FLASHMLA
+
+
+def _indexer_specs(model: SparseModel, server: ServerConfig, tokens: int) -> list[IndexerSpec]:
+    if isinstance(model, V4Model) and model.index_ratio not in model.compress_ratios:
+        return []
+    server_args = server.server_args
+    return served_indexers(
+        model.indexer(), tokens, server.gpu.architecture,
+        attention_config=server_args.attention_config, speculation=speculative_config(server_args),
+        graph_mode=str(server_args.compilation_config.get("cudagraph_mode")).upper(),
+        force_ours=server.settings.overrides.force_ours,
     )  # fmt: skip

@@ -1,4 +1,64 @@
 """The modes in which we serve sparse models in vLLM. It imports neither torch nor vLLM."""
 
-STOCK_INDEXER = "stock indexer (ours serves SGLang only)"
-DSA_UNSERVED = "DSA is served in SGLang only"
+from collections.abc import Mapping
+from typing import Any
+
+from sglang_wavefill.engines.common.args import installed_release
+from sglang_wavefill.engines.common.indexer_routes import KeepStockIndexer, indexer_specs
+from sglang_wavefill.errors import Unsupported, refuse_modes
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
+from sglang_wavefill.planner.devices import SM90, Architecture
+from sglang_wavefill.planner.plan import FORCED
+
+from .support import VARYING_DRAFTS
+
+# Other models with an indexer have sinks, windows or pooled keys, in layers of their own.
+DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+DSA_BACKENDS = ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM120")
+PACKED_FP8, BF16_CACHES = "fp8_ds_mla", ("auto", "bfloat16")
+
+
+def require_dsa_mode(architecture: str, attention_config: Mapping[str, Any]) -> None:
+    """Raise `Unsupported` for a DSA model, or a mode of the server, that we do not serve."""
+    refuse_modes({
+        f"the sparse attention of {architecture}": architecture not in DSA_ARCHITECTURES,
+        "HiSparse": attention_config.get("hisparse_config") is not None,
+    })  # fmt: skip
+
+
+def has_fp8_rows(backend: str, kv_cache_dtype: str) -> bool:
+    """Return whether a DSA layer's rows are FP8 rather than bf16. Others raise `Unsupported`."""
+    if backend not in DSA_BACKENDS:
+        raise Unsupported(f"vLLM chooses {backend}, which we do not extend")
+    if kv_cache_dtype not in (PACKED_FP8, *BF16_CACHES):
+        raise Unsupported(f"the KV cache is {kv_cache_dtype}, not {PACKED_FP8} or bfloat16")
+    return kv_cache_dtype == PACKED_FP8
+
+
+def served_indexers(
+    indexer: IndexerSpec, tokens: int, sm: Architecture, *, attention_config: Mapping[str, Any],
+    speculation: Mapping[str, Any], graph_mode: str, force_ours: bool,
+) -> list[IndexerSpec]:  # fmt: skip
+    """Return the indexer's shapes, in a server whose requests have up to `tokens` in a step.
+
+    Captured graphs run the last. Raises `KeepStockIndexer` for an indexer that we do not replace.
+    """
+    option = attention_config.get
+    if option("use_fp4_indexer_cache") or str(option("indexer_kv_dtype")).endswith("fp4"):
+        raise KeepStockIndexer("its keys are FP4")
+    if option("indexer_logits_dtype") == "bfloat16":
+        raise KeepStockIndexer("its logits are bfloat16")
+    if tokens in _scored_together(sm) and not speculation.get("enable_adaptive_verification"):
+        if not force_ours:
+            raise KeepStockIndexer(
+                f"DeepGEMM scores a request's {tokens} tokens together, and ours has not been "
+                f"timed against that. {FORCED.reason} insists on ours"
+            )
+    elif graph_mode == "FULL" or any(map(speculation.get, VARYING_DRAFTS)):
+        tokens = 1  # A graph may be replayed with its rows divided otherwise among the requests.
+    return indexer_specs(indexer, tokens)
+
+
+def _scored_together(sm: Architecture) -> tuple[int, ...]:
+    """Return the lengths of verify at which vLLM does not give DeepGEMM each token as a request."""
+    return (2, 4) if sm == SM90 and installed_release("vllm") != "0.26.0" else (2,)

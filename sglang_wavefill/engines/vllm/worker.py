@@ -1,29 +1,26 @@
 """vLLM's GPU worker, extended to decode with our kernels or to say why it does not."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import vllm
 from vllm.v1.worker.gpu_worker import Worker
 
 from sglang_wavefill.engines.common.block.start import announce_block, decline_block
-from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.fallback import fall_back, fall_back_in_indexer
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.report import report_start
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.vllm.backends.installed import HookedLayer, InstalledBackend
+from sglang_wavefill.engines.vllm.backends.installed import InstalledBackend
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.settings import Settings, load_settings
 
 from .plugin import log_as_vllm_does
 from .support import TESTED_RELEASES
-from .support_sparse import DSA_UNSERVED
 
 
 class WavefillWorker(Worker):  # type: ignore[misc]
-    _hooked_layers: Sequence[HookedLayer] = ()
-    _later_bytes = 0
+    _installed: InstalledBackend | None = None
 
     def load_model(self, *args: Any, **options: Any) -> None:
         """Load the stock model, then install our decode.
@@ -35,21 +32,22 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         log_as_vllm_does()
         started, settings = time.monotonic(), load_settings()
         try:
-            decoder, backend_info, self._hooked_layers, self._later_bytes = self._install(settings)
+            self._installed = self._install(settings)
         except Unsupported as error:
             fall_back(str(error), settings)
         except (ImportError, AttributeError) as error:
             fall_back(missing_hook("vLLM", error), settings)
         else:
             release, seconds = vllm.__version__, time.monotonic() - started
-            tested = release in TESTED_RELEASES
+            (decoder, backend_info, *_), tested = self._installed, release in TESTED_RELEASES
             report_start(f"vLLM {release}", decoder, backend_info, settings, seconds, tested=tested)
 
     def determine_available_memory(self, *args: Any, **options: Any) -> int:
         """Return the bytes free for the KV cache, less those that we have yet to allocate."""
         available: int = super().determine_available_memory(*args, **options)
-        given = self.vllm_config.cache_config.kv_cache_memory_bytes
-        return available if given else available - self._later_bytes
+        if not self._installed or self.vllm_config.cache_config.kv_cache_memory_bytes:
+            return available
+        return available - self._installed.later_bytes
 
     def compile_or_warm_up_model(self, *args: Any, **options: Any) -> Any:
         """Capture graphs as stock does, then report any layer whose decode never reached us.
@@ -57,10 +55,9 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         A model may decode by a path of its own, which would otherwise bypass us silently.
         """
         result = super().compile_or_warm_up_model(*args, **options)
-        missed = sum(not hooked.reached for hooked in self._hooked_layers)
-        if missed and self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-            layers = f"{missed} of {len(self._hooked_layers)} attention layers"
-            fall_back(f"vLLM's graphs decode {layers} without calling us", load_settings())
+        graphed = self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        if graphed and self._installed:
+            _report_bypasses(self._installed)
         return result
 
     def check_health(self) -> str:
@@ -88,7 +85,18 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         if model.model_type.startswith("deepseek_v4"):
             raise Unsupported(f"{model.model_type} is not served")
         if getattr(model, "index_topk", None):
-            raise Unsupported(DSA_UNSERVED)
+            from sglang_wavefill.engines.vllm.backends.dsa import install_dsa
+
+            return install_dsa(self.get_model(), self.vllm_config, self.device, settings)
         from sglang_wavefill.engines.vllm.backends.dense import install_dense
 
         return install_dense(self.get_model(), self.vllm_config, self.device, settings)
+
+
+def _report_bypasses(installed: InstalledBackend) -> None:
+    """Fall back if the graphs that vLLM has captured did not call every hook of ours."""
+    if missed := sum(not hooked.reached for hooked in installed.hooked_layers):
+        layers = f"{missed} of {len(installed.hooked_layers)} attention layers"
+        fall_back(f"vLLM's graphs decode {layers} without calling us", load_settings())
+    elif installed.indexer and not installed.indexer.reached:
+        fall_back_in_indexer("vLLM's graphs score their keys without calling us", load_settings())

@@ -22,3 +22,5 @@ class InstalledBackend(NamedTuple):
     hooked_layers: Sequence[HookedLayer]
     later_bytes: int = 0
     """The bytes that we will allocate once vLLM has sized its KV cache."""
+    indexer: HookedLayer | None = None
+    """The hook that all of a sparse model's indexers share, if they are ours."""

@@ -4,6 +4,7 @@ V4's layers name their own backend and ignore the registry, so we extend their p
 `_forward_decode`. The worker then makes sure that vLLM's graphs came through it.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,25 +16,22 @@ from vllm.models.deepseek_v4.common.ops import compute_global_topk_indices_and_l
 
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended, missing_hook
-from sglang_wavefill.engines.common.report import BackendInfo, PlanLog, StepShape, TablesInfo
 from sglang_wavefill.engines.common.sparse import (
     SparseLayerRunner,
-    open_tables,
     require_bf16,
     require_served_heads,
     require_served_ratios,
+    start_sparse,
 )
 from sglang_wavefill.engines.vllm.block.start import start_in_vllm
 from sglang_wavefill.engines.vllm.compat import ratio_of, require_v4_hook
-from sglang_wavefill.engines.vllm.support_sparse import STOCK_INDEXER
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.cache import SparseCache
-from sglang_wavefill.ops.sparse.plan import cost_of_overrides, require_some_route
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_specs
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
+from .indexer import find_indexers, hook_indexer, step_shape
 from .installed import InstalledBackend
 
 EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
@@ -90,8 +88,7 @@ def _decode(
         caches.append(
             compressed(extra.c128a_global_decode_topk_indices, extra.c128a_decode_topk_lens)
         )
-    tokens, uneven = divmod(rows, window.num_decodes)
-    shape = StepShape(rows) if uneven else StepShape(window.num_decodes, tokens)
+    shape = step_shape(rows, window.num_decodes)
     plan = attention.plan(attention.v4_spec(heads, ratio, caches), shape)
     if not plan.route.ours:
         return False
@@ -126,7 +123,7 @@ def _cache(pages: Tensor, indices: Tensor, lengths: Tensor) -> SparseCache:
 def install_v4(
     model: torch.nn.Module, config: Any, device: torch.device, settings: Settings
 ) -> InstalledBackend:
-    """Extend every V4 layer of `model` with our kernel, or raise `Unsupported`.
+    """Extend every V4 layer of `model` with our kernels, or raise `Unsupported`.
 
     A draft model's layers are not among `model`'s, and stay stock.
     """
@@ -142,25 +139,20 @@ def install_v4(
     top_k, limit = config.model_config.hf_text_config.index_topk, config.model_config.max_model_len
     specs = v4_specs(heads, ratios, top_k, limit, window)
 
-    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
-    tuned_tables = open_tables(gpu, settings)
-    require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
-    log = PlanLog(spec.kind for spec in specs)
-    attention = SparseLayerRunner(
-        specs, device, gpu, overrides, tuned_tables, CHECKED_PAGE_SIZES, log
-    )
     description = f"{heads} heads within {type(modules[0]).__name__}"
-    block = start_in_vllm(model, config, gpu, settings)  # It wants the layers as vLLM built them.
+    find = partial(find_indexers, model, config, V4_INDEX_RATIO, device, settings)
+    attention, indexer, backend_info = start_sparse(
+        "vLLM", description, specs, CHECKED_PAGE_SIZES, find, device, settings
+    )
+    # The block wants the layers as vLLM built them.
+    block = start_in_vllm(model, config, attention.decoder.gpu, settings)
     for layer_index, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
         module.wavefill = attention, layer_index, settings
-    tables = TablesInfo(
-        tuned_tables.describe(specs, overrides), found=bool(tuned_tables.in_use(specs))
-    )
-    backend_info = BackendInfo(
-        description, specs, cost_of_overrides, tables, STOCK_INDEXER, block=block
-    )
-    return InstalledBackend(attention.decoder, backend_info, modules)
+    return InstalledBackend(
+        attention.decoder, replace(backend_info, block=block), modules,
+        indexer=indexer and hook_indexer(indexer, model, config, settings),
+    )  # fmt: skip
 
 
 def _require_supported_layer(module: Any) -> None:
