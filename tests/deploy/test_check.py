@@ -118,6 +118,13 @@ def test_a_layer_kind_stays_stock_beside_ours_even_under_strict(
     assert f"{kind} layers stay on stock" in wavefill("plan --gpu h100 --model", tmp_path).out
 
 
+def test_minimax_m3s_block_sparse_attention_is_not_taken_for_dense(check, tmp_path):
+    config = LLAMA | {"architectures": ["MiniMaxM3SparseForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (problem,) = check(f"--gpu h100 --model {tmp_path} -- --tp 8")["problems"]
+    assert "needs more of its backend" in problem
+
+
 def test_a_prefill_server_and_mla_on_sm120_pass(check):
     prefill = "--gpu h100 --model deepseek-v3 -- --disaggregation-mode prefill"
     assert check(prefill)["ok"] and not check(f"{prefill} --enable-pd-role-switch")["ok"]

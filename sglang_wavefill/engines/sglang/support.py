@@ -22,8 +22,9 @@ V4_NAMES = ("dsv4", "compressed")  # V4 has one backend, so naming it chooses no
 DSA_NAMES = ("dsa", "nsa")
 DSA_SUB_BACKENDS = ("fa3", "flashinfer_sparse_mla", "flashmla_kv", "flashmla_sparse", "tilelang")
 DENSE_NAMES = ("fa3", "flashinfer", "flashmla", "triton")
-# These models read the stock backend's decode metadata themselves, or add to its scores.
-SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA")
+# These models read the stock backend's decode metadata themselves, add to its scores, or choose
+# their own blocks of keys.
+SPECIAL_ARCHITECTURES = ("Inkling", "Dots3", "MuseSpark", "MuseGlimmer", "MiniCPMSALA", "MiniMaxM3")
 # These algorithms share EAGLE's verify step. NEXTN is an alias of EAGLE or of FROZEN_KV_MTP.
 EAGLE_FAMILY = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "FROZEN_KV_MTP")
 FLAG_FIELDS = ("attention_backend", "decode_attention_backend")

@@ -23,9 +23,8 @@ GLM = {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "
 
 
 @pytest.fixture(autouse=True)
-def small_and_forced(monkeypatch):
+def small(monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "3")
-    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
 
 
 def glm_rank(dtype=torch.float16, row=576):

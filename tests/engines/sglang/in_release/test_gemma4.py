@@ -58,7 +58,6 @@ def model(tmp_path, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_both_kinds_of_layer_match_the_reference(model, monkeypatch, wavefill_log, tokens):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
-    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
     for stock in ("forward_decode", "forward_extend"):
         monkeypatch.setattr(TritonAttnBackend, stock, None)
