@@ -16,7 +16,7 @@ With --speculate, the engine is told to accept every draft. It would reject near
 model's, and only the first row of a verify step would ever reach an answer.
 
 With --ranks, each arm is two real ranks. Under data-parallel attention every small batch leaves one
-of them idle.
+of them idle. Under vLLM's context parallelism each holds half of every request's keys.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from typing import Any
 from models import DENSE, DSA
 from options import parse_options
 from server import Server, on_each, prompts, provenance
-from two_ranks import TwoRankServer
+from two_ranks import ContextParallelVllmServer, TwoRankServer
 from vllm_server import VllmServer
 
 SMALL, LARGE = 4, 64
@@ -130,7 +130,9 @@ def judge(runs: dict[str, dict[int, list[Any]]], baseline: str) -> dict[str, dic
 
 def main() -> int:
     args = parse_options(__doc__, vllm=True)
-    start = VllmServer if args.engine == "vllm" else TwoRankServer if args.ranks else Server
+    start = TwoRankServer if args.ranks else Server
+    if args.engine == "vllm":
+        start = ContextParallelVllmServer if args.ranks else VllmServer
     context = args.context or CONTEXT
     shared = shared_tokens(context)
     shape = {

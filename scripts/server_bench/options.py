@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 
 from dummy_model import add_model_arguments
-from models import DENSE, DSA, EAGLE
+from models import DENSE, DSA, EAGLE, MTP
 
 from sglang_wavefill.bench.dense.mixes import parse_mix
 
 MIN_LIMIT = 4_096
-VLLM_MTP = ("qwen3-next",)
 
 
 def parse_options(description: str, timed: bool = False, vllm: bool = False) -> argparse.Namespace:
@@ -18,7 +17,7 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     add = parser.add_argument
     add("--stock", help="a backend to name in both arms, in place of the default")
     add("--control", help="for logprobs.py: a second stock backend, which only decodes")
-    add("--ranks", choices=("tp", "dp"), help="for logprobs.py: two ranks on the one GPU")
+    add("--ranks", choices=("tp", "dp", "dcp"), help="for logprobs.py: two ranks on the one GPU")
     add("--bf16-cache", action="store_true", help="for DSA: Hopper's default, in place of FP8")
     add("--fp8-cache", action="store_true", help="for a dense model")
     add("--layers", type=int)
@@ -40,13 +39,14 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
         add("--turns", type=Path, help="a lock file, for runs that share the GPU")
     args = parser.parse_args()
 
-    has_mtp = args.engine == "vllm" and args.model in VLLM_MTP
-    if args.speculate and args.model in DENSE and args.model not in EAGLE and not has_mtp:
+    if args.speculate and args.model in DENSE and args.model not in (*EAGLE, *MTP):
         parser.error(f"{args.model} has no draft model")
     if args.skip_prefill and args.model in DENSE:
         parser.error("--skip-prefill fills only the caches of V4 and DSA")
-    if args.engine == "vllm" and (args.ranks or args.control or args.skip_prefill or args.profile):
-        parser.error("--ranks, --control, --skip-prefill and --profile need SGLang")
+    if args.engine == "vllm" and (args.control or args.skip_prefill or args.profile):
+        parser.error("--control, --skip-prefill and --profile need SGLang")
+    if args.ranks and (args.ranks == "dcp") != (args.engine == "vllm"):
+        parser.error("--ranks takes tp or dp for SGLang, and dcp for vLLM")
     if args.true_experts and not args.heads:
         parser.error("--true-experts is for V4")
     if args.bf16_cache and args.model not in DSA:

@@ -1,4 +1,4 @@
-"""A real two-rank SGLang server on one GPU. Its answers are real, and its times mean nothing.
+"""Real two-rank servers on one GPU. Their answers are real, and their times mean nothing.
 
 NCCL refuses two ranks on one card unless it takes them for two hosts. So each rank is a node with a
 host id of its own, and they talk over loopback sockets.
@@ -9,7 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 from server import Server, free_port
+from vllm_server import VllmServer
 
+ONE_CARD = {
+    "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo",
+}  # fmt: skip
 MODES = {"tp": "--tp 2", "dp": "--tp 2 --dp 2 --enable-dp-attention"}
 # Data-parallel attention also takes some ports after the one that it is given.
 RENDEZVOUS_PORTS = 32
@@ -17,10 +22,32 @@ RENDEZVOUS_PORTS = 32
 PROMPTS_IN_A_ROW = 4
 
 
-class TwoRankServer(Server):
-    VARIABLES: ClassVar[dict[str, str]] = Server.VARIABLES | {
-        "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1",
-        "NCCL_NVLS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo",
+class TwoRanks(Server):
+    def reports(self) -> list[str]:
+        """Return our log lines, after `wavefill check` confirms that both ranks decode with us."""
+        done = subprocess.run(self._check_command(), capture_output=True, text=True, check=False)
+        if "wavefill is active on all 2 rank(s)." not in done.stdout:
+            raise self.failure(f"wavefill check said: {done.stdout}{done.stderr}")
+        return super().reports()
+
+
+class ContextParallelVllmServer(TwoRanks, VllmServer):
+    VARIABLES: ClassVar[dict[str, str]] = VllmServer.VARIABLES | ONE_CARD | {
+        "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    }  # fmt: skip
+
+    def _start(self, command: list[str], environment: dict[str, str]) -> None:
+        flags = " -tp 2 -dcp 2 --nnodes 2 --disable-custom-all-reduce"
+        self.flags += flags
+        command += [*flags.split(), "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+        for rank in range(2):
+            node = [*command, "--node-rank", str(rank), *["--headless"] * rank]
+            super()._start(node, environment | {"NCCL_HOSTID": f"rank{rank}"})
+
+
+class TwoRankServer(TwoRanks):
+    VARIABLES: ClassVar[dict[str, str]] = Server.VARIABLES | ONE_CARD | {
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
     }  # fmt: skip
 
@@ -51,13 +78,6 @@ class TwoRankServer(Server):
         self.wait_for("server_args=")
         super()._start(*self._first_node)
         super().wait_until_ready()
-
-    def reports(self) -> list[str]:
-        """Return our log lines, after `wavefill check` confirms that both ranks decode with us."""
-        done = subprocess.run(self._check_command(), capture_output=True, text=True, check=False)
-        if "wavefill is active on all 2 rank(s)." not in done.stdout:
-            raise self.failure(f"wavefill check said: {done.stdout}{done.stderr}")
-        return super().reports()
 
     def prefill(self, inputs: list[list[int]]) -> None:
         """Prefill in the same batches in every arm, so that their caches are rounded alike.

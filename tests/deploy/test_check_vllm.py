@@ -56,7 +56,12 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
 @pytest.mark.parametrize(
     ("model", "words", "said"),
     [
-        ("llama-3-8b", "-dcp 2", "context parallelism"),
+        ("llama-3-8b", "-tp 16 -dcp 2", "context parallelism without MLA"),
+        ("deepseek-v3", f"-tp 8 -dcp 2 {MTP}", "context parallelism with speculative"),
+        ("deepseek-v3", "-tp 8 -pcp 2", "prefill context parallelism"),
+        ("deepseek-v3.2", "-tp 8 -dcp 2", "context parallelism of a sparse model"),
+        ("deepseek-v4-flash", "-tp 4 -dcp 2", "context parallelism of a sparse model"),
+        (LLAMA | {"head_dim": 192, "v_head_dim": 128}, "", "values of another width"),
         ("llama-3-8b", "--ubatch-size 2", "dual batch overlap"),
         ("llama-3-8b", "--worker-cls my.Worker", "worker"),
         ("llama-3-8b", "-sc.method ngram --spec-tokens 16", "past the limit of 15"),
@@ -69,9 +74,7 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
         ({"model_type": "paligemma", "text_config": LLAMA}, MTP, "images attend both ways"),
         (LLAMA | {"rswa_window": 128}, "", "not simply causal"),
         (LLAMA | {"attn_config": {"alibi": True}}, "", "ALiBi"),
-        (LLAMA | {"model_type": "llama4_text", "attention_chunk_size": 8}, "", "chunked"),
         ("deepseek-v3", "", "128 query heads"),
-        ("deepseek-v3.2", "-tp 8", "DSA is served in SGLang only"),
         ("deepseek-v4-flash", "-tp 4 --dtype half", "not bfloat16"),
         ("deepseek-v4-flash", "-tp 4 --kv-cache-dtype bfloat16", "not V4's packed FP8"),
     ],
@@ -81,11 +84,30 @@ def test_a_server_that_would_keep_stock_fails(predicted, model, words, said):
     assert said in problem and "would keep stock" in problem
 
 
+@pytest.mark.parametrize(
+    ("changes", "kind"),
+    [
+        ({"model_type": "minimax_m3"}, "sparse"),
+        ({"model_type": "llama4_text", "attention_chunk_size": 8}, "chunked"),
+    ],
+)
+def test_a_kind_of_layer_that_we_lack_stays_stock(predicted, changes, kind):
+    found = predicted(LLAMA | changes)
+    by_kind = {layer["layer"]: layer["route"] for layer in found["layers"]}
+    assert found["ok"] and by_kind == {"full": "ours", kind: "stock"}
+
+
+def test_context_parallel_ranks_gather_their_heads_and_divide_the_keys(predicted):
+    words = "-tp 8 --kv-cache-dtype fp8 --max-model-len 64K"
+    whole, shared = (predicted("deepseek-v3", f"{words} -dcp {n}", "rtx-pro-6000") for n in (1, 4))
+    assert shared["ok"] and shared["facts"]["attention"].startswith("MLA 64 FP8")
+    assert shared["index_list_bytes"] * 4 == whole["index_list_bytes"]
+
+
 def test_what_the_card_or_the_release_decides(predicted):
     assert "Triton" in predicted("deepseek-v3", gpu="rtx-pro-6000")["layers"][0]["reason"]
-    assert "TritonFlashAttentionBackend" in predicted("gemma-3-12b", "")["problems"][0]
-    assert predicted("gemma-3-12b", "", vllm="0.26.0")["ok"]
-    assert predicted("gemma-3-12b", "-ac.backend_per_kind.full_attention=TRITON_ATTN")["ok"]
+    assert predicted("deepseek-v3", "-ac.backend_per_kind.mla_attention=TRITON_MLA")["ok"]
+    assert predicted("gemma-3-12b", "")["ok"]
     text_only = "gemma-3-12b", f"--language-model-only {MTP}"
     assert "verify 3" in predicted(*text_only, gpu="rtx-pro-6000")["facts"]["attention"]
     mla = "deepseek-v3", f"-tp 8 {MTP}", "rtx-pro-6000"
@@ -95,17 +117,17 @@ def test_what_the_card_or_the_release_decides(predicted):
     assert "vLLM 0.20.1 is too old" in predicted("llama-3-8b", vllm="0.20.1")["problems"][0]
 
 
-def test_v4_is_routed_as_in_sglang_but_for_its_indexer(predicted, check, monkeypatch):  # noqa: F811
+def test_v4_is_routed_as_in_sglang(predicted, check, monkeypatch):  # noqa: F811
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     found = predicted("deepseek-v4-flash", "--kv-cache-dtype fp8 --max-num-seqs 256")
     sizes = " ".join(map(str, (1, 2, 4, *range(8, 257, 8))))
     theirs = check(f"--gpu h100 --model deepseek-v4-flash -- --cuda-graph-bs {sizes}")
-    assert found["ok"] and routes(found, "indexer") == [("stock", 1, 256)]
+    assert found["ok"] and routes(found, "indexer") == [("ours", 1, 256)]
     assert len(routes(found, "c4") + routes(found, "c128")) > 2
     assert all(routes(found, kind) == routes(theirs, kind) for kind in ("c4", "c128"))
     verifying = predicted("deepseek-v4-flash", f"-tp 4 {MTP}")
     assert "verify 3" in verifying["facts"]["attention"]
-    assert routes(verifying, "indexer") == [("stock", 1, 512 // 3)]
+    assert routes(verifying, "indexer") == [("ours", 1, 512 // 3)]
 
 
 @pytest.mark.parametrize(

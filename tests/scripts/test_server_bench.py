@@ -140,6 +140,8 @@ def test_only_a_check_has_its_drafts_accepted(start, tmp_path):
         "llama-3-8b --skip-prefill",
         "mixtral --bf16-cache",
         "deepseek-v3.2 --fp8-cache",
+        "wide-mla --ranks dcp",
+        "wide-mla --engine vllm --ranks tp",
         "mixtral --true-experts",
     ],
 )
@@ -260,6 +262,19 @@ def test_data_parallel_ranks_prefill_one_prompt_at_a_time(monkeypatch, ranks, ex
     monkeypatch.setattr(two_ranks.Server, "generate", generate)
     two_ranks.TwoRankServer(SimpleNamespace(ranks=ranks)).prefill([[n] for n in range(6)])
     assert sent == expected
+
+
+def test_vllms_two_ranks_pass_for_two_hosts(monkeypatch, options):
+    import two_ranks
+
+    nodes = []
+    monkeypatch.setattr("server.start_group", lambda *node: nodes.append(node))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    args = options("--engine vllm --model wide-mla --ranks dcp")
+    two_ranks.ContextParallelVllmServer(args, "arm", ours=True, batches=[4], tokens=64)
+    (first, _, host), (second, _, other) = nodes
+    assert first[:-1] == second[:-2] and (first[-1], *second[-2:]) == ("0", "1", "--headless")
+    assert "-dcp" in first and host["NCCL_HOSTID"] != other["NCCL_HOSTID"]
 
 
 def test_long_prompts_share_all_but_their_ends():

@@ -36,9 +36,9 @@ def text_only_mode_is_causal() -> bool:
     return installed_release("vllm") != "0.26.0"
 
 
-def joins_backends_for_images(dim: int) -> bool:
-    """Return whether sm90 gives a prefix-LM model two backends in one, as it does after 0.26."""
-    return dim in (256, 512) and installed_release("vllm") != "0.26.0"
+def has_narrow_lse(backend: Any) -> bool:
+    """Return whether a backend's log-sum-exp is in the model's dtype, as 0.26's Triton MLA's is."""
+    return backend.get_name() == "TRITON_MLA" and installed_release("vllm") == "0.26.0"
 
 
 def triton_mla_decodes_drafts() -> bool:

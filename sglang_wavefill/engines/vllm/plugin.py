@@ -20,7 +20,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import logger
 
 from .compat import SHARED_NAME, may_use_rust_front_end, takes_new_backend_names
-from .support import LAUNCHER_STATUS, WORKER, require_served_mode
+from .support import LAUNCHER_STATUS, WORKER, require_served_mode, require_served_sharding
 
 ALIAS = f"{__package__}.alias.WavefillAlias"
 CORE_MODULE = "vllm.v1.engine.core"
@@ -96,10 +96,16 @@ def _with_our_worker(config: Any) -> Any:
     settings = load_settings()  # A bad one stops start-up here, before any weights load.
     parallel = config.parallel_config
     try:
-        cp_size = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         require_served_mode(
             worker_class=parallel.worker_cls, batch_invariant=envs.VLLM_BATCH_INVARIANT,
-            context_parallel=cp_size > 1, microbatches=parallel.use_ubatching,
+            prefill_ranks=parallel.prefill_context_parallel_size,
+            microbatches=parallel.use_ubatching,
+        )  # fmt: skip
+        text = config.model_config.hf_text_config
+        sparse = text.model_type.startswith("deepseek_v4") or bool(getattr(text, "index_topk", 0))
+        require_served_sharding(
+            parallel.decode_context_parallel_size, sparse=sparse,
+            mla=config.model_config.use_mla, speculates=bool(config.speculative_config),
         )  # fmt: skip
     except Unsupported as error:
         fall_back(str(error), settings)

@@ -11,16 +11,19 @@ from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.engines.common.predict import (
     ServerConfig,
     dense_specs,
+    keep_stock,
     require_supported_layers,
     route_dense,
 )
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.ops.dense.spec import index_list_bytes
+from sglang_wavefill.models.sparse import SparseModel
+from sglang_wavefill.ops.dense.spec import DenseSpec, index_list_bytes
 from sglang_wavefill.planner.devices import SM90
+from sglang_wavefill.planner.waves import ceil_div
 
 from .args import backend_of, is_wavefill
-from .compat import joins_backends_for_images, text_only_mode_is_causal, triton_mla_decodes_drafts
+from .compat import text_only_mode_is_causal, triton_mla_decodes_drafts
 from .defaults import (
     captured_batches,
     max_requests,
@@ -30,13 +33,16 @@ from .defaults import (
 from .predict_sparse import predict_sparse
 from .support import (
     TESTED_RELEASES,
+    UNEQUAL_WIDTHS,
     VARYING_DRAFTS,
     dense_tokens,
     drafts_are_prefill,
     is_fp8,
+    lacking_feature,
     require_dense_mode,
     require_lists_to_fit,
     require_served_mode,
+    require_served_sharding,
 )
 
 # In these models an image's tokens attend to each other, in both directions.
@@ -44,6 +50,8 @@ PREFIX_LM_TYPES = (
     *("bagel", "gemma3", "gemma4", "molmo2", "molmo3", "moondream3"),
     *("paligemma", "shieldgemma2", "umm"),
 )
+# In these, all but the first few layers attend to chosen blocks of keys, in a class of their own.
+BLOCK_SPARSE_TYPES = ("minimax_m3",)
 PER_KIND = "backend_per_kind"
 
 
@@ -63,23 +71,50 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     )
     require_supported_layers(model, server)
     if config.uses_alibi:
-        raise Unsupported("the model has layers with ALiBi")
-    tp_size, fp8 = server_args.tensor_parallel_size, is_fp8(server_args.kv_cache_dtype)
-    specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8, tokens=tokens)
-    chooses = server.gpu.architecture == SM90 and not server_args.attention_config.get(PER_KIND)
-    if chooses and prefix_lm and joins_backends_for_images(specs[0].dim):
-        raise Unsupported("vLLM would choose TritonFlashAttentionBackend, which we do not extend")
-    requests = max_requests(server_args)
-    if context := server_args.max_model_len or config.max_position_embeddings:
-        require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))
-
-    graphed = max(captured_batches(server_args, tokens), default=0)
-    triton = specs[0].mla and server.gpu.architecture != SM90
-    if triton and tokens > 1 and not triton_mla_decodes_drafts():
+        raise Unsupported(lacking_feature("ALiBi"))
+    ranks, mla = server_args.decode_context_parallel_size, bool(model.kv_lora_rank)
+    require_served_sharding(ranks, sparse=False, mla=mla, speculates=tokens > 1)
+    triton = _stock_is_triton(server, mla, prefix_lm)
+    if triton and mla and tokens > 1 and not triton_mla_decodes_drafts():
         raise drafts_are_prefill("TritonMLABackend")
-    route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
-    if context:
+    specs, requests = _served_specs(model, server, report, tokens), max_requests(server_args)
+    specs = route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
+    graphed = max(captured_batches(server_args, tokens), default=0)
+    if context := server_args.max_model_len or config.max_position_embeddings:
+        context = ceil_div(context, ranks)
+        require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))
         report.index_list_bytes = index_list_bytes(specs, graphed, context)
+
+
+def _served_specs(
+    model: DenseModel, server: ServerConfig, report: CheckReport, tokens: int
+) -> list[DenseSpec]:
+    """Return the specs of the layers that we can serve in vLLM, and note the others as stock."""
+    args = server.server_args
+    tp_size, ranks = args.tensor_parallel_size, args.decode_context_parallel_size
+    if tp_size % ranks:
+        raise BadInput(f"vLLM refuses {ranks} context-parallel ranks among {tp_size} in all")
+    # Those ranks gather their heads, so each attends as one of a smaller group would.
+    specs = dense_specs(
+        model, server, report, tp_size=tp_size // ranks, fp8=is_fp8(args.kv_cache_dtype),
+        tokens=tokens,
+    )  # fmt: skip
+    report.facts["attention"] += f", over 1/{ranks} of the keys" * (ranks > 1)
+    if model.model_type.startswith(BLOCK_SPARSE_TYPES):
+        keep_stock("sparse", lacking_feature("block-sparse attention"), report)
+    unequal = [spec for spec in specs if spec.dim != spec.v_dim and not spec.mla]
+    for spec in unequal:
+        keep_stock(spec.kind, lacking_feature(UNEQUAL_WIDTHS), report)
+    return [spec for spec in specs if spec not in unequal]
+
+
+def _stock_is_triton(server: ServerConfig, mla: bool, prefix_lm: bool) -> bool:
+    """Return whether vLLM would give the model a Triton backend."""
+    per_kind = server.server_args.attention_config.get(PER_KIND)
+    kind = "mla_attention" if mla else "full_attention"
+    if isinstance(per_kind, dict) and (named := per_kind.get(kind)):
+        return str(named).upper() in ("TRITON_ATTN", "TRITON_MLA")
+    return server.gpu.architecture != SM90 and (mla or prefix_lm)
 
 
 def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:
@@ -98,7 +133,11 @@ class VllmPredictor:
     tested_releases = TESTED_RELEASES
     plugin_group, plugins_variable = "vllm.general_plugins", "VLLM_PLUGINS"
     predict_dense = staticmethod(predict_dense)
-    predict_sparse = staticmethod(predict_sparse)
+
+    def predict_sparse(self, model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
+        ranks = server.server_args.decode_context_parallel_size
+        require_served_sharding(ranks, sparse=True, mla=True, speculates=False)
+        predict_sparse(model, server, report)
 
     def loads_plugin(self, listed: str) -> bool:
         return NAME in listed.split(",")  # vLLM strips no spaces.
@@ -117,12 +156,9 @@ class VllmPredictor:
             raise BadInput(f"vLLM refuses {FLAG} beside a backend in --attention-config: give one")
 
     def require_mode(self, server_args: argparse.Namespace, environment: Mapping[str, str]) -> None:
-        cp_size = (
-            server_args.decode_context_parallel_size * server_args.prefill_context_parallel_size
-        )
         require_served_mode(
             worker_class=server_args.worker_cls,
             batch_invariant=bool(environment.get("VLLM_BATCH_INVARIANT", "").strip("0 ")),
-            context_parallel=cp_size > 1,
+            prefill_ranks=server_args.prefill_context_parallel_size,
             microbatches=server_args.enable_dbo or server_args.ubatch_size > 1,
         )  # fmt: skip

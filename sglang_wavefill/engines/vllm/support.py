@@ -20,18 +20,33 @@ STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 HALF_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
 VARYING_DRAFTS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
 """The fields of the speculative config that make steps differ in their drafts."""
+UNEQUAL_WIDTHS = "values of another width than their keys"
 LOG_PREFIX = re.compile(r"^(\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?)*(ERROR [\d :-]+\[\S+\] )?")
 
 
 def require_served_mode(
-    *, worker_class: object, batch_invariant: bool, context_parallel: bool, microbatches: bool
+    *, worker_class: object, batch_invariant: bool, prefill_ranks: int, microbatches: bool
 ) -> None:
     """Raise `Unsupported` for a server mode in which we serve no model."""
     if worker_class not in STOCK_WORKERS:
         raise Unsupported(f"vLLM's worker is {worker_class}, and we extend only its GPU worker")
     if batch_invariant:
         raise Unsupported("VLLM_BATCH_INVARIANT needs bits that do not depend on the batch")
-    refuse_modes({"context parallelism": context_parallel, "dual batch overlap": microbatches})
+    refuse_modes({
+        "prefill context parallelism": prefill_ranks > 1, "dual batch overlap": microbatches,
+    })  # fmt: skip
+
+
+def require_served_sharding(ranks: int, *, sparse: bool, mla: bool, speculates: bool) -> None:
+    """Raise `Unsupported` for a server whose `ranks` share out keys in a way that we lack."""
+    if ranks > 1:
+        refuse_modes({
+            "decode context parallelism of a sparse model": sparse,
+            # Stock's GQA adds the new token after the ranks' exchange, so ours could not join it.
+            "decode context parallelism without MLA": not mla,
+            # A verify's mask counts back from a request's end, and a rank holds only some of that.
+            "decode context parallelism with speculative decoding": speculates,
+        })  # fmt: skip
 
 
 def require_dense_mode(*, fast_prefill: bool, special_mask: bool) -> None:
@@ -57,6 +72,11 @@ def dense_tokens(drafts: int, *, varying: bool, prefix_lm: bool) -> int:
     if drafts >= MAX_TOKENS:
         raise Unsupported(f"{drafts} speculative tokens are past the limit of {MAX_TOKENS - 1}")
     return drafts + 1
+
+
+def lacking_feature(feature: str) -> str:
+    """Return the reason for which the layers that have `feature` stay stock."""
+    return f"the model has layers with {feature}"
 
 
 def drafts_are_prefill(backend: str) -> Unsupported:

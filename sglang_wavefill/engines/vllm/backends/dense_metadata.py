@@ -15,8 +15,12 @@ from sglang_wavefill.ops.dense.decoder import (
     MetadataBuffers,
     allocate_buffers,
 )
+from sglang_wavefill.ops.dense.params import KernelKey
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.waves import ceil_div
+
+from .dense_layers import causal_impl
+from .dense_steps import Step
 
 
 def as_pages(cache: Tensor, dtype: torch.dtype) -> Tensor:
@@ -32,18 +36,11 @@ def largest_graphed_batch(config: Any, tokens: int) -> int:
     return int(min(ceil_div(graphed, tokens), config.scheduler_config.max_num_seqs))
 
 
-def is_uniform(common: Any, tokens: int) -> bool:
-    """Return whether every request in the step has exactly so many tokens.
-
-    Only then do its rows follow from its number, so any other step is left to stock. A graph's
-    padding, which has none, comes last.
-    """
-    if common.max_query_len != tokens or not common.num_reqs:
-        return False
-    if tokens == 1:
-        return True
-    queries = common.query_start_loc_cpu.diff()
-    return bool(queries.sum() == tokens * queries.count_nonzero())
+def rank_context(config: Any) -> int:
+    """Return the most keys of one request that this rank holds."""
+    parallel = config.parallel_config
+    run, ranks = parallel.cp_kv_cache_interleave_size, parallel.decode_context_parallel_size
+    return int(ceil_div(config.model_config.max_model_len, run * ranks) * run)
 
 
 class MetadataBuilder:
@@ -57,12 +54,11 @@ class MetadataBuilder:
         config: Any,
     ) -> None:  # fmt: skip
         self._decoder, self._log, self._page_size = decoder, log, page_size
-        self._context: int = config.model_config.max_model_len
-        self._layer_by_spec = {layer.impl.key.spec: layer for layer in layers}
+        self._context = rank_context(config)
+        self._layer_by_spec = {causal_impl(layer).key.spec: layer for layer in layers}
         self._sharing = SharingReport(decoder)
         self._graphs_attention = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        self._common: Any = None
-        self._metadata: Any = object()
+        self.step = Step()
         self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
         self._max_graph_batch = batch = largest_graphed_batch(config, decoder.specs[0].tokens)
         self._graph_buffers = {
@@ -71,12 +67,9 @@ class MetadataBuilder:
         if batch:
             report_buffers(self._graph_buffers.values(), batch)
 
-    def begin(self, common: Any, metadata: Any) -> None:
-        """Record the start of a step, whose `common` is `None` if it is stock's.
-
-        No other code of ours runs when a graph is replayed.
-        """
-        self._common, self._metadata, self._prepared = common, metadata, {}
+    def begin(self, step: Step) -> None:
+        """Record the start of a step. No other code of ours runs when a graph is replayed."""
+        self.step, self._prepared = step, {}
         self._sharing.note_step()
 
     def find(self, impl: Any, metadata: Any) -> DenseMetadata | None:
@@ -86,29 +79,34 @@ class MetadataBuilder:
         packing, so that a graph captures it. It launches it again if it is called again, as from a
         warm-up to the capture.
         """
-        if metadata is not self._metadata or self._common is None:
+        if metadata is not self.step.metadata or not self.step.requests:
             return None
         spec = impl.key.spec
         packer, step = self._prepared.get(spec, (impl, None))
         if packer is impl:
-            step = self._pack(spec, self._common)
+            step = self._pack(impl.key)
             self._prepared[spec] = impl, step
         return step
 
-    def _pack(self, spec: DenseSpec, common: Any) -> DenseMetadata:
+    def _pack(self, key: KernelKey) -> DenseMetadata:
         """Launch the small kernels that make the lists and schedule, without waiting."""
-        layer, batch = self._layer_by_spec[spec], common.num_reqs
-        pages = as_pages(layer.kv_cache, layer.impl.key.cache_dtype)
+        spec, common, batch = key.spec, self.step.common, self.step.requests
+        pages = as_pages(self._layer_by_spec[spec].kv_cache, key.cache_dtype)
         if pages.shape[1] != self._page_size:
             raise Unsupported(f"pages of {pages.shape[1]} have a table for {self._page_size}")
         if has_buffers := batch <= self._max_graph_batch:
             buffers = self._graph_buffers[spec]
         else:
             bounds = common.seq_lens_cpu_upper_bound
-            buffers = self._allocate(spec, batch, None if bounds is None else int(bounds.sum()))
-        plan = plan_step(self._decoder, batch, spec, has_buffers and self._graphs_attention)
+            buffers = self._allocate(
+                spec, batch, None if bounds is None else int(bounds[:batch].sum())
+            )
+        graphed = has_buffers and self._graphs_attention and batch == common.num_reqs
+        plan = plan_step(self._decoder, batch, spec, graphed)
+        # The log-sum-exp is wanted where each rank holds a share of the keys, which may be none.
+        lengths = common.dcp_local_seq_lens if key.lse else common.seq_lens
         meta = self._decoder.prepare(
-            plan, block_table=common.block_table_tensor[:batch], seq_lens=common.seq_lens[:batch],
+            plan, block_table=common.block_table_tensor[:batch], seq_lens=lengths[:batch],
             cache=pages, buffers=buffers.for_batch(batch),
         )  # fmt: skip
         self._log.note(StepShape(batch), spec, plan)

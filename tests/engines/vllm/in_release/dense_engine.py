@@ -4,6 +4,7 @@ import torch
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
+from sglang_wavefill.engines.vllm.backends.dense_layers import causal_impl
 from tests.helpers import DEVICE
 
 from . import engine
@@ -36,7 +37,8 @@ def gqa_server(folder, *flags, layers=({}, {}), kind=Attention, **server):
         for index, options in enumerate(layers):
             options = {"num_heads": HEADS, "num_kv_heads": KV_HEADS, "head_size": DIM} | options
             prefix = f"model.layers.{index}.attn"
-            yield kind(scale=DIM**-0.5, cache_config=config.cache_config, prefix=prefix, **options)
+            build = options.pop("kind", kind)
+            yield build(scale=DIM**-0.5, cache_config=config.cache_config, prefix=prefix, **options)
 
     return engine.Server(engine.resolve(folder, engine.LLAMA, *engine.FLAG, *flags), make, **server)
 
@@ -107,7 +109,7 @@ def seen_by_each_row(layer, batch, tokens):
 def gqa_reference(layer, batch, q, tokens=1):
     """`q` is as the layer's kernel gets it, which may be in FP8."""
     q = q.double() * (SCALES["_q_scale"] if q.element_size() == 1 else 1)
-    out, impl = torch.zeros_like(q), layer.impl
+    out, impl = torch.zeros_like(q), causal_impl(layer)
     for row, seen in seen_by_each_row(layer, batch, tokens):
         rows = seen[-(layer.sliding_window or 0) :]
         keys, values = rows.repeat_interleave(HEADS // KV_HEADS, 1).chunk(2, -1)

@@ -136,7 +136,7 @@ class Server:
     def _ints(self, *shape):
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
 
-    def batch(self, lengths, queries=None, capturing=False):
+    def batch(self, lengths, queries=None, capturing=False, **more):
         """A length of 0 is a graph's padding. Each other request has one query, unless given."""
         queries, count = queries or [min(length, 1) for length in lengths], len(lengths)
         positions = [(r, p) for r, n in enumerate(lengths) for p in range(n - queries[r], n)]
@@ -162,7 +162,7 @@ class Server:
                 self._lengths, CONTEXT if capturing else max(lengths), tables, slots, self.plan,
                 seq_lens_cpu_upper_bound=on_host, for_cudagraph_capture=capturing,
                 positions=torch.tensor(places, device=self.device),
-                is_prefilling=torch.tensor(queries) > 1,
+                is_prefilling=torch.tensor(queries) > 1, **more,
             )  # fmt: skip
         names = [group.layer_names for group in self.plan.kv_cache_groups]
         by_layer = (

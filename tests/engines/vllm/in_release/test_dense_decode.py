@@ -65,6 +65,23 @@ def test_wide_heads_of_a_model_whose_images_attend_both_ways(tmp_path, monkeypat
     check_gqa(dense.fill_caches(server), monkeypatch, launches, LENGTHS[:1])
 
 
+if not engine.OLDEST:
+
+    def test_a_joined_backend_gives_us_its_causal_steps(tmp_path, monkeypatch, launches):
+        monkeypatch.setattr(engine, "LLAMA", engine.LLAMA | {"is_mm_prefix_lm": True})
+        monkeypatch.setattr(dense, "DIM", 256)
+        layers = {}, {"per_layer_sliding_window": 64}  # As in Gemma 3.
+        flags = *dense.within("TRITON_FLASH_ATTN"), "--dtype", "float16"
+        server = dense.fill_caches(dense.gqa_server(tmp_path, *flags, layers=layers))
+        assert "within TritonFlashAttentionBackend" in publisher.status.detail
+        check_gqa(server, monkeypatch, launches, LENGTHS[:1])
+        # A graph's capture is ours. The last token of an image that outreaches the window is not.
+        for step in {"capturing": True}, {"mm_req_doc_ranges": {0: [(2, 99)]}}:
+            with server.running(server.batch([100], **step)):
+                server.layers[1](*dense.gqa_inputs(server, 1))
+            assert len(launches) == 3
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_other_orders_of_the_cache_are_read_in_place(
     request, tmp_path, monkeypatch, launches, layout
@@ -112,7 +129,7 @@ def test_mla_matches_the_reference(tmp_path, monkeypatch, launches, backend, fla
 
 
 @pytest.mark.parametrize(("lengths", "queries"), [([9], [9]), ([30, 12], [1, 5])])
-def test_prefill_and_mixed_batches_are_stocks(tmp_path, launches, lengths, queries):
+def test_prefill_and_small_mixed_batches_are_stocks(tmp_path, launches, lengths, queries):
     server = dense.fill_caches(dense.gqa_server(tmp_path, *dense.EXACT_STOCK))
     layer, inputs = server.layers[0], dense.gqa_inputs(server, sum(queries))
     server.batch([5, 6])  # Its lists must not outlive their step.

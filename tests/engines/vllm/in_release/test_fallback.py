@@ -5,7 +5,7 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.vllm.backends import dense as dense_backend
+from sglang_wavefill.engines.vllm.backends import dense_layers
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense import decoder, selftest
 from tests.helpers import assert_matches
@@ -28,7 +28,7 @@ def batch_invariant(folder, patch):
 
 
 def unknown_backend(folder, patch):
-    patch.setattr(dense_backend, "EXTENDED", ())
+    patch.setattr(dense_layers, "EXTENDED", ())
     return dense.gqa_server(folder)
 
 
@@ -58,27 +58,37 @@ def another_model(**changes):
     return start
 
 
+def sharded(model):
+    def start(folder, _):
+        config = engine.resolve(folder, model, *engine.FLAG, "-tp", "2", "-dcp", "2")
+        return engine.Server(config, lambda _: [])
+
+    return start
+
+
 def lacking_a_hook(folder, patch):
-    patch.setattr(dense_backend, "AttentionType", object())
+    patch.setattr(dense_layers, "AttentionType", object())
     return dense.gqa_server(folder)
 
 
 OBSTACLES = {
     "VLLM_BATCH_INVARIANT": batch_invariant,
     "we extend only its GPU worker": with_flags("--worker-cls", f"{__name__}.OtherWorker"),
+    "context parallelism without MLA": sharded(engine.LLAMA | {"num_key_value_heads": 1}),
+    "context parallelism of a sparse model": sharded(dense.V2_LITE | {"index_topk": 2_048}),
     "runs in torch.float32": with_flags("--dtype", "float32"),
     "KV cache in fp8_per_token_head": with_flags("--kv-cache-dtype", "fp8_per_token_head"),
     "lower --max-num-seqs": with_flags(
         "--max-model-len", "1M", "--max-num-seqs", "2048", "--max-num-batched-tokens", "2048"
     ),
-    "layers with ALiBi": with_flags(layers=[{}, {"alibi_slopes": [0.5] * dense.HEADS}]),
+    "layers with ALiBi": with_flags(layers=[{"alibi_slopes": [0.5] * dense.HEADS}]),
     "shape that we lack": with_flags(layers=[{"head_size": 72}]),
     "SpecialAttention layers": with_flags(kind=SpecialAttention),
     "which we do not extend": unknown_backend,
     "128 query heads to a KV head": faster_stock,
     "failed the start-up check: relative error": wrong_kernel,
     "packs index lists failed the start-up check": wrong_lists,
-    "DSA is served in SGLang only": another_model(index_topk=2_048),
+    "the sparse attention of LlamaForCausalLM": another_model(index_topk=2_048),
     "no attention layer that decodes": another_model(),
     "lacks a hook": lacking_a_hook,
 }
@@ -103,6 +113,36 @@ def test_strict_stops_start_up_instead(tmp_path, monkeypatch, reason):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     with pytest.raises(Unsupported, match=f"STRICT forbids.*{reason}"):
         OBSTACLES[reason](tmp_path, monkeypatch)
+
+
+class IndexerCache(SpecialAttention):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"alibi_slopes": [0.5] * dense.HEADS}, "layers with ALiBi"),
+        ({"kind": SpecialAttention}, "SpecialAttention layers"),
+    ],
+)
+def test_a_layer_that_we_lack_stays_stock_beside_ours(
+    tmp_path, monkeypatch, wavefill_log, other, reason
+):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    launches, layers = engine.spy(monkeypatch, decoder, "launch_dense"), [other, {}, other]
+    layers.append({"kind": IndexerCache})
+    server = dense.fill_caches(dense.gqa_server(tmp_path, *dense.EXACT_STOCK, layers=layers))
+    batch, inputs = server.batch([20, 70]), dense.gqa_inputs(server, 2)
+    with server.running(batch):
+        _, out, *_ = (layer(*inputs) for layer in server.layers)
+    reference = dense.gqa_reference(server.layers[1], batch, inputs[0].view(2, dense.HEADS, -1))
+    assert_matches(out.view_as(reference), reference)
+    server.finish_warming_up()
+    (line,) = (line for line in wavefill_log() if "stock" in line)
+    assert "2 attention layer(s) stay stock" in line and reason in line
+    assert len(launches) == 1 and publisher.status.state == "active"
+    assert [*publisher.status.stock_layers.values()] == [2]
 
 
 def test_a_call_that_we_cannot_serve_gets_stocks_answer(tmp_path, monkeypatch, wavefill_log):
