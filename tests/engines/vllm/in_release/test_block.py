@@ -15,6 +15,7 @@ from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 
 from .engine import spy
+from .indexer_engine import deepgemm_calls  # noqa: F401
 from .v4_model import attention, model_module, rig_on_a_cpu
 
 PIECES = ["hyper_connection", "wqkv_a", "c4_wqkv_a", "c128_wqkv_a"]

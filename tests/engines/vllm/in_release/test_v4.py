@@ -15,12 +15,14 @@ from sglang_wavefill.ops.sparse import decoder, plan
 from sglang_wavefill.planner.plan import Route
 from tests.helpers import DEVICE, assert_matches
 
-from . import engine
+from . import engine, indexer_engine
 from . import v4_engine as v4
+from .indexer_engine import drafting
 
 # Past the window and a C128 page, one key, and a graph's padding.
 LENGTHS = [390, 1, 9, 0]
 FLASHMLA, SM120 = DeepseekV4FlashMLAAttention, flashinfer_sparse.DeepseekV4FlashInferSM120Attention
+deepgemm_calls, scorings = indexer_engine.deepgemm_calls, indexer_engine.scorings
 
 
 @pytest.fixture
@@ -49,16 +51,14 @@ def test_each_kind_of_layer_matches_the_reference(
         assert_matches(v4.attend(server, layer, batch, q), v4.reference(layer, q, seen))
     assert len(launches) == len(server.layers)
 
-    server.finish_warming_up()
     active, planned = wavefill_log()
-    assert f"8 heads within {kind.__name__}" in active and "stock indexer" in active
+    assert f"8 heads within {kind.__name__}" in active and "indexer for 64 heads" in active
     assert planned.startswith("wavefill plan, batch 4: swa")
     assert [layer.layer for layer in publisher.status.plans[4]] == ["swa", "c4", "c128"]
 
 
 def test_each_token_of_a_verify_is_a_row(tmp_path, launches, wavefill_log):
-    ngram = '{"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}'
-    server = v4.v4_server(tmp_path, "--speculative-config", ngram).allocate_caches(v4.CACHE_BYTES)
+    server = v4.v4_server(tmp_path, *drafting(2)).allocate_caches(v4.CACHE_BYTES)
     batch = server.batch([40, 9], queries=[2, 2])
     for layer in server.layers[:3]:
         seen, q = v4.prepare(layer, batch), v4.queries(layer, 4)
@@ -69,6 +69,28 @@ def test_each_token_of_a_verify_is_a_row(tmp_path, launches, wavefill_log):
     assert len(launches) == 3
     assert wavefill_log()[-1].startswith("wavefill plan, batch 2: ")
     assert wavefill_log()[-1].endswith("2 rows to a request")
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_indexer_chooses_as_float64(tmp_path, monkeypatch, scorings, deepgemm_calls, tokens):
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    monkeypatch.setattr(v4, "TOP_K", 32)
+    server = v4.v4_server(tmp_path, *drafting(tokens)).allocate_caches(v4.CACHE_BYTES)
+    engine.spy(monkeypatch, decoder, "launch_sparse", result=None)  # Other tests check attention.
+    queries = [tokens] * 3 + [0]
+    batch = server.batch([390, 3, 9, 0], queries)
+    for layer in server.layers:
+        if layer.indexer:
+            operator, index = layer.indexer.indexer_op, indexer_engine.queries(64, 4 * tokens)
+            indexer_engine.fill_keys(operator)
+            with server.running(batch):
+                indexer_engine.choose(operator, *index)
+            indexer_engine.assert_chooses_as_float64(operator, batch, queries, *index, ratio=4)
+        v4.attend(server, layer, batch, v4.queries(layer, 4 * tokens))
+    assert [params.tokens for params, *_ in scorings] == [tokens] * 2 and not deepgemm_calls
+
+    server.finish_warming_up()
+    assert [layer.layer for layer in publisher.status.plans[4]] == ["swa", "c4", "c128", "indexer"]
 
 
 def test_a_mixed_batch_is_stocks(tmp_path, monkeypatch, launches, stock_decodes):

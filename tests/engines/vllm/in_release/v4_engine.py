@@ -31,7 +31,7 @@ def v4_server(folder, *flags, kind=DeepseekV4FlashMLAAttention):
             yield layer
 
     flags = *engine.FLAG, "--kv-cache-dtype", "fp8", "--block-size", "256", *flags
-    return engine.Server(engine.resolve(folder, V4, *flags), make)
+    return engine.Server(engine.resolve(folder, V4 | {"index_topk": TOP_K}, *flags), make)
 
 
 def store_keys(pages, table, positions):
