@@ -22,6 +22,7 @@ from .dense import DenseModel, text_config
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
+V41Ratios = Annotated[frozenset[Literal[0, 1, 2]], Field(min_length=1)]
 
 
 class _SparseModel(BaseModel, frozen=True):
@@ -99,9 +100,7 @@ class V41Model(V4Model, frozen=True):
     """DeepSeek-V4.1, of which only the attention is ours."""
 
     model_type: Literal["deepseek_v41", "deepseek_v41_text"]  # type: ignore[assignment]
-    compress_ratios: Annotated[  # type: ignore[assignment]
-        frozenset[Literal[0, 1, 2]], Field(min_length=1)
-    ] = frozenset({0, 1, 2})
+    compress_ratios: V41Ratios = frozenset({0, 1, 2})  # type: ignore[assignment]
 
     @model_validator(mode="before")
     @classmethod

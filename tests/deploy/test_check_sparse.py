@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sglang_wavefill.engines.common import predict
-from sglang_wavefill.engines.sglang import predict_sparse, support
+from sglang_wavefill.engines.common import indexer_routes, predict
+from sglang_wavefill.engines.sglang import support
 from sglang_wavefill.planner.plan import Route
 
 from .test_check import V4, check  # noqa: F401
@@ -34,8 +34,9 @@ def routes(found, kind):
 
 
 def indexer_wins(patch, rule):
-    for module in (predict_sparse, support):
-        patch.setattr(module, "choose_indexer_route", lambda _, *a: Route(rule(*a[:2]), "a rule"))
+    patch.setattr(
+        indexer_routes, "choose_indexer_route", lambda _, *a: Route(rule(*a[:2]), "a rule")
+    )
 
 
 @pytest.mark.parametrize(

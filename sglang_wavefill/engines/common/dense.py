@@ -76,16 +76,13 @@ def choose_layers(
 
 def build_decoder(
     device: torch.device, keys: Collection[KernelKey], settings: Settings, stock_name: str,
-    stock_layers: Mapping[Layer, str] | None = None, *, stock_is_triton: bool | None = None,
+    stock_layers: Mapping[Layer, str],
 ) -> tuple[DenseDecoder, BackendInfo]:  # fmt: skip
     """Build a decoder and check it for each kernel key, and describe it for the log.
 
-    `keys` and `stock_layers` come from `choose_layers`. A caller that has not been through it gives
-    `stock_is_triton`, to route the model as a whole. Raises `Unsupported` if the check fails.
+    `keys` and `stock_layers` come from `choose_layers`. Raises `Unsupported` if the check fails.
     """
     gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
-    if stock_is_triton is not None:
-        require_dense_route(gpu, [key.spec for key in keys], overrides.force_ours, stock_is_triton)
     decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
     # The host reads pinned memory without waiting. A server's decoder outlives all its kernels.
     decoder.key_counts = torch.zeros(
@@ -94,7 +91,7 @@ def build_decoder(
     decoder.check(keys)
     specs = " and ".join(map(str, decoder.specs))
     description = f"{specs} within {stock_name}" + ", sharing prefixes" * overrides.share_prefixes
-    counts = Counter((stock_layers or {}).values())
+    counts = Counter(stock_layers.values())
     return decoder, BackendInfo(description, decoder.specs, cost_of_overrides, stock_layers=counts)
 
 

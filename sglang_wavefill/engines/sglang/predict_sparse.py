@@ -1,14 +1,18 @@
 """Predicts for `wavefill check` what SGLang would run for a V4 or DSA model, and its indexer."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.engines.common.check_report import CheckReport
+from sglang_wavefill.engines.common.indexer_routes import (
+    check_indexer_overrides,
+    indexer_specs,
+    predict_indexer,
+)
 from sglang_wavefill.engines.common.predict import (
     V4_CACHE,
-    IndexerRoutes,
     ServerConfig,
     adaptive_warning,
     bad_shapes_as_unsupported,
@@ -16,17 +20,12 @@ from sglang_wavefill.engines.common.predict import (
     require_v4_cache,
     route_sparse,
 )
-from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.models.checkpoint import Checkpoint
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, V41Model, dsa_is_fp8
-from sglang_wavefill.ops.indexer.config import default_config
-from sglang_wavefill.ops.indexer.plan import choose_indexer_route
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Gpu
-from sglang_wavefill.planner.overrides import Overrides, indexer_overrides_warning
-from sglang_wavefill.planner.plan import Route
-from sglang_wavefill.tables.lookup import TunedTables
 
 from .args import is_on
 from .compat import insists_on_tilelang_indexer
@@ -37,11 +36,7 @@ from .defaults import (
     with_sparse_context_parallelism,
 )
 from .support import (
-    INDEXER_ALONE,
-    KeepStockIndexer,
-    indexer_specs,
     require_dsa_mode,
-    require_indexer_route,
     require_supported_architecture,
     require_supported_indexer,
     require_verifying_backend,
@@ -64,14 +59,15 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     )
     specs, cache = _sparse_specs(model, server.checkpoint, server_args, gpu, environment)
     tokens, batches = _verified_tokens(server_args, report), captured_batches(server_args, is_v4)
+    find_specs = partial(_indexer_specs, model, server.server_args, tokens, gpu, environment)
     indexer_routes = route_sparse(
         specs, server, report, cache=cache, batches=batches, tokens=tokens,
-        route_indexer=partial(_route_indexer, model, server, batches, tokens), serves_v41=True,
+        route_indexer=partial(predict_indexer, find_specs, server, batches, tokens),
+        serves_v41=True,
     )  # fmt: skip
     if isinstance(model, V41Model):
         report.warnings.append("only V4.1's attention is ours: its indexer and block stay stock")
-    if indexer_routes.ours and (overrides := server.settings.overrides).of_indexer:
-        _check_indexer_overrides(indexer_routes.ours, gpu, overrides, report)
+    check_indexer_overrides(indexer_routes.ours, server, report)
 
 
 def _sparse_specs(
@@ -150,32 +146,6 @@ def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> in
     return int(drafts or 1)
 
 
-def _route_indexer(
-    model: SparseModel,
-    server: ServerConfig,
-    batches: Sequence[int],
-    tokens: int,
-    tuned_tables: TunedTables,
-) -> IndexerRoutes:
-    gpu, forced = server.gpu, server.settings.overrides.force_ours
-    try:
-        if not (
-            shapes := _indexer_specs(model, server.server_args, tokens, gpu, server.environment)
-        ):
-            return IndexerRoutes({})
-        require_indexer_route(gpu, shapes, forced, tuned_tables)
-    except KeepStockIndexer as error:
-        return IndexerRoutes(dict.fromkeys(batches, Route(False, str(error))))
-    captured = shapes[-1]
-    routes = {
-        batch: choose_indexer_route(
-            gpu, captured, batch * tokens // captured.tokens, forced, tuned_tables
-        )
-        for batch in batches
-    }
-    return IndexerRoutes(routes, shapes, INDEXER_ALONE)
-
-
 def _indexer_specs(
     model: SparseModel, server_args: argparse.Namespace, tokens: int, gpu: Gpu,
     environment: Mapping[str, str],
@@ -191,10 +161,7 @@ def _indexer_specs(
         pytorch = _scores_in_pytorch(gpu, environment)
         require_supported_indexer(fp4=server_args.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
     ragged = environment.get("SGLANG_RAGGED_VERIFY_MODE") == "compact"
-    try:
-        return indexer_specs(model.indexer(), 1 if ragged else tokens)
-    except BadInput as error:
-        raise KeepStockIndexer(str(error).removeprefix("--model: ")) from None
+    return indexer_specs(model.indexer(), 1 if ragged else tokens)
 
 
 def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:
@@ -204,14 +171,3 @@ def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:
     pytorch = is_on(environment, "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", default=on_sm120)
     insists = on_sm120 and insists_on_tilelang_indexer()
     return pytorch and not tilelang and not insists
-
-
-def _check_indexer_overrides(
-    indexers: Sequence[IndexerSpec], gpu: Gpu, overrides: Overrides, report: CheckReport
-) -> None:
-    report.warnings.append(indexer_overrides_warning(overrides))
-    try:
-        for indexer in indexers:
-            default_config(indexer, gpu.architecture, overrides)
-    except BadInput as error:
-        report.problems.append(f"the indexer would not be ours: {error}")

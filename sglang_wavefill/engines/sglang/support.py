@@ -3,17 +3,12 @@
 The server and `wavefill check` both ask here, so this module imports neither torch nor SGLang.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from sglang_wavefill.engines.common.args import NAME
+from sglang_wavefill.engines.common.indexer_routes import KeepStockIndexer
 from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
-from sglang_wavefill.ops.indexer.plan import choose_indexer_route
-from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.planner.overrides import SAMPLE_BATCHES
-from sglang_wavefill.planner.plan import MAX_TOKENS, TunedLookup
+from sglang_wavefill.planner.plan import MAX_TOKENS
 
 from .compat import may_switch_role
 
@@ -32,12 +27,7 @@ FLAG_FIELDS = ("attention_backend", "decode_attention_backend")
 # The server's log and `wavefill check` both give these reasons.
 IDLE = "a prefill server does not decode"
 ON_RAY = "SGLang's Ray workers load no plugins"
-INDEXER_ALONE = "only the indexer is ours"
 SKIPPED_INDEXER = "on a dense backend SGLang skips the indexer, so every key is attended"
-
-
-class KeepStockIndexer(Unsupported):
-    """Raised for an indexer that stays stock by design and not by a fault, so STRICT allows it."""
 
 
 def flagged_fields(args: Any) -> list[str]:
@@ -173,47 +163,9 @@ def require_block_mode(args: Any) -> None:
     refuse_modes(modes)
 
 
-def indexer_of(heads: int, ratio: int) -> IndexerSpec:
-    """Return an indexer's spec, or raise `KeepStockIndexer` if our kernel lacks it."""
-    try:
-        return IndexerSpec(heads, ratio=ratio)
-    except ValueError as error:
-        raise KeepStockIndexer(str(error)) from None
-
-
 def require_supported_indexer(*, fp4: bool, pytorch: bool = False) -> None:
     """Raise `KeepStockIndexer` for an indexer that we do not replace."""
     if fp4:
         raise KeepStockIndexer("its keys are FP4")
     if pytorch:
         raise KeepStockIndexer("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH asks for the PyTorch one")
-
-
-def spec_for_tokens(indexer: IndexerSpec, tokens: int) -> IndexerSpec:
-    """Return the indexer's spec for a step in which each request has `tokens` tokens.
-
-    They share the request's keys, in the largest equal groups that the kernel takes.
-    """
-    group_size = max(count for count in range(1, MAX_TOKENS + 1) if tokens % count == 0)
-    return replace(indexer, tokens=group_size)
-
-
-def indexer_specs(indexer: IndexerSpec, verified_tokens: int) -> list[IndexerSpec]:
-    """Return every spec that the indexer needs, with that of a verify step last.
-
-    A speculating server may also meet steps whose rows must be scored one by one.
-    """
-    return [*dict.fromkeys([indexer, spec_for_tokens(indexer, verified_tokens)])]
-
-
-def require_indexer_route(
-    gpu: Gpu, indexers: Sequence[IndexerSpec], force_ours: bool, tuned_tables: TunedLookup
-) -> None:
-    """Raise `KeepStockIndexer` if the stock indexer is the faster at every batch size."""
-    routes = [
-        choose_indexer_route(gpu, indexer, batch, force_ours, tuned_tables)
-        for indexer in indexers
-        for batch in (*SAMPLE_BATCHES, *tuned_tables.by_batch)
-    ]
-    if not any(route.ours for route in routes):
-        raise KeepStockIndexer(f"every batch is routed to it: {routes[0].reason}")

@@ -20,6 +20,8 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
 from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.indexer import IndexerOperands
+from sglang_wavefill.engines.common.indexer_routes import KeepStockIndexer, indexer_of
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.sglang.compat import (
     backend_names,
@@ -30,8 +32,6 @@ from sglang_wavefill.engines.sglang.compat import (
     require_no_options,
 )
 from sglang_wavefill.engines.sglang.support import (
-    KeepStockIndexer,
-    indexer_of,
     is_served,
     require_dsa_mode,
     require_supported_architecture,
@@ -47,7 +47,6 @@ from sglang_wavefill.settings import Settings
 from .sparse import (
     IndexerHook,
     IndexerHookTarget,
-    IndexerOperands,
     SparseComponents,
     build_components,
     decoded_heads,

@@ -14,6 +14,8 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context
 from torch import Tensor
 
 from sglang_wavefill.engines.common.fallback import fall_back
+from sglang_wavefill.engines.common.indexer import IndexerOperands
+from sglang_wavefill.engines.common.indexer_routes import indexer_of
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.common.sparse import require_served_ratios
 from sglang_wavefill.engines.sglang.block.start import start_in_sglang
@@ -26,7 +28,7 @@ from sglang_wavefill.engines.sglang.compat import (
     v4_hook_method,
     window_page_size,
 )
-from sglang_wavefill.engines.sglang.support import indexer_of, is_served, require_supported_indexer
+from sglang_wavefill.engines.sglang.support import is_served, require_supported_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import (
@@ -41,7 +43,6 @@ from sglang_wavefill.settings import Settings
 
 from .sparse import (
     IndexerHookTarget,
-    IndexerOperands,
     SparseComponents,
     build_components,
     decoded_heads,
@@ -164,9 +165,7 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
     specs = v4_specs(heads, distinct_ratios, config.hf_text_config.index_topk, config.context_len)
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (window_page_size(pool), *sorted(extra_pages))
-    is_v41 = bool(distinct_ratios & LOW_RATIO_KINDS.keys())
-    has_indexer = is_v41 or V4_INDEX_RATIO in distinct_ratios
-    find = partial(find_indexer, stock, runner, is_v41) if has_indexer else None
+    find = partial(find_indexer, stock, runner, distinct_ratios)
     components, backend_info = build_components(
         stock, runner, settings, f"{heads} heads", specs, page_sizes, find
     )
@@ -175,11 +174,14 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
     return backend, replace(backend_info, block=block)
 
 
-def find_indexer(stock: Any, runner: Any, is_v41: bool) -> IndexerHookTarget:
-    """Return the scoring function to hook, which is TileLang's or DeepGEMM's."""
+def find_indexer(stock: Any, runner: Any, ratios: set[int]) -> IndexerHookTarget | None:
+    """Return the scoring function to hook, TileLang's or DeepGEMM's, if these ratios have one."""
+    require_supported_indexer(fp4=bool(ratios & LOW_RATIO_KINDS.keys()))  # As V4.1's always are.
+    if V4_INDEX_RATIO not in ratios:
+        return None
     tilelang = envs.SGLANG_OPT_USE_TILELANG_INDEXER.get()
     pytorch = envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and not tilelang
-    require_supported_indexer(fp4=is_v41 or stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+    require_supported_indexer(fp4=stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
     indexer = indexer_of(runner.model_config.hf_text_config.index_n_heads, V4_INDEX_RATIO)
     module, name = TILELANG if tilelang else DEEPGEMM
     return IndexerHookTarget(import_module(module), name, _operands, indexer)

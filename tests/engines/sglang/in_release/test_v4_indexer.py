@@ -9,8 +9,8 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
 
+from sglang_wavefill.engines.common import indexer_routes
 from sglang_wavefill.engines.common.status import publisher
-from sglang_wavefill.engines.sglang import support
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer import plan as indexer_plan
 from sglang_wavefill.ops.indexer import scorer, selftest
@@ -160,7 +160,7 @@ def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
 
 
 def test_an_indexer_that_wins_only_at_large_batches_is_built(flagged, monkeypatch, wavefill_log):
-    monkeypatch.setattr(support, "choose_indexer_route", lambda *a: Route(a[2] > 64, "slow"))
+    monkeypatch.setattr(indexer_routes, "choose_indexer_route", lambda *a: Route(a[2] > 64, "slow"))
     engine.build(engine.make_runner(flagged))
     assert "; indexer for 4 heads" in wavefill_log()[0]
 
