@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sweep", action="store_true", help="also time fixed targets and other launches")
     add("--no-tables", action="store_true", default=None, help="sparse: use no tuned tables")
     add("--confine", type=count(), metavar="SMS", help="sparse: run ours alone, on so many SMs")
-    add("--as-sm120", action="store_true", default=None, help="sparse: as sm120 would plan")
+    add("--as-sm120", action="store_true", default=None, help="as sm120 would plan")
     add("--save", type=Path, metavar="FILE", help="write the results as JSON")
     add("--chart", type=Path, metavar="FILE", help=f"draw a chart: {', '.join(CHART_FORMATS)}")
     add("--load", type=Path, nargs="+", metavar="FILE", help="show saved results, and time nothing")

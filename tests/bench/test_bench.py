@@ -103,7 +103,7 @@ def test_a_truncated_file_is_named(wavefill, tmp_path):
         ("--load absent.json", "absent.json"),
         ("--load absent.json --json --tp=8 --sweep", "takes no --tp, --sweep"),
         ("--confine 48 --stock flashmla", "--stock"),
-        ("--model llama-3-8b --as-sm120", "--as-sm120"),
+        ("--model llama-3-8b --confine 8", "--confine"),
         ("--context-lim 4096", "--context-lim"),
     ],
 )

@@ -56,7 +56,8 @@ def fa3(step: DenseParams, page_size: int) -> Attend:
     return lambda c: kernel(q, paged(c.k), paged(c.v_or_rope), scheduler_metadata=metadata)
 
 
-def flashinfer(step: DenseParams, page_size: int) -> Attend:
+def flashinfer(step: DenseParams, page_size: int, mla_backend: str = "auto") -> Attend:
+    """Bind FlashInfer. On sm90 its own choice for MLA is a kernel that sm120 lacks."""
     module = import_module("flashinfer")
     _, heads, dim = step.q.shape
     lengths = step.indptr.diff()
@@ -66,7 +67,7 @@ def flashinfer(step: DenseParams, page_size: int) -> Attend:
     if step.q_rope is not None:
         lists = query_bounds(step), indptr, pages, lengths
         wrapper = module.mla.BatchMLAPagedAttentionWrapper(
-            workspace, True, *(tensor.clone() for tensor in lists)
+            workspace, True, *(tensor.clone() for tensor in lists), backend=mla_backend
         )
         wrapper.plan(
             *lists,
@@ -182,6 +183,7 @@ def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None
 BASELINES: dict[str, Baseline] = {
     "fa3": fa3,
     "flashinfer": flashinfer,
+    "flashinfer_fa2": partial(flashinfer, mla_backend="fa2"),
     "flashmla": flashmla,
     "sglang_triton": sglang_triton,
     "sglang_triton_cap64": partial(sglang_triton, split_cap=64),

@@ -16,7 +16,7 @@ from .results import DenseResults, load_dense_results
 
 SGLANG_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
 VLLM_KERNELS = ("vllm_triton", "vllm_triton_fitted")
-STOCK_KERNELS = (*SGLANG_KERNELS, *VLLM_KERNELS)
+STOCK_KERNELS = (*SGLANG_KERNELS, "flashinfer_fa2", *VLLM_KERNELS)
 load = load_dense_results
 
 
@@ -26,16 +26,21 @@ def is_chosen(args: argparse.Namespace, model: object) -> bool:
 
 def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResults]:
     refuse(args, "is for --layer indexer", "--uneven")
-    refuse(args, "is for sparse models", "--no-tables", "--confine", "--as-sm120")
+    refuse(args, "is for sparse models", "--no-tables", "--confine")
     settings, mixes = load_settings(), _mixes(args)
     specs = [spec for tp in args.tp or [1] for spec in dense_specs(args, model, tp)]
     common.baselines(args, STOCK_KERNELS, "a dense model")
     common.require_gpu()
 
-    from .measure import DenseBench  # It imports torch.
+    # These import torch.
+    from sglang_wavefill.bench.emulate import as_sm120
+
+    from .measure import DenseBench
 
     baselines = args.stock or _default_baselines(specs[0].mla)
     bench = DenseBench(settings, baselines, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
+    if args.as_sm120:
+        bench.gpu = as_sm120(bench.gpu)
     cases = [
         (mix.name, partial(bench.measure, spec, mix, args.sweep)) for spec in specs for mix in mixes
     ]

@@ -12,7 +12,6 @@ from sglang_wavefill.planner.waves import ResourceUsage, ceil_div
 from .spec import WIDE_DIM, DenseSpec
 
 BLOCK_HS = (8, 16)
-# With 64 swapped queries the registers spill, and nothing is gained.
 TALL_BLOCK_H, SWAPPED_BLOCK_H = 64, 32
 # The tall kernel's producer is one warpgroup, which leaves most of its registers to the consumers.
 COPY_WARPS, COPY_REGISTERS = 4, 56
@@ -51,9 +50,8 @@ class KernelConfig:
             first, second = (2 * tall_width(dim // 2) for dim in spec.row_dims)
             stages = self.stages * self.tile * (first + second + 4)
             head = self.block_h * (2 * first + 4)
-            # The results are converted where the queries' fragments and the weights were.
-            operands = 2 * self.block_h * max(first + self.tile, second)
-            shared = stages + head + operands + 2_560
+            weights_or_results = 2 * self.block_h * max(self.tile, second * (first != second))
+            shared = stages + head + weights_or_results + 3_584
             return ResourceUsage(self.warps + COPY_WARPS, self.registers, shared)
         if self.tall:
             first, second = map(tall_width, spec.row_dims)
@@ -87,7 +85,8 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     # Without wgmma, MLA's tall tiles were no faster than several narrow ones.
     if spec.queries > BLOCK_HS[-1] and block_h not in BLOCK_HS and (sm == SM90 or not spec.mla):
         swaps = spec.fp8 and not spec.mla and spec.dim <= WIDE_DIM
-        swaps &= spec.queries <= SWAPPED_BLOCK_H
+        # On sm90, 64 swapped queries are no faster.
+        swaps &= spec.queries <= (SWAPPED_BLOCK_H if sm == SM90 else TALL_BLOCK_H)
         return _swapped_config(spec, sm) if swaps else tall_config(spec, sm)
     block_h = min(block_h or _power_of_two(max(spec.queries, BLOCK_HS[0])), BLOCK_HS[-1])
     if spec.mla:
@@ -131,7 +130,10 @@ def _swapped_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
     """Return the swapped config. On sm90 it takes eight warps to widen FP8 as it arrives."""
     config = KernelConfig(SWAPPED_BLOCK_H, 4, 64, 3, ctas_per_sm=1, tall=True, swapped=True)
     if sm != SM90:
-        return config if config.resource_usage(spec).ctas_per_sm(sm) else replace(config, tile=32)
+        if spec.queries > SWAPPED_BLOCK_H:
+            config = replace(config, block_h=TALL_BLOCK_H)
+        tilings = (replace(config, warps=8, tile=t, stages=s) for t in (64, 32) for s in (3, 2))
+        return next(each for each in tilings if each.resource_usage(spec).ctas_per_sm(sm))
     if spec.v_dim > 128:  # Narrower values have too few words for eight warps to divide.
         return replace(config, warps=8, tile=128, stages=2)
     return replace(config, ctas_per_sm=2)

@@ -46,10 +46,11 @@ def swizzled(dtype: gl.dtype, width: int) -> gl.NVMMASharedLayout:
 
 @gluon.constexpr_function
 def mma_layout(rows: int, columns: int, warps: int, wgmma: bool) -> gl.NVMMADistributedLayout:
-    across = warps * 16 // rows
+    down = min(rows // 16, warps)
+    across = warps // down
     if wgmma:
-        return gl.NVMMADistributedLayout([3, 0], [rows // 16, across], [16, columns // across, 16])
-    return gl.NVMMADistributedLayout([2, 0], [rows // 16, across], [16, 8])
+        return gl.NVMMADistributedLayout([3, 0], [down, across], [16, columns // across, 16])
+    return gl.NVMMADistributedLayout([2, 0], [down, across], [16, 8])
 
 
 @gluon.jit

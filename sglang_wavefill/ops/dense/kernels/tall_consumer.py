@@ -36,7 +36,7 @@ from .tall_buffers import (
     swizzled,
     unhoisted,
 )
-from .tall_epilogue import finish, store_rows
+from .tall_epilogue import as_rows, finish, store_rows
 
 
 @gluon.jit
@@ -112,12 +112,7 @@ def consume(
         words, target = finish(
             *results, state, rows, whole, tile, HEADS, GROUP, TOKENS, V_DIM, SCRATCH_ROWS
         )
-        # A thread should store 16 bytes, and not 4. MLA has no room to convert but its queries'.
-        if IN_REGISTERS or q_buffer.q.shape[1] != acc.shape[1]:
-            words = gl.convert_layout(words, ROWS)
-        else:
-            q_buffer.q.store(words)
-            words = q_buffer.q.load(ROWS)
+        words = as_rows(words, None if IN_REGISTERS else q_buffer.q, ROWS)
         if not IN_REGISTERS:
             stored_rows = q_buffer.rows.load(gl.SliceLayout(1, ROWS))
             q_state = consumer_release(q_buffer.barriers, q_state)

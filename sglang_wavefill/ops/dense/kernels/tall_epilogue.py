@@ -59,6 +59,19 @@ def finish(
 
 
 @gluon.jit
+def as_rows(words: gl.tensor, spare: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.tensor:
+    """Change the results' layout so that a thread stores 16 bytes, and not 4.
+
+    Wide results have no room to convert but in `spare`, which held their queries.
+    """
+    if spare is not None and spare.shape[1] == words.shape[1]:
+        spare.store(words)
+        return spare.load(ROWS)
+    else:
+        return gl.convert_layout(words, ROWS)
+
+
+@gluon.jit
 def store_rows(
     target: gl.tuple, rows: gl.tensor, words: gl.tensor, tile: gl.tuple,
     GROUP: gl.constexpr, TOKENS: gl.constexpr, V_DIM: gl.constexpr,

@@ -9,14 +9,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sglang_wavefill.ops.common.barriers import consumer_release, consumer_wait, initial_state
-from sglang_wavefill.ops.common.gluon_utils import FLAT, barrier
+from sglang_wavefill.ops.common.gluon_utils import FLAT, barrier, reinterpret
 from sglang_wavefill.ops.common.triton_utils import EMPTY_ROW_MAX
 
 from .common import base2_logits, can_see
 from .items import lanes_of
 from .operands import power_of_two_scale, reference_logit, unpack
 from .tall_buffers import fence, mma_layout, product, read_scalars, swizzled, unhoisted
-from .tall_epilogue import finish, store_rows
+from .tall_epilogue import as_rows, finish, store_rows
 
 
 @gluon.jit
@@ -39,9 +39,8 @@ def consume_swapped(
         consumer_wait(q_buffer.barriers, q_state)
         keys, list_end, whole = read_scalars(q_buffer.scalars)
         rows = q_buffer.rows.load(gl.SliceLayout(1, ROWS))
-        q_even, q_odd, q_scale = _split_queries(q_buffer.q.load(ROWS))
+        q_scale = _split_queries(q_buffer.q, ROWS)
         _publish(WGMMA)
-        q_state = consumer_release(q_buffer.barriers, q_state)
         scales = gl.allocate_shared_memory(gl.float32, [BLOCK_H], FLAT, softmax[0] * q_scale)
 
         row_max = gl.full([1, BLOCK_H], EMPTY_ROW_MAX, gl.float32, MMA)
@@ -53,8 +52,9 @@ def consume_swapped(
             live = tiles.slots.index(tile_state.stage).load(PER_KEY)[:, None] >= 0
             even, odd = unpack(tiles.k.index(tile_state.stage).load(A), CACHE)
             dots = gl.zeros([TILE, BLOCK_H], gl.float32, MMA)
-            dots = product(even, unhoisted(q_even).permute([1, 0]), dots, WGMMA)
-            dots = product(odd, unhoisted(q_odd).permute([1, 0]), dots, WGMMA)
+            q_even, q_odd = _fragments(unhoisted(q_buffer.q))
+            dots = product(even, q_even.permute([1, 0]), dots, WGMMA)
+            dots = product(odd, q_odd.permute([1, 0]), dots, WGMMA)
             scale = scales.load(gl.SliceLayout(0, MMA))[None, :]
             logits = gl.where(live, base2_logits(dots, scale, softmax[1]), -float("inf"))
             if softmax[2] is not None or list_end - first_key < TILE + TOKENS - 1:
@@ -87,19 +87,33 @@ def consume_swapped(
             *results, state, gl.convert_layout(rows, PER_QUERY), whole, tile,
             HEADS, GROUP, TOKENS, V_DIM, SCRATCH_ROWS,
         )  # fmt: skip
-        store_rows(target, rows, gl.convert_layout(words, ROWS), tile, GROUP, TOKENS, V_DIM)
+        words = as_rows(words, q_buffer.q, ROWS)
+        q_state = consumer_release(q_buffer.barriers, q_state)
+        store_rows(target, rows, words, tile, GROUP, TOKENS, V_DIM)
 
 
 @gluon.jit
-def _split_queries(q: gl.tensor) -> gl.tuple:
-    """Return the even and the odd dimensions as float16 operands, and each query's factor."""
-    wide = q.to(gl.float32)
-    q_scale = gl.full([q.shape[0]], 1.0, gl.float32, gl.SliceLayout(1, q.type.layout))
-    if q.dtype.is_bf16():  # It has the wider range.
+def _split_queries(buffer: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.tensor:
+    """Rewrite the queries as their two float16 fragments, and return the factor on each query."""
+    wide = buffer.load(ROWS).to(gl.float32)
+    q_scale = gl.full([buffer.shape[0]], 1.0, gl.float32, gl.SliceLayout(1, ROWS))
+    if buffer.dtype.is_bf16():  # It has the wider range.
         q_scale = power_of_two_scale(gl.sum(gl.abs(wide), 1))
     halves = (wide * (1 / q_scale)[:, None]).to(gl.float16)
-    even, odd = halves.reshape([q.shape[0], q.shape[1] // 2, 2]).split()
-    return _as_right_operand(even), _as_right_operand(odd), q_scale
+    even, odd = halves.reshape([buffer.shape[0], buffer.shape[1] // 2, 2]).split()
+    q_even, q_odd = _fragments(buffer)
+    barrier()
+    q_even.store(even)
+    q_odd.store(odd)
+    return q_scale
+
+
+@gluon.jit
+def _fragments(buffer: gl.shared_memory_descriptor) -> gl.tuple:
+    """View the queries' buffer as its even dimensions and its odd ones, each `[query, word]`."""
+    SHAPE: gl.constexpr = [2, buffer.shape[0], buffer.shape[1] // 2]
+    both = reinterpret(buffer, gl.float16, SHAPE, buffer.layout)
+    return both.index(0), both.index(1)
 
 
 @gluon.jit
