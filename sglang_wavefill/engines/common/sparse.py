@@ -121,9 +121,10 @@ class SparseLayerRunner:
         self, plan: SparsePlan, layer_id: int, step: Any, caches: Sequence[SparseCache]
     ) -> SparseMetadata:
         """Return the step's metadata for this kind of layer, whose lengths are not ready sooner."""
-        if self.is_prepared(plan, layer_id, step):
-            return self._last_calls.pop(plan.spec.ratio)[-1]
-        self._last_calls.pop(plan.spec.ratio, None)
+        prepared = self.is_prepared(plan, layer_id, step)
+        last_call = self._last_calls.pop(plan.spec.ratio, None)  # A call that fails leaves none.
+        if prepared and last_call:
+            return last_call[-1]
         return self.decoder.prepare(plan, caches, buffer=self._schedules[plan.spec.ratio])
 
 

@@ -143,7 +143,7 @@ def install_dsa(
         impl.wavefill = shared, layer_index
     return InstalledBackend(
         attention.decoder, backend_info, impls,
-        indexer=indexer and hook_indexer(indexer, model, config, settings),
+        indexer=hook_indexer(indexer, model, config, settings) if indexer else None,
     )  # fmt: skip
 
 

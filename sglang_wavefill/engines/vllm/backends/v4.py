@@ -151,7 +151,7 @@ def install_v4(
         module.wavefill = attention, layer_index, settings
     return InstalledBackend(
         attention.decoder, replace(backend_info, block=block), modules,
-        indexer=indexer and hook_indexer(indexer, model, config, settings),
+        indexer=hook_indexer(indexer, model, config, settings) if indexer else None,
     )  # fmt: skip
 
 

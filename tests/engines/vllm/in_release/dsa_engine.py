@@ -4,6 +4,7 @@ from itertools import accumulate
 from unittest.mock import MagicMock, patch
 
 import torch
+import vllm
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLAAttention
 
 from sglang_wavefill.ops.sparse import dsa_layout
@@ -108,10 +109,10 @@ def attend(layer, batch, rows):
             nope, rope = q.split([NOPE, ROPE], -1)
             latent = torch.bmm(nope.transpose(0, 1), layer.W_UK_T).transpose(0, 1)
             index_q, weights = index or (None, None)
+            name = [layer.layer_name] * (vllm.__version__ != "0.35.0")
             layer._sparse_indexer_and_attn(
-                None, q, nope, rope, index_q, None, weights, None, None, latent, rope, out,
-                layer.layer_name,
-            )  # fmt: skip
+                None, q, nope, rope, index_q, None, weights, None, None, latent, rope, out, *name
+            )
     ((absorbed, result),) = calls
     return absorbed, result, index
 
