@@ -59,12 +59,13 @@ def install():
     from vllm import _custom_ops
     from vllm.model_executor.layers.attention import mla_attention
     from vllm.utils import torch_utils
-    from vllm.v1.attention.backends import flash_attn
+    from vllm.v1.attention.backends import flash_attn, utils
     from vllm.v1.attention.backends.mla import sparse_swa
     from vllm.v1.worker.gpu import attn_utils
 
-    torch_utils.PIN_MEMORY = False
+    torch_utils.PIN_MEMORY = utils.PIN_MEMORY = False
     flash_attn.reshape_and_cache_flash = _store_keys_and_values
+    torch.ops._C_cache_ops.reshape_and_cache_flash = _store_keys_and_values
     flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
     _custom_ops.scaled_fp8_quant = lambda rows, scale, **_: (_narrowed(rows, scale), scale)
     _custom_ops.concat_and_cache_mla = _store_latent

@@ -59,7 +59,6 @@ def test_gqa_matches_the_reference(tmp_path, monkeypatch, launches, backend, fla
 def test_wide_heads_of_a_model_whose_images_attend_both_ways(tmp_path, monkeypatch, launches):
     monkeypatch.setattr(engine, "LLAMA", engine.LLAMA | {"is_mm_prefix_lm": True})
     monkeypatch.setattr(dense, "DIM", 512)  # As in Gemma 4's global layers.
-    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
     server = dense.gqa_server(tmp_path, *dense.within("TRITON_ATTN"), layers=[{}])
     assert server.config.model_config.is_mm_prefix_lm
     check_gqa(dense.fill_caches(server), monkeypatch, launches, LENGTHS[:1])
