@@ -7,7 +7,7 @@ Exits 1 if a layer's worst request differs by more than two kernels' tolerances.
 import json
 import sys
 
-from options import parse_options
+from options import has_short_window, parse_options
 from server import Server, prompts, provenance
 
 from sglang_wavefill.ops.common.selftest import TOLERANCE
@@ -26,7 +26,8 @@ def main() -> int:
         "tokens": max(LENGTHS),
         "layers": args.layers or LAYERS,
     }
-    with Server(args, "audit", ours=True, shim="seed audit", route="ours", **shape) as server:
+    shim = "seed audit" + " window" * has_short_window(args)
+    with Server(args, "audit", ours=True, shim=shim, route="ours", **shape) as server:
         server.wait_until_ready()
         # The batch is past the largest graph, so that Python sees each call.
         server.generate(inputs, NEW_TOKENS)

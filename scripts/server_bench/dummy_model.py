@@ -5,10 +5,17 @@ import json
 import shutil
 from pathlib import Path
 
-from models import EAGLE, NAMED, Config, named_config, v4_config
+from models import EAGLE, IN_VLLM, NAMED, Config, named_config, v4_config
 
 DRAFT = "draft"
-SHIM = ("server_shim", "block_variants", "exact_attention", "host_times", "random_caches")
+SHIM = (
+    "server_shim",
+    "block_variants",
+    "exact_attention",
+    "host_times",
+    "random_caches",
+    "sharing_variants",
+)
 ENTRY_POINTS = """\
 [sglang.srt.plugins]
 shim = server_shim:register
@@ -28,6 +35,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def write_model(folder: Path, args: argparse.Namespace, layers: int | None) -> Config:
     if args.model:
         config = named_config(args.model, layers)
+        config |= IN_VLLM.get(args.model, {}) if args.engine == "vllm" else {}
     else:
         config = v4_config(args.heads, layers, args.true_experts)
     if args.speculate and args.model in EAGLE:

@@ -28,7 +28,7 @@ from functools import partial
 from typing import Any
 
 from models import DENSE, DSA
-from options import parse_options
+from options import has_short_window, parse_options
 from server import Server, on_each, prompts, provenance
 from two_ranks import ContextParallelVllmServer, TwoRankServer
 from vllm_server import VllmServer
@@ -142,7 +142,7 @@ def main() -> int:
         "accept_drafts": True,
     }
     chosen = dict(ARMS)
-    if (args.engine, args.model, args.stock or "triton") == ("sglang", "gemma-4", "triton"):
+    if has_short_window(args):
         chosen["stock"] = ARMS["stock"] | {"shim": "seed window"}
     if shared and args.model not in DENSE:
         chosen["broken-indexer"] = BROKEN_INDEXER

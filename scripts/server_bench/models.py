@@ -105,6 +105,13 @@ DENSE["glm-5"] = {
     "rope_theta": 1_000_000, "max_position_embeddings": 202_752,
 }  # fmt: skip
 NAMED = DENSE | DSA
+# vLLM reads Gemma 4's shapes from the published fields.
+IN_VLLM = {
+    "gemma-4": {
+        "head_dim": 256, "num_key_value_heads": 16, "attention_k_eq_v": True,
+        "global_head_dim": 512, "num_global_key_value_heads": 4, "v_head_dim": None,
+    },
+}  # fmt: skip
 MTP = ("glm-5", "qwen3.5")  # These dense models draft with a layer of their own.
 # So do the sparse models. These need a draft model.
 EAGLE = {"llama-3-8b": {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}}

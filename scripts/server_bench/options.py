@@ -56,3 +56,8 @@ def parse_options(description: str, timed: bool = False, vllm: bool = False) -> 
     longest = max([args.context or 0, *(max(mix.lengths()) for mix in args.mix or ())])
     args.context_limit = args.context_limit or max(MIN_LIMIT, 2 * longest)
     return args
+
+
+def has_short_window(args: argparse.Namespace) -> bool:
+    """Return whether stock is SGLang's Triton backend on Gemma 4, whose window is one key short."""
+    return (args.engine, args.model, args.stock or "triton") == ("sglang", "gemma-4", "triton")

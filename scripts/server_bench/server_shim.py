@@ -13,6 +13,7 @@ host    Print the host's median time in the attention backend's calls, and stop 
         collections.
 gauge   Add the scheduler's memory, Triton compiles and V4's multi-stream calls to `/server_info`.
 parts   Time one step at each batch size without each part of the fused block.
+sharing Time one step at each batch size with and without the search for shared prefixes.
 
 In vLLM it has only `seed`, `break`, `invert`, `exact`, `host` and `parts`.
 """
@@ -32,17 +33,21 @@ from block_variants import RUNNER_MODULE, time_sglang_step, time_vllm_step
 from exact_attention import EXACT, on_fp8_rows
 from host_times import stop_full_collections, time_sglang, time_vllm
 from random_caches import FILLS
+from sharing_variants import time_sharing
 
 DENSE = "sglang_wavefill.engines.sglang.backends.dense"
 DSA_BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 TRITON_BACKEND = "sglang.srt.layers.attention.triton_backend.TritonAttnBackend"
 RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+REPLAY = f"{RUNNER_MODULE}.DecodeCudaGraphRunner.execute"
 # Not `get_internal_state`: SGLang patches a target once, and wavefill hooks that one later.
 MEMORY_USAGE = "sglang.srt.managers.scheduler_components.memory_usage.build_memory_usage"
 BROKEN_KEYS = 32
 FP8_WEIGHT_STD = 64.0
 # Sharpens attention as training does. With flat scores its output would be near zero.
 NORM_GAINS = {"kv_norm.weight": 2.0, "compressor.norm.weight": 2.0, "q_a_layernorm.weight": 1.5}
+# Gemma 4 does not scale its logits, and leaves that to this norm.
+GEMMA_NORM_GAINS = {"q_norm.weight": 0.125}
 PROJECTION_GAINS = {"qkv_proj.weight": 1.7, "self_attn.q_proj.weight": 3.0}
 
 
@@ -69,7 +74,8 @@ def register() -> None:
         "invert": [("sglang_wavefill.ops.indexer.scorer.IndexerScorer.run", "AFTER", invert)],
         "window": [(f"{TRITON_BACKEND}.__init__", "AFTER", widen_window)],
         "host": [(f"{RUNNER}.init_attention_backends", "AFTER", time_sglang)],
-        "parts": [(f"{RUNNER_MODULE}.DecodeCudaGraphRunner.execute", "BEFORE", time_sglang_step)],
+        "parts": [(REPLAY, "BEFORE", time_sglang_step)],
+        "sharing": [(REPLAY, "BEFORE", time_sharing)],
         "gauge": [(weights, "AFTER", gauges.attach), (MEMORY_USAGE, "AFTER", gauges.report)],
     }
     for name in os.environ.get("BENCH_SHIM", "").split():
@@ -161,6 +167,7 @@ def unpad(layer: Any, *, forward_batch: Any, **_: Any) -> None:
 def seed(_: None, model: torch.nn.Module) -> None:
     """Draw weights so that each matrix keeps its input's variance, and norms have gains near 1."""
     parameters = dict(model.named_parameters())
+    norm_gains = GEMMA_NORM_GAINS if "Gemma4" in type(model).__name__ else NORM_GAINS
     for name, parameter in parameters.items():
         if not parameter.is_floating_point():  # These are look-up tables.
             continue
@@ -175,7 +182,7 @@ def seed(_: None, model: torch.nn.Module) -> None:
         elif parameter.element_size() == 1:
             values = (values * FP8_WEIGHT_STD).clamp(-448, 448)
         elif "norm" in name:
-            values = (1 + 0.1 * values) * gain_of(name, NORM_GAINS)
+            values = (1 + 0.1 * values) * gain_of(name, norm_gains)
         elif parameter.ndim > 1 and "embed" not in name:
             values *= gain_of(name, PROJECTION_GAINS) / parameter.shape[-1] ** 0.5
         elif "hc_" in name or "bias" in name:
