@@ -127,16 +127,19 @@ def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
 
 
 def _swapped_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
-    """Return the swapped config. On sm90 it takes eight warps to widen FP8 as it arrives."""
-    config = KernelConfig(SWAPPED_BLOCK_H, 4, 64, 3, ctas_per_sm=1, tall=True, swapped=True)
-    if sm != SM90:
-        if spec.queries > SWAPPED_BLOCK_H:
-            config = replace(config, block_h=TALL_BLOCK_H)
-        tilings = (replace(config, warps=8, tile=t, stages=s) for t in (64, 32) for s in (3, 2))
-        return next(each for each in tilings if each.resource_usage(spec).ctas_per_sm(sm))
-    if spec.v_dim > 128:  # Narrower values have too few words for eight warps to divide.
-        return replace(config, warps=8, tile=128, stages=2)
-    return replace(config, ctas_per_sm=2)
+    """Return the swapped config: the largest tile, and then the most stages, that fit.
+
+    It takes eight consumer warps on an SM to widen FP8 as fast as it arrives. Narrow values have
+    too few words for one CTA's `wgmma` to divide among so many, so they get two CTAs.
+    """
+    block_h = SWAPPED_BLOCK_H if spec.queries <= SWAPPED_BLOCK_H else TALL_BLOCK_H
+    ctas_per_sm = 2 if spec.v_dim <= 128 and sm == SM90 else 1
+    tilings = ((128, 2), (64, 3)) if sm == SM90 else ((64, 3), (64, 2), (32, 3))
+    configs = (
+        KernelConfig(block_h, 8 // ctas_per_sm, *tiling, ctas_per_sm, tall=True, swapped=True)
+        for tiling in tilings
+    )
+    return next(c for c in configs if c.resource_usage(spec).ctas_per_sm(sm) >= ctas_per_sm)
 
 
 def tall_change_keys(config: KernelConfig) -> int:

@@ -274,7 +274,7 @@ def choose_dense_route(
     if default_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
     if fits:
-        return Route(False, f"with {heads}, we are slower on an FP8 cache")
+        return Route(False, f"with {heads}, we lose on large batches of an FP8 cache")
     return Route(False, f"with {heads}, we would read each key more than once")
 
 

@@ -1,4 +1,4 @@
-"""Extends vLLM's dense backends and layers with our kernel, for requests that decode or verify.
+"""Extends vLLM's dense backends and layers with our kernel, for steps that only decode or verify.
 
 vLLM has stored the new tokens by then, so the cache is only read.
 """
@@ -32,8 +32,13 @@ from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.settings import Settings
 
 from .dense_layers import JOINED, TRITON, causal_impl, decoding_layers, kernel_key
-from .dense_metadata import MetadataBuilder, as_pages, largest_graphed_batch, rank_context
-from .dense_steps import Step, after, is_worth_dividing, leading_decodes
+from .dense_metadata import (
+    MetadataBuilder,
+    as_pages,
+    is_uniform,
+    largest_graphed_batch,
+    rank_context,
+)
 from .installed import InstalledBackend
 
 T = TypeVar("T")
@@ -67,10 +72,7 @@ class WavefillBuilder:
         layers = [config.compilation_config.static_forward_context[name] for name in names]
         impls = [*map(causal_impl, layers)]
         decoder, log, _ = impls[0].shared
-        self._spec = impls[0].key.spec
-        self._ranks = config.parallel_config.decode_context_parallel_size
-        # FlashInfer's builder holds the plan of its last build, so it cannot describe two steps.
-        self._divides = "FlashInfer" not in type(self).__name__
+        self._tokens = decoder.specs[0].tokens
         self._metadata_builder = MetadataBuilder(decoder, log, layers, spec.block_size, config)
         for impl in impls:
             impl.metadata_builder = self._metadata_builder
@@ -91,29 +93,17 @@ class WavefillBuilder:
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False,
         **options: Any,
     ) -> Any:  # fmt: skip
-        stock = partial(super().build, common_prefix_len, **options)  # type: ignore[misc]
-        common, rest = common_attn_metadata, None
+        build = super().build  # type: ignore[misc]
+        stock = partial(build, common_prefix_len, common_attn_metadata, **options)
         # FlashAttention reads the model's windows in its first build, unless that is a fast one.
         if not self._has_built:
             self._has_built = True
-            stock(common, fast_build=fast_build)
-        requests = self._our_requests(common)
+            stock(fast_build=fast_build)
         # A fast build leaves out the schedule that only stock's kernel would read.
-        metadata = stock(common, fast_build=fast_build or bool(requests))
-        if self._spec.mla:  # vLLM divides the step itself, and gives one call all of its decodes.
-            requests = metadata.num_decodes if metadata.num_decodes <= requests else 0
-        elif 0 < requests < common.num_reqs:
-            others = after(common, requests, self._spec.tokens)
-            rest = super().build(0, others, fast_build=fast_build, **options)  # type: ignore[misc]
-        self._metadata_builder.begin(Step(common, metadata, requests, rest))
+        is_ours = is_uniform(common_attn_metadata, self._tokens)
+        metadata = stock(fast_build=fast_build or is_ours)
+        self._metadata_builder.begin(common_attn_metadata if is_ours else None, metadata)
         return metadata
-
-    def _our_requests(self, common: Any) -> int:
-        requests = leading_decodes(common, self._spec.tokens)
-        if requests == common.num_reqs:
-            return requests
-        pays = self._divides and is_worth_dividing(common, requests, self._spec, self._ranks)
-        return requests if pays else 0
 
 
 class WavefillJoinedBuilder:
@@ -182,15 +172,10 @@ class WavefillGqa(WavefillImpl):
                 k_scale=k_scale, v_scale=v_scale, out=output[: len(q)],
             )  # fmt: skip
 
-        stock, ours = super().forward, self._attend_if_ours(attn_metadata, attend)
-        if ours is None:
-            return stock(
-                layer, query, key, value, kv_cache, attn_metadata, output, *rest, **options
-            )
-        if self.metadata_builder and (others := self.metadata_builder.step.rest):
-            q, k, v, out = (x if x is None else x[len(ours) :] for x in (query, key, value, output))
-            stock(layer, q, k, v, kv_cache, others, out)
-        return output
+        if self._attend_if_ours(attn_metadata, attend) is not None:
+            return output
+        stock = super().forward
+        return stock(layer, query, key, value, kv_cache, attn_metadata, output, *rest, **options)
 
 
 class WavefillMla(WavefillImpl):
@@ -215,7 +200,8 @@ class WavefillMla(WavefillImpl):
                 lse = None if lse is None else pad(lse, (0, 0, 0, padding))
             return out, None if lse is None else lse.to(self.lse_dtype)
 
-        ours = self._attend_if_ours(attn_metadata, attend)
+        # A prompt's last token may count as prefill, and then q lacks its row.
+        ours = None if attn_metadata.num_prefills else self._attend_if_ours(attn_metadata, attend)
         return ours or super().forward_mqa(q, pages, attn_metadata, layer)
 
 

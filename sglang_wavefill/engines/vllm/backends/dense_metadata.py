@@ -20,7 +20,6 @@ from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.waves import ceil_div
 
 from .dense_layers import causal_impl
-from .dense_steps import Step
 
 
 def as_pages(cache: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,6 +33,20 @@ def largest_graphed_batch(config: Any, tokens: int) -> int:
     """Return the most requests that a CUDA graph of this server holds, or 0 without graphs."""
     graphed = config.compilation_config.max_cudagraph_capture_size or 0
     return int(min(ceil_div(graphed, tokens), config.scheduler_config.max_num_seqs))
+
+
+def is_uniform(common: Any, tokens: int) -> bool:
+    """Return whether every request in the step has exactly so many tokens.
+
+    Only then do its rows follow from its number, so any other step is left to stock. A graph's
+    padding, which has none, comes last.
+    """
+    if common.max_query_len != tokens or not common.num_reqs:
+        return False
+    if tokens == 1:
+        return True
+    queries = common.query_start_loc_cpu.diff()
+    return bool(queries.sum() == tokens * queries.count_nonzero())
 
 
 def rank_context(config: Any) -> int:
@@ -58,7 +71,8 @@ class MetadataBuilder:
         self._layer_by_spec = {causal_impl(layer).key.spec: layer for layer in layers}
         self._sharing = SharingReport(decoder)
         self._graphs_attention = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        self.step = Step()
+        self._common: Any = None
+        self._metadata: Any = object()
         self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
         self._max_graph_batch = batch = largest_graphed_batch(config, decoder.specs[0].tokens)
         self._graph_buffers = {
@@ -67,9 +81,12 @@ class MetadataBuilder:
         if batch:
             report_buffers(self._graph_buffers.values(), batch)
 
-    def begin(self, step: Step) -> None:
-        """Record the start of a step. No other code of ours runs when a graph is replayed."""
-        self.step, self._prepared = step, {}
+    def begin(self, common: Any, metadata: Any) -> None:
+        """Record the start of a step, whose `common` is `None` if it is stock's.
+
+        No other code of ours runs when a graph is replayed.
+        """
+        self._common, self._metadata, self._prepared = common, metadata, {}
         self._sharing.note_step()
 
     def find(self, impl: Any, metadata: Any) -> DenseMetadata | None:
@@ -79,7 +96,7 @@ class MetadataBuilder:
         packing, so that a graph captures it. It launches it again if it is called again, as from a
         warm-up to the capture.
         """
-        if metadata is not self.step.metadata or not self.step.requests:
+        if metadata is not self._metadata or self._common is None:
             return None
         spec = impl.key.spec
         packer, step = self._prepared.get(spec, (impl, None))
@@ -90,7 +107,7 @@ class MetadataBuilder:
 
     def _pack(self, key: KernelKey) -> DenseMetadata:
         """Launch the small kernels that make the lists and schedule, without waiting."""
-        spec, common, batch = key.spec, self.step.common, self.step.requests
+        spec, common, batch = key.spec, self._common, self._common.num_reqs
         pages = as_pages(self._layer_by_spec[spec].kv_cache, key.cache_dtype)
         if pages.shape[1] != self._page_size:
             raise Unsupported(f"pages of {pages.shape[1]} have a table for {self._page_size}")
@@ -98,11 +115,8 @@ class MetadataBuilder:
             buffers = self._graph_buffers[spec]
         else:
             bounds = common.seq_lens_cpu_upper_bound
-            buffers = self._allocate(
-                spec, batch, None if bounds is None else int(bounds[:batch].sum())
-            )
-        graphed = has_buffers and self._graphs_attention and batch == common.num_reqs
-        plan = plan_step(self._decoder, batch, spec, graphed)
+            buffers = self._allocate(spec, batch, None if bounds is None else int(bounds.sum()))
+        plan = plan_step(self._decoder, batch, spec, has_buffers and self._graphs_attention)
         # The log-sum-exp is wanted where each rank holds a share of the keys, which may be none.
         lengths = common.dcp_local_seq_lens if key.lse else common.seq_lens
         meta = self._decoder.prepare(

@@ -128,7 +128,7 @@ def test_mla_matches_the_reference(tmp_path, monkeypatch, launches, backend, fla
 
 
 @pytest.mark.parametrize(("lengths", "queries"), [([9], [9]), ([30, 12], [1, 5])])
-def test_prefill_and_small_mixed_batches_are_stocks(tmp_path, launches, lengths, queries):
+def test_prefill_and_mixed_batches_are_stocks(tmp_path, launches, lengths, queries):
     server = dense.fill_caches(dense.gqa_server(tmp_path, *dense.EXACT_STOCK))
     layer, inputs = server.layers[0], dense.gqa_inputs(server, sum(queries))
     server.batch([5, 6])  # Its lists must not outlive their step.
