@@ -25,6 +25,18 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": config.get("model_type")} | nested if isinstance(nested, dict) else config
 
 
+def _gemma4_global_shape(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the full layers' shape, which newer Transformers saves for each of those layers."""
+    by_layer = config.get("per_layer_config")
+    for shape in by_layer.values() if isinstance(by_layer, dict) else ():
+        if isinstance(shape, dict) and shape.get("head_dim") not in (None, config.get("head_dim")):
+            return {
+                "global_head_dim": shape["head_dim"],
+                "num_global_key_value_heads": shape.get("num_key_value_heads"),
+            }
+    return {}
+
+
 class LayerKinds(NamedTuple):
     """A dense model's kinds of attention layer, as one rank sees them."""
 
@@ -63,6 +75,8 @@ class DenseModel(BaseModel, frozen=True):
         config = text_config(config)
         if config.get("model_type") == "gemma3_text":
             config = GEMMA3_DEFAULTS | config
+        if str(config.get("model_type")).startswith("gemma4"):
+            config = _gemma4_global_shape(config) | config
         if config.get("multi_query") and not config.get("new_decoder_architecture"):  # Falcon.
             config = config | {"num_key_value_heads": 1}
         return config

@@ -18,6 +18,11 @@ CONFIGS = [
     ({"model_type": "gemma3",
       "text_config": {"model_type": "gemma3_text", "sliding_window": 1_024}},
      [(8, 4, 256, 0), (8, 4, 256, 1_024)]),
+    # Transformers 5.19 saves Gemma 4's full layers' shape by layer, and not as `global_head_dim`.
+    ({"model_type": "gemma4_text", "head_dim": 256, "num_key_value_heads": 16, **HEADS,
+      "sliding_window": 1_024, "layer_types": ["sliding_attention", "full_attention"],
+      "per_layer_config": {"1": {"head_dim": 512, "num_key_value_heads": 4}}},
+     [(32, 4, 512, 0), (32, 16, 256, 1_024)]),
     ({"model_type": "qwen3_next", "head_dim": 256, **HEADS,
       "layer_types": ["linear_attention", "full_attention"]},
      [(32, 32, 256, 0)]),

@@ -118,6 +118,29 @@ def test_a_layer_kind_stays_stock_beside_ours_even_under_strict(
     assert f"{kind} layers stay on stock" in wavefill("plan --gpu h100 --model", tmp_path).out
 
 
+@pytest.mark.parametrize(
+    ("gpu", "architecture", "cache", "on_triton"),
+    [
+        ("h100", "Gemma4ForConditionalGeneration", "auto", True),
+        ("h100", "LlamaForCausalLM", "fp8_e5m2", True),
+        ("h100", "Llama4ForConditionalGeneration", "auto", False),
+        ("rtx-5090", "Llama4ForConditionalGeneration", "auto", True),
+        ("rtx-5090", "GptOssForCausalLM", "auto", True),
+        ("rtx-5090", "LlamaForCausalLM", "fp8_e5m2", False),
+    ],
+)
+def test_a_long_verify_is_ours_only_where_sglang_would_choose_triton(
+    check, tmp_path, gpu, architecture, cache, on_triton
+):
+    config = LLAMA | {"architectures": [architecture], "num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = f"{CHAIN} --speculative-num-steps 4 --kv-cache-dtype {cache}"
+    found = check(f"--gpu {gpu} --model {tmp_path} -- {words}")
+    reasons = [each["reason"] for each in found["layers"]] + found["problems"]
+    assert found["ok"] == on_triton
+    assert ("than the Triton backend" if on_triton else "more than once") in reasons[0]
+
+
 def test_minimax_m3s_block_sparse_attention_is_not_taken_for_dense(check, tmp_path):
     config = LLAMA | {"architectures": ["MiniMaxM3SparseForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))

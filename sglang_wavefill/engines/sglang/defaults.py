@@ -1,9 +1,10 @@
-"""What SGLang derives from its arguments: parallel groups, graph batch sizes and draft counts."""
+"""What SGLang derives from its arguments: backends, groups, graph sizes and draft counts."""
 
 import argparse
 
 from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.errors import BadInput
+from sglang_wavefill.planner.devices import SM90, Gpu
 
 from .support import DSA_NAMES, EAGLE_FAMILY
 
@@ -16,6 +17,8 @@ SPECULATIVE_BATCHES = (
 V4_MAX_REQUESTS, SPECULATIVE_MAX_REQUESTS = 256, 48
 # EAGLE drafts a tree for these architectures, unless it is given a top-k.
 TREE_BY_DEFAULT = ("LlamaForCausalLM", "Grok1ForCausalLM", "Grok1VForCausalLM")
+# These architectures default to Triton on sm120, where others have FlashInfer.
+TRITON_ON_SM120 = ("GptOss", "Llama4", "Olmo2")
 
 
 def attention_tp_size(args: argparse.Namespace) -> int:
@@ -39,6 +42,20 @@ def captured_batches(args: argparse.Namespace, is_v4: bool) -> list[int]:
     if requests := args.max_running_requests or by_default:
         sizes = [min(size, max(requests // _attention_groups(args), 1)) for size in sizes]
     return sorted(set(sizes))
+
+
+def dense_backend(args: argparse.Namespace, architecture: str, mla: bool, gpu: Gpu) -> str:
+    """Return the backend on which a dense model would decode without us."""
+    if args.attention_backend not in (None, NAME):
+        name = str(args.attention_backend)
+    elif architecture.startswith("Gemma4"):
+        name = "triton"
+    elif gpu.architecture == SM90:
+        name = "fa3"
+    else:
+        name = "triton" if mla or architecture.startswith(TRITON_ON_SM120) else "flashinfer"
+    # FlashAttention 3 cannot read e5m2, so SGLang replaces it even if it was named.
+    return "triton" if (name, args.kv_cache_dtype) == ("fa3", "fp8_e5m2") else name
 
 
 def decodes_on_dsa(args: argparse.Namespace) -> bool:

@@ -21,13 +21,13 @@ from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
 from sglang_wavefill.ops.dense.spec import index_list_bytes
-from sglang_wavefill.planner.devices import SM90
 
 from .args import parse_serve_arguments, wavefill_flags
 from .defaults import (
     attention_tp_size,
     captured_batches,
     decodes_on_dsa,
+    dense_backend,
     with_draft_defaults,
 )
 from .predict_sparse import predict_sparse
@@ -64,12 +64,9 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     require_supported_layers(model, server)
     if server_args.kv_cache_dtype not in (*FP8_CACHES, *HALF_CACHES):
         raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
-    if (named := server_args.attention_backend) not in (None, NAME, *DENSE_NAMES):
-        raise Unsupported(f"we do not extend the {named} backend")
-    default = (
-        "fa3" if gpu.architecture == SM90 else "triton" if model.kv_lora_rank else "flashinfer"
-    )
-    stock = default if named in (None, NAME) else named
+    stock = dense_backend(server_args, architecture, bool(model.kv_lora_rank), gpu)
+    if stock not in DENSE_NAMES:
+        raise Unsupported(f"we do not extend the {stock} backend")
     speculation = with_draft_defaults(server_args, architecture)
     drafts = dense_drafts(speculation, server_args.prefill_attention_backend or stock, stock)
     if drafts and server_args.speculative_adaptive:
