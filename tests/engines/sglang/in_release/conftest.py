@@ -32,6 +32,12 @@ _check_key = cache(selftest.check_key)
 
 
 @pytest.fixture
+def no_dense_check(monkeypatch):
+    """Skips the start-up check, which takes the interpreter half a minute at a model's shapes."""
+    monkeypatch.setattr(decoder, "check_key", lambda *_, **__: 0.0)
+
+
+@pytest.fixture
 def wavefill_log(caplog):
     """A function that gives our lines so far."""
     return lambda: [r.getMessage() for r in caplog.records if r.name == "sglang_wavefill"]

@@ -1,5 +1,9 @@
 """A dense model's runner, pools and batches, from the engine's own classes, on a CPU."""
 
+import sys
+from importlib import import_module
+from unittest.mock import MagicMock
+
 import torch
 
 from . import engine
@@ -8,6 +12,7 @@ from . import engine
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -19,6 +24,21 @@ SLOTS, CONTEXT, REQUESTS = 1_024, 256, 4
 LENGTHS = (200, 1, 37)
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 COMMON = {"page_size": 1, "device": "cpu", "enable_memory_saver": False}
+STOCK_MODULES = {
+    "FlashAttentionBackend": "flashattention",
+    "FlashInferAttnBackend": "flashinfer",
+    "FlashInferMLAAttnBackend": "flashinfer_mla",
+    "FlashMLABackend": "flashmla",
+}
+
+
+def stock_class(name, patch):
+    """Imports a stock backend's class, with mocks for the GPU libraries that are not here."""
+    libraries = ["sgl_fa3", "sgl_kernel", "sgl_kernel.flash_attn", "sgl_kernel.flash_mla"]
+    for library in (*libraries, "flash_mla", "flash_mla.flash_mla_interface"):
+        patch.setitem(sys.modules, library, MagicMock())
+    module = import_module(f"sglang.srt.layers.attention.{STOCK_MODULES[name]}_backend")
+    return getattr(module, name)
 
 
 def mha_pool(dtype=torch.float16, kv_heads=2):
@@ -41,10 +61,10 @@ def window_pool():
     return pool
 
 
-def hybrid_pool():
+def hybrid_pool(dtype=torch.float16, kv_heads=2, dim=64):
     """Only layer 3 has keys. The others are linear."""
     return HybridLinearKVPool(
-        size=SLOTS, dtype=torch.float16, head_num=2, head_dim=64,
+        size=SLOTS, dtype=dtype, head_num=kv_heads, head_dim=dim,
         full_attention_layer_ids=[3], mamba_pool=None, **COMMON,
     )  # fmt: skip
 
@@ -134,6 +154,12 @@ def verify_batch(runner, lengths, drafts, padding=0):
     positions = batch.seq_lens[:, None] + torch.arange(drafts)
     batch.out_cache_loc = table[batch.req_pool_indices[:, None], positions].flatten().long()
     return batch
+
+
+def whole(batch):
+    """Stock reads more of a batch than we do."""
+    ids = torch.zeros_like(batch.out_cache_loc)
+    return ForwardBatch(**vars(batch), input_ids=ids, positions=ids, seq_lens_cpu=batch.seq_lens)
 
 
 class History:

@@ -60,11 +60,11 @@ def quantised(ratio):
 class Step:
     """One decode step of three requests, the last of them padding."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, heads=HEADS):
         torch.manual_seed(0)
-        self.backend, self.pool = backend, backend.token_to_kv_pool
+        self.backend, self.pool, self.heads = backend, backend.token_to_kv_pool, heads
         self.q = torch.full((3, 64, 512), math.nan, dtype=torch.bfloat16)
-        self.q[:, :HEADS] = torch.randn(3, HEADS, 512)
+        self.q[:, :heads] = torch.randn(3, heads, 512)
         self.sinks = torch.randn(64)
         self.lists, fields = {}, {}
         for ratio, (_, _, lengths) in SHAPES.items():
@@ -82,7 +82,7 @@ class Step:
 
     def forward(self, ratio, mode="DECODE", q=None, layer_id=None, **options):
         q = self.q if q is None else q
-        layer = engine.attention_layer(layer_id or engine.RATIOS.index(ratio), HEADS)
+        layer = engine.attention_layer(layer_id or engine.RATIOS.index(ratio), self.heads)
         options = {"attn_sink": self.sinks, "save_kv_cache": False} | options
         return self.backend.forward(
             q=q, k=q, v=q, layer=layer, forward_batch=step_of(1, mode=mode),

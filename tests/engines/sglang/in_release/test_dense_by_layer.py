@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from . import dense_engine
-from .dense_engine import History, build, gqa_layer, make_runner, speculating
+from .dense_engine import History, build, gqa_layer, make_runner, speculating, whole
 
 # isort: split
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang.backends import dense_build
@@ -34,12 +33,6 @@ def llama4():
     runner = make_runner([gqa_layer(0, use_irope=True), gqa_layer(1)], dense_engine.mha_pool())
     runner.attention_chunk_size = 8_192
     return runner
-
-
-def whole(batch):
-    """Stock reads more of a batch than we do."""
-    ids = torch.zeros_like(batch.out_cache_loc)
-    return ForwardBatch(**vars(batch), input_ids=ids, positions=ids, seq_lens_cpu=batch.seq_lens)
 
 
 @pytest.mark.parametrize("graphed", [False, True])

@@ -1,7 +1,5 @@
 """A chain of drafts through our dense backend, against attention computed from scratch."""
 
-import sys
-from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -132,23 +130,12 @@ def test_replay_refills_the_captured_buffers_and_padding_gets_no_keys():
     assert not hasattr(backend, "cuda_graph_attn_logits")
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("flashattention", "FlashAttentionBackend"),
-        ("flashinfer", "FlashInferAttnBackend"),
-        ("flashinfer_mla", "FlashInferMLAAttnBackend"),
-        ("flashmla", "FlashMLABackend"),
-    ],
-)
-def test_the_other_classes_verify_with_none_of_their_own_state(module, name, monkeypatch):
+@pytest.mark.parametrize("name", dense_engine.STOCK_MODULES)
+def test_the_other_classes_verify_with_none_of_their_own_state(name, monkeypatch):
     """Their libraries are not here, so they are never constructed."""
-    libraries = ["sgl_kernel", "sgl_kernel.flash_attn", "sgl_kernel.flash_mla"]
-    for library in (*libraries, "flash_mla", "flash_mla.flash_mla_interface"):
-        monkeypatch.setitem(sys.modules, library, MagicMock())
-    stock = getattr(import_module(f"sglang.srt.layers.attention.{module}_backend"), name)
-    layers = dense_engine.mla_layers() if "mla" in module else [gqa_layer()]
-    pool = dense_engine.mla_pool() if "mla" in module else dense_engine.mha_pool()
+    stock = dense_engine.stock_class(name, monkeypatch)
+    layers = dense_engine.mla_layers() if "MLA" in name else [gqa_layer()]
+    pool = dense_engine.mla_pool() if "MLA" in name else dense_engine.mha_pool()
     runner = speculating(make_runner(layers, pool), DRAFTS)
     runner.token_to_kv_pool = pool
     backend, _ = build_dense(object.__new__(stock), runner, load_settings())

@@ -30,8 +30,12 @@ Stock = dsa_backend.DeepseekSparseAttnBackend
 
 
 @pytest.fixture(autouse=True)
-def on_an_h100(stock_scores, monkeypatch):
+def on_a_small_h100(stock_scores, monkeypatch):
     start_on_a_small_card(monkeypatch)
+    stand_in_for_gpu_code(monkeypatch)
+
+
+def stand_in_for_gpu_code(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(dsa_indexer, "deep_gemm", sys.modules["deep_gemm"], raising=False)
     if resolver := getattr(dsa_indexer, "resolve_fp8_paged_mqa_logits_fn", None):

@@ -16,16 +16,19 @@ from sglang.srt.models import gemma4_causal
 
 from tests.helpers import assert_matches
 
+pytestmark = pytest.mark.usefixtures("no_dense_check")
+
 WINDOW, LENGTHS = 32, (70, 5, 34)
-# In the published form, with a TP2 rank's heads of the 26B model, and a shorter window.
+# The 26B model's heads in the published form, with a shorter window. As in the small models, the
+# last layers read the keys of earlier ones.
 CONFIG = {
     "architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4",
     "text_config": {
-        "model_type": "gemma4_text", "hidden_size": 256, "num_hidden_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW,
-        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
-        "num_global_key_value_heads": 1, "global_head_dim": 512, "attention_k_eq_v": True,
-        "use_bidirectional_attention": "vision",
+        "model_type": "gemma4_text", "hidden_size": 256, "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": WINDOW,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256,
+        "num_global_key_value_heads": 2, "global_head_dim": 512, "attention_k_eq_v": True,
+        "use_bidirectional_attention": "vision", "num_kv_shared_layers": 2,
     },
 }  # fmt: skip
 
@@ -42,7 +45,7 @@ def model(tmp_path, monkeypatch):
     monkeypatch.setattr(gemma4_causal, "get_parallel", lambda: MagicMock(tp_size=1, attn_tp_size=1))
     layers = [
         gemma4_causal.Gemma4Attention(index, text, dim, dense_engine.CONTEXT).attn
-        for index, dim in enumerate((config.swa_head_dim, config.head_dim))
+        for index, dim in enumerate((config.swa_head_dim, config.head_dim) * 2)
     ]
     slots = dense_engine.SLOTS
     pool = SWAKVPool(
@@ -63,12 +66,15 @@ def test_both_kinds_of_layer_match_the_reference(model, monkeypatch, wavefill_lo
         monkeypatch.setattr(TritonAttnBackend, stock, None)
     runner = make_runner(*model)
     if tokens > 1:
-        batch = dense_engine.verify_batch(dense_engine.speculating(runner, tokens), LENGTHS, tokens)
+        dense_engine.speculating(runner, tokens, "FROZEN_KV_MTP")  # As its assistant drafts.
+        batch = dense_engine.verify_batch(runner, LENGTHS, tokens)
     else:
         batch = dense_engine.decode_batch(runner, LENGTHS)
     backend = build(runner)
     backend.init_forward_metadata(batch)
-    assert all(shape in wavefill_log()[0] for shape in ("8/4x256", "8/1x512", f"window {WINDOW}"))
-    for layer, keys in zip(model[0], (WINDOW, None), strict=True):
+    assert all(shape in wavefill_log()[0] for shape in ("16/8x256", "16/2x512", f"window {WINDOW}"))
+    for layer, sharer, keys in zip(model[0][:2], model[0][2:], (WINDOW, None), strict=True):
         history = History(runner, layer, LENGTHS, tokens)
         assert_matches(backend.forward(*history.inputs(), layer, batch), history.attention(keys))
+        result = backend.forward(history.inputs()[0], None, None, sharer, batch, False)
+        assert_matches(result, history.attention(keys))

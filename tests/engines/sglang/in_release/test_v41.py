@@ -1,10 +1,12 @@
 """DeepSeek-V4.1's attention, on the engine's own pool and metadata. It is there from 0.5.21."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from . import engine
-from .sparse_engine import step_of
+from .sparse_engine import spy, step_of
 
 # isort: split
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
@@ -13,6 +15,8 @@ from sglang_wavefill import SparseCache
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
 from sglang_wavefill.engines.sglang.flag import is_marked
+from sglang_wavefill.ops.sparse import decoder, plan
+from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import Problem
 from tests.helpers import assert_matches, ints
 
@@ -53,7 +57,12 @@ def backend(tmp_path, monkeypatch):
     return backend
 
 
-def test_v41_attends_with_our_kernel_beside_a_stock_indexer(backend):
+def test_v41_attends_with_our_kernel_beside_a_stock_indexer(backend, monkeypatch):
+    # c1 and c2 layers keep their schedules in one buffer, but their lengths differ.
+    real, schedules = plan.cheapest_launch, spy(monkeypatch, decoder, "launch_balance")
+    monkeypatch.setattr(
+        plan, "cheapest_launch", lambda *a: replace(real(*a), split=SplitConfig(parts=3))
+    )
     torch.manual_seed(0)
     pool = backend.token_to_kv_pool
     window = filled(pool.swa_kv_pool, 0, 0)
@@ -78,8 +87,9 @@ def test_v41_attends_with_our_kernel_beside_a_stock_indexer(backend):
             )  # fmt: skip
             assert_matches(result, Problem(q[:, :HEADS], caches[ratio], sinks[:HEADS]).reference())
 
+    assert len(schedules) == 2 * len(RATIOS)
     status = publisher.status
-    assert [(plan.layer, plan.route) for plan in status.plans[3]] == [
+    assert [(each.layer, each.route) for each in status.plans[3]] == [
         (kind, "ours") for kind in ("swa", "c1", "c2")
     ]
     assert "stock indexer (its keys are FP4)" in status.detail and "stock block" in status.detail
