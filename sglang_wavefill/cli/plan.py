@@ -130,7 +130,7 @@ def _plan_dense_model(
 ) -> Section:
     refuse(args, "does not change a dense model's plan", "--context-limit", "--triton")
     specs = dense_specs(args, model, args.tp)
-    routes = {spec: dense.choose_dense_route(gpu, [spec], overrides.force_ours) for spec in specs}
+    routes = {spec: dense.choose_dense_route(gpu, spec, overrides.force_ours) for spec in specs}
     plans = [
         replace(dense.plan_dense(gpu, spec, batch, overrides), route=route)
         for spec, route in routes.items()

@@ -63,7 +63,7 @@ def check_offline(args: argparse.Namespace) -> None:
             else:
                 report.warnings.append("no layer was checked: give the serve command, or --model")
     except Unsupported as error:
-        report.layers = []  # No kind of layer is told apart in a server that is all stock.
+        report.layers = []  # Every layer is stock, for the one reason below.
         outcome = "stop" if settings and settings.strict else "keep stock attention"
         report.problems.append(f"the server would {outcome}: {error}")
 

@@ -127,12 +127,12 @@ def test_no_batch_is_refused():
     ],
 )
 def test_a_shape_is_ours_by_default_only_where_it_was_raced_and_checked(gpu, spec, ours):
-    assert choose_dense_route(GPUS[gpu], [spec]).ours == ours
+    assert choose_dense_route(GPUS[gpu], spec).ours == ours
 
 
-def test_one_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced():
-    specs = [LLAMA, DenseSpec(128, 1, 576, 512, mla=True)]
-    assert choose_dense_route(H100, specs[:1]).ours and not choose_dense_route(H100, specs).ours
-    assert choose_dense_route(H100, specs, force_ours=True).ours
-    assert choose_dense_route(H100, specs, default_is_triton=True).ours
-    assert "unmeasured" in choose_dense_route(GPUS["rtx-5090"], specs[:1]).reason
+def test_a_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced():
+    wide = DenseSpec(128, 1, 576, 512, mla=True)
+    assert choose_dense_route(H100, LLAMA).ours and not choose_dense_route(H100, wide).ours
+    assert choose_dense_route(H100, wide, force_ours=True).ours
+    assert choose_dense_route(H100, wide, stock_is_triton=True).ours
+    assert "unmeasured" in choose_dense_route(GPUS["rtx-5090"], LLAMA).reason

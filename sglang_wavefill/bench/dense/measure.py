@@ -87,7 +87,7 @@ class DenseBench(BenchmarkRunner):
             batch=len(lengths), keys=sum(lengths),
             block_h=plan.config.block_h, parts=plan.partitions, ctas=plan.ctas,
             scratch_bytes=plan.scratch_bytes + 4 * schedule_words,
-            route=choose_dense_route(self.gpu, [spec], self.overrides.force_ours).name,
+            route=choose_dense_route(self.gpu, spec, self.overrides.force_ours).name,
             schedule_us=self.time([partial(ours, plan)] * LAYERS),
             packing_us=self._packing_us(step, max(lengths)), **dict(timed),
         )  # fmt: skip

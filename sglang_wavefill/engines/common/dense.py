@@ -64,7 +64,7 @@ def choose_layers(
     for layer in layers:
         try:
             key = key_of(layer)
-            require_dense_route(gpu, [key.spec], force_ours, stock_is_triton(layer))
+            require_dense_route(gpu, key.spec, force_ours, stock_is_triton(layer))
             ours[layer] = key
         except Unsupported as error:
             stock[layer] = str(error)

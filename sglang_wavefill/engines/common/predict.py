@@ -155,7 +155,7 @@ def route_dense(
     gpu, overrides, ours = server.gpu, server.settings.overrides, {}
     for spec in specs:
         try:
-            ours[spec] = require_dense_route(gpu, [spec], overrides.force_ours, stock_is_triton)
+            ours[spec] = require_dense_route(gpu, spec, overrides.force_ours, stock_is_triton)
         except Unsupported as error:
             keep_stock(spec.kind, str(error), report)
     stock = report.layers

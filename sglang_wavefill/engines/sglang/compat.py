@@ -24,7 +24,7 @@ V4_HOOK_PARAMETERS = (
 )
 V4_LIST_FIELDS = {
     0: ("swa_page_indices", "swa_topk_lengths"),
-    1: ("c1_sparse_page_indices", "c1_sparse_topk_lengths"),  # V4.1's are there from 0.5.21.
+    1: ("c1_sparse_page_indices", "c1_sparse_topk_lengths"),  # Ratios 1 and 2 came in 0.5.21.
     2: ("c2_sparse_page_indices", "c2_sparse_topk_lengths"),
     4: ("c4_sparse_page_indices", "c4_sparse_topk_lengths"),
     128: ("c128_page_indices", "c128_topk_lengths_clamp1"),

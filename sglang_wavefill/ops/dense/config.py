@@ -85,7 +85,7 @@ def config_for(spec: DenseSpec, sm: Architecture, block_h: int | None = None) ->
     # Without wgmma, MLA's tall tiles were no faster than several narrow ones.
     if spec.queries > BLOCK_HS[-1] and block_h not in BLOCK_HS and (sm == SM90 or not spec.mla):
         swaps = spec.fp8 and not spec.mla and spec.dim <= WIDE_DIM
-        # On sm90, 64 swapped queries are no faster.
+        # On sm90, swapping a tile of 64 queries gains nothing.
         swaps &= spec.queries <= (SWAPPED_BLOCK_H if sm == SM90 else TALL_BLOCK_H)
         return _swapped_config(spec, sm) if swaps else tall_config(spec, sm)
     block_h = min(block_h or _power_of_two(max(spec.queries, BLOCK_HS[0])), BLOCK_HS[-1])
@@ -129,8 +129,8 @@ def tall_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
 def _swapped_config(spec: DenseSpec, sm: Architecture) -> KernelConfig:
     """Return the swapped config: the largest tile, and then the most stages, that fit.
 
-    It takes eight consumer warps on an SM to widen FP8 as fast as it arrives. Narrow values have
-    too few words for one CTA's `wgmma` to divide among so many, so they get two CTAs.
+    It takes eight consumer warps on an SM to widen FP8 as fast as it arrives. Values of up to 128
+    columns are too narrow for `wgmma` to split among eight, so they get two CTAs of four.
     """
     block_h = SWAPPED_BLOCK_H if spec.queries <= SWAPPED_BLOCK_H else TALL_BLOCK_H
     ctas_per_sm = 2 if spec.v_dim <= 128 and sm == SM90 else 1

@@ -88,7 +88,7 @@ def _bind(
 ) -> tuple[list[Launcher], Launcher, tuple[int, ...], tuple[Tensor, Tensor], int]:  # fmt: skip
     """Return the kernels, the merge and its last arguments, the partial results, and the slots.
 
-    If steps may share, a smaller head tile has the tall one beside it. Only one finds work.
+    If steps that share prefixes need another config, both kernels launch and only one finds work.
     """
     tokens, heads, (slots, kv_heads, dim) = params.tokens, params.q.shape[1], params.k.shape
     sharing, shared_rows = plan.sharing, plan.sharing and plan.sharing.scratch_rows

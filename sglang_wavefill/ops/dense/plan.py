@@ -1,6 +1,5 @@
 """Plans a dense layer kind and batch: its persistent grid, and whether it is ours or stock."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -250,28 +249,24 @@ def _partition_bytes(spec: DenseSpec) -> int:
 
 
 def choose_dense_route(
-    gpu: Gpu,
-    specs: Collection[DenseSpec],
-    force_ours: bool = False,
-    default_is_triton: bool = False,
+    gpu: Gpu, spec: DenseSpec, force_ours: bool = False, stock_is_triton: bool = False
 ) -> Route:
-    """Decide between ours and stock for these layers, at every batch size.
+    """Decide between ours and stock for one kind of layer, at every batch size.
 
     Past one head tile, each further one reads and multiplies every key again, and kernels that take
     more heads at once are faster.
     """
     if force_ours:
         return FORCED
-    widest = max(specs, key=lambda spec: spec.queries)
-    heads = f"{widest.group} query heads to a KV head"
-    heads += f", for each of {widest.tokens} draft tokens" * (widest.tokens > 1)
-    config = config_for(widest, gpu.architecture)
-    fits = widest.queries <= config.block_h
-    # sm90's stock kernels multiply FP8 as it is, where this one must widen each tile first.
-    widens = gpu.architecture == SM90 and widest.fp8 and config.tall and not config.swapped
+    heads = f"{spec.group} query heads to a KV head"
+    heads += f", for each of {spec.tokens} draft tokens" * (spec.tokens > 1)
+    config = config_for(spec, gpu.architecture)
+    fits = spec.queries <= config.block_h
+    # On sm90 stock multiplies FP8 directly, but our unswapped tall kernel must widen it first.
+    widens = gpu.architecture == SM90 and spec.fp8 and config.tall and not config.swapped
     if fits and not widens:
         return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
-    if default_is_triton:
+    if stock_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
     if fits:
         return Route(False, f"with {heads}, we lose on large batches of an FP8 cache")
@@ -279,10 +274,10 @@ def choose_dense_route(
 
 
 def require_dense_route(
-    gpu: Gpu, specs: Collection[DenseSpec], force_ours: bool, default_is_triton: bool
+    gpu: Gpu, spec: DenseSpec, force_ours: bool, stock_is_triton: bool
 ) -> Route:
-    """Return the model's route if it is ours, or raise `Unsupported` with the reason."""
-    route = choose_dense_route(gpu, specs, force_ours, default_is_triton)
+    """Return the layer's route if it is ours, or raise `Unsupported` with the reason."""
+    route = choose_dense_route(gpu, spec, force_ours, stock_is_triton)
     if not route.ours:
         raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")
     return route

@@ -107,9 +107,9 @@ class SparseSpec:
 
 @dataclass(frozen=True)
 class LowRatioSpec(SparseSpec):
-    """A c1 or c2 layer of V4.1. To the kernels it is a c4 layer, so `ratio` is that of one.
+    """A c1 or c2 layer of V4.1. The kernels treat it as a c4 layer, so its `ratio` is 4.
 
-    Only its top-k fills sooner.
+    `own_ratio` is its real compress ratio, by which its top-k list fills at a shorter context.
 
     >>> c1 = LowRatioSpec.like(SparseSpec(16, window=128, capacity=512, ratio=4), 1)
     >>> c1.kind, c1.keys_at(400), c1.as_measured.keys_at(400)

@@ -31,7 +31,7 @@ class KvPool:
             leaves = [pool.full_kv_pool, pool.swa_kv_pool]
         elif type(pool) is HybridLinearKVPool:
             leaves = [pool.full_kv_pool]
-        # A dense backend gives DSA's indexer nothing to work on, so the model runs as plain MLA.
+        # On a dense backend SGLang skips DSA's indexer, so the model runs as plain MLA.
         self.dsa = type(pool) is DSATokenToKVPool
         self.mla = self.dsa or (len(leaves) == 1 and type(leaves[0]) is MLATokenToKVPool)
         if self.dsa:

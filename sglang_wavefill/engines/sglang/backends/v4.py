@@ -176,7 +176,8 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
 
 def find_indexer(stock: Any, runner: Any, ratios: set[int]) -> IndexerHookTarget | None:
     """Return the scoring function to hook, TileLang's or DeepGEMM's, if these ratios have one."""
-    require_supported_indexer(fp4=bool(ratios & LOW_RATIO_KINDS.keys()))  # As V4.1's always are.
+    # Only V4.1 has these ratios, and its indexer's keys are always FP4.
+    require_supported_indexer(fp4=bool(ratios & LOW_RATIO_KINDS.keys()))
     if V4_INDEX_RATIO not in ratios:
         return None
     tilelang = envs.SGLANG_OPT_USE_TILELANG_INDEXER.get()
