@@ -54,12 +54,12 @@ def test_a_shape_of_the_narrow_kernel_is_ours_and_beat_the_default_on_every_mix(
     timed = [row for row in ROWS if "fa3" in row.us and row.layer.tokens == 1]
     narrow = [row for row in timed if row.layer.queries <= 16]
     assert narrow and all(row.us["wavefill"] <= row.us["fa3"] for row in narrow)
-    assert all(choose_dense_route(H100, [row.layer]).ours for row in narrow)
+    assert all(choose_dense_route(H100, row.layer).ours for row in narrow)
 
 
 def test_a_verify_that_is_ours_beat_stock_on_average_and_never_lost_a_tenth_to_the_default():
     raced = {row.layer for row in ROWS if row.layer.tokens > 1 and "fa3" in row.us}
-    ours = {spec for spec in raced if choose_dense_route(H100, [spec]).ours}
+    ours = {spec for spec in raced if choose_dense_route(H100, spec).ours}
     assert [str(spec) for spec in raced - ours] == ["16/1x128 FP8 verify 4"]
     for spec in ours:
         rows = [row for row in ROWS if row.layer == spec]
@@ -98,7 +98,7 @@ def test_predictions_are_as_close_as_the_docs_say():
 def test_wide_mla_and_shared_prefixes_were_timed_with_todays_plans():
     files = ROOT / "docs/data/mla-wide.json", *(ROOT / "docs/data/prefixes").glob("[gm]*.json")
     rows = load_dense_results(*files).rows
-    ours = [row for row in rows if choose_dense_route(GPUS["h200"], [row.layer]).ours]
+    ours = [row for row in rows if choose_dense_route(GPUS["h200"], row.layer).ours]
     assert len(ours) == 54 and all(row.us["wavefill"] < row.us["fa3"] for row in ours)
     losing = {row.layer for row in rows if row.us["fa3"] < row.us["wavefill"]}
     assert losing == {row.layer for row in rows} - {row.layer for row in ours}
@@ -114,5 +114,5 @@ def test_sm120s_kernels_were_timed_with_todays_plans_and_are_ours_only_where_the
         for row in rows:
             plan = plan_of(row, gpu)
             assert (row.block_h, row.parts) == (plan.config.block_h, plan.partitions)
-        route = choose_dense_route(gpu, [spec], default_is_triton="vllm_triton" in rows[0].us)
+        route = choose_dense_route(gpu, spec, stock_is_triton="vllm_triton" in rows[0].us)
         assert route.ours == (min(row.speed_up for row in rows) >= 0.97)

@@ -1,4 +1,4 @@
-"""Dense decode in Gluon for head tiles of 32 to 128 queries: many heads, drafts or requests.
+"""Dense decode in Gluon for head tiles of 32 or 64 queries: many heads, drafts or requests.
 
 Producer warps copy keys and queries into shared memory, and consumer warps attend to them.
 """
@@ -6,27 +6,14 @@ Producer warps copy keys and queries into shared memory, and consumer warps atte
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sglang_wavefill.ops.common.barriers import (
-    allocate_barriers,
-)
+from sglang_wavefill.ops.common.barriers import allocate_barriers
 from sglang_wavefill.ops.common.gluon_utils import FLAT
-from sglang_wavefill.ops.common.triton_utils import (
-    row_starts,
-)
+from sglang_wavefill.ops.common.triton_utils import row_starts
 from sglang_wavefill.ops.dense import config
 
-from .common import (
-    UNSPECIALISED,
-    current_scales,
-    head_tile,
-    weight_boost,
-)
+from .common import UNSPECIALISED, current_scales, head_tile, weight_boost
 from .items import start_work
-from .tall_buffers import (
-    QueryBuffer,
-    Tiles,
-    allocate_rows,
-)
+from .tall_buffers import QueryBuffer, Tiles, allocate_rows
 from .tall_consumer import consume
 from .tall_producer import COPY_WARPS, produce
 from .tall_swapped import consume_swapped

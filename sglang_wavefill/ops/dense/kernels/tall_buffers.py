@@ -7,9 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from sglang_wavefill.ops.common.barriers import (
-    Barriers,
-)
+from sglang_wavefill.ops.common.barriers import Barriers
 from sglang_wavefill.ops.common.gluon_utils import prevent_hoisting, reinterpret
 from sglang_wavefill.ops.dense import config
 

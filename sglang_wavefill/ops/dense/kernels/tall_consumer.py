@@ -10,21 +10,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from sglang_wavefill.ops.common.barriers import (
-    consumer_release,
-    consumer_wait,
-    initial_state,
-)
+from sglang_wavefill.ops.common.barriers import consumer_release, consumer_wait, initial_state
 from sglang_wavefill.ops.common.gluon_utils import barrier
-from sglang_wavefill.ops.common.triton_utils import (
-    EMPTY_ROW_MAX,
-)
+from sglang_wavefill.ops.common.triton_utils import EMPTY_ROW_MAX
 
-from .common import (
-    base2_logits,
-    can_see,
-    weight_boost,
-)
+from .common import base2_logits, can_see, weight_boost
 from .items import lanes_of
 from .tall_buffers import (
     allocate_rows,

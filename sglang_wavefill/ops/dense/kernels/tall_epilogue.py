@@ -15,10 +15,7 @@ from sglang_wavefill.ops.common.triton_utils import (
     unsplit_lse,
 )
 
-from .common import (
-    in_output,
-    in_scratch,
-)
+from .common import in_output, in_scratch
 from .items import lanes_of
 
 

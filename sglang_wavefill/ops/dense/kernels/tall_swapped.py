@@ -1,8 +1,8 @@
 """The tall kernel's consumer warps for FP8, with the MMA's operands swapped.
 
-Only the left operand of `wgmma` may be in registers. So keys lie on the long axis, 16 to a warp,
-and each is widened on its way from shared memory, with no second trip there. Queries lie on the
-short axis, where 32 need no padding. A word's even and odd dimensions form separate fragments.
+Only the left operand of `wgmma` may be in registers. So keys lie on the long axis, and each is widened
+on its way from shared memory, with no second trip there. Queries lie on the short axis, where 32
+need no padding. A word's even and odd dimensions form separate fragments.
 """
 
 from triton.experimental import gluon
@@ -68,9 +68,8 @@ def consume_swapped(
             row_max, partial_sum = new_max, partial_sum * alpha + p
             weights = _as_right_operand(p.to(gl.float16))
             acc_even, acc_odd = acc_even * alpha, acc_odd * alpha
-            even, odd = unpack(
-                tiles.v_or_rope.index(tile_state.stage).permute([1, 0]).load(A), CACHE
-            )
+            values = tiles.v_or_rope.index(tile_state.stage).permute([1, 0])
+            even, odd = unpack(values.load(A), CACHE)
             _publish(WGMMA)
             tile_state = consumer_release(tiles.barriers, tile_state)
             acc_even = product(even, weights, acc_even, WGMMA)
