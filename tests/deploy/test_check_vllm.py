@@ -45,6 +45,10 @@ def test_the_flag_in_any_spelling(predicted, flag, ours):
         ("--max_model_len=32K --max-num-seqs 100", 100 * 32_768),
         ("--max-model-len auto -cc.max_cudagraph_capture_size 70", 64 * 8_192),
         ("--cudagraph-capture-sizes 3 9", 9 * 8_192),
+        ("-cc.max_decode_cudagraph_capture_requests 700", 700 * 8_192),
+        ("-cc.decode_cudagraph_capture_request_sizes [3,9,99] --max-num-seqs 16", 9 * 8_192),
+        ("-cc.decode_cudagraph_capture_request_sizes []", 0),
+        (f"{MTP} -cc.max_decode_cudagraph_capture_tokens 60", 20 * 8_192),
         ("--enforce-eager", 0),
     ],
 )
@@ -62,6 +66,7 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
         ("deepseek-v3.2", "-tp 8 -dcp 2", "context parallelism of a sparse model"),
         ("deepseek-v4-flash", "-tp 4 -dcp 2", "context parallelism of a sparse model"),
         (LLAMA | {"head_dim": 192, "v_head_dim": 128}, "", "values of another width"),
+        ("llama-3-8b", "-ac.backend_per_kind.full_attention=b12x", "B12X, which we do not extend"),
         ("llama-3-8b", "--ubatch-size 2", "dual batch overlap"),
         ("llama-3-8b", "--worker-cls my.Worker", "worker"),
         ("llama-3-8b", "-sc.method ngram --spec-tokens 16", "past the limit of 15"),
@@ -95,6 +100,12 @@ def test_a_kind_of_layer_that_we_lack_stays_stock(predicted, changes, kind):
     found = predicted(LLAMA | changes)
     by_kind = {layer["layer"]: layer["route"] for layer in found["layers"]}
     assert found["ok"] and by_kind == {"full": "ours", kind: "stock"}
+
+
+def test_a_backend_that_we_lack_keeps_only_its_own_kind_of_layer(predicted):
+    found = predicted("gemma-3-12b", "-ac.backend_per_kind.sliding_window=FLEX_ATTENTION")
+    by_kind = {layer["layer"]: layer["route"] for layer in found["layers"]}
+    assert by_kind == {"full": "ours", "window": "stock"}
 
 
 def test_context_parallel_ranks_gather_their_heads_and_divide_the_keys(predicted):

@@ -74,6 +74,7 @@ def test_where_attention_is_routed_to_stock_only_the_indexer_is_ours(predicted):
         ("--spec-tokens 3", "0.35.0", "DeepGEMM scores a request's 4 tokens together"),
         ("--spec-tokens 3 -sc.enable_adaptive_verification true", "0.35.0", "faster than DeepGEMM"),
         ("-ac.use_fp4_indexer_cache true", "0.26.0", "its keys are FP4"),
+        ("--attention_config.use_fp4_indexer_cache False", "0.26.0", "faster than DeepGEMM"),
         ("-ac.indexer_logits_dtype bfloat16", "0.35.0", "its logits are bfloat16"),
     ],
 )

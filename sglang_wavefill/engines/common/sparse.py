@@ -98,7 +98,7 @@ class SparseLayerRunner:
         caches: Sequence[SparseCache], sinks: Tensor | None, sm_scale: float,
         q_rope: Tensor | None = None, out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """Attend one layer. `step` is the engine's record of the step, which gave the lengths."""
+        """Attend one layer. `step` is the engine's object for the step, such as its metadata."""
         meta = self._prepare_at_first_layer(plan, layer_id, step, caches)
         out = self.decoder.run(
             meta, q, caches, sm_scale=sm_scale, sinks=sinks, q_rope=q_rope, out=out
@@ -109,8 +109,7 @@ class SparseLayerRunner:
     def is_prepared(self, plan: SparsePlan, layer_id: int, step: Any) -> bool:
         """Return whether an earlier layer of this kind has already prepared this step.
 
-        Layers come in order, so a later one with the same record of the engine's is in the same
-        step.
+        Layers run in order, so a later layer with the same `step` object is in the same pass.
         """
         if not (last_call := self._last_calls.get(plan.spec.ratio)):
             return False

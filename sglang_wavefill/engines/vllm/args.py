@@ -229,7 +229,12 @@ def _json_option(text: str) -> dict[str, Any]:
 
 
 def _value_of(text: str) -> Any:
-    """Parse JSON whose numbers may have suffixes, or return text that is not JSON as it is."""
+    """Parse JSON whose numbers may have suffixes, or return text that is not JSON as it is.
+
+    vLLM also reads `True` and `False` as booleans.
+    """
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
 
     def expanded(match: re.Match[str]) -> str:
         return str(parse_count(match[1], UNITS, minimum=0)) if match[1] else match[0]

@@ -4,6 +4,7 @@
 """
 
 import inspect
+import sys
 from typing import Any
 
 from sglang_wavefill.engines.common.args import installed_release
@@ -44,6 +45,15 @@ def has_narrow_lse(backend: Any) -> bool:
 def triton_mla_decodes_drafts() -> bool:
     """Return whether `TRITON_MLA` counts a verify as decode, as it does after 0.26."""
     return installed_release("vllm") != "0.26.0"
+
+
+def max_decode_requests(compilation: Any) -> int:
+    """Return the most requests in a graph of a decode step. 0.26 limits only the tokens.
+
+    Later releases may give prefill, or a draft model, far larger graphs.
+    """
+    most = getattr(compilation, "max_decode_cudagraph_capture_requests", None)
+    return sys.maxsize if most is None else int(most)
 
 
 def sliding_window(layer: Any) -> int:

@@ -27,18 +27,22 @@ from .compat import text_only_mode_is_causal, triton_mla_decodes_drafts
 from .defaults import (
     captured_batches,
     max_requests,
+    named_backend,
     speculative_config,
     verified_tokens,
 )
 from .predict_sparse import predict_sparse
 from .support import (
+    DENSE_BACKENDS,
     TESTED_RELEASES,
+    TRITON_BACKENDS,
     UNEQUAL_WIDTHS,
     VARYING_DRAFTS,
     dense_tokens,
     drafts_are_prefill,
     is_fp8,
     lacking_feature,
+    not_extended,
     require_dense_mode,
     require_lists_to_fit,
     require_served_mode,
@@ -52,7 +56,6 @@ PREFIX_LM_TYPES = (
 )
 # In these, all but the first few layers attend to chosen blocks of keys, in a class of their own.
 BLOCK_SPARSE_TYPES = ("minimax_m3",)
-PER_KIND = "backend_per_kind"
 
 
 def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) -> None:
@@ -79,7 +82,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         raise drafts_are_prefill("TritonMLABackend")
     specs, requests = _served_specs(model, server, report, tokens), max_requests(server_args)
     specs = route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
-    graphed = max(captured_batches(server_args, tokens), default=0)
+    graphed = max(captured_batches(server_args, tokens, model.model_type), default=0)
     if context := server_args.max_model_len or config.max_position_embeddings:
         context = ceil_div(context, ranks)
         require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))
@@ -102,18 +105,26 @@ def _served_specs(
     report.facts["attention"] += f", over 1/{ranks} of the keys" * (ranks > 1)
     if model.model_type.startswith(BLOCK_SPARSE_TYPES):
         keep_stock("sparse", lacking_feature("block-sparse attention"), report)
-    unequal = [spec for spec in specs if spec.dim != spec.v_dim and not spec.mla]
-    for spec in unequal:
-        keep_stock(spec.kind, lacking_feature(UNEQUAL_WIDTHS), report)
-    return [spec for spec in specs if spec not in unequal]
+    obstacles = {spec: reason for spec in specs if (reason := _obstacle(spec, args))}
+    for spec, reason in obstacles.items():
+        keep_stock(spec.kind, reason, report)
+    return [spec for spec in specs if spec not in obstacles]
+
+
+def _obstacle(spec: DenseSpec, args: argparse.Namespace) -> str | None:
+    """Return why vLLM's layers of this spec stay stock, or `None` if we can serve them."""
+    kind = "mla_attention" if spec.mla else "sliding_window" if spec.window else "full_attention"
+    if (named := named_backend(args, kind)) and named not in DENSE_BACKENDS:
+        return not_extended(named)
+    if spec.dim != spec.v_dim and not spec.mla:
+        return lacking_feature(UNEQUAL_WIDTHS)
+    return None
 
 
 def _stock_is_triton(server: ServerConfig, mla: bool, prefix_lm: bool) -> bool:
     """Return whether vLLM would give the model a Triton backend."""
-    per_kind = server.server_args.attention_config.get(PER_KIND)
-    kind = "mla_attention" if mla else "full_attention"
-    if isinstance(per_kind, dict) and (named := per_kind.get(kind)):
-        return str(named).upper() in ("TRITON_ATTN", "TRITON_MLA")
+    if named := named_backend(server.server_args, "mla_attention" if mla else "full_attention"):
+        return named in TRITON_BACKENDS
     return server.gpu.architecture != SM90 and (mla or prefix_lm)
 
 

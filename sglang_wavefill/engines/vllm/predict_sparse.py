@@ -22,6 +22,7 @@ from .defaults import (
     captured_batches,
     default_graph_sizes,
     max_requests,
+    named_backend,
     speculative_config,
     verified_tokens,
 )
@@ -88,9 +89,8 @@ def _dsa_specs(model: DsaModel, server: ServerConfig) -> tuple[list[SparseSpec],
 
 def _dsa_backend(server: ServerConfig, dtype: str) -> str:
     """Return the backend that vLLM would choose for a DSA model whose KV cache is in `dtype`."""
-    per_kind = server.server_args.attention_config.get("backend_per_kind")
-    if isinstance(per_kind, dict) and (named := per_kind.get("mla_attention")):
-        return str(named).upper()
+    if named := named_backend(server.server_args, "mla_attention"):
+        return named
     if server.gpu.architecture != SM90:
         return FLASHINFER_SM120
     if dtype == "fp8_e4m3":

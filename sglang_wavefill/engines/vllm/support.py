@@ -18,6 +18,14 @@ LAUNCHER_STATUS = "WAVEFILL_LAUNCHER_STATUS"
 WORKER = f"{__package__}.worker.WavefillWorker"
 STOCK_WORKERS = ("auto", "vllm.v1.worker.gpu_worker.Worker")
 HALF_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3", "fp8_e5m2")
+DENSE_BACKENDS = {
+    "TRITON_ATTN": "TritonAttentionBackend", "TRITON_MLA": "TritonMLABackend",
+    "FLASH_ATTN": "FlashAttentionBackend", "FLASH_ATTN_MLA": "FlashAttnMLABackend",
+    "FLASHINFER": "FlashInferBackend", "FLASHMLA": "FlashMLABackend",
+    "TRITON_FLASH_ATTN": "TritonFlashAttentionBackend",
+}  # fmt: skip
+"""The backends that we extend, with their classes. A subclass may lay out its cache otherwise."""
+TRITON_BACKENDS = ("TRITON_ATTN", "TRITON_MLA")
 VARYING_DRAFTS = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
 """The fields of the speculative config that make steps differ in their drafts."""
 UNEQUAL_WIDTHS = "values of another width than their keys"
@@ -42,7 +50,7 @@ def require_served_sharding(ranks: int, *, sparse: bool, mla: bool, speculates: 
     if ranks > 1:
         refuse_modes({
             "decode context parallelism of a sparse model": sparse,
-            # Stock's GQA adds the new token after the ranks' exchange, so ours could not join it.
+            # Stock's GQA joins the ranks' results inside its `forward`, which we replace whole.
             "decode context parallelism without MLA": not mla,
             # A verify's mask counts back from a request's end, and a rank holds only some of that.
             "decode context parallelism with speculative decoding": speculates,
@@ -77,6 +85,11 @@ def dense_tokens(drafts: int, *, varying: bool, prefix_lm: bool) -> int:
 def lacking_feature(feature: str) -> str:
     """Return the reason for which the layers that have `feature` stay stock."""
     return f"the model has layers with {feature}"
+
+
+def not_extended(backend: str) -> str:
+    """Return the reason for which the layers that vLLM gives to `backend` stay stock."""
+    return f"vLLM chooses {backend}, which we do not extend"
 
 
 def drafts_are_prefill(backend: str) -> Unsupported:

@@ -10,7 +10,7 @@ from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.planner.plan import FORCED
 
-from .support import VARYING_DRAFTS
+from .support import VARYING_DRAFTS, not_extended
 
 # Other models with an indexer have sinks, windows or pooled keys, in layers of their own.
 DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
@@ -29,7 +29,7 @@ def require_dsa_mode(architecture: str, attention_config: Mapping[str, Any]) -> 
 def has_fp8_rows(backend: str, kv_cache_dtype: str) -> bool:
     """Return whether a DSA layer's rows are FP8 rather than bf16. Others raise `Unsupported`."""
     if backend not in DSA_BACKENDS:
-        raise Unsupported(f"vLLM chooses {backend}, which we do not extend")
+        raise Unsupported(not_extended(backend))
     if kv_cache_dtype not in (PACKED_FP8, *BF16_CACHES):
         raise Unsupported(f"the KV cache is {kv_cache_dtype}, not {PACKED_FP8} or bfloat16")
     return kv_cache_dtype == PACKED_FP8
@@ -41,7 +41,7 @@ def served_indexers(
 ) -> list[IndexerSpec]:  # fmt: skip
     """Return the indexer's shapes, in a server whose requests have up to `tokens` in a step.
 
-    Captured graphs run the last. Raises `KeepStockIndexer` for an indexer that we do not replace.
+    Captured graphs run the last shape. Raises `KeepStockIndexer` for an indexer that stays stock.
     """
     option = attention_config.get
     if option("use_fp4_indexer_cache") or str(option("indexer_kv_dtype")).endswith("fp4"):
@@ -55,10 +55,10 @@ def served_indexers(
                 f"timed against that. {FORCED.reason} insists on ours"
             )
     elif graph_mode == "FULL" or any(map(speculation.get, VARYING_DRAFTS)):
-        tokens = 1  # A graph may be replayed with its rows divided otherwise among the requests.
+        tokens = 1  # A replay may give a request another number of rows than the capture did.
     return indexer_specs(indexer, tokens)
 
 
 def _scored_together(sm: Architecture) -> tuple[int, ...]:
-    """Return the lengths of verify at which vLLM does not give DeepGEMM each token as a request."""
+    """Return the numbers of tokens at which DeepGEMM scores a request's verify in one pass."""
     return (2, 4) if sm == SM90 and installed_release("vllm") != "0.26.0" else (2,)

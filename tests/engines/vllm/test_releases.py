@@ -18,7 +18,7 @@ SLICE = (
     "test_the_flag_leaves_the_choice",
     "test_gqa_matches_the_reference",
     "test_mla_matches_the_reference",
-    "test_each_kind_of_layer_matches_the_reference and not SM120",
+    "test_each_kind_of_layer_matches_the_reference and MLAAttention-8",
     "test_dsa_matches_the_reference and default",
     "test_an_active_server_logs",
     "test_arguments_are_read_as_vllm_reads_them",

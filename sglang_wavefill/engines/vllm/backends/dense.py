@@ -31,7 +31,7 @@ from sglang_wavefill.ops.dense.selftest import check_page_packing
 from sglang_wavefill.ops.dense.spec import index_list_bytes
 from sglang_wavefill.settings import Settings
 
-from .dense_layers import JOINED, TRITON, causal_impl, decoding_layers, kernel_key
+from .dense_layers import causal_impl, decoding_layers, kernel_key, stock_is_triton
 from .dense_metadata import (
     MetadataBuilder,
     as_pages,
@@ -42,6 +42,8 @@ from .dense_metadata import (
 from .installed import InstalledBackend
 
 T = TypeVar("T")
+JOINED = "TRITON_FLASH_ATTN"
+"""It gives Triton the steps in which an image attends both ways, and FlashAttention the rest."""
 
 
 class WavefillBackend:
@@ -49,7 +51,8 @@ class WavefillBackend:
 
     @classmethod
     def get_builder_cls(cls) -> type:
-        ours = WavefillJoinedBuilder if cls.__name__.endswith(JOINED) else WavefillBuilder
+        joined = cls.get_name() == JOINED  # type: ignore[attr-defined]
+        ours = WavefillJoinedBuilder if joined else WavefillBuilder
         return extended(super().get_builder_cls(), ours)  # type: ignore[misc]
 
     @classmethod
@@ -180,7 +183,7 @@ class WavefillGqa(WavefillImpl):
 
 class WavefillMla(WavefillImpl):
     lse_dtype: torch.dtype
-    """That of stock's log-sum-exp. Context-parallel ranks exchange it, and another may be stock."""
+    """The dtype of stock's log-sum-exp. Ranks exchange theirs, and one of them may run stock."""
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], pages: Tensor, attn_metadata: Any, layer: Any
@@ -216,7 +219,7 @@ def install_dense(
     keys, stock_layers = choose_layers(
         decoding_layers(target, config),
         partial(kernel_key, dtype=dtype, tokens=tokens, ranks=ranks),
-        lambda layer: layer.attn_backend.__name__ in TRITON, device, settings,
+        stock_is_triton, device, settings,
     )  # fmt: skip
     longest = max(key.spec.keys_at(context) for key in keys.values())
     require_lists_to_fit(config.scheduler_config.max_num_seqs, longest)
@@ -249,9 +252,8 @@ def _require_supported_mode(config: Any) -> None:
 
 
 def _tokens_in_a_step(config: Any) -> int:
-    speculation = config.speculative_config
     return dense_tokens(
-        speculation.num_speculative_tokens if speculation else 0,
-        varying=any(getattr(speculation, name, None) for name in VARYING_DRAFTS),
+        config.num_speculative_tokens,
+        varying=any(getattr(config.speculative_config, name, None) for name in VARYING_DRAFTS),
         prefix_lm=config.model_config.is_mm_prefix_lm,
     )

@@ -12,24 +12,18 @@ from vllm.v1.attention.backend import AttentionType
 from sglang_wavefill.engines.common.dense import served_spec
 from sglang_wavefill.engines.vllm.compat import sliding_window
 from sglang_wavefill.engines.vllm.support import (
+    DENSE_BACKENDS,
+    TRITON_BACKENDS,
     UNEQUAL_WIDTHS,
     drafts_are_prefill,
     is_fp8,
     lacking_feature,
+    not_extended,
 )
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.arguments import MAX_LOGIT_CAP
 from sglang_wavefill.ops.dense.params import KernelKey
 
-# These are names, because importing the classes loads their libraries. Their subclasses are left
-# out, because they have other layouts.
-TRITON = ("TritonAttentionBackend", "TritonMLABackend")
-JOINED = "TritonFlashAttentionBackend"
-"""It gives Triton the steps in which an image attends both ways, and FlashAttention the rest."""
-EXTENDED = (
-    *(*TRITON, JOINED, "FlashAttentionBackend", "FlashInferBackend"),
-    *("FlashAttnMLABackend", "FlashMLABackend"),
-)
 CACHELESS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
@@ -50,8 +44,12 @@ def decoding_layers(target: torch.nn.Module, config: Any) -> Iterator[Any]:
 
 
 def causal_impl(layer: Any) -> Any:
-    """Return the implementation that a layer decodes with. A joined backend's has two."""
+    """Return the implementation that a layer decodes with. A joined backend's layer has two."""
     return getattr(layer.impl, "causal_impl", layer.impl)
+
+
+def stock_is_triton(layer: Any) -> bool:
+    return layer.attn_backend.get_name() in TRITON_BACKENDS
 
 
 def kernel_key(layer: Any, *, dtype: torch.dtype, tokens: int, ranks: int) -> KernelKey:
@@ -62,8 +60,8 @@ def kernel_key(layer: Any, *, dtype: torch.dtype, tokens: int, ranks: int) -> Ke
     if type(layer) not in (Attention, MLAAttention):
         raise Unsupported(f"the model has {type(layer).__name__} layers, which we do not serve")
     backend, impl, mla = layer.attn_backend, causal_impl(layer), isinstance(layer, MLAAttention)
-    if backend.__name__ not in EXTENDED:
-        raise Unsupported(f"vLLM chose {backend.__name__}, which we do not extend")
+    if backend.__name__ not in DENSE_BACKENDS.values():
+        raise Unsupported(not_extended(backend.__name__))
     fp8 = is_fp8(layer.kv_cache_dtype)
     if not fp8 and layer.kv_cache_dtype not in ("auto", str(dtype).removeprefix("torch.")):
         raise Unsupported(f"the KV cache is {layer.kv_cache_dtype}, under a model in {dtype}")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sglang_wavefill.engines.common.dense import SharingReport, plan_step, report_buffers
 from sglang_wavefill.engines.common.report import PlanLog, StepShape
+from sglang_wavefill.engines.vllm.compat import max_decode_requests
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.decoder import (
     DenseDecoder,
@@ -31,15 +32,16 @@ def as_pages(cache: Tensor, dtype: torch.dtype) -> Tensor:
 
 def largest_graphed_batch(config: Any, tokens: int) -> int:
     """Return the most requests that a CUDA graph of this server holds, or 0 without graphs."""
-    graphed = config.compilation_config.max_cudagraph_capture_size or 0
-    return int(min(ceil_div(graphed, tokens), config.scheduler_config.max_num_seqs))
+    compilation = config.compilation_config
+    fitting = ceil_div(compilation.max_cudagraph_capture_size or 0, tokens)
+    return int(min(fitting, max_decode_requests(compilation), config.scheduler_config.max_num_seqs))
 
 
 def is_uniform(common: Any, tokens: int) -> bool:
     """Return whether every request in the step has exactly so many tokens.
 
-    Only then do its rows follow from its number, so any other step is left to stock. A graph's
-    padding, which has none, comes last.
+    Our kernel finds a request's rows by its index, so any other step is left to stock. The requests
+    that pad a graph have no tokens, and come last.
     """
     if common.max_query_len != tokens or not common.num_reqs:
         return False
@@ -70,7 +72,7 @@ class MetadataBuilder:
         self._context = rank_context(config)
         self._layer_by_spec = {causal_impl(layer).key.spec: layer for layer in layers}
         self._sharing = SharingReport(decoder)
-        self._graphs_attention = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        self._compilation = config.compilation_config
         self._common: Any = None
         self._metadata: Any = object()
         self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
@@ -116,8 +118,10 @@ class MetadataBuilder:
         else:
             bounds = common.seq_lens_cpu_upper_bound
             buffers = self._allocate(spec, batch, None if bounds is None else int(bounds.sum()))
-        plan = plan_step(self._decoder, batch, spec, has_buffers and self._graphs_attention)
-        # The log-sum-exp is wanted where each rank holds a share of the keys, which may be none.
+        # vLLM settles its graph mode only after it has made the builders.
+        graphed = has_buffers and self._compilation.cudagraph_mode.has_full_cudagraphs()
+        plan = plan_step(self._decoder, batch, spec, graphed)
+        # Only context parallelism wants a log-sum-exp. Each rank then holds a share of the keys.
         lengths = common.dcp_local_seq_lens if key.lse else common.seq_lens
         meta = self._decoder.prepare(
             plan, block_table=common.block_table_tensor[:batch], seq_lens=lengths[:batch],

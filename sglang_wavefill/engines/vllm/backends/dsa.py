@@ -23,6 +23,7 @@ from sglang_wavefill.engines.common.sparse import (
     require_served_heads,
     start_sparse,
 )
+from sglang_wavefill.engines.vllm.support import not_extended
 from sglang_wavefill.engines.vllm.support_sparse import has_fp8_rows, require_dsa_mode
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
@@ -59,7 +60,7 @@ class WavefillDsa(AttentionImplBase):  # type: ignore[misc]
     def forward_mqa(self, q: Queries, pages: Tensor, attn_metadata: Any, layer: Any) -> Any:
         shared, layer_index = self.wavefill
         try:
-            # vLLM counts a prompt of a hundred tokens or so as a decode, so its length decides.
+            # vLLM counts a short prompt as a decode, so we go by the longest query.
             if attn_metadata.max_query_len <= shared.verified_tokens:
                 self.reached = True
                 if (out := _decode(self, shared, layer_index, q, pages, attn_metadata)) is not None:
@@ -95,10 +96,10 @@ def _decode(
 
 
 def _chosen_slots(impl: Any, metadata: Any, rows: int, count: bool) -> Any:
-    """Return the slots of the indexer's top-k, which it gives as positions, and any row counts.
+    """Turn the indexer's positions into cache slots, and return them with each row's count.
 
-    In 0.26 counting costs a launch. Later releases, which have index groups, count for free, and
-    only then move a row's slots ahead of its gaps.
+    In 0.26 counting costs a launch, so the counts are `None` unless `count` is set. Later releases,
+    which have index groups, must always count: only then do they put a row's gaps last.
     """
     chosen, group = impl.topk_indices_buffer[:rows], getattr(impl, "index_group", None)
     if group and group.num_layers > 1:  # These layers share one choice, which is converted once.
@@ -151,7 +152,7 @@ def _spec_of(layer: Any) -> SparseSpec:
     """Return a layer's spec, or raise `Unsupported` if we do not serve it."""
     fp8 = has_fp8_rows(layer.attn_backend.get_name(), layer.kv_cache_dtype)
     if type(layer.impl).__name__ not in EXTENDED:
-        raise Unsupported(f"vLLM chose {type(layer.impl).__name__}, which we do not extend")
+        raise Unsupported(not_extended(type(layer.impl).__name__))
     if (dims := (layer.kv_lora_rank, layer.qk_rope_head_dim)) != (LATENT_DIM, ROPE_DIM):
         raise Unsupported(f"its latent and RoPE dimensions are {dims}, not {LATENT_DIM, ROPE_DIM}")
     require_served_heads(layer.num_heads)

@@ -1,8 +1,8 @@
 """Puts our kernel in place of DeepGEMM's in the indexer of vLLM's V4 and DSA models.
 
 The indexer is a custom operator that a compiled model calls directly, so no method of the model
-lies around it. We replace the scoring function in its module for good, and pass on every call that
-is not ours: those of a draft model, and of steps with any prefill.
+lies around it. We replace the scoring function in its module, and pass on every call that is not
+ours: those of a draft model, and of steps with any prefill.
 """
 
 import inspect

@@ -25,6 +25,7 @@ from sglang_wavefill.engines.common.sparse import (
 )
 from sglang_wavefill.engines.vllm.block.start import start_in_vllm
 from sglang_wavefill.engines.vllm.compat import ratio_of, require_v4_hook
+from sglang_wavefill.engines.vllm.support import not_extended
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_specs
@@ -157,7 +158,7 @@ def install_v4(
 
 def _require_supported_layer(module: Any) -> None:
     if type(module).__name__ not in EXTENDED:
-        raise Unsupported(f"vLLM chose {type(module).__name__}, which we do not extend")
+        raise Unsupported(not_extended(type(module).__name__))
     require_v4_hook(module)
     if module.kv_cache_dtype != "fp8_ds_mla":
         raise Unsupported(f"the KV cache is {module.kv_cache_dtype}, not V4's packed FP8")

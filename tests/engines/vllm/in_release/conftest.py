@@ -5,6 +5,7 @@ import pytest
 from sglang_wavefill.engines.common import report
 from sglang_wavefill.engines.common.status import StatusPublisher, publisher
 from sglang_wavefill.engines.vllm.support import LAUNCHER_STATUS
+from sglang_wavefill.ops.common import device
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.dense import decoder as dense
 from sglang_wavefill.ops.sparse import decoder as sparse
@@ -32,6 +33,12 @@ def fresh_status(monkeypatch):
     monkeypatch.setattr(report, "is_measured", lambda _: True)
     if INTERPRETED:  # It runs CTAs one by one, and they fill the card.
         monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
+
+
+@pytest.fixture
+def planned_for_sm120(monkeypatch):
+    """The interpreter stands for an RTX PRO 6000. A real card stays itself."""
+    monkeypatch.setattr(device, "GPUS", device.GPUS | {"h100": device.GPUS["rtx-pro-6000"]})
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ def install():
     flash_attn.reshape_and_cache_flash = _store_keys_and_values
     torch.ops._C_cache_ops.reshape_and_cache_flash = _store_keys_and_values
     flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
+    flash_attn.flash_attn_supports_sinks = lambda: True
     _custom_ops.scaled_fp8_quant = lambda rows, scale, **_: (_narrowed(rows, scale), scale)
     _custom_ops.concat_and_cache_mla = _store_latent
     sparse_swa.get_mla_metadata = lambda: (MagicMock(), None)

@@ -58,9 +58,9 @@ def mla_server(folder, *flags, heads=MLA_HEADS):
     return engine.Server(engine.resolve(folder, V2_LITE, *engine.FLAG, *flags), make)
 
 
-def fill_caches(server):
+def fill_caches(server, *size):
     """With random keys. Page 0, which padding points at, holds NaN."""
-    for layer in server.allocate_caches().layers:
+    for layer in server.allocate_caches(*size).layers:
         pages = stored(layer)
         pages.copy_(torch.randn(pages.shape))
         pages[0] = torch.nan
@@ -69,6 +69,15 @@ def fill_caches(server):
                 getattr(layer, name).fill_(scale)
                 setattr(layer, f"{name}_float", scale)
     return server
+
+
+def keep_only(server, layer):
+    """Fill `layer`'s cache. The model's other layers shape that, but do not run."""
+    server.layers = [layer]
+    for groups in fill_caches(server, 32 << 20).groups:
+        groups[:] = [group for group in groups if layer.layer_name in group.layer_names]
+        for group in groups:
+            group.kernel_block_size = None  # Our tables already count in the kernel's pages.
 
 
 def stored(layer):
@@ -82,8 +91,9 @@ def normal(server, *shape):
 
 def gqa_inputs(server, rows):
     """As in a model, they are views of one projection's result."""
-    joined = normal(server, rows, (HEADS + 2 * KV_HEADS) * DIM)
-    return joined.split([HEADS * DIM, KV_HEADS * DIM, KV_HEADS * DIM], -1)
+    layer = server.layers[0]
+    widths = [heads * layer.head_size for heads in (layer.num_heads, *[layer.num_kv_heads] * 2)]
+    return normal(server, rows, sum(widths)).split(widths, -1)
 
 
 def rows_of(layer, batch, request):
@@ -112,9 +122,9 @@ def gqa_reference(layer, batch, q, tokens=1):
     out, impl = torch.zeros_like(q), causal_impl(layer)
     for row, seen in seen_by_each_row(layer, batch, tokens):
         rows = seen[-(layer.sliding_window or 0) :]
-        keys, values = rows.repeat_interleave(HEADS // KV_HEADS, 1).chunk(2, -1)
+        keys, values = rows.repeat_interleave(layer.num_heads // layer.num_kv_heads, 1).chunk(2, -1)
         logits = torch.einsum("hd,thd->ht", q[row], keys * scale_of(layer, "_k_scale"))
-        logits *= DIM**-0.5
+        logits *= impl.scale
         if cap := impl.logits_soft_cap:
             logits = cap * torch.tanh(logits / cap)
         if impl.sinks is not None:

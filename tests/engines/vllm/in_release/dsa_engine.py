@@ -23,6 +23,7 @@ V32 = {
     "index_n_heads": 16, "index_head_dim": 128, "index_topk": TOP_K,
     "max_position_embeddings": 4_096, "torch_dtype": "bfloat16",
 }  # fmt: skip
+V32_TP8 = V32 | {"num_attention_heads": 16, "num_key_value_heads": 16, "index_n_heads": 64}
 # As in GLM-5.2, its last layer has no indexer, and attends to the keys of the one before.
 GLM = V32 | {
     "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa",
@@ -92,9 +93,9 @@ def attend(layer, batch, rows):
 
     Returns the absorbed query and the result of `forward_mqa`, and the indexer's inputs.
     """
-    q = torch.randn(rows, HEADS, NOPE + ROPE, device=DEVICE).bfloat16() * 2
+    q = torch.randn(rows, layer.num_heads, NOPE + ROPE, device=DEVICE).bfloat16() * 2
     index = layer.indexer and indexer_engine.queries(layer.indexer.n_head, rows)
-    out, forward_mqa, calls = q.new_empty(rows, HEADS * NOPE), layer.impl.forward_mqa, []
+    out, forward_mqa, calls = q.new_empty(rows, layer.num_heads * NOPE), layer.impl.forward_mqa, []
 
     def record(absorbed, *rest):
         calls.append((torch.cat(absorbed, -1), forward_mqa(absorbed, *rest)[0]))
@@ -120,7 +121,7 @@ def attend(layer, batch, rows):
 def reference(layer, batch, queries, q):
     """Attend each row to the positions that the indexer has chosen. Padding gives zeros."""
     pages, size = rows_of(layer)
-    out = q.new_zeros(len(q), HEADS, RANK, dtype=torch.float64)
+    out = q.new_zeros(len(q), layer.num_heads, RANK, dtype=torch.float64)
     for table, end, count in zip(
         batch.tables[layer.layer_name], accumulate(queries), queries, strict=True
     ):

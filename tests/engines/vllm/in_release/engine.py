@@ -31,6 +31,9 @@ from tests.helpers import DEVICE
 OLDEST = vllm.__version__ == "0.26.0"
 FLAG = "--attention-backend", "CUSTOM" if OLDEST else "wavefill"
 CONTEXT, MAX_REQUESTS, MAX_GRAPHED = 1_024, 8, 4
+FEW_GRAPHS = (
+    f"--max-cudagraph-capture-size {MAX_GRAPHED} -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY"
+)
 LLAMA = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 2,
     "hidden_size": 512, "intermediate_size": 64, "vocab_size": 256, "num_attention_heads": 4,
@@ -44,17 +47,17 @@ def _parser():
     return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
 
 
-def engine_args(folder, model, *flags):
+def engine_args(folder, model, *flags, graphs=FEW_GRAPHS):
+    """With `graphs=""`, vLLM compiles and captures as it does by default."""
     (folder / "config.json").write_text(json.dumps(model))
     usual = f"--max-model-len {CONTEXT} --max-num-seqs {MAX_REQUESTS} --skip-tokenizer-init"
-    usual += f" --max-num-batched-tokens {CONTEXT} --max-cudagraph-capture-size {MAX_GRAPHED}"
-    usual += " -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY"
+    usual += f" --max-num-batched-tokens {CONTEXT} {graphs}"
     words = ["--model", str(folder), *usual.split(), *flags]
     return AsyncEngineArgs.from_cli_args(_parser().parse_args(words))
 
 
-def resolve(folder, model, *flags):
-    return engine_args(folder, model, *flags).create_engine_config()
+def resolve(folder, model, *flags, **options):
+    return engine_args(folder, model, *flags, **options).create_engine_config()
 
 
 @cache

@@ -18,19 +18,19 @@ if engine.OLDEST:
 else:
     from vllm.v1.attention.ops.dcp import _lse_weighted_combine
 
-RANKS, HEADS = 2, 8
+RANKS = 2
 # The second rank has one key fewer of the first request, and none of the second or of padding.
 LENGTHS = [131, 1, 40, 0]
 
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    def run(*flags):
+    def run(heads, *flags):
         # This makes vLLM's groups, of one rank each.
         engine.Server(engine.resolve(tmp_path, engine.LLAMA), lambda _: [])
         monkeypatch.setattr(parallel_state, "_DCP", MagicMock(world_size=RANKS, rank_in_group=0))
-        flags = "-tp", str(RANKS), "-dcp", str(RANKS), "--dtype", "float16", *flags
-        server = dense.mla_server(tmp_path, *dense.within("TRITON_MLA"), *flags, heads=HEADS)
+        flags = "-tp", str(RANKS), "-dcp", str(RANKS), *flags
+        server = dense.mla_server(tmp_path, *dense.within("TRITON_MLA"), *flags, heads=heads)
         return dense.fill_caches(server)
 
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
@@ -51,11 +51,20 @@ def attend(server, rank, q, stock):
 
 
 @pytest.mark.parametrize(
-    ("flags", "stock_rank"), [(("--kv-cache-dtype", "fp8"), None), ((), 0)], ids=["ours", "mixed"]
+    ("heads", "flags", "stock_rank"),
+    [
+        pytest.param(64, ("--kv-cache-dtype", "fp8"), None, id="kimi"),
+        pytest.param(16, ("--dtype", "float16"), 0, id="beside stock"),
+    ],
 )
-def test_vllm_joins_the_ranks_results_into_the_reference(start, monkeypatch, flags, stock_rank):
-    server, launches = start(*flags), engine.spy(monkeypatch, decoder, "launch_dense")
-    layer, q = server.layers[0], dense.normal(server, len(LENGTHS), RANKS * HEADS, 576)
+def test_vllm_joins_the_ranks_results_into_the_reference(
+    start, monkeypatch, planned_for_sm120, heads, flags, stock_rank
+):
+    server, launches = (
+        start(heads // RANKS, *flags),
+        engine.spy(monkeypatch, decoder, "launch_dense"),
+    )
+    layer, q = server.layers[0], dense.normal(server, len(LENGTHS), heads, 576)
     outs, lses, keys = zip(
         *(attend(server, r, q, r == stock_rank) for r in range(RANKS)), strict=True
     )
@@ -72,7 +81,7 @@ def test_vllm_joins_the_ranks_results_into_the_reference(start, monkeypatch, fla
     ]
     assert [*map(len, rows)] == LENGTHS
     reference = [
-        (heads.double() @ seen.T * layer.scale).softmax(1) @ seen[:, : dense.RANK]
-        for heads, seen in zip(q, rows, strict=True)
+        (query.double() @ seen.T * layer.scale).softmax(1) @ seen[:, : dense.RANK]
+        for query, seen in zip(q, rows, strict=True)
     ]
     assert_matches(joined[:-1], torch.stack(reference[:-1]))

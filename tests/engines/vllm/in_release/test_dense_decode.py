@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import utils
 
@@ -165,6 +166,20 @@ def test_graphed_batches_share_buffers_whose_addresses_last(tmp_path):
     captured = addresses([1] * engine.MAX_GRAPHED)
     assert addresses([9] * (engine.MAX_GRAPHED + 1))[1] != captured[1]
     assert addresses([engine.CONTEXT, 3]) == captured
+
+
+def test_small_steps_share_no_prefixes_once_vllm_gives_up_its_full_graphs(tmp_path):
+    """It does so for a backend that cannot graph a verify, after it has made the builders."""
+    server = dense.fill_caches(dense.gqa_server(tmp_path))
+    layer = server.layers[0]
+
+    def shares():
+        metadata = server.batch([300] * 4).metadata[layer.layer_name]
+        return bool(layer.impl.metadata_builder.find(layer.impl, metadata).plan.sharing)
+
+    assert shares()
+    server.config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
+    assert not shares()
 
 
 def test_the_first_layer_packs_so_that_a_replay_costs_the_host_nothing(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A hybrid model's real linear and full layers, with MTP and an FP8 cache as in its recipe."""
+"""A hybrid model's real layers, with Qwen3.6-27B's heads, MTP and an FP8 cache on sm120."""
 
 import sys
 from importlib import import_module
@@ -19,8 +19,9 @@ TOKENS = 4
 QWEN = engine.LLAMA | {
     "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next",
     "layer_types": ["linear_attention", "full_attention"], "num_nextn_predict_layers": 1,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 6, "mlp_only_layers": [0, 1],
-    "num_experts": 2, "num_experts_per_tok": 1,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 24, "mlp_only_layers": [0, 1],
+    "num_experts": 2, "num_experts_per_tok": 1, "num_attention_heads": 24,
+    "num_key_value_heads": 4, "head_dim": 256,
 }  # fmt: skip
 
 
@@ -48,7 +49,7 @@ def decoder_layers(config):
 
 @pytest.mark.full
 def test_its_full_layers_verify_on_blocks_as_large_as_a_state(
-    tmp_path, monkeypatch, flashinfer_backend
+    tmp_path, monkeypatch, flashinfer_backend, planned_for_sm120
 ):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     launches = engine.spy(monkeypatch, decoder, "launch_dense")
@@ -56,14 +57,8 @@ def test_its_full_layers_verify_on_blocks_as_large_as_a_state(
     config = engine.resolve(tmp_path, QWEN, *engine.FLAG, *flashinfer_backend, *flags)
     server = engine.Server(config, decoder_layers)
     layer = server.layers[1].self_attn.attn
-    server.layers = [layer]
-    dense.fill_caches(server)
+    dense.keep_only(server, layer)
     assert config.cache_config.block_size > 256 and not publisher.status.stock_layers
-    # The linear layer shapes the cache, but does not run.
-    for groups in server.groups:
-        groups[:] = [group for group in groups if layer.layer_name in group.layer_names]
-        for group in groups:
-            group.kernel_block_size = None  # Our tables already count in the kernel's pages.
 
     batch = server.batch([700, TOKENS, 0], [TOKENS, TOKENS, 0])
     calls = engine.spy(monkeypatch, layer.impl, "forward")

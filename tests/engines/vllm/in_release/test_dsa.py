@@ -78,6 +78,7 @@ def run_step(server, lengths, queries):
     ("backend", "flags", "rows", "model"),
     [
         pytest.param(FLASH_ATTN, (), "bf16", dsa.V32, id="default"),
+        pytest.param(FLASH_ATTN, (), "bf16", dsa.V32_TP8, id="tp8", marks=pytest.mark.full),
         pytest.param(FLASH_ATTN, (), "bf16", dsa.GLM, id="glm"),
         pytest.param(FLASHMLA, (), "bf16", dsa.V32, id="flashmla"),
         pytest.param(FLASHMLA, FP8, "FP8", dsa.GLM, id="fp8"),
@@ -99,8 +100,8 @@ def test_dsa_matches_the_reference(
 
     server.finish_warming_up()
     active, planned = wavefill_log()
-    assert f"8 heads of DSA on {rows} rows, within {backend}" in active
-    assert "indexer for 16 heads" in active
+    assert f"{model['num_attention_heads']} heads of DSA on {rows} rows, within {backend}" in active
+    assert f"indexer for {model['index_n_heads']} heads" in active
     assert planned.startswith("wavefill plan, batch 4: dsa NSPLIT")
     assert [layer.layer for layer in publisher.status.plans[4]] == ["dsa", "indexer"]
 

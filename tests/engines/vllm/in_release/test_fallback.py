@@ -28,12 +28,12 @@ def batch_invariant(folder, patch):
 
 
 def unknown_backend(folder, patch):
-    patch.setattr(dense_layers, "EXTENDED", ())
+    patch.setattr(dense_layers, "DENSE_BACKENDS", {})
     return dense.gqa_server(folder)
 
 
 def faster_stock(folder, patch):
-    patch.setattr("sglang_wavefill.engines.vllm.backends.dense.TRITON", ())
+    patch.setattr(dense_layers, "TRITON_BACKENDS", ())
     return dense.gqa_server(folder, layers=[{"num_heads": 128, "num_kv_heads": 1}])
 
 

@@ -199,6 +199,7 @@ def test_a_failed_request_is_not_counted(serving, prompt, said):
         "m --cudagraph-capture-sizes 1 2 --spec-method mtp --spec-tokens 2 --ubatch-size 2",
         'm -sc \'{"method": "ngram"}\' -sc.method mtp -sc.num_speculative_tokens=3',
         "m -cc '{\"max_cudagraph_capture_size\": 1K}' --attention_config.use_non_causal true",
+        "m -ac.use_non_causal False -cc.cudagraph_specialize_lora True",
         "m -cc.cudagraph_capture_sizes [8] -cc.cudagraph_capture_sizes=[16] --language-model-only",
     ],
 )

@@ -35,16 +35,32 @@ def stock_decodes(monkeypatch):
     return engine.spy(monkeypatch, FLASHMLA, "_forward_decode", result=None)
 
 
-@pytest.mark.parametrize("kind", [FLASHMLA] if DEVICE == "cuda" else [FLASHMLA, SM120])
+@pytest.fixture
+def kind(request, monkeypatch):
+    """A class of layer, on the card that vLLM chooses it for."""
+    if request.param is SM120:
+        for probe in ("has_flashinfer_sparse_mla_sm120", "has_flashinfer_sparse_mla_sm120_config"):
+            monkeypatch.setattr(flashinfer, probe, lambda *_: True, raising=False)
+        monkeypatch.setattr(type(current_platform), "capability", DeviceCapability(12, 0))
+        request.getfixturevalue("planned_for_sm120")
+    return request.param
+
+
+def on_each_card(on_sm90, on_sm120):
+    """Return a test's parameters. Only a CPU can stand for sm120."""
+    return [(FLASHMLA, each) for each in on_sm90] + [(SM120, on_sm120)] * (DEVICE == "cpu")
+
+
+@pytest.mark.parametrize(("kind", "heads"), on_each_card([8, 64], 8), indirect=["kind"])
 def test_each_kind_of_layer_matches_the_reference(
-    tmp_path, monkeypatch, launches, wavefill_log, kind
+    tmp_path, monkeypatch, launches, wavefill_log, kind, heads
 ):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
-    for probe in ("has_flashinfer_sparse_mla_sm120", "has_flashinfer_sparse_mla_sm120_config"):
-        monkeypatch.setattr(flashinfer, probe, lambda *_: True, raising=False)
-    if kind is SM120:
-        monkeypatch.setattr(type(current_platform), "capability", DeviceCapability(12, 0))
-    server = v4.v4_server(tmp_path, kind=kind).allocate_caches(v4.CACHE_BYTES)
+    if heads == 64:  # As on data-parallel ranks. They are routed to us only on a measured card.
+        monkeypatch.setattr(plan, "is_measured", lambda _: True)
+        # Their start-up check would take the interpreter minutes.
+        monkeypatch.setattr(decoder, "check_configs", lambda configs, *_, **__: (configs, 0.0))
+    server = v4.v4_server(tmp_path, kind=kind, heads=heads).allocate_caches(v4.CACHE_BYTES)
     batch = server.batch(LENGTHS)
     for layer in server.layers:
         seen, q = v4.prepare(layer, batch), v4.queries(layer, len(LENGTHS))
@@ -52,33 +68,41 @@ def test_each_kind_of_layer_matches_the_reference(
     assert len(launches) == len(server.layers)
 
     active, planned = wavefill_log()
-    assert f"8 heads within {kind.__name__}" in active and "indexer for 64 heads" in active
+    assert f"{heads} heads within {kind.__name__}" in active and "indexer for 64 heads" in active
     assert planned.startswith("wavefill plan, batch 4: swa")
     assert [layer.layer for layer in publisher.status.plans[4]] == ["swa", "c4", "c128"]
 
 
-def test_each_token_of_a_verify_is_a_row(tmp_path, launches, wavefill_log):
-    server = v4.v4_server(tmp_path, *drafting(2)).allocate_caches(v4.CACHE_BYTES)
-    batch = server.batch([40, 9], queries=[2, 2])
+@pytest.mark.parametrize(("kind", "tokens"), on_each_card([2], 8), indirect=["kind"])
+def test_each_token_of_a_verify_is_a_row(tmp_path, launches, wavefill_log, kind, tokens):
+    server = v4.v4_server(tmp_path, *drafting(tokens), kind=kind).allocate_caches(v4.CACHE_BYTES)
+    batch = server.batch([40, 9], queries=[tokens] * 2)
     for layer in server.layers[:3]:
-        seen, q = v4.prepare(layer, batch), v4.queries(layer, 4)
-        out = v4.attend(server, layer, batch, q)
-        if layer.compress_ratio != 4:  # Whose choices are made for one token to a request.
-            each_tokens = [keys[: len(keys) - later] for keys in seen for later in (1, 0)]
-            assert_matches(out, v4.reference(layer, q, each_tokens))
+        seen, q = v4.prepare(layer, batch), v4.queries(layer, 2 * tokens)
+        chosen = layer.topk_indices_buffer
+        chosen[: 2 * tokens] = chosen[:2].repeat_interleave(tokens, 0)
+        # The window's keys come first, and a token sees none that follow it.
+        each_tokens = [
+            torch.cat([keys[: length - later], keys[length:]])
+            for keys, length in zip(seen, batch.lengths, strict=True)
+            for later in reversed(range(tokens))
+        ]
+        assert_matches(v4.attend(server, layer, batch, q), v4.reference(layer, q, each_tokens))
     assert len(launches) == 3
     assert wavefill_log()[-1].startswith("wavefill plan, batch 2: ")
-    assert wavefill_log()[-1].endswith("2 rows to a request")
+    assert wavefill_log()[-1].endswith(f"{tokens} rows to a request")
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_the_indexer_chooses_as_float64(tmp_path, monkeypatch, scorings, deepgemm_calls, tokens):
+@pytest.mark.parametrize(("kind", "tokens"), on_each_card([1, 3], 8), indirect=["kind"])
+def test_the_indexer_chooses_as_float64(
+    tmp_path, monkeypatch, scorings, deepgemm_calls, kind, tokens
+):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     monkeypatch.setattr(v4, "TOP_K", 32)
-    server = v4.v4_server(tmp_path, *drafting(tokens)).allocate_caches(v4.CACHE_BYTES)
+    server = v4.v4_server(tmp_path, *drafting(tokens), kind=kind).allocate_caches(v4.CACHE_BYTES)
     engine.spy(monkeypatch, decoder, "launch_sparse", result=None)  # Other tests check attention.
     queries = [tokens] * 3 + [0]
-    batch = server.batch([390, 3, 9, 0], queries)
+    batch = server.batch([390, max(tokens, 3), 9, 0], queries)
     for layer in server.layers:
         if layer.indexer:
             operator, index = layer.indexer.indexer_op, indexer_engine.queries(64, 4 * tokens)

@@ -22,16 +22,17 @@ V4["rope_scaling"] |= {"original_max_position_embeddings": 256}
 del V4["quantization_config"]
 
 
-def v4_server(folder, *flags, kind=DeepseekV4FlashMLAAttention):
+def v4_server(folder, *flags, kind=DeepseekV4FlashMLAAttention, heads=HEADS):
     def make(config):
         chosen = torch.full((engine.CONTEXT, TOP_K), -1, dtype=torch.int32)
         for index in range(V4["num_hidden_layers"]):
             layer = kind(config, f"model.layers.{index}.attn", topk_indices_buffer=chosen)
-            layer.attn_sink.data[:HEADS] = torch.randn(HEADS) + 2
+            layer.attn_sink.data[:heads] = torch.randn(heads) + 2
             yield layer
 
     flags = *engine.FLAG, "--kv-cache-dtype", "fp8", "--block-size", "256", *flags
-    return engine.Server(engine.resolve(folder, V4 | {"index_topk": TOP_K}, *flags), make)
+    model = V4 | {"index_topk": TOP_K, "num_attention_heads": heads}
+    return engine.Server(engine.resolve(folder, model, *flags), make)
 
 
 def store_keys(pages, table, positions):
@@ -67,9 +68,9 @@ def prepare(layer, batch):
 
 
 def reference(layer, q, seen):
-    rows = []
-    for queries, keys in zip(q[:, :HEADS].double(), seen, strict=True):
-        logits = torch.cat([queries @ keys.T * layer.scale, layer.attn_sink[:HEADS, None]], 1)
+    rows, heads = [], layer.n_local_heads
+    for queries, keys in zip(q[:, :heads].double(), seen, strict=True):
+        logits = torch.cat([queries @ keys.T * layer.scale, layer.attn_sink[:heads, None]], 1)
         rows.append(logits.softmax(1)[:, :-1] @ keys)
     return torch.stack(rows)
 
@@ -78,11 +79,11 @@ def attend(server, layer, batch, q):
     out = torch.full_like(q, torch.nan)
     with server.running(batch):
         layer.forward_mqa(q, None, torch.zeros(len(q), device=DEVICE).long(), out)
-    return out[:, :HEADS]
+    return out[:, : layer.n_local_heads]
 
 
 def queries(layer, rows):
     """With NaN in the heads that vLLM pads them to."""
     q = torch.randn(rows, layer.padded_heads, DIM, device=DEVICE).bfloat16()
-    q[:, HEADS:] = torch.nan
+    q[:, layer.n_local_heads :] = torch.nan
     return q
