@@ -1,8 +1,8 @@
 """The tall kernel's consumer warps for FP8, with the MMA's operands swapped.
 
-Only the left operand of `wgmma` may be in registers. So keys lie on the long axis, and each is widened
-on its way from shared memory, with no second trip there. Queries lie on the short axis, where 32
-need no padding. A word's even and odd dimensions form separate fragments.
+Only the left operand of `wgmma` may be in registers. So keys lie on the long axis, and each is
+widened on its way from shared memory, with no second trip there. Queries lie on the short axis,
+where 32 need no padding. A word's even and odd dimensions form separate fragments.
 """
 
 from triton.experimental import gluon
