@@ -39,7 +39,7 @@ def test_files_are_joined_into_one_chart_whose_names_stay_text(wavefill, tmp_pat
     results, path, chart = json.loads(FORMAT_1.read_text()), tmp_path / "a.json", tmp_path / "a.svg"
     results["rows"][0]["mix"] = r"$\nonsense$ <b>"
     path.write_text(json.dumps(results))
-    other = DATA / "dense" / "gqa-8-1.json"
+    other = DATA / "dense" / "tenfold-8-1.json"
     assert wavefill("bench --chart", chart, "--load", path, other).status == 0
     assert all(text in chart.read_text() for text in ("MLA 16", "8/1x128", "fa3", "nonsense"))
     assert "<b>" not in chart.read_text()

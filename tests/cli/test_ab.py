@@ -61,6 +61,7 @@ def test_saved_results_open_whole(wavefill, file):
         run["agreement"].setdefault("cut_short", 0)
         (run["status"] or {}).setdefault("fused_block", {})
         (run["status"] or {}).setdefault("sharing", None)
+        (run["status"] or {}).setdefault("stock_layers", {})
     done = wavefill("ab --json --load", file)
     assert done.status == 0 and json.loads(done.out) == saved
 
