@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.checkpoint import Checkpoint
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.models.sparse import SparseModel, V41Model
+from sglang_wavefill.models.sparse import SparseModel
 from sglang_wavefill.ops.dense import plan as dense
 from sglang_wavefill.ops.dense.plan import require_dense_route
 from sglang_wavefill.ops.dense.spec import DenseSpec
@@ -114,7 +114,7 @@ def adaptive_warning(drafts: int) -> str:
     )
 
 
-def require_supported_layers(model: DenseModel, server: ServerConfig) -> None:
+def require_dense_dtype(server: ServerConfig) -> None:
     """Raise `Unsupported` for a dense model whose dtype no engine's backend serves."""
     if server.server_args.dtype in ("float", "float32"):
         raise Unsupported("the model runs in float32, not bfloat16 or float16")
@@ -189,14 +189,11 @@ def require_v4_cache(kv_cache_dtype: str, packed: Sequence[str]) -> None:
 def route_sparse(
     specs: list[SparseSpec], server: ServerConfig, report: CheckReport, *, cache: str,
     batches: Sequence[int], tokens: int, route_indexer: Callable[[TunedTables], IndexerRoutes],
-    serves_v41: bool = False,
 ) -> IndexerRoutes:  # fmt: skip
     """Add the routes of a sparse model's layers to `report`, and return its indexer's.
 
     Each of a request's `tokens` is a row of attention. `cache` describes the KV cache in words.
     """
-    if isinstance(server.checkpoint.model, V41Model) and not serves_v41:
-        raise Unsupported("deepseek_v41 is not served")
     gpu, settings, overrides = server.gpu, server.settings, server.settings.overrides
     report.facts["attention"] = f"{specs[0].heads} heads on each rank, on {cache}"
     report.facts["attention"] += f"; verify {tokens}" * (tokens > 1)

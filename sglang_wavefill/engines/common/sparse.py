@@ -16,7 +16,14 @@ from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder, SparseMetadata
 from sglang_wavefill.ops.sparse.kernels.scheduler import schedule_size
 from sglang_wavefill.ops.sparse.plan import SparsePlan, cost_of_overrides, require_some_route
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, MAX_HEADS, SparseSpec
+from sglang_wavefill.ops.sparse.spec import (
+    LAYER_KINDS,
+    LOW_RATIO_KINDS,
+    MAX_HEADS,
+    TOP_K_RATIO,
+    LowRatioSpec,
+    SparseSpec,
+)
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.settings import Settings
@@ -83,6 +90,8 @@ class SparseLayerRunner:
 
         Engines pad their lists past the context limit, to widths that no tuned table has.
         """
+        if ratio in LOW_RATIO_KINDS:
+            return LowRatioSpec.like(self.v4_spec(heads, TOP_K_RATIO, caches), ratio)
         return SparseSpec(
             heads, caches[0].width, min(caches[-1].width, self._capacities[ratio]), ratio
         )

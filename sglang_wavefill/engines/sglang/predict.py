@@ -14,7 +14,7 @@ from sglang_wavefill.engines.common.predict import (
     adaptive_warning,
     bad_shapes_as_unsupported,
     dense_specs,
-    require_supported_layers,
+    require_dense_dtype,
     route_dense,
 )
 from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
@@ -61,7 +61,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     )  # fmt: skip
     preset = "LlamaForCausalLM" if model.model_type == "llama" else ""
     require_supported_architecture(architecture := (config.architectures or [preset])[0])
-    require_supported_layers(model, server)
+    require_dense_dtype(server)
     if server_args.kv_cache_dtype not in (*FP8_CACHES, *HALF_CACHES):
         raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
     stock = dense_backend(server_args, architecture, bool(model.kv_lora_rank), gpu)

@@ -63,7 +63,6 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     indexer_routes = route_sparse(
         specs, server, report, cache=cache, batches=batches, tokens=tokens,
         route_indexer=partial(predict_indexer, find_specs, server, batches, tokens),
-        serves_v41=True,
     )  # fmt: skip
     if isinstance(model, V41Model):
         report.warnings.append("only V4.1's attention is ours: its indexer and block stay stock")

@@ -12,12 +12,11 @@ from sglang_wavefill.engines.common.predict import (
     ServerConfig,
     dense_specs,
     keep_stock,
-    require_supported_layers,
+    require_dense_dtype,
     route_dense,
 )
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.models.sparse import SparseModel
 from sglang_wavefill.ops.dense.spec import DenseSpec, index_list_bytes
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.waves import ceil_div
@@ -72,7 +71,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         varying=any(map(speculative_config(server_args).get, VARYING_DRAFTS)),
         prefix_lm=prefix_lm,
     )
-    require_supported_layers(model, server)
+    require_dense_dtype(server)
     if config.uses_alibi:
         raise Unsupported(lacking_feature("ALiBi"))
     ranks, mla = server_args.decode_context_parallel_size, bool(model.kv_lora_rank)
@@ -144,11 +143,7 @@ class VllmPredictor:
     tested_releases = TESTED_RELEASES
     plugin_group, plugins_variable = "vllm.general_plugins", "VLLM_PLUGINS"
     predict_dense = staticmethod(predict_dense)
-
-    def predict_sparse(self, model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
-        ranks = server.server_args.decode_context_parallel_size
-        require_served_sharding(ranks, sparse=True, mla=True, speculates=False)
-        predict_sparse(model, server, report)
+    predict_sparse = staticmethod(predict_sparse)
 
     def loads_plugin(self, listed: str) -> bool:
         return NAME in listed.split(",")  # vLLM strips no spaces.

@@ -13,7 +13,7 @@ from sglang_wavefill.engines.common.predict import (
     route_sparse,
 )
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, V41Model
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90
@@ -26,7 +26,7 @@ from .defaults import (
     speculative_config,
     verified_tokens,
 )
-from .support import FP8_CACHES
+from .support import FP8_CACHES, require_served_sharding
 from .support_sparse import (
     BF16_CACHES,
     DSA_ARCHITECTURES,
@@ -45,6 +45,8 @@ PACKED_BY = {FLASHMLA: ("fp8",), FLASHINFER_SM120: (*BF16_CACHES, "fp8", "fp8_e4
 def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
     """Add a sparse model's routes to `report`, by the checks of `install_v4` and `install_dsa`."""
     server_args = server.server_args
+    ranks = server_args.decode_context_parallel_size
+    require_served_sharding(ranks, sparse=True, mla=True, speculates=False)
     # vLLM narrows a float32 checkpoint, unless it is told not to.
     stored = "float16" if server.checkpoint.config.dtype == "float16" else "bfloat16"
     require_bfloat16(stored if server_args.dtype == "auto" else server_args.dtype)
@@ -56,6 +58,8 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     batches = captured_batches(server_args, tokens) or default_graph_sizes(
         max_requests(server_args)
     )
+    if isinstance(model, V41Model):
+        raise Unsupported("deepseek_v41 is not served")
     find_specs = partial(_indexer_specs, model, server, tokens)
     indexer_routes = route_sparse(
         specs, server, report, cache=cache, batches=batches, tokens=tokens,

@@ -31,13 +31,7 @@ from sglang_wavefill.engines.sglang.compat import (
 from sglang_wavefill.engines.sglang.support import is_served, require_supported_indexer
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
-from sglang_wavefill.ops.sparse.spec import (
-    LOW_RATIO_KINDS,
-    TOP_K_RATIO,
-    LowRatioSpec,
-    SparseSpec,
-    v4_specs,
-)
+from sglang_wavefill.ops.sparse.spec import LOW_RATIO_KINDS, v4_specs
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
 from sglang_wavefill.settings import Settings
 
@@ -112,11 +106,7 @@ class WavefillV4Backend(DeepseekV4AttnBackend):  # type: ignore[misc]
         # Heads past the real ones are uninitialised padding, and the model drops their results.
         rows, heads = len(q), layer.tp_q_head_num
         caches = self._caches(layer.layer_id, ratio, rows)
-        if ratio in LOW_RATIO_KINDS:
-            c4 = self._attention.v4_spec(heads, TOP_K_RATIO, caches)
-            spec: SparseSpec = LowRatioSpec.like(c4, ratio)
-        else:
-            spec = self._attention.v4_spec(heads, ratio, caches)
+        spec = self._attention.v4_spec(heads, ratio, caches)
         plan = self._attention.plan(spec, self._steps.shape(forward_batch, rows))
         if not plan.route.ours:
             return None
