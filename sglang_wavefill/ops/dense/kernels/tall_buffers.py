@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from sglang_wavefill.ops.common.barriers import Barriers
-from sglang_wavefill.ops.common.gluon_utils import prevent_hoisting, reinterpret
+from sglang_wavefill.ops.common.gluon_utils import barrier, prevent_hoisting, reinterpret
 from sglang_wavefill.ops.dense import config
 
 padded = gluon.constexpr_function(config.tall_width)
@@ -37,7 +37,7 @@ class QueryBuffer(NamedTuple):
 
 
 @gluon.constexpr_function
-def swizzled(dtype: gl.dtype, width: int) -> gl.NVMMASharedLayout:
+def _swizzled(dtype: gl.dtype, width: int) -> gl.NVMMASharedLayout:
     bits = dtype.primitive_bitwidth
     return gl.NVMMASharedLayout(min(width * bits // 8, 128), bits)
 
@@ -56,7 +56,7 @@ def allocate_rows(
     DTYPE: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr = None
 ) -> gl.shared_memory_descriptor:
     """Allocate `[row, dim]`, or stages of that, with the dimensions padded."""
-    LAYOUT: gl.constexpr = swizzled(DTYPE, padded(DIM))
+    LAYOUT: gl.constexpr = _swizzled(DTYPE, padded(DIM))
     if STAGES is None:
         return gl.allocate_shared_memory(DTYPE, [ROWS, padded(DIM)], LAYOUT)
     else:
@@ -83,6 +83,20 @@ def fence(WGMMA: gl.constexpr) -> None:
     """Let `wgmma` see what ordinary stores and copies have written to shared memory."""
     if WGMMA:
         fence_async_shared()
+
+
+@gluon.jit
+def in_shared_memory(values: gl.tensor) -> gl.shared_memory_descriptor:
+    """Store a product's operand in a buffer of its own. Other warps see it after `publish`."""
+    LAYOUT: gl.constexpr = _swizzled(values.dtype, values.shape[1])
+    return gl.allocate_shared_memory(values.dtype, values.shape, LAYOUT, values)
+
+
+@gluon.jit
+def publish(WGMMA: gl.constexpr) -> None:
+    """Let every warp's products see what each has stored in shared memory."""
+    fence(WGMMA)
+    barrier()
 
 
 @gluon.jit

@@ -8,7 +8,6 @@ widened into a buffer of its own.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from sglang_wavefill.ops.common.barriers import consumer_release, consumer_wait, initial_state
 from sglang_wavefill.ops.common.gluon_utils import barrier
@@ -19,11 +18,12 @@ from .items import lanes_of
 from .tall_buffers import (
     allocate_rows,
     fence,
+    in_shared_memory,
     mma_layout,
     padded,
     product,
+    publish,
     read_scalars,
-    swizzled,
     unhoisted,
 )
 from .tall_epilogue import as_rows, finish, store_rows
@@ -134,9 +134,8 @@ def _widen(
 def _as_left_operand(p: gl.tensor, RESULTS: gl.constexpr, WGMMA: gl.constexpr) -> gl.tensor:
     """Return the weights for `p · V`. Warps that share queries swap theirs in shared memory."""
     if WGMMA and RESULTS.warps_per_cta[1] > 1:
-        weights = gl.allocate_shared_memory(p.dtype, p.shape, swizzled(p.dtype, p.shape[1]), p)
-        fence_async_shared()
-        barrier()
+        weights = in_shared_memory(p)
+        publish(WGMMA)
         return weights
     else:
         return gl.convert_layout(p, gl.DotOperandLayout(0, RESULTS, 2))

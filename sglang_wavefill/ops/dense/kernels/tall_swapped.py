@@ -15,7 +15,7 @@ from sglang_wavefill.ops.common.triton_utils import EMPTY_ROW_MAX
 from .common import base2_logits, can_see
 from .items import lanes_of
 from .operands import power_of_two_scale, reference_logit, unpack
-from .tall_buffers import fence, mma_layout, product, read_scalars, swizzled, unhoisted
+from .tall_buffers import in_shared_memory, mma_layout, product, publish, read_scalars, unhoisted
 from .tall_epilogue import as_rows, finish, store_rows
 
 
@@ -40,7 +40,7 @@ def consume_swapped(
         keys, list_end, whole = read_scalars(q_buffer.scalars)
         rows = q_buffer.rows.load(gl.SliceLayout(1, ROWS))
         q_scale = _split_queries(q_buffer.q, ROWS)
-        _publish(WGMMA)
+        publish(WGMMA)
         scales = gl.allocate_shared_memory(gl.float32, [BLOCK_H], FLAT, softmax[0] * q_scale)
 
         row_max = gl.full([1, BLOCK_H], EMPTY_ROW_MAX, gl.float32, MMA)
@@ -66,11 +66,11 @@ def consume_swapped(
             new_max = gl.maximum(row_max, reference_logit(logits, 0, gl.float16))
             alpha, p = gl.exp2(row_max - new_max), gl.exp2(logits - new_max)
             row_max, partial_sum = new_max, partial_sum * alpha + p
-            weights = _as_right_operand(p.to(gl.float16))
+            weights = in_shared_memory(p.to(gl.float16))
             acc_even, acc_odd = acc_even * alpha, acc_odd * alpha
             values = tiles.v_or_rope.index(tile_state.stage).permute([1, 0])
             even, odd = unpack(values.load(A), CACHE)
-            _publish(WGMMA)
+            publish(WGMMA)
             tile_state = consumer_release(tiles.barriers, tile_state)
             acc_even = product(even, weights, acc_even, WGMMA)
             acc_odd = product(odd, weights, acc_odd, WGMMA)
@@ -113,16 +113,3 @@ def _fragments(buffer: gl.shared_memory_descriptor) -> gl.tuple:
     SHAPE: gl.constexpr = [2, buffer.shape[0], buffer.shape[1] // 2]
     both = reinterpret(buffer, gl.float16, SHAPE, buffer.layout)
     return both.index(0), both.index(1)
-
-
-@gluon.jit
-def _as_right_operand(values: gl.tensor) -> gl.shared_memory_descriptor:
-    LAYOUT: gl.constexpr = swizzled(values.dtype, values.shape[1])
-    return gl.allocate_shared_memory(values.dtype, values.shape, LAYOUT, values)
-
-
-@gluon.jit
-def _publish(WGMMA: gl.constexpr) -> None:
-    """Let every warp's products see what each has stored in shared memory."""
-    fence(WGMMA)
-    barrier()
