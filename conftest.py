@@ -61,12 +61,14 @@ def _dear(items):
 
 
 @pytest.fixture(autouse=True)
-def clean_settings_and_log(monkeypatch):
+def clean_settings_and_log(monkeypatch, tmp_path):
     from sglang_wavefill.log import warn_once
+    from sglang_wavefill.race import cache
 
     for name in [*os.environ]:
         if name.upper().startswith("SGLANG_WAVEFILL_"):
             monkeypatch.delenv(name)
+    monkeypatch.setattr(cache, "default_folder", lambda: tmp_path / "races")
     warn_once.cache_clear()
 
 

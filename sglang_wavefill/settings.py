@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasGenerator, BeforeValidator, DirectoryPath, Field, ValidationError
@@ -72,6 +73,8 @@ class Settings(BaseSettings):
     route: Annotated[Literal["auto", "ours"], _word("auto")] = "auto"
     sm_count: Annotated[Count | None, Auto] = None
     tuned_dir: Annotated[DirectoryPath | None, Auto] = None
+    race: Annotated[bool, _word(True)] = True
+    cache_dir: Annotated[Path | None, Auto] = None
     fused_block: Annotated[bool | None, Auto] = None
     share_prefixes: Annotated[bool, _word(True)] = True
     strict: Annotated[bool, _word(False)] = False

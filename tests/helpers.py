@@ -23,7 +23,7 @@ from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, SparseSpec
 from sglang_wavefill.planner.devices import SM90, SM120
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import DSA_RATIO
-from sglang_wavefill.tables.format import SparseEntry
+from sglang_wavefill.tables.entries.sparse import SparseEntry
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"

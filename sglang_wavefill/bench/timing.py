@@ -2,9 +2,10 @@
 
 import gc
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
+from typing import TypeVar
 
 import torch
 import triton
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 Call = Callable[[], object]
+Key = TypeVar("Key", bound=Hashable)
 
 LAYERS = 12
 REPLAYS = 5
@@ -19,11 +21,13 @@ SETTLING_STREAMS = 40
 EVICTOR_BYTES = 256 << 20  # This is twice the largest L2 of any supported card.
 
 WORDS_PER_CTA = 4_096
+# So many reads of the evictor outlast several of the time slices in which processes share a GPU.
+PROBE_READS = 128
 
 
 def copies_for(key_bytes: int) -> int:
-    """Return how many copies of the keys keep L2 cold: one per layer, or one if it is huge."""
-    return LAYERS if key_bytes < 2 * EVICTOR_BYTES else 1
+    """Return how many copies of the keys the layers must cycle through, to find L2 cold."""
+    return min(LAYERS, triton.cdiv(2 * EVICTOR_BYTES, max(key_bytes, 1)))
 
 
 def current_device() -> torch.device:
@@ -68,14 +72,29 @@ class Timer:
         stream = torch.cuda.current_stream()  # The default one cannot be captured.
         self._stream = torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream
         self._last_graph: torch.cuda.CUDAGraph | None = None
-        idle = [lambda: None] * LAYERS
-        self._idle_ms = statistics.median(self._replay_ms(idle) for _ in range(REPLAYS))
+        idle = self._capture([lambda: None] * LAYERS)
+        self._idle_ms = statistics.median(self._replay_ms([idle] * REPLAYS))
+        self._probe = self._capture([partial(read_all, self._evictor)] * PROBE_READS)
 
     def microseconds(self, layers: Sequence[Call]) -> float:
         """Return the median time of a call. Each of the `LAYERS` must find its pages cold."""
-        return (self._replay_ms(layers) - self._idle_ms) * 1e3 / LAYERS
+        return self.in_turns({0: layers})[0]
 
-    def _replay_ms(self, layers: Sequence[Call]) -> float:
+    def in_turns(self, contenders: Mapping[Key, Sequence[Call]]) -> dict[Key, float]:
+        """Return each contender's `microseconds`. They take turns, so a drift affects all alike."""
+        spans = self._replay_ms([*map(self._capture, contenders.values())])
+        per_call = ((ms - self._idle_ms) * 1e3 / LAYERS for ms in spans)
+        return dict(zip(contenders, per_call, strict=True))
+
+    def read_rates(self) -> tuple[float, float]:
+        """Return the GB/s of one short read and of a long run of them, which others interrupt."""
+        (short_ms,) = self._replay_ms([self._capture([partial(read_all, self._evictor)])])
+        start, stop = self._replay(self._probe)
+        torch.cuda.synchronize()
+        gigabyte_ms = EVICTOR_BYTES / 1e6
+        return gigabyte_ms / short_ms, PROBE_READS * gigabyte_ms / start.elapsed_time(stop)
+
+    def _capture(self, layers: Sequence[Call]) -> torch.cuda.CUDAGraph:
         self._separator.add_(1)
         layers[0]()  # Compile, and let a baseline fill its once-per-step schedule.
         torch.cuda.synchronize()
@@ -95,18 +114,25 @@ class Timer:
                     graph.capture_end()
                 raise
         self._last_graph = graph
+        return graph
 
-        spans = []
-        for _ in range(1 + REPLAYS):
-            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            # Evict by reading, because dirty lines would be written back on our time.
-            self._evictor.max()
-            start.record()
-            graph.replay()
-            stop.record()
-            spans.append((start, stop))
+    def _replay_ms(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
+        """Return each graph's median time, over rounds that follow one to warm up."""
+        _, *rounds = [[*map(self._replay, graphs)] for _ in range(1 + REPLAYS)]
         torch.cuda.synchronize()
-        return statistics.median(float(start.elapsed_time(stop)) for start, stop in spans[1:])
+        return [
+            statistics.median(float(start.elapsed_time(stop)) for start, stop in spans)
+            for spans in zip(*rounds, strict=True)
+        ]
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Evict by reading, because dirty lines would be written back on our time.
+        self._evictor.max()
+        start.record()
+        graph.replay()
+        stop.record()
+        return start, stop
 
 
 @triton.jit

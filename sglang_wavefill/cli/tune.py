@@ -29,14 +29,9 @@ from sglang_wavefill.ops.sparse.spec import TYPICAL, SparseSpec
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.printing import say
 from sglang_wavefill.settings import Settings, load_settings
-from sglang_wavefill.tables.format import (
-    IndexerEntry,
-    SparseEntry,
-    add_entry,
-    empty_table,
-    file_name,
-    read_table,
-)
+from sglang_wavefill.tables.entries.indexer import IndexerEntry
+from sglang_wavefill.tables.entries.sparse import SparseEntry
+from sglang_wavefill.tables.format import add_entry, empty_table, file_name, read_table
 
 from .options import add_model_arguments, count, list_of, one_of
 
@@ -182,9 +177,7 @@ def _fill_table(jobs: TuningJobs, folder: Path, again: bool) -> dict[str, object
     return {"file": str(path), "entries": len(entries), "raced": len(cases), "stock": stock}
 
 
-def _entries_in(
-    path: Path, bench: "BenchmarkRunner", triton: str
-) -> list[SparseEntry | IndexerEntry]:
+def _entries_in(path: Path, bench: "BenchmarkRunner", triton: str) -> list[Any]:
     if not path.exists():
         return []
     try:

@@ -6,7 +6,7 @@ several segments leaves a partial result for each in scratch, and a merge combin
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from sglang_wavefill.errors import BadInput
@@ -62,6 +62,9 @@ class TunedLookup(Protocol):
     @property
     def by_batch(self) -> Mapping[int, Sequence[TunedChoice]]: ...
 
+    @property
+    def awaits_race(self) -> bool: ...
+
     def find(self, spec: Any, batch: int) -> TunedChoice | None: ...
 
 
@@ -71,6 +74,8 @@ class Route:
 
     ours: bool
     reason: str
+    awaits_race: bool = False
+    """Whether this is only a forecast of what the race will decide, as the server starts."""
 
     @property
     def name(self) -> Literal["ours", "stock"]:
@@ -126,6 +131,7 @@ class Plan(Protocol):
 
 
 FORCED = Route(True, "SGLANG_WAVEFILL_ROUTE=ours")
+NOT_RACED = Route(False, "it has not been raced against stock on this GPU")
 HOW_TO_FORCE = f"If `wavefill bench` shows a win, set {FORCED.reason}"
 
 
@@ -134,14 +140,33 @@ def is_measured(gpu: Gpu) -> bool:
     return gpu.architecture == SM90 and gpu.sms == 132
 
 
+def decide_route(
+    gpu: Gpu, spec: Spec, batch: int, on_an_h100: Route, force_ours: bool,
+    tuned_tables: TunedLookup | None,
+) -> Route:  # fmt: skip
+    """Return the route of any operation. It is ours only where that was measured to be no slower.
+
+    `on_an_h100` is what our own measurements give. They decide only for such a card, but for any
+    other they are the best forecast of its race.
+    """
+    if force_ours:
+        return FORCED
+    if route := tuned_route(tuned_tables.find(spec, batch) if tuned_tables else None, batch):
+        return route
+    if tuned_tables and tuned_tables.awaits_race:
+        reason = f"decided at start; expected {on_an_h100.name}: {on_an_h100.reason}"
+        return replace(on_an_h100, reason=reason, awaits_race=True)
+    return on_an_h100 if is_measured(gpu) else NOT_RACED
+
+
 def tuned_route(choice: TunedChoice | None, batch: int) -> Route | None:
     """Return the route that tuning found, or `None` if it timed no stock kernel."""
     if not choice:
         return None
     entry = choice.entry
-    when = "when tuned" if entry.batch == batch else f"when tuned at batch {entry.batch}"
+    when = "when raced" if entry.batch == batch else f"when raced at batch {entry.batch}"
     if entry.use_stock:
-        return Route(False, f"{entry.stock or 'stock'} was faster {when}")
+        return Route(False, f"no faster than {entry.stock or 'stock'} {when}")
     return Route(True, f"faster than {entry.stock} {when}") if entry.stock else None
 
 

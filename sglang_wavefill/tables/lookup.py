@@ -8,13 +8,13 @@ from pathlib import Path
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
-from sglang_wavefill.planner.plan import TunedChoice
+from sglang_wavefill.planner.plan import Spec, TunedChoice
 
-from .format import IndexerEntry, SparseEntry, TunedTable, is_other_json, read_table
+from .entries.base import Entry
+from .entries.indexer import IndexerEntry
+from .format import TunedTable, is_other_json, read_table
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -29,29 +29,46 @@ class TunedTables:
     """The entries for each batch size, in order of preference."""
     refused: list[str] = field(default_factory=list)
     """What is wrong with each file that could not be read."""
+    awaits_race: bool = False
+    """Whether these forecast a server, which will race what they lack as it starts."""
 
-    def find(self, spec: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
+    def add(self, entries: Iterable[Entry], file: str) -> None:
+        """Add entries, which rank below those already here."""
+        for entry in entries:
+            self.by_batch[entry.batch].append(TunedChoice(entry, file))
+
+    def keep_routes_against(self, spec: Spec, stock: str) -> None:
+        """Forget how `spec` fared against any other stock kernel. Our launches still apply."""
+        for choices in self.by_batch.values():
+            for place, each in enumerate(choices):
+                if each.entry.stock not in (stock, None) and each.entry.serves(spec):
+                    choices[place] = _with_route(each, None, use_stock=False)
+
+    def find(self, spec: Spec, batch: int) -> TunedChoice | None:
         """Return the batch's own entry, or else a neighbour's, of which only the route applies.
 
         SGLang also captures its request limit, which may be any number. Between two tuned batches,
         the result that is less in our favour holds.
         """
-        if own := self._own(spec, batch):
+        own = self._own(spec, batch)
+        if own and own.entry.stock:
             return own
         below = sorted((b for b in self.by_batch if b < batch), reverse=True)
         above = sorted(b for b in self.by_batch if b > batch)
-        lower, upper = (next(self._entries(spec, side), None) for side in (below, above))
+        lower, upper = (
+            next((each for each in self._entries(spec, side) if each.entry.stock), None)
+            for side in (below, above)
+        )
         if not (lower and upper):
-            return None
-        return max(upper, lower, key=lambda each: (each.entry.use_stock, not each.entry.stock))
+            return own
+        worse = upper if upper.entry.use_stock or not lower.entry.use_stock else lower
+        return _with_route(own, worse.entry.stock, worse.entry.use_stock) if own else worse
 
-    def in_use(self, specs: Iterable[SparseSpec | IndexerSpec]) -> list[TunedChoice]:
+    def in_use(self, specs: Iterable[Spec]) -> list[TunedChoice]:
         """Return the preferred entry for each of the specs, at each tuned batch size."""
         return [choice for spec in specs for choice in self._entries(spec, self.by_batch)]
 
-    def describe(
-        self, specs: Sequence[SparseSpec | IndexerSpec], overrides: Overrides = NO_OVERRIDES
-    ) -> str:
+    def describe(self, specs: Sequence[Spec], overrides: Overrides = NO_OVERRIDES) -> str:
         """Return a phrase for the log that says which tables serve the specs."""
         if not (choices := self.in_use(specs)):
             return f"no tuned table for this shape on {self.key}"
@@ -59,20 +76,15 @@ class TunedTables:
         served = {spec.kind for spec in specs if self.in_use([spec])}
         if missed := dict.fromkeys(spec.kind for spec in specs if spec.kind not in served):
             files += f", but none for {' or '.join(missed)} layers"
-        overridden: dict[type, bool] = {
-            SparseEntry: overrides.override_tables,
-            IndexerEntry: bool(overrides.of_indexer),
-        }
-        if free := sum(not overridden[type(each.entry)] for each in choices):
+        pinned = {True: bool(overrides.of_indexer), False: overrides.override_tables}
+        if free := sum(not pinned[isinstance(each.entry, IndexerEntry)] for each in choices):
             return f"{free} tuned launches from {files}"
         return f"pins override the tuned launches, so only routes come from {files}"
 
-    def _entries(
-        self, spec: SparseSpec | IndexerSpec, batches: Iterable[int]
-    ) -> Iterator[TunedChoice]:
+    def _entries(self, spec: Spec, batches: Iterable[int]) -> Iterator[TunedChoice]:
         return filter(None, (self._own(spec, batch) for batch in batches))
 
-    def _own(self, spec: SparseSpec | IndexerSpec, batch: int) -> TunedChoice | None:
+    def _own(self, spec: Spec, batch: int) -> TunedChoice | None:
         """Return the preferred entry at exactly this batch size.
 
         An entry that timed no stock kernel takes its route from the next that did.
@@ -80,14 +92,16 @@ class TunedTables:
         choices = [each for each in self.by_batch.get(batch, ()) if each.entry.serves(spec)]
         if not choices:
             return None
-        entry, file = choices[0]
+        entry = choices[0].entry
         compared = (each.entry for each in choices if each.entry.stock)
         decisive = entry if entry.use_stock else next(compared, entry)
-        loses = decisive.use_stock or (
-            isinstance(decisive, SparseEntry) and decisive.loses_within(spec)
-        )
-        outcome = {"stock": decisive.stock, "use_stock": loses}
-        return TunedChoice(entry.model_copy(update=outcome), file)
+        loses = decisive.use_stock or decisive.loses_within(spec)
+        return _with_route(choices[0], decisive.stock, loses)
+
+
+def _with_route(choice: TunedChoice, stock: str | None, use_stock: bool) -> TunedChoice:
+    entry = choice.entry.model_copy(update={"stock": stock, "use_stock": use_stock})
+    return TunedChoice(entry, choice.file)
 
 
 def installed_triton() -> str:
@@ -111,7 +125,7 @@ def load_tables(gpu: Gpu, triton: str, folder: Path | None, *, strict: bool = Fa
         ranked.sort(key=lambda each: (each[0], getattr(each[1], "capacity", 0)))
         for _, entry, path in ranked:
             name = f"the shipped {path.name}" if place == SHIPPED else str(path)
-            tuned_tables.by_batch[entry.batch].append(TunedChoice(entry, name))
+            tuned_tables.add([entry], name)
     if strict and tuned_tables.refused:
         raise BadInput("; ".join(tuned_tables.refused))
     return tuned_tables

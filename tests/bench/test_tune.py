@@ -75,7 +75,7 @@ def test_a_faster_stock_kernel_is_saved_as_the_route(wavefill, track):
     track.stock_us = 4.0
     assert json.loads(wavefill(f"{SMALL} --batch 1 --json").out)[0]["stock"] == 1
     plan = planned(wavefill, track)
-    assert (plan["route"], plan["reason"]) == ("stock", "flashmla was faster when tuned")
+    assert (plan["route"], plan["reason"]) == ("stock", "no faster than flashmla when raced")
 
 
 @pytest.mark.full

@@ -36,7 +36,7 @@ def test_every_tiling_is_recorded_and_the_fastest_is_planned(wavefill, track, tm
     assert [(trial.tiling, trial.us["long"]) for trial in entry.trials] == [(SLOW, 9), (FAST, 5)]
     (plan,) = planned(wavefill, "--layer indexer")
     assert (plan["key_block"], plan["warps"], plan["table"]) == (128, 8, str(path))
-    assert plan["reason"] == "faster than deepgemm when tuned"
+    assert plan["reason"] == "faster than deepgemm when raced"
     assert "0 raced now" in wavefill(INDEXER).out
     assert "1 launches, 1 raced now" in wavefill(INDEXER.replace("256", "512")).out
 
@@ -47,7 +47,7 @@ def test_a_faster_stock_indexer_takes_only_the_steps_that_it_won(wavefill, track
     (verify,), (decode,) = (
         planned(wavefill, f"--layer indexer --draft-tokens {n}") for n in (2, 1)
     )
-    assert verify["reason"] == "tilelang was faster when tuned" and decode["table"] is None
+    assert verify["reason"] == "no faster than tilelang when raced" and decode["table"] is None
 
 
 @pytest.mark.full
@@ -84,8 +84,8 @@ def test_dsa_and_its_indexer_get_a_table_each(
     assert attention["file"].endswith(f"-{name}-4-heads.json"), done.err
     assert [entry.batch for entry in read_table(tmp_path / attention["file"]).entries] == [2]
     assert [(plan["table"], plan["reason"]) for plan in planned(wavefill, options)] == [
-        (attention["file"], f"{stock} was faster when tuned"),
-        (indexer["file"], "faster than deepgemm when tuned"),
+        (attention["file"], f"no faster than {stock} when raced"),
+        (indexer["file"], "faster than deepgemm when raced"),
     ]
 
 

@@ -18,9 +18,8 @@ from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_spec
 from sglang_wavefill.planner.devices import GPUS, SM121
 from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.tables.entries.indexer import IndexerEntry, IndexerTrial
 from sglang_wavefill.tables.format import (
-    IndexerEntry,
-    IndexerTrial,
     add_entry,
     empty_table,
     read_table,
@@ -59,7 +58,7 @@ def test_the_planner_takes_a_tables_launch_and_route(tmp_path):
         SplitConfig(2, whole=188, one_launch=True),
     )
     assert swa.route.ours and swa.tuned_table == str(tmp_path / "table.json")
-    assert c4_plan.summary() == "c4 stock (flashinfer was faster when tuned)"
+    assert c4_plan.summary() == "c4 stock (no faster than flashinfer when raced)"
     assert c128.launch.split == SplitConfig(tiles_per_split=3, parts=23)
     assert not c128.route.ours and "unmeasured" in c128.route.reason  # No stock kernel was raced.
 
@@ -127,7 +126,7 @@ def test_a_batch_between_two_tuned_ones_is_ours_only_if_both_are(tmp_path, heads
     entries = [tuned_entry(spec, b, use_stock=b in (*stock_at, 8, 256)) for b in (8, 96, 104, 256)]
     tuned_tables = tables_with(tmp_path, [*entries, tuned_entry(SparseSpec(heads, 128), 101)])
     plan = plan_sparse(RTX, spec, 100, choice=tuned_tables.find(spec, 100))
-    assert plan.route.ours == (not stock_at) and "when tuned at batch" in plan.route.reason
+    assert plan.route.ours == (not stock_at) and "when raced at batch" in plan.route.reason
     assert plan.tuned_table is None and plan.launch == plan_sparse(RTX, spec, 100).launch
     assert not tuned_tables.find(spec, 7) and not tuned_tables.find(spec, 257)
     assert tuned_tables.describe([spec]).startswith("4 tuned launches")

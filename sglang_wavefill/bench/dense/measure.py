@@ -58,7 +58,7 @@ class DenseBench(BenchmarkRunner):
             # No NaN in unused slots: a stock kernel that reads whole pages may not expect any.
             step = sharing_params(key, paths, stretches, self.device, page_size, unused=0)
             copies = [with_caches(step, torch.clone) for _ in range(copies_for(key_bytes) - 1)]
-            return [step, *copies] if copies else [step] * LAYERS
+            return ([step, *copies] * LAYERS)[:LAYERS]
 
         def provider(name: str) -> tuple[Callable[[], float], list[Callable[[], object]]]:
             # FlashMLA takes only whole pages, which are easier to read than scattered tokens.

@@ -23,7 +23,7 @@ from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.format import IndexerEntry, IndexerTrial
+from sglang_wavefill.tables.entries.indexer import IndexerEntry, IndexerTrial
 from sglang_wavefill.tables.lookup import TunedTables
 
 from .baselines import BASELINES, Score
@@ -187,7 +187,7 @@ def tune_indexer(
     stock_us = time_stock(bench, stock, workloads, lambda each: BASELINES[stock](each.step))
     loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, best.us)
     return IndexerEntry(
-        layer=spec, batch=batch, tiling=best.tiling, us=best.us, trials=trials,
+        layer=spec, batch=batch, tiling=best.tiling, us=best.us, trials=tuple(trials),
         use_stock=loses, stock=stock if stock_us else None, stock_us=stock_us,
         context_limit=context_limit,
     )  # fmt: skip

@@ -21,7 +21,7 @@ from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, TOKEN_BYTES, TYPICAL, C
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import DSA_RATIO
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.format import SparseEntry
+from sglang_wavefill.tables.entries.sparse import SparseEntry
 from sglang_wavefill.tables.lookup import TunedTables
 
 from .baselines import Attend, baseline_for

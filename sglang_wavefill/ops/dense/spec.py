@@ -111,3 +111,11 @@ class DenseSpec:
 def index_list_bytes(specs: Iterable[DenseSpec], requests: int, context: int) -> int:
     """Return the bytes of a server's index lists for graphs: an int32 per key and layer kind."""
     return sum(4 * requests * spec.keys_at(context) for spec in specs)
+
+
+@dataclass(frozen=True)
+class SharingSpec:
+    """Names a layer's sharing of prefixes, which is raced apart from its attention."""
+
+    layer: DenseSpec
+    kind = "sharing"

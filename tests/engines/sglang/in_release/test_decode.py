@@ -246,7 +246,7 @@ def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wav
     assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa or indexer" in active
     swa, c4, c128 = planned.split("; ")
     assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced parts=4, tuned]")
-    assert c128 == "c128 stock (flashmla was faster when tuned)"
+    assert c128 == "c128 stock (no faster than flashmla when raced)"
 
 
 def test_lists_padded_past_the_context_limit_keep_their_table(

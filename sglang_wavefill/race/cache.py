@@ -1,0 +1,87 @@
+"""Keeps each race's result as a tuned table, in a folder that ranks and servers may share."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+
+from sglang_wavefill import __version__
+from sglang_wavefill.errors import BadInput
+from sglang_wavefill.log import warn_once
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.tables.entries.base import Entry
+from sglang_wavefill.tables.format import empty_table, read_table, write_table
+
+from .base import Race
+
+# A new release of any of these can change a time, and so calls for a new race.
+TIMED_PACKAGES = (
+    "sglang", "vllm", "torch", "sglang-kernel", "flashinfer-python", "sgl-deep-gemm", "tilelang",
+)  # fmt: skip
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "wavefill")
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"sglang-wavefill": __version__}
+    for package in TIMED_PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+class RaceCache:
+    """The results for one card and one set of versions. A fault in it costs only a race."""
+
+    def __init__(self, folder: Path | None, gpu: Gpu, triton: str) -> None:
+        self.folder = Path(os.path.expanduser(folder or default_folder()))
+        self._gpu, self._triton, self._versions = gpu, triton, installed_versions()
+
+    def path(self, race: Race) -> Path:
+        return self.folder / f"{race.spec.kind}-{race.stock}-{self._digest(race)}.json"
+
+    def read(self, race: Race) -> list[Entry]:
+        """Return the race's entries, or none if it has no sound table."""
+        try:
+            table = read_table(self.path(race))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except (BadInput, OSError) as error:
+            warn_once(f"a cached race is ignored: {error}")
+            return []
+        return table.all_entries if table.is_for(self._gpu, self._triton) else []
+
+    def write(self, race: Race, entries: Sequence[Entry]) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_table(empty_table(self._gpu, self._triton).with_entries(entries), self.path(race))
+        except OSError as error:
+            warn_once(
+                f"the race cannot be saved in {self.folder} ({error.strerror}), so every start "
+                "will run it. Set SGLANG_WAVEFILL_CACHE_DIR to a folder that can be written"
+            )
+
+    @contextmanager
+    def first_or_after(self, races: Sequence[Race]) -> Iterator[None]:
+        """Let the first rank with these races run alone, so that the others find its results.
+
+        The others then go on together. If it left none, they need not fail one after another.
+        """
+        with ExitStack() as held:
+            with suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                lock = held.enter_context((self.folder / f".{self._digest(races)}.lock").open("a+"))
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
+
+    def _digest(self, subject: object) -> str:
+        key = repr((subject, self._gpu, self._triton, self._versions))
+        return hashlib.sha256(key.encode()).hexdigest()[:16]

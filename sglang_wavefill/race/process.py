@@ -1,0 +1,60 @@
+"""Runs races in a process of their own, and hands back its results as they come.
+
+That process has no collective to call and no live cache to write. All of its memory is returned
+when it exits, and a kernel that faults there cannot take the server with it.
+"""
+
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sglang_wavefill.errors import Failed
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.tables.entries.base import Entry
+
+from .base import Race
+
+MODULE = "sglang_wavefill.bench.race"
+SILENCE_SECONDS = 300.0  # It allows for a stock library that compiles its kernel first.
+
+
+class Result(NamedTuple):
+    """The outcome of one race at one batch size: an entry, or the reason why there is none."""
+
+    race: Race
+    outcome: Entry | str
+
+
+class GpuBusy(Failed):
+    """Raised when other work shares the GPU, so that no time from this run can be trusted."""
+
+
+def run_apart(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Result]:
+    """Yield the races' results. Raises `Failed` if the process stops short."""
+    ours, theirs = multiprocessing.Pipe()
+    with ours, tempfile.TemporaryFile("w+", errors="replace") as log:
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-m", MODULE, str(theirs.fileno())], pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+            )  # fmt: skip
+        try:
+            ours.send((races, gpu, device_index))
+            while ours.poll(SILENCE_SECONDS):
+                if (message := ours.recv()) is None:
+                    return
+                if isinstance(message, Failed):
+                    raise message
+                yield message
+            raise Failed(f"it timed nothing for {SILENCE_SECONDS:.0f} s")
+        except (EOFError, ConnectionError):
+            process.kill()
+            log.seek(0)
+            last_words = log.read().strip().rpartition("\n")[2]
+            raise Failed(f"its process ended with status {process.wait()}: {last_words}") from None
+        finally:
+            process.kill()
+            process.wait()
