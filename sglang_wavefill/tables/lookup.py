@@ -11,6 +11,7 @@ from sglang_wavefill.log import warn_once
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import Spec, TunedChoice
+from sglang_wavefill.settings import Settings
 
 from .entries.base import Entry
 from .entries.indexer import IndexerEntry
@@ -128,6 +129,13 @@ def load_tables(gpu: Gpu, triton: str, folder: Path | None, *, strict: bool = Fa
             tuned_tables.add([entry], name)
     if strict and tuned_tables.refused:
         raise BadInput("; ".join(tuned_tables.refused))
+    return tuned_tables
+
+
+def forecast_tables(gpu: Gpu, settings: Settings, *, strict: bool = False) -> TunedTables:
+    """Load the tables that a server would start from, for `wavefill plan` and `check`."""
+    tuned_tables = load_tables(gpu, installed_triton(), settings.tuned_dir, strict=strict)
+    tuned_tables.awaits_race = settings.race
     return tuned_tables
 
 

@@ -15,6 +15,12 @@ class LayerReport(BaseModel):
     """The first and the last of a run of captured batch sizes that share a route."""
     route: Literal["ours", "stock"]
     reason: str
+    awaits_race: bool = False
+    """Whether the server decides it at start, so that `route` is only what we expect."""
+
+    @property
+    def shown(self) -> str:
+        return f"{self.route}?" if self.awaits_race else self.route
 
 
 class CheckReport(BaseModel):
@@ -43,7 +49,7 @@ class CheckReport(BaseModel):
         lines = [f"{name:12}{fact}" for name, fact in facts.items()]
         if self.layers:
             rows = [
-                {"layer": each.layer, "batches": _span(*each.batches), "runs on": each.route}
+                {"layer": each.layer, "batches": _span(*each.batches), "runs on": each.shown}
                 for each in self.layers
             ]
             reasons = ["why", *(each.reason for each in self.layers)]
