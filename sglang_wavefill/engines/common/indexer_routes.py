@@ -15,7 +15,8 @@ from sglang_wavefill.planner.overrides import SAMPLE_BATCHES, indexer_overrides_
 from sglang_wavefill.planner.plan import MAX_TOKENS, Route, TunedLookup
 
 from .check_report import CheckReport
-from .predict import IndexerRoutes, ServerConfig
+from .predict import ServerConfig
+from .predict_sparse import IndexerRoutes
 
 INDEXER_ALONE = "only the indexer is ours"
 

@@ -13,6 +13,8 @@ from sglang_wavefill.engines.common.predict import (
     ServerConfig,
     adaptive_warning,
     bad_shapes_as_unsupported,
+)
+from sglang_wavefill.engines.common.predict_dense import (
     dense_specs,
     require_dense_dtype,
     route_dense,

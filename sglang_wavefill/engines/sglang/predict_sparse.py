@@ -12,10 +12,12 @@ from sglang_wavefill.engines.common.indexer_routes import (
     predict_indexer,
 )
 from sglang_wavefill.engines.common.predict import (
-    V4_CACHE,
     ServerConfig,
     adaptive_warning,
     bad_shapes_as_unsupported,
+)
+from sglang_wavefill.engines.common.predict_sparse import (
+    V4_CACHE,
     require_bfloat16,
     require_v4_cache,
     route_sparse,

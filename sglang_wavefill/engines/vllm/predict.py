@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from sglang_wavefill.engines.common.args import FLAG, NAME
 from sglang_wavefill.engines.common.check_report import CheckReport
-from sglang_wavefill.engines.common.predict import (
-    ServerConfig,
+from sglang_wavefill.engines.common.predict import ServerConfig
+from sglang_wavefill.engines.common.predict_dense import (
     dense_specs,
     keep_stock,
     require_dense_dtype,

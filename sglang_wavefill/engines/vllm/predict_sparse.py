@@ -4,10 +4,9 @@ from functools import partial
 
 from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.engines.common.indexer_routes import check_indexer_overrides, predict_indexer
-from sglang_wavefill.engines.common.predict import (
+from sglang_wavefill.engines.common.predict import ServerConfig, bad_shapes_as_unsupported
+from sglang_wavefill.engines.common.predict_sparse import (
     V4_CACHE,
-    ServerConfig,
-    bad_shapes_as_unsupported,
     require_bfloat16,
     require_v4_cache,
     route_sparse,
