@@ -30,6 +30,6 @@ def free_sharing(monkeypatch):
     monkeypatch.setattr(sharing.plan, "FIXED_US", 0.0)
     monkeypatch.setattr(sharing.plan, "TALL_COST", 0.0)
     monkeypatch.setattr(sharing.plan, "FP8_TALL_COST", 0.0)
-    plan.plan_dense.cache_clear()
+    plan._cached_plan.cache_clear()
     yield
-    plan.plan_dense.cache_clear()
+    plan._cached_plan.cache_clear()

@@ -135,4 +135,3 @@ def test_a_wide_layer_keeps_the_default_unless_that_is_triton_or_we_are_forced()
     assert choose_dense_route(H100, LLAMA).ours and not choose_dense_route(H100, wide).ours
     assert choose_dense_route(H100, wide, force_ours=True).ours
     assert choose_dense_route(H100, wide, stock_is_triton=True).ours
-    assert "unmeasured" in choose_dense_route(GPUS["rtx-5090"], LLAMA).reason

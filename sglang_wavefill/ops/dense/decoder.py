@@ -1,6 +1,6 @@
 """`DenseDecoder`: plan, prepare and run for GQA, MHA and MLA."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from sglang_wavefill.ops.common.validate import (
     expect_tensor,
 )
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
+from sglang_wavefill.planner.plan import TunedLookup
 
 from .arguments import (
     LAYER_TENSORS,
@@ -91,17 +92,23 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
         selftest: Whether to check each kernel against float64 before its first use.
         share_prefixes: Whether `prepare` looks for requests whose keys begin alike, so that `run`
             reads those once.
+        tuned_tables: A server's tables, from which plans take routes, partitions and costs.
+        triton_specs: The specs for which a server's stock kernel is the Triton one.
     """
 
     spec_type = DenseSpec
 
     def __init__(
         self, spec: DenseSpec | Sequence[DenseSpec], device: torch.device | str, *,
-        selftest: bool = True, share_prefixes: bool = True, **options: Any,
+        selftest: bool = True, share_prefixes: bool = True,
+        tuned_tables: TunedLookup | None = None, triton_specs: Collection[DenseSpec] = (),
+        **options: Any,
     ) -> None:  # fmt: skip
         if not share_prefixes:
             options["overrides"] = options.get("overrides", NO_OVERRIDES).unshared
         super().__init__(spec, device, selftest=selftest, **options)
+        self._tuned_tables, self._triton_specs = tuned_tables, triton_specs
+        self._tuned_plans: dict[tuple[int, DenseSpec], DensePlan] = {}
         self.scratch = self._empty(self._scratch_bytes(), torch.uint8)
         # One of each for each spec, because a model's kinds of layer alternate.
         self._binders = {spec: CachingBinder() for spec in self.specs}
@@ -112,7 +119,15 @@ class DenseDecoder(Operation[DenseSpec, KernelKey]):
 
     def plan(self, batch: int, spec: DenseSpec | None = None) -> DensePlan:
         """Choose the launch for so many requests. With several specs, say which."""
-        return plan_dense(self.gpu, self._choose_spec(batch, spec), batch, self.overrides)
+        spec = self._choose_spec(batch, spec)
+        if self._tuned_tables is None:
+            return plan_dense(self.gpu, spec, batch, self.overrides)
+        if (plan := self._tuned_plans.get((batch, spec))) is None:
+            plan = self._tuned_plans[batch, spec] = plan_dense(
+                self.gpu, spec, batch, self.overrides, self._tuned_tables,
+                spec in self._triton_specs,
+            )  # fmt: skip
+        return plan
 
     def prepare(
         self, plan: DensePlan, kv_indptr: Tensor | None = None, kv_indices: Tensor | None = None,

@@ -1,7 +1,7 @@
 """Plans a dense layer kind and batch: its persistent grid, and whether it is ours or stock."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import SM90, Gpu
@@ -14,12 +14,13 @@ from sglang_wavefill.planner.plan import (
     TYPICAL_CONTEXT,
     Route,
     SchedulerConfig,
-    is_measured,
+    TunedLookup,
+    decide_route,
 )
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
 from .config import KernelConfig, config_for, tall_change_keys
-from .sharing.plan import SharingPlan, plan_sharing, scratch_rows
+from .sharing.plan import SharingPlan, plan_sharing, scratch_rows, sharing_costs
 from .spec import DenseSpec
 
 OVERRIDDEN_SCRATCH_BYTES = 2 * SCRATCH_BYTES
@@ -40,10 +41,6 @@ START_US, KEY_US, ACHIEVED_BANDWIDTH = 4.0, 0.028, 0.89
 PARTIAL_WEIGHT = 2
 
 
-# A kind of layer is routed once, before any of its batches is planned.
-MODEL_IS_OURS = Route(True, "the model decodes with our kernels")
-
-
 @dataclass(frozen=True, kw_only=True)
 class DensePlan(SchedulerConfig):
     """A dense layer's launch at one batch size: the scheduler's settings, and the kernel's."""
@@ -60,7 +57,14 @@ class DensePlan(SchedulerConfig):
     """The CTAs per SM that run the grid in one wave, or as many as fit if that is fewer."""
     sharing: SharingPlan | None = None
     """The launch for steps whose requests share prefixes, or `None` if none looks for them."""
-    route: Route = MODEL_IS_OURS
+    route: Route
+    """Which kernel a server runs. A `DenseDecoder` itself runs any plan that it is given."""
+    tuned_table: str | None = None
+    """The table that gave the partitions, if one did."""
+
+    @cached_property
+    def unshared(self) -> "DensePlan":
+        return replace(self, sharing=None)
 
     @property
     def label(self) -> str:
@@ -85,11 +89,14 @@ class DensePlan(SchedulerConfig):
         return max(2 * self.partitions, shared_rows) * self.spec.partial_bytes
 
     def summary(self) -> str:
+        if not self.route.ours:
+            return f"{self.spec} stock ({self.route.reason})"
         return (
             f"{self.spec} TARGET_CTAS={self.target_ctas} NSPLIT={self.nsplit} "
             f"BLOCK_H={self.config.block_h} waves={self.waves.count} "
             f"({self.waves.utilization:.0%} full){', pin capped' if self.override_capped else ''}"
             + (f", or {self.sharing.partitions} parts if requests share" if self.sharing else "")
+            + (" [tuned]" if self.tuned_table else "")
         )
 
     def explain(self) -> str:
@@ -119,6 +126,8 @@ class DensePlan(SchedulerConfig):
             "predicted_us": round(predicted_us(self.gpu, self), 2),
             "route": self.route.name,
             "reason": self.route.reason,
+            "awaits_race": self.route.awaits_race,
+            "tuned_table": self.tuned_table,
             "explanation": self.explain(),
         }
 
@@ -135,40 +144,51 @@ class DensePlan(SchedulerConfig):
             "waves": self.waves.count,
             "full": f"{self.waves.utilization:.0%}",
             "us": f"{predicted_us(self.gpu, self):.1f}",
-            "runs on": self.route.name,
+            "runs on": self.route.name + "?" * self.route.awaits_race,
         }
 
 
-@lru_cache(maxsize=8_192)
 def plan_dense(
-    gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides = NO_OVERRIDES
-) -> DensePlan:
-    """Choose the kernel's config and the number of partitions, for a spec and batch size.
+    gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides = NO_OVERRIDES,
+    tuned_tables: TunedLookup | None = None, stock_is_triton: bool = False,
+) -> DensePlan:  # fmt: skip
+    """Choose the route, the kernel's config and the partitions, for a spec and batch size.
 
-    It never reads lengths, which are all 1 while a graph is captured.
+    It never reads lengths, which are all 1 while a graph is captured. Tables can change, so a plan
+    that comes from them is cached by the decoder, and not here.
 
     >>> from sglang_wavefill.planner.devices import GPUS
     >>> plan_dense(GPUS["h100"], DenseSpec(32, 8, 128, 128), batch=48).summary()
     '32/8x128 TARGET_CTAS=384 NSPLIT=1 BLOCK_H=8 waves=1 (97% full), or 33 parts if requests share'
     """
+    planner = _cached_plan if tuned_tables is None else _plan
+    return planner(gpu, spec, batch, overrides, tuned_tables, stock_is_triton)
+
+
+def _plan(
+    gpu: Gpu, spec: DenseSpec, batch: int, overrides: Overrides,
+    tuned_tables: TunedLookup | None, stock_is_triton: bool,
+) -> DensePlan:  # fmt: skip
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
     config = config_for(spec, gpu.architecture, overrides.block_h)
     head_tiles, limit = _head_tiles(spec, config), max_partitions(spec, overrides)
     resident = overrides.ctas_per_sm or config.resource_usage(spec).ctas_per_sm(gpu.architecture)
     forced = batch * (overrides.nsplit or 0) or ceil_div(overrides.target_ctas or 0, head_tiles)
-    if spec.window and not forced:
-        limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
-    if spec.mla and not forced:
-        limit = min(limit, max(gpu.sms, batch * MAX_MLA_SEGMENTS))
-    if config.tall and not forced:
-        segments = SWAPPED_SEGMENTS if config.swapped else TALL_SEGMENTS
-        limit = min(limit, max(FEW_TALL_PARTITIONS, batch * segments))
-    partitions = min(forced, limit) or _full_wave(gpu.sms, spec, batch, config, resident, limit)
+    tuned = tuned_tables and not overrides.override_tables and tuned_tables.find(spec, batch)
+    tuned_table, wanted = None, forced
+    if tuned and tuned.entry.batch == batch:  # A neighbour's entry gives only its route.
+        tuned_table, wanted = tuned.file, tuned.entry.parts
+    partitions = min(wanted, limit) or _full_wave(
+        gpu.sms, spec, batch, config, resident,
+        min(limit, _useful_partitions(gpu, spec, batch, config)),
+    )  # fmt: skip
     ctas = partitions * head_tiles
-    sharing = plan_sharing(gpu, spec, batch) if overrides.share_prefixes else None
+    costs = overrides.share_prefixes and sharing_costs(gpu, spec, overrides, tuned_tables)
+    sharing = plan_sharing(gpu, spec, batch, costs) if costs else None
     if sharing and 2 * partitions > sharing.scratch_rows:  # Only an override asks for so many.
         sharing = None
+    on_an_h100 = choose_dense_route(gpu, spec, stock_is_triton=stock_is_triton)
     return DensePlan(
         gpu=gpu,
         spec=spec,
@@ -181,7 +201,12 @@ def plan_dense(
         change_keys=tall_change_keys(config) if config.tall else CHANGE_KEYS,
         ctas_per_sm=overrides.ctas_per_sm or min(ceil_div(ctas, gpu.sms), resident),
         sharing=sharing,
+        route=decide_route(gpu, spec, batch, on_an_h100, overrides.force_ours, tuned_tables),
+        tuned_table=tuned_table,
     )
+
+
+_cached_plan = lru_cache(maxsize=8_192)(_plan)
 
 
 def max_partitions(spec: DenseSpec, overrides: Overrides) -> int:
@@ -214,6 +239,19 @@ def cost_of_overrides(gpu: Gpu, spec: DenseSpec, batch: int, overrides: Override
     unpinned = replace(overrides, nsplit=None, target_ctas=None, block_h=None)
     free = plan_dense(gpu, spec, batch, unpinned)
     return predicted_us(gpu, plan_dense(gpu, spec, batch, overrides)) / predicted_us(gpu, free)
+
+
+def _useful_partitions(gpu: Gpu, spec: DenseSpec, batch: int, config: KernelConfig) -> int:
+    """Return the most partitions that gain more than their merge costs."""
+    limit = MAX_PARTITIONS
+    if spec.window:
+        limit = min(limit, batch * ceil_div(spec.window, MIN_KEYS))
+    if spec.mla:
+        limit = min(limit, max(gpu.sms, batch * MAX_MLA_SEGMENTS))
+    if config.tall:
+        segments = SWAPPED_SEGMENTS if config.swapped else TALL_SEGMENTS
+        limit = min(limit, max(FEW_TALL_PARTITIONS, batch * segments))
+    return limit
 
 
 def _full_wave(
@@ -251,7 +289,7 @@ def _partition_bytes(spec: DenseSpec) -> int:
 def choose_dense_route(
     gpu: Gpu, spec: DenseSpec, force_ours: bool = False, stock_is_triton: bool = False
 ) -> Route:
-    """Decide between ours and stock for one kind of layer, at every batch size.
+    """Return the route that our measurements on an H100 give a kind of layer, at any batch size.
 
     Past one head tile, each further one reads and multiplies every key again, and kernels that take
     more heads at once are faster.
@@ -265,7 +303,7 @@ def choose_dense_route(
     # On sm90 stock multiplies FP8 directly, but our unswapped tall kernel must widen it first.
     widens = gpu.architecture == SM90 and spec.fp8 and config.tall and not config.swapped
     if fits and not widens:
-        return Route(True, f"{'' if is_measured(gpu) else 'unmeasured GPU, and '}only {heads}")
+        return Route(True, f"only {heads}")
     if stock_is_triton:
         return Route(True, "faster than the Triton backend on an H100")
     if fits:

@@ -1,14 +1,18 @@
 """Plans the launch for steps that share prefixes, and the costs by which a step chooses it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sglang_wavefill.ops.dense.config import KernelConfig, tall_change_keys, tall_config
-from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.ops.dense.spec import DenseSpec, SharingSpec
 from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import (
     MAX_PARTITIONS,
     SCRATCH_BYTES,
     SchedulerConfig,
+    TunedLookup,
+    is_measured,
 )
 
 MIN_BATCH, MAX_BATCH = 2, 1_024
@@ -26,6 +30,15 @@ FIXED_US = 3.0
 TALL_COST, FP8_TALL_COST = 1.0, 1.5
 # The narrow kernel finds a key in L2 when it reads it again.
 REREAD_COST = 0.6
+RACED_BATCH = 16  # The costs that are measured at this batch size serve all others.
+
+
+class SharingCosts(NamedTuple):
+    """The costs of a `SharingPlan`, which depend on the card."""
+
+    tall_cost: float
+    reread_cost: float
+    fixed_cost: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +52,36 @@ class SharingPlan(SchedulerConfig):
     min_stretch: int = MIN_STRETCH
     tall_cost: float
     """For a key of a work item."""
-    reread_cost: float = REREAD_COST
+    reread_cost: float
     """For a key that an unshared step reads again. It may still be in L2."""
     fixed_cost: float
 
 
-def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int) -> SharingPlan | None:
+def fitted_costs(gpu: Gpu, spec: DenseSpec) -> SharingCosts:
+    key_us = spec.kv_heads * spec.key_bytes / (gpu.gigabytes_per_second * 1e3)
+    return SharingCosts(FP8_TALL_COST if spec.fp8 else TALL_COST, REREAD_COST, FIXED_US / key_us)
+
+
+def sharing_costs(
+    gpu: Gpu, spec: DenseSpec, overrides: Overrides, tuned_tables: TunedLookup | None
+) -> SharingCosts | None:
+    """Return the costs by which a step decides to share, or `None` if no step is to share.
+
+    A server, which has tables, shares only where that was measured to pay.
+    """
+    if tuned_tables is None:
+        return fitted_costs(gpu, spec)
+    if choice := tuned_tables.find(SharingSpec(spec), RACED_BATCH):
+        entry = choice.entry
+        costs = SharingCosts(entry.tall_cost, entry.reread_cost, entry.fixed_cost)
+        return None if entry.use_stock else costs
+    trusted = is_measured(gpu) or overrides.force_ours or tuned_tables.awaits_race
+    return fitted_costs(gpu, spec) if trusted else None
+
+
+def plan_sharing(
+    gpu: Gpu, spec: DenseSpec, batch: int, costs: SharingCosts | None = None
+) -> SharingPlan | None:
     """Return the plan, or `None` if no step of this size could gain by sharing."""
     config, rows = tall_config(spec, gpu.architecture), scratch_rows(spec)
     members = config.block_h // spec.queries
@@ -58,7 +95,6 @@ def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int) -> SharingPlan | None:
         # A third of scratch is for the partitions, and the rest for two stretches to a request.
         rows // 3 // min(members, batch),
     )
-    key_us = spec.kv_heads * spec.key_bytes / (gpu.gigabytes_per_second * 1e3)
     return SharingPlan(
         config=config,
         members=members,
@@ -66,8 +102,7 @@ def plan_sharing(gpu: Gpu, spec: DenseSpec, batch: int) -> SharingPlan | None:
         partitions=max(partitions, 1),
         min_keys=MIN_KEYS,
         change_keys=tall_change_keys(config),
-        tall_cost=FP8_TALL_COST if spec.fp8 else TALL_COST,
-        fixed_cost=FIXED_US / key_us,
+        **(costs or fitted_costs(gpu, spec))._asdict(),
     )
 
 
