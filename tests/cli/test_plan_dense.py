@@ -93,7 +93,7 @@ def test_one_kind_of_layer_can_be_chosen(wavefill):
 
 def test_the_table_says_why_a_model_stays_stock_and_what_pins_cost(wavefill):
     done = wavefill("plan --gpu h100 --model deepseek-v3 --batch 1 --nsplit 1 --explain")
-    assert "stay on stock: with 128 query heads" in done.out and "cost of pins" in done.out
+    assert "stock: with 128 query heads" in done.out and "cost of pins" in done.out
     assert "cut into 1 equal parts" in done.out
 
 

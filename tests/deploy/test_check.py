@@ -81,7 +81,6 @@ def test_a_ranks_heads_follow_the_parallelism(check, words, heads):
         ("llama-3-8b", "--speculative-algorithm ngram", "with NGRAM"),
         ("llama-3-8b", f"{CHAIN} --speculative-num-steps 16", "17 speculative draft tokens"),
         ("llama-3-8b", f"{CHAIN} --prefill-attention-backend triton", "prefill backend, triton"),
-        ("deepseek-v3", "--attention-backend flashinfer", "128 query heads"),
     ],
 )
 def test_a_server_that_would_keep_stock_fails(check, monkeypatch, model, words, said):
@@ -108,6 +107,7 @@ def test_a_layer_kind_stays_stock_beside_ours_even_under_strict(
     check, wavefill, monkeypatch, tmp_path, changes, kind, said
 ):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    monkeypatch.setenv("SGLANG_WAVEFILL_RACE", "off")
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | changes))
     found = check(f"--gpu h100 --model {tmp_path} -- --context-length 1024")
     ours, stock = found["layers"]
@@ -115,7 +115,7 @@ def test_a_layer_kind_stays_stock_beside_ours_even_under_strict(
     assert (stock["layer"], stock["route"], stock["batches"]) == (kind, "stock", [1, 256])
     assert said in stock["reason"] and any(said in each for each in found["warnings"])
     assert found["index_list_bytes"] == 4 * 256 * 1_024
-    assert f"{kind} layers stay on stock" in wavefill("plan --gpu h100 --model", tmp_path).out
+    assert said in wavefill("plan --gpu h100 --model", tmp_path).out
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_long_verify_is_ours_only_where_sglang_would_choose_triton(
     words = f"{CHAIN} --speculative-num-steps 4 --kv-cache-dtype {cache}"
     found = check(f"--gpu {gpu} --model {tmp_path} -- {words}")
     reasons = [each["reason"] for each in found["layers"]] + found["problems"]
-    assert found["ok"] == on_triton
+    assert found["ok"] and (found["layers"][0]["route"] == "ours") == on_triton
     assert ("than the Triton backend" if on_triton else "more than once") in reasons[0]
 
 
@@ -150,7 +150,8 @@ def test_minimax_m3s_block_sparse_attention_is_not_taken_for_dense(check, tmp_pa
 
 def test_a_prefill_server_and_mla_on_sm120_pass(check):
     prefill = "--gpu h100 --model deepseek-v3 -- --disaggregation-mode prefill"
-    assert check(prefill)["ok"] and not check(f"{prefill} --enable-pd-role-switch")["ok"]
+    assert check(prefill)["ok"] and not check(prefill)["layers"]
+    assert check(f"{prefill} --enable-pd-role-switch")["layers"]
     assert "Triton" in check("--gpu rtx-5090 --model deepseek-v3")["layers"][0]["reason"]
 
 

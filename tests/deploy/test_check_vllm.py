@@ -79,7 +79,6 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
         ({"model_type": "paligemma", "text_config": LLAMA}, MTP, "images attend both ways"),
         (LLAMA | {"rswa_window": 128}, "", "not simply causal"),
         (LLAMA | {"attn_config": {"alibi": True}}, "", "ALiBi"),
-        ("deepseek-v3", "", "128 query heads"),
         ("deepseek-v4-flash", "-tp 4 --dtype half", "not bfloat16"),
         ("deepseek-v4-flash", "-tp 4 --kv-cache-dtype bfloat16", "not V4's packed FP8"),
     ],

@@ -1,8 +1,8 @@
-"""What a dense backend needs in any engine: a checked decoder, and reports of its work."""
+"""What a dense backend needs in any engine: routes, a checked decoder, and reports of its work."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -12,18 +12,17 @@ from sglang_wavefill.log import logger
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import HALVES, KernelKey
-from sglang_wavefill.ops.dense.plan import (
-    DensePlan,
-    cost_of_overrides,
-    plan_dense,
-    require_dense_route,
-)
+from sglang_wavefill.ops.dense.plan import DensePlan, cost_of_overrides
 from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.race.base import Race
+from sglang_wavefill.race.dense import batches_up_to
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import SHARING_REPORT_S
 
-from .report import BackendInfo
+from .dense_routes import DenseRoutes
+from .report import BackendInfo, TablesInfo
 from .status import publisher
+from .tables import open_tables
 
 MIN_EAGER_SHARING_BATCH = 64
 Layer = TypeVar("Layer", bound=Hashable)
@@ -49,50 +48,92 @@ def served_spec(
         raise Unsupported(f"the model's attention has a shape that we lack: {error}") from None
 
 
-def choose_layers(
-    layers: Iterable[Layer], key_of: Callable[[Layer], KernelKey],
-    stock_is_triton: Callable[[Layer], bool], device: torch.device, settings: Settings,
-) -> tuple[dict[Layer, KernelKey], dict[Layer, str]]:  # fmt: skip
-    """Return the kernel key of each layer that we serve, and why each of the others stays stock.
+def served_layers(
+    layers: Iterable[Layer], key_of: Callable[[Layer], KernelKey]
+) -> tuple[dict[Layer, KernelKey], dict[Layer, str]]:
+    """Return the kernel key of each layer that we can serve, and why we cannot serve each other.
 
-    A layer stays stock if `key_of` raises `Unsupported` for it, or if stock is the faster for its
-    spec. Raises `Unsupported` if that leaves us none.
+    Those are the layers for which `key_of` raises `Unsupported`. So does this, if they are all.
     """
-    gpu, force_ours = describe_gpu(device, settings.sm_count), settings.overrides.force_ours
-    ours: dict[Layer, KernelKey] = {}
-    stock: dict[Layer, str] = {}
+    keys: dict[Layer, KernelKey] = {}
+    lacking: dict[Layer, str] = {}
     for layer in layers:
         try:
-            key = key_of(layer)
-            require_dense_route(gpu, key.spec, force_ours, stock_is_triton(layer))
-            ours[layer] = key
+            keys[layer] = key_of(layer)
         except Unsupported as error:
-            stock[layer] = str(error)
-    if not ours:
-        reasons = "; ".join(dict.fromkeys(stock.values()))
+            lacking[layer] = str(error)
+    if not keys:
+        reasons = "; ".join(dict.fromkeys(lacking.values()))
         raise Unsupported(reasons or "the model has no attention layer that decodes")
-    return ours, stock
+    return keys, lacking
+
+
+def open_routes(
+    keys: Mapping[Layer, KernelKey], races: Sequence[Race],
+    stock_is_triton: Callable[[Layer], bool], max_requests: int, device: torch.device,
+    settings: Settings,
+) -> DenseRoutes:  # fmt: skip
+    """Return the routes of the layers that we can serve, racing whatever the tables lack."""
+    gpu = describe_gpu(device, settings.sm_count)
+    tuned_tables = open_tables(races, gpu, device, settings)
+    for spec in {key.spec for key in keys.values()} - {race.spec for race in races}:
+        logger.info(f"wavefill race: {spec} is left out, because we lack its stock call")
+        tuned_tables.keep_routes_against(spec, "a kernel that we cannot time")
+    triton_specs = {key.spec for layer, key in keys.items() if stock_is_triton(layer)}
+    return DenseRoutes(gpu, settings.overrides, tuned_tables, max_requests, triton_specs)
+
+
+def choose_layers(
+    keys: Mapping[Layer, KernelKey], routes: DenseRoutes
+) -> tuple[dict[Layer, KernelKey], dict[Layer, str]]:
+    """Return the key of each layer that is ours at some batch size, and why no other is."""
+    reasons = {spec: routes.why_stock(spec) for spec in {key.spec for key in keys.values()}}
+    slower = {layer: reason for layer, key in keys.items() if (reason := reasons[key.spec])}
+    return {layer: key for layer, key in keys.items() if layer not in slower}, slower
 
 
 def build_decoder(
-    device: torch.device, keys: Collection[KernelKey], settings: Settings, stock_name: str,
-    stock_layers: Mapping[Layer, str],
+    keys: Mapping[Layer, KernelKey], stock_layers: Mapping[Layer, str], routes: DenseRoutes,
+    device: torch.device, stock_name: str,
 ) -> tuple[DenseDecoder, BackendInfo]:  # fmt: skip
-    """Build a decoder and check it for each kernel key, and describe it for the log.
+    """Build and check a decoder for the `keys` whose layers are not stock, and describe it.
 
-    `keys` and `stock_layers` come from `choose_layers`. Raises `Unsupported` if the check fails.
+    Raises `Unsupported` if the check fails.
     """
-    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
-    decoder = DenseDecoder([key.spec for key in keys], device, gpu=gpu, overrides=overrides)
+    served = [*dict.fromkeys(key.spec for key in keys.values())]
+    ours = dict.fromkeys(key for layer, key in keys.items() if layer not in stock_layers)
+    specs = [key.spec for key in ours]
+    decoder = (DenseDecoder if ours else _UnusedDecoder)(
+        specs or served, device, gpu=routes.gpu, overrides=routes.overrides_for(specs),
+        tuned_tables=routes, triton_specs=routes.triton_specs,
+    )  # fmt: skip
     # The host reads pinned memory without waiting. A server's decoder outlives all its kernels.
     decoder.key_counts = torch.zeros(
         2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
     )
-    decoder.check(keys)
-    specs = " and ".join(map(str, decoder.specs))
-    description = f"{specs} within {stock_name}" + ", sharing prefixes" * overrides.share_prefixes
+    if ours:
+        decoder.check(ours)
+        description = f"{' and '.join(map(str, decoder.specs))} within {stock_name}"
+        description += ", sharing prefixes" * decoder.overrides.share_prefixes
+    else:
+        description = f"no layer (stock runs them all, in {stock_name})"
+        for batch in batches_up_to(routes.max_requests):  # No step will come to us and say so.
+            publisher.set_plans(batch, [decoder.plan(batch, spec) for spec in served])
+    tuned_tables = routes.tuned_tables
+    tables = TablesInfo(
+        tuned_tables.describe(served, routes.overrides), bool(tuned_tables.in_use(served))
+    )
     counts = Counter(stock_layers.values())
-    return decoder, BackendInfo(description, decoder.specs, cost_of_overrides, stock_layers=counts)
+    return decoder, BackendInfo(
+        description, decoder.specs, cost_of_overrides, tables=tables, stock_layers=counts
+    )
+
+
+class _UnusedDecoder(DenseDecoder):
+    """The decoder of a rank whose every route is stock. It is reported, and takes no memory."""
+
+    def _scratch_bytes(self) -> int:
+        return 0
 
 
 def plan_step(decoder: DenseDecoder, batch: int, spec: DenseSpec, graphed: bool) -> DensePlan:
@@ -100,9 +141,8 @@ def plan_step(decoder: DenseDecoder, batch: int, spec: DenseSpec, graphed: bool)
 
     Such a step is bound by the host, to which sharing only adds launches.
     """
-    if graphed or batch >= MIN_EAGER_SHARING_BATCH:
-        return decoder.plan(batch, spec)
-    return plan_dense(decoder.gpu, spec, batch, decoder.overrides.unshared)
+    plan = decoder.plan(batch, spec)
+    return plan if graphed or batch >= MIN_EAGER_SHARING_BATCH else plan.unshared
 
 
 def report_buffers(all_buffers: Iterable[MetadataBuffers], batch: int) -> None:

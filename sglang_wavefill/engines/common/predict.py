@@ -7,6 +7,7 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 from sglang_wavefill.errors import BadInput, Unsupported
@@ -14,9 +15,10 @@ from sglang_wavefill.models.checkpoint import Checkpoint
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import SparseModel
 from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.plan import Route
 from sglang_wavefill.settings import Settings
 
-from .check_report import CheckReport
+from .check_report import CheckReport, LayerReport
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,16 @@ def bad_shapes_as_unsupported() -> Iterator[None]:
         yield
     except BadInput as error:
         raise Unsupported(str(error).removeprefix("--model: ")) from None
+
+
+def layer_reports(kind: str, routes: Mapping[int, Route]) -> Iterator[LayerReport]:
+    """Yield one report for each run of batch sizes that share a route."""
+    for _, run in groupby(routes.items(), key=lambda each: (each[1].ours, each[1].awaits_race)):
+        (first, route), *rest = run
+        yield LayerReport(
+            layer=kind, batches=(first, rest[-1][0] if rest else first), route=route.name,
+            reason=route.reason, awaits_race=route.awaits_race,
+        )  # fmt: skip
 
 
 def adaptive_warning(drafts: int) -> str:

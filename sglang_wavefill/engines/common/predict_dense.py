@@ -1,17 +1,18 @@
 """The steps that both engines share in predicting a dense model's server."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.ops.dense import plan as dense
-from sglang_wavefill.ops.dense.plan import require_dense_route
+from sglang_wavefill.ops.dense.plan import cost_of_overrides, scratch_bound
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.overrides import overrides_warning
-from sglang_wavefill.planner.plan import is_measured, unmeasured_warning
+from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.tables.lookup import forecast_tables
 
-from .check_report import CheckReport, LayerReport
-from .predict import ServerConfig, bad_shapes_as_unsupported
+from .check_report import CheckReport
+from .dense_routes import DenseRoutes
+from .predict import ServerConfig, bad_shapes_as_unsupported, layer_reports
 
 
 def require_dense_dtype(server: ServerConfig) -> None:
@@ -23,53 +24,50 @@ def require_dense_dtype(server: ServerConfig) -> None:
 def dense_specs(
     model: DenseModel, server: ServerConfig, report: CheckReport, *, tp_size: int, fp8: bool,
     tokens: int = 1,
-) -> list[DenseSpec]:  # fmt: skip
-    """Return the shapes on one rank of the layers that our kernels take, and note them in `report`.
+) -> tuple[list[DenseSpec], dict[str, str]]:  # fmt: skip
+    """Return the shapes on one rank that our kernels take, and why they lack each other kind.
 
-    The other kinds are noted as stock. `fp8` is whether the command asks for an FP8 cache, which
-    the checkpoint may do too.
+    `fp8` is whether the command asks for an FP8 cache, which the checkpoint may do too.
     """
     by_checkpoint = server.server_args.kv_cache_dtype == "auto" and server.checkpoint.fp8_cache
     with bad_shapes_as_unsupported():
         specs, lacking = model.kinds(tp_size, by_checkpoint or fp8, tokens)
-    for kind, reason in lacking.items():
-        keep_stock(kind, reason, report)
     report.facts["attention"] = f"{' and '.join(map(str, specs))} on each rank"
     report.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint
-    return specs
-
-
-def keep_stock(kind: str, reason: str, report: CheckReport) -> None:
-    """Note that one kind of dense layer stays stock. `route_dense` then fills in its batches."""
-    report.layers.append(LayerReport(layer=kind, batches=(1, 1), route="stock", reason=reason))
+    return specs, dict(lacking)
 
 
 def route_dense(
-    specs: Sequence[DenseSpec], server: ServerConfig, report: CheckReport, *, max_requests: int,
-    stock_is_triton: bool,
+    stock_kernels: Mapping[DenseSpec, str], lacking: dict[str, str], server: ServerConfig,
+    report: CheckReport, *, batches: Sequence[int], max_requests: int,
 ) -> list[DenseSpec]:  # fmt: skip
-    """Add each spec's route to `report`, and return those that are ours.
+    """Add each kind's routes at `batches` to `report`, and return the specs that may be ours.
 
-    Like `choose_layers` in the server, it raises `Unsupported` if there are none.
+    `stock_kernels` names the kernel that each spec is raced against. Like `served_layers` in the
+    server, this raises `Unsupported` if we lack every kind.
     """
-    gpu, overrides, ours = server.gpu, server.settings.overrides, {}
-    for spec in specs:
-        try:
-            ours[spec] = require_dense_route(gpu, spec, overrides.force_ours, stock_is_triton)
-        except Unsupported as error:
-            keep_stock(spec.kind, str(error), report)
-    stock = report.layers
+    if not stock_kernels:
+        raise Unsupported("; ".join(dict.fromkeys(lacking.values())))
+    gpu, overrides, specs = server.gpu, server.settings.overrides, [*stock_kernels]
+    tuned_tables = forecast_tables(gpu, server.settings)
+    report.problems += [f"a tuned table would be refused: {each}" for each in tuned_tables.refused]
+    for spec, kernel in stock_kernels.items():
+        tuned_tables.keep_routes_against(spec, kernel)
+    report.facts["tables"] = tuned_tables.describe(specs, overrides)
+    triton_specs = [spec for spec in specs if stock_kernels[spec].endswith("_triton")]
+    routes = DenseRoutes(gpu, overrides, tuned_tables, max_requests, triton_specs)
+
+    slower = {spec: reason for spec in specs if (reason := routes.why_stock(spec))}
+    ours = [spec for spec in specs if spec not in slower]
+    for spec in ours:
+        report.layers += layer_reports(spec.kind, {n: routes.at(spec, n) for n in batches})
+    for kind, reason in ({spec.kind: why for spec, why in slower.items()} | lacking).items():
+        report.layers += layer_reports(kind, dict.fromkeys(batches, Route(False, reason)))
+        report.warnings.append(f"the {kind} layers stay stock: {reason}")
     if not ours:
-        raise Unsupported("; ".join(dict.fromkeys(each.reason for each in stock)))
-    specs, batches = [*ours], (1, max_requests)
-    report.layers = [
-        LayerReport(layer=spec.kind, batches=batches, route="ours", reason=route.reason)
-        for spec, route in ours.items()
-    ] + [each.model_copy(update={"batches": batches}) for each in stock]
-    report.warnings += [f"the {each.layer} layers stay stock: {each.reason}" for each in stock]
-    report.scratch_bytes = max(dense.scratch_bound(spec, overrides) for spec in specs)
-    if not is_measured(gpu):
-        report.warnings.append(unmeasured_warning(gpu, tunable=False))
+        report.problems.append(f"every layer is routed to stock: {slower[specs[0]]}")
+    shared = routes.overrides_for(ours)
+    report.scratch_bytes = max((scratch_bound(spec, shared) for spec in ours), default=0)
     if str(overrides):
-        report.warnings.append(overrides_warning(overrides, gpu, specs, dense.cost_of_overrides))
-    return specs
+        report.warnings.append(overrides_warning(overrides, gpu, ours or specs, cost_of_overrides))
+    return ours

@@ -75,18 +75,19 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         report.warnings.append(adaptive_warning(drafts))
     with bad_shapes_as_unsupported():
         tp_size, fp8 = attention_tp_size(server_args), server_args.kv_cache_dtype in FP8_CACHES
-    specs = dense_specs(model, server, report, tp_size=tp_size, fp8=fp8, tokens=drafts or 1)
+    specs, lacking = dense_specs(
+        model, server, report, tp_size=tp_size, fp8=fp8, tokens=drafts or 1
+    )
     if specs[0].mla and specs[0].fp8 and server.checkpoint.fp8_cache:
         report.warnings.append(
             "an FP8 MLA cache stays on stock, unless its stored scales are all 1"
         )
 
-    largest_batch = captured_batches(server_args, is_v4=False)[-1]
-    specs = route_dense(
-        specs, server, report, max_requests=largest_batch, stock_is_triton=stock == "triton"
-    )
+    batches = captured_batches(server_args, is_v4=False)
+    kernels = dict.fromkeys(specs, "sglang_triton" if stock == "triton" else stock)
+    specs = route_dense(kernels, lacking, server, report, batches=batches, max_requests=batches[-1])
     if context := server_args.context_length or config.max_position_embeddings:
-        report.index_list_bytes = index_list_bytes(specs, largest_batch, context)
+        report.index_list_bytes = index_list_bytes(specs, batches[-1], context)
 
 
 def predict_dsa_as_dense(model: DsaModel, server: ServerConfig, report: CheckReport) -> None:

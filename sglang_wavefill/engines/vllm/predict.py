@@ -11,7 +11,6 @@ from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.engines.common.predict import ServerConfig
 from sglang_wavefill.engines.common.predict_dense import (
     dense_specs,
-    keep_stock,
     require_dense_dtype,
     route_dense,
 )
@@ -20,6 +19,7 @@ from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.ops.dense.spec import DenseSpec, index_list_bytes
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.waves import ceil_div
+from sglang_wavefill.race.dense import batches_up_to
 
 from .args import backend_of, is_wavefill
 from .compat import text_only_mode_is_causal, triton_mla_decodes_drafts
@@ -48,6 +48,7 @@ from .support import (
     require_served_sharding,
 )
 
+TRITON = "vllm_triton"
 # In these models an image's tokens attend to each other, in both directions.
 PREFIX_LM_TYPES = (
     *("bagel", "gemma3", "gemma4", "molmo2", "molmo3", "moondream3"),
@@ -76,55 +77,66 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         raise Unsupported(lacking_feature("ALiBi"))
     ranks, mla = server_args.decode_context_parallel_size, bool(model.kv_lora_rank)
     require_served_sharding(ranks, sparse=False, mla=mla, speculates=tokens > 1)
-    triton = _stock_is_triton(server, mla, prefix_lm)
-    if triton and mla and tokens > 1 and not triton_mla_decodes_drafts():
+    specs, lacking = _served_specs(model, server, report, tokens)
+    kernels = {spec: _stock_kernel(spec, server, prefix_lm) for spec in specs}
+    if TRITON in kernels.values() and mla and tokens > 1 and not triton_mla_decodes_drafts():
         raise drafts_are_prefill("TritonMLABackend")
-    specs, requests = _served_specs(model, server, report, tokens), max_requests(server_args)
-    specs = route_dense(specs, server, report, max_requests=requests, stock_is_triton=triton)
-    graphed = max(captured_batches(server_args, tokens, model.model_type), default=0)
+    requests = max_requests(server_args)
+    graphed = captured_batches(server_args, tokens, model.model_type)
+    batches = sorted({*graphed, *batches_up_to(requests), requests})  # Some steps are eager.
+    specs = route_dense(kernels, lacking, server, report, batches=batches, max_requests=requests)
     if context := server_args.max_model_len or config.max_position_embeddings:
         context = ceil_div(context, ranks)
-        require_lists_to_fit(requests, max(spec.keys_at(context) for spec in specs))
-        report.index_list_bytes = index_list_bytes(specs, graphed, context)
+        require_lists_to_fit(requests, max((spec.keys_at(context) for spec in specs), default=0))
+        report.index_list_bytes = index_list_bytes(specs, max(graphed, default=0), context)
 
 
 def _served_specs(
     model: DenseModel, server: ServerConfig, report: CheckReport, tokens: int
-) -> list[DenseSpec]:
-    """Return the specs of the layers that we can serve in vLLM, and note the others as stock."""
+) -> tuple[list[DenseSpec], dict[str, str]]:
+    """Return the specs that we can serve in vLLM, and why we cannot serve each other kind."""
     args = server.server_args
     tp_size, ranks = args.tensor_parallel_size, args.decode_context_parallel_size
     if tp_size % ranks:
         raise BadInput(f"vLLM refuses {ranks} context-parallel ranks among {tp_size} in all")
     # Those ranks gather their heads, so each attends as one of a smaller group would.
-    specs = dense_specs(
+    specs, lacking = dense_specs(
         model, server, report, tp_size=tp_size // ranks, fp8=is_fp8(args.kv_cache_dtype),
         tokens=tokens,
     )  # fmt: skip
     report.facts["attention"] += f", over 1/{ranks} of the keys" * (ranks > 1)
     if model.model_type.startswith(BLOCK_SPARSE_TYPES):
-        keep_stock("sparse", lacking_feature("block-sparse attention"), report)
+        lacking["sparse"] = lacking_feature("block-sparse attention")
     obstacles = {spec: reason for spec in specs if (reason := _obstacle(spec, args))}
-    for spec, reason in obstacles.items():
-        keep_stock(spec.kind, reason, report)
-    return [spec for spec in specs if spec not in obstacles]
+    lacking |= {spec.kind: reason for spec, reason in obstacles.items()}
+    return [spec for spec in specs if spec not in obstacles], lacking
+
+
+def _named_for(spec: DenseSpec, args: argparse.Namespace) -> str | None:
+    kind = "mla_attention" if spec.mla else "sliding_window" if spec.window else "full_attention"
+    return named_backend(args, kind)
 
 
 def _obstacle(spec: DenseSpec, args: argparse.Namespace) -> str | None:
     """Return why vLLM's layers of this spec stay stock, or `None` if we can serve them."""
-    kind = "mla_attention" if spec.mla else "sliding_window" if spec.window else "full_attention"
-    if (named := named_backend(args, kind)) and named not in DENSE_BACKENDS:
+    if (named := _named_for(spec, args)) and named not in DENSE_BACKENDS:
         return not_extended(named)
     if spec.dim != spec.v_dim and not spec.mla:
         return lacking_feature(UNEQUAL_WIDTHS)
     return None
 
 
-def _stock_is_triton(server: ServerConfig, mla: bool, prefix_lm: bool) -> bool:
-    """Return whether vLLM would give the model a Triton backend."""
-    if named := named_backend(server.server_args, "mla_attention" if mla else "full_attention"):
-        return named in TRITON_BACKENDS
-    return server.gpu.architecture != SM90 and (mla or prefix_lm)
+def _stock_kernel(spec: DenseSpec, server: ServerConfig, prefix_lm: bool) -> str:
+    """Return the kernel that vLLM would run for the spec, by the name that tuned tables give it."""
+    on_sm90 = server.gpu.architecture == SM90
+    flash_attention = "fa3" if on_sm90 else "fa2"
+    if named := _named_for(spec, server.server_args):
+        if named in TRITON_BACKENDS:
+            return TRITON
+        return named.lower() if named in ("FLASHINFER", "FLASHMLA") else flash_attention
+    if on_sm90:
+        return "flashmla" if spec.mla and spec.fp8 else flash_attention
+    return TRITON if spec.mla or prefix_lm else "flashinfer" if spec.fp8 else flash_attention
 
 
 def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:

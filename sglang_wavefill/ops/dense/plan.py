@@ -3,12 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import SM90, Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
     FORCED,
-    HOW_TO_FORCE,
     MAX_PARTITIONS,
     SCRATCH_BYTES,
     TYPICAL_CONTEXT,
@@ -309,13 +307,3 @@ def choose_dense_route(
     if fits:
         return Route(False, f"with {heads}, we lose on large batches of an FP8 cache")
     return Route(False, f"with {heads}, we would read each key more than once")
-
-
-def require_dense_route(
-    gpu: Gpu, spec: DenseSpec, force_ours: bool, stock_is_triton: bool
-) -> Route:
-    """Return the layer's route if it is ours, or raise `Unsupported` with the reason."""
-    route = choose_dense_route(gpu, spec, force_ours, stock_is_triton)
-    if not route.ours:
-        raise Unsupported(f"{route.reason}. {HOW_TO_FORCE}")
-    return route

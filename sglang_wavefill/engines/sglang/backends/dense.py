@@ -1,10 +1,11 @@
 """Adds our decode to whichever dense backend SGLang chose.
 
 Prefill, the page size and the cache stay the stock backend's, and so does its class for every
-`isinstance`. Its own decode metadata and graph buffers are made only if some layers stay stock.
+`isinstance`. Its own graph buffers are made only if a layer is stock at some batch size, and its
+decode metadata only for the steps in which one is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.settings import Settings
 
-from .dense_metadata import DecodeMetadata, LayerGroup, MetadataBuilder, window_of
+from .dense_metadata import GroupMetadata, LayerGroup, MetadataBuilder, window_of
 from .dense_pool import KvPool
 
 
@@ -31,9 +32,14 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
     _wavefill_settings: Settings
     _groups: dict[int, LayerGroup]
     _stock_layer_ids: frozenset[int]
+    """The layers that are stock at every batch size, and so are in no group."""
+    _always_ours: bool
+    """Whether every layer is ours at every batch size."""
     _pool: KvPool
     _metadata_builder: MetadataBuilder
-    _group_metadata: dict[LayerGroup, DecodeMetadata]
+    _group_metadata: GroupMetadata
+    _stock_groups: Collection[LayerGroup] = ()
+    """The groups that are routed to stock at this step's batch size."""
     # Stock's set-up for its graphs and for this step is kept, to be run if we fall back.
     _skipped_graph_state: Callable[[], None] | None = None
     _skipped_metadata: tuple[Callable[[], None], ...] = ()
@@ -41,7 +47,7 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         stock = partial(super().init_cuda_graph_state, max_bs, max_num_tokens)
-        if self._stock_attends:
+        if self._stock_may_attend:
             stock()
         else:
             self._skipped_graph_state = stock
@@ -107,21 +113,32 @@ class WavefillDecode(AttentionBackend):  # type: ignore[misc]
         return not self._fell_back and forward_batch.forward_mode.is_decode_or_idle()
 
     def _serves_layer(self, layer: Any, forward_batch: Any) -> bool:
-        return self._serves(forward_batch) and layer.layer_id not in self._stock_layer_ids
+        if not self._serves(forward_batch) or layer.layer_id in self._stock_layer_ids:
+            return False
+        return not self._stock_groups or self._groups.get(layer.layer_id) not in self._stock_groups
 
     @property
     def _stock_attends(self) -> bool:
-        """Whether stock has any layer of the steps that we serve, and so needs its own set-up."""
-        return self._fell_back or bool(self._stock_layer_ids)
+        """Whether stock has any layer of this step, and so needs its own metadata."""
+        return self._fell_back or bool(self._stock_layer_ids or self._stock_groups)
+
+    @property
+    def _stock_may_attend(self) -> bool:
+        """Whether stock has a layer of any step that we serve, and so needs its own buffers."""
+        return self._fell_back or not self._always_ours
 
     def _begin_step(
         self, forward_batch: Any, stock: Callable[[], None], in_capture: bool = False
     ) -> None:
-        """Build our metadata if the step is ours, and call `stock` if any layer needs its own."""
+        """Build our metadata if the step is ours, and call `stock` if any layer needs its own.
+
+        A replay is given the padded batch size of its capture, and so takes the same routes.
+        """
         self._skipped_metadata = ()
         if self._serves(forward_batch):
             try:
-                self._group_metadata = self._metadata_builder.prepare(forward_batch, in_capture)
+                step = self._metadata_builder.prepare(forward_batch, in_capture)
+                self._group_metadata, self._stock_groups = step
                 if not self._stock_attends:
                     self._skipped_metadata, self.forward_metadata = (stock,), None
                     return

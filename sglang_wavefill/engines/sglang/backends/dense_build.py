@@ -12,7 +12,9 @@ from torch import Tensor
 from sglang_wavefill.engines.common.dense import (
     build_decoder,
     choose_layers,
+    open_routes,
     require_half,
+    served_layers,
     served_spec,
 )
 from sglang_wavefill.engines.common.hooks import extended
@@ -38,6 +40,7 @@ from sglang_wavefill.settings import Settings
 from .dense import WavefillDecode
 from .dense_metadata import LayerGroup, MetadataBuilder, window_of
 from .dense_pool import KvPool
+from .dense_races import dense_races
 
 TRITON = "TritonAttnBackend"
 # These are names, because importing the classes loads their libraries. Other backends are left out,
@@ -57,38 +60,44 @@ def build_dense(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backe
     """Extend `stock` in place with our decode, and return it with its description.
 
     Raises `Unsupported`, with `stock` unchanged, if we serve none of its layers, or not the mode.
+    If stock is the faster for every layer and batch size, it keeps its class.
     """
     stock_name = type(stock).__name__
     if stock_name not in EXTENDED:
         raise Unsupported(f"SGLang chose {stock_name}, which we do not extend")
     _require_supported_mode(runner)
-    ours, drafts = _choose_mixin(runner)
+    mixin, drafts = _choose_mixin(runner)
     pool = KvPool(runner.token_to_kv_pool)
     require_supported_architecture(runner.model_config.hf_config.architectures[0])
     require_half(runner.dtype)
     device = torch.device(runner.device, runner.gpu_id)
     parents = dict(_decode_layers(runner.model, pool))
-    keys, stock_layers = choose_layers(
-        parents, lambda layer: _kernel_key(runner, pool, parents[layer], layer, drafts or 1),
-        lambda _: stock_name == TRITON, device, settings,
-    )  # fmt: skip
-    stock_layer_ids = frozenset(layer.layer_id for layer in stock_layers)
-    groups = _group_layers(keys, stock_layer_ids, pool)
-
+    keys, lacking = served_layers(
+        parents, lambda layer: _kernel_key(runner, pool, parents[layer], layer, drafts or 1)
+    )
     if multiplexes(runner.server_args):  # A graph's side stream would lie outside its share of SMs.
         settings = settings.model_copy(update={"share_prefixes": False})
-    decoder, backend_info = build_decoder(
-        device, dict.fromkeys(keys.values()), settings, stock_name, stock_layers
-    )
+    requests = runner.req_to_token_pool
+    routes = open_routes(
+        keys, dense_races(stock, runner, keys, settings), lambda _: stock_name == TRITON,
+        requests.size, device, settings,
+    )  # fmt: skip
+    ours, slower = choose_layers(keys, routes)
+    stock_layers = lacking | slower
+    stock_layer_ids = frozenset(layer.layer_id for layer in stock_layers)
+    groups = _group_layers(ours, stock_layer_ids, pool)
+
+    decoder, backend_info = build_decoder(keys, stock_layers, routes, device, stock_name)
     for translated in {group.uses_swa_pool for group in groups.values()}:
         check_packing(device, translated, drafts)
-    builder = MetadataBuilder(
-        decoder, groups.values(), pool, runner.req_to_token_pool.req_to_token, drafts
-    )
-    stock.__class__ = extended(stock.__class__, ours)
-    stock.decoder, stock._wavefill_settings = decoder, settings
-    stock._groups, stock._pool, stock._metadata_builder = groups, pool, builder
-    stock._stock_layer_ids = stock_layer_ids
+    stock.decoder = decoder
+    if ours:
+        builder = MetadataBuilder(decoder, groups.values(), pool, requests.req_to_token, drafts)
+        stock.__class__ = extended(stock.__class__, mixin)
+        stock._wavefill_settings = settings
+        stock._groups, stock._pool, stock._metadata_builder = groups, pool, builder
+        stock._stock_layer_ids = stock_layer_ids
+        stock._always_ours = not stock_layers and routes.all_ours(decoder.specs)
     return stock, replace(backend_info, indexer=SKIPPED_INDEXER if pool.dsa else None)
 
 

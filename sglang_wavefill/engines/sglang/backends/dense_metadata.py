@@ -19,6 +19,7 @@ from sglang_wavefill.ops.dense.decoder import (
     MetadataBuffers,
     allocate_buffers,
 )
+from sglang_wavefill.ops.dense.plan import DensePlan
 from sglang_wavefill.ops.dense.spec import DenseSpec
 
 from .dense_pool import KvPool
@@ -48,8 +49,19 @@ class DecodeMetadata(NamedTuple):
     """int64 `[batch * tokens]`: the slot of each request's new token, or of each of its drafts."""
 
 
+Plans = dict[LayerGroup, DensePlan]
+GroupMetadata = dict[LayerGroup, DecodeMetadata]
+
+
+class StepMetadata(NamedTuple):
+    """How one step divides the layer groups between us and stock."""
+
+    ours: GroupMetadata
+    stock: list[LayerGroup]
+
+
 class MetadataBuilder:
-    """Builds every layer group's metadata, once a step.
+    """Routes every layer group, and builds the metadata of those that are ours, once a step.
 
     `req_to_token` is SGLang's int32 `[requests, context]` table of slots. A request's length counts
     the token that it decodes, but not the `drafts` that it verifies.
@@ -65,9 +77,7 @@ class MetadataBuilder:
         self._graph_buffers: dict[LayerGroup, tuple[MetadataBuffers, Tensor]] = {}
         self._max_graph_batch = 0
         self._translates = any(group.uses_swa_pool for group in self._groups)
-        self._graphs: dict[
-            Hashable, tuple[torch.cuda.CUDAGraph, dict[LayerGroup, DecodeMetadata]]
-        ] = {}
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, GroupMetadata]] = {}
         self._binders = {group: CachingBinder() for group in self._groups}
         self._log, self._sharing = PlanLog(self._groups), SharingReport(decoder)
 
@@ -77,27 +87,36 @@ class MetadataBuilder:
         self._max_graph_batch, self._graphs = batch, {}
         report_buffers((buffers for buffers, _ in self._graph_buffers.values()), batch)
 
-    def prepare(
-        self, forward_batch: Any, in_capture: bool = False
-    ) -> dict[LayerGroup, DecodeMetadata]:
-        """Build the step's metadata for each layer group, without waiting for the device.
-
-        SGLang 0.5.17 may rewrite its table of slots once its own graph has started, so this work
-        cannot be part of that graph. A batch size that has one gets a small graph of ours too.
-        """
+    def prepare(self, forward_batch: Any, in_capture: bool = False) -> StepMetadata:
+        """Route the step's layer groups and build our metadata, without waiting for the device."""
         if self.drafts and forward_batch.forward_mode.is_target_verify():
             self._require_draft_chain(forward_batch.spec_info)
         self._sharing.note_step()
-        key = self._graph_key(forward_batch)
+        batch, ours, stock = forward_batch.batch_size, {}, []
+        for group in self._groups if batch else ():
+            plan = plan_step(self._decoder, batch, group.spec, batch <= self._max_graph_batch)
+            self._log.note(StepShape(batch), group, plan)
+            if plan.route.ours:
+                ours[group] = plan
+            else:
+                stock.append(group)
+        return StepMetadata(self._build(forward_batch, ours, in_capture) if ours else {}, stock)
+
+    def _build(self, forward_batch: Any, plans: Plans, in_capture: bool) -> GroupMetadata:
+        """Build the groups' metadata, by a small graph of our own at a size that SGLang captures.
+
+        SGLang 0.5.17 may rewrite its table of slots once its own graph has started, so this work
+        cannot be part of that graph.
+        """
+        key, launch = self._graph_key(forward_batch), partial(self._launch, forward_batch, plans)
         if key in self._graphs and _can_use_graphs():
             graph, metadata = self._graphs[key]
             graph.replay()
             return metadata
         # Launch before capturing, so that nothing compiles during the capture.
-        metadata = self._launch(forward_batch)
-        has_graph_buffers = 0 < forward_batch.batch_size <= self._max_graph_batch
-        if in_capture and has_graph_buffers and _can_use_graphs():
-            self._graphs[key] = _capture_graph(partial(self._launch, forward_batch)), metadata
+        metadata = launch()
+        if in_capture and forward_batch.batch_size <= self._max_graph_batch and _can_use_graphs():
+            self._graphs[key] = _capture_graph(launch), metadata
         return metadata
 
     def _graph_key(self, forward_batch: Any) -> Hashable:
@@ -110,12 +129,12 @@ class MetadataBuilder:
             tensors.append(self._pool.window_slots)
         return forward_batch.batch_size, *((each.data_ptr(), each.dtype) for each in tensors)
 
-    def _launch(self, forward_batch: Any) -> dict[LayerGroup, DecodeMetadata]:
-        """Launch the small kernels that make each layer group's lists and schedule."""
+    def _launch(self, forward_batch: Any, plans: Plans) -> GroupMetadata:
+        """Launch the small kernels that make each group's lists and schedule."""
         batch, metadata = forward_batch.batch_size, {}
         rows, lengths = forward_batch.req_pool_indices[:batch], forward_batch.seq_lens[:batch]
-        for group in self._groups if batch else ():
-            if graphed := batch <= self._max_graph_batch:
+        for group, plan in plans.items():
+            if batch <= self._max_graph_batch:
                 buffers, new_slots = self._graph_buffers[group]
             else:
                 buffers, new_slots = self._allocate(group, batch, forward_batch.seq_lens_sum)
@@ -127,10 +146,8 @@ class MetadataBuilder:
                 self._req_to_token, rows, lengths, group.spec.window, mapping, *lists, new_slots,
                 drafts=self.drafts, binder=binder,
             )  # fmt: skip
-            plan = plan_step(self._decoder, batch, group.spec, graphed)
             meta = self._decoder.prepare(plan, *lists, buffers=buffers)
             metadata[group] = DecodeMetadata(meta, new_slots)
-            self._log.note(StepShape(batch), group, plan)
         return metadata
 
     def _require_draft_chain(self, verified: Any) -> None:

@@ -1,6 +1,6 @@
 """Adds our verification of a chain of drafts to a speculating dense model's backend.
 
-A chain is causal, so only layers that stay stock read the mask that the engine builds for it.
+A chain is causal, so only stock's kernel reads the mask that the engine builds for it.
 """
 
 from typing import Any
@@ -29,10 +29,11 @@ class WavefillVerify(WavefillDecode):
 
     @property
     def verify_mask(self) -> Any:
-        return super().verify_mask if self._stock_attends else self._unread_mask
+        """The engine asks for it before it knows the padded batch size, and so the route."""
+        return super().verify_mask if self._stock_may_attend else self._unread_mask
 
     def update_verify_buffers_to_fill_after_draft(self, *arguments: Any, **options: Any) -> None:
-        """Update stock's buffers after drafting, if any layer reads them.
+        """Update stock's buffers after drafting, if a layer of this step reads them.
 
         Our lists, which may have been packed on the plan stream, use nothing of the draft's.
         """

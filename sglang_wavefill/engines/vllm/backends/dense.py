@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionImplBase
 
-from sglang_wavefill.engines.common.dense import build_decoder, choose_layers, require_half
+from sglang_wavefill.engines.common.dense import (
+    build_decoder,
+    choose_layers,
+    open_routes,
+    require_half,
+    served_layers,
+)
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended
 from sglang_wavefill.engines.common.report import PlanLog
@@ -39,6 +45,7 @@ from .dense_metadata import (
     largest_graphed_batch,
     rank_context,
 )
+from .dense_races import dense_races
 from .installed import InstalledBackend
 
 T = TypeVar("T")
@@ -67,12 +74,17 @@ class WavefillBuilder:
     """
 
     _has_built = False
+    _metadata_builder: MetadataBuilder | None = None
 
     def __init__(self, spec: Any, names: list[str], config: Any, *rest: Any, **options: Any):
         super().__init__(spec, names, config, *rest, **options)  # type: ignore[call-arg]
+        every = (config.compilation_config.static_forward_context[name] for name in names)
+        layers = [layer for layer in every if isinstance(causal_impl(layer), WavefillImpl)]
+        if not layers:
+            return
         # Either would change the table or the lengths without a new `build`.
         self.supports_update_block_table = self.supports_draft_decode_metadata_update = False
-        layers = [config.compilation_config.static_forward_context[name] for name in names]
+        self._has_stock_layers = len(layers) < len(names)
         impls = [*map(causal_impl, layers)]
         decoder, log, _ = impls[0].shared
         self._tokens = decoder.specs[0].tokens
@@ -98,14 +110,18 @@ class WavefillBuilder:
     ) -> Any:  # fmt: skip
         build = super().build  # type: ignore[misc]
         stock = partial(build, common_prefix_len, common_attn_metadata, **options)
+        if not (builder := self._metadata_builder):
+            return stock(fast_build=fast_build)
         # FlashAttention reads the model's windows in its first build, unless that is a fast one.
         if not self._has_built:
             self._has_built = True
             stock(fast_build=fast_build)
-        # A fast build leaves out the schedule that only stock's kernel would read.
-        is_ours = is_uniform(common_attn_metadata, self._tokens)
-        metadata = stock(fast_build=fast_build or is_ours)
-        self._metadata_builder.begin(common_attn_metadata if is_ours else None, metadata)
+        # A fast build leaves out the schedule that only stock's kernel would read. A replay is
+        # given the padded number of requests of its capture, and so takes the same routes.
+        common = common_attn_metadata if is_uniform(common_attn_metadata, self._tokens) else None
+        all_ours = common and not self._has_stock_layers and builder.all_ours(common.num_reqs)
+        metadata = stock(fast_build=fast_build or bool(all_ours))
+        builder.begin(common, metadata)
         return metadata
 
 
@@ -136,12 +152,12 @@ class WavefillImpl(AttentionImplBase):  # type: ignore[misc]
     metadata_builder: MetadataBuilder | None = None
     """`WavefillBuilder` sets it, after the pass in which vLLM profiles its memory."""
     reached = False
+    """Whether a step has come to us to be routed, whichever kernel then ran it."""
 
     def _attend_if_ours(self, metadata: Any, attend: Callable[[DenseMetadata], T]) -> T | None:
         """Call `attend` on the step's metadata, or return `None` if stock must run the step."""
         try:
             if self.metadata_builder and (step := self.metadata_builder.find(self, metadata)):
-                self.reached = True
                 return attend(step)
         except Unsupported as error:
             fall_back(f"a decode call cannot be served: {error}", self.shared.settings)
@@ -211,35 +227,41 @@ class WavefillMla(WavefillImpl):
 def install_dense(
     target: torch.nn.Module, config: Any, device: torch.device, settings: Settings
 ) -> InstalledBackend:
-    """Extend each of `target`'s layers that we serve, or raise `Unsupported` and change none."""
+    """Extend each of `target`'s layers that is ours at some batch size.
+
+    Raises `Unsupported`, and changes nothing, if we can serve none of them.
+    """
     dtype, context = config.model_config.dtype, rank_context(config)
     _require_supported_mode(config)
     require_half(dtype)
     tokens, ranks = _tokens_in_a_step(config), config.parallel_config.decode_context_parallel_size
-    keys, stock_layers = choose_layers(
+    keys, lacking = served_layers(
         decoding_layers(target, config),
         partial(kernel_key, dtype=dtype, tokens=tokens, ranks=ranks),
-        stock_is_triton, device, settings,
-    )  # fmt: skip
-    longest = max(key.spec.keys_at(context) for key in keys.values())
-    require_lists_to_fit(config.scheduler_config.max_num_seqs, longest)
-
-    within = " and ".join(dict.fromkeys(layer.attn_backend.__name__ for layer in keys))
-    within += f", on 1/{ranks} of the keys" * (ranks > 1)
-    decoder, backend_info = build_decoder(
-        device, dict.fromkeys(keys.values()), settings, within, stock_layers
     )
-    check_page_packing(device)
+    requests, races = config.scheduler_config.max_num_seqs, dense_races(config, keys, settings)
+    routes = open_routes(keys, races, stock_is_triton, requests, device, settings)
+    ours, slower = choose_layers(keys, routes)
+    specs = {key.spec for key in ours.values()}
+    require_lists_to_fit(requests, max((spec.keys_at(context) for spec in specs), default=0))
+
+    within = " and ".join(dict.fromkeys(layer.attn_backend.__name__ for layer in ours or keys))
+    within += f", on 1/{ranks} of the keys" * (ranks > 1)
+    decoder, backend_info = build_decoder(keys, lacking | slower, routes, device, within)
+    if ours:
+        check_page_packing(device)
     shared = SharedState(decoder, PlanLog(decoder.specs), settings)
-    for layer, key in keys.items():
+    for layer, key in ours.items():
         impl = causal_impl(layer)
         impl.__class__ = extended(impl.__class__, WavefillMla if key.spec.mla else WavefillGqa)
         impl.key, impl.shared = key, shared
         if key.lse:
             impl.lse_dtype = dtype if has_narrow_lse(layer.attn_backend) else torch.float32
+    # Another rank may find those layers faster on ours. All must still capture the same graphs.
+    for layer in keys if config.parallel_config.world_size_across_dp > 1 else ours:
         layer.attn_backend = extended(layer.attn_backend, WavefillBackend)
-    list_bytes = index_list_bytes(decoder.specs, largest_graphed_batch(config, tokens), context)
-    return InstalledBackend(decoder, backend_info, [*map(causal_impl, keys)], list_bytes)
+    list_bytes = index_list_bytes(specs, largest_graphed_batch(config, tokens), context)
+    return InstalledBackend(decoder, backend_info, [*map(causal_impl, ours)], list_bytes)
 
 
 def _require_supported_mode(config: Any) -> None:

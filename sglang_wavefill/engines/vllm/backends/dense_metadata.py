@@ -75,7 +75,7 @@ class MetadataBuilder:
         self._compilation = config.compilation_config
         self._common: Any = None
         self._metadata: Any = object()
-        self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata]] = {}
+        self._prepared: dict[DenseSpec, tuple[Any, DenseMetadata | None]] = {}
         self._max_graph_batch = batch = largest_graphed_batch(config, decoder.specs[0].tokens)
         self._graph_buffers = {
             spec: self._allocate(spec, batch) for spec in self._layer_by_spec if batch
@@ -83,8 +83,11 @@ class MetadataBuilder:
         if batch:
             report_buffers(self._graph_buffers.values(), batch)
 
+    def all_ours(self, batch: int) -> bool:
+        return all(self._decoder.plan(batch, spec).route.ours for spec in self._layer_by_spec)
+
     def begin(self, common: Any, metadata: Any) -> None:
-        """Record the start of a step, whose `common` is `None` if it is stock's.
+        """Record the start of a step, whose `common` is `None` unless it only decodes or verifies.
 
         No other code of ours runs when a graph is replayed.
         """
@@ -92,7 +95,7 @@ class MetadataBuilder:
         self._sharing.note_step()
 
     def find(self, impl: Any, metadata: Any) -> DenseMetadata | None:
-        """Return our metadata for a layer, or `None` if stock must run the step.
+        """Return our metadata for a layer, or `None` if stock must run the step or is routed to.
 
         `metadata` is stock's, as the layer got it. The first layer of each spec launches the
         packing, so that a graph captures it. It launches it again if it is called again, as from a
@@ -100,6 +103,7 @@ class MetadataBuilder:
         """
         if metadata is not self._metadata or self._common is None:
             return None
+        impl.reached = True
         spec = impl.key.spec
         packer, step = self._prepared.get(spec, (impl, None))
         if packer is impl:
@@ -107,28 +111,30 @@ class MetadataBuilder:
             self._prepared[spec] = impl, step
         return step
 
-    def _pack(self, key: KernelKey) -> DenseMetadata:
+    def _pack(self, key: KernelKey) -> DenseMetadata | None:
         """Launch the small kernels that make the lists and schedule, without waiting."""
         spec, common, batch = key.spec, self._common, self._common.num_reqs
+        has_buffers = batch <= self._max_graph_batch
+        # vLLM settles its graph mode only after it has made the builders.
+        graphed = has_buffers and self._compilation.cudagraph_mode.has_full_cudagraphs()
+        plan = plan_step(self._decoder, batch, spec, graphed)
+        self._log.note(StepShape(batch), spec, plan)
+        if not plan.route.ours:
+            return None
         pages = as_pages(self._layer_by_spec[spec].kv_cache, key.cache_dtype)
         if pages.shape[1] != self._page_size:
             raise Unsupported(f"pages of {pages.shape[1]} have a table for {self._page_size}")
-        if has_buffers := batch <= self._max_graph_batch:
+        if has_buffers:
             buffers = self._graph_buffers[spec]
         else:
             bounds = common.seq_lens_cpu_upper_bound
             buffers = self._allocate(spec, batch, None if bounds is None else int(bounds.sum()))
-        # vLLM settles its graph mode only after it has made the builders.
-        graphed = has_buffers and self._compilation.cudagraph_mode.has_full_cudagraphs()
-        plan = plan_step(self._decoder, batch, spec, graphed)
         # Only context parallelism wants a log-sum-exp. Each rank then holds a share of the keys.
         lengths = common.dcp_local_seq_lens if key.lse else common.seq_lens
-        meta = self._decoder.prepare(
+        return self._decoder.prepare(
             plan, block_table=common.block_table_tensor[:batch], seq_lens=lengths[:batch],
             cache=pages, buffers=buffers.for_batch(batch),
         )  # fmt: skip
-        self._log.note(StepShape(batch), spec, plan)
-        return meta
 
     def _allocate(
         self, spec: DenseSpec, batch: int, max_keys: int | None = None

@@ -18,7 +18,7 @@ def flagged(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def fresh_status(monkeypatch):
+def fresh_status(monkeypatch, dense_routes_of_an_h100):
     monkeypatch.setattr(publisher, "status", StatusPublisher().status)
 
 

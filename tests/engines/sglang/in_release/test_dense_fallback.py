@@ -69,12 +69,6 @@ def scaled_fp8_mla(runner, patch):
     runner.pool_for_us = dense_engine.mla_pool(torch.float8_e4m3fn)
 
 
-def many_mla_heads_where_the_default_wins(runner, patch):
-    runner.model = torch.nn.Sequential(*dense_engine.mla_layers(128))
-    runner.pool_for_us = dense_engine.mla_pool()
-    patch.setattr(dense_build, "TRITON", "some other backend")
-
-
 def a_kernel_that_does_nothing(_, patch):
     patch.setattr(decoder, "check_key", selftest.check_key)
     patch.setattr(selftest, "launch_dense", lambda *_, **__: None)
@@ -101,7 +95,6 @@ CAUSES = {
     "key dim 72": on_layer(qk_head_dim=72),
     "chunked local attention": chunked_attention,
     "scale an FP8 MLA cache": scaled_fp8_mla,
-    "128 query heads to a KV head": many_mla_heads_where_the_default_wins,
     "InklingForCausalLM": lambda r, p: p.setattr(
         r.model_config.hf_config, "architectures", ["InklingForCausalLM"]
     ),

@@ -27,12 +27,11 @@ def check_each_kernel_once():
 
 
 @pytest.fixture(autouse=True)
-def fresh_status(monkeypatch):
+def fresh_status(monkeypatch, dense_routes_of_an_h100):
     monkeypatch.setattr(publisher, "status", StatusPublisher().status)
     monkeypatch.delenv(LAUNCHER_STATUS, raising=False)
     # vLLM sets this for some models, and it would turn off compilation in later tests.
     monkeypatch.delenv("VLLM_USE_BREAKABLE_CUDAGRAPH", raising=False)
-    monkeypatch.setattr(report, "is_measured", lambda _: True)
     if INTERPRETED:  # It runs CTAs one by one, and they fill the card.
         monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
 

@@ -32,11 +32,6 @@ def unknown_backend(folder, patch):
     return dense.gqa_server(folder)
 
 
-def faster_stock(folder, patch):
-    patch.setattr(dense_layers, "TRITON_BACKENDS", ())
-    return dense.gqa_server(folder, layers=[{"num_heads": 128, "num_kv_heads": 1}])
-
-
 def wrong_kernel(folder, patch):
     real = selftest.run_poisoned
     patch.setattr(decoder, "check_key", selftest.check_key)
@@ -85,7 +80,6 @@ OBSTACLES = {
     "shape that we lack": with_flags(layers=[{"head_size": 72}]),
     "SpecialAttention layers": with_flags(kind=SpecialAttention),
     "which we do not extend": unknown_backend,
-    "128 query heads to a KV head": faster_stock,
     "failed the start-up check: relative error": wrong_kernel,
     "packs index lists failed the start-up check": wrong_lists,
     "the sparse attention of LlamaForCausalLM": another_model(index_topk=2_048),
