@@ -10,6 +10,10 @@ RUST_PREFIX = f"{KEY}:"
 """SGLang's Rust server drops `KEY`. There the status is JSON, in a key of `memory_usage.graph`."""
 
 SHARING_REPORT_S = 10  # A rank updates its counts of shared keys at most this often.
+COUNTS_REPORT_S = 5  # Counts of steps that are not read straight from their rank are this fresh.
+
+Reason = Literal["", "routed", "stock_layers", "mixed", "no_drafts", "fallback", "other"]
+"""Why a step's attention was not all ours. It is a metric's label, so there are few."""
 
 
 class LayerStatus(BaseModel):
@@ -35,6 +39,44 @@ class SharingStatus(BaseModel):
         return self.reads_saved / max(self.keys_listed, 1)
 
 
+class StepCount(BaseModel):
+    """The decode and verify steps since the start whose attention ran in one way."""
+
+    route: Literal["ours", "partly", "stock"]
+    """In a step that is `partly` ours, some attention layers ran stock."""
+    reason: Reason = ""
+    detail: str = ""
+    """The route's own reason, where `reason` is `routed`."""
+    steps: int
+    tokens: int
+    """The tokens that were decoded or verified, without padding and prompts."""
+
+
+class RaceResult(BaseModel):
+    """The race's verdict at one batch size."""
+
+    route: Literal["ours", "stock"]
+    speedup: float | None
+    """Stock's time over ours, or `None` where the verdict is that of a neighbouring size."""
+
+
+class RaceStatus(BaseModel):
+    """How one kind of layer fared against its stock kernel."""
+
+    layer: str
+    stock: str
+    attention: bool
+    """Whether the layer attends. The indexer and the fused block's pieces are raced too."""
+    sources: list[str]
+    """The tables, or the race, that gave the results."""
+    results: dict[int, RaceResult | None]
+    """By batch size, with `None` where the race gave none."""
+
+    @property
+    def is_lost(self) -> bool:
+        return all(each and each.route == "stock" for each in self.results.values())
+
+
 class RankStatus(BaseModel):
     """One rank's state, settings and plans."""
 
@@ -55,6 +97,9 @@ class RankStatus(BaseModel):
     fused_block: dict[int, list[str]] = {}
     """The pieces of V4's fused block that each CUDA graph holds, by its number of rows."""
     sharing: SharingStatus | None = None
+    races: list[RaceStatus] = []
+    steps: list[StepCount] | None = None
+    """It is `None` if the rank does not count them."""
 
     @property
     def problem(self) -> str | None:
@@ -62,7 +107,15 @@ class RankStatus(BaseModel):
         if self.state != "active":
             return f"rank {self.rank} is {self.state}: {self.detail}"
         planned = (each for layers in self.plans.values() for each in layers)
-        if {each.route for each in planned if each.layer != "indexer"} == {"stock"}:
+        routes = {each.route for each in planned if each.layer != "indexer"}
+        lost = {race.is_lost for race in self.races if race.attention} == {True}
+        # A server without CUDA graphs has no plans until it decodes.
+        if lost and "ours" not in routes and self.settings.get("route") != "ours":
+            return (
+                f"rank {self.rank} routes every layer to stock, because ours was no faster in the "
+                "race on its GPU"
+            )
+        if routes == {"stock"}:
             return f"rank {self.rank} routes every layer to stock, at each batch size that it has"
         return None
 

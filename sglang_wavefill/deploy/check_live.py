@@ -9,12 +9,13 @@ from sglang_wavefill.engines.registry import ENGINES
 from sglang_wavefill.errors import BadInput, Failed
 
 from .client import Client, open_session
+from .status_text import describe_ranks
 
 TIMEOUT_S = 30
 
 
 def check_live(args: argparse.Namespace) -> None:
-    """Print each rank's status, and raise `Failed` unless all of them use wavefill."""
+    """Print each rank's status, and raise `Failed` unless all use one wavefill, set alike."""
     if args.files or args.command or args.model or args.gpu:
         raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
     info = asyncio.run(_ask(args.url))
@@ -23,6 +24,9 @@ def check_live(args: argparse.Namespace) -> None:
     if ranks and all(rank.state == "idle" for rank in ranks):
         # A router may answer for its first prefill server, whatever the decode servers run.
         problem = None if args.allow_idle else f"{problem}. Give the decode server's own URL"
+    failure = problem and f"is not using wavefill: {problem}"
+    if not problem and (problem := info.mismatch):
+        failure = f"has ranks that differ: {problem}"
     if args.json:
         releases = dict.fromkeys(ENGINES) | {info.engine: info.version}
         record = {
@@ -33,21 +37,12 @@ def check_live(args: argparse.Namespace) -> None:
         print(json.dumps(record, indent=2))
     else:
         print(f"{args.url}: {info.model_path}, {ENGINES[info.engine].title} {info.version}")
-        for rank in ranks:
-            place = f" on {rank.host}" if rank.host else ""
-            print(f"rank {rank.rank}{place}: {rank.state}: {rank.detail}")
-            for reason, count in rank.stock_layers.items():
-                print(f"  {count} attention layer(s) stay stock: {reason}")
-            if rank.sharing:
-                print(f"  shared prefixes saved {rank.sharing.share_saved:.1%} of its key reads")
-        for batch, layers in sorted(ranks[0].plans.items()) if ranks else ():
-            print(f"batch {batch}: {'; '.join(layer.summary for layer in layers)}")
-        for rows, pieces in sorted(ranks[0].fused_block.items()) if ranks else ():
-            print(f"fused block, {rows} rows: {', '.join(pieces) or 'all stock'}")
+        for line in describe_ranks(ranks):
+            print(line)
         if not info.problem:
             print(f"wavefill is active on all {len(ranks)} rank(s).")
-    if problem:
-        raise Failed(f"{args.url} is not using wavefill: {problem}")
+    if failure:
+        raise Failed(f"{args.url} {failure}")
 
 
 async def _ask(url: str) -> ServerInfo:

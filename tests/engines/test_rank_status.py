@@ -6,10 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from sglang_wavefill.engines.common import status
+from sglang_wavefill.engines.common import counter, status
 from sglang_wavefill.engines.sglang.http import SglangInfo
 from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.plan import Route
 from tests.ab.servers import free_port
 from tests.helpers import c4, run_python
 
@@ -59,3 +60,35 @@ def test_the_status_is_bounded_and_survives_its_subscribers(caplog):
         own.set_plans(batch, [plan_sparse(GPUS["h100"], c4(16), batch)])
     assert len(own.status.plans) == status.MAX_BATCH_SIZES
     assert caplog.text.count("the status could not be published") == 1
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """A function that counts steps, each given as its noted routes, in a model of two kinds."""
+    monkeypatch.setattr(counter, "publisher", own := status.StatusPublisher())
+
+    def count(*steps):
+        step_counter = counter.StepCounter()
+        for notes in steps:
+            for kind, route in notes:
+                step_counter.note(kind, route, kinds=2)
+            step_counter.end_step(3, "other")
+        step_counter.publish()
+        return own.status.steps
+
+    return count
+
+
+def test_a_step_is_ours_only_if_every_call_of_every_kind_was(counts):
+    ours, stock = Route(True, ""), Route(False, "slower")
+    both = [("full", ours), ("window", ours)]
+    counted = counts(both, both[:1], [("full", stock), *both], [*both, ("full", stock)], [])
+    assert [(each.route, each.reason, each.steps) for each in counted] == [
+        ("ours", "", 1), ("partly", "other", 1), ("partly", "routed", 2), ("stock", "other", 1),
+    ]  # fmt: skip
+
+
+def test_the_reasons_are_bounded_and_no_step_is_lost(counts):
+    counted = counts(*([("full", Route(False, f"slower at batch {n}"))] for n in range(500)))
+    assert len(counted) == counter.MAX_DETAILED_OUTCOMES + 1
+    assert sum(each.tokens for each in counted) == 1_500

@@ -8,12 +8,16 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from sglang_wavefill.errors import Failed
+from sglang_wavefill.settings import PREFIX
 from sglang_wavefill.status import RankStatus, ReplicaStatus
 
 NO_STATUS = (
     "it reports no wavefill status, so it was started without `--attention-backend wavefill`, "
     "or the plugin did not load, or its log says why the flag never reached its workers"
 )
+
+# Nodes may keep their files in different places, and may have different cards.
+NODE_SETTINGS = {"tuned_dir", "cache_dir", "sm_count"}
 
 Prompt = str | list[int]
 Fetch = Callable[..., Awaitable[bytes]]
@@ -70,6 +74,20 @@ class ServerInfo(BaseModel):
         ranks = self.ranks
         return next(filter(None, (rank.problem for rank in ranks)), None) if ranks else NO_STATUS
 
+    @property
+    def mismatch(self) -> str | None:
+        """How the ranks differ in version or settings, or `None` if they do not."""
+        stated: dict[str, tuple[RankStatus, Any]] = {}
+        for rank in self.ranks:
+            facts = {"wavefill version": rank.version} if rank.version else {}
+            for name in sorted(rank.settings.keys() - NODE_SETTINGS):
+                facts[PREFIX + name.upper()] = rank.settings[name]
+            for name, value in facts.items():
+                first, expected = stated.setdefault(name, (rank, value))
+                if value != expected:
+                    return f"{name} is {_on(expected, first)}, but {_on(value, rank)}"
+        return None
+
     def shows_no_load_since(self, earlier: "ServerInfo") -> bool:
         """Return whether the server has generated nothing since `earlier`, if its engine says."""
         return False
@@ -81,6 +99,10 @@ class ServerInfo(BaseModel):
         them that way.
         """
         return {}
+
+
+def _on(value: object, rank: RankStatus) -> str:
+    return f"{'auto' if value is None else value} on rank {rank.rank} of {rank.host}"
 
 
 class EngineProtocol(Protocol):

@@ -15,15 +15,16 @@ from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides, overrides_warning
-from sglang_wavefill.planner.plan import Plan, is_measured, unmeasured_warning
+from sglang_wavefill.planner.plan import Plan
 from sglang_wavefill.settings import Settings
 
+from .counter import step_counter
 from .fallback import note_stock_layers
 from .status import publisher
 
 
 class TablesInfo(NamedTuple):
-    """The tuned tables that a sparse backend uses: in words, and whether any fits its layers."""
+    """The tuned tables that a backend uses: in words, and whether any fits its layers."""
 
     description: str
     found: bool
@@ -39,7 +40,6 @@ class BackendInfo:
     cost_of_overrides: Callable[[Gpu, Any, int, Overrides], float]
     """Predicts a layer's time with the operator's overrides, as a multiple of that without."""
     tables: TablesInfo | None = None
-    """The tuned tables, which only sparse models have."""
     indexer: str | None = None
     """What scores a sparse model's keys, in words."""
     block: str | None = None
@@ -83,16 +83,12 @@ def report_start(
     publisher.set_started(detail, str(decoder.gpu), settings)
     for reason, count in backend_info.stock_layers.items():
         note_stock_layers(count, reason)
-    if not is_measured(decoder.gpu) and not (tables and tables.found):
-        warn_once(unmeasured_warning(decoder.gpu, tunable=bool(tables)))
     if str(decoder.overrides):
         warn_once(
             overrides_warning(
                 decoder.overrides, decoder.gpu, backend_info.layers, backend_info.cost_of_overrides
             )
         )
-    if settings.tuned_dir and not tables:
-        warn_once(f"SGLANG_WAVEFILL_TUNED_DIR={settings.tuned_dir} is not read for a dense model")
     if settings.fused_block and not backend_info.block:
         warn_once("SGLANG_WAVEFILL_FUSED_BLOCK=on changes only DeepSeek-V4")
 
@@ -105,10 +101,12 @@ class PlanLog:
         self._plans: dict[StepShape, dict[Hashable, Plan]] = {}
 
     def note(self, shape: StepShape, kind: Hashable, plan: Plan) -> None:
-        """Record the plan that one kind of layer uses at this size of step.
+        """Record the plan of one kind of layer, in the step that is being run or captured.
 
         The indexer is not among the kinds that are waited for. It runs sooner, and is listed last.
         """
+        if kind in self._kinds:
+            step_counter.note(kind, plan.route, len(self._kinds))
         plans = self._plans.setdefault(shape, {})
         if kind not in plans:
             plans[kind] = plan

@@ -15,6 +15,8 @@ from sglang_wavefill.race.start import complete_tables
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables, load_tables
 
+from .status import publisher
+
 
 def open_tables(
     races: Sequence[Race], gpu: Gpu, device: torch.device, settings: Settings
@@ -31,4 +33,5 @@ def open_tables(
     complete_tables(
         tuned_tables, races, RaceCache(settings.cache_dir, gpu, triton.__version__), run
     )
+    publisher.set_races(tuned_tables, races)
     return tuned_tables

@@ -5,12 +5,14 @@ from typing import Any
 
 from sglang.srt.environ import envs
 
+from sglang_wavefill.engines.common.counter import step_counter
 from sglang_wavefill.engines.common.peers import replica_status, share_with_peers
 from sglang_wavefill.engines.common.status import never_fatal, publisher
 from sglang_wavefill.log import logger
 from sglang_wavefill.status import KEY, RUST_PREFIX
 
 from .compat import may_switch_role
+from .counting import count_steps
 from .hooks import GET_STATE, SWITCH_ROLE, hook_once
 from .support import IDLE
 
@@ -23,6 +25,7 @@ def publish_status(with_metrics: bool) -> None:
     """
     hook_once(GET_STATE, _add_status, "AFTER")
     share_with_peers()
+    count_steps()
     if with_metrics:
         # This import is late because prometheus_client picks its mode as it is imported.
         from sglang_wavefill.engines.common.metrics import Metrics
@@ -33,6 +36,7 @@ def publish_status(with_metrics: bool) -> None:
 @never_fatal()
 def _add_status(reply: Any, *_: object) -> None:
     """Add the replica's status to the scheduler's reply to `get_internal_state`."""
+    step_counter.publish()
     state, status = reply.internal_state, replica_status()
     state[KEY] = status.model_dump(mode="json")
     if envs.SGLANG_RUST_SERVER.get():

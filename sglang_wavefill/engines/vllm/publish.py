@@ -1,7 +1,7 @@
-"""Publishes the ranks' statuses at a route that we add to vLLM's Python HTTP server."""
+"""Publishes the ranks' statuses in vLLM's Python HTTP server: at a new route, and in `/metrics`."""
 
 import asyncio
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from sglang_wavefill.engines.common.status import never_fatal, publisher
 from sglang_wavefill.status import RankStatus, ReplicaStatus, ServerStatus
 
+from .metrics import RefreshMetrics
 from .support import STATUS_PATH
 
 ROUTERS = "vllm.entrypoints.serve", "register_vllm_serve_api_routers"
@@ -19,24 +20,27 @@ ROUTERS = "vllm.entrypoints.serve", "register_vllm_serve_api_routers"
 @cache
 @never_fatal()
 def publish_status(ask_workers: bool) -> None:
-    """Arrange for the status route to be added when vLLM builds its application.
+    """Arrange for the status route and gauges to be added when vLLM builds its application.
 
-    That comes after it resolves its arguments. Without `ask_workers`, the route gives this
-    process's own status.
+    That comes after it resolves its arguments. Without `ask_workers`, they give this process's own
+    status.
     """
     module, name = import_module(ROUTERS[0]), ROUTERS[1]
     register_stock = getattr(module, name)
 
-    async def answer(request: Request) -> JSONResponse:
+    async def ask(app: Any) -> list[ReplicaStatus]:
         if ask_workers:
-            replicas = await _ask_workers(request.app.state.engine_client.engine_core)
-        else:
-            replicas = [ReplicaStatus(ranks=[publisher.status])]
+            return await _ask_workers(app.state.engine_client.engine_core)
+        return [ReplicaStatus(ranks=[publisher.status])]
+
+    async def answer(request: Request) -> JSONResponse:
+        replicas = await ask(request.app)
         return JSONResponse(ServerStatus(replicas=replicas).model_dump(mode="json"))
 
     def register(app: Any) -> None:
         register_stock(app)
         app.add_api_route(STATUS_PATH, answer, methods=["GET"], include_in_schema=False)
+        app.add_middleware(RefreshMetrics, ask=partial(ask, app))
 
     setattr(module, name, register)
 

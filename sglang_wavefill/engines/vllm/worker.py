@@ -7,6 +7,7 @@ import vllm
 from vllm.v1.worker.gpu_worker import Worker
 
 from sglang_wavefill.engines.common.block.start import announce_block, decline_block
+from sglang_wavefill.engines.common.counter import step_counter
 from sglang_wavefill.engines.common.fallback import fall_back, fall_back_in_indexer
 from sglang_wavefill.engines.common.hooks import missing_hook
 from sglang_wavefill.engines.common.report import report_start
@@ -15,12 +16,14 @@ from sglang_wavefill.engines.vllm.backends.installed import InstalledBackend
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.settings import Settings, load_settings
 
+from .counting import RunnerCounter
 from .plugin import log_as_vllm_does
 from .support import TESTED_RELEASES
 
 
 class WavefillWorker(Worker):  # type: ignore[misc]
     _installed: InstalledBackend | None = None
+    _counter: RunnerCounter | None = None
 
     def load_model(self, *args: Any, **options: Any) -> None:
         """Load the stock model, then install our decode.
@@ -54,7 +57,9 @@ class WavefillWorker(Worker):  # type: ignore[misc]
 
         A model may decode by a path of its own, which would otherwise bypass us silently.
         """
-        result = super().compile_or_warm_up_model(*args, **options)
+        self._counter = self._counter or RunnerCounter(self.model_runner, self.vllm_config)
+        with self._counter.warming_up():
+            result = super().compile_or_warm_up_model(*args, **options)
         graphed = self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         if graphed and self._installed:
             _report_bypasses(self._installed)
@@ -66,6 +71,8 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         A call of our own would fail on a node that lacks the flag.
         """
         super().check_health()
+        if publisher.status.steps is not None:
+            step_counter.publish()
         return publisher.status.model_copy(update={"rank": self.rank}).model_dump_json()
 
     def _install(self, settings: Settings) -> InstalledBackend:

@@ -6,7 +6,6 @@ from types import ModuleType
 
 import torch
 
-from sglang_wavefill.engines.common import report
 from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.plan import plan_indexer
 from sglang_wavefill.ops.indexer.selftest import check_plan
@@ -62,7 +61,6 @@ def start_on_a_small_card(patch):
     """The interpreter runs an indexer's CTAs one by one, and they fill the card."""
     patch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
     patch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")  # Whatever the default routes are.
-    patch.setattr(report, "is_measured", lambda _: True)
 
 
 def spy(patch, owner, name):

@@ -199,10 +199,9 @@ def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
     results = [fresh.forward(ratio) for ratio in engine.RATIOS * 2]
     assert [isinstance(result, str) for result in results] == [False, True, False] * 2
     assert [launch.nsplit for launch in launches] == [2] * 4
-    active, unmeasured, pinned, planned = wavefill_log()
+    active, pinned, planned = wavefill_log()
     assert active.startswith("wavefill active")
     assert f"SGLang {sglang.__version__}" in active and "131 SMs" in active
-    assert "unmeasured" in unmeasured
     assert "TARGET_CTAS=6 overrides the planner; predicted" in pinned
     assert planned.startswith("wavefill plan, batch 3: swa NSPLIT=2 TARGET_CTAS=6")
     assert "c4 stock (slow)" in planned and "not tuned]" in planned

@@ -37,7 +37,7 @@ def start(layers, pool):
 def test_it_is_still_the_stock_class_and_says_that_it_is_active(wavefill_log):
     _, backend, _ = start([gqa_layer()], dense_engine.mha_pool())
     assert isinstance(backend, TritonAttnBackend)
-    active, _unmeasured, plan = wavefill_log()
+    active, plan = wavefill_log()
     assert active.startswith("wavefill active") and "4/2x64 within TritonAttnBackend" in active
     assert plan.startswith("wavefill plan, batch 3: 4/2x64 TARGET_CTAS=12 NSPLIT=2")
 

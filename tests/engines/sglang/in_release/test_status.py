@@ -13,6 +13,7 @@ from sglang.srt.managers.io_struct import GetInternalStateReq, GetInternalStateR
 
 from sglang_wavefill.ab.arms import parse_arm
 from sglang_wavefill.cli.main import main
+from sglang_wavefill.engines.common.counter import StepCounter, step_counter
 from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang.backends.v4 import HOOK_METHOD
@@ -126,8 +127,10 @@ def test_plans_reach_server_info_and_metrics_and_later_steps_publish_nothing(fla
     runner = engine.make_runner(flagged)
     runner.server_args = engine.overriding(flagged, enable_metrics=True)
     step = Step(engine.build(runner))
+    vars(step_counter).update(vars(StepCounter()))
     for ratio in engine.RATIOS:
         step.forward(ratio)
+    step_counter.end_step(2, "other")
 
     info = server_info()
     parse_arm("TARGET_CTAS=6").check_server(info, decoded=True)
@@ -140,6 +143,8 @@ def test_plans_reach_server_info_and_metrics_and_later_steps_publish_nothing(fla
     assert REGISTRY.get_sample_value("sglang:wavefill_active", {"rank": "0"}) == 1
     labels = {"rank": "0", "batch": "3", "layer": "c4"}
     assert REGISTRY.get_sample_value("sglang:wavefill_plan_target_ctas", labels) == 6
+    labels = {"rank": "0", "route": "ours", "reason": ""}
+    assert REGISTRY.get_sample_value("sglang:wavefill_decode_tokens", labels) == 2
 
     told = []
     monkeypatch.setattr(publisher, "subscribers", [*publisher.subscribers, told.append])

@@ -87,7 +87,7 @@ class Server:
         self.worker = object.__new__(resolve_obj_by_qualname(config.parallel_config.worker_cls))
         vars(self.worker).update(
             vllm_config=config, device=self.device, rank=0,
-            model_runner=SimpleNamespace(get_model=lambda: self.layers),
+            model_runner=SimpleNamespace(get_model=lambda: self.layers, execute_model=None),
         )  # fmt: skip
         with patch.object(Worker, "load_model"):
             self.worker.load_model()

@@ -33,10 +33,10 @@ def load_model(worker, **_):
     config = worker.vllm_config
     with engine.set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         layer = Attention(4, 128, 1.0, 2, cache_config=config.cache_config, prefix="layers.0.attn")
-    worker.model_runner = SimpleNamespace(get_model=lambda: layer)
+    worker.model_runner = SimpleNamespace(get_model=lambda: layer, execute_model=execute_model)
 
 
-def execute_model(_, step):
+def execute_model(step):
     requests = [*step.num_scheduled_tokens]
     fields = {"req_ids": requests, "sampled_token_ids": [[7] for _ in requests]}
     if engine.OLDEST:
@@ -52,7 +52,7 @@ METHODS = {
     "__init__": WorkerBase.__init__,
     "init_device": init_device,
     "load_model": load_model,
-    "execute_model": execute_model,
+    "execute_model": lambda worker, step: worker.model_runner.execute_model(step),
     "get_kv_cache_spec": returning({}),
     "get_kv_cache_layer_configs": returning({}),
     "get_supported_tasks": returning(("generate",)),

@@ -41,7 +41,8 @@ def serving(folder, *flags, **variables):
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", f"{__package__}.modelless_server", "serve", folder]
     command += ["--port", str(port), *USUAL.split(), *flags]
-    variables |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+    variables.setdefault("VLLM_USE_RUST_FRONTEND", "1")
+    variables |= {"VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
     variables |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
     def is_ready():
@@ -88,3 +89,12 @@ def test_a_flagged_server_that_kept_stock_says_why(tmp_path):
 def test_a_stock_server_is_stock(tmp_path):
     with serving(tmp_path) as url:
         parse_arm("stock").check_server(ask(url), decoded=True)
+
+
+def test_the_python_front_end_has_gauges_that_count_the_schedulers_steps(tmp_path):
+    with serving(tmp_path, "--attention-backend", "wavefill", VLLM_USE_RUST_FRONTEND="0") as url:
+        ask(url)  # Of its three tokens, the prefill gives the first.
+        gauges = build_opener(ProxyHandler({})).open(f"{url}/metrics", timeout=60).read().decode()
+    # This server's steps attend nothing.
+    labels = 'rank="0",reason="other",replica="0",route="stock"'
+    assert f"vllm:wavefill_decode_tokens{{{labels}}} 2.0" in gauges
