@@ -4,7 +4,6 @@ import argparse
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from sglang_wavefill.errors import BadInput
@@ -32,7 +31,7 @@ from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import TYPICAL_CONTEXT, Plan
 from sglang_wavefill.printing import format_table
 from sglang_wavefill.settings import load_settings, unfit_indexer_overrides
-from sglang_wavefill.tables.lookup import installed_triton, load_tables
+from sglang_wavefill.tables.lookup import TunedTables, installed_triton, load_tables
 
 from .options import add_model_arguments, count, list_of, number_in, one_of, or_auto
 
@@ -91,11 +90,14 @@ def run(args: argparse.Namespace) -> None:
     gpu = GPUS[args.gpu]
     gpu = replace(gpu, sms=given.get("sm_count", settings.sm_count) or gpu.sms)
     model = load_model(args.model)
+    triton = args.triton or installed_triton()
+    tuned_tables = load_tables(gpu, triton, settings.tuned_dir, strict=True)
+    tuned_tables.awaits_race = settings.race
     block = [_plan_block(args, model, gpu, settings.fused_block)] if asks_for_block(args) else []
     if isinstance(model, DenseModel):
-        sections = [_plan_dense_model(args, model, gpu, overrides)]
+        sections = [_plan_dense_model(args, model, gpu, overrides, tuned_tables)]
     else:
-        sections = [*_plan_sparse_model(args, model, gpu, overrides, settings.tuned_dir), *block]
+        sections = [*_plan_sparse_model(args, model, gpu, overrides, tuned_tables), *block]
 
     if args.json:
         print(json.dumps([plan.as_json() for each in sections for plan in each.plans], indent=2))
@@ -120,45 +122,45 @@ def _format(
         yield f"Times are predictions for {TYPICAL_CONTEXT} tokens of context, not measurements."
     if section.overridden:
         yield f"Pinned: {section.overridden}."
+    if any(plan.route.awaits_race for plan in section.plans):
+        yield "A route with ? is what we expect. The server decides it by a race as it starts."
     yield from section.notes
     for plan in section.plans if args.explain else ():
         yield f"\n{plan.spec.kind}: {plan.explain()}"
 
 
 def _plan_dense_model(
-    args: argparse.Namespace, model: DenseModel, gpu: Gpu, overrides: Overrides
-) -> Section:
-    refuse(args, "does not change a dense model's plan", "--context-limit", "--triton")
+    args: argparse.Namespace, model: DenseModel, gpu: Gpu, overrides: Overrides,
+    tuned_tables: TunedTables,
+) -> Section:  # fmt: skip
+    refuse(args, "does not change a dense model's plan", "--context-limit")
     specs = dense_specs(args, model, args.tp)
-    routes = {spec: dense.choose_dense_route(gpu, spec, overrides.force_ours) for spec in specs}
     plans = [
-        replace(dense.plan_dense(gpu, spec, batch, overrides), route=route)
-        for spec, route in routes.items()
+        dense.plan_dense(gpu, spec, batch, overrides, tuned_tables)
+        for spec in specs
         for batch in args.batch
     ]
     lacking = model.kinds(args.tp, wants_fp8(args), args.draft_tokens).lacking
-    notes = [
-        f"Unless the default is Triton, {spec.kind} layers stay on stock: {route.reason}."
-        for spec, route in routes.items()
-        if not route.ours
-    ] + [f"The {kind} layers stay on stock: {reason}." for kind, reason in lacking.items()]
+    notes = _route_notes(tuned_tables.describe(specs, overrides), plans)
+    if not all(plan.route.ours for plan in plans):
+        notes.append("If the engine's default is Triton, more is ours. `wavefill check` tells.")
+    notes += [f"The {kind} layers stay on stock: {reason}." for kind, reason in lacking.items()]
     shape = f"{specs[0].shape} per rank"
     return Section(shape, plans, str(overrides), notes, dense.cost_of_overrides)
 
 
 def _plan_sparse_model(
     args: argparse.Namespace, model: SparseModel, gpu: Gpu, overrides: Overrides,
-    tuned_dir: Path | None,
+    tuned_tables: TunedTables,
 ) -> Iterator[Section]:  # fmt: skip
     """Yield a section for attention and one for the indexer, as `--layer` chooses."""
     if isinstance(model, DsaModel):
         refuse(args, "does not change a DSA model's plan", "--context-limit")
     specs, tokens = sparse_layers(args, model, args.tp, gpu.architecture), args.draft_tokens
-    tuned_tables = load_tables(gpu, args.triton or installed_triton(), tuned_dir, strict=True)
     plans: list[Plan] = []
     # Each verified token has index lists of its own, and so is planned as a request.
     for spec, rows in ((spec, batch * tokens) for spec in specs for batch in args.batch):
-        plan = sparse.plan_sparse(gpu, spec, rows, overrides, choice=tuned_tables.find(spec, rows))
+        plan = sparse.plan_sparse(gpu, spec, rows, overrides, tuned_tables=tuned_tables)
         plans.append(replace(plan, tokens=tokens))
     if plans:
         shape = f"{specs[0].heads} heads per rank{ROW_FORMATS[specs[0].layout]}"

@@ -2,9 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from sglang_wavefill.ops.indexer.plan import choose_indexer_route
+from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.plan import choose_route
 from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_spec
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.plan import NOT_RACED
+from sglang_wavefill.tables.lookup import TunedTables
 from tests.helpers import c4
 
 H100 = GPUS["h100"]
@@ -13,10 +17,11 @@ H100 = GPUS["h100"]
 @pytest.mark.parametrize(
     "gpu", [GPUS["rtx-pro-6000"], GPUS["gb10"], GPUS["h100-pcie"], replace(H100, sms=66)], ids=str
 )
-def test_an_unmeasured_gpu_keeps_stock_from_32_heads(gpu):
-    few, many = (choose_route(gpu, c4(heads), 1) for heads in (31, 32))
-    assert (few.name, many.name) == ("ours", "stock")
-    assert "unmeasured" in few.reason and "unmeasured" in many.reason
+def test_another_gpu_keeps_stock_until_it_has_raced(gpu):
+    for choose, spec in ((choose_route, c4(16)), (choose_indexer_route, IndexerSpec(64))):
+        assert choose(gpu, spec, 1) == NOT_RACED and choose(H100, spec, 1).ours
+        forecast = choose(gpu, spec, 1, tuned_tables=TunedTables(awaits_race=True))
+        assert forecast.ours and forecast.awaits_race
 
 
 def test_dsas_bf16_rows_have_limits_and_a_baseline_of_their_own():

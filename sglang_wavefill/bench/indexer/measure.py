@@ -1,4 +1,4 @@
-"""Measures and tunes the indexer: our kernel, the stock ones, and the read floor."""
+"""Measures the indexer: our kernel, the stock ones, and the read floor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from sglang_wavefill.bench.results import OURS
-from sglang_wavefill.bench.runner import BenchmarkRunner, mean_us, time_stock
+from sglang_wavefill.bench.runner import BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
-from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.indexer.arguments import allocate_padded_logits
 from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
@@ -20,10 +18,9 @@ from sglang_wavefill.ops.indexer.reference import indexer_reference, random_para
 from sglang_wavefill.ops.indexer.scorer import IndexerScorer
 from sglang_wavefill.ops.indexer.selftest import comparable
 from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
-from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
+from sglang_wavefill.ops.sparse.spec import Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.entries.indexer import IndexerEntry, IndexerTrial
 from sglang_wavefill.tables.lookup import TunedTables
 
 from .baselines import BASELINES, Score
@@ -122,8 +119,8 @@ class IndexerBench(BenchmarkRunner):
         kernels: dict[str, Score] = {}
 
         def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
-            score = workload.ours(scorer, plan) if name == OURS else BASELINES[name](workload.step)
-            kernels[name] = score
+            stock = BASELINES["sglang"].get(name)
+            kernels[name] = score = stock(workload.step) if stock else workload.ours(scorer, plan)
             return partial(workload.error_of, score), workload.calls(score)
 
         timed = self.run_case(provider, case.key_bytes, case)
@@ -161,33 +158,3 @@ class IndexerBench(BenchmarkRunner):
         )
         scorer.check_every_plan()
         return scorer
-
-
-def tune_indexer(
-    bench: IndexerBench, spec: IndexerSpec, batch: int, stock: str, context_limit: int
-) -> IndexerEntry:
-    """Find the indexer's fastest config for a batch on this GPU, and compare it with stock.
-
-    There are few configs, so each is timed on every context of the planner's mix.
-    """
-    workloads = {}
-    for usual, longest, name in CONTEXT_MIX:
-        contexts = Contexts(min(usual, context_limit), min(longest, context_limit))
-        workloads[name] = Workload(Case(spec, batch, contexts, context_limit), bench.device)
-    times = {name: bench.time_configs(workload) for name, workload in workloads.items()}
-    *_, never_failed = times.values()
-    trials = [
-        IndexerTrial(tiling=config, us={name: us[config] for name, us in times.items()})
-        for config in never_failed
-    ]
-    if not trials:
-        raise Unsupported(f"no tiling of the {spec} works: {'; '.join(bench.skipped.values())}")
-    best = min(trials, key=lambda trial: mean_us(CONTEXT_MIX, trial.us))
-
-    stock_us = time_stock(bench, stock, workloads, lambda each: BASELINES[stock](each.step))
-    loses = bool(stock_us) and mean_us(CONTEXT_MIX, stock_us) < mean_us(CONTEXT_MIX, best.us)
-    return IndexerEntry(
-        layer=spec, batch=batch, tiling=best.tiling, us=best.us, trials=tuple(trials),
-        use_stock=loses, stock=stock if stock_us else None, stock_us=stock_us,
-        context_limit=context_limit,
-    )  # fmt: skip

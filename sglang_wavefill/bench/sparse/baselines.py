@@ -1,6 +1,6 @@
 """The stock sparse decode kernels, each called as SGLang calls it."""
 
-from collections.abc import Callable, Sequence
+import os
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,37 +14,35 @@ from sglang_wavefill.ops.dense.params import latent_and_rope
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, Problem
 from sglang_wavefill.ops.sparse.spec import SparseSpec
-from sglang_wavefill.ops.sparse.v4_layout import DIM, TOKEN_BYTES
+from sglang_wavefill.ops.sparse.v4_layout import DIM
+from sglang_wavefill.planner.devices import SM120
+from sglang_wavefill.race.base import EngineName
+from sglang_wavefill.race.sparse import SM120_VARIABLE, v4_kernel
 
-# Given a step's queries and sinks, a baseline returns the call that each layer makes on its caches.
-Attend = Callable[[Sequence[SparseCache]], Tensor]
-Baseline = Callable[[Problem], Attend]
+from . import baselines_vllm
+from .operands import (
+    Attend,
+    Baseline,
+    bf16_rows,
+    bind_flashmla,
+    bind_v4,
+    by_token,
+    flashmla_heads,
+    padded,
+)
 
 
 def flashmla(problem: Problem) -> Attend:
-    """Bind FlashMLA on V4's cache, with the heads padded to the 64 or 128 that it computes.
-
-    Its schedule is made by the first call, and then reused.
-    """
-    module, heads = _flashmla_module(), problem.q.shape[1]
-    padding = -heads % 64
-    kernel = partial(
-        module.flash_mla_with_kvcache,
-        tile_scheduler_metadata=module.get_mla_metadata()[0],
-        block_table=None,
-        cache_seqlens=None,
-        is_fp8_kvcache=True,
-    )
-    q = torch.nn.functional.pad(problem.q, (0, 0, 0, padding))
-    sinks = None if problem.sinks is None else torch.nn.functional.pad(problem.sinks, (0, padding))
-    return _bind(kernel, q, sinks, heads)
+    return bind_flashmla(_flashmla_module(), problem)
 
 
 def flashinfer(problem: Problem) -> Attend:
-    """Bind SGLang's sm120 default, on the real heads. It includes the copy to 64-token pages."""
+    """Bind SGLang's sm120 default. It includes the copy of the window to 64-token pages."""
     require_architecture(12, "sm120")
+    if v4_kernel("sglang", SM120, os.environ) != "flashinfer":
+        raise Unsupported(f"{SM120_VARIABLE} chooses another kernel")
     kernel = import_module(f"{OPS}.flash_mla_sm120").flash_mla_with_kvcache_sm120
-    return _bind(kernel, problem.q, problem.sinks, problem.q.shape[1])
+    return bind_v4(kernel, problem, _sm120_heads(problem, on_flashinfer=True))
 
 
 def sglang_triton(problem: Problem) -> Attend:
@@ -54,7 +52,17 @@ def sglang_triton(problem: Problem) -> Attend:
     def kernel(extra_indices_in_kvcache: Tensor | None = None, **arguments: Any) -> Any:
         return stock(extra_indices=extra_indices_in_kvcache, **arguments)
 
-    return _bind(kernel, problem.q, problem.sinks, problem.q.shape[1])
+    return bind_v4(kernel, problem, _sm120_heads(problem, on_flashinfer=False))
+
+
+def _sm120_heads(problem: Problem, on_flashinfer: bool) -> int:
+    """Return the heads that V4's model passes on sm120. Before 0.5.20 it always pads them."""
+    module, (rows, heads, _) = import_module(f"{OPS}.flash_mla_sm120"), problem.q.shape
+    unpadded = hasattr(module, "SM120_DECODE_MAX_TOKENS") and (
+        rows > module.SM120_DECODE_MAX_TOKENS
+        or (on_flashinfer and module.flashinfer_dsv4_decode_supports_num_heads(heads, rows))
+    )
+    return heads if unpadded else flashmla_heads(heads)
 
 
 def dsa_flashmla(problem: Problem) -> Attend:
@@ -63,10 +71,10 @@ def dsa_flashmla(problem: Problem) -> Attend:
     The padding of the heads is not timed.
     """
     module, (batch, heads, _), (step,) = _flashmla_module(), problem.q.shape, problem.caches
-    q, indices = torch.nn.functional.pad(problem.q, (0, 0, 0, -heads % 64)), step.indices[:, None]
+    q, indices = padded(problem, flashmla_heads(heads))[0], step.indices[:, None]
     if step.stored_as == "dsa_bf16":
         kernel = partial(module.flash_mla_sparse_fwd, sm_scale=SM_SCALE, topk_length=step.lengths)
-        return lambda caches: kernel(q, _bf16_rows(caches[0]), indices)[0][:, :heads]
+        return lambda caches: kernel(q, bf16_rows(caches[0]), indices)[0][:, :heads]
     schedule, splits = module.get_mla_metadata(
         cache_seqlens=step.lengths, num_q_tokens_per_head_k=q.shape[1], num_heads_k=1,
         num_heads_q=q.shape[1], is_fp8_kvcache=True, topk=step.width,
@@ -91,7 +99,7 @@ def dsa_fa3(problem: Problem) -> Attend:
         page_table=step.indices, cache_seqlens=step.lengths, softmax_scale=SM_SCALE, causal=True,
         cu_seqlens_q=torch.arange(len(q) + 1, dtype=torch.int32, device=q.device), max_seqlen_q=1,
     )  # fmt: skip
-    return lambda caches: kernel(*latent_and_rope(_bf16_rows(caches[0])[:, None], DIM.value)[::-1])
+    return lambda caches: kernel(*latent_and_rope(bf16_rows(caches[0])[:, None], DIM.value)[::-1])
 
 
 def dsa_flashinfer(problem: Problem) -> Attend:
@@ -110,7 +118,17 @@ def dsa_flashinfer(problem: Problem) -> Attend:
     return lambda caches: kernel(kv_cache=caches[0].pages)
 
 
+def dsa_tilelang(problem: Problem) -> Attend:
+    """Bind SGLang's TileLang kernel for bf16 rows."""
+    kernel = partial(
+        import_module(f"{OPS}.dsa.tilelang_kernel").tilelang_sparse_fwd, q=problem.q,
+        indices=problem.caches[0].indices[:, None], sm_scale=SM_SCALE, d_v=DIM.value,
+    )  # fmt: skip
+    return lambda caches: kernel(kv=bf16_rows(caches[0])).view(*problem.q.shape[:2], -1)
+
+
 DSA_BASELINES: dict[str, Baseline] = {
+    "sglang_tilelang": dsa_tilelang,
     "flashmla": dsa_flashmla,
     "fa3": dsa_fa3,
     "flashinfer": dsa_flashinfer,
@@ -122,8 +140,10 @@ BASELINES: dict[str, Baseline] = {
 }
 
 
-def baseline_for(name: str, spec: SparseSpec) -> Baseline:
-    return (BASELINES if spec.layout == "v4" else DSA_BASELINES)[name]
+def baseline_for(name: str, spec: SparseSpec, engine: EngineName = "sglang") -> Baseline:
+    in_vllm = baselines_vllm.BASELINES, baselines_vllm.DSA_BASELINES
+    v4, dsa = in_vllm if engine == "vllm" else (BASELINES, DSA_BASELINES)
+    return (v4 if spec.layout == "v4" else dsa)[name]
 
 
 def _flashmla_module() -> Any:
@@ -135,27 +155,4 @@ def _flashmla_module() -> Any:
 
 
 def _fp8_pages(cache: SparseCache) -> Tensor:
-    return cache.pages.view(torch.float8_e4m3fn).view(len(cache.pages), cache.page_size, 1, -1)
-
-
-def _bf16_rows(cache: SparseCache) -> Tensor:
-    return cache.pages.view(torch.bfloat16).view(cache.slots, 1, -1)
-
-
-def _bind(kernel: Callable[..., Any], q: Tensor, sinks: Tensor | None, heads: int) -> Attend:
-    def attend(caches: Sequence[SparseCache]) -> Tensor:
-        names = (
-            ("k_cache", "indices", "topk_length"),
-            ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
-        )
-        arguments: dict[str, Tensor] = {}
-        for cache, (pages, indices, lengths) in zip(caches, names, strict=False):
-            tokens = cache.pages[:, : cache.page_size * TOKEN_BYTES]
-            arguments[pages] = tokens.unflatten(1, (cache.page_size, 1, TOKEN_BYTES))
-            arguments[indices], arguments[lengths] = cache.indices[:, None], cache.lengths
-        out: Tensor = kernel(
-            q=q[:, None], attn_sink=sinks, softmax_scale=SM_SCALE, head_dim_v=DIM.value, **arguments
-        )[0]
-        return out[:, 0, :heads]
-
-    return attend
+    return by_token(cache).view(torch.float8_e4m3fn)

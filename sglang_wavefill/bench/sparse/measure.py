@@ -1,6 +1,6 @@
-"""Measures and tunes sparse decode: our kernels, the stock ones, and the read floor."""
+"""Measures sparse decode: our kernels, the stock ones, and the read floor."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -9,28 +9,25 @@ import torch
 
 from sglang_wavefill.bench import emulate
 from sglang_wavefill.bench.results import OURS
-from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner, mean_us, time_stock
+from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
 from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
-from sglang_wavefill.ops.common.selftest import TOLERANCE, relative_error
+from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse.config import LaunchConfig, configs_for
-from sglang_wavefill.ops.sparse.cost import estimate_cost, expected_us
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import candidate_launches, cheapest_launch
 from sglang_wavefill.ops.sparse.reference import SM_SCALE, ListShape, Problem, random_problem
-from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, TOKEN_BYTES, TYPICAL, Contexts, SparseSpec
+from sglang_wavefill.ops.sparse.spec import LAYER_KINDS, TOKEN_BYTES, Contexts, SparseSpec
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import DSA_RATIO
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.entries.sparse import SparseEntry
 from sglang_wavefill.tables.lookup import TunedTables
 
-from .baselines import Attend, baseline_for
+from .baselines import baseline_for
+from .operands import Attend
 from .results import SparseRow, Trial
 
 # These are SGLang's page sizes in tokens, by compress ratio.
 PAGE_SIZES = {0: 256, 4: 64, 128: 2, DSA_RATIO: 64}
-# The tuner times so many launches in each of its two rounds.
-FIRST_ROUND, SECOND_ROUND = 16, 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,7 @@ class Case:
     """The first request has the longest context, and the others the usual one."""
     tokens: int = 1
     """The tokens of each request. In a verify each has its own lists, here of the same keys."""
+    window_page: int = PAGE_SIZES[0]
 
     @property
     def rows(self) -> int:
@@ -51,7 +49,7 @@ class Case:
     def lists(self) -> list[ListShape]:
         contexts = [self.contexts.longest] + [self.contexts.usual] * (self.batch - 1)
         window, extra = zip(*map(self.spec.keys_at, contexts), strict=True)
-        lists = [ListShape(PAGE_SIZES[0], self.spec.window, window)] if self.spec.window else []
+        lists = [ListShape(self.window_page, self.spec.window, window)] if self.spec.window else []
         if self.spec.ratio:
             lists.append(ListShape(PAGE_SIZES[self.spec.ratio], self.spec.capacity, extra))
         return lists
@@ -68,11 +66,11 @@ class Case:
 class Workload:
     """One step's index lists, with a copy of the pages for each layer that is timed."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, problem: Problem) -> None:
+        """`problem` has a row for each of the case's requests."""
         self.case = case
-        problem = random_problem(case.spec.heads, case.lists(), device, layout=case.spec.layout)
         self.problem = problem = _for_each_token(problem, case.tokens)
-        copies = copies_for(case.key_bytes)
+        copies = copies_for(sum(cache.pages.nbytes for cache in problem.caches))
         self._layers = [problem.caches] + [
             tuple(replace(cache, pages=cache.pages.clone()) for cache in problem.caches)
             for _ in range(copies - 1)
@@ -102,6 +100,23 @@ def _for_each_token(problem: Problem, tokens: int) -> Problem:
     return replace(repeated, q=queries.flatten(0, 1))
 
 
+def build_decoder(
+    bench: BenchmarkRunner, heads: int, layout: str, as_sm120: bool,
+    tuned_tables: TunedTables | None = None,
+) -> SparseDecoder:  # fmt: skip
+    """Return a decoder like a server's for any of a layout's layers, after its start-up check."""
+    configs = configs_for(bench.gpu.architecture, heads, bench.overrides.block_h, layout)
+    ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
+    decoder = SparseDecoder(
+        [SparseSpec(heads, 0, 0, ratio, layout) for ratio in ratios], bench.device,
+        gpu=bench.gpu, overrides=bench.overrides, tuned_tables=tuned_tables,
+        page_sizes=[PAGE_SIZES[ratio] for ratio in ratios],
+        configs=emulate.one_to_an_sm(configs) if as_sm120 else configs,
+    )  # fmt: skip
+    decoder.check([decoder.usual_key])
+    return decoder
+
+
 class SparseBench(BenchmarkRunner):
     """Times sparse attention through the same decoder as a server's, start-up check included."""
 
@@ -119,7 +134,8 @@ class SparseBench(BenchmarkRunner):
 
     def measure(self, case: Case, sweep: bool) -> SparseRow:
         spec, rows = case.spec, case.rows
-        decoder, workload = self.decoder(spec), Workload(case, self.device)
+        problem = random_problem(spec.heads, case.lists(), self.device, layout=spec.layout)
+        decoder, workload = self.decoder(spec), Workload(case, problem)
         plan = decoder.plan(rows, spec)
 
         def provider(name: str) -> tuple[Callable[[], float], list[Call]]:
@@ -153,16 +169,7 @@ class SparseBench(BenchmarkRunner):
         return self.time([call] * LAYERS) if launch.split.parts else 0.0
 
     def _build_decoder(self, heads: int, layout: str) -> SparseDecoder:
-        configs = configs_for(self.gpu.architecture, heads, self.overrides.block_h, layout)
-        ratios = LAYER_KINDS if layout == "v4" else [DSA_RATIO]
-        decoder = SparseDecoder(
-            [SparseSpec(heads, 0, 0, ratio, layout) for ratio in ratios], self.device,
-            gpu=self.gpu, overrides=self.overrides, tuned_tables=self.tuned_tables,
-            page_sizes=[PAGE_SIZES[ratio] for ratio in ratios],
-            configs=emulate.one_to_an_sm(configs) if self._as_sm120 else configs,
-        )  # fmt: skip
-        decoder.check([decoder.usual_key])
-        return decoder
+        return build_decoder(self, heads, layout, self._as_sm120, self.tuned_tables)
 
     def _at_target(self, case: Case, target: int) -> LaunchConfig:
         """Return the best launch at a fixed TARGET_CTAS: the planner picks its config and merge."""
@@ -182,64 +189,3 @@ def _described(launch: LaunchConfig) -> dict[str, Any]:
     return (
         vars(launch.split) | kernel | {"nsplit": launch.nsplit, "ctas_per_sm": launch.ctas_per_sm}
     )
-
-
-def tune_sparse(bench: SparseBench, spec: SparseSpec, batch: int, stock: str) -> SparseEntry:
-    """Find the fastest launch of a spec and batch on this GPU, and compare it with stock.
-
-    The first round times the cost model's shortlist on typical lengths. The best of those go on to
-    a second round, on every context of the planner's mix.
-    """
-    mix = spec.context_mix()
-    workloads = {c.name: Workload(Case(spec, batch, c), bench.device) for c in mix}
-    typical = workloads[TYPICAL.name]
-
-    def corrected_us(launch: LaunchConfig) -> float:
-        """Return the model's time for the mix, corrected by its error in the first round."""
-        predicted_us = estimate_cost(bench.gpu, launch, spec.lengths_at(TYPICAL)).total_us
-        return expected_us(bench.gpu, launch) * first_round[launch] / predicted_us
-
-    first_round = {
-        launch: _time_ours(bench, typical, launch) for launch in _shortlist(bench, spec, batch)
-    }
-    second_round = {
-        launch: {name: _time_ours(bench, workload, launch) for name, workload in workloads.items()}
-        for launch in sorted(first_round, key=corrected_us)[:SECOND_ROUND]
-    }
-    balanced = next((launch for launch in second_round if launch.split.parts), None)
-    schedule_us = (
-        bench.schedule_us(typical, balanced) / spec.layers_per_schedule if balanced else 0.0
-    )
-    scores = {
-        g: mean_us(mix, us, schedule_us if g.split.parts else 0) for g, us in second_round.items()
-    }
-    best = min(scores, key=scores.__getitem__)
-
-    stock_us = time_stock(
-        bench, stock, workloads, lambda each: baseline_for(stock, spec)(each.problem)
-    )
-    return SparseEntry(
-        **vars(spec), batch=batch, variant=best.config.name, cut=best.split,
-        use_stock=bool(stock_us) and mean_us(mix, stock_us) < scores[best],
-        stock=stock if stock_us else None, us=second_round[best], stock_us=stock_us,
-    )  # fmt: skip
-
-
-def _shortlist(bench: SparseBench, spec: SparseSpec, batch: int) -> Iterable[LaunchConfig]:
-    """Return the launches for the tuner's first round.
-
-    The model may misjudge another card, so they include each config's best of each split family.
-    """
-    launches = candidate_launches(bench.gpu, spec, batch, bench.decoder(spec).configs)
-    ranked = sorted(launches, key=lambda launch: expected_us(bench.gpu, launch))
-    best_of_family: dict[object, LaunchConfig] = {}
-    for launch in ranked:
-        best_of_family.setdefault((launch.config, launch.split.family), launch)
-    return list(dict.fromkeys([*ranked[: FIRST_ROUND // 2], *best_of_family.values(), *ranked]))[
-        :FIRST_ROUND
-    ]
-
-
-def _time_ours(bench: SparseBench, workload: Workload, launch: LaunchConfig) -> float:
-    attend = workload.ours(bench.decoder(launch.spec), launch)
-    return bench.time_if_right(workload, attend, f"our kernel ({launch})", TOLERANCE)

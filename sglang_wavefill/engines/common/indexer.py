@@ -16,7 +16,8 @@ from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides, indexer_overrides_warning
 from sglang_wavefill.planner.plan import Route, TunedLookup
 
-from .indexer_routes import require_indexer_route, spec_for_tokens
+from .indexer_agreement import OUTVOTED, IndexerAgreement
+from .indexer_routes import KeepStockIndexer, spec_for_tokens
 from .report import PlanLog, StepShape
 
 
@@ -35,21 +36,23 @@ class IndexerOperands(NamedTuple):
 class IndexerRunner:
     """Runs a model's indexer on a checked scorer.
 
-    Raises `KeepStockIndexer` if stock is always the faster, and `Unsupported` if the kernel fails
-    the start-up check.
+    Raises `Unsupported` if the kernel fails the start-up check, and `KeepStockIndexer` if another
+    rank leaves it no batch. The server verifies `tokens` for each request.
     """
 
     def __init__(
         self, specs: Sequence[IndexerSpec], device: torch.device, gpu: Gpu, overrides: Overrides,
-        tuned_tables: TunedLookup, log: PlanLog,
+        tuned_tables: TunedLookup, tokens: int, log: PlanLog,
     ) -> None:  # fmt: skip
-        require_indexer_route(gpu, specs, overrides.force_ours, tuned_tables)
         if overrides.of_indexer:
             warn_once(indexer_overrides_warning(overrides))
         self._scorer = IndexerScorer(
             specs, device, gpu=gpu, overrides=overrides, tuned_tables=tuned_tables
         )
         self._scorer.check_every_plan()
+        self._agreement = IndexerAgreement(self._scorer, tokens)
+        if self._agreement.is_outvoted:
+            raise KeepStockIndexer(OUTVOTED.reason)
         self.specs, self._log = specs, log
 
     def describe(self) -> str:
@@ -63,7 +66,7 @@ class IndexerRunner:
         """
         q, pages, weights, lengths, page_table, columns = operands
         spec = spec_for_tokens(self.specs[0], tokens)
-        plan = self._scorer.plan(len(q) // spec.tokens, spec)
+        plan = self._agreement.plan(len(q) // spec.tokens, spec)
         try:
             if not plan.route.ours:
                 return None

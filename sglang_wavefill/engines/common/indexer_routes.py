@@ -12,13 +12,13 @@ from sglang_wavefill.ops.indexer.plan import choose_indexer_route
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import SAMPLE_BATCHES, indexer_overrides_warning
-from sglang_wavefill.planner.plan import MAX_TOKENS, Route, TunedLookup
+from sglang_wavefill.planner.plan import MAX_TOKENS, Route
+from sglang_wavefill.race.indexer import TOGETHER, IndexerRace
+from sglang_wavefill.tables.lookup import TunedTables
 
 from .check_report import CheckReport
 from .predict import ServerConfig
-from .predict_sparse import IndexerRoutes
-
-INDEXER_ALONE = "only the indexer is ours"
+from .predict_sparse import IndexerRoutes, forecast_for
 
 
 class KeepStockIndexer(Unsupported):
@@ -51,12 +51,21 @@ def indexer_specs(indexer: IndexerSpec, verified_tokens: int) -> list[IndexerSpe
 
 
 def require_indexer_route(
-    gpu: Gpu, indexers: Sequence[IndexerSpec], force_ours: bool, tuned_tables: TunedLookup
+    gpu: Gpu, races: Sequence[IndexerRace], force_ours: bool, tuned_tables: TunedTables
 ) -> None:
-    """Raise `KeepStockIndexer` if the stock indexer is the faster at every batch size."""
+    """Raise `KeepStockIndexer` if no batch size is ours, and no race can make it so."""
+    if force_ours or tuned_tables.awaits_race:
+        return
+    for race in (each for each in races if each.stock == TOGETHER):
+        # Our own measurements are of tokens scored apart, so they cannot stand in for this race.
+        if not any(each.entry.stock for each in tuned_tables.in_use([race.spec])):
+            raise KeepStockIndexer(
+                f"DeepGEMM scores a request's {race.spec.tokens} tokens together, and ours has "
+                "not been raced against that"
+            )
     routes = [
-        choose_indexer_route(gpu, indexer, batch, force_ours, tuned_tables)
-        for indexer in indexers
+        choose_indexer_route(gpu, race.spec, batch, force_ours, tuned_tables)
+        for race in races
         for batch in (*SAMPLE_BATCHES, *tuned_tables.by_batch)
     ]
     if not any(route.ours for route in routes):
@@ -64,30 +73,32 @@ def require_indexer_route(
 
 
 def predict_indexer(
-    find_specs: Callable[[], Sequence[IndexerSpec]], server: ServerConfig, batches: Sequence[int],
-    tokens: int, tuned_tables: TunedLookup,
+    find_races: Callable[[], Sequence[IndexerRace]], server: ServerConfig, batches: Sequence[int],
+    tokens: int, tuned_tables: TunedTables,
 ) -> IndexerRoutes:  # fmt: skip
     """Return the indexer's route at each of `batches`, whose requests have `tokens` tokens.
 
-    `find_specs` gives its shapes, of which captured graphs run the last. It raises
-    `KeepStockIndexer` where the server does, or `BadInput` for a shape that we lack.
+    `find_races` gives a race for each of its shapes, of which captured graphs run the last. It
+    raises `KeepStockIndexer` where the server does, or `BadInput` for a shape that we lack.
     """
     gpu, forced = server.gpu, server.settings.overrides.force_ours
     try:
-        if not (specs := find_specs()):
+        if not (races := find_races()):
             return IndexerRoutes({})
-        require_indexer_route(gpu, specs, forced, tuned_tables)
+        for race in races:
+            tuned_tables.keep_routes_against(race.spec, race.stock)
+        require_indexer_route(gpu, races, forced, tuned_tables)
     except (BadInput, KeepStockIndexer) as error:
         reason = str(error).removeprefix("--model: ")
         return IndexerRoutes(dict.fromkeys(batches, Route(False, reason)))
-    captured = specs[-1]
-    routes = {
-        batch: choose_indexer_route(
-            gpu, captured, batch * tokens // captured.tokens, forced, tuned_tables
-        )
-        for batch in batches
-    }
-    return IndexerRoutes(routes, specs, INDEXER_ALONE)
+    captured = races[-1]
+
+    def route_at(batch: int) -> Route:
+        groups = batch * tokens // captured.spec.tokens
+        forecast = forecast_for(captured, groups, tuned_tables)
+        return choose_indexer_route(gpu, captured.spec, groups, forced, forecast)
+
+    return IndexerRoutes({batch: route_at(batch) for batch in batches}, [r.spec for r in races])
 
 
 def check_indexer_overrides(

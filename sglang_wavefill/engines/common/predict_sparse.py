@@ -1,21 +1,34 @@
 """The steps that both engines share in predicting a V4 or DSA model's server."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.plan import choose_route, cost_of_overrides, require_some_route
+from sglang_wavefill.ops.sparse.plan import choose_route, cost_of_overrides
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.overrides import overrides_warning
-from sglang_wavefill.planner.plan import SCRATCH_BYTES, Route, is_measured, unmeasured_warning
-from sglang_wavefill.tables.lookup import TunedTables, installed_triton, load_tables
+from sglang_wavefill.planner.plan import SCRATCH_BYTES, Route
+from sglang_wavefill.race.base import Race
+from sglang_wavefill.race.sparse import SparseRace
+from sglang_wavefill.tables.lookup import TunedTables, forecast_tables
 
 from .check_report import CheckReport, LayerReport
 from .predict import ServerConfig
 
 V4_CACHE = "V4's packed FP8 cache"
+
+
+class Attention(NamedTuple):
+    """A sparse model's attention on one rank."""
+
+    specs: list[SparseSpec]
+    cache: str
+    """The KV cache, in words."""
+    stock: str
+    """The kernel that the engine would run."""
 
 
 class IndexerRoutes(NamedTuple):
@@ -25,8 +38,6 @@ class IndexerRoutes(NamedTuple):
     """The route at each captured batch size."""
     ours: Sequence[IndexerSpec] = ()
     """The shapes that our indexer would be built for. There are none if it stays stock."""
-    alone: str | None = None
-    """What the server logs if it keeps our indexer beside stock attention, where it can."""
 
 
 def require_bfloat16(dtype: str) -> None:
@@ -40,9 +51,21 @@ def require_v4_cache(kv_cache_dtype: str, packed: Sequence[str]) -> None:
         raise Unsupported(f"the KV cache is {kv_cache_dtype}, not V4's packed FP8")
 
 
+def cannot_race(race: Race) -> str:
+    """Return the warning for a race that has no batches."""
+    return f"{race} cannot be raced, because we cannot call that kernel outside a server"
+
+
+def forecast_for(race: Race, batch: int, tuned_tables: TunedTables) -> TunedTables:
+    """Return the tables, which await no race at a batch past those that the server would race."""
+    is_raced = batch <= max(race.batches, default=0)
+    return tuned_tables if is_raced else replace(tuned_tables, awaits_race=False)
+
+
 def route_sparse(
-    specs: list[SparseSpec], server: ServerConfig, report: CheckReport, *, cache: str,
-    batches: Sequence[int], tokens: int, route_indexer: Callable[[TunedTables], IndexerRoutes],
+    specs: list[SparseSpec], races: Sequence[SparseRace], server: ServerConfig,
+    report: CheckReport, *, cache: str, batches: Sequence[int], tokens: int,
+    route_indexer: Callable[[TunedTables], IndexerRoutes],
 ) -> IndexerRoutes:  # fmt: skip
     """Add the routes of a sparse model's layers to `report`, and return its indexer's.
 
@@ -51,38 +74,36 @@ def route_sparse(
     gpu, settings, overrides = server.gpu, server.settings, server.settings.overrides
     report.facts["attention"] = f"{specs[0].heads} heads on each rank, on {cache}"
     report.facts["attention"] += f"; verify {tokens}" * (tokens > 1)
-    tuned_tables = load_tables(gpu, installed_triton(), settings.tuned_dir)
+    tuned_tables = forecast_tables(gpu, settings)
+    for race in races:
+        tuned_tables.keep_routes_against(race.spec, race.stock)
     report.problems += [
         f"a tuned table would be refused: {problem}" for problem in tuned_tables.refused
     ]
 
     indexer_routes = route_indexer(tuned_tables)
     report.facts["tables"] = tuned_tables.describe([*specs, *indexer_routes.ours], overrides)
-    indexer_alone = None
-    try:
-        require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
-    except Unsupported as error:
-        if not indexer_routes.alone:
-            raise
-        indexer_alone = f"{indexer_routes.alone}: {error}"
 
     for spec in specs:
         rows = {batch: batch * tokens for batch in batches}
         routes = {
             batch: choose_route(
-                gpu, spec, count, overrides.force_ours, tuned_tables.find(spec, count)
+                gpu, spec, count, overrides.force_ours, forecast_for(races[0], count, tuned_tables)
             )
             for batch, count in rows.items()
         }
         report.layers += _layer_reports(spec.kind, routes)
-    if all(each.route == "stock" for each in report.layers):
-        report.problems.append(
-            indexer_alone or "every layer is routed to stock, at each batch size that is captured"
+    if all(each.route == "stock" and not each.awaits_race for each in report.layers):
+        # What a race has decided is no fault in the server's settings.
+        is_raced = any(each.entry.stock for each in tuned_tables.in_use(specs))
+        (report.warnings if is_raced else report.problems).append(
+            f"every layer is routed to stock, at each batch size that is captured: "
+            f"{report.layers[0].reason}"
         )
     report.layers += _layer_reports(IndexerSpec.kind, indexer_routes.routes)
     report.scratch_bytes = SCRATCH_BYTES
-    if not is_measured(gpu) and not tuned_tables.in_use(specs):
-        report.warnings.append(unmeasured_warning(gpu, tunable=True))
+    if not races[0].batches and not overrides.force_ours:
+        report.warnings.append(cannot_race(races[0]))
     if str(overrides):
         report.warnings.append(overrides_warning(overrides, gpu, specs, cost_of_overrides))
     if settings.fused_block and specs[0].layout == "v4":
@@ -95,7 +116,10 @@ def route_sparse(
 
 def _layer_reports(kind: str, routes: Mapping[int, Route]) -> Iterator[LayerReport]:
     """Yield one report for each run of batch sizes that share a route."""
-    for _, run in groupby(routes.items(), key=lambda each: each[1].ours):
+    for _, run in groupby(routes.items(), key=lambda each: (each[1].ours, each[1].awaits_race)):
         (first, route), *rest = run
         last = rest[-1][0] if rest else first
-        yield LayerReport(layer=kind, batches=(first, last), route=route.name, reason=route.reason)
+        yield LayerReport(
+            layer=kind, batches=(first, last), route=route.name, reason=route.reason,
+            awaits_race=route.awaits_race,
+        )  # fmt: skip

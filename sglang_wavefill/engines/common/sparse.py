@@ -1,10 +1,10 @@
 """What a sparse backend needs in any engine: its start-up, and each layer's plan and launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from sglang_wavefill.errors import Unsupported
@@ -15,7 +15,7 @@ from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder, SparseMetadata
 from sglang_wavefill.ops.sparse.kernels.scheduler import schedule_size
-from sglang_wavefill.ops.sparse.plan import SparsePlan, cost_of_overrides, require_some_route
+from sglang_wavefill.ops.sparse.plan import SparsePlan, choose_route, cost_of_overrides
 from sglang_wavefill.ops.sparse.spec import (
     LAYER_KINDS,
     LOW_RATIO_KINDS,
@@ -26,14 +26,22 @@ from sglang_wavefill.ops.sparse.spec import (
 )
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.race.base import Race
+from sglang_wavefill.race.indexer import IndexerRace
+from sglang_wavefill.race.sparse import SparseRace
 from sglang_wavefill.settings import Settings
-from sglang_wavefill.tables.lookup import TunedTables, load_tables
+from sglang_wavefill.tables.lookup import TunedTables
 
 from .fallback import note_stock_indexer
 from .hooks import missing_hook
 from .indexer import IndexerRunner
-from .indexer_routes import INDEXER_ALONE, KeepStockIndexer
+from .indexer_agreement import announce_indexer, decline_indexer
+from .indexer_routes import KeepStockIndexer, require_indexer_route
+from .predict_sparse import cannot_race
 from .report import BackendInfo, PlanLog, StepShape, TablesInfo
+from .tables import open_tables
+
+ENGINE_NAMES = {"sglang": "SGLang", "vllm": "vLLM"}
 
 
 def require_bf16(dtype: torch.dtype) -> None:
@@ -49,14 +57,6 @@ def require_served_heads(heads: int) -> None:
 def require_served_ratios(ratios: set[int]) -> None:
     if others := ratios - set(LAYER_KINDS):
         raise Unsupported(f"layers with compress ratio {sorted(others)} are not served")
-
-
-def open_tables(gpu: Gpu, settings: Settings) -> TunedTables:
-    """Load the tuned tables for this GPU, and warn once of each that is refused."""
-    tuned_tables = load_tables(gpu, triton.__version__, settings.tuned_dir)
-    for problem in tuned_tables.refused:
-        warn_once(f"a tuned table is refused: {problem}")
-    return tuned_tables
 
 
 class SparseLayerRunner:
@@ -136,49 +136,99 @@ class SparseLayerRunner:
         return self.decoder.prepare(plan, caches, buffer=self._schedules[plan.spec.ratio])
 
 
+class SparseLayers(NamedTuple):
+    """A rank's attention layers, as its engine holds them."""
+
+    description: str
+    specs: Sequence[SparseSpec]
+    page_sizes: Sequence[int]
+    races: Sequence[SparseRace]
+
+
 class SparseRunners(NamedTuple):
-    """A sparse model's checked kernels, and their description."""
+    """A sparse model's checked kernels, their description, and the tables that route them."""
 
     attention: SparseLayerRunner
     indexer: IndexerRunner | None
     backend_info: BackendInfo
+    tuned_tables: TunedTables
 
 
 def start_sparse(
-    engine: str, description: str, specs: Sequence[SparseSpec], page_sizes: Sequence[int],
-    find_indexers: Callable[[], Sequence[IndexerSpec]], device: torch.device, settings: Settings,
+    layers: SparseLayers, find_indexers: Callable[[], Sequence[IndexerRace]], device: torch.device,
+    settings: Settings, other_races: Callable[[Gpu], Sequence[Race]] = lambda _: (),
 ) -> SparseRunners:  # fmt: skip
-    """Build and check a model's attention and its indexer, whose shapes `find_indexers` gives.
+    """Race, build and check a model's attention and its indexer, whose races `find_indexers` gives.
 
-    Raises `Unsupported` if attention fails its check, or if neither it nor the indexer would be
-    ours. STRICT is a promise about attention, which an indexer of ours does not keep.
+    Raises `Unsupported` if attention fails its check. Under STRICT a fault in the indexer does too.
     """
-    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
-    tuned_tables, log = open_tables(gpu, settings), PlanLog(spec.kind for spec in specs)
+    tokens, runners = layers.races[0].tokens, None
+    announce_indexer(tokens)
+    try:
+        runners = _start(layers, find_indexers, device, settings, other_races)
+        return runners
+    finally:
+        if not (runners and runners.indexer):
+            decline_indexer(tokens)
 
-    indexer, obstacle = None, None
-    try:
-        if indexers := find_indexers():
-            indexer = IndexerRunner(indexers, device, gpu, overrides, tuned_tables, log)
-    except (Unsupported, ImportError, AttributeError) as error:
-        if settings.strict and not isinstance(error, KeepStockIndexer):
-            raise
-        obstacle = str(error) if isinstance(error, Unsupported) else missing_hook(engine, error)
-    try:
-        require_some_route(gpu, specs, overrides.force_ours, tuned_tables)
-    except Unsupported as error:
-        if settings.strict or not indexer:
-            raise
-        warn_once(f"{INDEXER_ALONE}: {error}")
+
+def _start(
+    layers: SparseLayers, find_indexers: Callable[[], Sequence[IndexerRace]], device: torch.device,
+    settings: Settings, other_races: Callable[[Gpu], Sequence[Race]],
+) -> SparseRunners:  # fmt: skip
+    description, specs, page_sizes, races = layers
+    gpu, overrides = describe_gpu(device, settings.sm_count), settings.overrides
+    log, obstacles = PlanLog(spec.kind for spec in specs), list[str]()
+
+    @contextmanager
+    def or_stock_indexer() -> Iterator[None]:
+        try:
+            yield
+        except (Unsupported, ImportError, AttributeError) as error:
+            if settings.strict and not isinstance(error, KeepStockIndexer):
+                raise
+            known, engine = isinstance(error, Unsupported), ENGINE_NAMES[races[0].engine]
+            obstacles.append(str(error) if known else missing_hook(engine, error))
+
+    indexer_races: Sequence[IndexerRace] = ()
+    with or_stock_indexer():
+        indexer_races = find_indexers()
+    tuned_tables = open_tables([*races, *indexer_races, *other_races(gpu)], gpu, device, settings)
+    attention = SparseLayerRunner(specs, device, gpu, overrides, tuned_tables, page_sizes, log)
+    if not races[0].batches and not overrides.force_ours:
+        warn_once(cannot_race(races[0]))
+    if reason := _why_all_stock(gpu, specs, overrides.force_ours, tuned_tables):
+        warn_once(f"every attention layer is routed to stock on {gpu}: {reason}")
         description += " (routed to stock)"
 
-    attention = SparseLayerRunner(specs, device, gpu, overrides, tuned_tables, page_sizes, log)
-    if obstacle:
+    # The ranks agree on the indexer last, when nothing is left that could send one back to stock.
+    indexer, indexers = None, [race.spec for race in indexer_races]
+    if indexers:
+        with or_stock_indexer():
+            require_indexer_route(gpu, indexer_races, overrides.force_ours, tuned_tables)
+            indexer = IndexerRunner(
+                indexers, device, gpu, overrides, tuned_tables, races[0].tokens, log
+            )
+    scoring = indexer.describe() if indexer else None
+    for obstacle in obstacles:
         note_stock_indexer(obstacle)
-    scoring = indexer.describe() if indexer else obstacle and f"stock indexer ({obstacle})"
-    tunable: list[SparseSpec | IndexerSpec] = [*specs, *(indexer.specs if indexer else ())]
+        scoring = f"stock indexer ({obstacle})"
+    tunable: list[SparseSpec | IndexerSpec] = [*specs, *(indexers if indexer else ())]
     tables = TablesInfo(
         tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(specs))
     )
     backend_info = BackendInfo(description, specs, cost_of_overrides, tables, scoring)
-    return SparseRunners(attention, indexer, backend_info)
+    return SparseRunners(attention, indexer, backend_info, tuned_tables)
+
+
+def _why_all_stock(
+    gpu: Gpu, specs: Sequence[SparseSpec], force_ours: bool, tuned_tables: TunedTables
+) -> str | None:
+    """Return the first layer's reason if no layer is ours at any batch, or else `None`."""
+    routes = (
+        choose_route(gpu, spec, batch, force_ours, tuned_tables)
+        for spec in specs
+        for batch in (1, *tuned_tables.by_batch)
+    )
+    first = next(routes)
+    return None if first.ours or any(route.ours for route in routes) else first.reason

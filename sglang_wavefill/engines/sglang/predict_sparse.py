@@ -18,6 +18,7 @@ from sglang_wavefill.engines.common.predict import (
 )
 from sglang_wavefill.engines.common.predict_sparse import (
     V4_CACHE,
+    Attention,
     require_bfloat16,
     require_v4_cache,
     route_sparse,
@@ -25,9 +26,9 @@ from sglang_wavefill.engines.common.predict_sparse import (
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.models.checkpoint import Checkpoint
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, V41Model, dsa_is_fp8
-from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Gpu
+from sglang_wavefill.race.indexer import IndexerRace, indexer_races
+from sglang_wavefill.race.sparse import dsa_kernel, raced_rows, sparse_races, v4_kernel
 
 from .args import is_on
 from .compat import insists_on_tilelang_indexer
@@ -59,12 +60,13 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     server_args = with_sparse_context_parallelism(
         with_draft_defaults(server.server_args, architecture="")
     )
-    specs, cache = _sparse_specs(model, server.checkpoint, server_args, gpu, environment)
+    specs, cache, stock = _sparse_specs(model, server.checkpoint, server_args, gpu, environment)
     tokens, batches = _verified_tokens(server_args, report), captured_batches(server_args, is_v4)
-    find_specs = partial(_indexer_specs, model, server.server_args, tokens, gpu, environment)
+    races = sparse_races(specs, "sglang", stock, max(batches), tokens)
+    find_races = partial(_indexer_races, model, server, max(batches), tokens)
     indexer_routes = route_sparse(
-        specs, server, report, cache=cache, batches=batches, tokens=tokens,
-        route_indexer=partial(predict_indexer, find_specs, server, batches, tokens),
+        specs, races, server, report, cache=cache, batches=batches, tokens=tokens,
+        route_indexer=partial(predict_indexer, find_races, server, batches, tokens),
     )  # fmt: skip
     if isinstance(model, V41Model):
         report.warnings.append("only V4.1's attention is ours: its indexer and block stay stock")
@@ -74,29 +76,29 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
 def _sparse_specs(
     model: SparseModel, checkpoint: Checkpoint, server_args: argparse.Namespace, gpu: Gpu,
     environment: Mapping[str, str],
-) -> tuple[list[SparseSpec], str]:  # fmt: skip
-    """Return the shapes of the model's layers on one rank, and its KV cache in words."""
+) -> Attention:  # fmt: skip
     dtype = (
         server_args.dtype if server_args.dtype != "auto" else checkpoint.config.dtype or "bfloat16"
     )
     require_bfloat16(dtype)
     with bad_shapes_as_unsupported():
         if isinstance(model, V4Model):
-            return _v4_specs(model, server_args)
+            return _v4_specs(model, server_args, v4_kernel("sglang", gpu.architecture, environment))
         return _dsa_specs(model, checkpoint, server_args, gpu, environment)
 
 
-def _v4_specs(model: V4Model, server_args: argparse.Namespace) -> tuple[list[SparseSpec], str]:
+def _v4_specs(model: V4Model, server_args: argparse.Namespace, stock: str) -> Attention:
     if server_args.dsv4_attn_backend not in ("auto", "flashmla"):
         raise Unsupported(f"we do not extend --dsv4-attn-backend {server_args.dsv4_attn_backend}")
     require_v4_cache(server_args.kv_cache_dtype, packed=("auto", "fp8_e4m3"))
-    return model.specs(attention_tp_size(server_args), server_args.context_length), V4_CACHE
+    specs = model.specs(attention_tp_size(server_args), server_args.context_length)
+    return Attention(specs, V4_CACHE, stock)
 
 
 def _dsa_specs(
     model: DsaModel, checkpoint: Checkpoint, server_args: argparse.Namespace, gpu: Gpu,
     environment: Mapping[str, str],
-) -> tuple[list[SparseSpec], str]:  # fmt: skip
+) -> Attention:  # fmt: skip
     config = checkpoint.config
     require_supported_architecture((config.architectures or [""])[0])
     named = None if server_args.attention_backend == NAME else server_args.attention_backend
@@ -121,7 +123,8 @@ def _dsa_specs(
         unfused_flashinfer_top_k=server_args.dsa_topk_backend == "flashinfer" and not fused,
     )  # fmt: skip
     rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, in place of {decode}"
-    return model.specs(attention_tp_size(server_args), fp8), rows
+    specs = model.specs(attention_tp_size(server_args), fp8)
+    return Attention(specs, rows, dsa_kernel(decode, specs[0].layout))
 
 
 def _default_sub_backends(model: DsaModel, gpu: Gpu, fp8: bool) -> tuple[str, str]:
@@ -147,28 +150,33 @@ def _verified_tokens(server_args: argparse.Namespace, report: CheckReport) -> in
     return int(drafts or 1)
 
 
-def _indexer_specs(
-    model: SparseModel, server_args: argparse.Namespace, tokens: int, gpu: Gpu,
-    environment: Mapping[str, str],
-) -> list[IndexerSpec]:  # fmt: skip
-    """Return the indexer's shapes, of which captured graphs run the last.
+def _indexer_races(
+    model: SparseModel, server: ServerConfig, requests: int, tokens: int
+) -> list[IndexerRace]:
+    """Return a race for each of the indexer's shapes, of which captured graphs run the last.
 
     Raises `KeepStockIndexer` where the server does.
     """
+    server_args, environment, stock = server.server_args, server.environment, "deepgemm"
     require_supported_indexer(fp4=isinstance(model, V41Model))
     if isinstance(model, V4Model):
         if model.index_ratio not in model.compress_ratios:
             return []
-        pytorch = _scores_in_pytorch(gpu, environment)
-        require_supported_indexer(fp4=server_args.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
+        stock = _v4_indexer(server.gpu, environment)
+        fp4 = server_args.enable_deepseek_v4_fp4_indexer
+        require_supported_indexer(fp4=fp4, pytorch=stock == "pytorch")
     ragged = environment.get("SGLANG_RAGGED_VERIFY_MODE") == "compact"
-    return indexer_specs(model.indexer(), 1 if ragged else tokens)
+    return indexer_races(
+        indexer_specs(model.indexer(), 1 if ragged else tokens), "sglang", stock,
+        raced_rows(requests, tokens), server_args.context_length or model.max_position_embeddings,
+    )  # fmt: skip
 
 
-def _scores_in_pytorch(gpu: Gpu, environment: Mapping[str, str]) -> bool:
-    """Return whether V4 would use SGLang's PyTorch indexer. On sm120 both variables default on."""
+def _v4_indexer(gpu: Gpu, environment: Mapping[str, str]) -> str:
+    """Return the kernel that would score V4's keys. On sm120 both variables default on."""
     on_sm120 = gpu.architecture != SM90
-    tilelang = is_on(environment, "SGLANG_OPT_USE_TILELANG_INDEXER", default=on_sm120)
-    pytorch = is_on(environment, "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", default=on_sm120)
     insists = on_sm120 and insists_on_tilelang_indexer()
-    return pytorch and not tilelang and not insists
+    if insists or is_on(environment, "SGLANG_OPT_USE_TILELANG_INDEXER", default=on_sm120):
+        return "tilelang"
+    pytorch = is_on(environment, "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", default=on_sm120)
+    return "pytorch" if pytorch else "deepgemm"

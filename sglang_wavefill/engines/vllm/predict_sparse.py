@@ -7,15 +7,16 @@ from sglang_wavefill.engines.common.indexer_routes import check_indexer_override
 from sglang_wavefill.engines.common.predict import ServerConfig, bad_shapes_as_unsupported
 from sglang_wavefill.engines.common.predict_sparse import (
     V4_CACHE,
+    Attention,
     require_bfloat16,
     require_v4_cache,
     route_sparse,
 )
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, V41Model
-from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90
+from sglang_wavefill.race.indexer import IndexerRace
+from sglang_wavefill.race.sparse import dsa_kernel, sparse_races, v4_kernel
 
 from .defaults import (
     captured_batches,
@@ -50,7 +51,7 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     stored = "float16" if server.checkpoint.config.dtype == "float16" else "bfloat16"
     require_bfloat16(stored if server_args.dtype == "auto" else server_args.dtype)
     with bad_shapes_as_unsupported():
-        specs, cache = (
+        specs, cache, stock = (
             _v4_specs(model, server) if isinstance(model, V4Model) else _dsa_specs(model, server)
         )
     tokens = verified_tokens(server_args, report)
@@ -59,22 +60,23 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     )
     if isinstance(model, V41Model):
         raise Unsupported("deepseek_v41 is not served")
-    find_specs = partial(_indexer_specs, model, server, tokens)
+    races = sparse_races(specs, "vllm", stock, max(batches), tokens)
+    find_races = partial(_indexer_races, model, server, max(batches), tokens)
     indexer_routes = route_sparse(
-        specs, server, report, cache=cache, batches=batches, tokens=tokens,
-        route_indexer=partial(predict_indexer, find_specs, server, batches, tokens),
+        specs, races, server, report, cache=cache, batches=batches, tokens=tokens,
+        route_indexer=partial(predict_indexer, find_races, server, batches, tokens),
     )  # fmt: skip
     check_indexer_overrides(indexer_routes.ours, server, report)
 
 
-def _v4_specs(model: V4Model, server: ServerConfig) -> tuple[list[SparseSpec], str]:
-    """Return the shapes of the model's layers on one rank, and its KV cache in words."""
+def _v4_specs(model: V4Model, server: ServerConfig) -> Attention:
     server_args = server.server_args
     require_v4_cache(server_args.kv_cache_dtype, packed=("auto", PACKED_FP8, *FP8_CACHES))
-    return model.specs(server_args.tensor_parallel_size, server_args.max_model_len), V4_CACHE
+    specs = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
+    return Attention(specs, V4_CACHE, v4_kernel("vllm", server.gpu.architecture, {}))
 
 
-def _dsa_specs(model: DsaModel, server: ServerConfig) -> tuple[list[SparseSpec], str]:
+def _dsa_specs(model: DsaModel, server: ServerConfig) -> Attention:
     server_args, checkpoint = server.server_args, server.checkpoint
     # A preset names no architecture.
     architecture, *_ = checkpoint.config.architectures or DSA_ARCHITECTURES
@@ -87,7 +89,8 @@ def _dsa_specs(model: DsaModel, server: ServerConfig) -> tuple[list[SparseSpec],
     backend = _dsa_backend(server, dtype)
     fp8 = has_fp8_rows(backend, PACKED_FP8 if dtype in PACKED_BY.get(backend, ()) else dtype)
     rows = f"DSA's {'FP8' if fp8 else 'bf16'} rows, within {backend}"
-    return model.specs(server_args.tensor_parallel_size, fp8), rows
+    specs = model.specs(server_args.tensor_parallel_size, fp8)
+    return Attention(specs, rows, dsa_kernel(backend, specs[0].layout, model.model_type))
 
 
 def _dsa_backend(server: ServerConfig, dtype: str) -> str:
@@ -104,7 +107,9 @@ def _dsa_backend(server: ServerConfig, dtype: str) -> str:
     return FLASH_ATTN if dtype in BF16_CACHES else FLASHMLA
 
 
-def _indexer_specs(model: SparseModel, server: ServerConfig, tokens: int) -> list[IndexerSpec]:
+def _indexer_races(
+    model: SparseModel, server: ServerConfig, requests: int, tokens: int
+) -> list[IndexerRace]:
     if isinstance(model, V4Model) and model.index_ratio not in model.compress_ratios:
         return []
     server_args = server.server_args
@@ -112,5 +117,5 @@ def _indexer_specs(model: SparseModel, server: ServerConfig, tokens: int) -> lis
         model.indexer(), tokens, server.gpu.architecture,
         attention_config=server_args.attention_config, speculation=speculative_config(server_args),
         graph_mode=str(server_args.compilation_config.get("cudagraph_mode")).upper(),
-        force_ours=server.settings.overrides.force_ours,
+        requests=requests, context_limit=server_args.max_model_len or model.max_position_embeddings,
     )  # fmt: skip

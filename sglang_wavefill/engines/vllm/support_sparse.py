@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_wavefill.engines.common.args import installed_release
 from sglang_wavefill.engines.common.indexer_routes import KeepStockIndexer, indexer_specs
 from sglang_wavefill.errors import Unsupported, refuse_modes
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
-from sglang_wavefill.planner.devices import SM90, Architecture
-from sglang_wavefill.planner.plan import FORCED
+from sglang_wavefill.planner.devices import Architecture
+from sglang_wavefill.race.indexer import IndexerRace, indexer_races, scored_together
+from sglang_wavefill.race.sparse import raced_rows
 
 from .support import VARYING_DRAFTS, not_extended
 
@@ -37,9 +37,9 @@ def has_fp8_rows(backend: str, kv_cache_dtype: str) -> bool:
 
 def served_indexers(
     indexer: IndexerSpec, tokens: int, sm: Architecture, *, attention_config: Mapping[str, Any],
-    speculation: Mapping[str, Any], graph_mode: str, force_ours: bool,
-) -> list[IndexerSpec]:  # fmt: skip
-    """Return the indexer's shapes, in a server whose requests have up to `tokens` in a step.
+    speculation: Mapping[str, Any], graph_mode: str, requests: int, context_limit: int,
+) -> list[IndexerRace]:  # fmt: skip
+    """Return a race for each of the indexer's shapes, where requests have up to `tokens` a step.
 
     Captured graphs run the last shape. Raises `KeepStockIndexer` for an indexer that stays stock.
     """
@@ -48,17 +48,9 @@ def served_indexers(
         raise KeepStockIndexer("its keys are FP4")
     if option("indexer_logits_dtype") == "bfloat16":
         raise KeepStockIndexer("its logits are bfloat16")
-    if tokens in _scored_together(sm) and not speculation.get("enable_adaptive_verification"):
-        if not force_ours:
-            raise KeepStockIndexer(
-                f"DeepGEMM scores a request's {tokens} tokens together, and ours has not been "
-                f"timed against that. {FORCED.reason} insists on ours"
-            )
-    elif graph_mode == "FULL" or any(map(speculation.get, VARYING_DRAFTS)):
+    rows = raced_rows(requests, tokens)
+    together = tokens in scored_together(sm) and not speculation.get("enable_adaptive_verification")
+    if not together and (graph_mode == "FULL" or any(map(speculation.get, VARYING_DRAFTS))):
         tokens = 1  # A replay may give a request another number of rows than the capture did.
-    return indexer_specs(indexer, tokens)
-
-
-def _scored_together(sm: Architecture) -> tuple[int, ...]:
-    """Return the numbers of tokens at which DeepGEMM scores a request's verify in one pass."""
-    return (2, 4) if sm == SM90 and installed_release("vllm") != "0.26.0" else (2,)
+    specs = indexer_specs(indexer, tokens)
+    return indexer_races(specs, "vllm", "deepgemm", rows, context_limit, [tokens] * together)

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
-from sglang_wavefill.planner.plan import FORCED, Route, TunedLookup, is_measured, tuned_route
+from sglang_wavefill.planner.plan import Route, TunedLookup, decide_route
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
 from .config import KernelConfig, default_config
 from .spec import IndexerSpec
+
+ON_AN_H100 = Route(True, "on average faster than DeepGEMM on an H100")
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class IndexerPlan:
             "table": self.tuned_table,
             "route": self.route.name,
             "reason": self.route.reason,
+            "awaits_race": self.route.awaits_race,
             "explanation": self.explain(),
         }
 
@@ -107,7 +110,7 @@ class IndexerPlan:
             "waves": self.waves.count,
             "full": f"{self.waves.utilization:.0%}",
             "tuned": "yes" if self.tuned_table else "no",
-            "runs on": self.route.name,
+            "runs on": self.route.name + "?" * self.route.awaits_race,
         }
 
 
@@ -118,14 +121,8 @@ def choose_indexer_route(
     force_ours: bool = False,
     tuned_tables: TunedLookup | None = None,
 ) -> Route:
-    """Decide between ours and stock. It is ours unless a tuned entry found stock faster."""
-    if force_ours:
-        return FORCED
-    if route := tuned_route(tuned_tables.find(spec, batch) if tuned_tables else None, batch):
-        return route
-    if is_measured(gpu):
-        return Route(True, "on average faster than DeepGEMM on an H100")
-    return Route(True, "unmeasured GPU, and on average faster than stock on an H100")
+    """Decide between ours and stock: by the override, a race, or what we measured ourselves."""
+    return decide_route(gpu, spec, batch, ON_AN_H100, force_ours, tuned_tables)
 
 
 def plan_indexer(

@@ -162,8 +162,7 @@ class SparseDecoder(Operation[SparseSpec, KernelKey]):
         return checked
 
     def _make_plan(self, spec: SparseSpec, batch: int) -> SparsePlan:
-        choice = self.tuned_tables.find(spec, batch) if self.tuned_tables else None
-        return plan_sparse(self.gpu, spec, batch, self.overrides, self.configs, choice)
+        return plan_sparse(self.gpu, spec, batch, self.overrides, self.configs, self.tuned_tables)
 
     def _allocate_scratch(self) -> tuple[Tensor, Tensor | None]:
         """Return scratch for any plan's partial results, and the counters of its fused merge."""

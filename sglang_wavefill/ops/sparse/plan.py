@@ -1,22 +1,18 @@
 """Plans a sparse layer kind and batch: routes it, lists its launches and chooses one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import (
-    FORCED,
     MAX_PARTITIONS,
     SCRATCH_BYTES,
     SEGMENT_BYTES,
     Route,
-    TunedChoice,
     TunedLookup,
-    is_measured,
-    tuned_route,
+    decide_route,
 )
 from sglang_wavefill.planner.waves import Waves, ceil_div, waves
 
@@ -24,9 +20,8 @@ from .config import MAX_NSPLIT, KernelConfig, LaunchConfig, SplitConfig, configs
 from .cost import Cost, estimate_cost, expected_us
 from .spec import TYPICAL, SparseSpec
 
-UNMEASURED_STOCK_HEADS = 32
 # For up to so many heads, each layer kind keeps up with SGLang's default on an H100 until this
-# batch, and a kind not named always does. A tuned table overrules it. The figures are in docs/data.
+# batch, and a kind not named always does. A race overrules it. The figures are in docs/data.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
     16: {},
     32: {"dsa_bf16": 112},
@@ -49,39 +44,19 @@ def choose_route(
     spec: SparseSpec,
     batch: int,
     force_ours: bool = False,
-    choice: TunedChoice | None = None,
+    tuned_tables: TunedLookup | None = None,
 ) -> Route:
-    """Decide between ours and stock: by the override, a tuned entry, or else measured rules."""
-    if force_ours:
-        return FORCED
-    if route := tuned_route(choice, batch):
-        return route
-    if not is_measured(gpu):
-        if spec.heads >= UNMEASURED_STOCK_HEADS:
-            return Route(False, f"unmeasured GPU, and {UNMEASURED_STOCK_HEADS} heads or more")
-        return Route(True, f"unmeasured GPU, and under {UNMEASURED_STOCK_HEADS} heads")
+    """Decide between ours and stock: by the override, a race, or what we measured ourselves."""
+    return decide_route(gpu, spec, batch, _on_an_h100(spec, batch), force_ours, tuned_tables)
+
+
+def _on_an_h100(spec: SparseSpec, batch: int) -> Route:
     measured_heads = min(heads for heads in _SM90_WINS_UP_TO if heads >= spec.heads)
     bf16 = spec.layout == "dsa_bf16"
     kind, stock = ("dsa_bf16", "FlashAttention 3") if bf16 else (spec.as_measured.kind, "FlashMLA")
     if batch > (limit := _SM90_WINS_UP_TO[measured_heads].get(kind, batch)):
         return Route(False, f"{stock} can be faster past batch {limit}")
     return Route(True, f"faster than {stock} on an H100")
-
-
-def require_some_route(
-    gpu: Gpu, specs: Iterable[SparseSpec], force_ours: bool, tuned_tables: TunedLookup
-) -> None:
-    """Raise `Unsupported` if no layer would be ours at any batch, so the server stays stock."""
-    routes = [
-        choose_route(gpu, spec, batch, force_ours, tuned_tables.find(spec, batch))
-        for spec in specs
-        for batch in (1, *tuned_tables.by_batch)
-    ]
-    if not any(route.ours for route in routes):
-        raise Unsupported(
-            f"every layer is routed to stock on {gpu}: {routes[0].reason}. "
-            f"`wavefill tune` races ours against it, and {FORCED.reason} insists on ours"
-        )
 
 
 def candidate_launches(
@@ -277,6 +252,7 @@ class SparsePlan:
             "table": self.tuned_table,
             "route": self.route.name,
             "reason": self.route.reason,
+            "awaits_race": self.route.awaits_race,
             "explanation": self.explain(),
         }
 
@@ -296,7 +272,7 @@ class SparsePlan:
             "us": f"{cost.total_us:.1f}",
             "launch": launch,
             "tuned": "yes" if self.tuned_table else "no",
-            "runs on": self.route.name,
+            "runs on": self.route.name + "?" * self.route.awaits_race,
         }
 
 
@@ -306,17 +282,18 @@ def plan_sparse(
     batch: int,
     overrides: Overrides = NO_OVERRIDES,
     configs: tuple[KernelConfig, ...] | None = None,
-    choice: TunedChoice | None = None,
+    tuned_tables: TunedLookup | None = None,
 ) -> SparsePlan:
     """Choose the launch and the route for a spec and batch size.
 
     It never reads lengths, which are all 1 while a graph is captured. Under an override, or at
-    another batch than its own, a tuned `choice` gives only the route.
+    another batch than its own, a tuned entry gives only the route.
     """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
     configs = configs or configs_for(gpu.architecture, spec.heads, overrides.block_h, spec.layout)
-    route = choose_route(gpu, spec, batch, overrides.force_ours, choice)
+    route = choose_route(gpu, spec, batch, overrides.force_ours, tuned_tables)
+    choice = tuned_tables.find(spec, batch) if tuned_tables else None
     if choice is None or choice.entry.batch != batch or overrides.override_tables:
         return SparsePlan(
             gpu, cheapest_launch(gpu, spec, batch, overrides, configs), overrides, route

@@ -42,6 +42,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.plan import SparsePlan
 from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, TOKEN_BYTES, dsa_spec
+from sglang_wavefill.race.sparse import dsa_kernel
 from sglang_wavefill.settings import Settings
 
 from .sparse import (
@@ -146,8 +147,9 @@ def build_dsa(stock: Any, runner: Any, settings: Settings) -> tuple[Any, Backend
         f"in place of {stock.dsa_decode_impl}"
     )
     find = partial(find_indexer, stock, runner)
-    components, backend_info = build_components(
-        stock, runner, settings, description, [spec], [PAGE_SIZE], find
+    kernel = dsa_kernel(stock.dsa_decode_impl, spec.layout)
+    components, backend_info, _ = build_components(
+        stock, runner, settings, description, [spec], [PAGE_SIZE], kernel, find
     )
     return WavefillDsaBackend(runner, components), backend_info
 

@@ -17,6 +17,7 @@ from sglang_wavefill.engines.common.indexer_routes import indexer_specs
 from sglang_wavefill.engines.common.report import BackendInfo, StepShape
 from sglang_wavefill.engines.common.sparse import (
     SparseLayerRunner,
+    SparseLayers,
     require_bf16,
     require_served_heads,
     start_sparse,
@@ -24,7 +25,12 @@ from sglang_wavefill.engines.common.sparse import (
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer.spec import IndexerSpec
 from sglang_wavefill.ops.sparse.spec import SparseSpec
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.race.base import Race
+from sglang_wavefill.race.indexer import IndexerRace, indexer_races
+from sglang_wavefill.race.sparse import raced_rows, sparse_races
 from sglang_wavefill.settings import Settings
+from sglang_wavefill.tables.lookup import TunedTables
 
 
 def with_rows(metadata: Tensor, rows: int) -> Tensor:
@@ -61,6 +67,7 @@ class IndexerHookTarget:
     operands: Callable[..., IndexerOperands]
     spec: IndexerSpec
     """The indexer's spec with one token per request."""
+    stock: str = "deepgemm"
 
 
 class IndexerHook:
@@ -138,24 +145,35 @@ def decoded_heads(runner: Any) -> int:
     return heads
 
 
+def device_of(runner: Any) -> torch.device:
+    return torch.device(runner.device, runner.gpu_id)
+
+
 def build_components(
     stock: Any, runner: Any, settings: Settings, description: str, specs: Sequence[SparseSpec],
-    page_sizes: Sequence[int], find_indexer: Callable[[], IndexerHookTarget | None],
-) -> tuple[SparseComponents, BackendInfo]:  # fmt: skip
-    """Run `start_sparse`, and hook the indexer if it is ours."""
+    page_sizes: Sequence[int], stock_kernel: str,
+    find_indexer: Callable[[], IndexerHookTarget | None],
+    other_races: Callable[[Gpu], Sequence[Race]] = lambda _: (),
+) -> tuple[SparseComponents, BackendInfo, TunedTables]:  # fmt: skip
+    """Run `start_sparse` against `stock_kernel`, and hook the indexer if it is ours."""
     steps, find_target = StepTracker(stock), cache(find_indexer)
+    requests, tokens = runner.req_to_token_pool.size, stock.speculative_num_draft_tokens or 1
 
-    def find_specs() -> list[IndexerSpec]:
+    def find_races() -> list[IndexerRace]:
         if not (target := find_target()):
             return []
         getattr(target.module, target.name)  # A release without it is refused now, not in a step.
-        return indexer_specs(target.spec, steps.verified_tokens)
+        return indexer_races(
+            indexer_specs(target.spec, steps.verified_tokens), "sglang", target.stock,
+            raced_rows(requests, tokens), runner.model_config.context_len,
+        )  # fmt: skip
 
-    device = torch.device(runner.device, runner.gpu_id)
-    attention, indexer, backend_info = start_sparse(
-        "SGLang", description, specs, page_sizes, find_specs, device, settings
-    )
+    races = sparse_races(specs, "sglang", stock_kernel, requests, tokens, page_sizes[0])
+    attention, indexer, backend_info, tuned_tables = start_sparse(
+        SparseLayers(description, specs, page_sizes, races), find_races, device_of(runner),
+        settings, other_races,
+    )  # fmt: skip
     hook = None
     if indexer and (target := find_target()):
         hook = IndexerHook(indexer, target, steps, settings)
-    return SparseComponents(attention, steps, hook, settings), backend_info
+    return SparseComponents(attention, steps, hook, settings), backend_info, tuned_tables

@@ -1,5 +1,6 @@
 """SGLang's backend for V4 and V4.1, with our kernels in its decoding and verifying steps."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -18,7 +19,7 @@ from sglang_wavefill.engines.common.indexer import IndexerOperands
 from sglang_wavefill.engines.common.indexer_routes import indexer_of
 from sglang_wavefill.engines.common.report import BackendInfo
 from sglang_wavefill.engines.common.sparse import require_served_ratios
-from sglang_wavefill.engines.sglang.block.start import start_in_sglang
+from sglang_wavefill.engines.sglang.block.start import block_races, start_in_sglang
 from sglang_wavefill.engines.sglang.compat import (
     V4_LIST_FIELDS,
     cache_layouts,
@@ -30,9 +31,11 @@ from sglang_wavefill.engines.sglang.compat import (
 )
 from sglang_wavefill.engines.sglang.support import is_served, require_supported_indexer
 from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import LOW_RATIO_KINDS, v4_specs
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
+from sglang_wavefill.race.sparse import v4_kernel
 from sglang_wavefill.settings import Settings
 
 from .sparse import (
@@ -40,6 +43,7 @@ from .sparse import (
     SparseComponents,
     build_components,
     decoded_heads,
+    device_of,
     require_supported_backend,
     with_rows,
 )
@@ -156,11 +160,14 @@ def build_v4(stock: Any, runner: Any, settings: Settings) -> tuple[Any, BackendI
     extra_pages = {pool.get_extra_key_page_size(i) for i, ratio in ratios.items() if ratio}
     page_sizes = (window_page_size(pool), *sorted(extra_pages))
     find = partial(find_indexer, stock, runner, distinct_ratios)
-    components, backend_info = build_components(
-        stock, runner, settings, f"{heads} heads", specs, page_sizes, find
-    )
+    gpu = describe_gpu(device_of(runner), settings.sm_count)
+    components, backend_info, tuned_tables = build_components(
+        stock, runner, settings, f"{heads} heads", specs, page_sizes,
+        v4_kernel("sglang", gpu.architecture, os.environ), find,
+        lambda gpu: block_races(runner, gpu, settings),
+    )  # fmt: skip
     backend = WavefillV4Backend(runner, components)
-    block = start_in_sglang(runner, backend.decoder.gpu, settings)
+    block = start_in_sglang(runner, gpu, settings, tuned_tables)
     return backend, replace(backend_info, block=block)
 
 
@@ -175,7 +182,8 @@ def find_indexer(stock: Any, runner: Any, ratios: set[int]) -> IndexerHookTarget
     require_supported_indexer(fp4=stock.enable_deepseek_v4_fp4_indexer, pytorch=pytorch)
     indexer = indexer_of(runner.model_config.hf_text_config.index_n_heads, V4_INDEX_RATIO)
     module, name = TILELANG if tilelang else DEEPGEMM
-    return IndexerHookTarget(import_module(module), name, _operands, indexer)
+    kernel = "tilelang" if tilelang else "deepgemm"
+    return IndexerHookTarget(import_module(module), name, _operands, indexer, kernel)
 
 
 def _operands(

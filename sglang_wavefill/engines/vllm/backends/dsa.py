@@ -19,6 +19,7 @@ from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended, missing_hook
 from sglang_wavefill.engines.common.sparse import (
     SparseLayerRunner,
+    SparseLayers,
     require_bf16,
     require_served_heads,
     start_sparse,
@@ -29,6 +30,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, SparseSpec, dsa_spec
 from sglang_wavefill.planner.plan import DSA_RATIO
+from sglang_wavefill.race.sparse import dsa_kernel, sparse_races
 from sglang_wavefill.settings import Settings
 
 from .indexer import find_indexers, hook_indexer, step_shape
@@ -134,10 +136,13 @@ def install_dsa(
     stock = layers[0].attn_backend.get_name()
     description = f"{spec.heads} heads of DSA on {rows} rows, within {stock}"
     find = partial(find_indexers, model, config, DSA_RATIO, device, settings)
-    attention, indexer, backend_info = start_sparse(
-        "vLLM", description, [spec], CHECKED_PAGE_SIZES, find, device, settings
+    kernel = dsa_kernel(stock, spec.layout, config.model_config.hf_text_config.model_type)
+    tokens = 1 + config.num_speculative_tokens
+    races = sparse_races([spec], "vllm", kernel, config.scheduler_config.max_num_seqs, tokens)
+    attention, indexer, backend_info, _ = start_sparse(
+        SparseLayers(description, [spec], CHECKED_PAGE_SIZES, races), find, device, settings
     )
-    shared = SharedState(attention, 1 + config.num_speculative_tokens, settings, torch.empty(0))
+    shared = SharedState(attention, tokens, settings, torch.empty(0))
     impls = [layer.impl for layer in layers]
     for layer_index, impl in enumerate(impls):
         impl.__class__ = extended(impl.__class__, WavefillDsa)

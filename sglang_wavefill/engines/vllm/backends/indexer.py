@@ -22,7 +22,8 @@ from sglang_wavefill.engines.common.report import StepShape
 from sglang_wavefill.engines.vllm.support_sparse import served_indexers
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.device import describe_gpu
-from sglang_wavefill.ops.indexer.spec import KEY_DIM, IndexerSpec
+from sglang_wavefill.ops.indexer.spec import KEY_DIM
+from sglang_wavefill.race.indexer import IndexerRace
 from sglang_wavefill.settings import Settings
 
 SCORES = "fp8_fp4_paged_mqa_logits"
@@ -93,8 +94,8 @@ class IndexerHook:
 
 def find_indexers(
     model: torch.nn.Module, config: Any, ratio: int, device: torch.device, settings: Settings
-) -> list[IndexerSpec]:
-    """Return the shapes of the model's indexer, or raise `Unsupported` if it must stay stock."""
+) -> list[IndexerRace]:
+    """Return the races of the model's indexer, or raise `Unsupported` if it must stay stock."""
     if not _key_caches(model):
         return []
     hf_config, speculation = config.model_config.hf_text_config, config.speculative_config
@@ -109,7 +110,8 @@ def find_indexers(
         attention_config=vars(config.attention_config),
         speculation=vars(speculation) if speculation else {},
         graph_mode=config.compilation_config.cudagraph_mode.name,
-        force_ours=settings.overrides.force_ours,
+        requests=config.scheduler_config.max_num_seqs,
+        context_limit=config.model_config.max_model_len,
     )  # fmt: skip
 
 

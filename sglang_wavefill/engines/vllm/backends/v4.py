@@ -18,24 +18,30 @@ from sglang_wavefill.engines.common.fallback import fall_back
 from sglang_wavefill.engines.common.hooks import extended, missing_hook
 from sglang_wavefill.engines.common.sparse import (
     SparseLayerRunner,
+    SparseLayers,
     require_bf16,
     require_served_heads,
     require_served_ratios,
     start_sparse,
 )
-from sglang_wavefill.engines.vllm.block.start import start_in_vllm
+from sglang_wavefill.engines.vllm.block.start import block_races, start_in_vllm
 from sglang_wavefill.engines.vllm.compat import ratio_of, require_v4_hook
 from sglang_wavefill.engines.vllm.support import not_extended
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.spec import TOKEN_BYTES, v4_specs
 from sglang_wavefill.planner.plan import V4_INDEX_RATIO
+from sglang_wavefill.race.sparse import sparse_races
 from sglang_wavefill.settings import Settings
 
 from .indexer import find_indexers, hook_indexer, step_shape
 from .installed import InstalledBackend
 
-EXTENDED = ("DeepseekV4FlashMLAAttention", "DeepseekV4FlashInferSM120Attention")
+# These are the layers that we extend, with the stock kernel of each.
+EXTENDED = {
+    "DeepseekV4FlashMLAAttention": "flashmla",
+    "DeepseekV4FlashInferSM120Attention": "vllm_flashinfer",
+}
 # These are the page sizes of the window, C4 and C128, at vLLM's 256 tokens to a block. Other sizes
 # use the same binaries.
 CHECKED_PAGE_SIZES = (64, 64, 2)
@@ -140,13 +146,17 @@ def install_v4(
     top_k, limit = config.model_config.hf_text_config.index_topk, config.model_config.max_model_len
     specs = v4_specs(heads, ratios, top_k, limit, window)
 
-    description = f"{heads} heads within {type(modules[0]).__name__}"
+    stock, requests = type(modules[0]).__name__, config.scheduler_config.max_num_seqs
+    races = sparse_races(
+        specs, "vllm", EXTENDED[stock], requests, 1 + config.num_speculative_tokens
+    )
+    layers = SparseLayers(f"{heads} heads within {stock}", specs, CHECKED_PAGE_SIZES, races)
     find = partial(find_indexers, model, config, V4_INDEX_RATIO, device, settings)
-    attention, indexer, backend_info = start_sparse(
-        "vLLM", description, specs, CHECKED_PAGE_SIZES, find, device, settings
+    attention, indexer, backend_info, tuned_tables = start_sparse(
+        layers, find, device, settings, lambda gpu: block_races(model, config, gpu, settings)
     )
     # The block wants the layers as vLLM built them.
-    block = start_in_vllm(model, config, attention.decoder.gpu, settings)
+    block = start_in_vllm(model, config, attention.decoder.gpu, settings, tuned_tables)
     for layer_index, module in enumerate(modules):
         module.__class__ = extended(module.__class__, WavefillV4Attention)
         module.wavefill = attention, layer_index, settings
