@@ -62,9 +62,9 @@ def capture_variants(rows: int, capture: Callable[[], CUDAGraph]) -> dict[str, C
 def leaving_out(parts: Collection[str]) -> AbstractContextManager[Any]:
     from sglang_wavefill.engines.common.block import fused
 
-    def plan(gpu: Any, specs: Any, rows: int, setting: bool, refused: Any, switches: Any) -> Any:
+    def plan(gpu: Any, specs: Any, rows: int, setting: bool, refused: Any, *rest: Any) -> Any:
         refused = dict.fromkeys([*refused, *parts], "left out")
-        return plan_block(gpu, specs, rows, setting, refused, switches)
+        return plan_block(gpu, specs, rows, setting, refused, *rest)
 
     plan_block = fused.plan_block
     return patch.object(fused, "plan_block", plan)

@@ -1,18 +1,26 @@
-"""`wavefill bench --layer block`, with the real kernels and a test's stopwatch."""
+"""The block's benchmark and races, with the real kernels and a test's stopwatch."""
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from sglang_wavefill.bench.block import measure
-from sglang_wavefill.bench.block.baselines import MHC, SRT_LAYERS
+from sglang_wavefill.bench.block import command, measure, race, sequence
+from sglang_wavefill.bench.block.baselines_sglang import MHC, SRT_LAYERS, TILELANG_PRE
+from sglang_wavefill.bench.race import run_races
 from sglang_wavefill.bench.runner import OPS
+from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.ops.block.params import HyperConnectionWeights
 from sglang_wavefill.ops.block.reference import piece_reference
+from sglang_wavefill.ops.block.spec import v4_pieces
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.race.block import piece_races
+from sglang_wavefill.tables.format import empty_table, read_table, write_table
 
 from .stand_ins import use_stopwatch
 
@@ -63,12 +71,16 @@ def stock(monkeypatch):
         f"{SRT_LAYERS}.attention.dsv4.compressor": {
             "linear_bf16_fp32": lambda x, weight: x.float() @ weight.float().T
         },
+        "sglang.srt.environ": {"envs": Mock(**{f"{TILELANG_PRE}.get": lambda: True})},
         f"{OPS}.dsv4": {"fused_rope_inplace": rope},
         MHC: {"mhc_post": mhc_post, "mhc_pre": mhc_pre, "mhc_fused_post_pre": mhc_fused},
     }
     for name, contents in libraries.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**contents))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(sequence, "_side_streams", lambda count: [Mock()] * count)
     return SimpleNamespace(**{name.rpartition(".")[2]: sys.modules[name] for name in libraries})
 
 
@@ -99,7 +111,8 @@ def launches(monkeypatch):
         exact = piece_reference(plan.spec, weights, *inputs)
         return [result * launches.spoil(plan) for result in exact]
 
-    monkeypatch.setattr(measure, "run_piece", run_piece)
+    for module in (measure, race):
+        monkeypatch.setattr(module, "run_piece", run_piece)
     return launches
 
 
@@ -154,13 +167,6 @@ def test_a_stock_sequence_that_is_missing_or_wrong_is_skipped(bench, launches, s
     assert "Skipped sglang:" in done.out
 
 
-@pytest.mark.full
-def test_stock_is_not_timed_where_a_server_would_run_other_kernels(bench, launches, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (12, 0))
-    out = bench("--batch 1").out
-    assert "by default only on sm90" in out and "speed-up" not in out
-
-
 def test_a_wrong_piece_stops_the_run_and_keeps_the_rows_before_it(bench, launches):
     launches.spoil = lambda plan: 1.01 if plan.label == "wq_b" else 1
     done = bench("--batch 1", status=1)
@@ -202,11 +208,88 @@ def test_files_of_other_shapes_are_joined_into_one_chart(wavefill, tmp_path):
     [
         "--context 64", "--longest 64", "--uneven", "--mix 8x64", "--context-limit 64",
         "--kv-cache-dtype fp8", "--page-size 2", "--no-tables", "--confine 8", "--as-sm120",
-        "--stock flashmla", "--tp 4,16", "--batch 4096 --draft-tokens 2",
-        "--layer block,c4", "--layer indexer,block",
+        "--stock flashmla", "--stock vllm,sglang", "--tp 4,16",
+        "--batch 4096 --draft-tokens 2", "--layer block,c4", "--layer indexer,block",
         "--layer block --model glm-5", "--layer block --model llama-3-8b",
     ],
 )  # fmt: skip
 def test_an_option_that_does_not_apply_is_named(wavefill, option):
     done = wavefill(f"bench --layer block {option}")
     assert (done.status, done.out) == (2, "") and option.split()[0] in done.err
+
+
+RTX, FLASH = GPUS["rtx-pro-6000"], "deepseek-v4-flash"
+SIZES = {"hidden": 512, "q_rank": 512, "o_rank": 512, "index_heads": 16}
+RACES = piece_races(v4_pieces(heads=8, groups=1, ratios=(4, 128), **SIZES), RTX, "sglang")
+
+
+@pytest.fixture
+def raced(stock, launches):
+    """Runs one piece's race. Stock takes 10 us, and ours `our_us(rows, tile)`."""
+
+    def run(kind, our_us, thorough=False):
+        def in_turns(contenders):
+            run.timed.append(contenders)
+            rows = len(contenders[None][0].args[0])
+            return {tile: our_us(rows, tile) if tile else 10.0 for tile in contenders}
+
+        bench = SimpleNamespace(
+            gpu=RTX, device=torch.device("cpu"), thorough=thorough, in_turns=in_turns,
+            is_busy=lambda: False, skip=lambda _, failure: str(failure),
+        )  # fmt: skip
+        return [
+            each.outcome for each in run_races([r for r in RACES if r.spec.kind == kind], bench)
+        ]
+
+    run.timed = []
+    return run
+
+
+def test_a_piece_needs_a_clear_lead_and_is_not_timed_past_its_first_loss(raced, tmp_path):
+    entries = raced("wo_b", lambda rows, _: 9.0 if rows < 8 else 9.6)
+    assert {e.batch: (e.use_stock, bool(e.us)) for e in entries} == {
+        1: (False, True), 4: (False, True), 8: (True, True), 16: (True, False), 32: (True, True),
+    }  # fmt: skip
+    assert all(len(calls) == 12 for each in raced.timed for calls in each.values())
+    write_table(empty_table(RTX, "3.6.0").with_entries(entries), tmp_path / "table.json")
+    assert read_table(tmp_path / "table.json").all_entries == entries
+
+
+def test_a_thorough_race_keeps_the_fastest_tile_at_every_row_count(raced):
+    entries = raced("wo_b", lambda _, tile: 11.0 if tile.columns == 32 else 12.0, thorough=True)
+    assert [(e.tile.columns, e.us) for e in entries] == [(32, {"alone": 11.0})] * 5
+
+
+@pytest.mark.parametrize(("kind", "products"), [("c4_wqkv_a", 4), ("c128_wqkv_a", 1)])
+def test_stock_is_charged_only_for_what_a_step_waits_for(raced, launches, kind, products):
+    raced(kind, lambda *_: 20.0)
+    (stock_calls, our_calls), *others = (each.values() for each in raced.timed)
+    assert not others and len(stock_calls[0]()) == products and len(our_calls[0]()) > 1
+    launches.seen.clear()
+    for call in our_calls:
+        call()
+    assert len({*launches.seen}) == 12  # Each layer has weights of its own, which are cold.
+
+
+def test_a_race_with_a_wrong_side_has_no_entry(raced, launches, stock):
+    stock.dsv4.fused_rope_inplace = lambda *_, inverse: rope(*_, inverse=False)
+    launches.spoil = lambda plan: 1.01
+    (of_stock,), (of_ours,) = (raced(kind, lambda *_: 1.0) for kind in ("wo_a", "hyper_connection"))
+    assert "stock is wrong by" in of_stock and "our kernel is wrong by 0.01" in of_ours
+
+
+@pytest.mark.parametrize(
+    ("model", "layer", "engine", "release", "gpu", "stocks"),
+    [
+        (FLASH, None, "sglang", "0.5.17", RTX, ["sglang"] * 8),
+        (FLASH, ["block"], "sglang", "1.0.1", RTX, ["sglang_fused_mhc"] + ["sglang"] * 7),
+        (FLASH, None, "vllm", "", RTX, ["vllm"] * 8),
+        (FLASH, None, "sglang", "1.0.1", GPUS["h200"], []),
+        (FLASH, ["c4"], "sglang", "1.0.1", RTX, []),
+        ("llama-3-8b", None, "sglang", "1.0.1", RTX, []),
+    ],
+)  # fmt: skip
+def test_tune_races_what_a_server_would(monkeypatch, model, layer, engine, release, gpu, stocks):
+    monkeypatch.setattr(command, "installed_versions", lambda: {"sglang": release})
+    args = SimpleNamespace(model=model, tp=[4], layer=layer, stock=None)
+    assert [each.stock for each in command.races(args, load_model(model), engine, gpu)] == stocks

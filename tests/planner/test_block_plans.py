@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sglang_wavefill.ops.block import wins
-from sglang_wavefill.ops.block.config import candidate_configs
+from sglang_wavefill.ops.block.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.block.plan import SIDE_STREAMS, SWITCHES, UNCOPIED_WO_A, plan_block
 from sglang_wavefill.ops.block.spec import (
     HyperConnectionSpec,
@@ -16,6 +16,9 @@ from sglang_wavefill.ops.block.spec import (
 )
 from sglang_wavefill.ops.block.wins import flash_pieces
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.race.block import piece_races
+from sglang_wavefill.tables.entries.block import PieceEntry
+from sglang_wavefill.tables.lookup import TunedTables
 from tests.helpers import ROOT
 
 H100, FLASH = GPUS["h100"], flash_pieces(16)
@@ -69,6 +72,51 @@ def test_each_default_part_shortened_the_timed_step(path):
             saved[UNCOPIED_WO_A] = without[f"wo_a, {UNCOPIED_WO_A}"] - without["wo_a"]
         parts = plan_block(H100, specs, row["batch"], switches=switches).launches
         assert parts and all(saved[part] > 0 for part in parts), row
+
+
+def raced(kind, losses, columns=32):
+    """Return tables in which a piece lost at these of its race's row counts, and won the others."""
+    tables, (race,) = TunedTables(), piece_races([BY_KIND[kind]], GPUS["h100-pcie"], "sglang")
+    for rows in race.batches:
+        tile, lost = KernelConfig(columns, max(rows, 8)), rows in losses
+        times = {"stock": "sglang", "us": {}, "stock_us": {}}
+        tables.add(
+            [PieceEntry(piece=race.spec, batch=rows, tile=tile, use_stock=lost, **times)], ""
+        )
+    return tables
+
+
+@pytest.mark.parametrize("gpu", ["h100-pcie", "rtx-pro-6000"])
+def test_another_card_runs_a_piece_between_its_wins_with_the_raced_tile_and_no_switch(gpu):
+    tables = raced("wo_b", losses=[32], columns=16)
+    plans = {
+        rows: plan_block(GPUS[gpu], FLASH, rows, tuned_tables=tables) for rows in range(1, 257)
+    }
+    assert {rows: plan.launches for rows, plan in plans.items() if plan.launches} == {
+        rows: {"wo_b": f"16 columns x {8 if rows <= 8 else 16} rows"} for rows in range(1, 17)
+    }
+    assert plans[17].pieces[-1].route.reason == "no faster than sglang when raced at batch 32"
+    assert "not been raced" in plans[1].pieces[0].route.reason
+
+
+def test_what_was_timed_in_a_server_is_neither_raced_nor_overruled():
+    def kinds(specs, engine, gpu=H100):
+        return [race.spec.kind for race in piece_races(specs, gpu, engine)]
+
+    assert kinds(FLASH, "sglang") == kinds(as_in_vllm(FLASH), "vllm") == []
+    assert kinds(FLASH, "sglang", replace(H100, sms=114)) == [*BY_KIND]
+    assert kinds(flash_pieces(128), "sglang") == [*BY_KIND]
+    untimed = as_in_vllm(flash_pieces(64))
+    assert kinds(untimed, "vllm") == [spec.kind for spec in untimed[1:]]
+    assert "wo_b" not in plan_block(H100, FLASH, 32, tuned_tables=raced("wo_b", [])).ours
+
+
+def test_a_forecast_expects_the_shipped_wins_of_a_race():
+    awaited = TunedTables(awaits_race=True)
+    for gpu, races in ((H100, False), (GPUS["rtx-pro-6000"], True)):
+        plan = plan_block(gpu, FLASH, 32, tuned_tables=awaited)
+        assert [*plan.ours] == ["hyper_connection", "wqkv_a", "c4_wqkv_a"]
+        assert {piece.route.awaits_race for piece in plan.pieces} == {races}
 
 
 def test_on_runs_each_piece_up_to_its_limit():

@@ -20,10 +20,12 @@ from sglang_wavefill.ops.block.reference import piece_reference, random_inputs, 
 from sglang_wavefill.ops.block.selftest import rms_error
 from sglang_wavefill.ops.block.spec import HEAD_DIM, HyperConnectionSpec, PieceSpec
 from sglang_wavefill.ops.common.selftest import relative_error, running
+from sglang_wavefill.race.block import FUSED_MHC
 from sglang_wavefill.settings import Settings
 
-from .baselines import FUSED_MHC, Piece, stock_piece
+from .baselines import stock_piece
 from .results import BlockRow, TileTrial
+from .sequence import Piece
 
 # The timer keeps calls apart, so only in a chain can a piece load weights during the one before.
 CHAIN = "chain"

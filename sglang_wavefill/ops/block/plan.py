@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sglang_wavefill.planner.devices import SM90, Gpu
-from sglang_wavefill.planner.plan import Route, is_measured
+from sglang_wavefill.planner.plan import Route, TunedLookup, decide_route, is_measured
 from sglang_wavefill.planner.waves import Waves, waves
 
-from .config import ROW_TILES, KernelConfig, default_config
+from .config import ROW_TILES, KernelConfig, candidate_configs, default_config
 from .spec import PieceSpec, ProjectionSpec
 from .wins import measured_wins
 
 SETTING = "SGLANG_WAVEFILL_FUSED_BLOCK"
 SWITCHES = SIDE_STREAMS, UNCOPIED_WO_A = "side_streams", "uncopied_wo_a"
-UNTIMED = "it has not been timed on this GPU"
-UNLISTED_RANK = "it is a default only for DeepSeek-V4-Flash, at TP1 to TP8"
+FASTER = Route(True, "faster than stock when timed")
+NO_FASTER = Route(False, "no faster than stock when timed")
+UNTIMED = Route(False, "it has not been timed at this shape")
 MAX_ROWS = 256
 ENGINE_STREAM_ROWS = 64  # On sm90, SGLang uses its side streams up to here by itself.
 
@@ -114,6 +115,7 @@ class BlockPlan:
 def plan_block(
     gpu: Gpu, specs: Sequence[PieceSpec], rows: int, setting: bool | None = None,
     refused: Mapping[str, str] | None = None, switches: Sequence[str] = SWITCHES,
+    tuned_tables: TunedLookup | None = None,
 ) -> BlockPlan:  # fmt: skip
     """Plan each piece for a step of `rows` rows.
 
@@ -125,38 +127,49 @@ def plan_block(
         raise ValueError(f"rows must be at least 1, not {rows}")
     wins = measured_wins(specs)
 
-    def route(kind: str, most_rows: int) -> Route:
-        if reason := (refused or {}).get(kind) or block_obstacle(gpu, setting):
+    def on_an_h100(kind: str) -> Route:
+        if kind not in wins:
+            return UNTIMED
+        return FASTER if rows in wins[kind] else NO_FASTER
+
+    def settled(kind: str, most_rows: int) -> Route | None:
+        """Return a part's route, unless it is for a race to decide."""
+        if reason := (refused or {}).get(kind):
             return Route(False, reason)
+        if setting is False:
+            return Route(False, f"{SETTING}=off")
         if rows > most_rows:
             return Route(False, f"it is for at most {most_rows} rows")
         if setting:
             return Route(True, f"{SETTING}=on")
-        if wins is None:
-            return Route(False, UNLISTED_RANK)
-        if rows in wins.get(kind, ()):
-            return Route(True, "faster than stock when timed")
-        return Route(False, "no faster than stock when timed")
+        return on_an_h100(kind) if kind in wins and is_measured(gpu) else None
 
     def plan_piece(spec: PieceSpec) -> PiecePlan:
         # Past one tile of rows, a projection would read its weights again for each.
         most_rows = ROW_TILES[-1] if isinstance(spec, ProjectionSpec) else MAX_ROWS
         config = default_config(spec, rows, gpu.sms)
-        return PiecePlan(gpu, spec, rows, config, route(spec.kind, most_rows))
+        if not (route := settled(spec.kind, most_rows)):
+            route = decide_route(gpu, spec, rows, on_an_h100(spec.kind), False, tuned_tables)
+            raced = tuned_tables.find(spec, rows) if tuned_tables else None
+            if raced and raced.entry.tile in candidate_configs(spec, rows):
+                config = raced.entry.tile
+        return PiecePlan(gpu, spec, rows, config, route)
+
+    def is_on(switch: str) -> bool:
+        """A switch is not raced, since its gain shows only in a whole step."""
+        return applies[switch] and (settled(switch, MAX_ROWS) or UNTIMED).ours
 
     pieces = [*map(plan_piece, specs)]
     applies = {
         SIDE_STREAMS: gpu.architecture == SM90 and rows > ENGINE_STREAM_ROWS,
         UNCOPIED_WO_A: any(map(_copies_its_groups, pieces)),
     }
-    return BlockPlan(pieces, [s for s in switches if applies[s] and route(s, MAX_ROWS).ours])
+    return BlockPlan(pieces, [*filter(is_on, switches)])
 
 
-def block_obstacle(gpu: Gpu, setting: bool | None) -> str | None:
-    """Return why no piece runs, whatever the model is, or `None` if some may."""
-    if setting is None:
-        return None if is_measured(gpu) else UNTIMED
-    return None if setting else f"{SETTING}=off"
+def shipped_wins(gpu: Gpu, specs: Sequence[PieceSpec]) -> Mapping[str, range]:
+    """Return the wins of the parts that need no race, having been timed on such a GPU."""
+    return measured_wins(specs) if is_measured(gpu) else {}
 
 
 def _copies_its_groups(plan: PiecePlan) -> bool:

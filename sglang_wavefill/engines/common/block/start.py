@@ -1,11 +1,10 @@
 """Decides at start-up, together with the other ranks, which pieces of the fused block run.
 
 Every rank computes the hyper-connections and the input projections for itself. If their bits
-differed, the ranks would pick different experts and then sum them. So a piece runs only if all
-ranks have passed its check and would launch it alike.
+differed, the ranks would pick different experts and then sum them. So a piece runs only at those
+row counts where all ranks have passed its check and would launch it alike.
 """
 
-import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,8 @@ from sglang_wavefill.engines.common.peers import agree, announce
 from sglang_wavefill.engines.common.status import never_fatal
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.log import warn_once
-from sglang_wavefill.ops.block.plan import SETTING, UNLISTED_RANK
+from sglang_wavefill.ops.block.plan import SETTING
+from sglang_wavefill.race.base import Race
 from sglang_wavefill.settings import Settings
 
 if TYPE_CHECKING:  # A failure to import the kernels must cost only the block.
@@ -22,18 +22,26 @@ if TYPE_CHECKING:  # A failure to import the kernels must cost only the block.
 
 Build = Callable[[], "FusedBlock[Any]"]
 TOPIC = "fused_block"
-OUTVOTED = "another rank does not run it, or would launch it differently"
 
 
-def start_block(engine: str, build: Build, obstacle: str | None, settings: Settings) -> str:
-    """Install what the ranks agree on, and describe it. With an `obstacle`, nothing is built.
+def races_of_block(build: Build, settings: Settings) -> list[Race]:
+    """Return the block's races, and ask the other ranks to wait while this one runs them."""
+    announce_block()
+    try:
+        return [*build().races()] if settings.fused_block is None else []
+    except Exception:  # `start_block` meets it again, and says what it means.
+        return []
+
+
+def start_block(engine: str, build: Build, settings: Settings) -> str:
+    """Install what the ranks agree on, and describe it.
 
     STRICT is a promise about attention. It covers the block only if that was asked for by name,
     and then this raises `Unsupported` for any piece that stays stock.
     """
-    if obstacle:
+    if settings.fused_block is False:
         decline_block()
-        return f"stock block ({obstacle})"
+        return f"stock block ({SETTING}=off)"
     description, problems = _start(engine, build)
     if problems and settings.strict and settings.fused_block:
         raise Unsupported(f"{SETTING}=on, but {problems[0]}")
@@ -42,7 +50,7 @@ def start_block(engine: str, build: Build, obstacle: str | None, settings: Setti
 
 @never_fatal()
 def announce_block() -> None:
-    """Ask the other ranks to wait for this one, which may be slow to load its weights."""
+    """Ask the other ranks to wait for this one, which may be slow to load its weights or race."""
     announce(TOPIC)
 
 
@@ -65,12 +73,13 @@ def _start(engine: str, build: Build) -> tuple[str, list[str]]:
 
     def propose() -> dict[str, str]:
         block.check()
-        return {kind: json.dumps(tiles) for kind, tiles in block.launches().items()}
+        launches = block.launches().items()
+        return {f"{kind} {rows}": tiles[rows] for kind, tiles in launches for rows in tiles}
 
-    block.keep_only(set(agree(TOPIC, propose)), OUTVOTED)
-    problems = [f"{kind} is stock: {reason}" for kind, reason in block.refused.items()]
-    if not (launches := block.launches()):
-        return f"stock block ({next(iter(block.refused.values()), UNLISTED_RANK)})", problems
+    first_route = block.plan(1).pieces[0].route
+    block.keep_only({(kind, int(rows)) for kind, rows in map(str.split, agree(TOPIC, propose))})
+    problems = [f"{part} is stock: {reason}" for part, reason in block.problems.items()]
+    if not (pieces := block.describe()):
+        return f"stock block ({next(iter(block.problems.values()), first_route.reason)})", problems
     block.install()
-    pieces = ", ".join(f"{kind} at {min(rows)}-{max(rows)} rows" for kind, rows in launches.items())
     return f"fused block in CUDA graphs ({pieces}), checked to {block.checked_error:.1e}", problems

@@ -11,13 +11,18 @@ from sglang_wavefill.engines.common.block.layers import Swaps
 from sglang_wavefill.errors import Unsupported, refuse_modes
 from sglang_wavefill.ops.block.plan import BlockPlan
 from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.race.block import piece_races
+from sglang_wavefill.tables.lookup import TunedTables
 
 from .model import V4Layers
 from .seams import swaps
 
 
 class VllmBlock(FusedBlock[V4Layers]):
-    def __init__(self, model: Any, config: Any, gpu: Gpu, setting: bool | None) -> None:
+    def __init__(
+        self, model: Any, config: Any, gpu: Gpu, setting: bool | None,
+        tuned_tables: TunedTables | None,
+    ) -> None:  # fmt: skip
         offload, compilation = config.offload_config, config.compilation_config
         refuse_modes({
             "LoRA": config.lora_config,
@@ -28,8 +33,11 @@ class VllmBlock(FusedBlock[V4Layers]):
         })  # fmt: skip
         if not compilation.cudagraph_mode.has_full_cudagraphs():
             raise Unsupported("decode is not captured in full CUDA graphs")
-        super().__init__(model, V4Layers(model), gpu, setting)
-        self._config = config
+        layers, self._config = V4Layers(model), config
+        races = piece_races(layers.specs, gpu, "vllm")
+        super().__init__(model, layers, gpu, setting, races, tuned_tables)
+        if (backend := config.kernel_config.linear_backend) != "auto":
+            self._refuse_to_race_fp8(f"--linear-backend {backend}")
         # vLLM chooses a kernel, and so a layout of weights, for each linear layer by itself.
         for spec in self._layers.specs:
             try:

@@ -19,21 +19,25 @@ from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.sglang import compat
 from sglang_wavefill.engines.sglang.block import seams
 from sglang_wavefill.engines.sglang.block.model import V4Layers
-from sglang_wavefill.engines.sglang.block.start import start_in_sglang
+from sglang_wavefill.engines.sglang.block.start import block_races, start_in_sglang
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.block import launch, selftest
 from sglang_wavefill.ops.block import plan as planner
+from sglang_wavefill.ops.block.config import candidate_configs
 from sglang_wavefill.ops.block.plan import SETTING
 from sglang_wavefill.ops.block.reference import piece_reference
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.plan import NOT_RACED
 from sglang_wavefill.settings import load_settings
+from sglang_wavefill.tables.entries.block import PieceEntry
+from sglang_wavefill.tables.lookup import TunedTables
 
 from . import engine, v4_model
 from .sparse_engine import spy
 from .v4_model import built_model, deepseek_v4
 
-H100 = GPUS["h100"]
+H100, RTX = GPUS["h100"], GPUS["rtx-pro-6000"]
 SMALL_CARD = replace(H100, sms=2)  # The interpreter runs CTAs one by one, and these are the fewest.
 PIECES = ("hyper_connection", "c4_wqkv_a", "c128_wqkv_a", "wq_b", "c4_wq_b", "wo_a", "wo_b")
 
@@ -73,10 +77,29 @@ def exact_stock(monkeypatch):
     monkeypatch.setattr(v4_model, "BINARIES", [(module, name, block_fp8_linear), *others])
 
 
-def started(rig, setting="on", gpu=SMALL_CARD, strict="0"):
-    runner = SimpleNamespace(model=rig.model, server_args=rig.server_args)
+def started(rig, setting="on", gpu=SMALL_CARD, strict="0", tables=None):
     settings = load_settings({SETTING: setting, "SGLANG_WAVEFILL_STRICT": strict})
-    return start_in_sglang(runner, gpu, settings)
+    return start_in_sglang(runner_of(rig), gpu, settings, tables)
+
+
+def runner_of(rig):
+    return SimpleNamespace(model=rig.model, server_args=rig.server_args)
+
+
+def races_of(rig, setting="auto"):
+    races = block_races(runner_of(rig), RTX, load_settings({SETTING: setting}))
+    return {race.spec.kind: race for race in races}
+
+
+def won(*races, most_rows):
+    tables = TunedTables()
+    for race, rows in ((each, n) for each in races for n in each.batches):
+        entry = PieceEntry(
+            piece=race.spec, batch=rows, tile=candidate_configs(race.spec, rows)[-1],
+            use_stock=rows > most_rows, stock=race.stock, us={}, stock_us={},
+        )  # fmt: skip
+        tables.add([entry], "a race")
+    return tables
 
 
 def measured(monkeypatch, **rows_by_kind):
@@ -308,6 +331,7 @@ def test_an_unrecognised_layer_keeps_the_stock_block(build, wavefill_log, reason
     rig = build()
     with pytest.MonkeyPatch.context() as patch:
         UNRECOGNISED[reason](patch, rig)
+        assert not races_of(rig)
         description = started(rig)
         with pytest.raises(Unsupported, match=f"{SETTING}=on, but .*{reason}"):
             started(rig, strict="1")
@@ -339,7 +363,8 @@ def test_with_data_parallel_attention_projections_run_only_when_asked_for(
     monkeypatch.setattr(get_flags().dp, "enabled", True)
     by_default = started(rig, "auto", H100, strict="1")
     assert "(hyper_connection at 1-8 rows)" in by_default
-    assert any("with data-parallel attention" in line for line in wavefill_log())
+    assert [*races_of(rig)] == ["hyper_connection"]
+    assert sum("with data-parallel attention" in line for line in wavefill_log()) == 1
     del rig.model.forward
     assert "wo_b at" in started(rig, "on", H100)
 
@@ -357,13 +382,44 @@ def test_side_streams_that_the_operator_turned_off_are_not_claimed(unchecked, bu
 
 @pytest.mark.parametrize(
     ("setting", "gpu", "reason"),
-    [("off", "h100", f"{SETTING}=off"), ("auto", "rtx-pro-6000", planner.UNTIMED)],
+    [("off", "h100", f"{SETTING}=off"), ("auto", "rtx-pro-6000", NOT_RACED.reason)],
 )
-def test_it_is_off_where_it_is_turned_off_or_untimed(build, monkeypatch, setting, gpu, reason):
+def test_it_is_off_where_it_is_turned_off_or_unraced(build, monkeypatch, setting, gpu, reason):
     rig = build()
     measured(monkeypatch, wo_b=range(1, 9))
     assert started(rig, setting, GPUS[gpu], strict="1") == f"stock block ({reason})"
     assert "forward" not in vars(rig.model)
+
+
+def test_on_another_card_the_pieces_that_won_their_races_run(exact_stock, build, monkeypatch):
+    rig = build()
+    stock, races = rig.step(3), races_of(rig)
+    assert [*races] == [*PIECES] and not races_of(rig, "on") and not races_of(rig, "off")
+    fused_mhc = sglang.__version__ != "0.5.17"
+    assert races["hyper_connection"].stock == ("sglang_fused_mhc" if fused_mhc else "sglang")
+    tables = won(races["wo_b"], most_rows=4)
+    monkeypatch.setattr(selftest, "MAX_ERROR_OVER_STOCK", 2)  # This stock does not round to FP8.
+    assert "(wo_b at 1-4 rows)" in started(rig, "auto", RTX, strict="1", tables=tables)
+    projections = spy(monkeypatch, seams, "project")
+    assert_alike(rig.step(3), stock)
+    assert [str(args[0].config) for args, _ in projections] == ["64 columns x 8 rows"] * 2
+
+
+def test_an_fp8_kernel_that_has_no_baseline_is_neither_raced_nor_replaced(
+    unchecked, build, monkeypatch, wavefill_log
+):
+    rig, fp8_utils = build(), v4_model.fp8_utils
+    tables = won(*races_of(rig).values(), most_rows=8)
+    monkeypatch.setattr(
+        fp8_utils, "FP8_GEMM_RUNNER_BACKEND", fp8_utils.Fp8GemmRunnerBackend.CUTLASS
+    )
+    assert [*races_of(rig)] == [*PIECES]
+    monkeypatch.setattr(fp8_utils, "FP8_GEMM_RUNNER_BACKEND", fp8_utils.Fp8GemmRunnerBackend.TRITON)
+    assert [*races_of(rig)] == ["hyper_connection", "wo_a"]
+    description = started(rig, "auto", RTX, strict="1", tables=tables)
+    assert "(hyper_connection at 1-8 rows, wo_a at 1-8 rows)" in description
+    (line,) = wavefill_log()
+    assert "cannot be raced against --fp8-gemm-backend triton" in line
 
 
 def test_a_wrong_kernel_fails_the_check_and_the_others_run(build, monkeypatch, wavefill_log):
@@ -385,14 +441,14 @@ def test_only_what_the_other_ranks_agree_to_runs(unchecked, build, monkeypatch, 
 
     def agree(_topic, propose):
         proposals.append(propose())
-        return {kind: proposals[-1][kind] for kind in ("wq_b", "wo_b")}
+        return {k: tile for k, tile in proposals[-1].items() if k.startswith(("wq_b", "wo_b"))}
 
     monkeypatch.setattr(start, "agree", agree)
     assert "(wq_b at 1-32 rows, wo_b at 1-32 rows)" in started(rig)
     assert any("keeping the stock hyper_connection: another rank" in x for x in wavefill_log())
     del rig.model.forward
     started(rig, gpu=H100)
-    assert proposals[0]["hyper_connection"] != proposals[1]["hyper_connection"]
+    assert proposals[0]["hyper_connection 1"] != proposals[1]["hyper_connection 1"]
 
 
 def test_the_stages_of_a_pipeline_propose_the_same_pieces(build, monkeypatch):
@@ -403,7 +459,7 @@ def test_the_stages_of_a_pipeline_propose_the_same_pieces(build, monkeypatch):
         checked.clear()
         vars(rig.model.model).update(start_layer=stage, end_layer=stage + 1)
         started(rig)
-    assert proposals[0] == proposals[1] and "c4_wqkv_a" in proposals[1]
+    assert proposals[0] == proposals[1] and "c4_wqkv_a 1" in proposals[1]
     assert "c128_wqkv_a" in checked and "c4_wqkv_a" not in checked
 
 

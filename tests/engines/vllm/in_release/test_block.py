@@ -4,15 +4,20 @@ import pytest
 import torch
 import vllm
 
+from sglang_wavefill.engines.common import tables
 from sglang_wavefill.engines.common.block import fused, start
 from sglang_wavefill.engines.common.block.layers import source_digest
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.vllm import compat
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.block import plan as planner
+from sglang_wavefill.ops.block.config import default_config
 from sglang_wavefill.ops.block.plan import SETTING
 from sglang_wavefill.ops.common.selftest import relative_error
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
+from sglang_wavefill.race.block import BlockRace
+from sglang_wavefill.race.process import Result
+from sglang_wavefill.tables.entries.block import PieceEntry
 
 from .engine import spy
 from .indexer_engine import deepgemm_calls  # noqa: F401
@@ -70,6 +75,29 @@ def test_by_default_only_the_measured_pieces_run(unchecked, rig, tmp_path, monke
     monkeypatch.setattr(planner, "measured_wins", lambda _: {"wo_b": range(1, 5)})
     rig.build(tmp_path).step(3)
     assert publisher.status.fused_block == {3: ["wo_b"]}
+
+
+def test_a_piece_that_was_not_timed_is_raced_and_then_runs(unchecked, rig, tmp_path, monkeypatch):
+    def results(races, **_):
+        for race, rows in ((each, n) for each in races for n in each.batches):
+            yield Result(race, PieceEntry(
+                piece=race.spec, batch=rows, tile=default_config(race.spec, rows, 2),
+                use_stock=race.spec.kind != "wo_b" or rows > 4, stock=race.stock,
+                us={}, stock_us={},
+            ))  # fmt: skip
+
+    def complete_tables(tuned_tables, races, cache, _run):
+        raced.extend(race for race in races if isinstance(race, BlockRace))
+        complete(tuned_tables, raced, cache, results)
+
+    raced, complete = [], tables.complete_tables
+    monkeypatch.delenv(SETTING)
+    monkeypatch.setenv("SGLANG_WAVEFILL_CACHE_DIR", str(tmp_path / "races"))
+    monkeypatch.setattr(tables, "complete_tables", complete_tables)
+    rig.build(tmp_path).step(3)
+    assert [(race.spec.kind, race.stock) for race in raced] == [(kind, "vllm") for kind in PIECES]
+    assert publisher.status.fused_block == {3: ["wo_b"]}
+    assert "(wo_b at 1-4 rows)" in publisher.status.detail
 
 
 def test_only_the_piece_with_another_layout_stays_stock(unchecked, rig, tmp_path, wavefill_log):
