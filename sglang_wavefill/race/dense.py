@@ -8,7 +8,8 @@ from sglang_wavefill.planner.plan import MAX_CONTEXT
 
 from .base import Race, ladder
 
-MAX_RACED_BATCH = 1_024
+FLASHMLA_PAGE_SIZE = 64
+MAX_RACED_BATCH = 512  # A larger batch follows this one's route.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +22,16 @@ class Serving:
     sinks_dtype: str | None = None
     live_scales: bool = False
     lse: bool = False
+    narrow_q: bool = False
+    """Whether the layer has narrowed q to the cache's FP8, before either kernel is called."""
     page_size: int = 1
     heads_first: bool = False
     """Whether a page keeps each head's tokens together, which engines call HND."""
     context_limit: int = MAX_CONTEXT
     splits: int = 0
     """The server's limit on the stock kernel's splits, or 0 for its default."""
+    scheduled: bool = True
+    """Whether FlashAttention 3 may be given a schedule that is made once a step."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,9 @@
 """The race that prices a dense layer's sharing of prefixes, against our own unshared step."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from sglang_wavefill.ops.dense.sharing.plan import plan_sharing
+from sglang_wavefill.ops.dense.sharing.plan import RACED_BATCH, plan_sharing
 from sglang_wavefill.ops.dense.spec import SharingSpec
 from sglang_wavefill.planner.devices import Gpu
 
@@ -11,7 +11,6 @@ from .base import Race
 from .dense import DenseRace, Serving
 
 UNSHARED = "unshared"
-SHARING_BATCH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +28,9 @@ def with_sharing(races: Iterable[DenseRace], gpu: Gpu) -> list[Race]:
     sharing = {
         race.spec: SharingRace(
             spec=SharingSpec(race.spec), engine=race.engine, stock=UNSHARED,
-            batches=(SHARING_BATCH,), serving=replace(race.serving, splits=0),
+            batches=(RACED_BATCH,), serving=race.serving,
         )
         for race in distinct
-        if race.shares and plan_sharing(gpu, race.spec, SHARING_BATCH)
+        if race.shares and plan_sharing(gpu, race.spec, RACED_BATCH)
     }  # fmt: skip
     return [*distinct, *sharing.values()]

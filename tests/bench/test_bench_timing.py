@@ -175,7 +175,7 @@ def test_a_dense_verify_is_set_beside_a_step_of_one_token(bench, track, model, m
     row = done.rows[0]
     assert (row["layer"]["tokens"], row["us"]["wavefill"], row["one_token_us"]) == (3, 10, 8)
     assert "verify 3, time over our one-token step: 1.250x" in done.out
-    assert "prefill kernel" in row["skipped"]["sglang_triton"]
+    assert "No module named" in row["skipped"]["sglang_triton"]
 
 
 def test_the_indexers_format_1_opens_whole(wavefill):

@@ -1,183 +1,181 @@
-"""The stock dense decode kernels, each called as its engine calls it under a CUDA graph.
+"""SGLang's dense kernels, each called as SGLang calls it under a CUDA graph."""
 
-A baseline does its once-per-step planning when it is built, which is not timed. It returns the call
-that each layer makes.
-"""
-
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from sglang_wavefill.bench.runner import FLASHINFER_WORKSPACE_BYTES, OPS, require_architecture
+from sglang_wavefill.bench.runner import OPS, require_architecture
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.dense.params import FP8S, DenseParams
-from sglang_wavefill.ops.dense.reference import full_rows
+from sglang_wavefill.ops.common.device import describe_gpu
+from sglang_wavefill.ops.dense.params import latent_and_rope
 
-Attend = Callable[[DenseParams], Tensor]
-Baseline = Callable[[DenseParams, int], Attend]
-FLASHMLA_PAGE_SIZE = 64
-DEEPSEEK_CONTEXT_LIMIT = 163_840
+from .step import Attend, Baseline, Cache, Step, bounds_of
+from .wrappers import decode_wrapper, flashinfer_workspace, prefill_wrapper
 
 
-def fa3(step: DenseParams, page_size: int) -> Attend:
-    """Bind FlashAttention 3. On MLA, SGLang has it plan in every call."""
+def fa3(step: Step) -> Attend:
+    """Bind FlashAttention 3. It plans in every call, but for a GQA decode without a window."""
     require_architecture(9, "sm90")
-    batch, (_, heads, dim) = step.batch, step.q.shape
-    page_table, dtype = page_table_of(step, page_size), step.k.dtype
-    shared = {
-        "cache_seqlens": step.indptr.diff(),
-        "cu_seqlens_q": query_bounds(step),
-        "max_seqlen_q": step.tokens,
-        "causal": True,
-        "window_size": (step.window - 1, 0 if step.window else -1),
-    }
-    kernel = import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache
-    kernel = partial(kernel, page_table=page_table, softmax_scale=step.scale, **shared)
-    paged = partial(in_pages, page_size=page_size)
-    if step.q_rope is not None:
-        if dtype in FP8S:
-            raise Unsupported("for FP8 MLA, SGLang converts the whole pool in every layer")
-        return lambda c: kernel(c.q_rope, paged(c.v_or_rope), paged(c.k), qv=c.q)
-
-    try:
-        planner = import_module("sgl_fa3")
-    except ModuleNotFoundError:
-        planner = import_module("sgl_kernel.flash_attn")  # Where 0.5.17 has it.
-    metadata = planner.get_scheduler_metadata(
-        batch_size=batch, max_seqlen_k=page_table.shape[1] * page_size, num_heads=heads,
-        num_heads_k=step.k.shape[1], headdim=dim, qkv_dtype=dtype, page_size=page_size,
-        **shared,
+    spec, serving = step.spec, step.serving
+    kernel = partial(
+        import_module(f"{OPS}.flash_attention").flash_attn_with_kvcache,
+        page_table=step.graph_table, cache_seqlens=step.lengths, cu_seqlens_q=step.query_bounds,
+        max_seqlen_q=spec.tokens, softmax_scale=step.scale, causal=True, softcap=step.cap,
+        num_splits=serving.splits,
     )  # fmt: skip
-    q = step.q.to(dtype)
-    return lambda c: kernel(q, paged(c.k), paged(c.v_or_rope), scheduler_metadata=metadata)
+    if spec.mla:
+        q_latent, q_rope = latent_and_rope(step.q, spec.v_dim)
 
+        def attend(cache: Cache) -> Any:
+            latent, rope = _widened(step, cache.k)
+            return kernel(q=q_rope, k_cache=rope, v_cache=latent, qv=q_latent)
 
-def flashinfer(step: DenseParams, page_size: int, mla_backend: str = "auto") -> Attend:
-    """Bind FlashInfer. On sm90 its own choice for MLA is a kernel that sm120 lacks."""
-    module = import_module("flashinfer")
-    _, heads, dim = step.q.shape
-    lengths = step.indptr.diff()
-    indptr, pages, last_page = page_lists(page_table_of(step, page_size), lengths, page_size)
-    workspace = step.q.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
-    paged, dtypes = partial(in_pages, page_size=page_size), (step.q.dtype, step.k.dtype)
-    if step.q_rope is not None:
-        lists = query_bounds(step), indptr, pages, lengths
-        wrapper = module.mla.BatchMLAPagedAttentionWrapper(
-            workspace, True, *(tensor.clone() for tensor in lists), backend=mla_backend
-        )
-        wrapper.plan(
-            *lists,
-            heads,
-            dim,
-            step.q_rope.shape[2],
-            page_size,
-            step.tokens > 1,
-            step.scale,
-            *dtypes,
-        )
-        return lambda c: wrapper.run(c.q, c.q_rope, paged(c.k[:, 0]), paged(c.v_or_rope[:, 0]))
+        return attend
 
-    kv_heads = step.k.shape[1]
-    if step.tokens > 1:
-        lists = query_bounds(step), indptr, pages, last_page
-        wrapper = module.BatchPrefillWithPagedKVCacheWrapper(
-            workspace, "NHD", True, *(tensor.clone() for tensor in lists), backend="fa2"
-        )
-        wrapper.plan(
-            *lists, heads, kv_heads, dim, page_size, causal=True, window_left=step.window - 1,
-            q_data_type=dtypes[0], kv_data_type=dtypes[1], sm_scale=step.scale,
+    options: dict[str, Any] = {"window_size": step.window_size, "sinks": step.sinks}
+    if serving.live_scales:
+        descale = step.unscaled.expand(step.batch, spec.kv_heads)
+        options |= {"k_descale": descale, "v_descale": descale}
+    if serving.scheduled and spec.tokens == 1 and not spec.window:
+        planner = _moved("sgl_fa3", "sgl_kernel.flash_attn")
+        options["scheduler_metadata"] = planner.get_scheduler_metadata(
+            batch_size=step.batch, max_seqlen_q=1, max_seqlen_k=max(step.contexts),
+            num_heads=spec.heads, num_heads_k=spec.kv_heads, headdim=spec.dim,
+            cache_seqlens=step.lengths, qkv_dtype=step.cache_dtype, cu_seqlens_q=step.query_bounds,
+            page_size=serving.page_size, causal=True, has_softcap=serving.capped,
+            num_splits=serving.splits,
         )  # fmt: skip
-        return lambda c: wrapper.run(c.q, (paged(c.k), paged(c.v_or_rope)))
-    wrapper = module.BatchDecodeWithPagedKVCacheWrapper(
-        workspace, "NHD", backend="fa2", use_cuda_graph=True,
-        use_tensor_cores=heads >= 4 * kv_heads or step.k.dtype in FP8S,
-        paged_kv_indptr_buffer=indptr.clone(), paged_kv_indices_buffer=pages.clone(),
-        paged_kv_last_page_len_buffer=last_page.clone(),
+    return lambda c: kernel(q=step.q.to(c.k.dtype), k_cache=c.k, v_cache=c.v, **options)
+
+
+def flashinfer(step: Step, mla_backend: str = "auto") -> Attend:
+    """Bind FlashInfer, which gets pages of one token whatever the server's size.
+
+    On sm90 its own choice for MLA is a kernel that sm120 lacks.
+    """
+    spec, (indptr, slots) = step.spec, step.lists
+    if spec.mla:
+        return _flashinfer_mla(step, mla_backend)
+    lists = indptr, slots, torch.ones_like(step.lengths)
+    if spec.tokens > 1:
+        wrapper = prefill_wrapper(step, lists, 1, custom_mask=step.draft_mask(indptr.diff()))
+    else:
+        wrapper = decode_wrapper(step, lists, 1, spec.group >= 4 or spec.fp8, backend="fa2")
+    return lambda cache: wrapper.run(step.q, tuple(each.flatten(0, 1) for each in cache))
+
+
+def _flashinfer_mla(step: Step, backend: str) -> Attend:
+    spec, lists = step.spec, (step.query_bounds, *step.lists, step.lengths)
+    queries, indptr, slots, lengths = (each.clone() for each in lists)
+    wrapper = import_module("flashinfer").BatchMLAPagedAttentionWrapper(
+        flashinfer_workspace(step), use_cuda_graph=True, qo_indptr=queries, kv_indptr=indptr,
+        kv_indices=slots, kv_len_arr=lengths, backend=backend,
     )  # fmt: skip
     wrapper.plan(
-        indptr, pages, last_page, heads, kv_heads, dim, page_size,
-        q_data_type=dtypes[0], kv_data_type=dtypes[1], sm_scale=step.scale,
-    )  # fmt: skip
-    return lambda c: wrapper.run(c.q, (paged(c.k), paged(c.v_or_rope)))
+        *lists, spec.heads, *spec.row_dims, 1, spec.tokens > 1, step.scale, step.dtype, step.dtype
+    )
+    q, out = latent_and_rope(step.q, spec.v_dim), step.new_out()
+    return lambda cache: wrapper.run(*q, *_widened(step, cache.k.flatten(0, 1)), out=out)
 
 
-def flashmla(step: DenseParams, page_size: int) -> Attend:
+def flashmla(step: Step) -> Attend:
     require_architecture(9, "sm90")
-    if step.q_rope is None or step.k.dtype in FP8S:
-        raise Unsupported("it is timed on bf16 MLA only")
-    module, lengths = import_module("sgl_kernel.flash_mla"), step.indptr.diff()
-    metadata, num_splits = module.get_mla_metadata(lengths, step.tokens * step.q.shape[1], 1)
+    spec, q = step.spec, step.q.unflatten(0, (step.batch, -1))
+    if not spec.mla:
+        raise Unsupported("it is for MLA only")
+    module = _moved(f"{OPS}.flash_mla_interface", "sgl_kernel.flash_mla")
+    metadata, splits = module.get_mla_metadata(
+        step.lengths, spec.queries, 1, is_fp8_kvcache=spec.fp8
+    )
     kernel = partial(
-        module.flash_mla_with_kvcache,
-        full_rows(step.q, step.q_rope).unflatten(0, (-1, step.tokens)),
-        block_table=page_table_of(step, page_size), cache_seqlens=lengths,
-        head_dim_v=step.q.shape[2], tile_scheduler_metadata=metadata, num_splits=num_splits,
+        module.flash_mla_with_kvcache, block_table=step.graph_table, cache_seqlens=step.lengths,
+        head_dim_v=spec.v_dim, tile_scheduler_metadata=metadata, num_splits=splits,
         softmax_scale=step.scale, causal=True,
     )  # fmt: skip
-    return lambda c: kernel(in_pages(full_rows(c.k, c.v_or_rope), page_size))[0].flatten(0, 1)
+    if not spec.fp8:
+        return lambda cache: kernel(q=q, k_cache=cache.k)[0].flatten(0, 1)
+    quantise = import_module("sglang.kernels.ops.quantization.fp8_kernel").scaled_fp8_quant
+    scale = step.unscaled.reshape(1)
+
+    def attend(cache: Cache) -> Any:
+        narrow = quantise(q.flatten(0, 2), scale)[0].view(q.shape)
+        return kernel(q=narrow, k_cache=cache.k, descale_q=scale, descale_k=scale)[0].flatten(0, 1)
+
+    return attend
 
 
-def sglang_triton(step: DenseParams, page_size: int, split_cap: int | None = None) -> Attend:
-    """Bind SGLang's Triton backend, with at most `split_cap` splits.
-
-    As shipped the cap is 8, and for MLA the SM count rounded up to a power of two.
-    """
-    if step.tokens > 1:
-        raise Unsupported("it verifies with its prefill kernel, which is not timed")
-    mla, (batch, heads, _) = step.q_rope is not None, step.out_shape
-    sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
-    cap = split_cap or (triton.next_power_of_2(sms) if mla else 8)
-    splits = step.indptr.new_empty(batch)
+def sglang_triton(step: Step) -> Attend:
+    """Bind the Triton backend. As shipped it takes 8 splits, and for MLA about one to an SM."""
+    spec, sms = step.spec, describe_gpu(step.q.device).sms
+    if spec.tokens > 1:
+        return _triton_extend(step)
+    cap = step.serving.splits or (triton.next_power_of_2(sms) if spec.mla else 8)
+    cap, splits = step.splits_that_fit(cap), torch.empty_like(step.lengths)
     import_module(f"{OPS}.metadata").get_num_kv_splits_triton[(1,)](
-        splits, step.indptr.diff(), batch, 1, heads, step.k.shape[1], cap, sms,
-        MAX_NUM_SEQ=max(triton.next_power_of_2(batch), 256),
+        splits, step.lengths, step.batch, 1, spec.heads, spec.kv_heads, cap, sms,
+        MAX_NUM_SEQ=max(triton.next_power_of_2(step.batch), 256),
     )  # fmt: skip
     kernel = import_module(f"{OPS}.decode_attention").decode_attention_fwd
-    q = step.q if step.q_rope is None else full_rows(step.q, step.q_rope)
-    out, indices = q.new_empty(step.out_shape), step.indices.long()
-    partials = q.new_empty(batch, heads, cap, out.shape[2], dtype=torch.float32)
-    lse = partials.new_empty(batch, heads, cap)
+    out, indptr, slots = step.new_out(), step.lists[0], step.lists[1].long()
+    partials = out.new_empty(step.batch, spec.heads, cap, spec.v_dim, dtype=torch.float32)
+    lse = partials.new_empty(step.batch, spec.heads, cap)
 
-    def attend(params: DenseParams) -> Tensor:
-        keys = full_rows(params.k, params.v_or_rope) if mla else params.k
+    def attend(cache: Cache) -> Tensor:
         kernel(
-            q, keys, params.values, out, step.indptr, indices, partials, lse, splits, cap,
-            step.scale, 1.0, 1.0, has_mla=mla, use_pdl=True,
+            step.q, cache.k.flatten(0, 1), cache.v.flatten(0, 1), out, indptr, slots, partials, lse,
+            splits, cap, step.scale, 1.0, 1.0, logit_cap=step.cap, sinks=step.sinks,
+            has_mla=spec.mla, use_pdl=step.q.is_cuda, page_size=step.serving.page_size,
         )  # fmt: skip
         return out
 
     return attend
 
 
-def vllm_triton_mla(step: DenseParams, page_size: int, context_limit: int | None = None) -> Attend:
-    """Bind vLLM's Triton MLA, split for `context_limit` or else for the longest request.
+def _triton_extend(step: Step) -> Attend:
+    """Bind the prefill kernel, with which the Triton backend verifies. Drafts are passed apart."""
+    spec, out, prefixes = step.spec, step.new_out(), step.lengths - step.spec.tokens
+    kernel = import_module(f"{OPS}.extend_attention").extend_attention_fwd
+    indptr, slots = step.slots_between(step.starts, prefixes)
+    drafts = step.slots_between(prefixes, step.lengths)[1]
+    k, v = (  # Through bytes, because torch cannot index every FP8 dtype.
+        each.flatten(0, 1).view(torch.uint8)[drafts].view(each.dtype).to(step.dtype)
+        for each in step.caches[0]
+    )
+    lists = step.query_bounds.long(), indptr, slots.long()
+    mask = step.draft_mask(step.lengths).to(torch.uint8)
+    mask_bounds = bounds_of(step.lengths * spec.tokens).long()
 
-    Under graphs it splits by the server's context limit.
-    """
-    if step.q_rope is None or step.tokens > 1:
-        raise Unsupported("it is timed on MLA's decode only")
-    backend = import_module("vllm.v1.attention.backends.mla.triton_mla")
-    sms = torch.cuda.get_device_properties(step.q.device).multi_processor_count
-    lengths, page_table = step.indptr.diff(), page_table_of(step, page_size)
-    splits = backend._compute_num_kv_splits(context_limit or int(lengths.max()), sms)
-    q, out = full_rows(step.q, step.q_rope), step.q.new_zeros(step.out_shape)
-    batch, heads, rank = step.out_shape
-    partials = q.new_empty(batch, heads, splits, rank + 1, dtype=torch.float32)
-    lse, unscaled = partials.new_empty(batch, heads), partials.new_ones(())
-
-    def attend(params: DenseParams) -> Tensor:
-        keys = in_pages(full_rows(params.k, params.v_or_rope), page_size)
-        backend.decode_attention_fwd(
-            q, keys, keys[..., :rank], out, lse, page_table, lengths, partials, splits, step.scale,
-            page_size, k_scale=unscaled, v_scale=unscaled, is_mla=True,
+    def attend(cache: Cache) -> Tensor:
+        kernel(
+            step.q, k, v, out, cache.k.flatten(0, 1), cache.v.flatten(0, 1), *lists, mask, True,
+            mask_bounds, spec.tokens, 1.0, 1.0, step.scale, logit_cap=step.cap, sinks=step.sinks,
+            sliding_window_size=spec.window - 1, page_size=step.serving.page_size,
+            window_kv_offsets=step.starts if spec.window else None,
         )  # fmt: skip
         return out
 
     return attend
+
+
+def _with_64_splits(step: Step) -> Attend:
+    return sglang_triton(replace(step, serving=replace(step.serving, splits=64)))
+
+
+def _widened(step: Step, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return MLA's two views of a cache. SGLang converts all of an FP8 one, in every layer."""
+    return latent_and_rope(rows.to(step.dtype), step.spec.v_dim)
+
+
+def _moved(name: str, older_name: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        return import_module(older_name)
 
 
 BASELINES: dict[str, Baseline] = {
@@ -186,30 +184,5 @@ BASELINES: dict[str, Baseline] = {
     "flashinfer_fa2": partial(flashinfer, mla_backend="fa2"),
     "flashmla": flashmla,
     "sglang_triton": sglang_triton,
-    "sglang_triton_cap64": partial(sglang_triton, split_cap=64),
-    "vllm_triton": partial(vllm_triton_mla, context_limit=DEEPSEEK_CONTEXT_LIMIT),
-    "vllm_triton_fitted": vllm_triton_mla,
+    "sglang_triton_cap64": _with_64_splits,
 }
-
-
-def query_bounds(step: DenseParams) -> Tensor:
-    return torch.arange(step.batch + 1, dtype=torch.int32, device=step.q.device) * step.tokens
-
-
-def in_pages(cache: Tensor, page_size: int) -> Tensor:
-    return cache.view(-1, page_size, *cache.shape[1:])
-
-
-def page_table_of(step: DenseParams, page_size: int) -> Tensor:
-    """Return the int32 `[batch, pages]` table of the lists, as wide as the longest needs."""
-    lists = step.indices.split(step.indptr.diff().tolist())
-    rows = [slots[::page_size] // page_size for slots in lists]
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-
-
-def page_lists(table: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a table in FlashInfer's form: CSR lists of pages, and the tokens in each last page."""
-    counts = (lengths + page_size - 1) // page_size
-    pages = table[torch.arange(table.shape[1], device=table.device) < counts[:, None]]
-    indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-    return indptr, pages, (lengths - 1) % page_size + 1

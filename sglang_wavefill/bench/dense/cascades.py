@@ -3,6 +3,7 @@
 No engine runs these under CUDA graphs. They are told the groups, whose requests are adjacent.
 """
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from sglang_wavefill.bench.runner import FLASHINFER_WORKSPACE_BYTES, OPS, requir
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.dense.params import FP8S, DenseParams
 
-from .baselines import Attend, in_pages, page_lists, page_table_of, query_bounds
+from .step import bounds_of, in_pages, page_lists, page_table_of
+
+Attend = Callable[[DenseParams], Tensor]
 
 
 class _Pass(NamedTuple):
@@ -28,7 +31,8 @@ class _Pass(NamedTuple):
 
 
 def _passes(step: DenseParams, page_size: int, groups: int, shared: int) -> list[_Pass]:
-    table, bounds = page_table_of(step, page_size), query_bounds(step)
+    table = page_table_of(step, page_size)
+    bounds = bounds_of(table.new_full([step.batch], step.tokens))
     members, pages, own = step.batch // groups, shared // page_size, step.indptr.diff() - shared
     return [
         _Pass(rows.contiguous(), keys, bounds[::requests].contiguous(), requests * step.tokens)

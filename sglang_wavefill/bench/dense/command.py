@@ -6,9 +6,15 @@ from functools import partial
 from importlib.util import find_spec
 
 from sglang_wavefill.bench import command as common
+from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.selection import dense_specs, refuse
+from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.planner.devices import SM90, Architecture, Gpu
 from sglang_wavefill.planner.plan import MAX_CONTEXT
+from sglang_wavefill.race.base import EngineName, Race
+from sglang_wavefill.race.dense import FLASHMLA_PAGE_SIZE, DenseRace, Serving
+from sglang_wavefill.race.sharing import with_sharing
 from sglang_wavefill.settings import load_settings
 
 from .mixes import DEFAULT_MIXES, Mix, parse_mix
@@ -16,7 +22,12 @@ from .results import DenseResults, load_dense_results
 
 SGLANG_KERNELS = ("fa3", "flashinfer", "flashmla", "sglang_triton", "sglang_triton_cap64")
 VLLM_KERNELS = ("vllm_triton", "vllm_triton_fitted")
-STOCK_KERNELS = (*SGLANG_KERNELS, "flashinfer_fa2", *VLLM_KERNELS)
+RIVALS = {
+    "sglang": (*SGLANG_KERNELS, "flashinfer_fa2"),
+    "vllm": ("fa2", "fa3", "fa4", "flashinfer", "flashmla", "xqa", *VLLM_KERNELS),
+}
+STOCK_KERNELS = tuple(dict.fromkeys(RIVALS["sglang"] + RIVALS["vllm"]))
+CONTEXT_LIMIT = 131_072  # Stock kernels split no further for a longer one.
 load = load_dense_results
 
 
@@ -38,13 +49,66 @@ def measure(args: argparse.Namespace, model: DenseModel) -> Iterator[DenseResult
     from .measure import DenseBench
 
     baselines = args.stock or _default_baselines(specs[0].mla)
-    bench = DenseBench(settings, baselines, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
+    engines = {name: _engine_of(name) for name in baselines}
+    bench = DenseBench(settings, engines, args.page_size or 1, args.kv_cache_dtype == "fp8_e5m2")
     if args.as_sm120:
         bench.gpu = as_sm120(bench.gpu)
     cases = [
         (mix.name, partial(bench.measure, spec, mix, args.sweep)) for spec in specs for mix in mixes
     ]
     return common.measure_all(DenseResults, cases, args, bench)
+
+
+def _engine_of(stock: str) -> EngineName:
+    """Return whose call `bench` times for a kernel. Where both have one, SGLang's comes first."""
+    only_vllm = find_spec("vllm") and not find_spec("sglang")
+    is_vllms = stock in RIVALS["vllm"] and (only_vllm or stock not in RIVALS["sglang"])
+    return "vllm" if is_vllms else "sglang"
+
+
+def races(args: argparse.Namespace, model: object, engine: EngineName, gpu: Gpu) -> list[Race]:
+    """Return the races of `wavefill tune`, for a server with the engine's defaults."""
+    if not isinstance(model, DenseModel):
+        return []
+    specs = [spec for tp in args.tp for spec in dense_specs(args, model, tp)]
+    e5m2, sm = args.kv_cache_dtype == "fp8_e5m2", gpu.architecture
+    default = default_kernel(engine, model.model_type, specs[0], e5m2, sm)
+    stock, *others = args.stock or [default]
+    if others or stock not in RIVALS[engine]:
+        raise BadInput(f"--stock takes one of {', '.join(RIVALS[engine])} for a dense model")
+    fp8, in_vllm = specs[0].fp8, engine == "vllm"
+    takes_fp8_q = stock in ("fa3", "flashmla") or (stock == "vllm_triton" and not specs[0].mla)
+    serving = Serving(
+        cache_dtype=("float8_e5m2" if e5m2 else "float8_e4m3fn") if fp8 else "bfloat16",
+        capped=model.model_type == "gemma2",
+        sinks_dtype="float32" if model.model_type == "gpt_oss" else None,
+        live_scales=fp8 and in_vllm, narrow_q=fp8 and in_vllm and takes_fp8_q,
+        page_size=FLASHMLA_PAGE_SIZE if stock == "flashmla" else 16 if in_vllm else 1,
+        context_limit=args.context_limit or CONTEXT_LIMIT,
+        scheduled=not in_vllm or len({spec.window for spec in specs}) == 1,
+    )  # fmt: skip
+    race = partial(
+        DenseRace, engine=engine, stock=stock, batches=tuple(sorted({*args.batch})),
+        serving=serving, shares=load_settings().share_prefixes,
+    )  # fmt: skip
+    return with_sharing((race(spec=spec) for spec in specs), gpu)
+
+
+def default_kernel(
+    engine: EngineName, model_type: str, spec: DenseSpec, e5m2: bool, sm: Architecture
+) -> str:
+    """Return the kernel that an engine chooses for a model. A server that differs races its own."""
+    gemma4 = model_type.startswith("gemma4")
+    if engine == "sglang" and sm == SM90:
+        return "sglang_triton" if gemma4 or e5m2 else "fa3"
+    if engine == "sglang":
+        on_triton = spec.mla or gemma4 or model_type.startswith(("gpt_oss", "llama4", "olmo2"))
+        return "sglang_triton" if on_triton else "flashinfer"
+    if spec.mla:
+        return "vllm_triton" if sm != SM90 else "flashmla" if spec.fp8 else "fa3"
+    if sm == SM90:
+        return "fa4" if gemma4 else "xqa" if e5m2 else "fa3"
+    return "vllm_triton" if gemma4 else "xqa" if spec.fp8 or model_type == "gpt_oss" else "fa2"
 
 
 def _default_baselines(mla: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """Measures dense decode: our kernels as planned, the stock ones, and the read floor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -8,7 +8,7 @@ import torch
 
 from sglang_wavefill.bench.results import OURS
 from sglang_wavefill.bench.runner import FIXED_TARGETS, BenchmarkRunner
-from sglang_wavefill.bench.timing import LAYERS, copies_for
+from sglang_wavefill.bench.timing import LAYERS, Call, copies_for
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.kv_indices import launch_packing
 from sglang_wavefill.ops.common.scheduler import schedule_size
@@ -24,22 +24,28 @@ from sglang_wavefill.ops.dense.reference import (
 )
 from sglang_wavefill.ops.dense.sharing.table import table_size
 from sglang_wavefill.ops.dense.spec import DenseSpec
+from sglang_wavefill.race.base import EngineName
+from sglang_wavefill.race.dense import FLASHMLA_PAGE_SIZE, serving_of
 from sglang_wavefill.settings import Settings
 
-from .baselines import BASELINES, FLASHMLA_PAGE_SIZE, Attend
-from .cascades import CASCADES
+from .cascades import CASCADES, Attend
 from .mixes import Mix
+from .race import BASELINES
 from .results import CASCADE_OF, DenseRow
+from .step import step_of
+
+DEEPSEEK_CONTEXT_LIMIT = 163_840
 
 
 class DenseBench(BenchmarkRunner):
     """Times dense attention through the same decoder as a server's, start-up check included."""
 
     def __init__(
-        self, settings: Settings, baselines: Sequence[str], page_size: int, e5m2: bool
+        self, settings: Settings, engines: Mapping[str, EngineName], page_size: int, e5m2: bool
     ) -> None:
-        super().__init__(settings, baselines)
-        self.page_size = page_size
+        """`engines` has the stock kernels' names, each with the engine whose call is timed."""
+        super().__init__(settings, [*engines])
+        self.page_size, self._engines = page_size, engines
         self._fp8 = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
         self._decoder = cache(self._build_decoder)
 
@@ -68,10 +74,10 @@ class DenseBench(BenchmarkRunner):
                 raise Unsupported(f"the shared prefix is not whole pages of {page_size}")
             if name in CASCADES:
                 attend = CASCADES[name](layer_params[0], page_size, mix.groups, shared)
-            elif name in BASELINES:
-                attend = BASELINES[name](layer_params[0], page_size)
-            else:
+            elif name == OURS:
                 attend = ours(plan)
+            else:
+                return _stock(name, self._engines[name], key, layer_params, page_size)
             return partial(_error, attend, layer_params[0]), [
                 partial(attend, params) for params in layer_params
             ]
@@ -123,6 +129,16 @@ class DenseBench(BenchmarkRunner):
         slots = step.indices.new_zeros(len(rows) + 1, longest)
         packed = map(torch.empty_like, (step.indptr, step.indices, rows))
         return self.time([partial(launch_packing, slots, rows, lengths, 0, None, *packed)] * LAYERS)
+
+
+def _stock(
+    name: str, engine: EngineName, key: KernelKey, layers: Sequence[DenseParams], page_size: int
+) -> tuple[Callable[[], float], list[Call]]:
+    """Return a stock kernel's error and its calls, with the longest request as its limit."""
+    limit = DEEPSEEK_CONTEXT_LIMIT if name == "vllm_triton" else int(layers[0].indptr.diff().max())
+    step = step_of(key.spec, serving_of(key, page_size=page_size, context_limit=limit), layers)
+    attend = BASELINES[engine][name](step)
+    return partial(_error, lambda _: attend(step.caches[0]), layers[0]), step.calls(attend)
 
 
 def _prepared(decoder: DenseDecoder, step: DenseParams, plan: DensePlan) -> Attend:

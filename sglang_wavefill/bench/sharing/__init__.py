@@ -1,0 +1,1 @@
+"""The race that prices the sharing of prefixes."""
