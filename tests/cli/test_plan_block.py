@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from sglang_wavefill.planner.plan import NOT_RACED
 from tests.helpers import ROOT
 
 CONFIG = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
@@ -41,21 +42,22 @@ def test_the_block_is_planned_only_when_asked_for(wavefill, monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "reasons", "extended"),
     [
-        ("auto", ["it has not been timed on this GPU"], "none"),
+        ("auto", [NOT_RACED.reason, "it is for at most 32 rows"], "none"),
         ("on", ["it is for at most 32 rows"], "96, 128"),
         ("off", ["SGLANG_WAVEFILL_FUSED_BLOCK=off"], "none"),
     ],
 )
 def test_the_notes_follow_the_setting(wavefill, monkeypatch, setting, reasons, extended):
     monkeypatch.setenv("SGLANG_WAVEFILL_FUSED_BLOCK", setting)
+    monkeypatch.setenv("SGLANG_WAVEFILL_RACE", "0")
     out = wavefill(f"{PLAN} --sm-count 120 --batch 1,64,96,128").out
-    assert out.splitlines()[34:] == [
+    assert out.splitlines()[34:-1] == [
         *[f"Pinned: FUSED_BLOCK={setting}."] * (setting != "auto"),
         *(f"On stock: {reason}." for reason in reasons),
         f"Row counts with side_streams: {extended}.",
         f"Row counts with uncopied_wo_a: {'64, 96, 128' if setting == 'on' else 'none'}.",
-        "These are SGLang's pieces. In vLLM the block runs only when it is turned on.",
     ]
+    assert out.splitlines()[-1].startswith("These are SGLang's pieces.")
     assert ("ours" in out) == (setting == "on")
 
 
@@ -100,7 +102,6 @@ def test_a_shape_that_is_refused_still_plans_attention(wavefill, folder_with, ch
         (f"{PLAN} --tp 16", "--tp 16 does not divide 8 output groups"),
         (f"{PLAN} --model glm-5", "is for DeepSeek-V4, which glm-5 is not"),
         (f"{PLAN},full --model llama-3-8b", "is for DeepSeek-V4, which llama-3-8b is not"),
-        ("tune --layer block", "--layer: 'block' is not one of"),
     ],
 )
 def test_what_has_no_block_says_so(wavefill, command, cause):

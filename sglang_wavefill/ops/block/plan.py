@@ -78,6 +78,7 @@ class PiecePlan:
             "utilization": self.waves.utilization,
             "route": self.route.name,
             "reason": self.route.reason,
+            "awaits_race": self.route.awaits_race,
             "explanation": self.explain(),
         }
 
@@ -89,7 +90,7 @@ class PiecePlan:
             "CTAs": self.target_ctas,
             "waves": self.waves.count,
             "full": f"{self.waves.utilization:.0%}",
-            "runs on": self.route.name,
+            "runs on": self.route.name + "?" * self.route.awaits_race,
         }
 
 

@@ -114,6 +114,7 @@ def be_an_sm120(stack):
 
 
 def start_fp8(rig):
+    """A scheduler does this before it builds its model."""
     start = fp8_utils.initialize_fp8_gemm_config
     start(*[rig.server_args][: start.__code__.co_argcount])
     for module in rig.model.modules():
@@ -146,7 +147,8 @@ def test_each_baseline_makes_the_calls_of_the_engines_own_layer(run, monkeypatch
         rig = stack.enter_context(built_model(tmp_path))
         monkeypatch.setattr(v4_model.deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True)
         monkeypatch.setattr(torch, "compile", lambda function: compiled.append(1) or function)
-        start_fp8(rig)
+        if card == "sm120":
+            start_fp8(rig)
         layers, switches = V4Layers(rig.model), {name: os.getenv(name) for name in OFF_ON_SM120}
         assert set(switches.values()) == {"False" if card == "sm120" else None}
         name = "sglang_fused_mhc" if layers.layers[0].use_fused_mhc_post_pre else "sglang"
