@@ -1,7 +1,11 @@
 """`wavefill check` predicts a dense model's route at each batch size, in both engines."""
 
+import json
+
 import pytest
 
+from sglang_wavefill.bench.dense.command import default_kernel
+from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import GPUS
 from tests.dense_tables import dense_entries, tune
@@ -48,6 +52,32 @@ def test_an_unknown_card_awaits_the_race_and_is_stock_without_it(check, monkeypa
     assert runs(found) == [("stock", 1, 64, False)] and found["scratch_bytes"] == 0
     (problem,) = found["problems"]
     assert "not been raced" in problem and "would stop" not in problem
+
+
+@pytest.mark.parametrize("engine", COMMANDS)
+@pytest.mark.parametrize("gpu", ["h100", "rtx-pro-6000"])
+@pytest.mark.parametrize(
+    ("name", "cache"),
+    [("llama-3-8b", "auto"), ("llama-3-8b", "fp8_e4m3"), ("deepseek-v2-lite", "fp8_e4m3")],
+)
+def test_a_table_against_the_rival_that_tune_chooses_decides(
+    check, monkeypatch, tmp_path, engine, gpu, name, cache,  # noqa: F811
+):  # fmt: skip
+    model = load_model(name)
+    (spec,), _ = model.kinds(1, cache != "auto", 1)
+    rival = default_kernel(engine, model.model_type, spec, False, GPUS[gpu].architecture)
+    entries = dense_entries(spec, {1: "ours", 64: "ours"}, rival)
+    tune(monkeypatch, tmp_path, GPUS[gpu], entries, triton="3.6.0")
+    command = COMMANDS[engine].replace("llama-3-8b", name)
+    assert runs(check(f"--gpu {gpu} {command} --kv-cache-dtype {cache}")) == [
+        ("ours", 1, 64, False)
+    ]
+
+
+def test_a_kind_whose_stock_call_we_lack_awaits_no_race(check, tmp_path):  # noqa: F811
+    config = {"model_type": "llama", "num_attention_heads": 8, "head_dim": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert runs(check(f"--gpu h100 --model {tmp_path}")) == [("ours", 1, 256, False)]
 
 
 def test_a_kind_that_we_expect_to_lose_is_raced_too(check):  # noqa: F811

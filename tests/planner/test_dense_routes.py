@@ -6,11 +6,13 @@ import pytest
 
 from sglang_wavefill.engines.common.dense_routes import DenseRoutes
 from sglang_wavefill.ops.dense.plan import plan_dense
+from sglang_wavefill.ops.dense.sharing.plan import RACED_BATCH
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import NOT_RACED
-from sglang_wavefill.race.sharing import SHARING_BATCH, UNSHARED
+from sglang_wavefill.race.dense import MAX_RACED_BATCH
+from sglang_wavefill.race.sharing import UNSHARED
 from sglang_wavefill.tables.entries.dense import SharingEntry
 from sglang_wavefill.tables.lookup import TunedTables
 from tests.dense_tables import dense_entries
@@ -32,7 +34,7 @@ def raced(spec, routes):
 
 def sharing_entry(use_stock):
     return SharingEntry(
-        layer=LLAMA, batch=SHARING_BATCH, use_stock=use_stock, stock=UNSHARED, us={}, stock_us={},
+        layer=LLAMA, batch=RACED_BATCH, use_stock=use_stock, stock=UNSHARED, us={}, stock_us={},
         tall_cost=2.5, reread_cost=0.25, fixed_cost=99.0,
     )  # fmt: skip
 
@@ -81,7 +83,7 @@ def test_a_server_shares_only_where_that_was_measured_to_pay():
 
 
 @pytest.mark.parametrize(("gpu", "name"), [(H100, "stock"), (RTX, "ours")])
-@pytest.mark.parametrize(("limit", "largest_raced"), [(6, 6), (4_096, 1_024)])
+@pytest.mark.parametrize(("limit", "largest_raced"), [(6, 6), (4_096, MAX_RACED_BATCH)])
 def test_a_batch_past_the_largest_raced_follows_it(gpu, name, limit, largest_raced):
     routes = DenseRoutes(gpu, NO_OVERRIDES, raced(LLAMA, {1: name, largest_raced: name}), limit, ())
     assert routes.at(LLAMA, largest_raced + 2).name == name

@@ -19,7 +19,7 @@ from sglang_wavefill.race.dense import batches_up_to
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import SHARING_REPORT_S
 
-from .dense_routes import DenseRoutes
+from .dense_routes import NO_RACE, DenseRoutes
 from .report import BackendInfo, TablesInfo
 from .status import publisher
 from .tables import open_tables
@@ -78,7 +78,7 @@ def open_routes(
     tuned_tables = open_tables(races, gpu, device, settings)
     for spec in {key.spec for key in keys.values()} - {race.spec for race in races}:
         logger.info(f"wavefill race: {spec} is left out, because we lack its stock call")
-        tuned_tables.keep_routes_against(spec, "a kernel that we cannot time")
+        tuned_tables.keep_routes_against(spec, NO_RACE)
     triton_specs = {key.spec for layer, key in keys.items() if stock_is_triton(layer)}
     return DenseRoutes(gpu, settings.overrides, tuned_tables, max_requests, triton_specs)
 

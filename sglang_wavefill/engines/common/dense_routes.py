@@ -12,6 +12,9 @@ from sglang_wavefill.planner.plan import HOW_TO_FORCE, Route, Spec, TunedChoice
 from sglang_wavefill.race.dense import MAX_RACED_BATCH
 from sglang_wavefill.tables.lookup import TunedTables
 
+NO_RACE = "a kernel whose call we lack"
+"""Stands for the stock kernel of a spec that is not raced. No entry was timed against it."""
+
 
 @dataclass(frozen=True)
 class DenseRoutes:
@@ -33,9 +36,7 @@ class DenseRoutes:
         return self.tuned_tables.awaits_race
 
     def find(self, spec: Spec, batch: int) -> TunedChoice | None:
-        """Look up a batch. One that is padded past the request limit, or too large to race, follows
-        the largest that is raced.
-        """
+        """Look up a batch. One past the request limit, or too large to race, follows the last."""
         find = self.tuned_tables.find
         if not isinstance(spec, DenseSpec):
             return find(spec, batch)

@@ -1,6 +1,7 @@
 """The steps that both engines share in predicting a dense model's server."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.models.dense import DenseModel
@@ -11,7 +12,7 @@ from sglang_wavefill.planner.plan import Route
 from sglang_wavefill.tables.lookup import forecast_tables
 
 from .check_report import CheckReport
-from .dense_routes import DenseRoutes
+from .dense_routes import NO_RACE, DenseRoutes
 from .predict import ServerConfig, bad_shapes_as_unsupported, layer_reports
 
 
@@ -43,8 +44,8 @@ def route_dense(
 ) -> list[DenseSpec]:  # fmt: skip
     """Add each kind's routes at `batches` to `report`, and return the specs that may be ours.
 
-    `stock_kernels` names the kernel that each spec is raced against. Like `served_layers` in the
-    server, this raises `Unsupported` if we lack every kind.
+    `stock_kernels` names the kernel that each spec is raced against, or is `NO_RACE`. Like
+    `served_layers` in the server, this raises `Unsupported` if we lack every kind.
     """
     if not stock_kernels:
         raise Unsupported("; ".join(dict.fromkeys(lacking.values())))
@@ -56,11 +57,13 @@ def route_dense(
     report.facts["tables"] = tuned_tables.describe(specs, overrides)
     triton_specs = [spec for spec in specs if stock_kernels[spec].endswith("_triton")]
     routes = DenseRoutes(gpu, overrides, tuned_tables, max_requests, triton_specs)
+    unraced = replace(routes, tuned_tables=replace(tuned_tables, awaits_race=False))
+    by_spec = {spec: unraced if stock_kernels[spec] == NO_RACE else routes for spec in specs}
 
-    slower = {spec: reason for spec in specs if (reason := routes.why_stock(spec))}
+    slower = {spec: reason for spec in specs if (reason := by_spec[spec].why_stock(spec))}
     ours = [spec for spec in specs if spec not in slower]
     for spec in ours:
-        report.layers += layer_reports(spec.kind, {n: routes.at(spec, n) for n in batches})
+        report.layers += layer_reports(spec.kind, {n: by_spec[spec].at(spec, n) for n in batches})
     for kind, reason in ({spec.kind: why for spec, why in slower.items()} | lacking).items():
         report.layers += layer_reports(kind, dict.fromkeys(batches, Route(False, reason)))
         report.warnings.append(f"the {kind} layers stay stock: {reason}")

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.engines.common.check_report import CheckReport
+from sglang_wavefill.engines.common.dense_routes import NO_RACE
 from sglang_wavefill.engines.common.predict import (
     ServerConfig,
     adaptive_warning,
@@ -22,7 +23,7 @@ from sglang_wavefill.engines.common.predict_dense import (
 from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
-from sglang_wavefill.ops.dense.spec import index_list_bytes
+from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec, index_list_bytes
 
 from .args import parse_serve_arguments, wavefill_flags
 from .defaults import (
@@ -84,10 +85,17 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         )
 
     batches = captured_batches(server_args, is_v4=False)
-    kernels = dict.fromkeys(specs, "sglang_triton" if stock == "triton" else stock)
+    kernels = {spec: _stock_kernel(stock, spec) for spec in specs}
     specs = route_dense(kernels, lacking, server, report, batches=batches, max_requests=batches[-1])
     if context := server_args.context_length or config.max_position_embeddings:
         report.index_list_bytes = index_list_bytes(specs, batches[-1], context)
+
+
+def _stock_kernel(backend: str, spec: DenseSpec) -> str:
+    """Return the kernel that the backend runs for the spec, by the name that tables give it."""
+    if backend == "fa3" and not spec.mla and spec.dim > WIDE_DIM:
+        return NO_RACE  # It is FlashAttention 4.
+    return "sglang_triton" if backend == "triton" else backend
 
 
 def predict_dsa_as_dense(model: DsaModel, server: ServerConfig, report: CheckReport) -> None:

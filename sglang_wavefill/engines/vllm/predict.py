@@ -16,7 +16,7 @@ from sglang_wavefill.engines.common.predict_dense import (
 )
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.ops.dense.spec import DenseSpec, index_list_bytes
+from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec, index_list_bytes
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.race.dense import batches_up_to
@@ -66,11 +66,10 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         server_args.attention_config.get("use_non_causal"),
     )  # fmt: skip
     require_dense_mode(fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks))
-    prefix_lm = _is_prefix_lm(model, server)
     tokens = dense_tokens(
         verified_tokens(server_args, report) - 1,
         varying=any(map(speculative_config(server_args).get, VARYING_DRAFTS)),
-        prefix_lm=prefix_lm,
+        prefix_lm=_is_prefix_lm(model, server),
     )
     require_dense_dtype(server)
     if config.uses_alibi:
@@ -78,7 +77,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     ranks, mla = server_args.decode_context_parallel_size, bool(model.kv_lora_rank)
     require_served_sharding(ranks, sparse=False, mla=mla, speculates=tokens > 1)
     specs, lacking = _served_specs(model, server, report, tokens)
-    kernels = {spec: _stock_kernel(spec, server, prefix_lm) for spec in specs}
+    kernels = {spec: _stock_kernel(spec, model, server) for spec in specs}
     if TRITON in kernels.values() and mla and tokens > 1 and not triton_mla_decodes_drafts():
         raise drafts_are_prefill("TritonMLABackend")
     requests = max_requests(server_args)
@@ -126,17 +125,30 @@ def _obstacle(spec: DenseSpec, args: argparse.Namespace) -> str | None:
     return None
 
 
-def _stock_kernel(spec: DenseSpec, server: ServerConfig, prefix_lm: bool) -> str:
+def _stock_kernel(spec: DenseSpec, model: DenseModel, server: ServerConfig) -> str:
     """Return the kernel that vLLM would run for the spec, by the name that tuned tables give it."""
+    named = _named_for(spec, server.server_args) or _default_backend(spec, model, server)
+    if named in TRITON_BACKENDS:
+        return TRITON
+    if named == "FLASHMLA":
+        return "flashmla"
+    if named == "FLASHINFER":
+        return "xqa" if spec.dim <= WIDE_DIM else "flashinfer"
+    if server.gpu.architecture != SM90:
+        return "fa2"
+    return "fa4" if model.model_type.startswith("gemma4") else "fa3"
+
+
+def _default_backend(spec: DenseSpec, model: DenseModel, server: ServerConfig) -> str:
     on_sm90 = server.gpu.architecture == SM90
-    flash_attention = "fa3" if on_sm90 else "fa2"
-    if named := _named_for(spec, server.server_args):
-        if named in TRITON_BACKENDS:
-            return TRITON
-        return named.lower() if named in ("FLASHINFER", "FLASHMLA") else flash_attention
+    if spec.mla:
+        return "TRITON_MLA" if not on_sm90 else "FLASHMLA" if spec.fp8 else "FLASH_ATTN_MLA"
     if on_sm90:
-        return "flashmla" if spec.mla and spec.fp8 else flash_attention
-    return TRITON if spec.mla or prefix_lm else "flashinfer" if spec.fp8 else flash_attention
+        return "FLASHINFER" if server.server_args.kv_cache_dtype == "fp8_e5m2" else "FLASH_ATTN"
+    if _is_prefix_lm(model, server) or model.model_type.startswith("gemma4"):
+        return "TRITON_ATTN"
+    # FlashAttention 2 takes neither an FP8 cache nor sinks.
+    return "FLASHINFER" if spec.fp8 or model.model_type == "gpt_oss" else "FLASH_ATTN"
 
 
 def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:

@@ -159,8 +159,9 @@ def plan_dense(
     >>> plan_dense(GPUS["h100"], DenseSpec(32, 8, 128, 128), batch=48).summary()
     '32/8x128 TARGET_CTAS=384 NSPLIT=1 BLOCK_H=8 waves=1 (97% full), or 33 parts if requests share'
     """
-    planner = _cached_plan if tuned_tables is None else _plan
-    return planner(gpu, spec, batch, overrides, tuned_tables, stock_is_triton)
+    if tuned_tables is None:
+        return _cached_plan(gpu, spec, batch, overrides, None, stock_is_triton)
+    return _plan(gpu, spec, batch, overrides, tuned_tables, stock_is_triton)
 
 
 def _plan(
