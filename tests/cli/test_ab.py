@@ -62,6 +62,8 @@ def test_saved_results_open_whole(wavefill, file):
         (run["status"] or {}).setdefault("fused_block", {})
         (run["status"] or {}).setdefault("sharing", None)
         (run["status"] or {}).setdefault("stock_layers", {})
+        (run["status"] or {}).setdefault("races", [])
+        (run["status"] or {}).setdefault("steps", None)
     done = wavefill("ab --json --load", file)
     assert done.status == 0 and json.loads(done.out) == saved
 

@@ -44,6 +44,7 @@ def serving(folder, *flags, **variables):
     variables.setdefault("VLLM_USE_RUST_FRONTEND", "1")
     variables |= {"VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
     variables |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    variables |= {"SGLANG_WAVEFILL_ROUTE": "ours"}  # The tests' small card has not been raced.
 
     def is_ready():
         assert server.poll() is None
@@ -92,9 +93,8 @@ def test_a_stock_server_is_stock(tmp_path):
 
 
 def test_the_python_front_end_has_gauges_that_count_the_schedulers_steps(tmp_path):
-    with serving(tmp_path, "--attention-backend", "wavefill", VLLM_USE_RUST_FRONTEND="0") as url:
+    labels = 'rank="0",reason="other",replica="0",route="stock"'  # These steps attend nothing.
+    counted = f"vllm:wavefill_decode_tokens{{{labels}}} 2.0".encode()
+    with serving(tmp_path, *engine.FLAG, VLLM_USE_RUST_FRONTEND="0") as url:
         ask(url)  # Of its three tokens, the prefill gives the first.
-        gauges = build_opener(ProxyHandler({})).open(f"{url}/metrics", timeout=60).read().decode()
-    # This server's steps attend nothing.
-    labels = 'rank="0",reason="other",replica="0",route="stock"'
-    assert f"vllm:wavefill_decode_tokens{{{labels}}} 2.0" in gauges
+        wait_for(lambda: counted in build_opener(ProxyHandler({})).open(f"{url}/metrics").read())

@@ -14,6 +14,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 from vllm.config import CUDAGraphMode
 from vllm.entrypoints.serve.instrumentator.metrics import attach_router
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu import cudagraph_utils
 
@@ -22,6 +23,7 @@ from sglang_wavefill.engines.vllm import metrics
 from sglang_wavefill.engines.vllm.publish import read_replica
 from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.planner.plan import Route
+from tests.helpers import assert_matches
 
 from . import dense_engine as dense
 from . import engine
@@ -34,6 +36,10 @@ NGRAM = "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 1
 def on_a_cpu(monkeypatch):
     vars(step_counter).update(vars(StepCounter()))
     monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
+    monkeypatch.setenv("SGLANG_WAVEFILL_SHARE_PREFIXES", "off")
+    # The interpreter is slow, and other tests run both of these.
+    monkeypatch.setattr(decoder, "check_key", lambda *_, **__: 0.0)
+    monkeypatch.setattr(TritonAttentionImpl, "forward", mock.Mock())
     for owner, name in (
         *((torch.cuda, name) for name in ("CUDAGraph", "graph")),
         *((cudagraph_utils, name) for name in ("graph_capture", "capture_pool", "current_stream")),
@@ -79,8 +85,10 @@ class Runner:
         return graphs
 
     def attend(self, queries):
-        with self.server.running(self.server.batch([9] * len(queries), queries)):
-            self.server.layers[0](*dense.gqa_inputs(self.server, sum(queries)))
+        self.batch = self.server.batch([9] * len(queries), queries)
+        self.inputs = dense.gqa_inputs(self.server, sum(queries))
+        with self.server.running(self.batch):
+            self.result = self.server.layers[0](*self.inputs)
 
     def execute_model(self, step, dummy_run=False):
         queries = [*step.num_scheduled_tokens.values()]
@@ -154,6 +162,9 @@ def test_each_step_counts_its_real_tokens_under_what_ran(kind, tmp_path, monkeyp
     assert not launches and runner.counted() == {OURS: (2, 3), ROUTED: (1, 3)} | mixed
     runner.step(*[1] * 5)  # No graph holds so many.
     assert len(launches) == 1 and runner.counted()[OURS] == (3, 8)
+    q = runner.inputs[0].unflatten(1, (dense.HEADS, dense.DIM))
+    reference = dense.gqa_reference(runner.server.layers[0], runner.batch, q)
+    assert_matches(runner.result, reference.flatten(1))
 
 
 def test_a_verify_counts_its_drafts_and_a_step_without_them_is_stock(tmp_path):
