@@ -5,6 +5,13 @@ class BadInput(ValueError):
     """A user's mistake. The message names the setting, option or file, and is all they need see."""
 
 
+class CannotTell(BadInput):
+    """A question that `wavefill check` could answer only by guessing.
+
+    The message names the line or option in the way, and says how to get an exact answer.
+    """
+
+
 class Unsupported(RuntimeError):
     """A model, mode or GPU that our kernels cannot serve. The message says why."""
 

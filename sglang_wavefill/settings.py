@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,6 +18,8 @@ from .errors import BadInput
 
 PREFIX = "SGLANG_WAVEFILL_"
 MAX_COUNT = 65_536
+# Kubernetes gives every pod these for each service, and a service may be named after us.
+SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT(_\w+)?)|PORT(_\d+_(TCP|UDP|SCTP)(_\w+)?)?)")
 
 
 class BadSettings(BadInput):
@@ -97,10 +100,16 @@ def load_settings(variables: Mapping[str, str] | None = None) -> Settings:
 
     Raises `BadSettings` for misspelt or invalid ones.
     """
-    environment = {name.upper(): v for name, v in {**os.environ, **(variables or {})}.items()}
-    problems = {name: problem for name in environment if (problem := _misspelling(name))}
+    return settings_in({**os.environ, **(variables or {})})
+
+
+def settings_in(variables: Mapping[str, str]) -> Settings:
+    """Read the settings from `variables` alone, as a server with that environment would."""
+    environment = {name.upper(): value for name, value in variables.items()}
+    problems = {name: why for name in environment if (why := _misspelling(name, environment))}
     try:
-        given: dict[str, Any] = {name: environment[name] for name in environment.keys() & FIELDS}
+        # An empty value is the default, so it hides this process's own variable.
+        given: dict[str, Any] = {name: environment.get(name, "") for name in FIELDS}
         settings = Settings(**given)
     except ValidationError as error:
         for failure in error.errors():
@@ -126,9 +135,13 @@ def unfit_indexer_overrides(overrides: Overrides, block_name: str, warps_name: s
     )
 
 
-def _misspelling(name: str) -> str | None:
-    if name in FIELDS:
+def _misspelling(name: str, environment: Mapping[str, str]) -> str | None:
+    if name in FIELDS or SERVICE_LINK.fullmatch(name):
         return None
+    # With another prefix or none, it may be a script's own variable, which sets the real one.
+    meant = PREFIX + name.partition("WAVEFILL_")[2]
+    if meant in FIELDS:
+        return None if meant in environment else f"{name} is not a setting; did you mean {meant}?"
     # The close match also catches a slip in the prefix, such as SGLANG_WAVEFIL_STRICT.
     if close := difflib.get_close_matches(name, FIELDS, n=1, cutoff=0.9):
         return f"{name} is not a setting; did you mean {close[0]}?"

@@ -25,7 +25,7 @@ WITHOUT_TORCH = [
     *(f"engines.{e}.{m}" for e in ("common", *ENGINES) for m in ("args", "http", "predict")),
     *(f"engines.{e}.{m}" for e in ENGINES for m in ("support", "compat", "defaults")),
     # Not `deploy.check`, which asks this machine for its GPU if it is given none.
-    *(f"deploy.{module}" for module in ("check_live", "client", "command", "files", "secrets")),
+    *(f"deploy.{module}" for module in ("check_live", "client", "command", "unit", "secrets")),
     "deploy.shell",
 ]
 # What each part must not reach, directly or through other modules.
@@ -38,7 +38,7 @@ FORBIDDEN = [
     ),
     ("ops", "sglang vllm pydantic"),
     ("bench", ".engines .deploy .ab .cli"),
-    ("engines", "aiohttp tree_sitter"),
+    ("engines", "aiohttp"),
     ("engines.common", "sglang vllm .engines.sglang .engines.vllm"),
     ("engines.sglang", "vllm .engines.vllm"),
     ("engines.vllm", "sglang .engines.sglang"),

@@ -28,7 +28,8 @@ def test_an_install_runs_the_demo_and_has_its_data(tmp_path, source):
         return done.stdout
 
     project = tmp_path / "project"
-    shutil.copytree(ROOT / "sglang_wavefill", project / "sglang_wavefill")
+    for name in ("sglang_wavefill", "configs", "scripts"):
+        shutil.copytree(ROOT / name, project / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
@@ -49,6 +50,11 @@ def test_an_install_runs_the_demo_and_has_its_data(tmp_path, source):
     found = run("env/bin/python", "-c", "import sglang_wavefill as w; print(w.__file__)")
     assert Path(found.strip()).is_relative_to(packages)
     assert (packages / "sglang_wavefill/py.typed").is_file()
+    run("env/bin/wavefill", "files", "out")
+    for file in (*(ROOT / "configs").rglob("*"), ROOT / "scripts/serve"):
+        copy = tmp_path / "out" / file.relative_to(ROOT)
+        assert os.access(copy, os.X_OK) == os.access(file, os.X_OK), file
+        assert file.is_dir() or copy.read_bytes() == file.read_bytes()
     assert "NSPLIT=4: relative error" in run("env/bin/wavefill", "demo")
     assert "from the shipped" in run(
         "env/bin/wavefill", "plan", "--gpu", "h100", "--triton", "3.6.0"

@@ -2,7 +2,7 @@ import pytest
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.planner.overrides import Overrides
-from sglang_wavefill.settings import PREFIX, Settings, load_settings
+from sglang_wavefill.settings import PREFIX, Settings, load_settings, settings_in
 from tests.helpers import ROOT
 
 
@@ -123,3 +123,23 @@ def test_the_example_file_names_every_setting_and_loads(load):
     assert all(PREFIX + name.upper() in text for name in Settings.model_fields)
     lines = [line.split("=") for line in text.splitlines() if line.startswith(PREFIX)]
     assert load(**dict(lines)).strict
+
+
+@pytest.mark.parametrize("name", ["WAVEFILL_STRICT", "VLLM_WAVEFILL_STRICT", "wavefill_strict"])
+def test_a_near_miss_is_named_unless_it_feeds_the_real_setting(name):
+    with pytest.raises(BadInput, match=f"did you mean {PREFIX}STRICT"):
+        settings_in({name: "1"})
+    assert settings_in({name: "1", f"{PREFIX}STRICT": "1"}).strict
+
+
+@pytest.mark.parametrize("service", [PREFIX, f"{PREFIX}DECODE_", "WAVEFILL_"])
+def test_kubernetes_service_links_and_our_other_variables_are_left_alone(service):
+    links = "PORT", "SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT_30000_TCP"
+    names = [service + link for link in (*links, "PORT_30000_TCP_ADDR")]
+    variables = dict.fromkeys([*names, "WAVEFILL_FLAGS", "WAVEFILL_API_KEY"], "x")
+    assert settings_in(variables) == Settings.model_construct()
+
+
+def test_another_servers_settings_owe_nothing_to_ours(monkeypatch):
+    monkeypatch.setenv(f"{PREFIX}STRICT", "1")
+    assert not settings_in({}).strict

@@ -11,10 +11,10 @@ from pathlib import Path
 from sglang_wavefill import __version__
 from sglang_wavefill.deploy.command import read_launch
 from sglang_wavefill.deploy.secrets import redacted
-from sglang_wavefill.engines.common.args import UNKNOWN, ServeCommand
+from sglang_wavefill.engines.common.args import FLAGS_VARIABLE, UNKNOWN, ServeCommand
 from sglang_wavefill.engines.common.http import Prompt
-from sglang_wavefill.engines.registry import engine_of
-from sglang_wavefill.errors import BadInput
+from sglang_wavefill.engines.registry import engine_of, launch_end
+from sglang_wavefill.errors import BadInput, Failed
 from sglang_wavefill.printing import say
 
 from .arms import Arm, choose_arms
@@ -78,14 +78,16 @@ def serve_command_of(
     command: Sequence[str], engine: str | None = None, files: Sequence[Path] = ()
 ) -> ServeCommand:
     """Find the engine and its arguments, as far as a command, its script or a unit shows them."""
-    words = command
     try:
-        launch, _ = read_launch(files, command)
-        return engine_of(words := launch.words, engine).command(words, launch.exported)
-    except (BadInput, OSError) as error:
-        what = "unit" if files else "script"
-        say(f"The {what} is run as it is, though it could not be read: {error}")
-        return engine_of(words, engine).command(command, os.environ)
+        launch = read_launch(files, command, {**os.environ, FLAGS_VARIABLE: ""})
+    except (BadInput, Failed, OSError) as error:
+        if files or not launch_end(command):
+            say(
+                f"The server is started as it is, though its arguments were not read: {error}. "
+                "If need be, give --engine, --url and WAVEFILL_API_KEY"
+            )
+        return engine_of(command, engine).command(command, os.environ)
+    return engine_of(launch.words, engine).command(launch.words, launch.exported)
 
 
 def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[Host, str | None]:
@@ -110,11 +112,12 @@ def host_of(args: argparse.Namespace, arms: Sequence[Arm], logs: Path) -> tuple[
         arm.name: serve_command.switched(args.command, arm.flags, ours=arm.backend == "wavefill")
         for arm in arms
     }
+    api_key = None if UNKNOWN in (serve_command.api_key or "") else serve_command.api_key
     if service:
-        return SystemdUnit(service, commands, urls), serve_command.api_key
+        return SystemdUnit(service, commands, urls), api_key
     for arm in arms:
         _require_variables_to_arrive(arm, args.command)
-    return CommandHost(commands, urls, logs), serve_command.api_key
+    return CommandHost(commands, urls, logs), api_key
 
 
 def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
@@ -123,12 +126,12 @@ def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
     A running server reports only our settings, so other variables can be checked only here.
     """
     try:
-        launch, _ = read_launch([], [*map("=".join, arm.environment.items()), *command])
-    except BadInput:
+        launch = read_launch([], command, {**os.environ, FLAGS_VARIABLE: "", **arm.environment})
+    except (BadInput, Failed, OSError):
         return
     for name, value in arm.environment.items():
         found = launch.variables.get(name)
-        if found and found.text != value and not (found.conditional or UNKNOWN in found.text):
+        if found and found.text != value and UNKNOWN not in found.text:
             raise BadInput(f"{found.where} sets {name}, which would override arm `{arm.name}`")
 
 

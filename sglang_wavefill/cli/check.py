@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from sglang_wavefill.engines.registry import ENGINES
+from sglang_wavefill.errors import BadInput
 from sglang_wavefill.planner.devices import GPUS
 
 from .options import one_of, server_url
@@ -17,13 +18,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a folder or a preset (default: the command's)")
     add("--engine", type=one_of(ENGINES), help="sglang or vllm, where no command shows it")
     add("--gpu", type=one_of(GPUS), help=f"{', '.join(GPUS)} (default: this machine's)")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--what-if", action="store_true", help="check a script or unit as if it had our flag")
+    mode(
+        "--expect-stock",
+        action="store_true",
+        help="pass only without our flag, as after a rollback",
+    )
+    mode(
+        "--at-start", action="store_true", help="in a script: exit 0 unless it fails with our flag"
+    )
     add("--url", type=server_url, help="ask a running server instead")
     add("--allow-idle", action="store_true", help="with --url, let a prefill server pass")
     add("--json", action="store_true", help="print JSON in place of text")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.url:
+    offline = args.files, args.command, args.model, args.gpu, args.what_if, args.at_start
+    if args.url and any(offline):
+        raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
+    if args.url and args.expect_stock:
+        from sglang_wavefill.deploy.check_stock import check_stock
+
+        check_stock(args)
+    elif args.url:
         from sglang_wavefill.deploy.check_live import check_live
 
         check_live(args)

@@ -1,4 +1,7 @@
-"""Runs the `wavefill` command. It exits 0 on success, 1 for a failed check, 2 for bad input."""
+"""Runs the `wavefill` command.
+
+It exits 0 on success, 1 for a failed check, and 2 for bad input or a check that cannot tell.
+"""
 
 import argparse
 import os
@@ -9,9 +12,10 @@ from sglang_wavefill import __version__
 from sglang_wavefill.deploy.secrets import redacted
 from sglang_wavefill.errors import BadInput, Failed, Unsupported
 
-from . import ab, bench, check, demo, plan, tune
+from . import ab, bench, check, demo, files, plan, tune
 
 COMMANDS = {"plan": plan, "check": check, "bench": bench, "tune": tune, "ab": ab, "demo": demo}
+COMMANDS |= {"files": files}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,120 +1,172 @@
-"""`wavefill check`: predicts what a server would run, from its files and arguments.
+"""`wavefill check`: predicts what a server would run, and says so only where it need not guess.
 
-It takes no memory on the GPU.
+It takes no memory on the GPU. Code that it calls raises `Failed` or `Unsupported` for "fails",
+and `CannotTell` or any other `BadInput` for "cannot tell".
 """
 
 import argparse
 import os
 import re
-import shlex
-from collections.abc import Collection, Sequence
+from collections import UserDict
 from dataclasses import replace
 from importlib import metadata
-from itertools import pairwise
 
-from sglang_wavefill.deploy.shell.scope import Launch, is_ours
-from sglang_wavefill.engines.common.args import (
-    FLAG,
-    FLAGS_VARIABLE,
-    NAME,
-    UNKNOWN,
-    installed_release,
-)
+from sglang_wavefill.engines.common.args import NAME, installed_release
 from sglang_wavefill.engines.common.check_report import CheckReport
 from sglang_wavefill.engines.common.predict import Predictor, ServerConfig
-from sglang_wavefill.engines.registry import Engine, engine_of, launch_end
-from sglang_wavefill.errors import BadInput, Failed, Unsupported
+from sglang_wavefill.engines.registry import Engine, engine_of, starts_an_engine
+from sglang_wavefill.errors import BadInput, CannotTell, Failed, Unsupported
 from sglang_wavefill.models.checkpoint import read_checkpoint
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.planner.devices import GPUS, Gpu
-from sglang_wavefill.settings import FIELDS, BadSettings, Settings, load_settings
+from sglang_wavefill.printing import say
+from sglang_wavefill.settings import FIELDS, PREFIX, BadSettings, Settings, settings_in
 
+from .arguments import OUR_FLAG, parse_arguments, require_no_near_miss
 from .command import read_launch
-from .secrets import redacted
+from .launch import Launch, known, unknown
 
-IRRELEVANT_OPTIONS = ("host", "port", "api_key", "ssl_certfile")
-UNSPLIT_OPTION = re.compile(r"--?[a-z][\w.-]*\s")
+EXACT_WAY = (
+    'For an exact answer, have the script call `wavefill check --at-start -- "${command[@]}"` '
+    "before its `exec`, or give the plain serve command after `--`"
+)
+FOLDER_VARIABLES = f"{PREFIX}TUNED_DIR", f"{PREFIX}CACHE_DIR", "HF_HOME", "HF_HUB_CACHE"
+
+
+class _Environment(UserDict[str, str]):
+    """The server's variables. Only reading an unknown one raises `CannotTell`."""
+
+    def __getitem__(self, name: str) -> str:
+        return known(self.data[name], f"${name}")
 
 
 def check_offline(args: argparse.Namespace) -> None:
-    """Print the report for the command's options, and raise `Failed` if it has problems."""
-    launch, scope = read_launch(args.files, args.command)
-    engine = engine_of(launch.words, args.engine)
-    report = CheckReport(engine=engine.name, warnings=scope.warnings, problems=scope.problems)
-    predictor, exported = engine.predictor, launch.exported
-    settings = _check_variables(launch, predictor, report)
-    _check_release(engine, report)
+    """Print the report for the command's options, and raise unless the check passes."""
+    report, doubt = CheckReport(), None
     try:
-        server_args = _check_command(engine, launch, args.model, report)
-        if idle := predictor.why_idle(server_args):
-            report.facts["mode"] = f"idle: {idle}"
-        elif settings:
-            predictor.require_mode(server_args, exported)
-            if server_args.model_path:
-                checkpoint = read_checkpoint(server_args.model_path, exported)
-                report.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
-                server = ServerConfig(checkpoint, server_args, exported, gpu, settings)
-                _predict(predictor, server, report)
-            elif scope.programs:
-                report.problems.append(
-                    f"no serve command with a model was found in {scope.programs[0]}. Give the "
-                    "script that has it, or its arguments after `--`"
-                )
-            else:
-                report.warnings.append("no layer was checked: give the serve command, or --model")
+        _check(args, report)
+    except Failed as error:
+        report.problems.append(str(error))
     except Unsupported as error:
         report.layers = []  # Every layer is stock, for the one reason below.
-        outcome = "stop" if settings and settings.strict else "keep stock attention"
+        outcome = "stop" if (report.settings or {}).get("strict") else "keep stock attention"
         report.problems.append(f"the server would {outcome}: {error}")
+    except (BadInput, OSError) as error:
+        doubt = str(error)
+    except Exception as error:
+        if not args.at_start:
+            raise
+        doubt = f"the check itself broke: {error!r}"  # That must not keep a server down.
 
-    report.ok = not report.problems
+    report.verdict = "fails" if report.problems else "cannot tell" if doubt else "passes"
+    report.problems += [doubt] if doubt else []
     print(report.model_dump_json(indent=2) if args.json else report.as_text())
-    if report.problems:
-        raise Failed("\nwavefill: ".join(report.problems))
+    message = "\nwavefill: ".join(report.problems)
+    if args.at_start and not (report.verdict == "fails" and report.flagged):
+        if message:
+            say(f"wavefill: {message}\nwavefill: this does not stop the start")
+    elif message:
+        raise Failed(message) if report.verdict == "fails" else CannotTell(message)
 
 
-def _check_variables(launch: Launch, predictor: Predictor, report: CheckReport) -> Settings | None:
-    """Check the server's environment, and return its settings, or `None` if one is bad."""
-    usable = {}
-    for name, variable in launch.variables.items():
-        subject = f"{variable.where}: {name}"
-        if is_ours(name) and name.upper().startswith("SGLANG"):
-            if not variable.exported:
-                report.problems.append(f"{subject} is not exported, so the server would not see it")
-            if variable.conditional:
-                report.warnings.append(
-                    f"{subject} is set under a condition, which is taken to hold"
-                )
-            if UNKNOWN in variable.text:
-                report.warnings.append(
-                    f"{subject} is not checked: only running it would give its value"
-                )
-                continue
-        if variable.exported and UNKNOWN not in variable.text:
-            usable[name] = variable.text
-
-    if (name := predictor.plugins_variable) in usable and not predictor.loads_plugin(usable[name]):
-        where = launch.variables[name].where
-        report.problems.append(f"{where}: {name} must list {NAME}, or it is not loaded")
+def _check(args: argparse.Namespace, report: CheckReport) -> None:
     try:
-        # An empty value is the default, so it hides a variable of ours that the script unsets.
-        settings = load_settings(dict.fromkeys(os.environ.keys() & FIELDS, "") | usable)
+        launch = read_launch(args.files, args.command)
+    except CannotTell as error:
+        raise CannotTell(f"{error}. {EXACT_WAY}") from None
+    engine = engine_of(launch.words, args.engine)
+    report.engine, predictor = engine.name, engine.predictor
+    server_args = parse_arguments(engine, launch, report)
+    try:
+        report.flagged = predictor.is_flagged(server_args)
+    except Unsupported as error:  # Our name is the value of the wrong option.
+        report.flagged = True
+        raise Failed(f"the server would stop: {error}") from None
+    if args.expect_stock or (args.at_start and not report.flagged):
+        return _require_stock(launch, report)
+
+    environment = _environment_of(launch)
+    settings = _check_settings(launch, environment, report)
+    _check_plugin(engine, launch, environment, report)
+    if not report.flagged:
+        require_no_near_miss(server_args)
+    if not report.flagged and starts_an_engine(launch.words):
+        lacks = f"{launch.where} lacks `{OUR_FLAG}`"
+        if launch.from_file and not args.what_if:
+            raise Failed(f"{lacks}, so the server is stock. --what-if checks it as if it had it")
+        report.warnings.append(f"{lacks}, and is checked as if it had it")
+        predictor.add_flag(server_args)
+    predictor.require_flag_to_arrive(server_args)
+    if idle := predictor.why_idle(server_args):
+        report.facts["mode"] = f"idle: {idle}"
+    elif settings:
+        predictor.require_mode(server_args, environment)
+        server_args.model_path = args.model or _model_of(launch, server_args.model_path)
+        if not server_args.model_path:
+            report.warnings.append("no layer was checked: give the serve command, or --model")
+            return
+        checkpoint = read_checkpoint(server_args.model_path, environment)
+        report.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
+        _predict(
+            predictor, ServerConfig(checkpoint, server_args, environment, gpu, settings), report
+        )
+
+
+def _require_stock(launch: Launch, report: CheckReport) -> None:
+    if not starts_an_engine(launch.words):
+        raise CannotTell("there is no serve command: give one, or its script or unit")
+    if report.flagged:
+        raise Failed(f"{launch.where} still selects {NAME}")
+    report.facts["mode"] = f"stock: the command does not select {NAME}"
+
+
+def _environment_of(launch: Launch) -> _Environment:
+    """Return the server's variables, with the folders that they name as we can reach them."""
+    environment = _Environment(launch.exported)
+    if launch.mounts is not None or launch.folder != os.getcwd():
+        for name in launch.variables.keys() & FOLDER_VARIABLES:
+            folder, where = launch.variables[name]
+            if folder.lower() not in ("", "auto") and not folder.startswith("~"):
+                # An image's own caches are taken to be empty, but its tables could be any.
+                elsewhere = unknown(where) if name == FOLDER_VARIABLES[0] else ""
+                environment[name] = launch.path_here(folder) or elsewhere
+    return environment
+
+
+def _check_settings(
+    launch: Launch, environment: _Environment, report: CheckReport
+) -> Settings | None:
+    """Return the server's settings, or `None` if one is bad."""
+    for name, (_, where) in launch.lost.items():
+        report.problems.append(
+            f"{where}: {name} does not reach the server. Export it, and pass it to any container"
+        )
+    given = {name: environment[name] for name in environment if name.upper() in FIELDS}
+    try:
+        settings = settings_in(environment.data)
     except BadSettings as error:
         places = {name.upper(): variable.where for name, variable in launch.variables.items()}
-        for name, problem in error.problems.items():
-            report.problems.append(f"{places.get(name, 'the environment')}: {problem}")
+        report.problems += [f"{places[name]}: {each}" for name, each in error.problems.items()]
         return None
     report.settings = settings.model_dump(mode="json")
-    given = [f"{name}={value}" for name, value in usable.items() if name.upper() in FIELDS]
-    report.facts["settings"] = " ".join(given) or "the defaults"
+    report.facts["settings"] = " ".join(map("=".join, given.items())) or "the defaults"
     if not settings.strict:
         report.warnings.append("without SGLANG_WAVEFILL_STRICT=1, a fallback to stock only warns")
     return settings
 
 
-def _check_release(engine: Engine, report: CheckReport) -> None:
-    """Check that the installed engine is a supported release, and that it will find our plugin."""
-    title, releases = engine.title, engine.predictor.tested_releases
+def _check_plugin(
+    engine: Engine, launch: Launch, environment: _Environment, report: CheckReport
+) -> None:
+    """Check that the installed engine is a supported release, and that it will load our plugin."""
+    predictor, title, releases = engine.predictor, engine.title, engine.predictor.tested_releases
+    name = predictor.plugins_variable
+    if name in environment and not predictor.loads_plugin(environment[name]):
+        where = launch.variables[name].where
+        report.problems.append(f"{where}: {name} must list {NAME}, or it is not loaded")
+    if launch.mounts is not None:
+        report.warnings.append(f"the container's image is not opened. It must have {NAME} in it")
+        return
     if not (release := installed_release(engine.name)):
         report.warnings.append(f"{title} is not installed beside this wavefill, so was not checked")
         return
@@ -125,72 +177,21 @@ def _check_release(engine: Engine, report: CheckReport) -> None:
         report.problems.append(f"{title} {release} is too old: {tested}")
     elif release not in releases:
         report.warnings.append(f"{title} {release} is served only if it has our hooks: {tested}")
-    if not metadata.entry_points(group=engine.predictor.plugin_group, name=NAME):
+    if not metadata.entry_points(group=predictor.plugin_group, name=NAME):
         report.problems.append(f"{title} will not find the plugin: install it here with pip")
 
 
-def _check_command(
-    engine: Engine, launch: Launch, model: str | None, report: CheckReport
-) -> argparse.Namespace:
-    """Check the serve command, and return its arguments as they would be with our flag."""
-    command, predictor = engine.command, engine.predictor
-    unset = [f"${name}" for name in dict.fromkeys(launch.unset) if name != FLAGS_VARIABLE]
-    hint = f"{launch.where} uses {', '.join(unset)}, which nothing here sets" if unset else ""
-    report.warnings += [hint] * bool(hint)
-    if uncertain := ", ".join(f"${name}" for name in dict.fromkeys(launch.uncertain)):
-        report.warnings.append(
-            f"{launch.where} uses {uncertain} from a branch that only running it would decide. "
-            "The last value is taken"
-        )
-    if end := launch_end(launch.words):
-        arguments = redacted([word.replace(UNKNOWN, "") for word in launch.words[end:]])
-        report.facts["arguments"] = shlex.join(arguments)
-        for word in filter(UNSPLIT_OPTION.match, arguments):
-            report.problems.append(
-                f"{launch.where} gives `{word}` as one word. "
-                "Use the variable with no quotes and, in a unit, no braces"
-            )
-    for word in _unreadable_arguments(launch.words, command.switches):
-        report.warnings.append(f"{launch.where}: the arguments from {word} are not checked")
-    try:
-        server_args = command.parse(launch.words)
-    except BadInput as error:
-        hint = hint or "if the script takes arguments, give them as `-- SCRIPT ARGUMENTS`"
-        in_a_file = launch.where != Launch.where
-        raise BadInput(f"{error}; {hint}" if in_a_file else str(error)) from None
-    server_args.model_path = model or server_args.model_path
-    for name, value in vars(server_args).items():
-        option = command.model_option if name == "model_path" else "--" + name.replace("_", "-")
-        if name not in IRRELEVANT_OPTIONS and _is_unknown(value):
-            raise BadInput(f"only running the script would give {option}: add `-- {option} VALUE`")
-        if name in command.unread_options and value:
-            report.warnings.append(f"{option} is not read, so what it sets is left out here")
-    if not predictor.is_flagged(server_args) and launch_end(launch.words):
-        report.warnings.append(
-            f"{launch.where} lacks `{FLAG} {NAME}`, and is checked as if it had it"
-        )
-        predictor.add_flag(server_args)
-    predictor.require_flag_to_arrive(server_args)
-    return server_args
-
-
-def _unreadable_arguments(words: Sequence[str], switches: Collection[str] = ()) -> list[str]:
-    """Return the arguments that only running a script would give, and that are no option's value.
-
-    >>> _unreadable_arguments(["--a", UNKNOWN + "$(a)", UNKNOWN + "$(b)"])
-    ['$(b)']
-    """
-    return [
-        word.replace(UNKNOWN, "")
-        for before, word in pairwise(words[max((launch_end(words) or 0) - 1, 0) :])
-        if word.startswith(UNKNOWN) and (before in switches or not re.fullmatch("-[^=]+", before))
-    ]
-
-
-def _is_unknown(value: object) -> bool:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return any(map(_is_unknown, value)) if isinstance(value, list) else UNKNOWN in str(value)
+def _model_of(launch: Launch, name: str | None) -> str | None:
+    """Return the command's model as we can reach it, though the server starts somewhere else."""
+    if not name and starts_an_engine(launch.words):
+        raise CannotTell(f"{launch.where} names no model: give it as --model")
+    if not name or (launch.mounts is None and launch.folder == os.getcwd()):
+        return name
+    if (path := launch.path_here(name)) and os.path.exists(path):
+        return path
+    if os.path.exists(name):
+        raise CannotTell(f"{launch.where} would not find {name} where we do: give it as --model")
+    return name
 
 
 def _gpu(preset: str | None, settings: Settings) -> Gpu:

@@ -2,157 +2,156 @@
 
 import os
 import re
-import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
-from sglang_wavefill.deploy.shell.assignments import assignments_in, positionals
-from sglang_wavefill.deploy.shell.reader import Shell
-from sglang_wavefill.deploy.shell.scope import Launch, Scope, Variable
-from sglang_wavefill.engines.common.args import UNKNOWN
-from sglang_wavefill.engines.registry import QUOTED_LAUNCH, launch_end, names_wavefill
-from sglang_wavefill.errors import BadInput
+from sglang_wavefill.engines.registry import launch_end, starts_an_engine
+from sglang_wavefill.errors import BadInput, CannotTell, Failed
+from sglang_wavefill.settings import PREFIX
 
-from .files import UNIT_SYNTAX, UnitEntry, command_of, read_env_file, unit_settings
+from .launch import CALLER, Launch, Reading, Started, Variable, known, read_text
+from .shell.expansion import Exit
+from .shell.programs import Status
+from .shell.reader import Shell
+from .unit import UNIT_SYNTAX, read_env_file, read_unit
+from .wrappers import ASSIGNMENT, unwrapped
 
-MAX_FILE_CHARACTERS = 1 << 20
-SHEBANG = re.compile(rb"#!.*\b(ba|z|da)?sh\b")
-# A file that matches this is a script, since an env file cannot hold these.
-SHELL_SYNTAX = re.compile(
-    r"\A#!|^[ \t]*(source|\.|if|set|unset|exec|cd)[ \t]|^[ \t]*export[ \t]+\w+=\S*[ \t]+\w+="
-    rf"|^[^#\n]*(sglang\.launch_server|{QUOTED_LAUNCH.pattern})",
-    re.MULTILINE,
-)
-# Scripts name their own folder in this way.
-OWN_FOLDER = r"^\$\(.*\bdirname .*\)/"
+SHEBANG = re.compile(r"#! *(?:\S*/env +)?(?:\S*/)?(bash|dash|sh)(?: +(-\w+))? *\r?\n")
+# A file of only such lines is read as systemd would read it. Any other needs a shell.
+PLAIN_LINE = re.compile(r"\s*([#;].*|\w+\s*=[^$`#(\\]*)?")
+CHANGES_NO_FILE = re.compile(r"(docker (kill|pull|rm|stop)|nvidia-smi|pgrep|pkill|wavefill check) ")
+# scripts/serve counts failed starts in the file that this names. We check a first start.
+ATTEMPTS_VARIABLE = "SERVE_ATTEMPTS"
 
 
-def read_launch(files: Sequence[Path], command: Sequence[str]) -> tuple[Launch, Scope]:
-    """Return the launch that `files` and `command` lead to, and all that reading them found.
+def read_launch(
+    files: Sequence[Path], command: Sequence[str], environment: Mapping[str, str] = os.environ
+) -> Launch:
+    """Return the launch that `files` and `command` lead to.
 
     `command` is a serve command, a script with its arguments, or arguments to add to one.
+    Raises `Failed` if no server would start, and `CannotTell` where that is not known.
     """
-    reader = _Reader()
-    scope = reader.scope
-    for file in files:
-        reader.read(file.expanduser())
-    if not (end := launch_end(command)) and (index := _script_in(command)) is not None:
-        scope.variables |= assignments_in(command[:index], "the command")
-        scope.variables |= positionals(command[index + 1 :])
-        scope.programs.append(command[index])
-        reader.read(Path(command[index]))
-        command = command[index + 1 :] if not scope.launches else []
-    if end or not scope.launches:
-        # With no command to say otherwise, these files are loaded whole into the environment.
-        variables = {n: v._replace(exported=True) for n, v in scope.variables.items()}
-        variables |= assignments_in(command[: end or 0], "the command")
-        return Launch(list(command), variables), scope
-    launch = max(reversed(scope.launches), key=_preference)
-    if len(scope.launches) > 1:
-        scope.warnings.append(f"of {len(scope.launches)} serve commands, {launch.where} is checked")
-    launch.words += command
-    return launch, scope
-
-
-class _Reader:
-    """Reads env files, scripts and units into one `Scope`, and follows what they include."""
-
-    def __init__(self) -> None:
-        self.scope = Scope()
-        self.scope.variables |= positionals([])
-        self._shell = Shell(self.scope, self._include)
-        self._open: list[Path] = []
-
-    def read(self, path: Path, sourced: bool = False) -> None:
-        """Read one file, as a unit, a script or an env file, whichever it looks like."""
-        text, has_crlf = _text_of(path)
-        self._open.append(path.resolve())
-        if text.startswith("#!") and not sourced:
-            self.scope.programs.append(str(path))
-        if UNIT_SYNTAX.search(text):
-            self._read_unit(text, path)
-        elif sourced or path.suffix.lower() in (".sh", ".bash") or SHELL_SYNTAX.search(text):
-            self._shell.read(text, str(path))
-            if has_crlf:
-                self.scope.warnings.append(f"{path} has Windows line ends, which a shell misreads")
-        else:
-            read_env_file(text, str(path), self.scope, by_systemd=len(self._open) > 1)
-        self._open.pop()
-
-    def _read_unit(self, text: str, path: Path) -> None:
-        """Read a unit with its drop-ins: variables, the files that override them, the command."""
-        drop_ins = sorted(path.with_name(f"{path.name}.d").glob("*.conf"))
-        settings = unit_settings({path: text, **{each: _text_of(each)[0] for each in drop_ins}})
-        for user in settings["User"]:  # This user's Hugging Face cache holds the model.
-            home = os.path.expanduser(f"~{user.value}")
-            self.scope.variables["HOME"] = Variable(home, user.where)
-        for entry in settings["Environment"]:
-            self.scope.variables |= assignments_in(entry.words(), entry.where)
-        for entry in settings["EnvironmentFile"]:
-            needed = not re.search(r"^-|[%*]", entry.value)
-            self._include(entry.value.removeprefix("-"), entry.where, sourced=False, needed=needed)
-        for entry in settings["ExecStart"]:
-            self._read_exec_start(entry)
-
-    def _read_exec_start(self, entry: UnitEntry) -> None:
-        self.scope.programs.append(entry.file)
-        words, unset = command_of(entry, self.scope.variables)
-        if launch_end(words) or any(map(QUOTED_LAUNCH.search, words)):
-            self._shell.read("\n" * (entry.line - 1) + shlex.join(words), entry.file)
-        elif words:
-            script = _script_in(words) or 0
-            self.scope.variables |= assignments_in(words[:script], entry.where)
-            self.scope.variables |= positionals(words[script + 1 :])
-            self._include(words[script], entry.where)
-        for launch in self.scope.launches:
-            launch.unset += unset
-
-    def _include(self, name: str, where: str, sourced: bool = True, needed: bool = False) -> None:
-        """Read the file that `where` refers to. If it is `needed`, its absence is a problem."""
-        shown = name.replace(UNKNOWN, "")
-        # A relative path is from the folder that it is run in, which is often its own.
-        path = Path(os.path.expanduser(shown))
-        path = path if path.is_file() else self._open[-1].parent / re.sub(OWN_FOLDER, "", shown)
-        if not name or path.name == "activate" or path.resolve() in self._open:
-            return
-        if path.is_file():
-            self.read(path, sourced)
-        elif needed:
-            self.scope.problems.append(f"{where}: {shown} is missing, so the unit would not start")
-        else:
-            self.scope.warnings.append(f"{where}: {shown} was not found. Give it as an --env-file")
-
-
-def _text_of(path: Path) -> tuple[str, bool]:
-    """Return a file's text, and whether it has Windows line ends."""
+    launch = Launch([], {name: Variable(text, CALLER) for name, text in environment.items()})
+    only_arguments = not command or command[0].startswith("-")
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text, ends = file.read(MAX_FILE_CHARACTERS + 1), file.newlines
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text") from None
-    if len(text) > MAX_FILE_CHARACTERS:
-        raise BadInput(f"{path} is longer than {MAX_FILE_CHARACTERS} characters")
-    if UNKNOWN in text:
-        raise BadInput(f"{path} is not UTF-8 text")
-    return text, "\r\n" in (ends or "")
+        for number, file in enumerate(files, 1):
+            launch = _after_file(launch, file.expanduser())
+            if launch.words and (number < len(files) or not only_arguments):
+                raise BadInput(f"{file} starts a server, so only its arguments may follow it")
+        if only_arguments:
+            return replace(launch, words=[*launch.words, *command])
+        words = ["env"] * bool(ASSIGNMENT.fullmatch(command[0])) + list(command)
+        return _follow(replace(launch, words=words))
+    except RecursionError:
+        raise CannotTell("the script nests too deeply") from None
 
 
-def _script_in(command: Sequence[str]) -> int | None:
-    """Return the index of the shell script that a command runs, if it runs one.
+def _after_file(launch: Launch, path: Path) -> Launch:
+    """Read a unit, a script or an env file, whichever its content shows it to be."""
+    text = read_text(path)
+    if UNIT_SYNTAX.search(text) or path.suffix == ".service":
+        return _follow(replace(read_unit(path), from_file=True))
+    is_plain = all(map(PLAIN_LINE.fullmatch, text.removeprefix("\ufeff").splitlines()))
+    if is_plain and not text.startswith("#!") and not launch_end(text.split()):
+        return replace(launch, variables=launch.variables | read_env_file(text, str(path)))
+    script = replace(launch, words=[str(path)], where=str(path), from_file=True)
+    shell = Shell(script, reading := Reading(), _start)
+    with suppress(Started):
+        _run_shell(shell, text, str(path), by_first_line=True)
+    if reading.ran_a_program or reading.last_exit:
+        return _server_of(reading)
+    return replace(launch, variables=shell.variables)  # It only sets variables, as an env file.
 
-    A script comes before any of its own options, and perhaps after `bash` or `env A=1`.
-    """
-    for index, word in enumerate(command):
-        if word.startswith("--"):
-            break
-        if os.path.isfile(word):
-            with open(word, "rb") as file:
-                if word.endswith(".sh") or SHEBANG.match(file.readline(200)):
-                    return index
+
+def _follow(launch: Launch) -> Launch:
+    variables = {n: each for n, each in launch.variables.items() if n != ATTEMPTS_VARIABLE}
+    (reading := Reading()).note_settings(variables)
+    with suppress(Started):
+        _start(replace(launch, variables=variables), reading)
+    return _server_of(reading)
+
+
+def _server_of(reading: Reading) -> Launch:
+    if reading.server:
+        return reading.server
+    if reading.other_program:
+        raise CannotTell(reading.other_program)
+    raise Failed(f"no server would start: {reading.last_exit or 'there is no serve command'}")
+
+
+def _start(launch: Launch, reading: Reading) -> Status:
+    """Follow a command that starts a program: an engine, a shell, a script, or another."""
+    launch = unwrapped(launch, reading)
+    (name, *arguments), where = launch.words, launch.where
+    program = os.path.basename(known(name, "the program's name"))
+    if starts_an_engine(launch.words):
+        if reading.server:
+            raise CannotTell(f"{where} starts a second server, after {reading.server.where}")
+        lost = {n: each for n, each in reading.settings.items() if n not in launch.variables}
+        reading.server = replace(launch, lost=lost)
+        if launch.detached:
+            return True
+        raise Started
+    if "check" in arguments[:3] and "--at-start" in arguments:  # This check stands in for it.
+        return True
+    if CHANGES_NO_FILE.match(" ".join([program, *arguments[:1], ""])):
+        return None
+    if program in ("bash", "dash", "sh") or _is_script(launch):
+        return _start_shell(launch, reading)
+    if name.startswith(PREFIX):
+        raise Failed(f"{where}: `{name.partition('=')[0]}` is run as a command")
+    is_missing = "/" in name and not os.path.exists(launch.path_here(name) or "/")
+    runs = arguments[1] if arguments[:1] == ["-m"] and arguments[1:] else program.split("=")[0]
+    why = f"{name} was not found" if is_missing else f"`{runs}` is not a launcher that we know"
+    reading.other_program = f"{where}: {why}"
+    if launch_end(launch.words):
+        raise CannotTell(reading.other_program)
     return None
 
 
-def _preference(launch: Launch) -> tuple[bool, bool]:
-    """Rank one of a script's launches: first those that decode, then those with our flag."""
-    values = [word.rpartition("=")[2] for word in launch.words]
-    return "prefill" not in values, any(map(names_wavefill, values))
+def _is_script(launch: Launch) -> bool:
+    path = launch.path_here(name := launch.words[0])
+    if "/" not in name or not path or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        has_shebang = SHEBANG.match(file.readline(200).decode(errors="replace"))
+    if launch.from_file and has_shebang and not os.access(path, os.X_OK):
+        raise Failed(f"{launch.where}: {name} is not executable")
+    return bool(has_shebang) or (name.endswith(".sh") and not launch.from_file)
+
+
+def _start_shell(launch: Launch, reading: Reading) -> Status:
+    program, options, words, text = os.path.basename(launch.words[0]), [], launch.words, None
+    if is_shell := program in ("bash", "dash", "sh"):
+        options = [*takewhile(re.compile(r"-\w+").fullmatch, words[1:])]
+        words = words[1 + len(options) :]
+        if not words or words[0].startswith(("-", "+")):
+            raise CannotTell(f"{launch.where}: this way to start `{program}` is not followed")
+        if options and options[-1].endswith("c"):
+            text, words = known(words[0], "the shell's command"), words[1:] or [program]
+            options[-1:] = [options[-1][:-1]] * (options[-1] != "-c")
+    from_file = launch.from_file or text is None
+    shell = Shell(replace(launch, words=words, from_file=from_file), reading, _start)
+    shell.set_options(options)
+    shell.options |= {"posix"} if program in ("dash", "sh") else set()
+    if text is not None:
+        return _run_shell(shell, text, "")
+    text = reading.read(shell.path(words[0]), launch.where)
+    return _run_shell(shell, text, words[0], by_first_line=not is_shell)
+
+
+def _run_shell(shell: Shell, text: str, file: str, by_first_line: bool = False) -> Status:
+    if by_first_line and text.startswith("#!"):
+        if not (shebang := SHEBANG.match(text)):
+            raise CannotTell(f"{file} is not a script for bash or sh")
+        shell.set_options([shebang[2]] if shebang[2] else [])
+        shell.options |= {"posix"} if shebang[1] != "bash" else set()
+    try:
+        return shell.run_text(text, file)
+    except Exit as end:
+        shell.reading.last_exit = str(end)
+        return end.status

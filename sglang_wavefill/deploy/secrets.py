@@ -10,6 +10,7 @@ from sglang_wavefill.engines.registry import ENGINES, LAUNCHERS, launch_end
 from sglang_wavefill.settings import FIELDS, PREFIX
 
 HIDDEN = "REDACTED"
+MAX_SHOWN = 2_000
 
 _OPTION = re.compile(r"(--[a-z][a-z\d_.-]*|-[A-Za-z]\w{0,2}(?:\.[a-z_.]+)?|--)(?:=(.*))?", re.S)
 # A key in base64 may end in equals signs.
@@ -59,7 +60,7 @@ def redacted(words: Sequence[str]) -> list[str]:
     for index, word in enumerate(words):
         name, option = "model" if index == model_index else option, ""
         may_assign = name in _BEFORE_VARIABLES
-        if _KEY_OPTION.fullmatch(name):
+        if _KEY_OPTION.fullmatch(name) or len(word) > MAX_SHOWN:
             kept.append(HIDDEN)
         elif match := _OPTION.fullmatch(word) or (may_assign and _ASSIGNMENT.fullmatch(word)):
             name, value = match.groups()
@@ -82,6 +83,8 @@ def redacted_value(name: str, value: str) -> str:
     >>> redacted_value("--extra-config", '{"method": "mtp", "access": "a"}')
     '{"method": "mtp", "access": "REDACTED"}'
     """
+    if len(value) > MAX_SHOWN:
+        return HIDDEN
     if name in _HOLD_WORDS:
         return " ".join(redacted(value.split()))
     if value.startswith("{"):

@@ -35,23 +35,29 @@ class Engine:
     """Speaks its HTTP interface."""
     log_prefix: re.Pattern[str] | None = None
     """Matches what it puts before each line of a traceback in its log."""
+    entry_point: tuple[str, ...] = ()
+    """What its official image puts before the arguments of `docker run`."""
 
 
 ENGINES = {
     engine.name: engine
     for engine in (
         Engine("sglang", "SGLang", SglangServeCommand, SglangPredictor(), SglangProtocol),
-        Engine("vllm", "vLLM", VllmServeCommand, VllmPredictor(), VllmProtocol, LOG_PREFIX),
+        Engine(
+            "vllm",
+            "vLLM",
+            VllmServeCommand,
+            VllmPredictor(),
+            VllmProtocol,
+            LOG_PREFIX,
+            ("vllm", "serve"),
+        ),
     )
 }
 DEFAULT_ENGINE = ENGINES["sglang"]
 
 LAUNCHERS = [engine.command.launcher for engine in ENGINES.values()]
-QUOTED_LAUNCH = re.compile(
-    rf"\s-m\s+({'|'.join(re.escape(name) for each in LAUNCHERS for name in each.modules)})"
-    rf"|\b({'|'.join(re.escape(name) for each in LAUNCHERS for name in each.programs)})\s+serve\b"
-)
-"""Finds a serve command within one string, such as the argument of `bash -c`."""
+PYTHON = re.compile(r"python[\d.]*( -[BOsu]+)* -m")
 
 
 def launch_end(words: Sequence[str]) -> int | None:
@@ -61,6 +67,26 @@ def launch_end(words: Sequence[str]) -> int | None:
     4
     """
     return min(filter(None, (launcher.end(words) for launcher in LAUNCHERS)), default=None)
+
+
+def starts_an_engine(words: Sequence[str]) -> bool:
+    """Return whether the first word is an engine's program, or a Python that runs its module.
+
+    >>> starts_an_engine("python3 -u -m sglang.launch_server".split())
+    True
+    >>> starts_an_engine("srun vllm serve org/model".split())
+    False
+    """
+    if not (end := launch_end(words)):
+        return False
+    before = [words[0].rpartition("/")[2], *words[1:end]][: -2 if words[end - 1] == "serve" else -1]
+    return bool(PYTHON.fullmatch(" ".join(before))) if before else words[end - 1] == "serve"
+
+
+def entry_point_of(image: str) -> tuple[str, ...]:
+    """Return the words that a container image puts before its arguments, as far as we know."""
+    engines = (each for each in ENGINES.values() if each.command.launcher.image == image)
+    return next((engine.entry_point for engine in engines), ())
 
 
 def engine_of(words: Sequence[str], named: str | None) -> Engine:
@@ -89,8 +115,3 @@ async def engine_at(fetch: Fetch) -> Engine:
         if await engine.protocol.recognises(fetch):
             return engine
     return DEFAULT_ENGINE
-
-
-def names_wavefill(backend: str) -> bool:
-    """Return whether this value of `--attention-backend` selects wavefill in any engine."""
-    return any(backend.lower() in engine.command.backend_names for engine in ENGINES.values())

@@ -27,7 +27,8 @@ def check(wavefill, monkeypatch):
         monkeypatch.setattr(metadata, "version", versions.__getitem__)
         done = wavefill(f"check --json {words}")
         found = json.loads(done.out)
-        assert done.status == (0 if found["ok"] else 1)
+        assert done.status == ["passes", "fails", "cannot tell"].index(found["verdict"])
+        assert found["ok"] == (not done.status) == (not found["problems"])
         assert all(problem in done.err for problem in found["problems"])
         return found
 
@@ -68,12 +69,10 @@ def test_a_ranks_heads_follow_the_parallelism(check, words, heads):
 @pytest.mark.parametrize(
     ("model", "words", "said"),
     [
-        ("deepseek-v4-flash", "--tp 2 --enable-deepseek-v4-fp4", "unmeasured GPU, and 32 heads"),
         ("deepseek-v4-flash", "--tp 4 --enable-deterministic-inference", "deterministic"),
         ("deepseek-v4-flash", "--tp 4 --dtype float16", "not bfloat16"),
         ("deepseek-v4-flash", "--tp 4 --use-ray", "Ray"),
         ("llama-3-8b", "--decode-attention-backend fa3", "takes precedence"),
-        ("llama-3-8b", "--prefill-attention-backend wavefill", "does not serve prefill"),
         ("llama-3-8b", "--kv-cache-dtype nvfp4", "a KV cache in nvfp4"),
         ("llama-3-8b", "--enable-two-batch-overlap", "two-batch overlap"),
         ("llama-3-8b", "--attention-backend trtllm_mha", "trtllm_mha"),
@@ -146,6 +145,11 @@ def test_minimax_m3s_block_sparse_attention_is_not_taken_for_dense(check, tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config))
     (problem,) = check(f"--gpu h100 --model {tmp_path} -- --tp 8")["problems"]
     assert "needs more of its backend" in problem
+
+
+def test_our_name_as_the_prefill_backend_stops_the_server(check):
+    (problem,) = check("--gpu h100 -- --prefill-attention-backend wavefill")["problems"]
+    assert "would stop: wavefill does not serve prefill" in problem
 
 
 def test_a_prefill_server_and_mla_on_sm120_pass(check):
@@ -289,3 +293,22 @@ def test_a_model_needs_a_gpu_to_be_checked_for():
 def test_no_server(wavefill):
     done = wavefill(f"check --url 127.0.0.1:{free_port()}")
     assert done.status == 1 and "Cannot connect" in done.err
+
+
+@pytest.mark.parametrize("engine", [[], ["--vllm"]])
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--attention-backend", "wavefill"], 1)])
+def test_a_rollback_is_confirmed_on_the_live_server(wavefill, engine, flags, status):
+    with stand_in(*engine, *flags) as url:
+        done = wavefill(f"check --expect-stock --json --url {url}")
+    assert done.status == status and json.loads(done.out)["ok"] == (not status)
+
+
+def test_a_server_that_is_down_is_not_a_rollback(wavefill):
+    assert wavefill(f"check --expect-stock --url 127.0.0.1:{free_port()}").status == 1
+
+
+def test_a_route_that_awaits_the_race_passes_and_says_so(wavefill, monkeypatch):
+    command = "check --gpu rtx-pro-6000 --model deepseek-v4-flash -- --tp 4"
+    assert (done := wavefill(command)).status == 0 and "is decided at start" in done.out
+    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
+    assert "is decided at start" not in wavefill(command).out

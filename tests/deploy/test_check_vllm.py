@@ -168,7 +168,7 @@ def test_vllms_variables(predicted, monkeypatch, name, value, said):
 )
 def test_scripts_and_units(check, tmp_path, text):  # noqa: F811
     (file := tmp_path / "serve").write_text(text)
-    found = check(f"--gpu h100 --script {file}")
+    found = check(f"--gpu h100 --what-if --script {file}")
     assert found["ok"] and found["engine"] == "vllm" and "two" not in found["facts"]["arguments"]
     assert found["facts"]["attention"].startswith("16/4x128")
 
@@ -184,15 +184,15 @@ def test_arguments_alone(check, words, engine):  # noqa: F811
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (f"{FLAG} -ac.backend FLASHINFER", "vLLM refuses --attention-backend beside"),
+        ("-ac.backend FLASHINFER", "vLLM refuses --attention-backend beside"),
         ("-cc {broken", "is not a JSON object"),
         ("-cc.cudagraph_capture_sizes '[1,\"a\"]'", "has 'a', which is not a positive number"),
         ("--max-model-len 32x", "'32x' is not a positive number"),
         ("-sc.method", "-sc.method needs a value"),
-        ("-cc.cudagraph_mode $(mode)", "only running the script would give --compilation-config"),
+        ("-cc.cudagraph_mode $(mode)", "line 1: only running this line would give an argument"),
     ],
 )
 def test_a_mistake_is_named(wavefill, tmp_path, words, said):
-    (file := tmp_path / "serve.sh").write_text(f"vllm serve llama-3-8b {words}\n")
+    (file := tmp_path / "serve.sh").write_text(f"vllm serve llama-3-8b {FLAG} {words}\n")
     done = wavefill(f"check --gpu h100 --script {file}")
     assert done.status == 2 and said in done.err

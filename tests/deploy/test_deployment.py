@@ -100,19 +100,58 @@ def test_systemd_verifies_the_unit_and_its_drop_in(installed):
     assert complaints()
 
 
-def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed):
-    def launch():
-        found, scope = read_launch([installed / "sglang.service"], [])
-        assert not scope.warnings and "--tp 8" in " ".join(found.words)
-        return FLAG in " ".join(found.words), "SGLANG_WAVEFILL_STRICT" in found.variables
+def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed, wavefill):
+    def statuses():
+        command = f"check --gpu h100 --unit-file {installed}/sglang.service"
+        return [
+            wavefill(f"{command} {mode}").status for mode in ("", "--what-if", "--expect-stock")
+        ]
 
-    assert launch() == (True, True)
-    with (installed / "wavefill.env").open("a") as settings:
-        settings.write("SGLANG_WAVEFILL_NSPLIT=2 # systemd would keep this in the value\n")
-    _, scope = read_launch([installed / "sglang.service"], [])
-    assert "no comment after a value" in scope.problems[0]
+    assert statuses() == [0, 0, 1]
+    variables = read_launch([installed / "sglang.service"], []).exported
+    assert variables["SGLANG_WAVEFILL_CACHE_DIR"] == "/var/cache/wavefill"
+    assert "CacheDirectory=wavefill\n" in (installed / "sglang.service.d/wavefill.conf").read_text()
     (installed / "sglang.service.d/wavefill.conf").unlink()
-    assert launch() == (False, False)
+    assert statuses() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("variables", "starts", "said"),
+    [
+        ({}, True, "The check passed"),
+        ({"MODEL": "org/not-downloaded-yet"}, True, "The check cannot tell"),
+        ({"SERVE_ARGS": "--enable-deterministic-inference"}, False, "The check failed"),
+        ({"SGLANG_WAVEFILL_NSPLIT": "many", "WAVEFILL_FLAGS": ""}, True, ""),
+    ],
+)
+@pytest.mark.full(sample=2)
+def test_the_serve_script_stops_only_if_the_check_fails(tmp_path, variables, starts, said):
+    python = program(
+        tmp_path / "python",
+        "[ $2 = sglang.launch_server ] && exec echo started\n"
+        f'shift 3; exec {sys.executable} -m sglang_wavefill check --gpu h100 "$@"',
+    )
+    usual = {"PYTHON": python, "MODEL": "llama-3-8b", "WAVEFILL_FLAGS": FLAG}
+    done = run(ROOT / "scripts/serve", **usual | variables)
+    assert ("started" in done.stdout.split()) == starts == (not done.returncode)
+    assert said in done.stdout
+
+
+def test_the_disaggregated_example_is_consistent(wavefill, monkeypatch):
+    example = ROOT / "configs/disaggregated"
+    for role, mode in (("prefill", "--expect-stock"), ("decode", "")):
+        monkeypatch.setenv("SERVE_ENV", str(example / f"{role}.env"))
+        done = wavefill(f"check --gpu h200 {mode} -- {ROOT}/scripts/serve")
+        assert done.status == 0 and f"--disaggregation-mode {role}" in done.out, done.err
+        port = re.search(r"--port (\d+)", done.out)[1]
+        assert f"--{role} http://127.0.0.1:{port} " in (example / "router").read_text()
+
+
+def test_the_files_are_written_out_but_never_over_an_edit(wavefill, tmp_path):
+    assert wavefill("files", tmp_path).status == wavefill("files", tmp_path).status == 0
+    assert os.access(tmp_path / "scripts/wait-until-ready", os.X_OK)
+    (unit := tmp_path / "configs/sglang.service").write_text("mine")
+    assert wavefill("files", tmp_path).status == 2 and unit.read_text() == "mine"
 
 
 @pytest.mark.full
@@ -162,7 +201,7 @@ def test_a_recipe_passes_its_check_and_gives_ab_valid_options(tmp_path, card, he
 @pytest.fixture
 def demo_with_a_gpu(tmp_path):
     """scripts/demo in a copy of the project. Only nvidia-smi claims that there is a GPU."""
-    for name in ("scripts", "sglang_wavefill", "tests"):
+    for name in ("configs", "scripts", "sglang_wavefill", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)

@@ -1,243 +1,247 @@
-"""Follows a shell script's control flow to its serve command. Nothing in it is ever run."""
+"""Follows a script's statements, line by line. Nothing in the script is ever run."""
 
+import glob
+import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise, takewhile
-from shutil import which
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from sglang_wavefill.deploy.launch import (
+    UNKNOWN_TEXT,
+    Launch,
+    Reading,
+    Started,
+    Variable,
+    known,
+    unknown,
+)
+from sglang_wavefill.errors import Failed
 
-from sglang_wavefill.engines.common.args import UNKNOWN
-from sglang_wavefill.engines.registry import QUOTED_LAUNCH, launch_end
-from sglang_wavefill.errors import BadInput
+from .expansion import SPECIAL, Exit, Expander
+from .programs import HARMLESS, Status, decide, negated, run_harmless
+from .syntax import Command, Compound, Parser, Statement, Text, Word
 
-from . import assignments
-from .conditions import decide
-from .expansion import Expander, text_of
-from .scope import Launch, Scope, is_ours
-
-MAX_STEPS, MAX_DEPTH = 100_000, 100
-# These commands start nothing, though they may mention a server.
-NOT_LAUNCHERS = ("echo", "printf", "pkill", "pgrep", "grep", "killall", "logger")
-RUNS_A_STRING = re.compile(r"-[a-z]*c|(.*/)?(tmux|ssh)")
-# People comment on one line of a continued command in this way. The grammar ends the command there.
-BACKQUOTED_COMMENT = re.compile(r"`#[^`\n]*`")
+OPTIONS = {"a": "allexport", "e": "errexit", "f": "noglob", "u": "nounset", "x": "xtrace"}
+OPTIONS |= {"E": "errtrace"}
+BASH_ONLY = re.compile(r"\[\[|\w=\(|\w\+=|\$'|&>|\|&|\[[@*]\]| == |BASH_|\bsource |pipefail")
+# These can change the shell that calls them. Other programs cannot.
+BUILTIN = re.compile(
+    r"[.:[]|alias|break|builtin|cd|command|conda|continue|declare|enable|eval|exit|export|getopts"
+    r"|hash|kill|let|local|(micro)?mamba|mapfile|module|popd|pushd|read(array|only)?|return|set"
+    r"|shift|shopt|source|trap|typeset|unset"
+)
 
 
-class Shell:
-    """Walks a script's syntax tree, and records its variables and launches in a `Scope`.
+class Shell(Expander):
+    """One bash process, as far as it can be known without running any program."""
 
-    A branch that cannot be decided is taken, and what it sets is marked as conditional.
-    """
+    def __init__(
+        self, launch: Launch, reading: Reading, start: Callable[[Launch, Reading], Status]
+    ) -> None:
+        """`start` is called for each program that the script starts."""
+        super().__init__(launch, reading)
+        self._start, self._output = start, ""
+        self._substituted: Status = True
 
-    def __init__(self, scope: Scope, source: Callable[[str, str], None]) -> None:
-        """Start in `scope`. `source` is called with each included file, and where it is named."""
-        self._scope, self._source = scope, source
-        self._functions: dict[str, Node] = {}
-        self._locals: list[str] = []
-        self._returned: bool | None = False  # It is `None` after a conditional `return`.
-        self._replaced = False  # An `exec` has replaced the shell with the server.
-        self._steps = self._depth = 0
+    def set_options(self, words: list[str]) -> list[str]:
+        """Apply the options of `set` or of `bash`, and return the words after them."""
+        rest = words.copy()
+        while rest and rest[0].startswith(("-", "+")):
+            word = rest.pop(0)
+            for letter in word[1:] or "-":
+                name = rest.pop(0) if letter == "o" and rest else OPTIONS.get(letter, "")
+                if name not in (*OPTIONS.values(), "pipefail"):
+                    self.refuse(f"the shell's option {word[:20]} is not followed")
+                (self.options.add if word[0] == "-" else self.options.discard)(name)
+        return rest
 
-    def read(self, text: str, file: str) -> None:
-        scope, source = self._scope, BACKQUOTED_COMMENT.sub("", f"{text}\n").encode()
-        root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
-        outer_file, returned = scope.file, self._returned
-        scope.file = file
-        self._walk(root)
-        if root.has_error:
-            while broken := [child for child in root.children if child.has_error]:
-                root = broken[0]
-            # The grammar also balks at some valid shell, which need not be the part that matters.
-            messages = scope.warnings if scope.launches else scope.problems
-            messages.append(f"{scope.where(root)} cannot be read as shell")
-        scope.file, self._returned = outer_file, returned
-        self._replaced &= self._depth > 0
+    def run_text(self, text: str, file: str) -> Status:
+        """Follow a script. With no `file`, it is the argument of `bash -c`."""
+        if "\r\n" in text:
+            raise Failed(f"{file or self.where} has Windows line ends, which a shell misreads")
+        if "posix" in self.options and (match := BASH_ONLY.search(re.sub("(?m)^#.*", "", text))):
+            self.refuse(f"`{match[0].strip()}` needs bash, but {file or 'it'} is run by sh")
+        status: Status = True
+        outer, self.file = self.file, file
+        for line in Parser(text, file or self.where, numbered=bool(file)).lines():
+            status = self._run(line)
+        self.file = outer
+        return status
 
-    def _walk(self, node: Node) -> None:
-        scope = self._scope
-        self._steps, self._depth = self._steps + 1, self._depth + 1
-        if self._steps > MAX_STEPS or self._depth > MAX_DEPTH:
-            raise BadInput(f"{scope.where(node)}: the script is too long, or nests too deeply")
-        match node.type:
-            case "variable_assignment":
-                assignments.assign(node, scope)
-            case "declaration_command":
-                names = assignments.declare(node, scope)
-                self._locals += names if node.children[0].type == "local" else []
-            case "unset_command":
-                assignments.unset(node, scope)
-            case "function_definition":
-                self._functions[text_of(node.named_children[0])] = node.named_children[-1]
-            case "command":
-                self._command(node)
-            case "subshell":
-                with self._restoring(scope.variables):
-                    self._branch(node.named_children)
-            case "if_statement":
-                self._if(node)
-            case "list":
-                holds = decide(node.children[0], scope)
-                self._walk(node.children[0])
-                if holds in (None, node.children[1].type == "&&"):
-                    self._branch(node.named_children[1:], certain=holds is not None)
-            case "while_statement" | "for_statement":
-                self._loop(node)
+    def output_of(self, body: Statement) -> str:
+        folder, pwd = self.folder, self.variables.get("PWD")
+        match body:
+            case Compound(_, "&&", [Command(words=[[Text("cd")], *_]) as first, second]) if pwd:
+                self._command(first)  # Scripts find their own folder in this way.
+                status = self._in_subshell(second)
+                self.folder, self.variables["PWD"] = folder, pwd
             case _:
-                self._branch(node.named_children, certain=node.type != "case_statement")
-        self._depth -= 1
+                status = self._in_subshell(body)
+        self._substituted = status
+        return self._output
 
-    def _if(self, node: Node) -> None:
-        certain = True
-        later = [child for child in node.named_children if child.type.endswith("_clause")]
-        for clause in (node, *later):
-            own = [child for child in clause.named_children if child not in later]
-            holds = clause.type == "else_clause" or self._holds(clause)
-            certain &= holds is not None
-            if holds is not False:
-                self._branch(own, certain)
-            if holds:
-                break
+    def _run(self, statement: Statement, tested: bool = False) -> Status:
+        """Follow a statement. If something has `tested` its status, `set -e` does not apply."""
+        self.where = statement.where
+        status: Status = True
+        match statement:
+            case Compound(_, ";", parts):
+                for part in parts:
+                    status = self._run(part, tested)
+                return status
+            case Compound(_, "!", [part]):
+                return negated(self._run(part, tested=True))
+            case Compound(where, "&&" | "||" | "if" as kind, [test, first, *second]):
+                if (holds := self._run(test, tested=True)) is None:
+                    if kind == "||" and _only_prints(first):
+                        return self._run(first, tested)
+                    self.where = where
+                    self.refuse("only running this test would tell whether it holds")
+                if holds == (kind != "||"):
+                    return self._run(first, tested)
+                return self._run(second[0], tested) if second else holds or kind == "if"
+            case Compound(_, "&", [part]):
+                with suppress(Started):
+                    self._in_subshell(part)
+            case Compound(_, "[[", [Command(words=words)]):
+                status = self._double_brackets(words)
+            case Compound():
+                status = self._in_subshell(statement)
+            case Command():
+                status = self._command(statement)
+        if "errexit" in self.options and not tested and not status:
+            self.where = statement.where
+            if status is None:
+                self.refuse("only running it would tell whether `set -e` ends the script here")
+            raise Exit(f"{self.where} fails, which under `set -e` ends the script")
+        return status
 
-    def _holds(self, clause: Node) -> bool | None:
-        """Decide an `if` or `elif` clause that has one test.
+    def _in_subshell(self, statement: Statement) -> Status:
+        """Follow a program or a pipeline of them, which may not change the shell's state."""
+        if isinstance(statement, Compound) and statement.kind == "|":
+            statuses = [*map(self._in_subshell, statement.parts)]
+            counted = statuses if "pipefail" in self.options else statuses[-1:]
+            return False if False in counted else None if None in counted else True
+        before = self.variables.copy()
+        self.reading.spend(len(before), self.where)
+        if isinstance(statement, Command) and statement.words:
+            with suppress(Exit):
+                status = self._command(statement, in_subshell=True)
+                if self.variables == before:
+                    return status
+        self.refuse("a subshell is followed only if it just runs programs")
 
-        Of several statements before `then`, the last may depend on the others.
-        """
-        before = takewhile(lambda child: child.type != "then", clause.children)
-        tests = [child for child in before if child.is_named and child.type != "comment"]
-        return decide(tests[0], self._scope) if len(tests) == 1 else None
+    def _double_brackets(self, words: list[Word]) -> Status:
+        match words:
+            case [[Text("!", False)], *rest]:
+                return negated(self._double_brackets(rest))
+            case [left, [Text("=" | "==" | "!=" as test, False)], right]:
+                text, pieces = known(self.value(left), "its test"), [*self.pieces(right)]
+                if any(re.search(r"[\[\\(]", each.text) for each in pieces if not each.quoted):
+                    return None
+                pattern = "".join(glob.escape(text) if quoted else text for text, quoted in pieces)
+                self.reading.spend(100 * len(pattern), self.where)  # It is compiled.
+                return fnmatchcase(text, known(pattern, "its test")) == (test != "!=")
+        return decide(self, [*map(self.value, words)])
 
-    def _loop(self, node: Node) -> None:
-        """Walk a loop's body once, treating whatever differs between passes as unknown."""
-        if node.children[0].type == "while" and decide(node.children[1], self._scope) is False:
-            return  # A script that parses options of its own may have been given none.
-        if re.search(r"\bshift\b", text_of(node)):
-            self._scope.mark_conditional("@")
-        if variable := node.child_by_field_name("variable"):
-            assignments.store_unknown([text_of(variable)], node, self._scope)
-        self._branch(node.named_children, certain=False)
+    def _command(self, command: Command, in_subshell: bool = False) -> Status:
+        self._substituted, words = True, self.words(command.words)
+        name, exports = words[0] if words else "", command.words[:1] == [[Text("export", False)]]
+        for target in map(self.value, command.targets):
+            path = self.path(UNKNOWN_TEXT.sub("_", target))
+            self.reading.require_folder(os.path.dirname(path) if target else "", self.where)
+            self.reading.written.add(path)
+        if BUILTIN.fullmatch(name) and (in_subshell or (command.assignments and not exports)):
+            self.refuse(f"`{name}` is not followed in a subshell, or after a variable")
+        if exports:
+            return self._export(command, words[1:])
+        outer = self.variables, self.exported
+        if words and command.assignments:  # They last only for this command.
+            self.reading.spend(len(self.variables), self.where)
+            self.variables = self.variables.copy()
+            self.exported = self.exported | {each.name for each in command.assignments}
+        for assignment in command.assignments:
+            self.store(assignment.name, self.evaluate(assignment), assignment.appends)
+        try:
+            return self._dispatch(words, command) if words else self._substituted
+        finally:
+            self.variables, self.exported = outer
 
-    def _branch(self, nodes: Sequence[Node], certain: bool = True) -> None:
-        """Walk statements in order. Unless they are `certain` to run, they are conditional."""
-        outer = self._scope.conditional
-        for node in nodes:
-            if self._returned or self._replaced:
-                break
-            self._scope.conditional = outer or not certain or self._returned is None
-            self._walk(node)
-            self._replaced = self._replaced and not _forks(node)
-        self._scope.conditional = outer
+    def _export(self, command: Command, words: list[str]) -> Status:
+        """Apply `export`, which expands all of its values before it sets any."""
+        changes = [(each.name, self.evaluate(each), each.appends) for each in command.assignments]
+        for name, equals, value in (word.partition("=") for word in words):
+            if not name:
+                raise Failed(f"{self.where}: a shell allows no space before `=`")
+            if not known(name, "the names").isidentifier() or (equals and command.assignments):
+                self.refuse("this `export` is not followed")
+            changes += [(name, value, False)] if equals else []
+            self.exported.add(name)
+        for name, new, appends in changes:
+            self.store(name, new, appends)
+            self.exported.add(name)
+        return True
 
-    def _command(self, node: Node) -> None:
-        scope, expander = self._scope, Expander(self._scope)
-        prefixes = [child for child in node.children if child.type == "variable_assignment"]
-        while prefixes and _line_ends_after(prefixes[0], node):  # The grammar runs lines together.
-            self._walk(prefixes.pop(0))
-        words = expander.words(_words_of(node))
-        with self._restoring([text_of(prefix.children[0]) for prefix in prefixes]):
-            for prefix in prefixes:
-                assignments.assign(prefix, scope, export=True)
-            if prefixes and "=--" in text_of(prefixes[-1]) and self._is_no_command(words):
-                scope.problems.append(f"{scope.where(node)}: a value with spaces needs quotes")
-            earlier = len(scope.launches)
-            self._run(words or [""], node, bool(expander.uncertain))
-            for launch in scope.launches[earlier:]:
-                launch.unset += expander.unset
-                launch.uncertain += expander.uncertain
+    def _dispatch(self, words: list[str], command: Command) -> Status:
+        name, *rest = words
+        self._output = unknown(self.where)
+        match words:
+            case [":" | "true" | "false", *_] | ["exec"]:
+                return name != "false"
+            case ["test", *test] | ["[", *test, "]"]:
+                return decide(self, test)
+            case ["exit"] | ["exit", _]:
+                status = {"0": True, "1": False}.get("".join(rest))
+                raise Exit(f"{self.where} exits", status)
+            case ["set", *options] if not self.set_options(options):
+                return True
+            case ["unset", *names] if all(
+                n.isidentifier() and not SPECIAL.fullmatch(n) for n in names
+            ):
+                for each in names:
+                    self.variables.pop(each, None)
+                    self.arrays.pop(each, None)
+                    self.exported.discard(each)
+                return True
+            case ["cd", folder] | ["cd", "--", folder] if folder and not folder.startswith("-"):
+                self.folder = self.reading.require_folder(self.path(folder), self.where)
+                self.variables["PWD"] = Variable(self.folder, self.where)
+                return True
+            case ["." | "source", file] if "/" in file or "posix" not in self.options:
+                return self._source(file)
+            case _ if BUILTIN.fullmatch(name) or words[:2] == ["printf", "-v"]:
+                self.refuse(f"this `{name}` is not followed")
+        self.reading.ran_a_program = True
+        if name in HARMLESS:
+            output = run_harmless(self, words)
+            self._output = self._output if command.targets else output
+            return None if name == "mkdir" and "-p" not in rest else True
+        self.reading.spend(len(self.variables), self.where)
+        self.reading.note_settings(self.variables)
+        passed = {n: each for n, each in self.variables.items() if n in self.exported}
+        program = rest if name == "exec" else words
+        launch = replace(
+            self.launch, words=program, variables=passed, where=self.where, folder=self.folder
+        )
+        status = self._start(launch, self.reading)
+        if name == "exec":
+            raise Exit(f"{self.where} ends the script", status)
+        return status
 
-    def _is_no_command(self, words: list[str]) -> bool:
-        name = words[0] if words else ""
-        return not (launch_end(words) or "/" in name or name in self._functions or which(name))
-
-    def _run(self, words: list[str], node: Node, uncertain: bool) -> None:
-        scope, (name, *rest) = self._scope, words
-        if name == "set":
-            assignments.set_options(rest, node, scope, uncertain)
-        elif name == "shift":
-            assignments.shift(rest, node, scope)
-        elif name in ("read", "mapfile", "readarray"):
-            assignments.store_unknown(rest, node, scope)
-        elif name == "return":
-            self._returned = None if scope.conditional else True
-        elif name in (".", "source") and rest:
-            self._source(rest[0], scope.where(node))
-        elif name == "eval":
-            if rest and rest[0].startswith(UNKNOWN):
-                assignments.warn_of_unseen_variables(node, scope)
-            self._evaluate(" ".join(rest), node)
-        elif is_ours(name) and rest and rest[0].startswith("="):
-            assignments.refuse_space(name, node, scope)
-        elif name in self._functions:
-            self._call(name, rest)
-        elif name not in NOT_LAUNCHERS:
-            self._launch(words, node)
-
-    def _call(self, name: str, arguments: list[str]) -> None:
-        body = self._functions.pop(name)  # Without its definition, it cannot recurse.
-        outer_locals, returned = self._locals, self._returned
-        self._locals = ["@"]
-        with self._restoring(self._locals):
-            self._scope.variables |= assignments.positionals(arguments)
-            self._walk(body)
-        self._locals, self._returned = outer_locals, returned
-        self._functions[name] = body
-
-    def _launch(self, words: list[str], node: Node) -> None:
-        """Record a command that starts a server, or read the string in which it quotes one."""
-        scope, where = self._scope, self._scope.where(node)
-        quoted = next(filter(QUOTED_LAUNCH.search, words), None)
-        if end := launch_end(words):
-            variables = scope.variables | assignments.assignments_in(words[:end], where)
-            scope.launches.append(Launch(words, variables, where))
-            self._replaced = words[0] == "exec" and not scope.conditional
-        elif quoted and any(map(RUNS_A_STRING.fullmatch, words)):
-            index, outer = words.index(quoted), scope.variables
-            scope.variables = (
-                {name: variable for name, variable in outer.items() if variable.exported}
-                | assignments.assignments_in(words[:index], where)
-                | assignments.positionals(words[index + 2 :])
-            )
-            self._evaluate(quoted, node)
-            scope.variables, self._replaced = outer, False
-
-    def _evaluate(self, code: str, node: Node) -> None:
-        self.read("\n" * node.start_point[0] + code.replace(UNKNOWN, ""), self._scope.file)
-
-    @contextmanager
-    def _restoring(self, names: Collection[str]) -> Iterator[None]:
-        """Restore the variables in `names` on leaving.
-
-        `names` may grow meanwhile, unless it starts empty.
-        """
-        before = dict(self._scope.variables) if names else {}
-        yield
-        for name in list(names):
-            self._scope.variables.pop(name, None)
-            self._scope.variables |= {name: before[name]} if name in before else {}
-
-
-def _forks(node: Node) -> bool:
-    """Return whether a statement runs in a child shell, so that its `exec` replaces only that."""
-    following = node.next_sibling.type if node.next_sibling else ""
-    return node.type == "subshell" or following in ("&", "|", "|&")
+    def _source(self, name: str) -> Status:
+        text = self.reading.read(self.path(name), self.where)
+        if not name.endswith("bin/activate") or re.search("WAVEFILL_|SGLANG_|VLLM_|HF_", text):
+            return self.run_text(text, name)
+        for variable in ("PATH", "VIRTUAL_ENV"):  # That is all that a virtual environment changes.
+            self.store(variable, unknown(self.where))
+        return True
 
 
-def _words_of(command: Node) -> list[Node]:
-    nodes = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
-    # The grammar takes the arguments after a redirection for more of its target.
-    if (parent := command.parent) and parent.type == "redirected_statement":
-        for redirect in parent.children_by_field_name("redirect"):
-            nodes += redirect.children_by_field_name("destination")[1:]
-    return nodes
-
-
-def _line_ends_after(prefix: Node, command: Node) -> bool:
-    source, start = command.text or b"", command.start_byte
-    leading = [c for c in command.children if c.type in ("variable_assignment", "command_name")]
-    return any(
-        re.search(rb"(?<!\\)\n", source[a.end_byte - start : b.start_byte - start])
-        for a, b in pairwise(leading[leading.index(prefix) :])
-    )
+def _only_prints(statement: Statement) -> bool:
+    """Return whether a statement is `true` or an `echo` of plain text, as after `pkill x ||`."""
+    match statement:
+        case Command(_, [], [[Text("true" | ":" | "echo")], *rest]):
+            return all(isinstance(part, Text) for word in rest for part in word)
+    return False

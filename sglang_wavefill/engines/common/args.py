@@ -67,13 +67,11 @@ class ServeCommand(ABC):
 
     launcher: ClassVar[Launcher]
     default_port: ClassVar[int]
-    model_option: ClassVar[str]
-    backend_names: ClassVar[Sequence[str]]
-    """The values of `--attention-backend` that select wavefill, in lower case."""
-    switches: ClassVar[Sequence[str]]
-    """The options that we parse and that take no value."""
     unread_options: ClassVar[Sequence[str]]
-    """Fields of `args` that can change what the server runs, but that we do not follow."""
+    """Fields of `args` that can change what the server runs, but that we do not follow.
+
+    `wavefill check` answers "cannot tell" to any of them.
+    """
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
         """Parse the `words` that reach the engine, once any script has been followed."""

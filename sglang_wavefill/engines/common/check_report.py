@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from sglang_wavefill.printing import format_table
 
@@ -24,11 +24,13 @@ class LayerReport(BaseModel):
 
 
 class CheckReport(BaseModel):
-    """The result of `wavefill check`. Any of its `problems` makes the check fail."""
+    """The result of `wavefill check`. Unless it passes, `problems` says why not."""
 
     format_version: Literal[1] = 1
-    ok: bool = True
-    engine: str
+    verdict: Literal["passes", "fails", "cannot tell"] = "passes"
+    engine: str | None = None
+    flagged: bool = False
+    """Whether the command itself selects wavefill."""
     facts: dict[str, str] = {}
     """Lines for the head of the report, by label."""
     settings: dict[str, Any] | None = None
@@ -39,6 +41,11 @@ class CheckReport(BaseModel):
     """The most that a dense model's index lists take on each rank."""
     warnings: list[str] = []
     problems: list[str] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "passes"
 
     def as_text(self) -> str:
         facts = dict(self.facts)
@@ -54,9 +61,12 @@ class CheckReport(BaseModel):
             ]
             reasons = ["why", *(each.reason for each in self.layers)]
             lines += map("  ".join, zip(format_table(rows).splitlines(), reasons, strict=True))
+        if any(each.awaits_race for each in self.layers):
+            lines.append("A route with a ? is decided at start, by the race. We expect this one.")
         lines += [f"warning: {warning}" for warning in self.warnings]
-        passed = "The check passed." if self.layers else "The settings passed."
-        return "\n".join([*lines, passed if self.ok else "The check failed."])
+        passed = "The check passed." if self.layers or "mode" in facts else "The settings passed."
+        last = {"passes": passed, "fails": "The check failed."}
+        return "\n".join([*lines, last.get(self.verdict, "The check cannot tell.")])
 
 
 def _span(first: int, last: int) -> str:

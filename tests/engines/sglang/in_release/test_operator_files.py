@@ -55,7 +55,7 @@ def test_the_one_batch_patch_applies_and_loads_plugins_in_each_rank(tmp_path, mo
     "recipe", sorted((ROOT / "configs").glob("v4-*.env")), ids=lambda p: p.stem
 )
 def test_a_recipe_is_read_as_sglang_reads_it(recipe):
-    launch, _ = read_launch([recipe, ROOT / "scripts/serve"], ["--attention-backend", "wavefill"])
+    launch = read_launch([recipe, ROOT / "scripts/serve"], ["--attention-backend", "wavefill"])
     ours = vars(parse_serve_arguments(launch.words))
     theirs = vars(parse_as_sglang(launch.words[launch_end(launch.words) :]))
     assert theirs["tp_size"] > 1
