@@ -93,7 +93,9 @@ def run(args: argparse.Namespace) -> None:
     triton = args.triton or installed_triton()
     tuned_tables = load_tables(gpu, triton, settings.tuned_dir, strict=True)
     tuned_tables.awaits_race = settings.race
-    block = [_plan_block(args, model, gpu, settings.fused_block)] if asks_for_block(args) else []
+    block = []
+    if asks_for_block(args):
+        block = [_plan_block(args, model, gpu, settings.fused_block, tuned_tables)]
     if isinstance(model, DenseModel):
         sections = [_plan_dense_model(args, model, gpu, overrides, tuned_tables)]
     else:
@@ -174,11 +176,15 @@ def _plan_sparse_model(
 
 
 def _plan_block(
-    args: argparse.Namespace, model: SparseModel | DenseModel, gpu: Gpu, setting: bool | None
-) -> Section:
+    args: argparse.Namespace, model: SparseModel | DenseModel, gpu: Gpu, setting: bool | None,
+    tuned_tables: TunedTables,
+) -> Section:  # fmt: skip
     specs = block_pieces(args, model, args.tp)
     row_counts = [batch * args.draft_tokens for batch in args.batch]
-    blocks = {rows: plan_block(gpu, specs, rows, setting) for rows in row_counts}
+    blocks = {
+        rows: plan_block(gpu, specs, rows, setting, tuned_tables=tuned_tables)
+        for rows in row_counts
+    }
     plans = [block.pieces[index] for index in range(len(specs)) for block in blocks.values()]
     switches = {
         switch: ", ".join(str(rows) for rows, block in blocks.items() if switch in block.switches)

@@ -1,6 +1,7 @@
 """The race of the indexer."""
 
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -49,5 +50,7 @@ def indexer_races(
 
 def scored_together(sm: Architecture) -> tuple[int, ...]:
     """Return the numbers of tokens at which vLLM has DeepGEMM score a verify in one pass."""
-    is_oldest = any(each.version == "0.26.0" for each in metadata.distributions(name="vllm"))
-    return (2, 4) if sm == SM90 and not is_oldest else (2,)
+    with suppress(metadata.PackageNotFoundError):
+        if metadata.version("vllm") == "0.26.0":
+            return (2,)
+    return (2, 4) if sm == SM90 else (2,)

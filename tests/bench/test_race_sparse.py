@@ -1,5 +1,6 @@
 """The races of sparse attention and the indexer, on the interpreter and against a stopwatch."""
 
+import argparse
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,11 +9,16 @@ import pytest
 import torch
 
 from sglang_wavefill.bench import runner
+from sglang_wavefill.bench.indexer import command as indexer_command
 from sglang_wavefill.bench.indexer import race as indexer_race
 from sglang_wavefill.bench.racing import RaceBench
+from sglang_wavefill.bench.sparse import command as sparse_command
 from sglang_wavefill.bench.sparse import race as sparse_race
+from sglang_wavefill.bench.sparse.baselines import baseline_for
 from sglang_wavefill.bench.sparse.measure import Case, Workload
-from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.cli.options import add_model_arguments
+from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.config import candidate_configs
 from sglang_wavefill.ops.indexer.params import IndexerParams
@@ -24,7 +30,7 @@ from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.ops.sparse.spec import TYPICAL, SparseSpec, dsa_spec, v4_specs
 from sglang_wavefill.planner.devices import GPUS, SM120
 from sglang_wavefill.race.indexer import indexer_races
-from sglang_wavefill.race.sparse import sparse_races
+from sglang_wavefill.race.sparse import RIVALS, sparse_races
 from sglang_wavefill.tables.lookup import TunedTables
 from tests.helpers import DEVICE
 
@@ -132,8 +138,8 @@ def test_a_large_batch_keeps_its_lengths_in_a_pool_of_bounded_size(monkeypatch):
 
 
 def test_the_indexers_contexts_are_shortened_to_fit():
-    (race,) = indexer_races([IndexerSpec(64, ratio=1)], "sglang", "deepgemm", 512, 163_840)
-    mixes = {batch: indexer_race._context_mix(race, batch) for batch in (1, 512)}
+    spec = IndexerSpec(64, ratio=1)
+    mixes = {batch: indexer_race._context_mix(spec, batch, 163_840) for batch in (1, 512)}
     assert [*mixes[1]][-2:] == [(65_536, 65_536, "long"), (1_024, 163_840, "uneven")]
     assert [each.name for each in mixes[512]] == ["typical", "short", "uneven"]
     assert next(iter(mixes[512])).usual * 512 * KEY_BYTES <= indexer_race.KEY_BUDGET
@@ -146,3 +152,50 @@ def test_races_span_a_servers_rows_and_v41_takes_c4s():
     assert c4.batches == (1, 3, 6, 9, 18, 24) and c4.window_page == 256
     assert sparse_races([C4], "vllm", "flashmla", 4_096)[0].batches[-1] == 512
     assert sparse_races([C4], "sglang", "sglang_torch", 8)[0].batches == ()
+
+
+def tuned_races(command, model, engine, gpu, **options):
+    parser = argparse.ArgumentParser()
+    add_model_arguments(parser)
+    defaults = {"tp": [4], "batch": [1, 8, 512], "layer": None, "stock": None}
+    args = argparse.Namespace(**vars(parser.parse_args(["--model", model])) | defaults | options)
+    return command.races(args, load_model(model), engine, GPUS[gpu])
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "gpu", "attention", "indexer"),
+    [
+        ("deepseek-v4-flash", "sglang", "h100", "flashmla", "deepgemm"),
+        ("deepseek-v4-flash", "sglang", "rtx-pro-6000", "flashinfer", "tilelang"),
+        ("deepseek-v4-flash", "vllm", "rtx-pro-6000", "vllm_flashinfer", "deepgemm"),
+        ("glm-5", "sglang", "h100", "fa3", "deepgemm"),
+        ("glm-5", "sglang", "rtx-pro-6000", "flashinfer", "deepgemm"),
+        ("deepseek-v3.2", "vllm", "rtx-pro-6000", "flashinfer_pow2", "deepgemm"),
+    ],
+)
+def test_tune_races_each_engines_default(model, engine, gpu, attention, indexer):
+    for command, stock in ((sparse_command, attention), (indexer_command, indexer)):
+        races = tuned_races(command, model, engine, gpu)
+        assert {(race.stock, race.batches) for race in races} == {(stock, (1, 8, 512))}
+
+
+def test_tune_races_only_what_is_asked_for_and_can_be_called():
+    v4 = "deepseek-v4-flash", "vllm", "h100"
+    assert not tuned_races(sparse_command, *v4, layer=["indexer"])
+    assert not tuned_races(indexer_command, *v4, layer=["c4"])
+    assert not tuned_races(indexer_command, "deepseek-v4.1-flash", "sglang", "h100")
+    verifies = tuned_races(indexer_command, *v4, draft_tokens=2, batch=[1, 8])
+    assert [(race.stock, race.batches) for race in verifies] == [
+        ("deepgemm", (1, 8, 16)),
+        ("deepgemm_together", (1, 8)),
+    ]
+    for command, stock in ((sparse_command, "sglang_triton"), (indexer_command, "tilelang")):
+        with pytest.raises(BadInput, match="--stock takes one of"):
+            tuned_races(command, *v4, stock=[stock])
+
+
+def test_every_rival_has_a_baseline():
+    for engine, layouts in RIVALS.items():
+        for layout, names in layouts.items():
+            spec = replace(C4, layout=layout)
+            assert all(callable(baseline_for(name, spec, engine)) for name in names)

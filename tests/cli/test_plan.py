@@ -74,7 +74,7 @@ def test_a_pin_that_cannot_be_followed_says_so(wavefill, plans):
 
 def test_the_table_says_what_is_predicted_pinned_and_stock(wavefill):
     out = wavefill("plan --gpu h100 --batch 128 --target-ctas 512 --triton 0.1 --explain").out
-    for words in ("not measurements", "cost of pins", "c128 on stock: FlashMLA", "which fill"):
+    for words in ("not measurements", "cost of pins", "expected stock: FlashMLA", "stock?"):
         assert words in out
     assert "no tuned table for this shape on sm90 with 132 SMs and Triton 0.1" in out
 

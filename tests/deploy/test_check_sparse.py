@@ -4,9 +4,13 @@ import json
 
 import pytest
 
-from sglang_wavefill.engines.common import indexer_routes, predict
+from sglang_wavefill.engines.common import indexer_routes, predict_sparse
 from sglang_wavefill.engines.sglang import support
+from sglang_wavefill.models.sparse import V4_MODELS
+from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.tables.format import empty_table, write_table
+from tests.helpers import tuned_entry
 
 from .test_check import V4, check  # noqa: F401
 
@@ -127,13 +131,39 @@ def test_only_later_releases_let_sm120_turn_tilelang_off(predicted, monkeypatch,
     assert routes(found, "indexer") == [(route, 1, 256)]
 
 
-def test_the_indexer_alone_does_not_pass(predicted, monkeypatch):
-    indexer_wins(monkeypatch, lambda _, batch: batch > 64)
-    found = predicted("deepseek-v4-flash", "--tp 2", "rtx-pro-6000")
+def test_another_card_passes_only_if_it_will_race(predicted, monkeypatch):
+    found = predicted(V4, "--tp 2", "rtx-pro-6000")
+    assert found["ok"] and all(each["awaits_race"] for each in found["layers"])
+    assert routes(found, "c4") == routes(found, "indexer") == [("ours", 1, 256)]
+
+    monkeypatch.setenv("SGLANG_WAVEFILL_RACE", "0")
+    found = predicted(V4, "--tp 2", "rtx-pro-6000")
     (problem,) = found["problems"]
-    assert problem.startswith("only the indexer is ours: every layer is routed to stock")
-    assert routes(found, "c4") == [("stock", 1, 256)]
-    assert routes(found, "indexer") == [("stock", 1, 64), ("ours", 72, 256)]
+    assert problem.startswith("every layer is routed to stock") and "not been raced" in problem
+    assert routes(found, "c4") == routes(found, "indexer") == [("stock", 1, 256)]
+
+
+def test_a_kernel_that_we_cannot_race_is_named(predicted, monkeypatch):
+    monkeypatch.setenv("SGLANG_SM120_FLASHMLA_BACKEND", "torch")
+    found = predicted(V4, "--tp 4", "rtx-pro-6000")
+    assert routes(found, "c4") == [("stock", 1, 256)] and not found["ok"]
+    assert any("against sglang_torch cannot be raced" in each for each in found["warnings"])
+
+
+def test_a_table_decides_only_against_the_kernel_that_it_timed(predicted, monkeypatch, tmp_path):
+    table = empty_table(GPUS["rtx-pro-6000"], "3.6.0")
+    table.entries = [
+        tuned_entry(spec, batch, use_stock=True, stock="flashinfer")
+        for spec in V4_MODELS["deepseek-v4-flash"].specs(tp=4)
+        for batch in (1, 512)
+    ]
+    write_table(table, tmp_path / "mine.json")
+    monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
+    found = predicted("deepseek-v4-flash", "--tp 4", "rtx-pro-6000")
+    assert found["ok"] and routes(found, "c4") == [("stock", 1, 256)]
+    assert any(each.startswith("every layer is routed to stock") for each in found["warnings"])
+    in_vllm = predicted("deepseek-v4-flash", "vllm serve x -tp 4", "rtx-pro-6000")
+    assert all(each["awaits_race"] for each in in_vllm["layers"]) and routes(in_vllm, "c4")
 
 
 def test_v41s_layers_take_c4s_tuned_routes_and_only_in_sglang(predicted, wavefill, tmp_path):
@@ -173,7 +203,7 @@ def test_a_v4_model_without_c4_layers_has_no_indexer(predicted):
 def test_verifying_routes_attention_by_rows_and_the_indexer_by_requests(
     predicted, monkeypatch, model, kind, words, tokens, most
 ):
-    monkeypatch.setattr(predict, "choose_route", lambda *a: Route(a[2] <= 24, "a rule"))
+    monkeypatch.setattr(predict_sparse, "choose_route", lambda *a: Route(a[2] <= 24, "a rule"))
     indexer_wins(monkeypatch, lambda indexer, batch: indexer.tokens == tokens and batch <= 24)
     found = predicted(model, f"--tp 8 {words}")
     assert found["ok"] and found["facts"]["attention"].endswith(f"verify {tokens}")

@@ -59,10 +59,10 @@ def test_a_dsa_server_that_would_keep_stock_fails(predicted, model, words, said)
     assert said in problem and "would keep stock" in problem
 
 
-def test_where_attention_is_routed_to_stock_only_the_indexer_is_ours(predicted):
-    found = predicted("glm-5", "-tp 2", gpu="rtx-pro-6000")
-    assert found["problems"][0].startswith("only the indexer is ours")
-    assert routes(found, "indexer") == [("ours", 1, 512)]
+def test_only_the_batches_that_the_server_races_await_it(predicted):
+    found = predicted("glm-5", "-tp 8 -cc.cudagraph_capture_sizes [8,768]", gpu="rtx-pro-6000")
+    assert routes(found, "dsa") == routes(found, "indexer") == [("ours", 8, 8), ("stock", 768, 768)]
+    assert found["ok"] and [each["awaits_race"] for each in found["layers"]] == [True, False] * 2
 
 
 @pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4-flash"])
@@ -78,7 +78,8 @@ def test_where_attention_is_routed_to_stock_only_the_indexer_is_ours(predicted):
         ("-ac.indexer_logits_dtype bfloat16", "0.35.0", "its logits are bfloat16"),
     ],
 )
-def test_the_indexers_route_never_fails_the_check(predicted, model, words, vllm, said):
+def test_the_indexers_route_never_fails_the_check(predicted, monkeypatch, model, words, vllm, said):
+    monkeypatch.setenv("SGLANG_WAVEFILL_RACE", "0")
     found = predicted(model, f"-tp 8 {words}", vllm=vllm)
     assert found["ok"] and said in indexer_reason(found)
 

@@ -10,7 +10,7 @@ from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.common.selftest import TOLERANCE
 from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.indexer.scorer import IndexerScorer, KernelKey
-from sglang_wavefill.ops.indexer.spec import KEY_BYTES
+from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
 from sglang_wavefill.race.indexer import IndexerRace
 from sglang_wavefill.tables.entries.base import stock_wins
@@ -21,6 +21,7 @@ from .measure import Case, Workload
 
 QUICK_CONFIGS = 2  # Each costs two compiles, and the smallest usually win.
 KEY_BUDGET = MAX_KEY_BYTES // 2  # Drawing the keys takes four times their memory.
+LOGIT_BYTES = 4
 
 
 def prepare(race: IndexerRace, bench: RaceBench) -> RaceAt:
@@ -42,8 +43,12 @@ def _race_at(
     race: IndexerRace, bench: RaceBench, scorer: IndexerScorer, configs: list[KernelConfig],
     batch: int,
 ) -> IndexerEntry:  # fmt: skip
+    # The logits are as wide as the limit, and must fit beside a KV cache too.
+    widest = MAX_KEY_BYTES // (batch * race.spec.tokens * LOGIT_BYTES) * race.spec.ratio
+    limit = min(race.context_limit, widest)
+
     def time_all(contexts: Contexts) -> dict[object, float]:
-        workload = Workload(Case(race.spec, batch, contexts, race.context_limit), bench.device)
+        workload = Workload(Case(race.spec, batch, contexts, limit), bench.device)
         stock = BASELINES[race.engine][race.stock](workload.step)
         require_right(race.stock, workload.error_of(stock), BASELINE_TOLERANCE, workload.case)
         calls: dict[object, list[Call]] = {race.stock: workload.calls(stock)}
@@ -54,7 +59,7 @@ def _race_at(
             calls[config] = workload.calls(ours)
         return bench.in_turns(calls)
 
-    mix = _context_mix(race, batch)
+    mix = _context_mix(race.spec, batch, limit)
     times = {contexts.name: time_all(contexts) for contexts in mix}
 
     def times_of(contender: object) -> Times:
@@ -70,13 +75,13 @@ def _race_at(
     )  # fmt: skip
 
 
-def _context_mix(race: IndexerRace, batch: int) -> dict[Contexts, float]:
+def _context_mix(spec: IndexerSpec, batch: int, limit: int) -> dict[Contexts, float]:
     """Return the planner's mix, shortened to fit. Contexts that become equal are merged."""
-    fit = min(KEY_BUDGET // (batch * KEY_BYTES) * race.spec.ratio, race.context_limit)
+    fit = min(KEY_BUDGET // (batch * KEY_BYTES) * spec.ratio, limit)
     firsts: dict[tuple[int, int], Contexts] = {}
     mix: dict[Contexts, float] = {}
     for (usual, longest, name), weight in CONTEXT_MIX.items():
-        lengths = min(usual, fit), min(longest, fit if usual == longest else race.context_limit)
+        lengths = min(usual, fit), min(longest, fit if usual == longest else limit)
         first = firsts.setdefault(lengths, Contexts(*lengths, name))
         mix[first] = mix.get(first, 0.0) + weight
     return mix

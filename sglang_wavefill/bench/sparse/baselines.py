@@ -73,8 +73,11 @@ def dsa_flashmla(problem: Problem) -> Attend:
     module, (batch, heads, _), (step,) = _flashmla_module(), problem.q.shape, problem.caches
     q, indices = padded(problem, flashmla_heads(heads))[0], step.indices[:, None]
     if step.stored_as == "dsa_bf16":
-        kernel = partial(module.flash_mla_sparse_fwd, sm_scale=SM_SCALE, topk_length=step.lengths)
-        return lambda caches: kernel(q, bf16_rows(caches[0]), indices)[0][:, :heads]
+        kernel = partial(
+            module.flash_mla_sparse_fwd, q=q, indices=indices, topk_length=step.lengths,
+            sm_scale=SM_SCALE,
+        )  # fmt: skip
+        return lambda caches: kernel(kv=bf16_rows(caches[0]))[0][:, :heads]
     schedule, splits = module.get_mla_metadata(
         cache_seqlens=step.lengths, num_q_tokens_per_head_k=q.shape[1], num_heads_k=1,
         num_heads_q=q.shape[1], is_fp8_kvcache=True, topk=step.width,

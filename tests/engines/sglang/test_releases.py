@@ -20,6 +20,7 @@ IN_BETWEEN = (
     "test_it_is_still_the_stock_class",
     "test_the_indexer_chooses_no_keys",
     "test_v41",
+    "test_sparse_baselines and flashinfer and not test_dsa",
     "test_the_digest",
     "test_every_piece_runs and DECODE",
     "test_a_mode_that_it_does_not_know",

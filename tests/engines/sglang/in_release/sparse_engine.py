@@ -61,6 +61,7 @@ def start_on_a_small_card(patch):
     """The interpreter runs an indexer's CTAs one by one, and they fill the card."""
     patch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
     patch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")  # Whatever the default routes are.
+    patch.setenv("SGLANG_WAVEFILL_FUSED_BLOCK", "off")  # These runners have no model.
 
 
 def spy(patch, owner, name):

@@ -22,7 +22,7 @@ from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import Problem
 from sglang_wavefill.ops.sparse.spec import SparseSpec, v4_specs
 from sglang_wavefill.planner.devices import GPUS
-from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.planner.plan import NOT_RACED, Route
 from sglang_wavefill.tables.format import empty_table, read_table, write_table
 from tests.helpers import assert_matches, ints, tuned_entry
 
@@ -239,12 +239,13 @@ def tuned(tmp_path, monkeypatch):
 def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wavefill_log):
     fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
     results = [fresh.forward(ratio) for ratio in engine.RATIOS]
-    assert isinstance(results[2], str) and launches[1].parts == 4
+    assert isinstance(results[2], str) and [split.parts for split in launches] == [4]
     refused, active, planned = wavefill_log()
     assert f"{tuned / 'cut short.json'} is not a tuned table" in refused
     assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa or indexer" in active
     swa, c4, c128 = planned.split("; ")
-    assert swa.endswith("not tuned]") and c4.endswith("[mma8 balanced parts=4, tuned]")
+    assert swa.endswith(f"swa stock ({NOT_RACED.reason})")
+    assert c4.endswith("[mma8 balanced parts=4, tuned]")
     assert c128 == "c128 stock (no faster than flashmla when raced)"
 
 

@@ -29,12 +29,6 @@ def an_a100(runner, patch):
     patch.setattr(device, "_query_gpu", lambda _: device.gpu_of(card, gigabytes_per_second=2000))
 
 
-def many_heads_on_an_unmeasured_card(runner, patch):
-    patch.setenv("SGLANG_WAVEFILL_SM_COUNT", "188")
-    patch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")  # Or the indexer would be ours.
-    runner.model_config.num_attention_heads = 32
-
-
 def another_ratio(runner, patch):
     layers = runner.token_to_kv_pool.layer_mapping
     layers[1] = layers[1]._replace(compress_ratio=8)
@@ -47,7 +41,6 @@ def a_kernel_that_writes_nothing(runner, patch):
 
 CAUSES = {
     "A100 is sm80": an_a100,
-    "unmeasured GPU, and 32 heads": many_heads_on_an_unmeasured_card,
     r"compress ratio \[8\]": another_ratio,
     "layout is uniform FP8": lambda r, p: p.setattr(
         r.token_to_kv_pool, "uniform_fp8", True, raising=False

@@ -49,6 +49,7 @@ def filled(store, index, ratio):
 def backend(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "3")
+    monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
     with engine.on_an_h100():
         args = engine.server_args(tmp_path, "--attention-backend", "wavefill", config=CONFIG)
     assert is_marked(args) and engine.resolved_field(args, "attention_backend") == "dsv4"

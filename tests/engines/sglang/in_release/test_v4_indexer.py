@@ -9,14 +9,12 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
 
-from sglang_wavefill.engines.common import indexer_routes
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer import plan as indexer_plan
 from sglang_wavefill.ops.indexer import scorer, selftest
 from sglang_wavefill.ops.sparse import plan
-from sglang_wavefill.ops.sparse import plan as sparse_plan
-from sglang_wavefill.planner.plan import Route
+from sglang_wavefill.planner.plan import NOT_RACED, Route
 from tests.helpers import ints
 
 from . import engine
@@ -142,32 +140,45 @@ def attend(backend):
 def test_the_indexer_is_ours_where_attention_is_routed_to_stock(
     flagged, scored, monkeypatch, wavefill_log
 ):
-    for module in (plan, sparse_plan):
-        monkeypatch.setattr(module, "choose_route", lambda *_: Route(False, "slow"))
+    monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    monkeypatch.setattr(plan, "decide_route", lambda *_: Route(False, "slow"))
     backend = engine.build(engine.make_runner(flagged))
     decoding(backend).run(step_of(3))
     assert attend(backend) == ["stock"] * 3 and len(scored) == 1
     warning, active, planned = wavefill_log()
-    assert "only the indexer is ours" in warning and "4 heads (routed to stock)" in active
+    assert "every attention layer is routed to stock" in warning
+    assert "4 heads (routed to stock)" in active
     assert planned.startswith("wavefill plan, batch 3: swa stock (slow); c4 stock (slow); c128")
     last = publisher.status.plans[3][-1]
     assert (last.layer, last.route) == ("indexer", "ours") and planned.endswith(last.summary)
     assert "routes every layer to stock" in publisher.status.problem
+    assert publisher.status.state == "active"
 
+
+@pytest.mark.usefixtures("launches")
+def test_a_card_with_no_result_starts_on_stock_even_under_strict(
+    flagged, stock_scores, monkeypatch, wavefill_log
+):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
-    with pytest.raises(Unsupported, match="every layer is routed to stock"):
-        engine.build(engine.make_runner(flagged))
+    monkeypatch.delenv("SGLANG_WAVEFILL_ROUTE")
+    backend = engine.build(engine.make_runner(flagged))
+    decoding(backend).run(step_of(3))
+    assert attend(backend) == ["stock"] * 3 and stock_scores == ["deep_gemm"]
+    attention, indexer, *_ = wavefill_log()
+    assert attention.endswith(NOT_RACED.reason) and indexer.endswith(NOT_RACED.reason)
+    assert publisher.status.state == "active"
 
 
 def test_an_indexer_that_wins_only_at_large_batches_is_built(flagged, monkeypatch, wavefill_log):
-    monkeypatch.setattr(indexer_routes, "choose_indexer_route", lambda *a: Route(a[2] > 64, "slow"))
+    monkeypatch.delenv("SGLANG_WAVEFILL_ROUTE")
+    monkeypatch.setattr(indexer_plan, "decide_route", lambda *a: Route(a[2] > 64, "slow"))
     engine.build(engine.make_runner(flagged))
-    assert "; indexer for 4 heads" in wavefill_log()[0]
+    assert "; indexer for 4 heads" in wavefill_log()[-1]
 
 
 def test_a_batch_that_is_routed_to_stock_says_so(flagged, stock_scores, monkeypatch, wavefill_log):
+    monkeypatch.setattr(indexer_plan, "decide_route", lambda *a: Route(a[2] != 3, "slow"))
     backend = engine.build(engine.make_runner(flagged))
-    monkeypatch.setattr(indexer_plan, "choose_indexer_route", lambda *_: Route(False, "slow"))
     decoding(backend).run(step_of(3))
     attend(backend)
     assert stock_scores == ["deep_gemm"] and wavefill_log()[-1].endswith("indexer stock (slow)")

@@ -4,17 +4,22 @@ import pytest
 
 from sglang_wavefill.engines.common import report
 from sglang_wavefill.engines.common.status import StatusPublisher, publisher
+from sglang_wavefill.engines.common.tables import open_tables
 from sglang_wavefill.engines.vllm.support import LAUNCHER_STATUS
 from sglang_wavefill.ops.common import device
 from sglang_wavefill.ops.common.triton_utils import INTERPRETED
 from sglang_wavefill.ops.dense import decoder as dense
 from sglang_wavefill.ops.sparse import decoder as sparse
+from sglang_wavefill.planner.devices import GPUS
+from sglang_wavefill.planner.plan import decide_route
 
 NAME = report.logger.name
 if INTERPRETED:
     from . import cpu_platform
 
     cpu_platform.install()
+else:
+    collect_ignore = ["test_sparse_baselines.py"]  # Only a CPU can stand for both cards.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,6 +39,21 @@ def fresh_status(monkeypatch, dense_routes_of_an_h100):
     monkeypatch.delenv("VLLM_USE_BREAKABLE_CUDAGRAPH", raising=False)
     if INTERPRETED:  # It runs CTAs one by one, and they fill the card.
         monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "2")
+
+
+@pytest.fixture(autouse=True)
+def sparse_routes_of_an_h100(monkeypatch):
+    """Route as on an H100 with no race, though a test's card has only a few SMs."""
+
+    def open_unraced(races, gpu, device, settings):
+        return open_tables(races, gpu, device, settings.model_copy(update={"race": False}))
+
+    monkeypatch.setattr("sglang_wavefill.engines.common.sparse.open_tables", open_unraced)
+    for operation in ("sparse", "indexer"):
+        monkeypatch.setattr(
+            f"sglang_wavefill.ops.{operation}.plan.decide_route",
+            lambda _, *rest: decide_route(GPUS["h100"], *rest),
+        )
 
 
 @pytest.fixture

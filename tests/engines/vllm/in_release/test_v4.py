@@ -56,9 +56,7 @@ def test_each_kind_of_layer_matches_the_reference(
     tmp_path, monkeypatch, launches, wavefill_log, kind, heads
 ):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
-    if heads == 64:  # As on data-parallel ranks. They are routed to us only on a measured card.
-        monkeypatch.setattr(plan, "is_measured", lambda _: True)
-        # Their start-up check would take the interpreter minutes.
+    if heads == 64:  # Their start-up check would take the interpreter minutes.
         monkeypatch.setattr(decoder, "check_configs", lambda configs, *_, **__: (configs, 0.0))
     server = v4.v4_server(tmp_path, kind=kind, heads=heads).allocate_caches(v4.CACHE_BYTES)
     batch = server.batch(LENGTHS)
