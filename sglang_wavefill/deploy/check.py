@@ -167,6 +167,9 @@ def _check_plugin(
     if launch.mounts is not None:
         report.warnings.append(f"the container's image is not opened. It must have {NAME} in it")
         return
+    program = launch.words[0] if starts_an_engine(launch.words) else ""
+    if "/" in program and not os.path.exists(os.path.join(launch.folder, program)):
+        report.warnings.append(f"{program} is not on this machine. The server's must have it")
     if not (release := installed_release(engine.name)):
         report.warnings.append(f"{title} is not installed beside this wavefill, so was not checked")
         return

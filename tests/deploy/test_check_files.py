@@ -156,6 +156,10 @@ def test_what_it_would_have_to_guess_it_cannot_tell(check, text, said):
     assert json.loads(done.out)["verdict"] == "cannot tell"
 
 
+def test_a_program_that_is_not_on_this_machine_is_named(check):
+    assert "/no/such/python is not on this machine" in check(f"/no/such/{SERVE}").out
+
+
 def test_nothing_is_run(check, tmp_path):
     done = check(f'touch ran\nA=$(touch ran)\necho >ran\n{SERVE} --api-key "$(touch ran)hush"\n')
     assert done.status == PASSES and "hush" not in done.out and not (tmp_path / "ran").exists()
