@@ -17,6 +17,7 @@ from sglang_wavefill import __version__
 from sglang_wavefill.bench.results import OURS, Results, Timed
 from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.ops.sparse.spec import Contexts
+from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.plan import TYPICAL_CONTEXT
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables, load_tables
@@ -74,6 +75,16 @@ def require_gpu() -> None:
 
     if INTERPRETED or not torch.cuda.is_available():
         raise Unsupported("timing needs a GPU and no TRITON_INTERPRET; try `wavefill demo`")
+
+
+def current_gpu(settings: Settings) -> Gpu:
+    """Describe the GPU that would be timed, or raise `Unsupported` if there is none."""
+    require_gpu()
+    from sglang_wavefill.ops.common.device import describe_gpu
+
+    from .timing import current_device
+
+    return describe_gpu(current_device(), settings.sm_count)
 
 
 @contextmanager

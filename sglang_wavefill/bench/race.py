@@ -1,49 +1,66 @@
 """Runs races on this GPU, for `wavefill tune` or as the process that a starting server waits on."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from importlib import import_module
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
-from sglang_wavefill.errors import Failed, Unsupported
+from sglang_wavefill.errors import Failed
 from sglang_wavefill.log import one_line
 from sglang_wavefill.race.base import Race
+from sglang_wavefill.race.block import BlockRace
+from sglang_wavefill.race.dense import DenseRace
+from sglang_wavefill.race.indexer import IndexerRace
 from sglang_wavefill.race.process import GpuBusy, Result
+from sglang_wavefill.race.sharing import SharingRace
+from sglang_wavefill.race.sparse import SparseRace
 from sglang_wavefill.tables.entries.base import Entry
 
+from .block import race as block
+from .dense import race as dense
+from .indexer import race as indexer
 from .racing import RaceAt, RaceBench
+from .sharing import race as sharing
+from .sparse import race as sparse
 
+PREPARE: dict[type[Race], Callable[[Any, RaceBench], RaceAt]] = {
+    SparseRace: sparse.prepare,
+    IndexerRace: indexer.prepare,
+    DenseRace: dense.prepare,
+    SharingRace: sharing.prepare,
+    BlockRace: block.prepare,
+}
 BUDGET_SECONDS = 15.0  # This leaves half of a start's 30 s for importing torch and the engine.
-COMPILING_SECONDS = 1.0  # A case that takes longer than this has been compiling.
 BUSY_TRIES = 3
+ENDS = -8
 
 
 def run_races(races: Sequence[Race], bench: RaceBench) -> Iterator[Result]:
     """Yield the result of each race at each of its batches. A race ends at its first fault.
 
-    Unless the bench is thorough, they stop when the budget is spent. Raises `GpuBusy` if other work
-    shares the GPU, and `Unsupported` if a kernel has left it unusable.
+    Unless the bench is thorough, batches between a race's ends are left out once the budget is
+    spent. Raises `GpuBusy` if other work shares the GPU, and `Unsupported` if a kernel has left it
+    unusable.
     """
 
     @cache
     def prepared(race: Race) -> RaceAt:
-        # Each module of `race/` has its namesake here, with a function that readies its races.
-        operation = type(race).__module__.rpartition(".")[2]
-        race_at: RaceAt = import_module(f".{operation}.race", __package__).prepare(race, bench)
-        return race_at
+        return PREPARE[type(race)](race, bench)
 
+    cases = [(race, batch) for race in races for batch in race.batches]
     faulty, spent = set(), 0.0
-    for race, batch in coarse_to_fine(races):
+    for race, batch in sorted(cases, key=lambda case: _fineness(*case)):
+        if spent > BUDGET_SECONDS and _fineness(race, batch) != ENDS and not bench.thorough:
+            return
         if race in faulty:
             continue
-        if spent > BUDGET_SECONDS and not bench.thorough:
-            return
-        started = time.monotonic()
+        started, compilers = time.monotonic(), os.times().children_user
         try:
             outcome: Entry | str = _undisturbed(bench, prepared(race), batch)
         except GpuBusy:
@@ -51,22 +68,19 @@ def run_races(races: Sequence[Race], bench: RaceBench) -> Iterator[Result]:
         except Exception as failure:  # Whatever another library raises, the other races go on.
             outcome = f"at batch {batch}, {bench.skip(str(race), failure)}"
             faulty.add(race)
-        spent += min(time.monotonic() - started, COMPILING_SECONDS)
+        # Every library compiles by running another program, and such a case is not charged.
+        if os.times().children_user == compilers:
+            spent += time.monotonic() - started
         yield Result(race, outcome)
 
 
-def coarse_to_fine(races: Sequence[Race]) -> list[tuple[Race, int]]:
-    """Order the cases so that, wherever they are cut short, each race spans its whole range."""
-
-    def fineness(case: tuple[Race, int]) -> int:
-        race, batch = case
-        place = race.batches.index(batch)
-        return -8 if place in (0, len(race.batches) - 1) else -math.gcd(place, 4)
-
-    return sorted(((race, batch) for race in races for batch in race.batches), key=fineness)
+def _fineness(race: Race, batch: int) -> int:
+    """Rank a race's ends first, and then every fourth batch, so that a short run spans them all."""
+    place = race.batches.index(batch)
+    return ENDS if place in (0, len(race.batches) - 1) else -math.gcd(place, 4)
 
 
-def _undisturbed(bench: RaceBench, race_at: Callable[[int], Entry], batch: int) -> Entry:
+def _undisturbed(bench: RaceBench, race_at: RaceAt, batch: int) -> Entry:
     for _ in range(BUSY_TRIES):
         entry = race_at(batch)
         if not bench.is_busy():
@@ -83,7 +97,7 @@ def main() -> None:
                 server.send(result)
         except Failed as failure:
             server.send(failure)
-        except (Unsupported, RuntimeError) as error:
+        except RuntimeError as error:
             server.send(Failed(one_line(error)))
         else:
             server.send(None)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
@@ -40,9 +40,6 @@ class Inputs(Protocol):
     def error_of(self, kernel: Any, /) -> float: ...
 
     def calls(self, kernel: Any, /) -> list[Call]: ...
-
-
-Work = TypeVar("Work", bound=Inputs)
 
 
 def require_architecture(major: int, name: str) -> None:
@@ -135,19 +132,3 @@ class BenchmarkRunner:
 def mean_us(mix: Mapping[Contexts, float], times: Times, extra_us: float = 0.0) -> float:
     """Return the weighted geometric mean of the times over a mix, each with `extra_us` added."""
     return math.prod((times[c.name] + extra_us) ** weight for c, weight in mix.items())
-
-
-def time_stock(
-    bench: BenchmarkRunner, name: str, workloads: Mapping[str, Work], bind: Callable[[Work], object]
-) -> Times:
-    """Time a stock kernel on each workload. The result is empty if it fails on any of them."""
-    try:
-        return {
-            contexts: bench.time_if_right(each, bind(each), "it", BASELINE_TOLERANCE)
-            for contexts, each in workloads.items()
-        }
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # Whatever another library raises, the rest goes on.
-        bench.skip(name, failure)
-        return {}

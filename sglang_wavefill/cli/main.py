@@ -12,10 +12,10 @@ from sglang_wavefill import __version__
 from sglang_wavefill.deploy.secrets import redacted
 from sglang_wavefill.errors import BadInput, Failed, Unsupported
 
-from . import ab, bench, check, demo, files, plan, tune
+from . import ab, bench, check, demo, files, plan, report, tune
 
 COMMANDS = {"plan": plan, "check": check, "bench": bench, "tune": tune, "ab": ab, "demo": demo}
-COMMANDS |= {"files": files}
+COMMANDS |= {"files": files, "report": report}
 
 
 def build_parser() -> argparse.ArgumentParser:

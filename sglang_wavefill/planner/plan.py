@@ -168,8 +168,3 @@ def tuned_route(choice: TunedChoice | None, batch: int) -> Route | None:
     if entry.use_stock:
         return Route(False, f"no faster than {entry.stock or 'stock'} {when}")
     return Route(True, f"faster than {entry.stock} {when}") if entry.stock else None
-
-
-def unmeasured_warning(gpu: Gpu, tunable: bool) -> str:
-    advice = "Measure it with `wavefill tune`" if tunable else "Compare by `wavefill bench`"
-    return f"{gpu} is unmeasured, so plans are estimates. {advice}"

@@ -71,15 +71,15 @@ def empty_table(gpu: Gpu, triton: str) -> TunedTable:
     )  # fmt: skip
 
 
-def file_name(gpu: Gpu, triton: str, heads: int, of: str = "") -> str:
-    """Return the name of a table's file. `of` is a layout or `indexer`, and empty for V4.
+def file_name(gpu: Gpu, triton: str, subject: str) -> str:
+    """Return the name of the file that holds a subject's entries.
 
     >>> from sglang_wavefill.planner.devices import GPUS
-    >>> file_name(GPUS["rtx-5090"], "3.6.0", 16)
-    'rtx-5090-170-sms-triton-3.6.0-16-heads.json'
+    >>> file_name(GPUS["rtx-5090"], "3.6.0", "dsa_bf16 16 heads")
+    'rtx-5090-170-sms-triton-3.6.0-dsa-bf16-16-heads.json'
     """
-    words = re.findall(r"[a-z0-9.]+", f"{gpu.name} {gpu.sms} sms triton {triton}".lower())
-    return f"{'-'.join(words + of.split('_') * bool(of))}-{heads}-heads.json"
+    words = re.findall(r"[a-z0-9.]+", f"{gpu.name} {gpu.sms} sms triton {triton} {subject}".lower())
+    return f"{'-'.join(words)}.json"
 
 
 def read_table(path: Path) -> TunedTable:
@@ -111,10 +111,7 @@ def add_entry(entry: Entry, path: Path, blank: TunedTable) -> None:
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         table = read_table(path) if path.exists() else blank
-        compared = {(each.spec, each.batch) for each in table.all_entries if each.stock}
-        # A run that could not time stock must not erase a comparison with it.
-        if entry.stock or (entry.spec, entry.batch) not in compared:
-            write_table(table.with_entries([entry]), path)
+        write_table(table.with_entries([entry]), path)
     finally:
         os.close(folder)
 

@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import torch
 
 from sglang_wavefill import SparseCache
-from sglang_wavefill.bench import command, runner
+from sglang_wavefill.bench import command, runner, timing
 from sglang_wavefill.bench.runner import OPS
-from sglang_wavefill.cli import tune
 from sglang_wavefill.ops.dense import decoder as dense_decoder
 from sglang_wavefill.ops.indexer import scorer
 from sglang_wavefill.ops.indexer.params import IndexerParams
@@ -23,13 +22,18 @@ from tests.helpers import DEVICE
 
 def use_stopwatch(monkeypatch, microseconds):
     """On six SMs, and without the start-up checks, which have tests of their own."""
-    monkeypatch.setattr(runner, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
-    monkeypatch.setattr(runner, "current_device", lambda: torch.device(DEVICE))
+    timer = SimpleNamespace(
+        microseconds=microseconds,
+        in_turns=lambda contenders: {key: microseconds(calls) for key, calls in contenders.items()},
+        read_rates=lambda: (1e4, 1e4),
+    )
+    monkeypatch.setattr(runner, "Timer", lambda: timer)
+    for module in (runner, timing):
+        monkeypatch.setattr(module, "current_device", lambda: torch.device(DEVICE))
     monkeypatch.setattr(decoder, "check_configs", lambda configs, key, **_: (tuple(configs), 0.0))
     monkeypatch.setattr(dense_decoder, "check_key", lambda *_, **__: 0.0)
     monkeypatch.setattr(scorer, "check_plan", lambda plan, device: 0.0)
-    for module in (tune, command):
-        monkeypatch.setattr(module, "require_gpu", lambda: None)
+    monkeypatch.setattr(command, "require_gpu", lambda: None)
     monkeypatch.setenv("SGLANG_WAVEFILL_SM_COUNT", "6")
 
 

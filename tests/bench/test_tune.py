@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sglang_wavefill import sparse_decode
-from sglang_wavefill.bench.sparse import baselines
+from sglang_wavefill.bench.sparse import race
 from sglang_wavefill.ops.sparse import decoder
 from sglang_wavefill.ops.sparse.config import SplitConfig
 from sglang_wavefill.ops.sparse.reference import SM_SCALE
@@ -38,13 +38,14 @@ def track(monkeypatch, tmp_path):
 
         return attend
 
-    def microseconds(_):
+    def microseconds(calls):
+        calls[-1]()
         if track.last is None:
             return track.stock_us
         return 5.0 if (track.last.nsplit, track.last.one_launch) == (2, True) else 9.0
 
     monkeypatch.setattr(decoder, "launch_sparse", launch)
-    monkeypatch.setitem(baselines.BASELINES, "flashmla", stock)
+    monkeypatch.setattr(race, "baseline_for", lambda *_: stock)
     use_stopwatch(monkeypatch, microseconds)
     monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
     return track
@@ -98,9 +99,8 @@ def test_an_interrupted_run_keeps_what_it_finished_and_resumes(wavefill, track):
 def test_a_stock_kernel_that_fails_is_named_and_raced_next_time(wavefill, track):
     track.on_stock = lambda batch: 1 / 0
     done = wavefill(f"{SMALL} --batch 1")
-    assert done.status == 0 and "flashmla could not be raced" in done.err
-    assert "ZeroDivisionError" in done.err and saved(track).entries[0].stock is None
-    assert "unmeasured" in planned(wavefill, track)["reason"]
+    assert done.status == 1 and "swa against flashmla could not be raced" in done.err
+    assert "ZeroDivisionError" in done.err and not [*track.folder.iterdir()]
     track.on_stock = lambda batch: None
     assert "1 raced now" in wavefill(f"{SMALL} --batch 1").out
 
@@ -112,14 +112,13 @@ def test_a_race_without_stock_erases_no_verdict(wavefill, track):
 
     track.stock_us = 4.0
     wavefill(f"{SMALL} --batch 1")
-    for track.on_stock, status in ((lambda batch: 1 / 0, 0), (out_of_memory, 1)):
-        assert wavefill(f"{SMALL} --batch 1 --again").status == status
+    for track.on_stock in (lambda batch: 1 / 0, out_of_memory):
+        assert wavefill(f"{SMALL} --batch 1 --again").status == 1
         assert saved(track).entries[0].use_stock
 
 
 @pytest.mark.full
-def test_another_stock_kernel_is_raced_again(wavefill, track, monkeypatch):
-    monkeypatch.setitem(baselines.BASELINES, "sglang_triton", baselines.BASELINES["flashmla"])
+def test_another_stock_kernel_is_raced_again(wavefill, track):
     wavefill(f"{SMALL} --batch 1")
     wavefill(f"{SMALL} --batch 1 --stock sglang_triton")
     assert [entry.stock for entry in saved(track).entries] == ["sglang_triton"]
@@ -160,7 +159,7 @@ def test_it_says_how_to_use_a_folder_that_the_server_would_not_read(wavefill, tr
 
 
 @pytest.mark.parametrize(
-    "option", ["--model llama-3-8b", "--tp 3", "--batch 5000", "--stock fa3", "--layer full"]
+    "option", ["--model llama-9", "--tp 3", "--batch 5000", "--stock fa3", "--layer full"]
 )
 def test_a_bad_option_is_named(wavefill, option):
     done = wavefill(f"tune {option}")

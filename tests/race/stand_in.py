@@ -1,0 +1,37 @@
+"""The race's own process, with made-up times in place of a GPU. TROUBLE strikes at batch 8."""
+
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+import torch
+
+from sglang_wavefill.bench import race, runner
+from sglang_wavefill.race.sparse import SparseRace
+
+from .helpers import RTX, entry_of
+
+TROUBLE = os.environ.get("TROUBLE")
+rates = [RTX.gigabytes_per_second] * 2
+
+
+def race_at(each, batch):
+    print("A library prints what it likes.")
+    if batch == 8 and TROUBLE == "crash":
+        print("an illegal memory access", file=sys.stderr, flush=True)
+        os._exit(9)
+    if batch == 8 and TROUBLE == "hang":
+        time.sleep(600)
+    if batch == 8 and TROUBLE == "busy":
+        rates[1] /= 2
+    return entry_of(each, batch)
+
+
+if __name__ == "__main__":
+    torch.cuda.set_device = lambda index: None
+    runner.current_device = lambda: torch.device("cpu")
+    runner.describe_gpu = lambda *_: RTX
+    runner.Timer = lambda: SimpleNamespace(read_rates=lambda: rates)
+    race.PREPARE[SparseRace] = lambda each, bench: lambda batch: race_at(each, batch)
+    race.main()

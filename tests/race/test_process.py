@@ -1,0 +1,123 @@
+"""The process in which a server's races run, and the order and limits that it keeps."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from sglang_wavefill.bench import race as runner
+from sglang_wavefill.bench.racing import RaceBench
+from sglang_wavefill.errors import Failed
+from sglang_wavefill.race import process
+from sglang_wavefill.race.process import GpuBusy, run_apart
+from sglang_wavefill.race.sparse import SparseRace
+from tests.helpers import ROOT
+
+from .helpers import OTHER, RACE, RTX, entry_of
+
+LONG = replace(RACE, batches=tuple(range(1, 11)))
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    monkeypatch.setattr(process, "MODULE", "tests.race.stand_in")
+    monkeypatch.chdir(ROOT)
+
+    def start(trouble):
+        monkeypatch.setenv("TROUBLE", trouble)
+        return run_apart([RACE], RTX, 0)
+
+    return start
+
+
+@pytest.mark.full
+def test_results_come_back_whole(apart):
+    assert [*apart("none")] == [(RACE, entry_of(RACE, batch)) for batch in (1, 64, 8)]
+
+
+@pytest.mark.full(sample=1)
+@pytest.mark.parametrize(
+    ("trouble", "error", "words"),
+    [
+        ("crash", Failed, "status 9: .*illegal memory access"),
+        ("hang", Failed, "timed nothing"),
+        ("busy", GpuBusy, "other work"),
+    ],
+)
+def test_trouble_ends_the_process_and_is_named(apart, monkeypatch, trouble, error, words):
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
+    )
+    results = apart(trouble)
+    assert [next(results).outcome.batch for _ in range(2)] == [1, 64]
+    monkeypatch.setattr(process, "SILENCE_SECONDS", 0.2 if trouble == "hang" else 60)
+    with pytest.raises(error, match=words):
+        next(results)
+    assert started[0].returncode is not None
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Run races in this process, on a clock by which each case takes 4 s."""
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=partial(next, count(0, 4))))
+
+    def batches(races, race_at=entry_of, thorough=False, busy=()):
+        monkeypatch.setitem(runner.PREPARE, SparseRace, lambda race, _: partial(race_at, race))
+        is_busy = partial(next, iter(busy), False)
+        bench = SimpleNamespace(thorough=thorough, is_busy=is_busy, skip=lambda _, why: repr(why))
+        results = runner.run_races(races, bench)
+        return [getattr(outcome, "batch", outcome) for _, outcome in results]
+
+    return batches
+
+
+def test_a_spent_budget_still_leaves_every_race_its_ends(run):
+    assert run([LONG]) == [1, 10, 5, 9]
+    assert run([LONG, OTHER, RACE]) == [1, 10, 1, 64, 1, 64]
+    assert sorted(run([LONG], thorough=True)) == [*LONG.batches]
+
+
+def test_compiling_is_not_charged(run):
+    def compiling(race, batch):
+        before = os.times().children_user
+        while os.times().children_user == before:
+            subprocess.run([sys.executable, "-S", "-c", ""], check=True)
+        return entry_of(race, batch)
+
+    assert sorted(run([LONG], compiling)) == [*LONG.batches]
+
+
+def test_a_fault_ends_only_its_own_race(run):
+    def faulty(race, batch):
+        return 1 / 0 if race == RACE else entry_of(race, batch)
+
+    fault, *rest = run([RACE, OTHER], faulty, thorough=True)
+    assert fault.startswith("at batch 1, ZeroDivisionError") and rest == [1, 64, 8]
+
+
+def test_a_disturbed_case_is_timed_again_but_not_for_ever(run):
+    timed = []
+
+    def noting(race, batch):
+        timed.append(batch)
+        return entry_of(race, batch)
+
+    assert run([RACE], noting, thorough=True, busy=[True, True]) == [1, 64, 8]
+    assert timed == [1, 1, 1, 64, 8]
+    with pytest.raises(GpuBusy):
+        run([RACE], busy=[False, True, True, True])
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "busy"), [(0.8, 0.9, False), (0.9, 0.45, True), (0.4, 0.4, True)]
+)
+def test_time_slices_or_a_lost_share_of_the_memory_mean_busy(short, long, busy):
+    rates = [share * RTX.gigabytes_per_second for share in (short, long)]
+    bench = SimpleNamespace(gpu=RTX, _timer=SimpleNamespace(read_rates=lambda: rates))
+    assert RaceBench.is_busy(bench) == busy
