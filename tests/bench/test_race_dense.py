@@ -10,6 +10,7 @@ import torch
 from sglang_wavefill.bench import racing, runner
 from sglang_wavefill.bench.dense import command
 from sglang_wavefill.bench.dense import race as dense
+from sglang_wavefill.bench.dense.measure import DenseBench
 from sglang_wavefill.bench.dense.mixes import parse_mix
 from sglang_wavefill.bench.dense.step import random_step
 from sglang_wavefill.bench.race import run_races
@@ -24,6 +25,7 @@ from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from sglang_wavefill.race.dense import DenseRace, Serving, batches_up_to
 from sglang_wavefill.race.sharing import with_sharing
+from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables
 from tests.helpers import DEVICE
 
@@ -80,7 +82,9 @@ def track(monkeypatch):
         (result,) = run_races([race], racing.RaceBench(SMALL_GPU, thorough))
         return result.outcome
 
-    timer = SimpleNamespace(in_turns=in_turns, read_rates=lambda: (1e4, 1e4))
+    timer = SimpleNamespace(
+        in_turns=in_turns, read_rates=lambda: (1e4, 1e4), microseconds=lambda _: 1.0
+    )
     monkeypatch.setattr(runner, "Timer", lambda: timer)
     monkeypatch.setattr(runner, "current_device", lambda: torch.device(DEVICE))
     for module in (dense, sharing):
@@ -153,6 +157,14 @@ def test_a_wrong_side_gives_no_entry(track, monkeypatch):
     monkeypatch.setattr(decoder, "launch_dense", lambda _, out, *__, **___: out.zero_())
     assert "our kernel is wrong" in track.run(race_of())
     assert not track.timed
+
+
+@pytest.mark.parametrize("spec", [SMALL, DenseSpec(2, 1, 48, 32, mla=True, tokens=2)], ids=str)
+def test_the_benchmark_hands_its_inputs_to_the_same_baselines(track, spec, monkeypatch):
+    monkeypatch.setattr(decoder, "check_key", lambda *_, **__: 0.0)
+    bench = DenseBench(Settings.model_construct(sm_count=2), {"fa3": "vllm"}, 16, e5m2=False)
+    row = bench.measure(spec, parse_mix("40+9"), sweep=False)
+    assert row.relative_error["fa3"] == 0 and not row.skipped
 
 
 @pytest.mark.parametrize("spec", [LLAMA, replace(LLAMA, window=4_096, tokens=4)], ids=str)
@@ -245,7 +257,7 @@ def test_tune_races_each_kind_of_layer_and_the_sharing_of_full_ones():
     assert {race.spec.kind for race in layers} == {"full", "window"}
     assert {race.batches for race in layers} == {(1, 8)}
     assert shared.spec == SharingSpec(next(race.spec for race in layers if not race.spec.window))
-    assert tune_races("deepseek-v4-flash") == []
+    assert tune_races("deepseek-v4-flash") == tune_races("llama-3-8b", layer=["indexer"]) == []
     with pytest.raises(BadInput, match="--stock takes one of"):
         tune_races("llama-3-8b", stock=["fa2"])
 

@@ -63,14 +63,17 @@ def flashinfer(step: Step, mla_backend: str = "auto") -> Attend:
         return _flashinfer_mla(step, mla_backend)
     lists = indptr, slots, torch.ones_like(step.lengths)
     if spec.tokens > 1:
-        wrapper = prefill_wrapper(step, lists, 1, custom_mask=step.draft_mask(indptr.diff()))
+        options: dict[str, Any] = {"custom_mask": step.draft_mask(indptr.diff())}
+        if not import_module("sglang").__version__.startswith("0."):
+            options["uniform_q_len"] = spec.tokens  # FlashInfer chooses its tile by it.
+        wrapper = prefill_wrapper(step, lists, 1, **options)
     else:
         wrapper = decode_wrapper(step, lists, 1, spec.group >= 4 or spec.fp8, backend="fa2")
     return lambda cache: wrapper.run(step.q, tuple(each.flatten(0, 1) for each in cache))
 
 
 def _flashinfer_mla(step: Step, backend: str) -> Attend:
-    spec, lists = step.spec, (step.query_bounds, *step.lists, step.lengths)
+    spec, lists = step.spec, (step.query_bounds, *step.lists, step.lengths - step.starts)
     queries, indptr, slots, lengths = (each.clone() for each in lists)
     wrapper = import_module("flashinfer").BatchMLAPagedAttentionWrapper(
         flashinfer_workspace(step), use_cuda_graph=True, qo_indptr=queries, kv_indptr=indptr,
@@ -93,7 +96,7 @@ def flashmla(step: Step) -> Attend:
         step.lengths, spec.queries, 1, is_fp8_kvcache=spec.fp8
     )
     kernel = partial(
-        module.flash_mla_with_kvcache, block_table=step.graph_table, cache_seqlens=step.lengths,
+        module.flash_mla_with_kvcache, block_table=step.table, cache_seqlens=step.lengths,
         head_dim_v=spec.v_dim, tile_scheduler_metadata=metadata, num_splits=splits,
         softmax_scale=step.scale, causal=True,
     )  # fmt: skip

@@ -68,7 +68,7 @@ def _engine_of(stock: str) -> EngineName:
 
 def races(args: argparse.Namespace, model: object, engine: EngineName, gpu: Gpu) -> list[Race]:
     """Return the races of `wavefill tune`, for a server with the engine's defaults."""
-    if not isinstance(model, DenseModel):
+    if not isinstance(model, DenseModel) or {"full", "window"}.isdisjoint(args.layer or ["full"]):
         return []
     specs = [spec for tp in args.tp for spec in dense_specs(args, model, tp)]
     e5m2, sm = args.kv_cache_dtype == "fp8_e5m2", gpu.architecture

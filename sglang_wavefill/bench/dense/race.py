@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from sglang_wavefill.bench import racing
 from sglang_wavefill.bench.racing import RaceAt, RaceBench
 from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, require_right
@@ -53,6 +55,7 @@ def _race_at(
     race: DenseRace, bench: RaceBench, decoder: DenseDecoder, baseline: Baseline, batch: int
 ) -> DenseEntry:
     """Time every launch on the typical contexts, and those that may still win on the others."""
+    torch.cuda.empty_cache()  # Caches come in many sizes, and a capture cannot free any.
     planned = decoder.plan(batch)
     weights, parts = mixes(race, planned), partitionings(planned, bench.thorough)
     typical, *others = weights

@@ -152,7 +152,7 @@ class Step:
     @cached_property
     def _last_reference(self) -> Tensor:
         spec, q, (k, v) = self.spec, self.q.to(self.dtype), map(as_slots, self.caches[0])
-        operands = (q, None, k, v)
+        operands: tuple[Tensor, Tensor | None, Tensor, Tensor] = q, None, k, v
         if spec.mla:
             operands = *latent_and_rope(q, spec.v_dim), *latent_and_rope(k, spec.v_dim)
         params = DenseParams(
@@ -184,8 +184,8 @@ def random_step(
         for part in rows.view(-1).split(FILL_ELEMENTS):
             part.copy_(normal(len(part)))
         if serving.heads_first:
-            return rows.unflatten(2, (spec.kv_heads, -1)).transpose(2, 3)
-        return rows.unflatten(2, (-1, spec.kv_heads))
+            return rows.view(copies, pages, spec.kv_heads, -1, dim).transpose(2, 3)
+        return rows.view(copies, pages, -1, spec.kv_heads, dim)
 
     if spec.mla:
         keys = pool(spec.dim)

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import envs
 
+from sglang_wavefill.engines.common.args import installed_release
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.dense.params import KernelKey
 from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec
@@ -52,7 +53,8 @@ def dense_races(config: Any, keys: Mapping[Any, KernelKey], settings: Settings) 
 
 def _kernel_of(layer: Any, spec: DenseSpec) -> str:
     impl = causal_impl(layer)
-    if getattr(impl, "supports_xqa_or_trtllm_gen_decode", False) and spec.dim <= WIDE_DIM:
+    suits_xqa = spec.dim <= WIDE_DIM and (spec.tokens == 1 or installed_release("vllm") != "0.26.0")
+    if suits_xqa and getattr(impl, "supports_xqa_or_trtllm_gen_decode", False):
         return "xqa"
     return KERNELS.get(layer.attn_backend.get_name()) or f"fa{impl.vllm_flash_attn_version}"
 
