@@ -55,4 +55,6 @@ def races_of(args: argparse.Namespace, gpu: Gpu) -> list[Race]:
     races = [race for each in OPERATIONS for race in each.races(whole, model, args.engine, gpu)]
     if unused := set(args.stock or ()) - {race.stock for race in races}:
         raise BadInput(f"--stock {', '.join(sorted(unused))} runs none of these layers")
+    if isinstance(model, DenseModel) and not races:
+        raise BadInput(f"--layer: {args.model} has no {' or '.join(args.layer)} layers")
     return [*dict.fromkeys(races)]
