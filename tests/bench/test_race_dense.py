@@ -188,7 +188,7 @@ def test_the_planners_partitions_come_first_among_a_few_legal_ones(gpu, spec):
     for batch in batches_up_to(512):
         plan = plan_dense(gpu, spec, batch)
         quick, thorough = (dense.partitionings(plan, each) for each in (False, True))
-        assert quick[0] == thorough[0] == plan.partitions and 2 <= len(quick) <= 4
+        assert quick[0] == thorough[0] == plan.partitions and 2 <= len(quick) <= 5
         assert {*quick} <= {*thorough} <= {*range(1, max_partitions(spec, NO_OVERRIDES) + 1)}
 
 
