@@ -199,7 +199,7 @@ def test_the_log_has_one_active_line_and_one_plan_for_each_batch(
     results = [fresh.forward(ratio) for ratio in engine.RATIOS * 2]
     assert [isinstance(result, str) for result in results] == [False, True, False] * 2
     assert [launch.nsplit for launch in launches] == [2] * 4
-    active, pinned, planned = wavefill_log()
+    *_, active, pinned, planned = wavefill_log()
     assert active.startswith("wavefill active")
     assert f"SGLang {sglang.__version__}" in active and "131 SMs" in active
     assert "TARGET_CTAS=6 overrides the planner; predicted" in pinned
@@ -240,9 +240,9 @@ def test_a_tuned_table_decides_and_the_log_says_so(flagged, tuned, launches, wav
     fresh = Step(engine.build(engine.make_runner(flagged, HEADS)))
     results = [fresh.forward(ratio) for ratio in engine.RATIOS]
     assert isinstance(results[2], str) and [split.parts for split in launches] == [4]
-    refused, active, planned = wavefill_log()
+    refused, *_, active, planned = wavefill_log()
     assert f"{tuned / 'cut short.json'} is not a tuned table" in refused
-    assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa or indexer" in active
+    assert f"2 tuned launches from {tuned / 'mine.json'}, but none for swa layers" in active
     swa, c4, c128 = planned.split("; ")
     assert swa.endswith(f"swa stock ({NOT_RACED.reason})")
     assert c4.endswith("[mma8 balanced parts=4, tuned]")

@@ -99,7 +99,9 @@ def test_dsa_matches_the_reference(
     assert (len(launches), len(scorings), deepgemm_calls) == (LAYERS, indexed, [])
 
     server.finish_warming_up()
-    active, planned = wavefill_log()
+    *unraced, active, planned = wavefill_log()
+    has_no_baseline = (backend, rows) == (FLASHMLA, "bf16")
+    assert ["cannot be raced" in line for line in unraced] == [True] * has_no_baseline
     assert f"{model['num_attention_heads']} heads of DSA on {rows} rows, within {backend}" in active
     assert f"indexer for {model['index_n_heads']} heads" in active
     assert planned.startswith("wavefill plan, batch 4: dsa NSPLIT")

@@ -56,6 +56,7 @@ def test_each_kind_of_layer_matches_the_reference(
     tmp_path, monkeypatch, launches, wavefill_log, kind, heads
 ):
     monkeypatch.setenv("SGLANG_WAVEFILL_STRICT", "1")
+    monkeypatch.setenv("SGLANG_WAVEFILL_FUSED_BLOCK", "off")  # These layers are not a model.
     if heads == 64:  # Their start-up check would take the interpreter minutes.
         monkeypatch.setattr(decoder, "check_configs", lambda configs, *_, **__: (configs, 0.0))
     server = v4.v4_server(tmp_path, kind=kind, heads=heads).allocate_caches(v4.CACHE_BYTES)
