@@ -4,7 +4,7 @@
 
 It takes the options of `wavefill tune`. The race runs several times, at a server's batch sizes. At
 each of `--batch`, the first run's plan is then timed beside stock and every other launch, on the
-typical contexts.
+typical contexts. Last, our kernels are slowed on purpose, and raced again.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from sglang_wavefill.bench.sparse.measure import Case, Workload, build_decoder
 from sglang_wavefill.cli.races import add_race_arguments, races_of
 from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.ops.dense.plan import plan_dense
+from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import candidate_launches
 from sglang_wavefill.ops.sparse.reference import random_problem
 from sglang_wavefill.ops.sparse.spec import TYPICAL
@@ -38,6 +40,7 @@ from sglang_wavefill.tables.entries.base import Entry
 from sglang_wavefill.tables.lookup import TunedTables
 
 CLEAR_MARGIN = 1.05
+SLOWDOWN = 8
 Row = dict[str, Any]
 
 
@@ -86,6 +89,12 @@ SWEEPS: dict[type[Race], Callable[..., Iterator[Row]]] = {
 }
 
 
+def slow_down(decoder: Any) -> None:
+    """Make each of a decoder class's calls launch its kernels several times."""
+    run = decoder.run
+    decoder.run = lambda *given, **options: [run(*given, **options) for _ in range(SLOWDOWN)][-1]
+
+
 def entries_of(results: Iterator[Result]) -> dict[tuple[str, int], Entry]:
     entries = {}
     for race, outcome in results:
@@ -130,17 +139,21 @@ def main() -> None:
         seconds.append(round(time.monotonic() - started, 1))
 
     (tables := TunedTables()).add(runs[0].values(), "the race")
-    swept = (race for race in races if type(race) in SWEEPS)
+    swept = [race for race in races if type(race) in SWEEPS]
     rows = [row for race in swept for row in SWEEPS[type(race)](race, args.batch, bench, tables)]
+    slow_down(SparseDecoder)
+    slow_down(DenseDecoder)
+    slowed = entries_of(run_races([replace(race, batches=(1, 64)) for race in swept], bench))
     record = {
         "format_version": 1, "command": " ".join(sys.argv[1:]), "gpu": str(gpu),
         "versions": installed_versions(), "seconds": seconds, "cases": [*map(len, runs)],
         "stock_wins": [case for case, entry in runs[0].items() if entry.use_stock],
         "speedups": [[*case, round(entry.speedup or 0, 3)] for case, entry in runs[0].items()],
         "disagreements": disagreements(runs), "rows": rows,
+        "ours_when_slowed": [case for case, entry in slowed.items() if not entry.use_stock],
     }  # fmt: skip
     args.save.write_text(json.dumps(record) + "\n")
-    for name in ("seconds", "cases", "stock_wins", "disagreements"):
+    for name in ("seconds", "cases", "stock_wins", "disagreements", "ours_when_slowed"):
         print(name, record[name])
     print("worst over the best:", max(rows, key=lambda row: row["over_best"], default=None))
     print("least over stock:", min(rows, key=lambda row: row["speedup"], default=None))

@@ -60,7 +60,7 @@ def _race_at(
     planned = decoder.plan(batch)
     weights, parts = mixes(race, planned), partitionings(planned, bench.thorough)
     typical, *others = weights
-    time = partial(_time_mix, race, bench, decoder, planned)
+    time = partial(time_mix, race, bench, decoder, planned)
     # vLLM builds stock's metadata in every step, so ours comes on top.
     first = time(typical, parts, baseline, with_preparation=race.engine == "vllm")
     extra_us = first.get(PREPARATION, 0.0) / LAYERS_IN_A_STEP
@@ -91,7 +91,7 @@ def _race_at(
     )  # fmt: skip
 
 
-def _time_mix(
+def time_mix(
     race: DenseRace, bench: RaceBench, decoder: DenseDecoder, planned: DensePlan, name: str,
     parts: list[int], baseline: Baseline | None, with_preparation: bool = False,
 ) -> dict[int | str, float]:  # fmt: skip
