@@ -42,7 +42,7 @@ ENDS = -8
 
 
 def run_races(races: Sequence[Race], bench: RaceBench) -> Iterator[Result]:
-    """Yield the result of each race at each of its batches. A race ends at its first fault.
+    """Yield the result of each race at each of its batches. A race ends at a fault.
 
     Unless the bench is thorough, batches between a race's ends are left out once the budget is
     spent. Raises `GpuBusy` if other work shares the GPU, and `Unsupported` if a kernel has left it
@@ -67,7 +67,8 @@ def run_races(races: Sequence[Race], bench: RaceBench) -> Iterator[Result]:
             raise
         except Exception as failure:  # Whatever another library raises, the other races go on.
             outcome = f"at batch {batch}, {bench.skip(str(race), failure)}"
-            faulty.add(race)
+            if not isinstance(failure, torch.OutOfMemoryError):  # Smaller batches may still fit.
+                faulty.add(race)
         # Every library compiles by running another program, and such a case is not charged.
         if os.times().children_user == compilers:
             spent += time.monotonic() - started

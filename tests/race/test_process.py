@@ -9,6 +9,7 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sglang_wavefill.bench import race as runner
 from sglang_wavefill.bench.racing import RaceBench
@@ -99,6 +100,16 @@ def test_a_fault_ends_only_its_own_race(run):
 
     fault, *rest = run([RACE, OTHER], faulty, thorough=True)
     assert fault.startswith("at batch 1, ZeroDivisionError") and rest == [1, 64, 8]
+
+
+def test_a_batch_that_does_not_fit_leaves_the_smaller_ones(run):
+    def cramped(race, batch):
+        if batch == 64:
+            raise torch.OutOfMemoryError
+        return entry_of(race, batch)
+
+    first, fault, last = run([RACE], cramped, thorough=True)
+    assert (first, last) == (1, 8) and "OutOfMemoryError" in fault
 
 
 def test_a_disturbed_case_is_timed_again_but_not_for_ever(run):

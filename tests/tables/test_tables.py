@@ -18,6 +18,7 @@ from sglang_wavefill.ops.sparse.plan import plan_sparse
 from sglang_wavefill.ops.sparse.spec import SparseSpec, dsa_spec
 from sglang_wavefill.planner.devices import GPUS, SM121
 from sglang_wavefill.planner.overrides import Overrides
+from sglang_wavefill.planner.plan import NOT_RACED
 from sglang_wavefill.tables.entries.indexer import IndexerEntry, IndexerTrial
 from sglang_wavefill.tables.format import (
     add_entry,
@@ -40,7 +41,7 @@ def tables_of(folder, content=FORMAT_1, gpu=RTX, triton="3.6.0"):
 
 def plans(tuned_tables, **overrides):
     return [
-        plan_sparse(RTX, spec, 200, Overrides(**overrides), choice=tuned_tables.find(spec, 200))
+        plan_sparse(RTX, spec, 200, Overrides(**overrides), tuned_tables=tuned_tables)
         for spec in FLASH.specs()
     ]
 
@@ -60,7 +61,7 @@ def test_the_planner_takes_a_tables_launch_and_route(tmp_path):
     assert swa.route.ours and swa.tuned_table == str(tmp_path / "table.json")
     assert c4_plan.summary() == "c4 stock (no faster than flashinfer when raced)"
     assert c128.launch.split == SplitConfig(tiles_per_split=3, parts=23)
-    assert not c128.route.ours and "unmeasured" in c128.route.reason  # No stock kernel was raced.
+    assert c128.route == NOT_RACED  # No stock kernel was raced.
 
 
 def test_a_pin_overrides_the_launch_and_route_ours_the_route(tmp_path):
@@ -125,7 +126,7 @@ def test_a_batch_between_two_tuned_ones_is_ours_only_if_both_are(tmp_path, heads
     spec = c4(heads)
     entries = [tuned_entry(spec, b, use_stock=b in (*stock_at, 8, 256)) for b in (8, 96, 104, 256)]
     tuned_tables = tables_with(tmp_path, [*entries, tuned_entry(SparseSpec(heads, 128), 101)])
-    plan = plan_sparse(RTX, spec, 100, choice=tuned_tables.find(spec, 100))
+    plan = plan_sparse(RTX, spec, 100, tuned_tables=tuned_tables)
     assert plan.route.ours == (not stock_at) and "when raced at batch" in plan.route.reason
     assert plan.tuned_table is None and plan.launch == plan_sparse(RTX, spec, 100).launch
     assert not tuned_tables.find(spec, 7) and not tuned_tables.find(spec, 257)
@@ -247,7 +248,7 @@ def test_each_shape_and_batch_is_planned_from_its_own_latest_entry(tmp_path, see
             plan = plan_indexer(RTX, spec, batch, tuned_tables=tuned_tables)
             assert plan.config == entry.tiling
         else:
-            plan = plan_sparse(RTX, spec, batch, choice=found)
+            plan = plan_sparse(RTX, spec, batch, tuned_tables=tuned_tables)
             assert plan.launch.split == entry.cut
         assert found.entry == entry and plan.tuned_table and plan.route.ours != entry.use_stock
     assert not tuned_tables.in_use([*FLASH.specs(4), *FLASH.specs(8), IndexerSpec(16)])

@@ -20,7 +20,7 @@ from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import SHARING_REPORT_S
 
 from .dense_routes import NO_RACE, DenseRoutes
-from .report import BackendInfo, TablesInfo
+from .report import BackendInfo
 from .status import publisher
 from .tables import open_tables
 
@@ -119,10 +119,7 @@ def build_decoder(
         description = f"no layer (stock runs them all, in {stock_name})"
         for batch in batches_up_to(routes.max_requests):  # No step will come to us and say so.
             publisher.set_plans(batch, [decoder.plan(batch, spec) for spec in served])
-    tuned_tables = routes.tuned_tables
-    tables = TablesInfo(
-        tuned_tables.describe(served, routes.overrides), bool(tuned_tables.in_use(served))
-    )
+    tables = routes.tuned_tables.describe(served, routes.overrides)
     counts = Counter(stock_layers.values())
     return decoder, BackendInfo(
         description, decoder.specs, cost_of_overrides, tables=tables, stock_layers=counts

@@ -1,8 +1,7 @@
 """The steps that both engines share in predicting a V4 or DSA model's server."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import NamedTuple
 
 from sglang_wavefill.errors import Unsupported
@@ -15,8 +14,8 @@ from sglang_wavefill.race.base import Race
 from sglang_wavefill.race.sparse import SparseRace
 from sglang_wavefill.tables.lookup import TunedTables, forecast_tables
 
-from .check_report import CheckReport, LayerReport
-from .predict import ServerConfig
+from .check_report import CheckReport
+from .predict import ServerConfig, layer_reports
 
 V4_CACHE = "V4's packed FP8 cache"
 
@@ -92,7 +91,7 @@ def route_sparse(
             )
             for batch, count in rows.items()
         }
-        report.layers += _layer_reports(spec.kind, routes)
+        report.layers += layer_reports(spec.kind, routes)
     if all(each.route == "stock" and not each.awaits_race for each in report.layers):
         # What a race has decided is no fault in the server's settings.
         is_raced = any(each.entry.stock for each in tuned_tables.in_use(specs))
@@ -100,7 +99,7 @@ def route_sparse(
             f"every layer is routed to stock, at each batch size that is captured: "
             f"{report.layers[0].reason}"
         )
-    report.layers += _layer_reports(IndexerSpec.kind, indexer_routes.routes)
+    report.layers += layer_reports(IndexerSpec.kind, indexer_routes.routes)
     report.scratch_bytes = SCRATCH_BYTES
     if not races[0].batches and not overrides.force_ours:
         report.warnings.append(cannot_race(races[0]))
@@ -112,14 +111,3 @@ def route_sparse(
             "server can tell whether they fit its layers, and under STRICT it stops if they do not"
         )
     return indexer_routes
-
-
-def _layer_reports(kind: str, routes: Mapping[int, Route]) -> Iterator[LayerReport]:
-    """Yield one report for each run of batch sizes that share a route."""
-    for _, run in groupby(routes.items(), key=lambda each: (each[1].ours, each[1].awaits_race)):
-        (first, route), *rest = run
-        last = rest[-1][0] if rest else first
-        yield LayerReport(
-            layer=kind, batches=(first, last), route=route.name, reason=route.reason,
-            awaits_race=route.awaits_race,
-        )  # fmt: skip

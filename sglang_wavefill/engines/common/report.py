@@ -23,13 +23,6 @@ from .fallback import note_stock_layers
 from .status import publisher
 
 
-class TablesInfo(NamedTuple):
-    """The tuned tables that a backend uses: in words, and whether any fits its layers."""
-
-    description: str
-    found: bool
-
-
 @dataclass(frozen=True)
 class BackendInfo:
     """What a backend tells `report_start` about itself."""
@@ -39,7 +32,8 @@ class BackendInfo:
     layers: Sequence[SparseSpec] | Sequence[DenseSpec]
     cost_of_overrides: Callable[[Gpu, Any, int, Overrides], float]
     """Predicts a layer's time with the operator's overrides, as a multiple of that without."""
-    tables: TablesInfo | None = None
+    tables: str
+    """The tuned tables in use, in words."""
     indexer: str | None = None
     """What scores a sparse model's keys, in words."""
     block: str | None = None
@@ -68,14 +62,13 @@ def report_start(
     """
     if not tested:
         warn_once(f"{engine} is untested, but has the hooks that we need")
-    tables = backend_info.tables
     detail = (
         f"version {__version__}, {engine}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, on {decoder.gpu}; "
         f"{'tuned' if decoder.use_gluon else 'plain'} kernel for {backend_info.description}, "
         f"checked to {decoder.checked_error:.1e}; "
         f"scratch {decoder.scratch.nbytes / 2**20:.3g} MiB; ready in {seconds:.1f} s"
-        + (f"; {tables.description}" if tables else "")
+        + f"; {backend_info.tables}"
         + (f"; {backend_info.indexer}" if backend_info.indexer else "")
         + (f"; {backend_info.block}" if backend_info.block else "")
     )

@@ -38,7 +38,7 @@ from .indexer import IndexerRunner
 from .indexer_agreement import announce_indexer, decline_indexer
 from .indexer_routes import KeepStockIndexer, require_indexer_route
 from .predict_sparse import cannot_race
-from .report import BackendInfo, PlanLog, StepShape, TablesInfo
+from .report import BackendInfo, PlanLog, StepShape
 from .tables import open_tables
 
 ENGINE_NAMES = {"sglang": "SGLang", "vllm": "vLLM"}
@@ -214,9 +214,7 @@ def _start(
         note_stock_indexer(obstacle)
         scoring = f"stock indexer ({obstacle})"
     tunable: list[SparseSpec | IndexerSpec] = [*specs, *(indexers if indexer else ())]
-    tables = TablesInfo(
-        tuned_tables.describe(tunable, overrides), found=bool(tuned_tables.in_use(specs))
-    )
+    tables = tuned_tables.describe(tunable, overrides)
     backend_info = BackendInfo(description, specs, cost_of_overrides, tables, scoring)
     return SparseRunners(attention, indexer, backend_info, tuned_tables)
 
