@@ -18,9 +18,9 @@ OPERATIONS = [path.parent.name for path in (ROOT / PACKAGE / "ops").glob("*/spec
 assert len(OPERATIONS) >= 3
 ENGINES = ["sglang", "vllm"]
 # Each package imports only those before it.
-ORDER = ["planner", "ops", "models", "tables", "engines", "deploy", "ab", "cli"]
+ORDER = ["planner", "ops", "models", "tables", "race", "engines", "deploy", "ab", "cli"]
 WITHOUT_TORCH = [
-    *("planner", "models", "tables", "settings", "status", "engines.registry"),
+    *("planner", "models", "tables", "race", "settings", "status", "engines.registry"),
     *(f"ops.{op}.{module}" for op in OPERATIONS for module in ("spec", "config", "plan")),
     *(f"engines.{e}.{m}" for e in ("common", *ENGINES) for m in ("args", "http", "predict")),
     *(f"engines.{e}.{m}" for e in ENGINES for m in ("support", "compat", "defaults")),

@@ -193,7 +193,7 @@ def _plan_block(
     notes = [
         *dict.fromkeys(f"On stock: {plan.route.reason}." for plan in plans if not plan.route.ours),
         *(f"Row counts with {switch}: {rows or 'none'}." for switch, rows in switches.items()),
-        "These are SGLang's pieces. In vLLM the block runs only when it is turned on.",
+        "These are SGLang's pieces. vLLM's differ a little.",
     ]
     shape = f"the fused block at {model.num_attention_heads // args.tp} heads per rank"
     shape += f", verify {args.draft_tokens}" * (args.draft_tokens > 1)
