@@ -22,7 +22,7 @@ from sglang_wavefill.planner.devices import GPUS, Gpu
 from sglang_wavefill.printing import say
 from sglang_wavefill.settings import FIELDS, PREFIX, BadSettings, Settings, settings_in
 
-from .arguments import OUR_FLAG, parse_arguments, require_no_near_miss
+from .arguments import OUR_FLAG, read_arguments, require_no_near_miss
 from .command import read_launch
 from .launch import Launch, known, unknown
 
@@ -76,7 +76,7 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
         raise CannotTell(f"{error}. {EXACT_WAY}") from None
     engine = engine_of(launch.words, args.engine)
     report.engine, predictor = engine.name, engine.predictor
-    server_args = parse_arguments(engine, launch, report)
+    server_args, engine_config, doubt = read_arguments(engine, launch, args, report)
     try:
         report.flagged = predictor.is_flagged(server_args)
     except Unsupported as error:  # Our name is the value of the wrong option.
@@ -97,6 +97,8 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
         report.warnings.append(f"{lacks}, and is checked as if it had it")
         predictor.add_flag(server_args)
     predictor.require_flag_to_arrive(server_args)
+    if doubt:
+        raise CannotTell(doubt)
     if idle := predictor.why_idle(server_args):
         report.facts["mode"] = f"idle: {idle}"
     elif settings:
@@ -105,7 +107,9 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
         if not server_args.model_path:
             report.warnings.append("no layer was checked: give the serve command, or --model")
             return
-        checkpoint = read_checkpoint(server_args.model_path, environment)
+        checkpoint = read_checkpoint(
+            server_args.model_path, environment, engine_config, server_args.revision
+        )
         report.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
         _predict(
             predictor, ServerConfig(checkpoint, server_args, environment, gpu, settings), report
@@ -218,3 +222,4 @@ def _predict(predictor: Predictor, server: ServerConfig, report: CheckReport) ->
         predictor.predict_dense(checkpoint.model, server, report)
     else:
         predictor.predict_sparse(checkpoint.model, server, report)
+        checkpoint.require_known()

@@ -38,6 +38,11 @@ class Engine:
     entry_point: tuple[str, ...] = ()
     """What its official image puts before the arguments of `docker run`."""
 
+    @property
+    def reader(self) -> str:
+        """The module that reads a command with the engine's own code, as a subprocess."""
+        return f"{__package__}.{self.name}.reader"
+
 
 ENGINES = {
     engine.name: engine

@@ -4,45 +4,36 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from sglang_wavefill.errors import BadInput
+from sglang_wavefill.errors import BadInput, CannotTell
 from sglang_wavefill.json_files import read_record
 
 from .dense import DENSE_MODELS, DenseModel
+from .families import require_known
+from .hf_config import Fields, class_fields, text_config
 from .sparse import DSA_MODELS, V4_MODELS, DsaModel, SparseModel, V4Model, V41Model
 
 PRESETS: dict[str, SparseModel | DenseModel] = {**V4_MODELS, **DSA_MODELS, **DENSE_MODELS}
+# These belong to the whole model, even where its decoder's config has them too.
+WHOLE_MODEL_FIELDS = ("architectures", "model_type", "quantization_config")
+Record = TypeVar("Record", bound=BaseModel)
 
 
-class _Family(BaseModel):
+class _File(BaseModel, extra="allow"):
     model_type: str
 
 
-def load_model(name: str) -> SparseModel | DenseModel:
-    """Return a model's attention shapes, from a folder, a `config.json` or a preset's name.
+class EngineConfig(BaseModel):
+    """A model's config as an engine's own classes read it, with the command's overrides."""
 
-    A preset may be in any letter case.
-    """
-    path = Path(os.path.expanduser(name))
-    config = path / "config.json" if path.is_dir() else path
-    if not config.is_file():
-        preset = name.strip().lower().removeprefix("deepseek-ai/").removeprefix("zai-org/")
-        if preset in PRESETS:
-            return PRESETS[preset]
-        raise BadInput(
-            f"--model {name} is neither a folder with a config.json nor one of {', '.join(PRESETS)}"
-        )
-    family = read_record(config, _Family, "a model's config").model_type
-    if family == "deepseek_v4":
-        return read_record(config, V4Model, "a DeepSeek-V4 config")
-    if family.removesuffix("_text") == "deepseek_v41":
-        return read_record(config, V41Model, "a DeepSeek-V4.1 config")
-    dense = read_record(config, DenseModel, "a dense model's config")
-    is_dsa = dense.index_topk and dense.kv_lora_rank
-    return read_record(config, DsaModel, "a DSA model's config") if is_dsa else dense
+    path: Path
+    whole: Fields
+    decoder: Fields
+    """The language model's fields, and those that the engine derives."""
+    generates: bool
 
 
 class _Quantisation(BaseModel):
@@ -79,13 +70,12 @@ class _Config(BaseModel):
     index_kpool: int = 1
     learnable_sink: bool = False
     quantization_config: _Quantisation | None = None
-    text_config: "_Config | None" = None
     # Models differ in these fields' types, and only their truth matters here.
     model_type: Any = None
     alibi: Any = None
     position_encoding_type: Any = None
     attn_config: Any = None
-    canvas_length: Any = None
+    is_diffusion: Any = Field(None, validation_alias=AliasChoices("is_diffusion", "canvas_length"))
     rswa_window: Any = None
     is_mm_prefix_lm: Any = None
 
@@ -105,46 +95,120 @@ class Checkpoint:
     config: _Config
     """The config's other fields. A preset has only the defaults."""
     quantisation: _Quantisation | None
+    doubt: str | None = None
+    """Why the server may read the config otherwise than we have."""
 
     @property
     def fp8_cache(self) -> bool:
         return bool(self.quantisation and self.quantisation.fp8_cache)
 
+    @property
+    def architecture(self) -> str:
+        """The name by which an engine finds the model's code. A preset has only its type."""
+        names = self.config.architectures or [self.config.model_type or self.model.model_type]
+        return str(names[0])
 
-def read_checkpoint(name: str, environment: Mapping[str, str]) -> Checkpoint:
-    """Read a model from a folder, a preset, or a Hugging Face name in this machine's cache."""
-    path = Path(os.path.expanduser(name))
-    path = path / "config.json" if path.is_dir() else path
-    if not path.is_file() and not (path := _in_hub_cache(name, environment)).is_file():
-        try:
-            return Checkpoint(f"{name} (a preset)", load_model(name), _Config(), None)
-        except BadInput as error:
-            raise BadInput(f"{error}, nor in the cache at {_hub_cache(environment)}") from None
-    config = read_record(path, _Config, "a model's config")
-    if config.text_config:  # A multimodal model.
-        config = config.model_copy(
-            update=config.text_config.model_dump(
-                exclude_unset=True, exclude={"quantization_config", "model_type"}
-            )
-        )
+    def require_known(self) -> None:
+        """Raise `CannotTell` unless the config shows all that the model's attention does."""
+        require_known(self.architecture, self.model.model_type)
+        if self.doubt:
+            raise CannotTell(f"{self.name}: {self.doubt}. Run the check beside the engine")
+
+
+def load_model(name: str) -> SparseModel | DenseModel:
+    """Return a model's attention shapes, from anything that `read_checkpoint` takes."""
+    return read_checkpoint(name, os.environ).model
+
+
+def find_config(
+    name: str, environment: Mapping[str, str], revision: str | None = None
+) -> Path | None:
+    """Return the config of a folder, of its own path, or of a Hugging Face name in the cache."""
+    path, revision = Path(os.path.expanduser(name)), revision or "main"
+    repository = hub_cache(environment) / f"models--{name.replace('/', '--')}"
+    if os.path.isfile(reference := repository / "refs" / revision):
+        revision = reference.read_text().strip()
+    places = path / "config.json", path, repository / "snapshots" / revision / "config.json"
+    return next(filter(os.path.isfile, places), None)
+
+
+def read_checkpoint(
+    name: str, environment: Mapping[str, str], by_engine: EngineConfig | None = None,
+    revision: str | None = None,
+) -> Checkpoint:  # fmt: skip
+    """Read a model from a folder, a Hugging Face name in this machine's cache, or a preset.
+
+    Unless the engine has read it, transformers' classes fill in a dense model's defaults.
+    """
+    if not (path := by_engine.path if by_engine else find_config(name, environment, revision)):
+        return _preset(name, environment)
+    whole = read_record(path, _File, "a model's config").model_dump()
+    decoder, doubt = text_config(whole), None
+    record, description = _record_of(decoder)
+    if by_engine:
+        # An engine may read a sparse model with another model's class, and give it that type.
+        own_type = {} if record is DenseModel else {"model_type": decoder["model_type"]}
+        whole, decoder = whole | by_engine.whole, decoder | by_engine.decoder | own_type
+        record, description = _record_of(decoder)
+        doubt = None if by_engine.generates else "the engine would not generate text with it"
+    elif record is DenseModel:
+        decoder, doubt = _with_defaults(decoder)
+    model = _validated(record, decoder, f"{path} is not {description}")
+
+    stated = {key: value for key, value in (whole | decoder).items() if value is not None}
+    stated |= {key: whole[key] for key in WHOLE_MODEL_FIELDS if whole.get(key)}
+    config = _validated(_Config, stated, f"{path} is not a model's config")
     quantisation = config.quantization_config
     if not quantisation and (beside := path.with_name("hf_quant_config.json")).is_file():
         quantisation = read_record(beside, _Quantisation, "a quantisation config")
     quantisation = quantisation and (quantisation.quantization or quantisation)
-    return Checkpoint(name, load_model(str(path)), config, quantisation)
+    return Checkpoint(name, model, config, quantisation, doubt)
 
 
-def _hub_cache(environment: Mapping[str, str]) -> Path:
+def _preset(name: str, environment: Mapping[str, str]) -> Checkpoint:
+    preset = name.strip().lower().removeprefix("deepseek-ai/").removeprefix("zai-org/")
+    if preset not in PRESETS:
+        raise BadInput(
+            f"--model {name} is neither a folder with a config.json nor one of "
+            f"{', '.join(PRESETS)}, nor in the cache at {hub_cache(environment)}"
+        )
+    return Checkpoint(f"{name} (a preset)", PRESETS[preset], _Config(), None)
+
+
+def _record_of(decoder: Fields) -> tuple[type[SparseModel | DenseModel], str]:
+    """Return the class that holds this decoder's shapes, and what a message calls its config."""
+    model_type = str(decoder["model_type"]).removesuffix("_text")
+    if model_type == "deepseek_v4":
+        return V4Model, "a DeepSeek-V4 config"
+    if model_type == "deepseek_v41":
+        return V41Model, "a DeepSeek-V4.1 config"
+    if decoder.get("index_topk") and decoder.get("kv_lora_rank"):
+        return DsaModel, "a DSA model's config"
+    return DenseModel, "a dense model's config"
+
+
+def _with_defaults(decoder: Fields) -> tuple[Fields, str | None]:
+    """Return a dense decoder's fields with its class's defaults, and any doubt that is left."""
+    try:
+        if fields := class_fields(decoder):
+            return decoder | fields, None
+    except CannotTell as error:
+        return decoder, str(error)
+    has_window = decoder.get("sliding_window") and decoder.get("use_sliding_window", True)
+    if has_window and not (decoder.get("layer_types") or decoder.get("swa_num_key_value_heads")):
+        return decoder, "only its config class says which layers have the sliding window"
+    return decoder, None
+
+
+def _validated(record: type[Record], fields: Fields, complaint: str) -> Record:
+    try:
+        return record.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{complaint}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def hub_cache(environment: Mapping[str, str]) -> Path:
+    """Return the folder in which Hugging Face keeps the models that it has downloaded."""
     home = environment.get("HF_HOME", f"{environment.get('HOME', '~')}/.cache/huggingface")
     return Path(os.path.expanduser(environment.get("HF_HUB_CACHE", f"{home}/hub")))
-
-
-def _in_hub_cache(name: str, environment: Mapping[str, str]) -> Path:
-    repository = _hub_cache(environment) / f"models--{name.replace('/', '--')}"
-    main = repository / "refs/main"
-    return (
-        repository
-        / "snapshots"
-        / (main.read_text().strip() if main.is_file() else "")
-        / "config.json"
-    )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.ops.dense.spec import DenseSpec
@@ -10,19 +10,9 @@ from sglang_wavefill.planner.plan import MAX_CONTEXT, heads_per_rank
 
 Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
 SizeOrZero = Annotated[int, Field(ge=0, le=MAX_CONTEXT)]
-# These alternate window and full layers without saying so in older configs.
-ALTERNATING = ("gemma2", "gemma3", "gemma3_text", "cohere2")
-# Gemma 3's configs leave these out.
-GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 KV_HEADS_NAMES = AliasChoices(
     "num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups"
 )
-
-
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the language model's config, which a multimodal model nests."""
-    nested = config.get("text_config")
-    return {"model_type": config.get("model_type")} | nested if isinstance(nested, dict) else config
 
 
 def _gemma4_global_shape(config: dict[str, Any]) -> dict[str, Any]:
@@ -68,13 +58,14 @@ class DenseModel(BaseModel, frozen=True):
     swa_v_head_dim: Size | None = None
     num_global_key_value_heads: Size | None = None
     global_head_dim: Size | None = None
+    # These ask for attention that our kernels lack.
+    attn_temperature_len: int | None = None
+    cross_attention_layers: Annotated[bool, BeforeValidator(bool)] = False
+    sparse_attention_config: Annotated[bool, BeforeValidator(bool)] = False
 
     @model_validator(mode="before")
     @classmethod
     def _normalise_fields(cls, config: dict[str, Any]) -> dict[str, Any]:
-        config = text_config(config)
-        if config.get("model_type") == "gemma3_text":
-            config = GEMMA3_DEFAULTS | config
         if str(config.get("model_type")).startswith("gemma4"):
             config = _gemma4_global_shape(config) | config
         if config.get("multi_query") and not config.get("new_decoder_architecture"):  # Falcon.
@@ -87,8 +78,7 @@ class DenseModel(BaseModel, frozen=True):
 
     def kinds(self, tp: int = 1, fp8: bool = False, tokens: int = 1) -> LayerKinds:
         """Return the layer kinds when `tp` ranks share the heads, or raise if we take none."""
-        if self.index_topk:
-            raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
+        self.require_plain_attention()
         heads, kinds = heads_per_rank(self.num_attention_heads, tp), LayerKinds([], {})
         mla = bool(self.kv_lora_rank)
         for window in [0] if mla else self._windows():
@@ -101,7 +91,18 @@ class DenseModel(BaseModel, frozen=True):
             raise BadInput(f"--model at --tp {tp}: {next(iter(kinds.lacking.values()))}")
         if self.attention_chunk_size and self.model_type.startswith("llama4"):
             kinds.lacking["chunked"] = "the model has layers with chunked local attention"
+        if self.sparse_attention_config or self.model_type.startswith("minimax_m3"):
+            kinds.lacking["sparse"] = "the model has layers with block-sparse attention"
         return kinds
+
+    def require_plain_attention(self) -> None:
+        """Raise `BadInput` if the config asks every layer for something that our kernels lack."""
+        if self.index_topk:
+            raise BadInput(f"--model: {self.model_type} has sparse attention that is not served")
+        if (self.attn_temperature_len or 0) > 0:
+            raise BadInput("--model: its layers have a temperature that modifies their scores")
+        if self.cross_attention_layers:
+            raise BadInput("--model: an encoder-decoder model is not served")
 
     def _cache_shape(self, tp: int, window: int) -> tuple[int, int, int]:
         """Return a rank's KV heads, and the widths of its keys and values, in one kind of layer."""
@@ -130,7 +131,7 @@ class DenseModel(BaseModel, frozen=True):
         windows = {"full_attention": 0, "sliding_attention": self.sliding_window}
         if self.layer_types is not None:
             return [window for name, window in windows.items() if name in self.layer_types] or [0]
-        if self.model_type in ALTERNATING or self.swa_num_key_value_heads:
+        if self.swa_num_key_value_heads:
             return [*windows.values()]
         return [self.sliding_window]
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveInt
 
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.ops.block.spec import STREAMS, PieceSpec, v4_pieces
@@ -18,7 +18,7 @@ from sglang_wavefill.ops.sparse.spec import (
 from sglang_wavefill.planner.devices import SM90, Architecture
 from sglang_wavefill.planner.plan import DSA_RATIO, MAX_CONTEXT, V4_INDEX_RATIO, heads_per_rank
 
-from .dense import DenseModel, text_config
+from .dense import DenseModel
 
 Keys = Annotated[int, Field(ge=1, le=65_536)]
 Context = Annotated[int, Field(ge=1, le=MAX_CONTEXT)]
@@ -102,11 +102,6 @@ class V41Model(V4Model, frozen=True):
     model_type: Literal["deepseek_v41", "deepseek_v41_text"]  # type: ignore[assignment]
     compress_ratios: V41Ratios = frozenset({0, 1, 2})  # type: ignore[assignment]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _unnest_text_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return text_config(config)
-
     def indexer(self, tokens: int = 1) -> IndexerSpec:
         raise BadInput("--model: V4.1's indexer has FP4 keys, which we do not score")
 
@@ -126,11 +121,6 @@ class DsaModel(_SparseModel, frozen=True):
     index_topk: Keys = 2_048
     max_position_embeddings: Context = 163_840
     index_ratio: ClassVar[int] = DSA_RATIO
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unnest_text_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return text_config(config)
 
     def specs(self, tp: int = 1, fp8: bool = False) -> list[SparseSpec]:
         """Return the one layer kind's spec, as a rank sees it when `tp` ranks share the heads."""

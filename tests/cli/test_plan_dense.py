@@ -14,7 +14,7 @@ CONFIGS = [
     ({"model_type": "qwen2", "sliding_window": 32_768, "use_sliding_window": False, **HEADS},
      [(32, 32, 128, 0)]),
     ({"model_type": "gemma2", "head_dim": 256, "sliding_window": 4_096, **HEADS},
-     [(32, 32, 256, 0), (32, 32, 256, 4_096)]),
+     [(32, 4, 256, 0), (32, 4, 256, 4_096)]),
     ({"model_type": "gemma3",
       "text_config": {"model_type": "gemma3_text", "sliding_window": 1_024}},
      [(8, 4, 256, 0), (8, 4, 256, 1_024)]),
@@ -54,11 +54,11 @@ def test_a_model_folder(config, kinds, wavefill, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "llama"}, "num_attention_heads"),
-        ({"model_type": "llama", "num_attention_heads": 8}, "neither head_dim nor hidden_size"),
+        ({"model_type": "other"}, "num_attention_heads"),
+        ({"model_type": "other", "num_attention_heads": 8}, "neither head_dim nor hidden_size"),
         ({"model_type": "phi", "head_dim": 72, **HEADS}, "key dim 72"),
         ({"model_type": "llama", "num_key_value_heads": 5, **HEADS}, "among 5 KV heads"),
-        ({"model_type": "gemma4", "global_head_dim": 640, **HEADS}, "key dim 640"),
+        ({"model_type": "other", "global_head_dim": 640, **HEADS}, "key dim 640"),
         ({"model_type": "other", "index_topk": 2_048, **HEADS}, "sparse attention"),
     ],
 )

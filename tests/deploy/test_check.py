@@ -14,17 +14,18 @@ LLAMA = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-WINDOWS = {"sliding_window": 128, "layer_types": ["full_attention", "sliding_attention"]}
+WINDOWS = {"sliding_window": 128, "layer_types": ["full_attention", "sliding_attention"] * 16}
 V4 = json.loads((ROOT / "scripts/server_bench/v4_flash_small_experts.json").read_text())
 CHAIN = "--speculative-algorithm STANDALONE --speculative-eagle-topk 1"
 FP8_SCHEME = {"type": "float", "num_bits": 8, "dynamic": False}
+VERSION = metadata.version
 
 
 @pytest.fixture
 def check(wavefill, monkeypatch):
     def run(words, sglang="0.5.17", vllm="0.35.0"):
         versions = {"triton": "3.6.0", "sglang": sglang, "vllm": vllm}
-        monkeypatch.setattr(metadata, "version", versions.__getitem__)
+        monkeypatch.setattr(metadata, "version", lambda name: versions.get(name) or VERSION(name))
         done = wavefill(f"check --json {words}")
         found = json.loads(done.out)
         assert done.status == ["passes", "fails", "cannot tell"].index(found["verdict"])

@@ -233,7 +233,7 @@ RUNAWAYS = {
     "nesting": "A=" + "${A:-" * 5_000 + "}" * 5_000,
     "sourcing itself": ". ./file\n. ./file\n",
     "many variables": "".join(f"V{n}=1\nV=1 echo $(date)\n" for n in range(20_000)),
-    "a long argument": f"{SERVE} --x {'a-' * 10_000}",
+    "a long argument": f"{SERVE} --chat-template {'a-' * 10_000}",
     "many arguments": SERVE + " -a" * 7_000,
     "a unit": f"[Service]\nEnvironment=A={'x' * 20_000}\nExecStart={SERVE} {'${A}' * 10_000}",
     "a long file": "#" * (1 << 20) + "\n",

@@ -76,7 +76,7 @@ def test_index_lists_follow_the_graphs(predicted, words, entries):
         ("llama-3-8b", "--max-model-len 2M", "lower --max-num-seqs"),
         ("llama-3-8b", "-tp 3", "heads"),
         ("gemma-3-12b", MTP, "images attend both ways"),
-        ({"model_type": "paligemma", "text_config": LLAMA}, MTP, "images attend both ways"),
+        ({"model_type": "gemma3", "text_config": LLAMA}, MTP, "images attend both ways"),
         (LLAMA | {"rswa_window": 128}, "", "not simply causal"),
         (LLAMA | {"attn_config": {"alibi": True}}, "", "ALiBi"),
         ("deepseek-v4-flash", "-tp 4 --dtype half", "not bfloat16"),

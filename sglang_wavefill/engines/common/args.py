@@ -3,7 +3,7 @@
 import argparse
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from itertools import pairwise
 from typing import ClassVar, NamedTuple, NoReturn
@@ -67,11 +67,10 @@ class ServeCommand(ABC):
 
     launcher: ClassVar[Launcher]
     default_port: ClassVar[int]
-    unread_options: ClassVar[Sequence[str]]
-    """Fields of `args` that can change what the server runs, but that we do not follow.
-
-    `wavefill check` answers "cannot tell" to any of them.
-    """
+    engine_only_options: ClassVar[Sequence[str]]
+    """Fields of `args` that change the command or the model in ways that only the engine reads."""
+    harmless_options: ClassVar[Collection[str]]
+    """Options that `parse` passes over, and that change no route."""
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
         """Parse the `words` that reach the engine, once any script has been followed."""
@@ -79,8 +78,19 @@ class ServeCommand(ABC):
 
     @staticmethod
     @abstractmethod
-    def parse(words: Sequence[str]) -> argparse.Namespace:
+    def parse_known(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+        """Return the options that we read, and the words that are left."""
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> argparse.Namespace:
         """Return the options that we read, with `model_path`, `host`, `port` and `ssl_certfile`."""
+        return cls.parse_known(words)[0]
+
+    @classmethod
+    def unknown_options(cls, words: Sequence[str]) -> list[str]:
+        """Return the names of the options that we neither read nor know to be harmless."""
+        names = (re.match(r"--?[a-zA-Z][^=\s]*", word) for word in cls.parse_known(words)[1])
+        return [name[0] for name in names if name and name[0] not in cls.harmless_options]
 
     @property
     @abstractmethod

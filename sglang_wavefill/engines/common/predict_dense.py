@@ -32,6 +32,9 @@ def dense_specs(
     """
     by_checkpoint = server.server_args.kv_cache_dtype == "auto" and server.checkpoint.fp8_cache
     with bad_shapes_as_unsupported():
+        model.require_plain_attention()
+    server.checkpoint.require_known()
+    with bad_shapes_as_unsupported():
         specs, lacking = model.kinds(tp_size, by_checkpoint or fp8, tokens)
     report.facts["attention"] = f"{' and '.join(map(str, specs))} on each rank"
     report.facts["attention"] += "; the checkpoint asks for its FP8 cache" * by_checkpoint

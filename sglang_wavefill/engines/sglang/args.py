@@ -14,6 +14,7 @@ from sglang_wavefill.engines.common.args import (
     parse_count,
 )
 
+from .harmless import HARMLESS_OPTIONS
 from .support import V4_NAMES
 
 LAUNCHER = Launcher(
@@ -42,6 +43,7 @@ _TEXT_OPTIONS = {
     ("--disaggregation-mode",): None,
     ("--json-model-override-args",): None,
     ("--config",): None,
+    ("--revision",): None,
     ("--host",): "127.0.0.1",
     ("--api-key",): None,
     ("--ssl-certfile",): None,
@@ -60,7 +62,7 @@ _COUNT_OPTIONS = {
     ("--speculative-num-draft-tokens",): None,
     ("--port",): None,
 }
-SWITCHES = (
+_SWITCHES = (
     *("--enable-dp-attention", "--enable-cp-decode-attn-tp", "--enable-prefill-cp", "--use-ray"),
     *("--enable-deterministic-inference", "--enable-two-batch-overlap", "--enable-unified-memory"),
     *("--enable-nvidia-megakernel", "--speculative-adaptive", "--enable-hisparse"),
@@ -79,20 +81,24 @@ def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
     >>> args.model_path, args.tp_size, args.context_length
     ('org/model', 4, 32000)
     """
+    return _parse_known(words)[0]
+
+
+def _parse_known(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser()
     for names, word in _TEXT_OPTIONS.items():
         parser.add_argument(*names, default=word)
     for names, number in _COUNT_OPTIONS.items():
         parser.add_argument(*names, type=_count, default=number)
-    for name in SWITCHES:
+    for name in _SWITCHES:
         parser.add_argument(name, action="store_true")
     parser.add_argument("--cuda-graph-bs-decode", "--cuda-graph-bs", type=_count, nargs="+")
     parser.add_argument("--speculative-num-steps", type=partial(_count, minimum=0))
     own = LAUNCHER.own_arguments(words)
-    args, _ = parser.parse_known_args(own)
+    args, others = parser.parse_known_args(own)
     if LAUNCHER.end(words) and own and not own[0].startswith("-"):
         args.model_path = args.model_path or own[0]
-    return args
+    return args, others
 
 
 def without_wavefill(words: Sequence[str]) -> list[str]:
@@ -121,10 +127,9 @@ def wavefill_flags(stock: argparse.Namespace) -> list[str]:
 
 
 class SglangServeCommand(ServeCommand):
-    launcher, default_port, model_option = LAUNCHER, DEFAULT_PORT, "--model-path"
-    backend_names, switches = (NAME,), SWITCHES
-    unread_options = "config", "json_model_override_args"
-    parse = staticmethod(parse_serve_arguments)
+    launcher, default_port, harmless_options = LAUNCHER, DEFAULT_PORT, HARMLESS_OPTIONS
+    engine_only_options = "config", "json_model_override_args"
+    parse_known = staticmethod(_parse_known)
 
     @property
     def api_key(self) -> str | None:

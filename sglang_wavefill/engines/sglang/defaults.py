@@ -4,7 +4,9 @@ import argparse
 
 from sglang_wavefill.engines.common.args import NAME
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.planner.devices import SM90, Gpu
+from sglang_wavefill.models.families import family_of
+from sglang_wavefill.models.stock_backends import sglang_backend
+from sglang_wavefill.planner.devices import Gpu
 
 from .support import DSA_NAMES, EAGLE_FAMILY
 
@@ -15,10 +17,8 @@ SPECULATIVE_BATCHES = (
     *(*range(72, 257, 8), *range(272, 513, 16)),
 )
 V4_MAX_REQUESTS, SPECULATIVE_MAX_REQUESTS = 256, 48
-# EAGLE drafts a tree for these architectures, unless it is given a top-k.
-TREE_BY_DEFAULT = ("LlamaForCausalLM", "Grok1ForCausalLM", "Grok1VForCausalLM")
-# These architectures default to Triton on sm120, where others have FlashInfer.
-TRITON_ON_SM120 = ("GptOss", "Llama4", "Olmo2")
+# EAGLE drafts a tree for these families, unless it is given a top-k.
+TREE_BY_DEFAULT = ("llama", "grok1", "grok1v")
 
 
 def attention_tp_size(args: argparse.Namespace) -> int:
@@ -46,16 +46,9 @@ def captured_batches(args: argparse.Namespace, is_v4: bool) -> list[int]:
 
 def dense_backend(args: argparse.Namespace, architecture: str, mla: bool, gpu: Gpu) -> str:
     """Return the backend on which a dense model would decode without us."""
-    if args.attention_backend not in (None, NAME):
-        name = str(args.attention_backend)
-    elif architecture.startswith("Gemma4"):
-        name = "triton"
-    elif gpu.architecture == SM90:
-        name = "fa3"
-    else:
-        name = "triton" if mla or architecture.startswith(TRITON_ON_SM120) else "flashinfer"
-    # FlashAttention 3 cannot read e5m2, so SGLang replaces it even if it was named.
-    return "triton" if (name, args.kv_cache_dtype) == ("fa3", "fp8_e5m2") else name
+    named = None if args.attention_backend == NAME else args.attention_backend
+    e5m2 = args.kv_cache_dtype == "fp8_e5m2"
+    return sglang_backend(architecture, mla, e5m2, gpu.architecture, named)
 
 
 def decodes_on_dsa(args: argparse.Namespace) -> bool:
@@ -77,7 +70,7 @@ def with_draft_defaults(args: argparse.Namespace, architecture: str) -> argparse
     if args.speculative_adaptive and algorithm != "STANDALONE":
         topk = topk or 1
     if steps is None:
-        tree = architecture in TREE_BY_DEFAULT and algorithm != "STANDALONE"
+        tree = family_of(architecture) in TREE_BY_DEFAULT and algorithm != "STANDALONE"
         steps, topk = 3, topk or (4 if tree else 1)
     chosen = {"speculative_algorithm": algorithm, "speculative_eagle_topk": topk}
     if topk == 1:

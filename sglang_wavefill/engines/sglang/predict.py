@@ -23,6 +23,7 @@ from sglang_wavefill.engines.common.predict_dense import (
 from sglang_wavefill.errors import BadInput, Unsupported, refuse_modes
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, dsa_is_fp8
+from sglang_wavefill.models.stock_backends import sglang_kernel
 from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec, index_list_bytes
 
 from .args import parse_serve_arguments, wavefill_flags
@@ -62,8 +63,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         unified_memory=server_args.enable_unified_memory,
         megakernel=server_args.enable_nvidia_megakernel,
     )  # fmt: skip
-    preset = "LlamaForCausalLM" if model.model_type == "llama" else ""
-    require_supported_architecture(architecture := (config.architectures or [preset])[0])
+    require_supported_architecture(architecture := server.checkpoint.architecture)
     require_dense_dtype(server)
     if server_args.kv_cache_dtype not in (*FP8_CACHES, *HALF_CACHES):
         raise Unsupported(f"a KV cache in {server_args.kv_cache_dtype} is not served")
@@ -95,7 +95,7 @@ def _stock_kernel(backend: str, spec: DenseSpec) -> str:
     """Return the kernel that the backend runs for the spec, by the name that tables give it."""
     if backend == "fa3" and not spec.mla and spec.dim > WIDE_DIM:
         return NO_RACE  # It is FlashAttention 4.
-    return "sglang_triton" if backend == "triton" else backend
+    return sglang_kernel(backend)
 
 
 def predict_dsa_as_dense(model: DsaModel, server: ServerConfig, report: CheckReport) -> None:

@@ -100,7 +100,7 @@ def _dsa_specs(
     environment: Mapping[str, str],
 ) -> Attention:  # fmt: skip
     config = checkpoint.config
-    require_supported_architecture((config.architectures or [""])[0])
+    require_supported_architecture(checkpoint.architecture)
     named = None if server_args.attention_backend == NAME else server_args.attention_backend
     require_verifying_backend(server_args, server_args.prefill_attention_backend or named, named)
     if server_args.kv_cache_dtype not in DSA_CACHES:

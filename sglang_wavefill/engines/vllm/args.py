@@ -22,6 +22,7 @@ from sglang_wavefill.engines.common.args import (
 from sglang_wavefill.errors import BadInput
 
 from .compat import SHARED_NAME
+from .harmless import HARMLESS_OPTIONS
 
 LAUNCHER = Launcher(
     modules=("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry"),
@@ -51,6 +52,7 @@ _TEXT_OPTIONS: dict[tuple[str, ...], str | None] = {
     ("--hf-config-path",): None,
     ("--hf-overrides",): None,
     ("--config",): None,
+    ("--revision",): None,
     ("--host",): "",
     ("--ssl-certfile",): None,
 }
@@ -70,7 +72,12 @@ _JSON_OPTIONS = (
     ("--diffusion-config", "-dc"),
     ("--speculative-config", "-sc"),
 )
-SWITCHES = ("--enable-dbo", "--enforce-eager", "--kv-sharing-fast-prefill", "--language-model-only")
+_SWITCHES = (
+    "--enable-dbo",
+    "--enforce-eager",
+    "--kv-sharing-fast-prefill",
+    "--language-model-only",
+)
 
 
 def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
@@ -82,6 +89,10 @@ def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
     >>> args.model_path, args.tensor_parallel_size, args.max_model_len
     ('org/model', 4, 32768)
     """
+    return _parse_known(words)[0]
+
+
+def _parse_known(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser()
     for names, word in _TEXT_OPTIONS.items():
         parser.add_argument(*names, default=word)
@@ -89,7 +100,7 @@ def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
         parser.add_argument(*names, type=_count, default=number)
     for names in _JSON_OPTIONS:
         parser.add_argument(*names, type=_json_option, default={})
-    for name in SWITCHES:
+    for name in _SWITCHES:
         parser.add_argument(name, action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--model", dest="model_path")
     parser.add_argument("--api-key", nargs="+")
@@ -101,7 +112,7 @@ def parse_serve_arguments(words: Sequence[str]) -> argparse.Namespace:
         # A word after an option that we do not know is taken for that option's value.
         alone = (b for a, b in pairwise(["", *others]) if not re.fullmatch("-[^=]+", a))
         args.model_path = next((word for word in alone if not word.startswith("-")), None)
-    return args
+    return args, others
 
 
 def backend_of(args: argparse.Namespace) -> str | None:
@@ -139,10 +150,9 @@ def without_backend(words: Sequence[str], which: Callable[[str], bool] = bool) -
 
 
 class VllmServeCommand(ServeCommand):
-    launcher, default_port, model_option = LAUNCHER, DEFAULT_PORT, "--model"
-    backend_names, switches = BACKEND_NAMES, SWITCHES
-    unread_options = "config", "hf_config_path", "hf_overrides"
-    parse = staticmethod(parse_serve_arguments)
+    launcher, default_port, harmless_options = LAUNCHER, DEFAULT_PORT, HARMLESS_OPTIONS
+    engine_only_options = "config", "hf_config_path", "hf_overrides"
+    parse_known = staticmethod(_parse_known)
 
     @property
     def api_key(self) -> str | None:

@@ -14,10 +14,10 @@ from sglang_wavefill.engines.common.predict_dense import (
     require_dense_dtype,
     route_dense,
 )
-from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.errors import BadInput, CannotTell, Unsupported
 from sglang_wavefill.models.dense import DenseModel
-from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec, index_list_bytes
-from sglang_wavefill.planner.devices import SM90
+from sglang_wavefill.models.stock_backends import VLLM_TRITON, vllm_backend, vllm_kernel
+from sglang_wavefill.ops.dense.spec import DenseSpec, index_list_bytes
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.race.dense import batches_up_to
 
@@ -34,7 +34,6 @@ from .predict_sparse import predict_sparse
 from .support import (
     DENSE_BACKENDS,
     TESTED_RELEASES,
-    TRITON_BACKENDS,
     UNEQUAL_WIDTHS,
     VARYING_DRAFTS,
     dense_tokens,
@@ -48,21 +47,15 @@ from .support import (
     require_served_sharding,
 )
 
-TRITON = "vllm_triton"
-# In these models an image's tokens attend to each other, in both directions.
-PREFIX_LM_TYPES = (
-    *("bagel", "gemma3", "gemma4", "molmo2", "molmo3", "moondream3"),
-    *("paligemma", "shieldgemma2", "umm"),
-)
-# In these, all but the first few layers attend to chosen blocks of keys, in a class of their own.
-BLOCK_SPARSE_TYPES = ("minimax_m3",)
+# Of the known families, these let an image's tokens attend to each other in both directions.
+PREFIX_LM_TYPES = ("gemma3", "gemma4")
 
 
 def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) -> None:
     """Add a dense model's routes to `report`, by the checks that `install_dense` makes."""
     config, server_args = server.checkpoint.config, server.server_args
     masks = (
-        config.is_encoder_decoder, config.canvas_length, config.rswa_window,
+        config.is_encoder_decoder, config.is_diffusion, config.rswa_window,
         server_args.attention_config.get("use_non_causal"),
     )  # fmt: skip
     require_dense_mode(fast_prefill=server_args.kv_sharing_fast_prefill, special_mask=any(masks))
@@ -78,7 +71,9 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
     require_served_sharding(ranks, sparse=False, mla=mla, speculates=tokens > 1)
     specs, lacking = _served_specs(model, server, report, tokens)
     kernels = {spec: _stock_kernel(spec, model, server) for spec in specs}
-    if TRITON in kernels.values() and mla and tokens > 1 and not triton_mla_decodes_drafts():
+    if VLLM_TRITON in kernels.values() and not mla:
+        _require_unfused_output(server)
+    elif VLLM_TRITON in kernels.values() and tokens > 1 and not triton_mla_decodes_drafts():
         raise drafts_are_prefill("TritonMLABackend")
     requests = max_requests(server_args)
     graphed = captured_batches(server_args, tokens, model.model_type)
@@ -104,8 +99,6 @@ def _served_specs(
         tokens=tokens,
     )  # fmt: skip
     report.facts["attention"] += f", over 1/{ranks} of the keys" * (ranks > 1)
-    if model.model_type.startswith(BLOCK_SPARSE_TYPES):
-        lacking["sparse"] = lacking_feature("block-sparse attention")
     obstacles = {spec: reason for spec in specs if (reason := _obstacle(spec, args))}
     lacking |= {spec.kind: reason for spec, reason in obstacles.items()}
     return [spec for spec in specs if spec not in obstacles], lacking
@@ -127,28 +120,24 @@ def _obstacle(spec: DenseSpec, args: argparse.Namespace) -> str | None:
 
 def _stock_kernel(spec: DenseSpec, model: DenseModel, server: ServerConfig) -> str:
     """Return the kernel that vLLM would run for the spec, by the name that tuned tables give it."""
-    named = _named_for(spec, server.server_args) or _default_backend(spec, model, server)
-    if named in TRITON_BACKENDS:
-        return TRITON
-    if named == "FLASHMLA":
-        return "flashmla"
-    if named == "FLASHINFER":
-        return "xqa" if spec.dim <= WIDE_DIM else "flashinfer"
-    if server.gpu.architecture != SM90:
-        return "fa2"
-    return "fa4" if model.model_type.startswith("gemma4") else "fa3"
+    args, sm = server.server_args, server.gpu.architecture
+    e5m2, prefix_lm = args.kv_cache_dtype == "fp8_e5m2", _is_prefix_lm(model, server)
+    backend = _named_for(spec, args) or vllm_backend(model.model_type, spec, e5m2, sm, prefix_lm)
+    return vllm_kernel(backend, model.model_type, spec, sm)
 
 
-def _default_backend(spec: DenseSpec, model: DenseModel, server: ServerConfig) -> str:
-    on_sm90 = server.gpu.architecture == SM90
-    if spec.mla:
-        return "TRITON_MLA" if not on_sm90 else "FLASHMLA" if spec.fp8 else "FLASH_ATTN_MLA"
-    if on_sm90:
-        return "FLASHINFER" if server.server_args.kv_cache_dtype == "fp8_e5m2" else "FLASH_ATTN"
-    if _is_prefix_lm(model, server) or model.model_type.startswith("gemma4"):
-        return "TRITON_ATTN"
-    # FlashAttention 2 takes neither an FP8 cache nor sinks.
-    return "FLASHINFER" if spec.fp8 or model.model_type == "gpt_oss" else "FLASH_ATTN"
+def _require_unfused_output(server: ServerConfig) -> None:
+    """Raise `CannotTell` if vLLM may ask Triton's layers for an FP8 result, which we lack."""
+    passes = server.server_args.compilation_config.get("pass_config")
+    if (
+        isinstance(passes, dict)
+        and passes.get("fuse_attn_quant")
+        and server.checkpoint.quantisation
+    ):
+        raise CannotTell(
+            "fuse_attn_quant sends Triton's layers to stock wherever the next projection takes "
+            "FP8 with a static scale, which only the loaded model shows. Turn it off"
+        )
 
 
 def _is_prefix_lm(model: DenseModel, server: ServerConfig) -> bool:

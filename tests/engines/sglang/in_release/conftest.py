@@ -5,6 +5,7 @@ import pytest
 
 from sglang_wavefill.engines.common.status import StatusPublisher, publisher
 from sglang_wavefill.ops.dense import decoder, selftest
+from tests.deploy.asking import ask_in_this_process
 
 from . import engine
 from .sparse_engine import check_each_kernel_once, stand_in_for_scoring_kernels
@@ -20,6 +21,11 @@ def flagged(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_status(monkeypatch, dense_routes_of_an_h100):
     monkeypatch.setattr(publisher, "status", StatusPublisher().status)
+
+
+@pytest.fixture(autouse=True)
+def check_starts_no_subprocess(monkeypatch):
+    ask_in_this_process(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

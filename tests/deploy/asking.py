@@ -1,0 +1,40 @@
+"""Runs `wavefill check` beside an engine, for the tests of each release."""
+
+import json
+import os
+from importlib import import_module
+
+from sglang_wavefill.deploy import arguments, ask_engine
+from sglang_wavefill.engines.common.reader import Answer, answer
+
+# With it, transformers would run `remote.py` to get the config's class.
+REMOTE = {"model_type": "remote", "auto_map": {"AutoConfig": "remote.Config"}}
+
+
+def ask_in_this_process(monkeypatch):
+    """A subprocess takes seconds to import the engine, which a release's tests already have."""
+
+    def ask(engine, launch, question, seconds):
+        assert question.folder == os.getcwd()
+        reader = import_module(engine.reader)
+        found = answer(question, reader.parse, reader.read_model)
+        return Answer.model_validate_json(found.model_dump_json())
+
+    monkeypatch.setattr(arguments, "ask_engine", ask)
+
+
+def ask_a_subprocess(monkeypatch):
+    monkeypatch.setattr(arguments, "ask_engine", ask_engine.ask_engine)
+
+
+def model_in(folder, config):
+    """Its own code, if anything runs it, leaves the file `ran` beside the config."""
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "remote.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()\n")
+    return folder
+
+
+def report_of(wavefill, *words):
+    """In this process, the engine may log to our output before the report."""
+    out = wavefill("check --json --gpu h100", *words).out
+    return json.loads(out[out.index('{\n  "format_version"') :])
