@@ -35,12 +35,20 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
+def _source_digest() -> str:
+    """Return a digest of our kernels and their timing, which may change under one version."""
+    package = Path(__file__).parents[1]
+    paths = sorted(path for part in ("ops", "bench") for path in (package / part).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
 class RaceCache:
     """The results for one card and one set of versions. A fault in it costs only a race."""
 
     def __init__(self, folder: Path | None, gpu: Gpu, triton: str) -> None:
         self.folder = Path(os.path.expanduser(folder or default_folder()))
-        self._gpu, self._triton, self._versions = gpu, triton, installed_versions()
+        self._gpu, self._triton = gpu, triton
+        self._versions = installed_versions(), _source_digest()
 
     def path(self, race: Race) -> Path:
         return self.folder / f"{race.spec.kind}-{race.stock}-{self._digest(race)}.json"

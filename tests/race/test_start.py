@@ -69,6 +69,8 @@ def test_anything_that_could_change_a_time_is_raced_again(tmp_path, monkeypatch)
     assert Start(tmp_path, gpu=replace(RTX, sms=170)).raced == [RACE]
     monkeypatch.setattr(race_cache, "installed_versions", lambda: {"sglang": "9"})
     assert Start(tmp_path).raced == [RACE]
+    monkeypatch.setattr(race_cache, "_source_digest", lambda: "a newer commit")
+    assert Start(tmp_path).raced == [RACE]
 
 
 @pytest.mark.full
