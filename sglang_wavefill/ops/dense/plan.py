@@ -125,7 +125,7 @@ class DensePlan(SchedulerConfig):
             "route": self.route.name,
             "reason": self.route.reason,
             "awaits_race": self.route.awaits_race,
-            "tuned_table": self.tuned_table,
+            "table": self.tuned_table,
             "explanation": self.explain(),
         }
 
