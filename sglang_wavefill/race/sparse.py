@@ -19,12 +19,13 @@ RIVALS: dict[EngineName, dict[str, tuple[str, ...]]] = {
         "dsa_bf16": ("fa3", "flashmla", "sglang_tilelang"),
     },
     "vllm": {
-        "v4": ("flashmla", "vllm_flashinfer"),
+        "v4": ("flashmla", "vllm_flashinfer", "vllm_v41"),
         "dsa": ("flashmla", "flashinfer", "flashinfer_pow2"),
         "dsa_bf16": ("fa3",),
     },
 }
 WINDOW_PAGES: dict[EngineName, int] = {"sglang": 256, "vllm": 64}
+V41_WINDOW_PAGE = 32  # This is vLLM's. SGLang's is as for V4.
 SM120_VARIABLE = "SGLANG_SM120_FLASHMLA_BACKEND"
 # These map SGLang's `--dsa-decode-backend` and vLLM's backend to a kernel, on the rows it is for.
 _DSA_KERNELS = {
@@ -79,6 +80,11 @@ def v4_kernel(engine: EngineName, sm: Architecture, environment: Mapping[str, st
         return "vllm_flashinfer"  # It is SGLang's kernel, but with less padding and no page copy.
     chosen = environment.get(SM120_VARIABLE, "flashinfer")
     return {"flashinfer": "flashinfer", "triton": "sglang_triton"}.get(chosen, "sglang_torch")
+
+
+def vllm_v41_kernel(sm: Architecture) -> str:
+    """Return the stock kernel on which vLLM decodes V4.1. On sm90 it pads no heads."""
+    return "vllm_v41" if sm == SM90 else "vllm_flashinfer"
 
 
 def dsa_kernel(backend: str, layout: str, model_type: str = "") -> str:

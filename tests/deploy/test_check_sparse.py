@@ -166,7 +166,7 @@ def test_a_table_decides_only_against_the_kernel_that_it_timed(predicted, monkey
     assert all(each["awaits_race"] for each in in_vllm["layers"]) and routes(in_vllm, "c4")
 
 
-def test_v41s_layers_take_c4s_tuned_routes_and_only_in_sglang(predicted, wavefill, tmp_path):
+def test_v41s_layers_take_c4s_tuned_routes(predicted, wavefill, tmp_path):
     text = {"model_type": "deepseek_v41_text", "num_attention_heads": 64, "index_topk": 512}
     v41 = {"model_type": "deepseek_v41", "text_config": text | {"compress_ratios": [0, 2, 1, 0]}}
     found, v4 = predicted(v41, "--tp 1"), predicted("deepseek-v4-flash", "--tp 1")
@@ -183,8 +183,6 @@ def test_v41s_layers_take_c4s_tuned_routes_and_only_in_sglang(predicted, wavefil
 
     ours, theirs = plans(tmp_path), plans("deepseek-v4-flash")
     assert ours == {"swa": theirs["swa"], "c1": theirs["c4"], "c2": theirs["c4"]} and ours["c1"][0]
-    (problem,) = predicted(v41, f"vllm serve {tmp_path} -tp 4")["problems"]
-    assert "deepseek_v41 is not served" in problem
 
 
 def test_a_v4_model_without_c4_layers_has_no_indexer(predicted):

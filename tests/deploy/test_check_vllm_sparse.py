@@ -2,6 +2,8 @@
 
 import pytest
 
+from sglang_wavefill.tables import lookup
+
 from . import test_check, test_check_vllm
 from .test_check_sparse import routes
 
@@ -88,3 +90,29 @@ def test_the_route_setting_insists_on_our_indexer(predicted, monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_ROUTE", "ours")
     found = predicted("deepseek-v3.2", "-tp 8 --spec-tokens 1")
     assert routes(found, "indexer") == [("ours", 1, 256)]
+
+
+@pytest.mark.parametrize("gpu", ["h200", "rtx-pro-6000"])
+def test_v41s_attention_awaits_its_own_race_beside_a_stock_indexer(predicted, gpu):
+    found = predicted("deepseek-v4.1-flash", "-tp 8", gpu=gpu)
+    assert found["ok"] and routes(found, "c1") == routes(found, "c2") == [("ours", 1, 512)]
+    assert all(each["awaits_race"] != (each["layer"] == "indexer") for each in found["layers"])
+    assert routes(found, "indexer") == [("stock", 1, 512)] and "two stages" in indexer_reason(found)
+    assert any("indexer and block stay stock" in warning for warning in found["warnings"])
+
+
+def test_a_table_that_decides_for_v4_does_not_for_v41(predicted, monkeypatch):
+    monkeypatch.setattr(lookup, "installed_triton", lambda: "3.6.0")  # The shipped tables' Triton.
+    v4, v41 = (predicted(f"deepseek-{each}-flash", "-tp 8", gpu="h200") for each in ("v4", "v4.1"))
+    assert not v4["layers"][0]["awaits_race"] and "than flashmla" in v4["layers"][0]["reason"]
+    assert v41["layers"][0]["awaits_race"] and "shipped" in v41["facts"]["tables"]
+
+
+def test_v41_needs_v4s_rows(predicted):
+    found = predicted("deepseek-v4.1-flash", "-tp 8 --kv-cache-dtype nvfp4_ds_mla")
+    assert not found["ok"] and "the KV cache is nvfp4_ds_mla" in found["problems"][0]
+
+
+def test_v41_needs_a_vllm_that_has_it(predicted):
+    found = predicted("deepseek-v4.1-flash", "-tp 8", vllm="0.26.0")
+    assert not found["ok"] and "cannot load DeepSeek-V4.1" in found["problems"][0]

@@ -140,6 +140,7 @@ BASELINES: dict[str, Baseline] = {
     "flashmla": flashmla,
     "flashinfer": flashinfer,
     "sglang_triton": sglang_triton,
+    "vllm_v41": baselines_vllm.v41,  # `wavefill bench` times it if it is named.
 }
 
 

@@ -26,6 +26,7 @@ from .operands import (
 )
 
 FLASHMLA, FLASHINFER = "vllm.v1.attention.ops.flashmla", "vllm.utils.flashinfer"
+V41_KERNEL = "vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla"
 V4_WORKSPACE_BYTES = 128 << 20
 # With fewer heads than this, vLLM hands FlashMLA a step's rows as the tokens of one request.
 ROWS_APART_HEADS = 32
@@ -60,6 +61,27 @@ def flashinfer(problem: Problem) -> Attend:
             extra_sparse_topk_lens=extra and extra.lengths,
         )  # fmt: skip
         return out[:, :heads]
+
+    return attend
+
+
+def v41(problem: Problem) -> Attend:
+    """Bind the CuTe kernel that decodes V4.1 on sm90, which takes a rank's heads unpadded."""
+    require_architecture(9, "sm90")
+    kernel = partial(
+        import_module(V41_KERNEL).sparse_mla, q=problem.q, sink=problem.sinks, scale=SM_SCALE,
+        positions=None, cos_sin_cache=None, out=(out := torch.empty_like(problem.q)),
+        v4_records=True,
+    )  # fmt: skip
+
+    def attend(caches: Sequence[SparseCache]) -> Tensor:
+        window, extra = caches[0], caches[1] if caches[1:] else None
+        kernel(
+            swa_cache=by_token(window)[:, :, 0], swa_indices=window.indices,
+            swa_lens=window.lengths, compressed_cache=extra and by_token(extra)[:, :, 0],
+            compressed_indices=extra and extra.indices, compressed_lens=extra and extra.lengths,
+        )  # fmt: skip
+        return out
 
     return attend
 
@@ -113,7 +135,11 @@ def dsa_flashinfer(problem: Problem, scales: str = "arbitrary_fp32") -> Attend:
     return lambda caches: kernel(kv_cache=by_token(caches[0])[:, None, :, 0])[:, 0]
 
 
-BASELINES: dict[str, Baseline] = {"flashmla": flashmla, "vllm_flashinfer": flashinfer}
+BASELINES: dict[str, Baseline] = {
+    "flashmla": flashmla,
+    "vllm_flashinfer": flashinfer,
+    "vllm_v41": v41,
+}
 DSA_BASELINES: dict[str, Baseline] = {
     "flashmla": dsa_flashmla,
     "fa3": dsa_fa3,

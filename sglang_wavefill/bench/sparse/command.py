@@ -9,11 +9,18 @@ from functools import partial
 from sglang_wavefill.bench import command as common
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.selection import context_limit, refuse, sparse_specs
-from sglang_wavefill.models.sparse import DsaModel, SparseModel
+from sglang_wavefill.models.sparse import DsaModel, SparseModel, V41Model
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Architecture, Gpu
 from sglang_wavefill.race.base import EngineName, Race
-from sglang_wavefill.race.sparse import RIVALS, dsa_kernel, sparse_races, v4_kernel
+from sglang_wavefill.race.sparse import (
+    RIVALS,
+    V41_WINDOW_PAGE,
+    dsa_kernel,
+    sparse_races,
+    v4_kernel,
+    vllm_v41_kernel,
+)
 from sglang_wavefill.settings import load_settings
 
 from .results import SparseResults, load_sparse_results
@@ -25,9 +32,11 @@ load = load_sparse_results
 
 
 def stock_kernels(model: SparseModel) -> list[str]:
-    """Return those of SGLang's kernels that serve any of the model's cache layouts."""
-    layouts = ("dsa", "dsa_bf16") if isinstance(model, DsaModel) else ("v4",)
-    return list(dict.fromkeys(name for layout in layouts for name in RIVALS["sglang"][layout]))
+    """Return the kernels that `wavefill bench` can time on any of the model's cache layouts."""
+    rivals = RIVALS["sglang"]
+    if isinstance(model, DsaModel):
+        return list(dict.fromkeys(rivals["dsa"] + rivals["dsa_bf16"]))
+    return [*rivals["v4"], "vllm_v41"]
 
 
 def is_chosen(args: argparse.Namespace, model: object) -> bool:
@@ -79,10 +88,14 @@ def races(args: argparse.Namespace, model: object, engine: EngineName, gpu: Gpu)
         raise BadInput(f"--stock takes one of {choices} for this attention in {engine}")
     # As in a server's own race, a verify also has a step of one row.
     rows = tuple(sorted({batch * tokens for batch in args.batch} | ({1} if tokens > 1 else set())))
-    return [replace(race, batches=rows) for race in sparse_races(specs, engine, stock, 1, tokens)]
+    page = V41_WINDOW_PAGE if engine == "vllm" and isinstance(model, V41Model) else None
+    unsized = sparse_races(specs, engine, stock, 1, tokens, page)
+    return [replace(race, batches=rows) for race in unsized]
 
 
 def _default_stock(model: SparseModel, layout: str, engine: EngineName, sm: Architecture) -> str:
+    if engine == "vllm" and isinstance(model, V41Model):
+        return vllm_v41_kernel(sm)
     if layout == "v4":
         return v4_kernel(engine, sm, os.environ)
     if sm == SM90:

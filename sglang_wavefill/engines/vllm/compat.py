@@ -47,6 +47,11 @@ def triton_mla_decodes_drafts() -> bool:
     return installed_release("vllm") != "0.26.0"
 
 
+def has_v41() -> bool:
+    """Return whether vLLM can load DeepSeek-V4.1, as it can after 0.26."""
+    return installed_release("vllm") != "0.26.0"
+
+
 def max_decode_requests(compilation: Any) -> int:
     """Return the most requests in a graph of a decode step. 0.26 limits only the tokens.
 

@@ -12,12 +12,13 @@ from sglang_wavefill.engines.common.predict_sparse import (
     require_v4_cache,
     route_sparse,
 )
-from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.errors import BadInput, Unsupported
 from sglang_wavefill.models.sparse import DsaModel, SparseModel, V4Model, V41Model
 from sglang_wavefill.planner.devices import SM90
 from sglang_wavefill.race.indexer import IndexerRace
-from sglang_wavefill.race.sparse import dsa_kernel, sparse_races, v4_kernel
+from sglang_wavefill.race.sparse import dsa_kernel, sparse_races, v4_kernel, vllm_v41_kernel
 
+from .compat import has_v41
 from .defaults import (
     captured_batches,
     default_graph_sizes,
@@ -33,6 +34,7 @@ from .support_sparse import (
     DSA_BACKENDS,
     PACKED_FP8,
     has_fp8_rows,
+    keep_v41s_indexer,
     require_dsa_mode,
     served_indexers,
 )
@@ -43,7 +45,7 @@ PACKED_BY = {FLASHMLA: ("fp8",), FLASHINFER_SM120: (*BF16_CACHES, "fp8", "fp8_e4
 
 
 def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport) -> None:
-    """Add a sparse model's routes to `report`, by the checks of `install_v4` and `install_dsa`."""
+    """Add a sparse model's routes to `report`, by the checks that its backend makes at start."""
     server_args = server.server_args
     ranks = server_args.decode_context_parallel_size
     require_served_sharding(ranks, sparse=True, mla=True, speculates=False)
@@ -58,22 +60,25 @@ def predict_sparse(model: SparseModel, server: ServerConfig, report: CheckReport
     batches = captured_batches(server_args, tokens) or default_graph_sizes(
         max_requests(server_args)
     )
-    if isinstance(model, V41Model):
-        raise Unsupported("deepseek_v41 is not served")
     races = sparse_races(specs, "vllm", stock, max(batches), tokens)
     find_races = partial(_indexer_races, model, server, max(batches), tokens)
     indexer_routes = route_sparse(
         specs, races, server, report, cache=cache, batches=batches, tokens=tokens,
         route_indexer=partial(predict_indexer, find_races, server, batches, tokens),
     )  # fmt: skip
+    if isinstance(model, V41Model):
+        report.warnings.append("only V4.1's attention is ours: its indexer and block stay stock")
     check_indexer_overrides(indexer_routes.ours, server, report)
 
 
 def _v4_specs(model: V4Model, server: ServerConfig) -> Attention:
-    server_args = server.server_args
-    require_v4_cache(server_args.kv_cache_dtype, packed=("auto", PACKED_FP8, *FP8_CACHES))
+    server_args, sm, v41 = server.server_args, server.gpu.architecture, isinstance(model, V41Model)
+    if v41 and not has_v41():
+        raise BadInput("this vLLM cannot load DeepSeek-V4.1: use 0.35 or later")
+    fp8_names = ("fp8",) if v41 else FP8_CACHES
+    require_v4_cache(server_args.kv_cache_dtype, packed=("auto", PACKED_FP8, *fp8_names))
     specs = model.specs(server_args.tensor_parallel_size, server_args.max_model_len)
-    return Attention(specs, V4_CACHE, v4_kernel("vllm", server.gpu.architecture, {}))
+    return Attention(specs, V4_CACHE, vllm_v41_kernel(sm) if v41 else v4_kernel("vllm", sm, {}))
 
 
 def _dsa_specs(model: DsaModel, server: ServerConfig) -> Attention:
@@ -110,6 +115,8 @@ def _dsa_backend(server: ServerConfig, dtype: str) -> str:
 def _indexer_races(
     model: SparseModel, server: ServerConfig, requests: int, tokens: int
 ) -> list[IndexerRace]:
+    if isinstance(model, V41Model):
+        keep_v41s_indexer()
     if isinstance(model, V4Model) and model.index_ratio not in model.compress_ratios:
         return []
     server_args = server.server_args

@@ -1,7 +1,7 @@
 """The modes in which we serve sparse models in vLLM. It imports neither torch nor vLLM."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from sglang_wavefill.engines.common.indexer_routes import KeepStockIndexer, indexer_specs
 from sglang_wavefill.errors import Unsupported, refuse_modes
@@ -33,6 +33,10 @@ def has_fp8_rows(backend: str, kv_cache_dtype: str) -> bool:
     if kv_cache_dtype not in (PACKED_FP8, *BF16_CACHES):
         raise Unsupported(f"the KV cache is {kv_cache_dtype}, not {PACKED_FP8} or bfloat16")
     return kv_cache_dtype == PACKED_FP8
+
+
+def keep_v41s_indexer() -> NoReturn:
+    raise KeepStockIndexer("V4.1 chooses its keys in two stages, on kernels of its own")
 
 
 def served_indexers(

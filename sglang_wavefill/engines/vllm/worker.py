@@ -10,6 +10,7 @@ from sglang_wavefill.engines.common.block.start import announce_block, decline_b
 from sglang_wavefill.engines.common.counter import step_counter
 from sglang_wavefill.engines.common.fallback import fall_back, fall_back_in_indexer
 from sglang_wavefill.engines.common.hooks import missing_hook
+from sglang_wavefill.engines.common.indexer_agreement import announce_indexer, decline_indexer
 from sglang_wavefill.engines.common.report import report_start
 from sglang_wavefill.engines.common.status import publisher
 from sglang_wavefill.engines.vllm.backends.installed import InstalledBackend
@@ -30,7 +31,9 @@ class WavefillWorker(Worker):  # type: ignore[misc]
 
         vLLM sizes its KV cache afterwards, and so allows for our scratch.
         """
+        tokens = 1 + self.vllm_config.num_speculative_tokens
         announce_block()
+        announce_indexer(tokens)
         super().load_model(*args, **options)
         log_as_vllm_does()
         started, settings = time.monotonic(), load_settings()
@@ -44,6 +47,10 @@ class WavefillWorker(Worker):  # type: ignore[misc]
             release, seconds = vllm.__version__, time.monotonic() - started
             (decoder, backend_info, *_), tested = self._installed, release in TESTED_RELEASES
             report_start(f"vLLM {release}", decoder, backend_info, settings, seconds, tested=tested)
+        finally:
+            # No rank may be left waiting for this one. A verdict that was reached still stands.
+            decline_indexer(tokens)
+            decline_block()
 
     def determine_available_memory(self, *args: Any, **options: Any) -> int:
         """Return the bytes free for the KV cache, less those that we have yet to allocate."""
@@ -82,13 +89,13 @@ class WavefillWorker(Worker):  # type: ignore[misc]
         """
         model = self.vllm_config.model_config.hf_text_config
         if model.model_type == "deepseek_v4":
-            try:
-                from sglang_wavefill.engines.vllm.backends.v4 import install_v4
+            from sglang_wavefill.engines.vllm.backends.v4 import install_v4
 
-                return install_v4(self.get_model(), self.vllm_config, self.device, settings)
-            except Exception:
-                decline_block()
-                raise
+            return install_v4(self.get_model(), self.vllm_config, self.device, settings)
+        if model.model_type == "deepseek_v41":
+            from sglang_wavefill.engines.vllm.backends.v41 import install_v41
+
+            return install_v41(self.get_model(), self.vllm_config, self.device, settings)
         if model.model_type.startswith("deepseek_v4"):
             raise Unsupported(f"{model.model_type} is not served")
         if getattr(model, "index_topk", None):

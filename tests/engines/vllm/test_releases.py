@@ -9,7 +9,7 @@ from tests.helpers import run_in_release
 
 # Each test of the Rust front end starts a server, so only the newest release runs them all.
 SELECTIONS = {
-    "0.26.0": "not test_rust_front_end or test_each_replica",
+    "0.26.0": "(not test_rust_front_end or test_each_replica) and not test_v41",  # It lacks V4.1.
     "0.35.0": "not test_rust_front_end",
 }
 # The quick tier takes each kind of model from the flag to a checked result.
