@@ -75,7 +75,9 @@ class _Config(BaseModel):
     alibi: Any = None
     position_encoding_type: Any = None
     attn_config: Any = None
-    is_diffusion: Any = Field(None, validation_alias=AliasChoices("is_diffusion", "canvas_length"))
+    is_diffusion: Any = Field(
+        default=None, validation_alias=AliasChoices("is_diffusion", "canvas_length")
+    )
     rswa_window: Any = None
     is_mm_prefix_lm: Any = None
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sglang_wavefill.bench.dense.command import default_kernel
 from sglang_wavefill.models.checkpoint import load_model
+from sglang_wavefill.models.stock_backends import default_kernel
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import GPUS
 from tests.dense_tables import dense_entries, tune

@@ -6,14 +6,14 @@ HARMLESS_OPTIONS = frozenset(
     --async-scheduling --block-size --chat-template --chat-template-content-format --cpu-offload-gb
     --data-parallel-address --data-parallel-backend --data-parallel-hybrid-lb --data-parallel-rank
     --data-parallel-rpc-port --data-parallel-size --data-parallel-size-local
-    --data-parallel-start-rank --default-chat-template-kwargs --disable-cascade-attn
+    --data-parallel-start-rank --default-chat-template-kwargs
     --disable-custom-all-reduce --disable-log-stats --disable-uvicorn-access-log
     --distributed-executor-backend --download-dir --enable-auto-tool-choice
     --enable-chunked-prefill --enable-eplb --enable-expert-parallel --enable-log-requests
     --enable-lora --enable-prefix-caching --enable-prompt-tokens-details --enable-sleep-mode
     --eplb-config --generation-config --gpu-memory-utilization --headless --hf-token
     --kv-cache-memory-bytes --kv-events-config --kv-transfer-config --limit-mm-per-prompt
-    --load-format --lora-modules --mamba-cache-mode --mamba-ssm-cache-dtype --master-addr
+    --load-format --lora-modules --mamba-ssm-cache-dtype --master-addr
     --master-port --max-logprobs --max-lora-rank --max-loras --max-num-batched-tokens
     --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-kwargs
     --model-loader-extra-config --moe-backend --nnodes --no-async-scheduling
