@@ -36,7 +36,7 @@ PREPARE: dict[type[Race], Callable[[Any, RaceBench], RaceAt]] = {
     SharingRace: sharing.prepare,
     BlockRace: block.prepare,
 }
-BUDGET_SECONDS = 15.0  # This leaves half of a start's 30 s for importing torch and the engine.
+BUDGET_SECONDS = 20.0  # The rest of a start's 30 s is for importing torch.
 BUSY_TRIES = 3
 ENDS = -8
 

@@ -65,8 +65,8 @@ def test_trouble_ends_the_process_and_is_named(apart, monkeypatch, trouble, erro
 
 @pytest.fixture
 def run(monkeypatch):
-    """Run races in this process, on a clock by which each case takes 4 s."""
-    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=partial(next, count(0, 4))))
+    """Run races in this process, on a clock by which each case takes 6 s."""
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=partial(next, count(0, 6))))
 
     def batches(races, race_at=entry_of, thorough=False, busy=()):
         monkeypatch.setitem(runner.PREPARE, SparseRace, lambda race, _: partial(race_at, race))

@@ -9,8 +9,8 @@ from sglang_wavefill.bench import command as common
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.selection import dense_specs, refuse
-from sglang_wavefill.ops.dense.spec import DenseSpec
-from sglang_wavefill.planner.devices import SM90, Architecture, Gpu
+from sglang_wavefill.models.stock_backends import default_kernel
+from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 from sglang_wavefill.race.base import EngineName, Race
 from sglang_wavefill.race.dense import FLASHMLA_PAGE_SIZE, DenseRace, Serving
@@ -81,7 +81,7 @@ def races(args: argparse.Namespace, model: object, engine: EngineName, gpu: Gpu)
     serving = Serving(
         cache_dtype=("float8_e5m2" if e5m2 else "float8_e4m3fn") if fp8 else "bfloat16",
         capped=model.model_type == "gemma2",
-        sinks_dtype="float32" if model.model_type == "gpt_oss" else None,
+        sinks_dtype="bfloat16" if model.model_type == "gpt_oss" else None,
         live_scales=fp8 and in_vllm, narrow_q=fp8 and in_vllm and takes_fp8_q,
         page_size=FLASHMLA_PAGE_SIZE if stock == "flashmla" else 16 if in_vllm else 1,
         context_limit=args.context_limit or CONTEXT_LIMIT,
@@ -92,23 +92,6 @@ def races(args: argparse.Namespace, model: object, engine: EngineName, gpu: Gpu)
         serving=serving, shares=load_settings().share_prefixes,
     )  # fmt: skip
     return with_sharing((race(spec=spec) for spec in specs), gpu)
-
-
-def default_kernel(
-    engine: EngineName, model_type: str, spec: DenseSpec, e5m2: bool, sm: Architecture
-) -> str:
-    """Return the kernel that an engine chooses for a model. A server that differs races its own."""
-    gemma4 = model_type.startswith("gemma4")
-    if engine == "sglang" and sm == SM90:
-        return "sglang_triton" if gemma4 or e5m2 else "fa3"
-    if engine == "sglang":
-        on_triton = spec.mla or gemma4 or model_type.startswith(("gpt_oss", "llama4", "olmo2"))
-        return "sglang_triton" if on_triton else "flashinfer"
-    if spec.mla:
-        return "vllm_triton" if sm != SM90 else "flashmla" if spec.fp8 else "fa3"
-    if sm == SM90:
-        return "fa4" if gemma4 else "xqa" if e5m2 else "fa3"
-    return "vllm_triton" if gemma4 else "xqa" if spec.fp8 or model_type == "gpt_oss" else "fa2"
 
 
 def _default_baselines(mla: bool) -> list[str]:

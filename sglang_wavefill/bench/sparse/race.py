@@ -27,7 +27,7 @@ from .baselines import baseline_for
 from .measure import Case, Workload, build_decoder
 
 # So many launches are timed in the heat and in the final, by whether the race is thorough.
-FIELD_SIZES = {False: (10, 3), True: (24, 4)}
+FIELD_SIZES = {False: (32, 3), True: (64, 4)}
 SAMPLE_KEYS = 2_048
 EXPONENT_BITS = 0x7F80_0000
 
