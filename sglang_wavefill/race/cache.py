@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sglang_wavefill import __version__
 from sglang_wavefill.errors import BadInput
-from sglang_wavefill.log import warn_once
+from sglang_wavefill.log import logger, warn_once
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.tables.entries.base import Entry
 from sglang_wavefill.tables.format import empty_table, read_table, write_table
@@ -87,6 +87,7 @@ class RaceCache:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
+                    logger.info(f"wavefill race: waiting for the process that holds {lock.name}")
                     fcntl.flock(lock, fcntl.LOCK_SH)
             yield
 

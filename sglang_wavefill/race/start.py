@@ -74,4 +74,9 @@ def _collect(races: Sequence[Race], run: Runner) -> tuple[dict[Race, list[Entry]
     entries = [entry for each in results.values() for entry in each]
     wins, seconds = sum(not entry.use_stock for entry in entries), time.monotonic() - started
     logger.info(f"wavefill race: ours won {wins} of {len(entries)} cases, in {seconds:.1f} s")
+    if not unfinished and len(entries) < total:
+        warn_once(
+            f"the race had no time for {total - len(entries)} of its {total} cases, which follow "
+            "the nearest batch sizes. `wavefill tune` races them all"
+        )
     return results, unfinished

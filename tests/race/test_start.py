@@ -130,7 +130,14 @@ def test_one_faulty_race_does_not_cost_the_others_their_tables(tmp_path, caplog)
     assert Start(tmp_path, [RACE, OTHER]).raced == [RACE] and "no memory" in caplog.text
 
 
-def test_of_ranks_that_share_a_folder_only_one_races(tmp_path, monkeypatch):
+def test_a_race_that_ran_out_of_time_is_kept_and_says_so(tmp_path, caplog):
+    Start(tmp_path, [OTHER])
+    assert "no time" not in caplog.text
+    Start(tmp_path, run=lambda _: (Result(RACE, entry_of(RACE, batch)) for batch in (1, 64)))
+    assert "no time for 1 of its 3 cases" in caplog.text and not Start(tmp_path).raced
+
+
+def test_of_ranks_that_share_a_folder_only_one_races(tmp_path, monkeypatch, caplog):
     arrived, flock = threading.Barrier(4, timeout=60), race_cache.fcntl.flock
 
     def waiting(lock, how):
@@ -146,6 +153,7 @@ def test_of_ranks_that_share_a_folder_only_one_races(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         starts = [*pool.map(lambda _: Start(tmp_path, run=run), range(4))]
     assert sum(len(each.raced) for each in starts) == 1
+    assert caplog.text.count("waiting for the process that holds") == 3
     assert all(each.ours == RACED for each in starts)
 
 
