@@ -98,7 +98,7 @@ def main() -> None:
                 server.send(result)
         except Failed as failure:
             server.send(failure)
-        except RuntimeError as error:
+        except Exception as error:  # The server would end this process before a traceback is out.
             server.send(Failed(one_line(error)))
         else:
             server.send(None)

@@ -18,6 +18,8 @@ from sglang_wavefill.tables.entries.base import Entry
 from .base import Race
 
 MODULE = "sglang_wavefill.bench.race"
+# It imports from where the server does. `python -m` would look in the working directory first.
+START = "import sys; sys.path[:] = {!r}; import runpy; runpy.run_module({!r}, None, '__main__')"
 SILENCE_SECONDS = 300.0  # It allows for a stock library that compiles its kernel first.
 
 
@@ -35,10 +37,11 @@ class GpuBusy(Failed):
 def run_apart(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Result]:
     """Yield the races' results. Raises `Failed` if the process stops short."""
     ours, theirs = multiprocessing.Pipe()
+    start = START.format([*map(str, sys.path)], MODULE)
     with ours, tempfile.TemporaryFile("w+", errors="replace") as log:
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", MODULE, str(theirs.fileno())], pass_fds=[theirs.fileno()],
+                [sys.executable, "-c", start, str(theirs.fileno())], pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log,
             )  # fmt: skip
         try:

@@ -34,4 +34,6 @@ if __name__ == "__main__":
     runner.describe_gpu = lambda *_: RTX
     runner.Timer = lambda: SimpleNamespace(read_rates=lambda: rates)
     race.PREPARE[SparseRace] = lambda each, bench: lambda batch: race_at(each, batch)
+    if TROUBLE == "start":
+        runner.Timer = lambda: open("/no/compiler")  # noqa: SIM115
     race.main()

@@ -14,10 +14,10 @@ import torch
 from sglang_wavefill.bench import race as runner
 from sglang_wavefill.bench.racing import RaceBench
 from sglang_wavefill.errors import Failed
+from sglang_wavefill.ops.common.device import gpu_of
 from sglang_wavefill.race import process
 from sglang_wavefill.race.process import GpuBusy, run_apart
 from sglang_wavefill.race.sparse import SparseRace
-from tests.helpers import ROOT
 
 from .helpers import OTHER, RACE, RTX, entry_of
 
@@ -25,9 +25,11 @@ LONG = replace(RACE, batches=tuple(range(1, 11)))
 
 
 @pytest.fixture
-def apart(monkeypatch):
+def apart(monkeypatch, tmp_path):
     monkeypatch.setattr(process, "MODULE", "tests.race.stand_in")
-    monkeypatch.chdir(ROOT)
+    # The process must find its modules where this one does, and not in the working directory.
+    (tmp_path / "torch.py").write_text("raise SystemExit('imported from the working directory')")
+    monkeypatch.chdir(tmp_path)
 
     def start(trouble):
         monkeypatch.setenv("TROUBLE", trouble)
@@ -39,6 +41,12 @@ def apart(monkeypatch):
 @pytest.mark.full
 def test_results_come_back_whole(apart):
     assert [*apart("none")] == [(RACE, entry_of(RACE, batch)) for batch in (1, 64, 8)]
+
+
+@pytest.mark.full
+def test_any_error_before_the_first_case_is_named(apart):
+    with pytest.raises(Failed, match=r"^FileNotFoundError.*/no/compiler"):
+        next(apart("start"))
 
 
 @pytest.mark.full(sample=1)
@@ -132,3 +140,11 @@ def test_time_slices_or_a_lost_share_of_the_memory_mean_busy(short, long, busy):
     rates = [share * RTX.gigabytes_per_second for share in (short, long)]
     bench = SimpleNamespace(gpu=RTX, _timer=SimpleNamespace(read_rates=lambda: rates))
     assert RaceBench.is_busy(bench) == busy
+
+
+@pytest.mark.parametrize("reported", [0, 273, 546])
+def test_an_idle_gb10_is_not_busy_whatever_memory_clock_it_reports(reported):
+    card = SimpleNamespace(name="GB10", major=12, minor=1, multi_processor_count=48)
+    gpu, timer = gpu_of(card, reported), SimpleNamespace(read_rates=lambda: (220, 220))
+    assert gpu.gigabytes_per_second == 273
+    assert not RaceBench.is_busy(SimpleNamespace(gpu=gpu, _timer=timer))

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.planner.devices import ARCHITECTURES, GPUS, Gpu
+from sglang_wavefill.planner.devices import ARCHITECTURES, GPUS, SM121, Gpu
 
 from .triton_utils import INTERPRETED
 
@@ -31,8 +31,6 @@ def _query_gpu(device: torch.device) -> Gpu:
     index = torch.cuda.current_device() if device.index is None else device.index
     memory = triton.runtime.driver.active.utils.get_device_properties(index)
     bandwidth = 2 * memory["mem_clock_rate"] * memory["mem_bus_width"] / 8e6
-    # An integrated GPU may report no memory clock, and the GB10 is the one that we support.
-    bandwidth = bandwidth or GPUS["gb10"].gigabytes_per_second
     return gpu_of(torch.cuda.get_device_properties(index), bandwidth)
 
 
@@ -41,6 +39,10 @@ def gpu_of(card: Any, gigabytes_per_second: float) -> Gpu:
     name = f"sm{card.major}{card.minor}"
     if name not in ARCHITECTURES:
         raise Unsupported(f"{card.name} is {name}, not one of {', '.join(ARCHITECTURES)}")
+    # The GB10 is integrated, and may report no memory clock, or its data rate as one. A race takes
+    # a card that reads at under half of this figure to be busy.
+    if name == SM121.name or not gigabytes_per_second:
+        gigabytes_per_second = GPUS["gb10"].gigabytes_per_second
     return Gpu(card.name, ARCHITECTURES[name], card.multi_processor_count, gigabytes_per_second)
 
 
