@@ -16,6 +16,10 @@ class Unsupported(RuntimeError):
     """A model, mode or GPU that our kernels cannot serve. The message says why."""
 
 
+class WrongKernel(Unsupported):
+    """A kernel of ours whose result was too far from float64."""
+
+
 class InvalidArgument(ValueError, Unsupported):
     """An argument that the kernels would misread. An engine leaves such a call to stock."""
 

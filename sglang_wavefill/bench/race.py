@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sglang_wavefill.errors import Failed
+from sglang_wavefill.errors import Failed, WrongKernel
 from sglang_wavefill.log import one_line
 from sglang_wavefill.race.base import Race
 from sglang_wavefill.race.block import BlockRace
@@ -41,12 +41,14 @@ BUSY_TRIES = 3
 ENDS = -8
 
 
-def run_races(races: Sequence[Race], bench: RaceBench) -> Iterator[Result]:
+def run_races(
+    races: Sequence[Race], bench: RaceBench, announce: Callable[[Race], None] = lambda _: None
+) -> Iterator[Result]:
     """Yield the result of each race at each of its batches. A race ends at a fault.
 
     Unless the bench is thorough, batches between a race's ends are left out once the budget is
-    spent. Raises `GpuBusy` if other work shares the GPU, and `Unsupported` if a kernel has left it
-    unusable.
+    spent. `announce` is told of each case as it begins. Raises `GpuBusy` if other work shares the
+    GPU, `WrongKernel` if ours is wrong, and `Unsupported` if a kernel has left the GPU unusable.
     """
 
     @cache
@@ -60,10 +62,11 @@ def run_races(races: Sequence[Race], bench: RaceBench) -> Iterator[Result]:
             return
         if race in faulty:
             continue
+        announce(race)
         started, compilers = time.monotonic(), os.times().children_user
         try:
             outcome: Entry | str = _undisturbed(bench, prepared(race), batch)
-        except GpuBusy:
+        except (GpuBusy, WrongKernel):
             raise
         except Exception as failure:  # Whatever another library raises, the other races go on.
             outcome = f"at batch {batch}, {bench.skip(str(race), failure)}"
@@ -94,9 +97,9 @@ def main() -> None:
         races, gpu, device_index = server.recv()
         try:
             torch.cuda.set_device(device_index)
-            for result in run_races(races, RaceBench(gpu, thorough=False)):
+            for result in run_races(races, RaceBench(gpu, thorough=False), server.send):
                 server.send(result)
-        except Failed as failure:
+        except (GpuBusy, WrongKernel) as failure:
             server.send(failure)
         except Exception as error:  # The server would end this process before a traceback is out.
             server.send(Failed(one_line(error)))

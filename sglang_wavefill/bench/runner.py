@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from sglang_wavefill.errors import Unsupported
+from sglang_wavefill.errors import Unsupported, WrongKernel
 from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import TOLERANCE
@@ -52,6 +52,12 @@ def require_right(who: str, error: float, tolerance: float, case: object) -> Non
     """Raise `Unsupported` if a kernel's error is past the tolerance, so that it is never timed."""
     if error > tolerance:
         raise Unsupported(f"{who} is wrong by {error:.2g} on {case}")
+
+
+def require_ours_right(error: float, case: object, launch: object) -> None:
+    """Raise `WrongKernel` if one of our launches is past our tolerance."""
+    if error > TOLERANCE:
+        raise WrongKernel(f"our kernel ({launch}) is wrong by {error:.2g} on {case}")
 
 
 class BenchmarkRunner:

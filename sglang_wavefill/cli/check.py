@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--at-start", action="store_true", help="in a script: exit 0 unless it fails with our flag"
     )
     add("--url", type=server_url, help="ask a running server instead")
-    add("--allow-idle", action="store_true", help="with --url, let a prefill server pass")
+    add("--allow-idle", action="store_true", help="with --url, pass a prefill server or lost race")
     add("--json", action="store_true", help="print JSON in place of text")
 
 

@@ -116,7 +116,7 @@ def _race(results: dict[Race, LayerResult], gpu: Gpu, device_index: int) -> None
             if outcome.speedup:
                 results[race].speedup[outcome.batch] = round(outcome.speedup, 3)
             results[race].stock_wins += [outcome.batch] * outcome.use_stock
-    except Failed as error:
+    except (Failed, Unsupported) as error:
         fault = _fault("the race's process", f"{type(error).__name__}: {error}")
         for result in results.values():
             result.faults.append(fault)

@@ -24,6 +24,8 @@ def check_live(args: argparse.Namespace) -> None:
     if ranks and all(rank.state == "idle" for rank in ranks):
         # A router may answer for its first prefill server, whatever the decode servers run.
         problem = None if args.allow_idle else f"{problem}. Give the decode server's own URL"
+    if args.allow_idle and ranks and all(rank.state == "active" for rank in ranks):
+        problem = None  # A start has worked even if the race left every layer to stock.
     failure = problem and f"is not using wavefill: {problem}"
     if not problem and (problem := info.mismatch):
         failure = f"has ranks that differ: {problem}"

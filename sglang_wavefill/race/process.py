@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sglang_wavefill.errors import Failed
+from sglang_wavefill.errors import Failed, WrongKernel
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.tables.entries.base import Entry
 
@@ -35,7 +35,34 @@ class GpuBusy(Failed):
 
 
 def run_apart(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Result]:
-    """Yield the races' results. Raises `Failed` if the process stops short."""
+    """Yield the races' results. If a kernel ends the process, a new one runs the other rivals.
+
+    Raises `GpuBusy`, `WrongKernel`, or `Failed` if the process stops before its first case.
+    """
+    reported: set[tuple[Race, int]] = set()
+    while races:
+        current = None
+        try:
+            for message in _messages(races, gpu, device_index):
+                if isinstance(message, Race):
+                    current = message
+                elif isinstance(message.outcome, str):
+                    yield message
+                elif (case := (message.race, message.outcome.batch)) not in reported:
+                    reported.add(case)
+                    yield message
+            return
+        except Failed as failure:
+            if isinstance(failure, GpuBusy) or not current:
+                raise
+            rival = type(current), current.stock
+            dropped = [race for race in races if (type(race), race.stock) == rival]
+            yield from (Result(race, str(failure)) for race in dropped)
+            races = [race for race in races if race not in dropped]
+
+
+def _messages(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Race | Result]:
+    """Yield each case's race as it begins, and then its result."""
     ours, theirs = multiprocessing.Pipe()
     start = START.format([*map(str, sys.path)], MODULE)
     with ours, tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -49,7 +76,7 @@ def run_apart(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Re
             while ours.poll(SILENCE_SECONDS):
                 if (message := ours.recv()) is None:
                     return
-                if isinstance(message, Failed):
+                if isinstance(message, Failed | WrongKernel):
                     raise message
                 yield message
             raise Failed(f"it timed nothing for {SILENCE_SECONDS:.0f} s")

@@ -20,7 +20,10 @@ PROGRESS_SECONDS = 5.0
 def complete_tables(
     tuned_tables: TunedTables, races: Sequence[Race], cache: RaceCache, run: Runner | None
 ) -> None:
-    """Add the result of each race that the tables lack, from the cache or else by `run`."""
+    """Add the result of each race that the tables lack, from the cache or else by `run`.
+
+    Raises `WrongKernel` if a race finds ours wrong, which counts as a failed start-up check.
+    """
     for race in races:
         tuned_tables.keep_routes_against(race.spec, race.stock)
     lacking = [*dict.fromkeys(filter(None, (_undecided(race, tuned_tables) for race in races)))]

@@ -16,7 +16,7 @@ from sglang_wavefill.bench.dense.step import random_step
 from sglang_wavefill.bench.race import run_races
 from sglang_wavefill.bench.sharing import race as sharing
 from sglang_wavefill.engines.sglang.defaults import dense_backend
-from sglang_wavefill.errors import BadInput, Unsupported
+from sglang_wavefill.errors import BadInput, Unsupported, WrongKernel
 from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.ops.dense import decoder
 from sglang_wavefill.ops.dense.plan import max_partitions, plan_dense
@@ -155,7 +155,8 @@ def test_a_wrong_side_gives_no_entry(track, monkeypatch):
     monkeypatch.setitem(dense.BASELINES["sglang"], "fa3", lambda s: lambda c: -in_float64(s)(c))
     assert "fa3 is wrong" in track.run(race_of())
     monkeypatch.setattr(decoder, "launch_dense", lambda _, out, *__, **___: out.zero_())
-    assert "our kernel is wrong" in track.run(race_of())
+    with pytest.raises(WrongKernel, match="parts. is wrong"):
+        track.run(race_of())
     assert not track.timed
 
 

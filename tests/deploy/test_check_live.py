@@ -116,6 +116,9 @@ def test_a_rank_whose_attention_lost_every_race_fails_even_before_it_has_plans(c
     done = check(OLDER_RANK, lost)
     assert done.status == 1 and "indexer against deepgemm: no result" in done.out
     assert "rank 1 routes every layer to stock, because ours was no faster in the race" in done.err
+    # The unit's start must not fail for it, as it does for a fallback.
+    assert check(lost, flags=["--allow-idle"]).status == 0
+    assert check(lost, lost | {"state": "stock"}, flags=["--allow-idle"]).status == 1
     assert check(lost | {"settings": {"route": "ours"}}).status == 0
     assert check(raced([timed(1, 1.1), timed(8, 1.0)])).status == 0
 

@@ -1,4 +1,4 @@
-"""The race's own process, with made-up times in place of a GPU. TROUBLE strikes at batch 8."""
+"""The race's own process, with made-up times in place of a GPU. TROUBLE strikes one case."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ import torch
 from sglang_wavefill.bench import race, runner
 from sglang_wavefill.race.sparse import SparseRace
 
-from .helpers import RTX, entry_of
+from .helpers import RACE, RTX, entry_of
 
 TROUBLE = os.environ.get("TROUBLE")
 rates = [RTX.gigabytes_per_second] * 2
@@ -18,12 +18,15 @@ rates = [RTX.gigabytes_per_second] * 2
 
 def race_at(each, batch):
     print("A library prints what it likes.")
-    if batch == 8 and TROUBLE == "crash":
+    trouble = TROUBLE if (each, batch) == (RACE, 8) else None
+    if trouble == "wrong":
+        runner.require_ours_right(0.5, "batch 8", "mma8")
+    if trouble == "crash":
         print("an illegal memory access", file=sys.stderr, flush=True)
         os._exit(9)
-    if batch == 8 and TROUBLE == "hang":
+    if trouble == "hang":
         time.sleep(600)
-    if batch == 8 and TROUBLE == "busy":
+    if trouble == "busy":
         rates[1] /= 2
     return entry_of(each, batch)
 

@@ -1,6 +1,7 @@
 """The process in which a server's races run, and the order and limits that it keeps."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +14,7 @@ import torch
 
 from sglang_wavefill.bench import race as runner
 from sglang_wavefill.bench.racing import RaceBench
-from sglang_wavefill.errors import Failed
+from sglang_wavefill.errors import Failed, WrongKernel
 from sglang_wavefill.ops.common.device import gpu_of
 from sglang_wavefill.race import process
 from sglang_wavefill.race.process import GpuBusy, run_apart
@@ -31,9 +32,9 @@ def apart(monkeypatch, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('imported from the working directory')")
     monkeypatch.chdir(tmp_path)
 
-    def start(trouble):
+    def start(trouble, races=(RACE,)):
         monkeypatch.setenv("TROUBLE", trouble)
-        return run_apart([RACE], RTX, 0)
+        return run_apart(races, RTX, 0)
 
     return start
 
@@ -49,25 +50,35 @@ def test_any_error_before_the_first_case_is_named(apart):
         next(apart("start"))
 
 
+@pytest.mark.full
+def test_a_crash_costs_only_the_races_against_that_rival(apart):
+    spared = replace(OTHER, stock="sglang_triton")
+    results = [*apart("crash", [RACE, OTHER, spared])]
+    faults = {race: outcome for race, outcome in results if isinstance(outcome, str)}
+    assert faults.keys() == {RACE, OTHER} and re.search("status 9: .*illegal mem", faults[RACE])
+    assert [outcome.batch for race, outcome in results if race == spared] == [1, 64, 8]
+
+
+@pytest.mark.full
+def test_a_hang_is_ended_and_named(apart, monkeypatch):
+    results = apart("hang")
+    assert [next(results).outcome.batch for _ in range(2)] == [1, 64]
+    monkeypatch.setattr(process, "SILENCE_SECONDS", 3)
+    assert [*results] == [(RACE, "it timed nothing for 3 s")]
+
+
 @pytest.mark.full(sample=1)
 @pytest.mark.parametrize(
     ("trouble", "error", "words"),
-    [
-        ("crash", Failed, "status 9: .*illegal memory access"),
-        ("hang", Failed, "timed nothing"),
-        ("busy", GpuBusy, "other work"),
-    ],
+    [("busy", GpuBusy, "other work"), ("wrong", WrongKernel, "is wrong by 0.5 on batch 8")],
 )
-def test_trouble_ends_the_process_and_is_named(apart, monkeypatch, trouble, error, words):
+def test_a_busy_gpu_or_a_wrong_kernel_ends_every_race(apart, monkeypatch, trouble, error, words):
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
     )
-    results = apart(trouble)
-    assert [next(results).outcome.batch for _ in range(2)] == [1, 64]
-    monkeypatch.setattr(process, "SILENCE_SECONDS", 0.2 if trouble == "hang" else 60)
     with pytest.raises(error, match=words):
-        next(results)
+        [*apart(trouble)]
     assert started[0].returncode is not None
 
 

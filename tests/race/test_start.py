@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 
-from sglang_wavefill.errors import Failed
+from sglang_wavefill.errors import Failed, Unsupported, WrongKernel
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import NOT_RACED, Route, decide_route
 from sglang_wavefill.race import cache as race_cache
@@ -119,6 +119,16 @@ def test_a_race_that_stops_short_leaves_no_table(tmp_path, caplog, error, used):
 
     assert Start(tmp_path, run=run).route(1).ours == used
     assert not [*tmp_path.glob("*.json")] and f"run it again: {error}" in caplog.text
+
+
+def test_a_wrong_kernel_fails_the_start_up_check_even_on_a_measured_card(tmp_path):
+    def run(races):
+        yield from islice(results_of(races), 2)
+        raise WrongKernel("it is wrong")
+
+    with pytest.raises(Unsupported, match="it is wrong"):
+        Start(tmp_path, run=run, gpu=GPUS["h200"])
+    assert not [*tmp_path.glob("*.json")]
 
 
 def test_one_faulty_race_does_not_cost_the_others_their_tables(tmp_path, caplog):

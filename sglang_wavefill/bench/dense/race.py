@@ -9,10 +9,9 @@ import torch
 
 from sglang_wavefill.bench import racing
 from sglang_wavefill.bench.racing import RaceAt, RaceBench
-from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, require_right
+from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, require_ours_right, require_right
 from sglang_wavefill.bench.timing import LAYERS, Call
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.selftest import TOLERANCE
 from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.ops.dense.plan import DensePlan, max_partitions
 from sglang_wavefill.ops.dense.sharing.plan import MIN_STRETCH
@@ -25,7 +24,7 @@ from sglang_wavefill.tables.entries.dense import DenseEntry
 from . import baselines, baselines_vllm
 from .contender import ours, preparation
 from .mixes import parse_mix
-from .step import Attend, Baseline, random_step
+from .step import Baseline, random_step
 
 BASELINES = {"sglang": baselines.BASELINES, "vllm": baselines_vllm.BASELINES}
 STOCK, PREPARATION = "stock", "preparation"
@@ -97,19 +96,18 @@ def time_mix(
 ) -> dict[int | str, float]:  # fmt: skip
     """Check and time ours on each count of partitions, and stock if there is a `baseline`."""
     step = random_step(race.spec, race.serving, race.engine, parse_mix(name), bench.device)
-
-    def checked(attend: Attend, who: str, tolerance: float) -> list[Call]:
-        if step.contexts[-1] <= TYPICAL_CONTEXT:  # A longer one takes gigabytes in float64.
-            require_right(who, step.error_of(attend), tolerance, name)
-        return step.calls(attend)
-
-    calls: dict[int | str, list[Call]] = {
-        n: checked(ours(decoder, step, replace(planned, partitions=n)), "our kernel", TOLERANCE)
-        for n in parts
-    }
+    checks = step.contexts[-1] <= TYPICAL_CONTEXT  # A longer one takes gigabytes in float64.
+    calls: dict[int | str, list[Call]] = {}
+    for count in parts:
+        attend = ours(decoder, step, replace(planned, partitions=count))
+        if checks:
+            require_ours_right(step.error_of(attend), name, f"{count} parts")
+        calls[count] = step.calls(attend)
     if baseline:
-        tolerance = FP8_TOLERANCE if race.spec.fp8 else BASELINE_TOLERANCE
-        calls[STOCK] = checked(baseline(step), race.stock, tolerance)
+        attend, tolerance = baseline(step), FP8_TOLERANCE if race.spec.fp8 else BASELINE_TOLERANCE
+        if checks:
+            require_right(race.stock, step.error_of(attend), tolerance, name)
+        calls[STOCK] = step.calls(attend)
     if with_preparation:
         calls[PREPARATION] = [preparation(decoder, step, planned)] * LAYERS
     return bench.in_turns(calls)

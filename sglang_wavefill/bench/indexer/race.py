@@ -4,10 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from sglang_wavefill.bench.racing import MAX_KEY_BYTES, RaceAt, RaceBench
-from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, Times, mean_us, require_right
+from sglang_wavefill.bench.runner import (
+    BASELINE_TOLERANCE,
+    Times,
+    mean_us,
+    require_ours_right,
+    require_right,
+)
 from sglang_wavefill.bench.timing import Call
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.selftest import TOLERANCE
 from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
 from sglang_wavefill.ops.indexer.scorer import IndexerScorer, KernelKey
 from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
@@ -54,8 +59,7 @@ def _race_at(
         calls: dict[object, list[Call]] = {race.stock: workload.calls(stock)}
         for config in configs:
             ours = workload.ours(scorer, replace(scorer.plan(batch), config=config))
-            error = workload.error_of(ours)
-            require_right(f"our kernel ({config})", error, TOLERANCE, workload.case)
+            require_ours_right(workload.error_of(ours), workload.case, config)
             calls[config] = workload.calls(ours)
         return bench.in_turns(calls)
 

@@ -14,9 +14,8 @@ from sglang_wavefill.bench.dense.contender import ours
 from sglang_wavefill.bench.dense.mixes import parse_mix
 from sglang_wavefill.bench.dense.step import random_step
 from sglang_wavefill.bench.racing import RaceAt, RaceBench
-from sglang_wavefill.bench.runner import require_right
+from sglang_wavefill.bench.runner import require_ours_right
 from sglang_wavefill.errors import Unsupported
-from sglang_wavefill.ops.common.selftest import TOLERANCE
 from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.ops.dense.sharing.plan import MIN_STRETCH, SharingCosts
 from sglang_wavefill.planner.waves import ceil_div
@@ -67,7 +66,7 @@ def _race_at(
         step = random_step(spec, race.serving, race.engine, parse_mix(name), bench.device)
         contenders = {how: ours(decoder, step, each) for how, each in plans.items()}
         for how, attend in contenders.items() if own == prefix else ():
-            require_right(f"our kernel, {how},", step.error_of(attend), TOLERANCE, name)
+            require_ours_right(step.error_of(attend), name, how)
         us = bench.in_turns({how: step.calls(attend) for how, attend in contenders.items()})
         item_keys = items * (prefix + sharing.change_keys) + batch * own
         points[name] = Point(

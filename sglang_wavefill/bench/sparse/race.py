@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.bench.racing import MAX_KEY_BYTES, RaceAt, RaceBench
-from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, Times, mean_us, require_right
+from sglang_wavefill.bench.runner import (
+    BASELINE_TOLERANCE,
+    Times,
+    mean_us,
+    require_ours_right,
+    require_right,
+)
 from sglang_wavefill.bench.timing import LAYERS, Call
-from sglang_wavefill.ops.common.selftest import TOLERANCE
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.config import LaunchConfig
 from sglang_wavefill.ops.sparse.cost import estimate_cost, expected_us
@@ -106,7 +111,7 @@ def _checked_calls(
     calls: dict[object, list[Call]] = {}
     for launch in launches:
         attend = workload.ours(decoder, launch)
-        require_right(f"our kernel ({launch})", workload.error_of(attend), TOLERANCE, workload.case)
+        require_ours_right(workload.error_of(attend), workload.case, launch)
         calls[launch] = workload.calls(attend)
     return calls
 

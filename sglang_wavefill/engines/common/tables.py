@@ -24,6 +24,7 @@ def open_tables(
     """Return the tables for a rank with these races. A race that fails only leaves them short.
 
     Give it all of the rank's races at once, because each call may start a process.
+    Raises `Unsupported` if a race finds a kernel of ours wrong.
     """
     tuned_tables = load_tables(gpu, triton.__version__, settings.tuned_dir)
     for problem in tuned_tables.refused:
