@@ -138,8 +138,8 @@ def unfit_indexer_overrides(overrides: Overrides, block_name: str, warps_name: s
 def _misspelling(name: str, environment: Mapping[str, str]) -> str | None:
     if name in FIELDS or SERVICE_LINK.fullmatch(name):
         return None
-    # With another prefix or none, it may be a script's own variable, which sets the real one.
-    meant = PREFIX + name.partition("WAVEFILL_")[2]
+    # With vLLM's prefix or none, it may be a script's own variable, which sets the real one.
+    meant = re.sub("^(VLLM_|SGL_)?WAVEFILL_", PREFIX, name)
     if meant in FIELDS:
         return None if meant in environment else f"{name} is not a setting; did you mean {meant}?"
     # The close match also catches a slip in the prefix, such as SGLANG_WAVEFIL_STRICT.

@@ -137,6 +137,7 @@ def test_kubernetes_service_links_and_our_other_variables_are_left_alone(service
     links = "PORT", "SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT_30000_TCP"
     names = [service + link for link in (*links, "PORT_30000_TCP_ADDR")]
     variables = dict.fromkeys([*names, "WAVEFILL_FLAGS", "WAVEFILL_API_KEY"], "x")
+    variables["HOST_WAVEFILL_CACHE_DIR"] = "x"
     assert settings_in(variables) == Settings.model_construct()
 
 

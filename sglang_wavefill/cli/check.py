@@ -20,14 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", type=one_of(GPUS), help=f"{', '.join(GPUS)} (default: this machine's)")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--what-if", action="store_true", help="check a script or unit as if it had our flag")
-    mode(
-        "--expect-stock",
-        action="store_true",
-        help="pass only without our flag, as after a rollback",
-    )
-    mode(
-        "--at-start", action="store_true", help="in a script: exit 0 unless it fails with our flag"
-    )
+    mode("--expect-stock", action="store_true", help="pass only without our flag, for a rollback")
+    mode("--at-start", action="store_true", help="in a script: fail only if wavefill would stop it")
     add("--url", type=server_url, help="ask a running server instead")
     add("--allow-idle", action="store_true", help="with --url, pass a prefill server or lost race")
     add("--json", action="store_true", help="print JSON in place of text")

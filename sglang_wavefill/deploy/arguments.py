@@ -28,6 +28,7 @@ OUR_FLAG = f"{FLAG} {NAME}"
 IRRELEVANT = re.compile(r"--(host|port|api.key|served.model.name|ssl.(cert|key)file)(=.*)?", re.S)
 UNSPLIT_OPTION = re.compile(r"--?[a-z][\w.-]*\s")
 SHELL_OPERATOR = re.compile(r"[\d&]?>.*|<|;|\|\|?|&&?|\s+", re.S)
+PYDANTIC_INPUT = re.compile(r" *\[type=\w+, input_value=.*", re.S)
 BESIDE_THE_ENGINE = "Run the check in the server's own environment, where the engine reads it"
 NO_MODEL, MAX_QUOTED = "no-model", 400
 
@@ -128,6 +129,9 @@ def _engine_only(engine: Engine, server_args: argparse.Namespace) -> list[str]:
 
 def _quoted(message: str, arguments: list[str]) -> str:
     """Return an engine's message, without any argument that may be a secret."""
+    # These two also quote what `arguments` do not show: a `--config` file, and parsed JSON.
+    before, refused, words = message.partition("unrecognized arguments: ")
+    message = PYDANTIC_INPUT.sub("", before + refused + " ".join(redacted(words.split())))
     for word, safe in zip(arguments, redacted(arguments), strict=True):
         if word != safe and (value := word.partition("=")[2] if word[0] == "-" else word):
             message = re.sub(rf"(?<![\w-]){re.escape(value)}(?![\w-])", HIDDEN, message)
@@ -140,11 +144,13 @@ def _shortened(text: str) -> str:
 
 def _require_plain_words(launch: Launch, report: CheckReport) -> None:
     """Raise unless each word that matters is known, and is one that a parser could take."""
-    words, where = launch.words[launch_end(launch.words) or 0 :], launch.where
+    start, where = launch_end(launch.words) or 0, launch.where
+    words = launch.words[start:]
     if len(words) > MAX_WORDS:
         raise CannotTell(f"{where} has more than {MAX_WORDS} arguments")
-    shown = redacted([UNKNOWN_TEXT.sub("?", word) for word in words])
-    if len(words) < len(launch.words):
+    # Only the whole command shows which word is the model.
+    shown = redacted([UNKNOWN_TEXT.sub("?", word) for word in launch.words])[start:]
+    if start:
         report.facts["arguments"] = shlex.join(shown)
     for (before, word), safe in zip(pairwise(["", *words]), shown, strict=True):
         follows_option = before.startswith("-") and "=" not in before

@@ -34,7 +34,13 @@ def has_engine(engine: Engine, launch: Launch) -> bool:
     """Return whether the engine is installed beside us, and is the one that `launch` starts."""
     if launch.mounts is not None or not (find_spec(engine.name) and installed_release(engine.name)):
         return False
-    if launch.exported.get("PYTHONPATH") not in (None, os.environ.get("PYTHONPATH")):
+    if (path := launch.exported.get("PYTHONPATH", "")) not in ("", os.environ.get("PYTHONPATH")):
+        return False
+    # The subprocess starts in another folder, so it would miss a checkout in the server's.
+    nearby = (entry for entry in ("", *path.split(os.pathsep)) if not os.path.isabs(entry))
+    if any(
+        os.path.isfile(Path(launch.folder, each, engine.name, "__init__.py")) for each in nearby
+    ):
         return False
     program = launch.words[0] if starts_an_engine(launch.words) else ""
     ours = Path(sys.executable).parent.resolve(), Path(sysconfig.get_path("scripts")).resolve()

@@ -42,14 +42,17 @@ class _Environment(UserDict[str, str]):
 
 def check_offline(args: argparse.Namespace) -> None:
     """Print the report for the command's options, and raise unless the check passes."""
-    report, doubt = CheckReport(), None
+    # A start is stopped only where the server would stop too, and not where it would run stock.
+    report, doubt, stops = CheckReport(), None, False
     try:
         _check(args, report)
     except Failed as error:
         report.problems.append(str(error))
+        stops = True
     except Unsupported as error:
         report.layers = []  # Every layer is stock, for the one reason below.
-        outcome = "stop" if (report.settings or {}).get("strict") else "keep stock attention"
+        stops = bool((report.settings or {}).get("strict"))
+        outcome = "stop" if stops else "keep stock attention"
         report.problems.append(f"the server would {outcome}: {error}")
     except (BadInput, OSError) as error:
         doubt = str(error)
@@ -59,10 +62,11 @@ def check_offline(args: argparse.Namespace) -> None:
         doubt = f"the check itself broke: {error!r}"  # That must not keep a server down.
 
     report.verdict = "fails" if report.problems else "cannot tell" if doubt else "passes"
+    stops |= bool(report.problems) and report.settings is None  # A setting is bad.
     report.problems += [doubt] if doubt else []
     print(report.model_dump_json(indent=2) if args.json else report.as_text())
     message = "\nwavefill: ".join(report.problems)
-    if args.at_start and not (report.verdict == "fails" and report.flagged):
+    if args.at_start and not (stops and report.flagged):
         if message:
             say(f"wavefill: {message}\nwavefill: this does not stop the start")
     elif message:
@@ -180,7 +184,8 @@ def _check_plugin(
     report.facts["engine"] = f"{title} {release}"
     numbers = [[int(n) for n in re.findall(r"\d+", r)[:3]] for r in (release, releases[0])]
     tested = f"the tested ones are {', '.join(releases)}"
-    if [0, 0, 0] < numbers[0] < numbers[1]:  # A build from source may call itself 0.0.0.
+    # A build from source calls itself 0.0.0, or takes the number of any earlier tag.
+    if [0, 0, 0] < numbers[0] < numbers[1] and ".dev" not in release:
         report.problems.append(f"{title} {release} is too old: {tested}")
     elif release not in releases:
         report.warnings.append(f"{title} {release} is served only if it has our hooks: {tested}")
@@ -192,6 +197,8 @@ def _model_of(launch: Launch, name: str | None) -> str | None:
     """Return the command's model as we can reach it, though the server starts somewhere else."""
     if not name and starts_an_engine(launch.words):
         raise CannotTell(f"{launch.where} names no model: give it as --model")
+    if name and "://" in name:  # It is not shown, since it may hold a key.
+        raise CannotTell(f"{launch.where} names its model by a URL: give a folder as --model")
     if not name or (launch.mounts is None and launch.folder == os.getcwd()):
         return name
     if (path := launch.path_here(name)) and os.path.exists(path):

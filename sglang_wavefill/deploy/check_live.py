@@ -6,7 +6,7 @@ import json
 
 from sglang_wavefill.engines.common.http import ServerInfo
 from sglang_wavefill.engines.registry import ENGINES
-from sglang_wavefill.errors import BadInput, Failed
+from sglang_wavefill.errors import Failed
 
 from .client import Client, open_session
 from .status_text import describe_ranks
@@ -16,8 +16,6 @@ TIMEOUT_S = 30
 
 def check_live(args: argparse.Namespace) -> None:
     """Print each rank's status, and raise `Failed` unless all use one wavefill, set alike."""
-    if args.files or args.command or args.model or args.gpu:
-        raise BadInput("--url asks the server, and takes no files, command, --model or --gpu")
     info = asyncio.run(_ask(args.url))
     ranks = info.ranks
     problem = info.problem

@@ -24,6 +24,7 @@ NOT_FOLLOWED = re.compile(
     r"(Pass|Unset)Environment|Root(Directory|Image)|Bind\w*Paths|TemporaryFileSystem|PAMName"
     r"|ExecCondition|(Assert|Condition)(?!PathExists$)\w+"
 )
+OUR_VARIABLE = re.compile(r"WAVEFILL_\w{1,40}=")
 MAX_LINE = 1 << 16
 _SINGLE, _DOUBLE = r"'([^']*)'", r'"((?:[^"\\]|\\.)*)"'
 _ENV_LINE = re.compile(
@@ -39,7 +40,8 @@ def read_unit(path: Path) -> Launch:
     settings = _settings([path, *_drop_ins(path, of_a_user)], _specifiers(path, of_a_user))
     for text, where in settings["AssertPathExists"] + settings["ConditionPathExists"]:
         if os.path.exists(known(text, "a path").lstrip("!")) == text.startswith("!"):
-            raise Failed(f"{where}: {text} does not hold, so the unit would not start")
+            found = f"{text[1:]} exists" if text.startswith("!") else f"{text} is missing"
+            raise Failed(f"{where}: {found}, so the unit would not start")
     for text, where in settings["ExecStartPre"]:
         if not text.startswith("-") and os.path.basename(text.split()[0]) not in HARMLESS:
             raise CannotTell(f"{where}: only running it would tell whether this succeeds")
@@ -114,6 +116,8 @@ def _settings(files: list[Path], specifiers: Mapping[str, str]) -> Settings:
             elif section != home or not equals:
                 if key.startswith(("Environment", "Exec")):
                     raise Failed(f"{where} is not a setting under [Service], so systemd ignores it")
+            elif OUR_VARIABLE.search(line) and not key.startswith(("Environment", "Exec")):
+                raise Failed(f"{where} does not begin with `Environment=`, so systemd ignores it")
             elif NOT_FOLLOWED.fullmatch(key):
                 raise CannotTell(f"{where}: {key} is not followed")
             elif value:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sglang_wavefill.engines.common.args import ServeCommand, installed_release
+from sglang_wavefill.engines.common.args import NAME, ServeCommand, installed_release
 from sglang_wavefill.engines.common.http import EngineProtocol, Fetch
 from sglang_wavefill.engines.common.predict import Predictor
 from sglang_wavefill.engines.sglang.args import SglangServeCommand
@@ -89,9 +89,11 @@ def starts_an_engine(words: Sequence[str]) -> bool:
 
 
 def entry_point_of(image: str) -> tuple[str, ...]:
-    """Return the words that a container image puts before its arguments, as far as we know."""
-    engines = (each for each in ENGINES.values() if each.command.launcher.image == image)
-    return next((engine.entry_point for engine in engines), ())
+    """Return the words that an engine's image, or our Dockerfile's, puts before its arguments."""
+    for engine in ENGINES.values():
+        if image in (engine.command.launcher.image, f"{engine.name}-{NAME}"):
+            return engine.entry_point
+    return ()
 
 
 def engine_of(words: Sequence[str], named: str | None) -> Engine:

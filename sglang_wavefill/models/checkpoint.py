@@ -211,6 +211,11 @@ def _validated(record: type[Record], fields: Fields, complaint: str) -> Record:
 
 
 def hub_cache(environment: Mapping[str, str]) -> Path:
-    """Return the folder in which Hugging Face keeps the models that it has downloaded."""
-    home = environment.get("HF_HOME", f"{environment.get('HOME', '~')}/.cache/huggingface")
+    """Return the folder in which Hugging Face keeps the models that it has downloaded.
+
+    >>> str(hub_cache({"HOME": "/home/me", "XDG_CACHE_HOME": "/data"}))
+    '/data/huggingface/hub'
+    """
+    caches = environment.get("XDG_CACHE_HOME", f"{environment.get('HOME', '~')}/.cache")
+    home = environment.get("HF_HOME", f"{caches}/huggingface")
     return Path(os.path.expanduser(environment.get("HF_HUB_CACHE", f"{home}/hub")))

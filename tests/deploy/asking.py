@@ -38,3 +38,9 @@ def report_of(wavefill, *words):
     """In this process, the engine may log to our output before the report."""
     out = wavefill("check --json --gpu h100", *words).out
     return json.loads(out[out.index('{\n  "format_version"') :])
+
+
+def assert_same_nargs(ours, actions):
+    """We are the stricter where the engine lets an option go without a value."""
+    alike = {None: 1, "?": 1, "*": "+"}
+    assert ours == {name: alike.get(actions[name].nargs, actions[name].nargs) for name in ours}

@@ -239,6 +239,7 @@ def test_a_dense_model_verifies_a_chain_of_drafts(check, words, drafts):
 
 def test_the_engines_release(check):
     assert "too old" in check("", sglang="0.5.9")["problems"][0]
+    assert check("", sglang="0.5.6.post3.dev9000+g1a2b3c4")["ok"]
     untested = check("", sglang="1.2.0.post1")
     assert untested["ok"] and any("only if it has our hooks" in w for w in untested["warnings"])
 

@@ -104,6 +104,7 @@ def test_each_form_gives_the_same_settings(check, form):
         (f"[Service]\nExecStart={STOCK}\nExecStart={SERVE}", "has 2 ExecStart lines"),
         (f"[Service]\nExecStart={SERVE}\n[Install]\nEnvironment=A=1", "line 4 is not a setting"),
         (f"[Service]\nEnvironment=A={FLAG}\nExecStart={STOCK} $A", "Quote all of NAME=value"),
+        (f"[Service]\n{STRICT}=1\nExecStart={SERVE}", "line 2 does not begin with `Environment=`"),
         (f"[Service]\nEnvironmentFile=site.env\nExecStart={SERVE}", "not absolute"),
         (f"[Service]\nEnvironmentFile=/no/such\nExecStart={SERVE}", "would not start"),
         (f"[Unit]\nAssertPathExists=/no/such\n[Service]\nExecStart={SERVE}", "would not start"),
@@ -142,6 +143,12 @@ def test_a_mistake_fails(check, text, said):
         (f"docker run image {SERVE} --model model", "would not find model where we do"),
         (f"bash -lc '{SERVE}'", "the shell's option -l"),
         (f"{SERVE} --config x.yaml", "--config is not read"),
+        (f"{SERVE} --served-model-name $NO_SUCH", "--served-model-name: expected"),
+        (f'{SERVE} --trust-remote-code "$NO_SUCH"', "a word that belongs to no option"),
+        (f"{SERVE} \N{EM DASH}tp 2", "a word that belongs to no option"),
+        (f"vllm serve model other {FLAG}", "a word that belongs to no option"),
+        (f"python -m sglang.launch_server model {FLAG}", "a word that belongs to no option"),
+        (f"[Service]\nExecStart={SERVE} # a note", "a word that belongs to no option"),
         (f"HF_HUB_CACHE=/hub {SERVE} --model org/new", "nor in the cache at /hub"),
         (f"[Service]\nPassEnvironment=A\nExecStart={SERVE}", "PassEnvironment is not followed"),
         (f"[Service]\nExecStart={SERVE} --tp %H", "line 2: only running this line"),
@@ -170,7 +177,9 @@ def test_nothing_is_run(check, tmp_path):
     [
         (SERVE, [PASSES, PASSES, FAILS, PASSES]),
         (STOCK, [FAILS, PASSES, PASSES, PASSES]),
-        (f"{SERVE} --use-ray", [FAILS, FAILS, FAILS, FAILS]),
+        (f"{STRICT}=1 {SERVE} --use-ray", [FAILS, FAILS, FAILS, FAILS]),
+        (f"{SERVE} --use-ray", [FAILS, FAILS, FAILS, PASSES]),
+        (f"WAVEFILL_STRICT=1 {SERVE}", [FAILS, FAILS, FAILS, FAILS]),
         (f"WAVEFILL_STRICT=1 {STOCK} --use-ray", [FAILS, FAILS, PASSES, PASSES]),
         (f"{SERVE} --config a.yaml", [CANNOT_TELL, CANNOT_TELL, CANNOT_TELL, PASSES]),
         (f"set -u\n{STOCK} $WAVEFILL_FLAGS", [FAILS, FAILS, FAILS, PASSES]),
@@ -179,6 +188,27 @@ def test_nothing_is_run(check, tmp_path):
 def test_the_exit_status_of_each_mode(check, text, statuses):
     modes = [], ["--what-if"], ["--expect-stock"], ["--at-start"]
     assert [check(text, *mode).status for mode in modes] == statuses
+
+
+@pytest.mark.parametrize("setting", ["RACE=off", "TUNED_DIR=."])
+def test_a_start_that_strict_would_allow_is_not_stopped(check, tmp_path, setting):
+    (tmp_path / "damaged.json").write_text("{")
+    done = check(f"{STRICT}=1 SGLANG_WAVEFILL_{setting} {SERVE}", "--at-start", "--gpu", "gb10")
+    assert done.status == 0 and json.loads(done.out)["verdict"] == "fails"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [f"{SERVE} --model s3://me:hush@bucket/m", 'vllm serve m -sc \'{"hf_token": "hush"\''],
+)
+def test_a_value_that_is_in_the_way_is_not_quoted(check, command):
+    done = check(command)
+    assert done.status == CANNOT_TELL and "hush" not in done.out + done.err
+
+
+def test_our_own_vllm_image_takes_only_the_arguments(check):
+    done = check(f"docker run -v $PWD:/m vllm-wavefill /m/model {FLAG}")
+    assert done.status == PASSES and json.loads(done.out)["facts"]["arguments"].startswith("/m/")
 
 
 def test_a_fault_of_the_checks_own_does_not_stop_a_start(check, monkeypatch):

@@ -135,3 +135,26 @@ def test_an_engine_that_trusts_a_model_anyway_runs_none_of_its_code(tmp_path):
         read_model=lambda _, path: AutoConfig.from_pretrained(path.parent, trust_remote_code=True),
     )
     assert "needs trust_remote_code" in found.config_error and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("checkout", "path"), [("sglang", ""), ("python/sglang", "python")])
+def test_a_checkout_that_the_server_imports_is_not_the_installed_engine(
+    echoing_engine, tmp_path, monkeypatch, checkout, path
+):
+    monkeypatch.setenv("PYTHONPATH", path)
+    launch = Launch([], {"PYTHONPATH": Variable(path, CALLER)}, folder=str(tmp_path))
+    assert ask_engine.has_engine(ENGINES["sglang"], launch)
+    (tmp_path / checkout).mkdir(parents=True)
+    (tmp_path / checkout / "__init__.py").touch()
+    assert not ask_engine.has_engine(ENGINES["sglang"], launch)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "shown"),
+    [
+        ("unrecognized arguments: --api-kye secret", "unrecognized arguments: --api-kye REDACTED"),
+        ("no role [type=value_error, input_value={'key': 'secret'}, input_type=dict]", "no role"),
+    ],
+)
+def test_a_refusal_does_not_show_a_key_that_no_argument_holds(refusal, shown):
+    assert arguments._quoted(refusal, ["--config", "c.yaml"]) == shown

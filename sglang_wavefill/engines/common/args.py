@@ -3,10 +3,10 @@
 import argparse
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from itertools import pairwise
-from typing import ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from sglang_wavefill.errors import BadInput
 
@@ -47,8 +47,8 @@ class Launcher(NamedTuple):
 class Parser(argparse.ArgumentParser):
     """An argument parser that raises `BadInput` instead of exiting."""
 
-    def __init__(self) -> None:
-        super().__init__(add_help=False)
+    def __init__(self, allow_abbrev: bool = True) -> None:
+        super().__init__(add_help=False, allow_abbrev=allow_abbrev)
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"the serve command: {message}")
@@ -69,8 +69,8 @@ class ServeCommand(ABC):
     default_port: ClassVar[int]
     engine_only_options: ClassVar[Sequence[str]]
     """Fields of `args` that change the command or the model in ways that only the engine reads."""
-    harmless_options: ClassVar[Collection[str]]
-    """Options that `parse` passes over, and that change no route."""
+    harmless_options: ClassVar[Mapping[str, int | str]]
+    """Options that `parse` passes over, and that change no route, with the `nargs` of each."""
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
         """Parse the `words` that reach the engine, once any script has been followed."""
@@ -88,9 +88,17 @@ class ServeCommand(ABC):
 
     @classmethod
     def unknown_options(cls, words: Sequence[str]) -> list[str]:
-        """Return the names of the options that we neither read nor know to be harmless."""
-        names = (re.match(r"--?[a-zA-Z][^=\s]*", word) for word in cls.parse_known(words)[1])
-        return [name[0] for name in names if name and name[0] not in cls.harmless_options]
+        """Name the options that we neither read nor know to be harmless, or else any stray word.
+
+        Raises `BadInput` if a harmless option lacks its value.
+        """
+        parser = Parser(allow_abbrev=False)
+        for option, nargs in cls.harmless_options.items():
+            how: dict[str, Any] = {"nargs": nargs} if nargs else {"action": "store_true"}
+            parser.add_argument(option, **how)
+        left = parser.parse_known_args(cls.parse_known(words)[1])[1]
+        names = [name[0] for word in left if (name := re.match(r"--?[a-zA-Z][^=\s]*", word))]
+        return names or ["a word that belongs to no option"] * bool(left)
 
     @property
     @abstractmethod
@@ -118,6 +126,16 @@ class ServeCommand(ABC):
         host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
         host = f"[{host}]" if ":" in host else host
         return f"http{'s' if args.ssl_certfile else ''}://{host}:{args.port or self.default_port}"
+
+
+def nargs_of(*, switches: str, valued: str, lists: str) -> dict[str, int | str]:
+    """Return argparse's `nargs` for each of the options, which are separated by spaces.
+
+    >>> nargs_of(switches="-a", valued="-b -c", lists="-d")
+    {'-a': 0, '-b': 1, '-c': 1, '-d': '+'}
+    """
+    kinds: dict[int | str, str] = {0: switches, 1: valued, "+": lists}
+    return {option: nargs for nargs, options in kinds.items() for option in options.split()}
 
 
 def parse_count(text: str, units: Mapping[str, int], minimum: int = 1) -> int | str:

@@ -96,8 +96,8 @@ def _parse_known(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--speculative-num-steps", type=partial(_count, minimum=0))
     own = LAUNCHER.own_arguments(words)
     args, others = parser.parse_known_args(own)
-    if LAUNCHER.end(words) and own and not own[0].startswith("-"):
-        args.model_path = args.model_path or own[0]
+    if (end := LAUNCHER.end(words)) and words[end - 1] == "serve" and own and own[0][:1] != "-":
+        args.model_path = args.model_path or others.pop(0)
     return args, others
 
 

@@ -112,6 +112,8 @@ def _parse_known(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         # A word after an option that we do not know is taken for that option's value.
         alone = (b for a, b in pairwise(["", *others]) if not re.fullmatch("-[^=]+", a))
         args.model_path = next((word for word in alone if not word.startswith("-")), None)
+        if args.model_path:
+            others.remove(args.model_path)
     return args, others
 
 
@@ -234,7 +236,7 @@ def _json_option(text: str) -> dict[str, Any]:
     if UNKNOWN in text:
         return {UNKNOWN: text}
     if not isinstance(value := _value_of(text), dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+        raise argparse.ArgumentTypeError("its value is not a JSON object")  # It may hold a key.
     return value
 
 

@@ -8,7 +8,7 @@ import sglang
 from sglang.srt.server_args import ServerArgs
 
 from sglang_wavefill.engines.sglang.harmless import HARMLESS_OPTIONS
-from tests.deploy.asking import REMOTE, ask_a_subprocess, model_in, report_of
+from tests.deploy.asking import REMOTE, ask_a_subprocess, assert_same_nargs, model_in, report_of
 
 FLAG = "--attention-backend", "wavefill"
 LLAMA = {
@@ -64,8 +64,8 @@ def test_a_removed_option_stops_the_start_only_where_it_is_gone(wavefill, words)
 
 def options():
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
-    return parser._option_string_actions.keys()
+    return parser._option_string_actions
 
 
 def test_each_harmless_option_is_one_of_this_releases():
-    assert HARMLESS_OPTIONS - options() == set()
+    assert_same_nargs(HARMLESS_OPTIONS, options())

@@ -7,7 +7,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sglang_wavefill.engines.vllm.harmless import HARMLESS_OPTIONS
-from tests.deploy.asking import REMOTE, ask_in_this_process, model_in, report_of
+from tests.deploy.asking import REMOTE, ask_in_this_process, assert_same_nargs, model_in, report_of
 
 from .engine import FLAG, LLAMA
 
@@ -63,4 +63,4 @@ def test_other_ways_to_give_the_command(wavefill, monkeypatch, start):
 
 def test_each_harmless_option_is_one_of_this_releases():
     serve = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
-    assert HARMLESS_OPTIONS - serve._option_string_actions.keys() == set()
+    assert_same_nargs(HARMLESS_OPTIONS, serve._option_string_actions)
