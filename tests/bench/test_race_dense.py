@@ -155,7 +155,7 @@ def test_a_wrong_side_gives_no_entry(track, monkeypatch):
     monkeypatch.setitem(dense.BASELINES["sglang"], "fa3", lambda s: lambda c: -in_float64(s)(c))
     assert "fa3 is wrong" in track.run(race_of())
     monkeypatch.setattr(decoder, "launch_dense", lambda _, out, *__, **___: out.zero_())
-    with pytest.raises(WrongKernel, match="parts. is wrong"):
+    with pytest.raises(WrongKernel, match=r"parts. is wrong"):
         track.run(race_of())
     assert not track.timed
 
