@@ -3,10 +3,12 @@
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import IO
 
 from sglang_wavefill import __version__
 from sglang_wavefill.errors import BadInput
@@ -21,6 +23,7 @@ from .base import Race
 TIMED_PACKAGES = (
     "sglang", "vllm", "torch", "sglang-kernel", "flashinfer-python", "sgl-deep-gemm", "tilelang",
 )  # fmt: skip
+PATIENCE_SECONDS, POLL_SECONDS = 900.0, 0.1  # A first start may compile for many minutes.
 
 
 def default_folder() -> Path:
@@ -40,6 +43,16 @@ def _source_digest() -> str:
     package = Path(__file__).parents[1]
     paths = sorted(path for part in ("ops", "bench") for path in (package / part).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _wait_for(lock: IO[str]) -> None:
+    """Wait for the lock's holder, but not for ever: it may be another server, which is frozen."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        time.sleep(POLL_SECONDS)
+    warn_once(f"{lock.name} was held for {PATIENCE_SECONDS:.0f} s, so this rank races by itself")
 
 
 class RaceCache:
@@ -88,7 +101,7 @@ class RaceCache:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     logger.info(f"wavefill race: waiting for the process that holds {lock.name}")
-                    fcntl.flock(lock, fcntl.LOCK_SH)
+                    _wait_for(lock)
             yield
 
     def _digest(self, subject: object) -> str:

@@ -9,7 +9,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
+
+import psutil
 
 from sglang_wavefill.errors import Failed, WrongKernel
 from sglang_wavefill.planner.devices import Gpu
@@ -86,5 +89,17 @@ def _messages(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Ra
             last_words = log.read().strip().rpartition("\n")[2]
             raise Failed(f"its process ended with status {process.wait()}: {last_words}") from None
         finally:
-            process.kill()
-            process.wait()
+            _end(process)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    """Kill the process and its compilers, which would write the files that the server builds."""
+    compilers = []
+    if process.poll() is None:  # Once it is reaped, its number may be another's.
+        with suppress(psutil.Error):
+            compilers = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for each in compilers:
+        with suppress(psutil.Error):
+            each.kill()
+    process.wait()

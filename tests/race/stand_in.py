@@ -1,8 +1,8 @@
 """The race's own process, with made-up times in place of a GPU. TROUBLE strikes one case."""
 
 import os
+import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import torch
@@ -25,7 +25,7 @@ def race_at(each, batch):
         print("an illegal memory access", file=sys.stderr, flush=True)
         os._exit(9)
     if trouble == "hang":
-        time.sleep(600)
+        subprocess.run(["sleep", "600"], start_new_session=True, check=True)  # As ninja's jobs are.
     if trouble == "busy":
         rates[1] /= 2
     return entry_of(each, batch)

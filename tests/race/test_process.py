@@ -4,11 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -60,11 +62,15 @@ def test_a_crash_costs_only_the_races_against_that_rival(apart):
 
 
 @pytest.mark.full
-def test_a_hang_is_ended_and_named(apart, monkeypatch):
-    results = apart("hang")
+def test_a_hang_is_named_and_its_compiler_is_ended(apart, monkeypatch):
+    results, descendants = apart("hang"), partial(psutil.Process().children, recursive=True)
     assert [next(results).outcome.batch for _ in range(2)] == [1, 64]
     monkeypatch.setattr(process, "SILENCE_SECONDS", 3)
+    while not (compilers := [each for each in descendants() if each.name() == "sleep"]):
+        time.sleep(0.05)
     assert [*results] == [(RACE, "it timed nothing for 3 s")]
+    _, left = psutil.wait_procs(compilers, timeout=5)
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
 
 
 @pytest.mark.full(sample=1)

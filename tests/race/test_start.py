@@ -148,23 +148,29 @@ def test_a_race_that_ran_out_of_time_is_kept_and_says_so(tmp_path, caplog):
 
 
 def test_of_ranks_that_share_a_folder_only_one_races(tmp_path, monkeypatch, caplog):
-    arrived, flock = threading.Barrier(4, timeout=60), race_cache.fcntl.flock
+    arrived, wait_for = threading.Barrier(4, timeout=60), race_cache._wait_for
 
-    def waiting(lock, how):
-        if how == race_cache.fcntl.LOCK_SH:
-            arrived.wait()
-        flock(lock, how)
+    def waiting(lock):
+        arrived.wait()
+        wait_for(lock)
 
     def run(races):
         arrived.wait()
         return results_of(races)
 
-    monkeypatch.setattr(race_cache.fcntl, "flock", waiting)
+    monkeypatch.setattr(race_cache, "_wait_for", waiting)
     with ThreadPoolExecutor(4) as pool:
         starts = [*pool.map(lambda _: Start(tmp_path, run=run), range(4))]
     assert sum(len(each.raced) for each in starts) == 1
     assert caplog.text.count("waiting for the process that holds") == 3
     assert all(each.ours == RACED for each in starts)
+
+
+def test_a_frozen_server_does_not_hold_up_another_for_ever(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(race_cache, "PATIENCE_SECONDS", 0.2)
+    with RaceCache(tmp_path, RTX, TRITON).first_or_after([RACE]):
+        assert Start(tmp_path).ours == RACED
+    assert "races by itself" in caplog.text and not Start(tmp_path).raced
 
 
 @pytest.mark.parametrize("seed", range(20))
