@@ -130,8 +130,10 @@ def _require_variables_to_arrive(arm: Arm, command: Sequence[str]) -> None:
     except (BadInput, Failed, OSError):
         return
     for name, value in arm.environment.items():
-        found = launch.variables.get(name)
-        if found and found.text != value and UNKNOWN not in found.text:
+        if not (found := launch.variables.get(name)) or UNKNOWN in found.text:
+            continue
+        # A virtual environment only puts its own folder before the arm's PATH.
+        if found.text != value and not found.text.endswith(os.pathsep + value):
             raise BadInput(f"{found.where} sets {name}, which would override arm `{arm.name}`")
 
 

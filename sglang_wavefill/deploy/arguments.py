@@ -43,11 +43,18 @@ class Arguments(NamedTuple):
 
 
 def read_arguments(
-    engine: Engine, launch: Launch, options: argparse.Namespace, report: CheckReport
+    engine: Engine, launch: Launch, options: argparse.Namespace, report: CheckReport, is_here: bool
 ) -> Arguments:
-    """Return the engine's arguments, and show them in `report`. `options` are the check's own."""
+    """Return the engine's arguments, and show them in `report`.
+
+    `options` are the check's own. `is_here` says that the launcher is this environment's.
+    """
     _require_plain_words(launch, report)
-    if _needs_the_engine(engine, launch, options, report) and has_engine(engine, launch):
+    if (
+        _needs_the_engine(engine, launch, options, report)
+        and is_here
+        and has_engine(engine, launch)
+    ):
         return _as_the_engine_reads(engine, launch, options, report)
     server_args = engine.command.parse(launch.words)
     if server_args.config:

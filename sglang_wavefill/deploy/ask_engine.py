@@ -5,14 +5,13 @@ import re
 import signal
 import subprocess
 import sys
-import sysconfig
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from sglang_wavefill.engines.common.args import UNKNOWN, installed_release
 from sglang_wavefill.engines.common.reader import Answer, Question
-from sglang_wavefill.engines.registry import Engine, starts_an_engine
+from sglang_wavefill.engines.registry import Engine
 from sglang_wavefill.errors import CannotTell
 from sglang_wavefill.models.checkpoint import hub_cache
 
@@ -31,20 +30,15 @@ class NoAnswer(Exception):
 
 
 def has_engine(engine: Engine, launch: Launch) -> bool:
-    """Return whether the engine is installed beside us, and is the one that `launch` starts."""
+    """Return whether the engine is installed beside us, with no other copy in `launch`'s way."""
     if launch.mounts is not None or not (find_spec(engine.name) and installed_release(engine.name)):
         return False
     if (path := launch.exported.get("PYTHONPATH", "")) not in ("", os.environ.get("PYTHONPATH")):
         return False
     # The subprocess starts in another folder, so it would miss a checkout in the server's.
     nearby = (entry for entry in ("", *path.split(os.pathsep)) if not os.path.isabs(entry))
-    if any(
-        os.path.isfile(Path(launch.folder, each, engine.name, "__init__.py")) for each in nearby
-    ):
-        return False
-    program = launch.words[0] if starts_an_engine(launch.words) else ""
-    ours = Path(sys.executable).parent.resolve(), Path(sysconfig.get_path("scripts")).resolve()
-    return "/" not in program or Path(launch.folder, program).parent.resolve() in ours
+    checkouts = (Path(launch.folder, each, engine.name, "__init__.py") for each in nearby)
+    return not any(map(os.path.isfile, checkouts))
 
 
 def ask_engine(engine: Engine, launch: Launch, question: Question, seconds: float) -> Answer:

@@ -24,12 +24,14 @@ from sglang_wavefill.settings import FIELDS, PREFIX, BadSettings, Settings, sett
 
 from .arguments import OUR_FLAG, read_arguments, require_no_near_miss
 from .command import read_launch
+from .installation import why_another_environment, why_no_user
 from .launch import Launch, known, unknown
 
 EXACT_WAY = (
     'For an exact answer, have the script call `wavefill check --at-start -- "${command[@]}"` '
     "before its `exec`, or give the plain serve command after `--`"
 )
+ITS_OWN_CHECK = "Mend that, run the `wavefill` of the server's own environment, or use --what-if"
 FOLDER_VARIABLES = f"{PREFIX}TUNED_DIR", f"{PREFIX}CACHE_DIR", "HF_HOME", "HF_HUB_CACHE"
 
 
@@ -80,7 +82,10 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
         raise CannotTell(f"{error}. {EXACT_WAY}") from None
     engine = engine_of(launch.words, args.engine)
     report.engine, predictor = engine.name, engine.predictor
-    server_args, engine_config, doubt = read_arguments(engine, launch, args, report)
+    # A plain command, like --what-if, asks what would happen if it ran in this environment.
+    is_real = args.at_start or (launch.from_file and not args.what_if)
+    elsewhere = why_another_environment(launch, searches_path=is_real)
+    server_args, engine_config, doubt = read_arguments(engine, launch, args, report, not elsewhere)
     try:
         report.flagged = predictor.is_flagged(server_args)
     except Unsupported as error:  # Our name is the value of the wrong option.
@@ -92,6 +97,14 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
     environment = _environment_of(launch)
     settings = _check_settings(launch, environment, report)
     _check_plugin(engine, launch, environment, report)
+    if obstacle := elsewhere or why_no_user(launch):
+        # Away from any engine, the operator can only be asking about another machine.
+        if is_real and installed_release(engine.name):
+            doubt = f"{launch.where}: {obstacle}. {ITS_OWN_CHECK}"
+        else:
+            report.warnings.append(f"{launch.where} is taken to start, though {obstacle}")
+    if not elsewhere:
+        _check_release(engine, launch, report)
     if not report.flagged:
         require_no_near_miss(server_args)
     if not report.flagged and starts_an_engine(launch.words):
@@ -166,18 +179,19 @@ def _check_settings(
 def _check_plugin(
     engine: Engine, launch: Launch, environment: _Environment, report: CheckReport
 ) -> None:
-    """Check that the installed engine is a supported release, and that it will load our plugin."""
-    predictor, title, releases = engine.predictor, engine.title, engine.predictor.tested_releases
-    name = predictor.plugins_variable
-    if name in environment and not predictor.loads_plugin(environment[name]):
+    """Check that the server's variables let the engine load our plugin."""
+    name = engine.predictor.plugins_variable
+    if name in environment and not engine.predictor.loads_plugin(environment[name]):
         where = launch.variables[name].where
         report.problems.append(f"{where}: {name} must list {NAME}, or it is not loaded")
+
+
+def _check_release(engine: Engine, launch: Launch, report: CheckReport) -> None:
+    """Check that the installed engine is a supported release, and that it will find our plugin."""
+    predictor, title, releases = engine.predictor, engine.title, engine.predictor.tested_releases
     if launch.mounts is not None:
         report.warnings.append(f"the container's image is not opened. It must have {NAME} in it")
         return
-    program = launch.words[0] if starts_an_engine(launch.words) else ""
-    if "/" in program and not os.path.exists(os.path.join(launch.folder, program)):
-        report.warnings.append(f"{program} is not on this machine. The server's must have it")
     if not (release := installed_release(engine.name)):
         report.warnings.append(f"{title} is not installed beside this wavefill, so was not checked")
         return
@@ -209,13 +223,18 @@ def _model_of(launch: Launch, name: str | None) -> str | None:
 
 
 def _gpu(preset: str | None, settings: Settings) -> Gpu:
-    """Return the preset's GPU, or else this machine's first."""
+    """Return the preset's GPU, or else this machine's, if it has only one kind."""
     if preset:
         return replace(GPUS[preset], sms=settings.sm_count or GPUS[preset].sms)
     import torch
 
     if not torch.cuda.is_available():
         raise BadInput("this machine has no GPU, so give the server's as --gpu")
+    if len(names := {*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))}) > 1:
+        raise CannotTell(
+            f"this machine's GPUs differ ({', '.join(sorted(names))}), so give the server's as "
+            "--gpu, or show only it with CUDA_VISIBLE_DEVICES"
+        )
     from sglang_wavefill.ops.common.device import describe_gpu
 
     return describe_gpu(torch.device("cuda", 0), settings.sm_count)

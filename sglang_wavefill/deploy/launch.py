@@ -41,6 +41,8 @@ class Launch:
     """Whether a script or a unit gives it."""
     lost: dict[str, Variable] = field(default_factory=dict)
     """Settings of ours that a file sets, and that do not reach it."""
+    user: str = ""
+    """The user that a unit names, who must exist for it to start."""
 
     @property
     def exported(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import shlex
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,9 +21,10 @@ UNIT_SYNTAX = re.compile(r"^[ \t]*\[(Unit|Service)\][ \t\r]*$", re.MULTILINE)
 # Of two drop-ins with one name, that in the earlier folder counts.
 SYSTEM_FOLDERS = "/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system"
 USER_FOLDERS = "~/.config/systemd/user", "/etc/systemd/user", "/usr/lib/systemd/user"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 NOT_FOLLOWED = re.compile(
     r"(Pass|Unset)Environment|Root(Directory|Image)|Bind\w*Paths|TemporaryFileSystem|PAMName"
-    r"|ExecCondition|(Assert|Condition)(?!PathExists$)\w+"
+    r"|Exec(Condition|SearchPath)|(Assert|Condition)(?!PathExists$)\w+"
 )
 OUR_VARIABLE = re.compile(r"WAVEFILL_\w{1,40}=")
 MAX_LINE = 1 << 16
@@ -56,7 +58,8 @@ def read_unit(path: Path) -> Launch:
     folder = home if folder.lstrip("-") == "~" else known(folder.lstrip("-"), "the folder")
     if not os.path.isdir(folder):
         raise CannotTell(f"{path}: its WorkingDirectory, {folder}, is not on this machine")
-    return Launch(_command(starts[0], variables), variables, starts[0].where, folder)
+    user = settings["User"][-1].text if settings["User"] and not settings["DynamicUser"] else ""
+    return Launch(_command(starts[0], variables), variables, starts[0].where, folder, user=user)
 
 
 def read_env_file(text: str, file: str) -> dict[str, Variable]:
@@ -145,7 +148,7 @@ def _lines(file: Path) -> Iterator[Variable]:
 
 
 def _variables(settings: Settings, of_a_user: bool) -> dict[str, Variable]:
-    variables = {"PATH": Variable("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "systemd")}
+    variables = {"PATH": Variable(SYSTEM_PATH, "systemd")}
     for user, where in settings["User"] + [Variable("", "systemd")] * of_a_user:
         values = {"HOME": os.path.expanduser(f"~{user}"), "USER": user or unknown(where)}
         variables |= {name: Variable(value, where) for name, value in values.items()}
@@ -177,6 +180,8 @@ def _command(start: Variable, variables: Mapping[str, Variable]) -> list[str]:
         raise CannotTell(f"{start.where}: the prefix {program[0]} is not followed")
     if not re.fullmatch(r"/.+|[^/=$]+", program, re.DOTALL):
         raise Failed(f"{start.where}: systemd needs a program's name or full path first")
+    if "/" not in program:  # systemd looks in its own folders, whatever PATH the unit sets.
+        program = shutil.which(program, path=SYSTEM_PATH) or f"/usr/bin/{program}"
 
     def value(name: str | None) -> str:
         text = "$" if name is None else variables.get(name, ("",))[0]

@@ -3,12 +3,14 @@
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from sglang_wavefill.engines.common.args import UNKNOWN
 from sglang_wavefill.engines.registry import entry_point_of
 from sglang_wavefill.errors import CannotTell
 
-from .launch import Launch, Reading, Variable, known
+from .launch import Launch, Reading, Variable, known, unknown
 
 ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 Options = list[tuple[str, str]]
@@ -63,6 +65,8 @@ def unwrapped(launch: Launch, reading: Reading) -> Launch:
             variables.pop(known(value, "a name"), None)
         while words and (match := ASSIGNMENT.fullmatch(words[0])):
             variables[match[1]], words = Variable(match[2], launch.where), words[1:]
+    elif name == "uv run":
+        variables["PATH"] = Variable(_path_under_uv(launch, dict(options)), launch.where)
     if not words:
         return launch
     inner = replace(launch, words=words, variables=variables)
@@ -82,6 +86,18 @@ def _split_options(name: str, words: list[str], where: str) -> tuple[Options, li
         else:
             raise CannotTell(f"{where}: the option {option[:30]} of `{name}` is not followed")
     return options, rest[::-1]
+
+
+def _path_under_uv(launch: Launch, options: dict[str, str]) -> str:
+    """Return the PATH that `uv run` gives, which begins with its project's `.venv`."""
+    path, start = launch.exported.get("PATH", ""), Path(launch.folder, options.get("--project", ""))
+    chooses = options.keys() & {"--active", "--no-project", "-p", "--python", "--with"}
+    if chooses or "UV_PROJECT_ENVIRONMENT" in launch.variables or UNKNOWN in str(start):
+        return unknown(launch.where)
+    for folder in (start, *start.parents):
+        if os.path.isdir(folder / ".venv"):
+            return f"{folder}/.venv/bin{os.pathsep}{path}"
+    return path
 
 
 def _in_container(launch: Launch, options: Options, reading: Reading) -> Launch:

@@ -4,11 +4,16 @@ import json
 import os
 from importlib import import_module
 
-from sglang_wavefill.deploy import arguments, ask_engine
+from sglang_wavefill.deploy import arguments, ask_engine, check
 from sglang_wavefill.engines.common.reader import Answer, answer
 
 # With it, transformers would run `remote.py` to get the config's class.
 REMOTE = {"model_type": "remote", "auto_map": {"AutoConfig": "remote.Config"}}
+
+
+def take_launchers_for_ours(monkeypatch):
+    """A release's tests have the engine on their path, but none of its programs on PATH."""
+    monkeypatch.setattr(check, "why_another_environment", lambda *_, **__: None)
 
 
 def ask_in_this_process(monkeypatch):
@@ -21,10 +26,12 @@ def ask_in_this_process(monkeypatch):
         return Answer.model_validate_json(found.model_dump_json())
 
     monkeypatch.setattr(arguments, "ask_engine", ask)
+    take_launchers_for_ours(monkeypatch)
 
 
 def ask_a_subprocess(monkeypatch):
     monkeypatch.setattr(arguments, "ask_engine", ask_engine.ask_engine)
+    take_launchers_for_ours(monkeypatch)
 
 
 def model_in(folder, config):

@@ -33,7 +33,8 @@ ALIKE = {
     'source venv/bin/activate\nset -a; . "$HERE/site.env"; set +a\nmkdir -p logs\n'
     f'pkill -f sglang.launch_server || true\nnohup {SERVE} > "logs/$(date +%F).log" 2>&1 &\nwait',
     "the exact way": f'set -eu\n{BOTH}command=({STOCK} ${{WAVEFILL_FLAGS:-}} {FLAG})\n'
-    'wavefill check --at-start -- "${command[@]}" || exit\nexec "${command[@]}"',
+    'wavefill check --at-start -- "${command[@]}" || [ $? != 1 ] || exit 1\n'
+    'exec "${command[@]}"',
     "uv and numactl": f'{BOTH}exec numactl --cpunodebind=0 -m 0 uv run --no-sync {SERVE} '
     '--host "$(hostname)" | tee log',
     "docker": f"docker rm -f llm || true\nexport {CTAS}=256\ndocker run -d --gpus all --ipc=host "

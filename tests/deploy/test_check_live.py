@@ -101,7 +101,7 @@ def test_a_ratio_is_never_one_against_another_stock_kernel():
 
 def test_opening_the_tables_publishes_their_races(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "publisher", publisher := status.StatusPublisher())
-    table = empty_table(GPU, triton.__version__).model_copy(update={"entries": (timed(2, 1.3),)})
+    table = empty_table(GPU, triton.__version__).model_copy(update={"entries": [timed(2, 1.3)]})
     write_table(table, path := tmp_path / "mine.json")
     settings = Settings(SGLANG_WAVEFILL_TUNED_DIR=tmp_path)
     for _ in range(2):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
@@ -74,7 +75,10 @@ def test_an_option_that_we_do_not_know(check, wavefill, words, named):  # noqa: 
 
 
 @pytest.fixture
-def echoing_engine(monkeypatch):
+def echoing_engine(monkeypatch, tmp_path):
+    (launcher := tmp_path / "bin/vllm").parent.mkdir()
+    launcher.symlink_to(Path(sys.executable).with_name("pytest"))
+    monkeypatch.setenv("PATH", str(launcher.parent))
     monkeypatch.setattr(Engine, "reader", "tests.deploy.echo_reader")
     monkeypatch.setattr(ask_engine, "find_spec", bool)
     monkeypatch.setattr(ask_engine, "installed_release", bool)
@@ -112,6 +116,7 @@ def test_an_engine_that_breaks_or_is_slow_never_stops_a_start(
         (f"-- /elsewhere/python -m sglang.launch_server --model llama-3-8b {FLAG}", False),
         (f"-- docker run vllm/vllm-openai llama-3-8b {FLAG}", False),
         (f"-- env PYTHONPATH=/a/checkout vllm serve llama-3-8b {FLAG}", False),
+        (f"--at-start -- env PATH=/elsewhere vllm serve llama-3-8b {FLAG}", False),
         ("--at-start -- vllm serve llama-3-8b", False),
         ("--at-start -- vllm serve llama-3-8b --config c.yaml", True),
         ("--model llama-3-8b", False),

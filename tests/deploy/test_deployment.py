@@ -13,6 +13,7 @@ from tests.ab.servers import STAND_IN, free_port
 from tests.helpers import ROOT, overlay
 
 FLAG = "--attention-backend wavefill"
+UNSERVED = {"SERVE_ARGS": "--enable-deterministic-inference"}
 
 
 def program(path, body):
@@ -120,12 +121,13 @@ def test_the_drop_in_turns_it_on_and_removing_it_rolls_back(installed, wavefill)
     [
         ({}, True, "The check passed"),
         ({"MODEL": "org/not-downloaded-yet"}, True, "The check cannot tell"),
-        ({"SERVE_ARGS": "--enable-deterministic-inference"}, False, "The check failed"),
+        (UNSERVED | {"SGLANG_WAVEFILL_STRICT": "1"}, False, "The check failed"),
+        (UNSERVED, True, "The check failed"),
         ({"SGLANG_WAVEFILL_NSPLIT": "many", "WAVEFILL_FLAGS": ""}, True, ""),
     ],
 )
 @pytest.mark.full(sample=2)
-def test_the_serve_script_stops_only_if_the_check_fails(tmp_path, variables, starts, said):
+def test_the_serve_script_stops_only_where_the_server_would(tmp_path, variables, starts, said):
     python = program(
         tmp_path / "python",
         "[ $2 = sglang.launch_server ] && exec echo started\n"
@@ -135,6 +137,15 @@ def test_the_serve_script_stops_only_if_the_check_fails(tmp_path, variables, sta
     done = run(ROOT / "scripts/serve", **usual | variables)
     assert ("started" in done.stdout.split()) == starts == (not done.returncode)
     assert said in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("end", "starts"), [("kill -9 $$", True), ("exit 2", True), ("exit 1", False)]
+)
+def test_a_check_that_crashes_does_not_keep_the_server_down(tmp_path, end, starts):
+    python = program(tmp_path / "python", f"[ $2 = sglang_wavefill ] && {end}; echo started")
+    done = run(ROOT / "scripts/serve", PYTHON=python, MODEL="m", WAVEFILL_FLAGS=FLAG)
+    assert (done.stdout, done.returncode) == (("started\n", 0) if starts else ("", 1))
 
 
 def test_the_disaggregated_example_is_consistent(wavefill, monkeypatch):

@@ -234,8 +234,11 @@ class Shell(Expander):
         text = self.reading.read(self.path(name), self.where)
         if not name.endswith("bin/activate") or re.search("WAVEFILL_|SGLANG_|VLLM_|HF_", text):
             return self.run_text(text, name)
-        for variable in ("PATH", "VIRTUAL_ENV"):  # That is all that a virtual environment changes.
-            self.store(variable, unknown(self.where))
+        # These two are all that a virtual environment changes.
+        path = self.variables["PATH"].text if "PATH" in self.variables else ""
+        self.store("PATH", os.path.dirname(self.path(name)) + os.pathsep + path)
+        self.store("VIRTUAL_ENV", unknown(self.where))
+        self.exported.add("PATH")
         return True
 
 
