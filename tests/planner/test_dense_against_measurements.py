@@ -22,7 +22,7 @@ def rows_in(pattern):
 
 
 # The H200 has as many SMs, and so the same plans.
-AS_SM120 = rows_in("*/sm120-*.json")
+AS_SM120 = rows_in("dense/sm120-*.json") + rows_in("vllm/sm120-*.json")
 NARROW_MLA = rows_in("dense/mla-other-heads.json")  # The docs use its rows past 16 heads.
 ROWS = [row for row in rows_in("dense/*.json") if row not in AS_SM120 + NARROW_MLA]
 
