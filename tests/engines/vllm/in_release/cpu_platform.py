@@ -16,6 +16,10 @@ class Interpreter(Platform):
     dist_backend = "gloo"
     capability = DeviceCapability(9, 0)
 
+    def is_unspecified(self):
+        """Our reader replaces an unspecified platform, and later tests would inherit its choice."""
+        return False
+
     @classmethod
     def check_and_update_config(cls, config):
         if config.parallel_config.worker_cls == "auto":

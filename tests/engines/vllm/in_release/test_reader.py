@@ -4,7 +4,6 @@ import json
 
 import pytest
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sglang_wavefill.engines.vllm.harmless import HARMLESS_OPTIONS
@@ -16,12 +15,6 @@ SHORT = LLAMA | {"max_position_embeddings": 4_096}
 FP8 = SHORT | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
 FUSED = "-cc.pass_config.fuse_attn_quant=true -ac.backend_per_kind.full_attention=TRITON_ATTN"
 WINDOW = SHORT | {"sliding_window": 128}
-
-
-@pytest.fixture(autouse=True)
-def keep_our_platform(monkeypatch):
-    """The reader replaces an unspecified platform, and later tests would inherit its choice."""
-    monkeypatch.setattr(type(current_platform), "is_unspecified", lambda _: False)
 
 
 def test_the_subprocess_reads_a_config_file_and_overrides(wavefill, tmp_path, monkeypatch):
