@@ -2,13 +2,15 @@
 
     SGLANG_WAVEFILL_SM_COUNT=114 judge_race.py --save v4.json --model deepseek-v4-flash --tp 4
 
-It takes the options of `wavefill tune`. The race runs several times, at a server's batch sizes. At
-each of `--batch`, the first run's plan is then timed beside stock and every other launch, on the
-typical contexts. Last, our kernels are slowed on purpose, and raced again.
+It takes the options of `wavefill tune`. The race runs once at all of a server's batch sizes, and
+then again and again at those of `--batch`. There the first run's plan is timed beside stock and
+every other launch, on each context of the mix. Last, our kernels are slowed on purpose, and raced.
 """
 
 import argparse
 import json
+import math
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,18 +21,19 @@ from typing import Any
 from sglang_wavefill.bench import emulate
 from sglang_wavefill.bench.command import current_gpu
 from sglang_wavefill.bench.dense import race as dense
+from sglang_wavefill.bench.dense.race import STOCK
 from sglang_wavefill.bench.race import run_races
 from sglang_wavefill.bench.racing import RaceBench
+from sglang_wavefill.bench.sparse import race as sparse
 from sglang_wavefill.bench.sparse.baselines import baseline_for
 from sglang_wavefill.bench.sparse.measure import Case, Workload, build_decoder
 from sglang_wavefill.cli.races import add_race_arguments, races_of
 from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.ops.dense.plan import plan_dense
+from sglang_wavefill.ops.sparse.config import LaunchConfig
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import candidate_launches
-from sglang_wavefill.ops.sparse.reference import random_problem
-from sglang_wavefill.ops.sparse.spec import TYPICAL
-from sglang_wavefill.race.base import Race, ladder
+from sglang_wavefill.race.base import Race, graph_batches
 from sglang_wavefill.race.cache import installed_versions
 from sglang_wavefill.race.dense import DenseRace
 from sglang_wavefill.race.process import Result, run_apart
@@ -47,19 +50,27 @@ Row = dict[str, Any]
 def sweep_sparse(
     race: SparseRace, batches: Sequence[int], bench: RaceBench, tables: TunedTables
 ) -> Iterator[Row]:
-    spec = race.spec
+    spec, mix = race.spec, race.spec.context_mix()
     decoder = build_decoder(bench, spec.heads, spec.layout, bench.as_sm120)
     planner = build_decoder(bench, spec.heads, spec.layout, bench.as_sm120, tables)
+    sample = sparse.sample_of(race, bench.device)
     for batch in batches:
-        case, plan = Case(spec, batch, TYPICAL), planner.plan(batch, spec)
-        problem = random_problem(spec.heads, case.lists(), bench.device, layout=spec.layout)
-        workload = Workload(case, problem)
-        launches = {plan.launch, *candidate_launches(bench.gpu, spec, batch, decoder.configs)}
-        calls: dict[object, Any] = {
-            launch: workload.calls(workload.ours(decoder, launch)) for launch in launches
-        }
-        calls[dense.STOCK] = workload.calls(baseline_for(race.stock, spec, race.engine)(problem))
-        yield _row(race, batch, plan.route.ours, plan.launch, bench.in_turns(calls))
+        plan, times = planner.plan(batch, spec), []
+        launches = [plan.launch, *candidate_launches(bench.gpu, spec, batch, decoder.configs)]
+        for contexts in mix:
+            case = Case(spec, batch, contexts, window_page=race.window_page)
+            workload = Workload(case, sparse.scaled_up(sample, case))
+            calls = {_name(each): workload.calls(workload.ours(decoder, each)) for each in launches}
+            stock = baseline_for(race.stock, spec, race.engine)(workload.problem)
+            times.append(bench.in_turns(calls | {STOCK: workload.calls(stock)}))
+        schedule_us = sparse.schedule_share(bench, decoder, workload, launches)
+        extra_us = {_name(each): schedule_us for each in launches if each.split.parts}
+        ran = _name(plan.launch) if plan.route.ours else STOCK
+        yield _row(race, batch, ran, [*mix.values()], times, extra_us)
+
+
+def _name(launch: LaunchConfig) -> str:
+    return " ".join([launch.config.name, *(str(int(n)) for n in vars(launch.split).values())])
 
 
 def sweep_dense(
@@ -69,17 +80,30 @@ def sweep_dense(
     baseline = dense.BASELINES[race.engine][race.stock]
     for batch in batches:
         plan = plan_dense(bench.gpu, race.spec, batch, tuned_tables=tables)
-        parts = [*{plan.partitions, *dense.partitionings(decoder.plan(batch), thorough=True)}]
-        typical = next(iter(dense.mixes(race, plan)))
-        times = dense.time_mix(race, bench, decoder, plan, typical, parts, baseline)
-        yield _row(race, batch, plan.route.ours, plan.partitions, times)
+        parts = [*{plan.partitions, *dense.partitionings(decoder.plan(batch))}]
+        mixes = dense.mixes(race, plan)
+        times = [dense.time_mix(race, bench, decoder, plan, mix, parts, baseline) for mix in mixes]
+        ran = plan.partitions if plan.route.ours else STOCK
+        yield _row(race, batch, ran, [*mixes.values()], times, {})
 
 
-def _row(race: Race, batch: int, ours: bool, launch: object, us: dict[Any, float]) -> Row:
-    ran = us[launch if ours else dense.STOCK]
+def _row(
+    race: Race, batch: int, ran: object, weights: Sequence[float],
+    times: Sequence[dict[Any, float]], extra_us: dict[Any, float],
+) -> Row:  # fmt: skip
+    """Compare what `ran` with the best. `times` has one dict for each context, typical first."""
+    typical = times[0]
+    us = {each: [context[each] for context in times] for each in typical}
+
+    def mean(contender: object) -> float:
+        logs = [math.log(time + extra_us.get(contender, 0)) for time in us[contender]]
+        return math.exp(statistics.fmean(logs, weights))
+
     return {
-        "race": str(race), "batch": batch, "ours": ours, "launches": len(us) - 1,
-        "over_best": round(ran / min(us.values()), 3), "speedup": round(us[dense.STOCK] / ran, 3),
+        "race": str(race), "batch": batch, "ran": ran,
+        "over_best": round(mean(ran) / min(map(mean, us)), 3),
+        "over_best_typical": round(typical[ran] / min(typical.values()), 3),
+        "speedup": round(typical[STOCK] / typical[ran], 3), "weights": weights, "us": us,
     }  # fmt: skip
 
 
@@ -130,12 +154,13 @@ def main() -> None:
 
     gpu = current_gpu(load_settings())
     gpu = emulate.as_sm120(gpu) if args.as_sm120 else gpu
-    bench = RaceBench(gpu, thorough=False)
-    races = races_of(argparse.Namespace(**vars(args) | {"batch": ladder(args.requests)}), gpu)
-    runs, seconds = [], []
-    for _ in range(args.runs):
+    every = graph_batches(args.requests, args.draft_tokens)
+    races = races_of(argparse.Namespace(**vars(args) | {"batch": every}), gpu)
+    fewer = [replace(race, batches=(*sorted({*args.batch} & {*race.batches}),)) for race in races]
+    bench, runs, seconds = RaceBench(gpu, thorough=False), [], []
+    for each in [races, *[fewer] * (args.runs - 1)]:
         started = time.monotonic()
-        runs.append(entries_of(run_apart(races, gpu, 0) if args.cold else run_races(races, bench)))
+        runs.append(entries_of(run_apart(each, gpu, 0) if args.cold else run_races(each, bench)))
         seconds.append(round(time.monotonic() - started, 1))
 
     (tables := TunedTables()).add(runs[0].values(), "the race")
@@ -155,8 +180,8 @@ def main() -> None:
     args.save.write_text(json.dumps(record) + "\n")
     for name in ("seconds", "cases", "stock_wins", "disagreements", "ours_when_slowed"):
         print(name, record[name])
-    print("worst over the best:", max(rows, key=lambda row: row["over_best"], default=None))
-    print("least over stock:", min(rows, key=lambda row: row["speedup"], default=None))
+    print("worst over the best:", max(row["over_best"] for row in rows))
+    print("least over stock:", min(row["speedup"] for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Runs races on this GPU, for `wavefill tune` or as the process that a starting server waits on."""
 
-import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from multiprocessing.connection import Connection
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ PREPARE: dict[type[Race], Callable[[Any, RaceBench], RaceAt]] = {
 }
 BUDGET_SECONDS = 20.0  # The rest of a start's 30 s is for importing torch.
 BUSY_TRIES = 3
-ENDS = -8
+ENDS = 2
 
 
 def run_races(
@@ -55,10 +55,11 @@ def run_races(
     def prepared(race: Race) -> RaceAt:
         return PREPARE[type(race)](race, bench)
 
-    cases = [(race, batch) for race in races for batch in race.batches]
+    # The races take turns, so that those with many batches cannot use up the others' time.
+    cases = [(*each, race) for race in races for each in enumerate(_coarse_to_fine(race.batches))]
     faulty, spent = set(), 0.0
-    for race, batch in sorted(cases, key=lambda case: _fineness(*case)):
-        if spent > BUDGET_SECONDS and _fineness(race, batch) != ENDS and not bench.thorough:
+    for turn, batch, race in sorted(cases, key=itemgetter(0)):
+        if spent > BUDGET_SECONDS and turn >= ENDS and not bench.thorough:
             return
         if race in faulty:
             continue
@@ -78,10 +79,15 @@ def run_races(
         yield Result(race, outcome)
 
 
-def _fineness(race: Race, batch: int) -> int:
-    """Rank a race's ends first, and then every fourth batch, so that a short run spans them all."""
-    place = race.batches.index(batch)
-    return ENDS if place in (0, len(race.batches) - 1) else -math.gcd(place, 4)
+def _coarse_to_fine(batches: Sequence[int]) -> list[int]:
+    """Put the ends first, and then halve the gaps, so that a short run still spans them all.
+
+    >>> _coarse_to_fine([1, 2, 4, 8, 12, 16, 24])
+    [1, 24, 12, 4, 2, 8, 16]
+    """
+    ends = 0, len(batches) - 1
+    places = sorted(range(len(batches)), key=lambda place: (place not in ends, -(place & -place)))
+    return [*batches[:1], *(batches[place] for place in places if place)]
 
 
 def _undisturbed(bench: RaceBench, race_at: RaceAt, batch: int) -> Entry:

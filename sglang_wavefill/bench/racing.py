@@ -28,9 +28,11 @@ class RaceBench(BenchmarkRunner):
         """Whether an sm90 card stands in for an sm120 one."""
         self.gpu, self.thorough = gpu, thorough
 
-    def in_turns(self, contenders: Mapping[Key, Sequence[Call]]) -> dict[Key, float]:
+    def in_turns(
+        self, contenders: Mapping[Key, Sequence[Call]], heat: bool = False
+    ) -> dict[Key, float]:
         """Return the microseconds of one call of each contender, given a call for each layer."""
-        times = self._timer.in_turns(contenders)
+        times = self._timer.in_turns(contenders, heat)
         return {key: max(round(us, 2), RESOLUTION_US) for key, us in times.items()}
 
     def is_busy(self) -> bool:

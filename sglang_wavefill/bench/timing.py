@@ -17,6 +17,8 @@ Key = TypeVar("Key", bound=Hashable)
 
 LAYERS = 12
 REPLAYS = 5
+# A heat only picks finalists from many launches, so it times each more briefly.
+HEAT_LAYERS, HEAT_REPLAYS = 4, 3
 SETTLING_STREAMS = 40
 EVICTOR_BYTES = 256 << 20  # This is twice the largest L2 of any supported card.
 
@@ -59,6 +61,10 @@ def _without_collection() -> Iterator[None]:
         gc.enable()
 
 
+def _idle() -> None:
+    """Launch nothing, so that a graph of such calls holds only the separators."""
+
+
 class Timer:
     """Times calls by replaying them in a CUDA graph, after evicting L2.
 
@@ -72,18 +78,24 @@ class Timer:
         stream = torch.cuda.current_stream()  # The default one cannot be captured.
         self._stream = torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream
         self._last_graph: torch.cuda.CUDAGraph | None = None
-        idle = self._capture([lambda: None] * LAYERS)
-        self._idle_ms = statistics.median(self._replay_ms([idle] * REPLAYS))
+        self._idle_ms = {
+            layers: statistics.median(self._replay_ms([self._capture([_idle] * layers)] * REPLAYS))
+            for layers in (LAYERS, HEAT_LAYERS)
+        }
         self._probe = self._capture([partial(read_all, self._evictor)] * PROBE_READS)
 
     def microseconds(self, layers: Sequence[Call]) -> float:
         """Return the median time of a call. Each of the `LAYERS` must find its pages cold."""
         return self.in_turns({0: layers})[0]
 
-    def in_turns(self, contenders: Mapping[Key, Sequence[Call]]) -> dict[Key, float]:
+    def in_turns(
+        self, contenders: Mapping[Key, Sequence[Call]], heat: bool = False
+    ) -> dict[Key, float]:
         """Return each contender's `microseconds`. They take turns, so a drift affects all alike."""
-        spans = self._replay_ms([*map(self._capture, contenders.values())])
-        per_call = ((ms - self._idle_ms) * 1e3 / LAYERS for ms in spans)
+        layers, replays = (HEAT_LAYERS, HEAT_REPLAYS) if heat else (LAYERS, REPLAYS)
+        graphs = [self._capture(calls[:layers]) for calls in contenders.values()]
+        spans = self._replay_ms(graphs, replays)
+        per_call = ((ms - self._idle_ms[layers]) * 1e3 / layers for ms in spans)
         return dict(zip(contenders, per_call, strict=True))
 
     def read_rates(self) -> tuple[float, float]:
@@ -116,9 +128,11 @@ class Timer:
         self._last_graph = graph
         return graph
 
-    def _replay_ms(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
+    def _replay_ms(
+        self, graphs: Sequence[torch.cuda.CUDAGraph], replays: int = REPLAYS
+    ) -> list[float]:
         """Return each graph's median time, over rounds that follow one to warm up."""
-        _, *rounds = [[*map(self._replay, graphs)] for _ in range(1 + REPLAYS)]
+        _, *rounds = [[*map(self._replay, graphs)] for _ in range(1 + replays)]
         torch.cuda.synchronize()
         return [
             statistics.median(float(start.elapsed_time(stop)) for start, stop in spans)

@@ -8,14 +8,13 @@ from sglang_wavefill.bench.block import command as block
 from sglang_wavefill.bench.dense import command as dense
 from sglang_wavefill.bench.indexer import command as indexer
 from sglang_wavefill.bench.sparse import command as sparse
-from sglang_wavefill.engines.sglang.defaults import GRAPH_BATCHES, SPECULATIVE_BATCHES
 from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.checkpoint import load_model
 from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.selection import KINDS
 from sglang_wavefill.ops.sparse.config import MAX_BALANCED_BATCH
 from sglang_wavefill.planner.devices import Gpu
-from sglang_wavefill.race.base import EngineName, Race
+from sglang_wavefill.race.base import GRAPH_BATCHES, SPECULATIVE_BATCHES, EngineName, Race
 
 from .options import add_model_arguments, count, list_of, one_of
 

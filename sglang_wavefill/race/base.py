@@ -7,6 +7,12 @@ from sglang_wavefill.planner.plan import Spec
 
 EngineName = Literal["sglang", "vllm"]
 LADDER = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1_024, 2_048, 4_096)
+# SGLang captures graphs for these batch sizes by default. The first list holds vLLM's too.
+GRAPH_BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
+SPECULATIVE_BATCHES = (
+    *(*range(1, 9), *range(10, 33, 2), *range(40, 65, 4)),
+    *(*range(72, 257, 8), *range(272, 513, 16)),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +33,20 @@ class Race:
         return f"{self.spec.kind} against {self.stock}"
 
 
-def ladder(largest: int, step: int = 1) -> tuple[int, ...]:
-    """Return the sizes to race, which are multiples of `step`. Those between follow the worse.
+def graph_batches(requests: int, tokens: int = 1) -> tuple[int, ...]:
+    """Return the sizes at which attention is raced, since its best launch changes with each.
 
-    >>> ladder(40), ladder(24, step=3)
-    ((1, 2, 4, 8, 16, 32, 40), (3, 6, 9, 18, 24))
+    >>> graph_batches(30), graph_batches(7, tokens=4)
+    ((1, 2, 4, 8, 12, 16, 24, 30), (1, 2, 3, 4, 5, 6, 7))
     """
-    sizes = (min(size, largest) for size in (*LADDER, LADDER[-1]))
-    return tuple(sorted({size + -size % step for size in sizes}))
+    usual = SPECULATIVE_BATCHES if tokens > 1 else GRAPH_BATCHES
+    return tuple(sorted({min(size, requests) for size in usual}))
+
+
+def ladder(largest: int) -> tuple[int, ...]:
+    """Return fewer sizes, for a kernel that has the same launch at all of them.
+
+    >>> ladder(40)
+    (1, 2, 4, 8, 16, 32, 40)
+    """
+    return tuple(sorted({min(size, largest) for size in LADDER}))

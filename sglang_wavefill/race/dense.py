@@ -6,10 +6,10 @@ from typing import Any
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 
-from .base import Race, ladder
+from .base import GRAPH_BATCHES, Race
 
 FLASHMLA_PAGE_SIZE = 64
-MAX_RACED_BATCH = 512  # A larger batch follows this one's route.
+MAX_RACED_BATCH = GRAPH_BATCHES[-1]  # A larger batch follows this one's route.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,3 @@ def serving_of(key: Any, **engine_choices: Any) -> Serving:
         dtype=dtype, cache_dtype=cache_dtype, sinks_dtype=sinks_dtype if key.sinks_dtype else None,
         capped=key.capped, live_scales=key.live_scales, lse=key.lse, **engine_choices,
     )  # fmt: skip
-
-
-def batches_up_to(requests: int) -> tuple[int, ...]:
-    return ladder(min(requests, MAX_RACED_BATCH))

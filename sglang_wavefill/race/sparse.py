@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Architecture
 
-from .base import EngineName, Race, ladder
+from .base import EngineName, Race, graph_batches
 
 # Neither engine captures graphs for more requests by default.
 MAX_RACED_REQUESTS, MAX_RACED_ROWS = 512, 1_024
@@ -60,8 +60,9 @@ def sparse_races(
     window_page: int | None = None,
 ) -> list[SparseRace]:  # fmt: skip
     """Return the races of a server that decodes up to `requests`, with `tokens` rows for each."""
+    batches = graph_batches(raced_rows(requests, tokens) // tokens, tokens)
     # A speculating server may also meet a step with fewer rows than one request's verify.
-    rows = tuple(sorted({1, *ladder(raced_rows(requests, tokens), tokens)}))
+    rows = tuple(sorted({1, *(batch * tokens for batch in batches)}))
     return [
         SparseRace(
             spec=spec, engine=engine, stock=stock, tokens=tokens,

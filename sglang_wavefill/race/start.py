@@ -78,8 +78,8 @@ def _collect(races: Sequence[Race], run: Runner) -> tuple[dict[Race, list[Entry]
     wins, seconds = sum(not entry.use_stock for entry in entries), time.monotonic() - started
     logger.info(f"wavefill race: ours won {wins} of {len(entries)} cases, in {seconds:.1f} s")
     if not unfinished and len(entries) < total:
-        warn_once(
-            f"the race had no time for {total - len(entries)} of its {total} cases, which follow "
-            "the nearest batch sizes. `wavefill tune` races them all"
+        logger.info(
+            f"wavefill race: there was no time for {total - len(entries)} of {total} cases, which "
+            "follow the nearest batch sizes. `wavefill tune` races them all"
         )
     return results, unfinished

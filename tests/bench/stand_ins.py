@@ -24,7 +24,7 @@ def use_stopwatch(monkeypatch, microseconds):
     """On six SMs, and without the start-up checks, which have tests of their own."""
     timer = SimpleNamespace(
         microseconds=microseconds,
-        in_turns=lambda contenders: {key: microseconds(calls) for key, calls in contenders.items()},
+        in_turns=lambda calls, heat: {key: microseconds(each) for key, each in calls.items()},
         read_rates=lambda: (1e4, 1e4),
     )
     monkeypatch.setattr(runner, "Timer", lambda: timer)

@@ -23,7 +23,8 @@ from sglang_wavefill.ops.dense.plan import max_partitions, plan_dense
 from sglang_wavefill.ops.dense.spec import DenseSpec, SharingSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from sglang_wavefill.race.dense import DenseRace, Serving, batches_up_to
+from sglang_wavefill.race.base import GRAPH_BATCHES, ladder
+from sglang_wavefill.race.dense import DenseRace, Serving
 from sglang_wavefill.race.sharing import with_sharing
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables
@@ -74,7 +75,7 @@ def track(monkeypatch):
         track.mix = mix
         return random_step(spec, serving, engine, mix, device)
 
-    def in_turns(contenders):
+    def in_turns(contenders, heat):
         track.timed += [(each, track.mix.name) for each in contenders]
         return {each: track.us(each, track.mix) for each in contenders}
 
@@ -172,7 +173,7 @@ def test_the_benchmark_hands_its_inputs_to_the_same_baselines(track, spec, monke
 @pytest.mark.parametrize("limit", [2_000, 131_072])
 def test_every_mix_fits_the_memory_and_the_context_limit(spec, limit):
     race = race_of(spec, shares=True, context_limit=limit, page_size=16)
-    for batch in batches_up_to(4_096):
+    for batch in ladder(GRAPH_BATCHES[-1]):
         mixes = [*map(parse_mix, dense.mixes(race, plan_dense(H100, spec, batch)))]
         assert not mixes[0].shared and mixes[-1].shared % 16 == 0
         assert bool(mixes[-1].shared) == (batch > 1 and not spec.window)
@@ -186,11 +187,11 @@ def test_every_mix_fits_the_memory_and_the_context_limit(spec, limit):
 @pytest.mark.parametrize("gpu", [H100, RTX], ids=str)
 @pytest.mark.parametrize("spec", [LLAMA, DenseSpec(16, 1, 576, 512, mla=True)], ids=str)
 def test_the_planners_partitions_come_first_among_a_few_legal_ones(gpu, spec):
-    for batch in batches_up_to(512):
+    for batch in GRAPH_BATCHES:
         plan = plan_dense(gpu, spec, batch)
-        quick, thorough = (dense.partitionings(plan, each) for each in (False, True))
-        assert quick[0] == thorough[0] == plan.partitions and 2 <= len(quick) <= 5
-        assert {*quick} <= {*thorough} <= {*range(1, max_partitions(spec, NO_OVERRIDES) + 1)}
+        counts = dense.partitionings(plan)
+        assert counts[0] == plan.partitions and 2 <= len(counts) == len({*counts}) <= 16
+        assert {*counts} <= {*range(1, max_partitions(spec, NO_OVERRIDES) + 1)}
 
 
 def points(tall, reread, fixed, noise=(0,) * 6):

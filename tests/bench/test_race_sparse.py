@@ -43,7 +43,7 @@ def track(monkeypatch):
     """Stock takes 10 us and has an error of `track.error`. We take `track.ours(launch)`."""
     track = SimpleNamespace(ours=lambda launch: 8.0, error=0.0, timed=[])
 
-    def in_turns(contenders):
+    def in_turns(contenders, heat):
         track.timed.append([*contenders])
         is_schedule = len(contenders) == 1
         return {
@@ -128,7 +128,7 @@ def test_a_large_batch_keeps_its_lengths_in_a_pool_of_bounded_size(monkeypatch):
     monkeypatch.setattr(sparse_race, "MAX_KEY_BYTES", 1 << 20)
     (race,) = sparse_races([DSA], "vllm", "flashinfer_pow2", 64)
     case = Case(DSA, 64, TYPICAL)
-    problem = sparse_race._scaled_up(sparse_race._sample(race, [64], torch.device(DEVICE)), case)
+    problem = sparse_race.scaled_up(sparse_race.sample_of(race, torch.device(DEVICE)), case)
     (cache,) = problem.caches
     assert cache.pages.nbytes <= 1 << 20 < case.key_bytes and (cache.lengths == 64).all()
     assert len(cache.indices.unique()) == cache.slots == cache.indices.max() + 1
@@ -149,7 +149,7 @@ def test_the_indexers_contexts_are_shortened_to_fit():
 def test_races_span_a_servers_rows_and_v41_takes_c4s():
     swa, c4 = sparse_races(v4_specs(16, {0, 1, 2}, 512, 4_096), "sglang", "flashinfer", 8, 3)
     assert (swa.spec.kind, c4.spec) == ("swa", SparseSpec(16, 128, 512, 4))
-    assert c4.batches == (1, 3, 6, 9, 18, 24) and c4.window_page == 256
+    assert c4.batches == (1, *range(3, 25, 3)) and c4.window_page == 256
     assert sparse_races([C4], "vllm", "flashmla", 4_096)[0].batches[-1] == 512
     assert sparse_races([C4], "sglang", "sglang_torch", 8)[0].batches == ()
 

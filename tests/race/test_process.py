@@ -104,8 +104,8 @@ def run(monkeypatch):
 
 
 def test_a_spent_budget_still_leaves_every_race_its_ends(run):
-    assert run([LONG]) == [1, 10, 5, 9]
-    assert run([LONG, OTHER, RACE]) == [1, 10, 1, 64, 1, 64]
+    assert run([LONG]) == [1, 10, 9, 5]
+    assert run([LONG, OTHER, RACE]) == [1, 1, 1, 10, 64, 64]
     assert sorted(run([LONG], thorough=True)) == [*LONG.batches]
 
 

@@ -12,7 +12,7 @@ from sglang_wavefill.errors import Failed, Unsupported, WrongKernel
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.plan import NOT_RACED, Route, decide_route
 from sglang_wavefill.race import cache as race_cache
-from sglang_wavefill.race.base import LADDER, ladder
+from sglang_wavefill.race.base import graph_batches
 from sglang_wavefill.race.cache import RaceCache
 from sglang_wavefill.race.process import GpuBusy, Result
 from sglang_wavefill.race.start import complete_tables
@@ -141,10 +141,11 @@ def test_one_faulty_race_does_not_cost_the_others_their_tables(tmp_path, caplog)
 
 
 def test_a_race_that_ran_out_of_time_is_kept_and_says_so(tmp_path, caplog):
+    caplog.set_level("INFO")
     Start(tmp_path, [OTHER])
     assert "no time" not in caplog.text
     Start(tmp_path, run=lambda _: (Result(RACE, entry_of(RACE, batch)) for batch in (1, 64)))
-    assert "no time for 1 of its 3 cases" in caplog.text and not Start(tmp_path).raced
+    assert "no time for 1 of 3 cases" in caplog.text and not Start(tmp_path).raced
 
 
 def test_of_ranks_that_share_a_folder_only_one_races(tmp_path, monkeypatch, caplog):
@@ -176,11 +177,9 @@ def test_a_frozen_server_does_not_hold_up_another_for_ever(tmp_path, monkeypatch
 @pytest.mark.parametrize("seed", range(20))
 def test_a_batch_is_ours_only_if_we_won_on_both_sides_of_it(tmp_path, seed):
     rng = random.Random(seed)
-    step = rng.choice([1, 2, 3, 5])
-    largest = rng.randint(1, 600 // step) * step
-    race = replace(RACE, batches=ladder(largest, step))
-    assert (race.batches[0], race.batches[-1]) == (step, largest)
-    assert len(race.batches) <= len(LADDER) and not any(n % step for n in race.batches)
+    largest = rng.randint(1, 512)
+    race = replace(RACE, batches=graph_batches(largest, tokens=rng.choice([1, 4])))
+    assert (race.batches[0], race.batches[-1]) == (1, largest)
     won = {batch: rng.random() < 0.7 for batch in race.batches}
 
     def run(_):
@@ -188,6 +187,6 @@ def test_a_batch_is_ours_only_if_we_won_on_both_sides_of_it(tmp_path, seed):
             yield Result(race, tuned_entry(race.spec, batch, stock=race.stock, use_stock=not ours))
 
     start = Start(tmp_path, [race], run)
-    for batch in rng.choices(range(step, largest + 1), k=30):
+    for batch in rng.choices(range(1, largest + 1), k=30):
         sides = max(n for n in won if n <= batch), min(n for n in won if n >= batch)
         assert start.route(batch).ours == all(won[n] for n in sides)

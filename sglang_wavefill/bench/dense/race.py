@@ -31,8 +31,6 @@ STOCK, PREPARATION = "stock", "preparation"
 SHORT_CONTEXT, LONG_CONTEXT = 1_024, 32_768
 # Shared keys are stored once, so a batch may list more of them than would fit apart.
 SHARED_LISTING = 4
-ALTERNATIVES = 4
-ALIKE = 0.15  # Counts of partitions that differ by a smaller share take about the same time.
 # The planner's launch stays unless another leads by more than noise could.
 LEAD = 1.02
 # Past these speed-ups on the typical contexts, no others would change the route.
@@ -57,7 +55,7 @@ def _race_at(
     """Time every launch on the typical contexts, and those that may still win on the others."""
     torch.cuda.empty_cache()  # Caches come in many sizes, and a capture cannot free any.
     planned = decoder.plan(batch)
-    weights, parts = mixes(race, planned), partitionings(planned, bench.thorough)
+    weights, parts = mixes(race, planned), partitionings(planned)
     typical, *others = weights
     time = partial(time_mix, race, bench, decoder, planned)
     # vLLM builds stock's metadata in every step, so ours comes on top.
@@ -144,29 +142,20 @@ def mixes(race: DenseRace, plan: DensePlan) -> dict[str, float]:
     return dict(weights)
 
 
-def partitionings(plan: DensePlan, thorough: bool) -> list[int]:
-    """Return the planner's count of partitions, and then others, from the nearest.
+def partitionings(plan: DensePlan) -> list[int]:
+    """Return the planner's count of partitions, and then the others that are worth a race.
 
-    Those are its half and double, and full waves at each residency, each also rounded down to
-    divide equal requests evenly. All use the same binary.
+    Those are its quarter, half and double, one for each request, and full waves at each residency.
+    Each is also rounded down to divide equal requests evenly. All use the same binary.
     """
     gpu, planned, batch = plan.gpu, plan.partitions, plan.batch
     resident = plan.config.resource_usage(plan.spec).ctas_per_sm(gpu.architecture)
     waves = [ctas * gpu.sms // (plan.ctas // planned) for ctas in range(1, resident + 1)]
-    wanted = {planned // 2, 2 * planned, *waves, *[batch, planned // 4] * thorough} - {0}
+    wanted = {planned // 4, planned // 2, 2 * planned, batch, *waves} - {0}
     counts = {min(count, max_partitions(plan.spec, NO_OVERRIDES)) for count in wanted}
 
     def is_even(count: int) -> bool:
         return count % batch == 0 or batch % count == 0
 
-    def distance(count: int, other: int = planned) -> float:
-        return abs(math.log(count / other))
-
     counts |= {next(filter(is_even, range(count, 0, -1))) for count in counts}
-    chosen = [planned]
-    for count in sorted(sorted(counts - {planned}), key=distance):
-        # An even count can beat an uneven one that is nearly the same, but not the reverse.
-        rivals = (each for each in chosen if is_even(each) or not is_even(count))
-        if thorough or all(distance(count, each) > ALIKE for each in rivals):
-            chosen.append(count)
-    return chosen if thorough else chosen[: 1 + ALTERNATIVES]
+    return [planned, *sorted(counts - {planned})]

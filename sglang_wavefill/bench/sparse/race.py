@@ -32,7 +32,7 @@ from .baselines import baseline_for
 from .measure import Case, Workload, build_decoder
 
 # So many launches are timed in the heat and in the final, by whether the race is thorough.
-FIELD_SIZES = {False: (32, 3), True: (64, 4)}
+FIELD_SIZES = {False: (64, 3), True: (128, 6)}
 SAMPLE_KEYS = 2_048
 EXPONENT_BITS = 0x7F80_0000
 
@@ -41,9 +41,7 @@ _shared_decoder = cache(build_decoder)  # A model's kinds of layer share their b
 
 def prepare(race: SparseRace, bench: RaceBench) -> RaceAt:
     decoder = _shared_decoder(bench, race.spec.heads, race.spec.layout, bench.as_sm120)
-    lists = Case(race.spec, 1, TYPICAL, window_page=race.window_page).lists()
-    sample = _sample(race, [shape.page_size for shape in lists], bench.device)
-    return partial(_race_at, race, bench, decoder, sample)
+    return partial(_race_at, race, bench, decoder, sample_of(race, bench.device))
 
 
 def _race_at(
@@ -54,11 +52,11 @@ def _race_at(
 
     def workload_at(contexts: Contexts) -> Workload:
         case = Case(spec, rows // tokens, contexts, tokens, race.window_page)
-        return Workload(case, _scaled_up(sample, case))
+        return Workload(case, scaled_up(sample, case))
 
     workload = workload_at(TYPICAL)
     finalists = _finalists(bench, decoder, workload)
-    schedule_us = _schedule_us(bench, decoder, workload, finalists) / spec.layers_per_schedule
+    schedule_us = schedule_share(bench, decoder, workload, finalists)
 
     us: dict[object, Times] = {each: {} for each in (*finalists, race.stock)}
     for contexts in mix:
@@ -96,7 +94,8 @@ def _finalists(bench: RaceBench, decoder: SparseDecoder, typical: Workload) -> l
     for launch in ranked:
         best_of_family.setdefault((launch.config, launch.split.family), launch)
     shortlist = [*dict.fromkeys([*ranked[: heat // 2], *best_of_family.values(), *ranked])][:heat]
-    us = bench.in_turns(_checked_calls(decoder, typical, shortlist))
+    calls = {launch: typical.calls(typical.ours(decoder, launch)) for launch in shortlist}
+    us = bench.in_turns(calls, heat=True)
 
     def corrected_us(launch: LaunchConfig) -> float:
         predicted_us = estimate_cost(bench.gpu, launch, spec.lengths_at(TYPICAL)).total_us
@@ -116,21 +115,24 @@ def _checked_calls(
     return calls
 
 
-def _schedule_us(
+def schedule_share(
     bench: RaceBench, decoder: SparseDecoder, workload: Workload, launches: Sequence[LaunchConfig]
 ) -> float:
-    """Time the schedule that a balanced launch needs once a step, if any of these is balanced."""
+    """Return a layer's share of the microseconds of a step's schedule, if any launch needs one."""
     if not (balanced := next((launch for launch in launches if launch.split.parts), None)):
         return 0.0
     schedule = partial(decoder.prepare, decoder.plan_with(balanced), workload.problem.caches)
-    return bench.in_turns({balanced: [schedule] * LAYERS})[balanced]
+    us = bench.in_turns({balanced: [schedule] * LAYERS})[balanced]
+    return us / balanced.spec.layers_per_schedule
 
 
-def _sample(race: SparseRace, page_sizes: Sequence[int], device: torch.device) -> Problem:
+def sample_of(race: SparseRace, device: torch.device) -> Problem:
     """Return one request with a few full pages of random keys, which every case then repeats.
 
     Drawing all of a case's keys would take many times their memory.
     """
+    case = Case(race.spec, 1, TYPICAL, window_page=race.window_page)
+    page_sizes = [shape.page_size for shape in case.lists()]
     # These fill all but slot 0, whose page is dropped.
     counts = {size: (ceil_div(SAMPLE_KEYS, size) + 1) * size - 1 for size in page_sizes}
     lists = [ListShape(size, counts[size], [counts[size]]) for size in page_sizes]
@@ -142,7 +144,7 @@ def _sample(race: SparseRace, page_sizes: Sequence[int], device: torch.device) -
     return replace(problem, caches=caches)
 
 
-def _scaled_up(sample: Problem, case: Case) -> Problem:
+def scaled_up(sample: Problem, case: Case) -> Problem:
     """Return a case's inputs, with its keys scattered over copies of the sample's pages."""
     generator = torch.Generator(sample.q.device).manual_seed(0)
     q = sample.q.new_empty(case.batch, *sample.q.shape[1:]).normal_(generator=generator)

@@ -7,15 +7,10 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.models.families import family_of
 from sglang_wavefill.models.stock_backends import sglang_backend
 from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.race.base import GRAPH_BATCHES, SPECULATIVE_BATCHES
 
 from .support import DSA_NAMES, EAGLE_FAMILY
 
-# SGLang captures graphs for these batch sizes by default.
-GRAPH_BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
-SPECULATIVE_BATCHES = (
-    *(*range(1, 9), *range(10, 33, 2), *range(40, 65, 4)),
-    *(*range(72, 257, 8), *range(272, 513, 16)),
-)
 V4_MAX_REQUESTS, SPECULATIVE_MAX_REQUESTS = 256, 48
 # EAGLE drafts a tree for these families, unless it is given a top-k.
 TREE_BY_DEFAULT = ("llama", "grok1", "grok1v")

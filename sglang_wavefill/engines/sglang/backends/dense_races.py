@@ -8,8 +8,8 @@ import torch
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.dense.params import KernelKey
 from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec
-from sglang_wavefill.race.base import Race
-from sglang_wavefill.race.dense import DenseRace, batches_up_to, serving_of
+from sglang_wavefill.race.base import Race, graph_batches
+from sglang_wavefill.race.dense import DenseRace, serving_of
 from sglang_wavefill.race.sharing import with_sharing
 from sglang_wavefill.settings import Settings
 
@@ -36,7 +36,8 @@ def dense_races(
     races = (
         DenseRace(
             spec=key.spec, engine="sglang", stock=kernel, serving=serving_of(key, **choices),
-            batches=batches_up_to(runner.req_to_token_pool.size), shares=settings.share_prefixes,
+            batches=graph_batches(runner.req_to_token_pool.size, key.spec.tokens),
+            shares=settings.share_prefixes,
         )
         for key in dict.fromkeys(keys.values())
         if (kernel := _kernel_of(stock, key.spec))

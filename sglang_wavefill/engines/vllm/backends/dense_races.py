@@ -10,8 +10,8 @@ from sglang_wavefill.engines.common.args import installed_release
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.dense.params import KernelKey
 from sglang_wavefill.ops.dense.spec import WIDE_DIM, DenseSpec
-from sglang_wavefill.race.base import Race
-from sglang_wavefill.race.dense import DenseRace, batches_up_to, serving_of
+from sglang_wavefill.race.base import Race, graph_batches
+from sglang_wavefill.race.dense import DenseRace, serving_of
 from sglang_wavefill.race.sharing import with_sharing
 from sglang_wavefill.settings import Settings
 
@@ -44,7 +44,7 @@ def dense_races(config: Any, keys: Mapping[Any, KernelKey], settings: Settings) 
         )  # fmt: skip
         return DenseRace(
             spec=key.spec, engine="vllm", stock=kernel, serving=serving,
-            batches=batches_up_to(config.scheduler_config.max_num_seqs),
+            batches=graph_batches(config.scheduler_config.max_num_seqs, key.spec.tokens),
             shares=settings.share_prefixes,
         )  # fmt: skip
 
