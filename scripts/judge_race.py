@@ -2,9 +2,11 @@
 
     SGLANG_WAVEFILL_SM_COUNT=114 judge_race.py --save v4.json --model deepseek-v4-flash --tp 4
 
-It takes the options of `wavefill tune`. The race runs once at all of a server's batch sizes, and
-then again and again at those of `--batch`. There the first run's plan is timed beside stock and
-every other launch, on each context of the mix. Last, our kernels are slowed on purpose, and raced.
+It takes the options of `wavefill tune`. The race runs at all of a server's batch sizes. At each of
+`--batch`, its plan is then timed beside stock and every other launch, on each context of the mix.
+Last, our kernels are slowed on purpose, and raced again.
+
+With several `--runs` it only repeats the race at `--batch`, and compares the routes.
 """
 
 import argparse
@@ -33,16 +35,18 @@ from sglang_wavefill.ops.dense.plan import plan_dense
 from sglang_wavefill.ops.sparse.config import LaunchConfig
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import candidate_launches
-from sglang_wavefill.race.base import Race, graph_batches
+from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.race.base import Race, graph_batches, ladder
 from sglang_wavefill.race.cache import installed_versions
 from sglang_wavefill.race.dense import DenseRace
+from sglang_wavefill.race.indexer import IndexerRace
 from sglang_wavefill.race.process import Result, run_apart
 from sglang_wavefill.race.sparse import SparseRace
+from sglang_wavefill.race.start import Runner
 from sglang_wavefill.settings import load_settings
 from sglang_wavefill.tables.entries.base import Entry
 from sglang_wavefill.tables.lookup import TunedTables
 
-CLEAR_MARGIN = 1.05
 SLOWDOWN = 8
 Row = dict[str, Any]
 
@@ -128,23 +132,58 @@ def entries_of(results: Iterator[Result]) -> dict[tuple[str, int], Entry]:
     return entries
 
 
-def disagreements(runs: Sequence[dict[tuple[str, int], Entry]]) -> list[Row]:
-    """Return the cases whose route differed between runs, and whether any margin was clear."""
-    rows = []
-    for case in runs[0]:
-        entries = [run[case] for run in runs if case in run]
-        if len({entry.use_stock for entry in entries}) > 1:
-            ratios = [round(entry.speedup, 3) for entry in entries if entry.speedup]
-            clear = all(max(ratio, 1 / ratio) > CLEAR_MARGIN for ratio in ratios)
-            rows.append({"case": case, "speedups": ratios, "clear": clear})
-    return rows
+def repeat(races: Sequence[Race], batches: Sequence[int], runs: int, run: Runner) -> Row:
+    """Return each case's speed-ups, and the cases whose route differed between runs."""
+    fewer = [replace(race, batches=(*sorted({*batches} & {*race.batches}),)) for race in races]
+    results = [entries_of(run(fewer)) for _ in range(runs)]
+    rows, differed = [], []
+    for case in results[0]:
+        entries = [result[case] for result in results]
+        ours = sum(not entry.use_stock for entry in entries)
+        speedups = [round(entry.speedup, 3) for entry in entries if entry.speedup]
+        rows.append({"case": case, "runs_ours": ours, "speedups": speedups})
+        differed += rows[-1:] * (0 < ours < runs)
+    print(f"{len(differed)} of {len(rows)} routes differed between runs:", differed)
+    return {"rows": rows}
+
+
+def judge(races: Sequence[Race], batches: Sequence[int], bench: RaceBench, run: Runner) -> Row:
+    started = time.monotonic()
+    entries = entries_of(run(races))
+    seconds = round(time.monotonic() - started, 1)
+
+    (tables := TunedTables()).add(entries.values(), "the race")
+    swept = [race for race in races if type(race) in SWEEPS]
+    rows = [row for race in swept for row in SWEEPS[type(race)](race, batches, bench, tables)]
+    slow_down(SparseDecoder)
+    slow_down(DenseDecoder)
+    slowed = entries_of(run_races([replace(race, batches=(1, 64)) for race in swept], bench))
+    ours_when_slowed = [case for case, entry in slowed.items() if not entry.use_stock]
+
+    print(f"{len(entries)} cases in {seconds} s. Ours when slowed: {ours_when_slowed}")
+    print("worst over the best:", max((row["over_best"] for row in rows), default=None))
+    print("least over stock:", min((row["speedup"] for row in rows), default=None))
+    return {
+        "seconds": seconds, "cases": len(entries),
+        "stock_wins": [case for case, entry in entries.items() if entry.use_stock],
+        "speedups": [[*case, round(entry.speedup or 0, 3)] for case, entry in entries.items()],
+        "rows": rows, "ours_when_slowed": ours_when_slowed,
+    }  # fmt: skip
+
+
+def server_races(args: argparse.Namespace, gpu: Gpu) -> list[Race]:
+    every = graph_batches(args.requests, args.draft_tokens)
+    return [
+        replace(race, batches=ladder(max(race.batches))) if isinstance(race, IndexerRace) else race
+        for race in races_of(argparse.Namespace(**vars(args) | {"batch": every}), gpu)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_race_arguments(parser)
     add = parser.add_argument
-    add("--runs", type=int, default=10)
+    add("--runs", type=int, default=1)
     add("--requests", type=int, default=256, help="the most that the server decodes")
     add("--cold", action="store_true", help="give each run a process, as a server does")
     add("--as-sm120", action="store_true", help="with sm120's variants and shared memory")
@@ -154,34 +193,20 @@ def main() -> None:
 
     gpu = current_gpu(load_settings())
     gpu = emulate.as_sm120(gpu) if args.as_sm120 else gpu
-    every = graph_batches(args.requests, args.draft_tokens)
-    races = races_of(argparse.Namespace(**vars(args) | {"batch": every}), gpu)
-    fewer = [replace(race, batches=(*sorted({*args.batch} & {*race.batches}),)) for race in races]
-    bench, runs, seconds = RaceBench(gpu, thorough=False), [], []
-    for each in [races, *[fewer] * (args.runs - 1)]:
-        started = time.monotonic()
-        runs.append(entries_of(run_apart(each, gpu, 0) if args.cold else run_races(each, bench)))
-        seconds.append(round(time.monotonic() - started, 1))
+    races, bench = server_races(args, gpu), RaceBench(gpu, thorough=False)
 
-    (tables := TunedTables()).add(runs[0].values(), "the race")
-    swept = [race for race in races if type(race) in SWEEPS]
-    rows = [row for race in swept for row in SWEEPS[type(race)](race, args.batch, bench, tables)]
-    slow_down(SparseDecoder)
-    slow_down(DenseDecoder)
-    slowed = entries_of(run_races([replace(race, batches=(1, 64)) for race in swept], bench))
-    record = {
+    def run(chosen: Sequence[Race]) -> Iterator[Result]:
+        return run_apart(chosen, gpu, 0) if args.cold else run_races(chosen, bench)
+
+    record: Row = {
         "format_version": 1, "command": " ".join(sys.argv[1:]), "gpu": str(gpu),
-        "versions": installed_versions(), "seconds": seconds, "cases": [*map(len, runs)],
-        "stock_wins": [case for case, entry in runs[0].items() if entry.use_stock],
-        "speedups": [[*case, round(entry.speedup or 0, 3)] for case, entry in runs[0].items()],
-        "disagreements": disagreements(runs), "rows": rows,
-        "ours_when_slowed": [case for case, entry in slowed.items() if not entry.use_stock],
+        "versions": installed_versions(),
     }  # fmt: skip
+    if args.runs > 1:
+        record |= repeat(races, args.batch, args.runs, run)
+    else:
+        record |= judge(races, args.batch, bench, run)
     args.save.write_text(json.dumps(record) + "\n")
-    for name in ("seconds", "cases", "stock_wins", "disagreements", "ours_when_slowed"):
-        print(name, record[name])
-    print("worst over the best:", max(row["over_best"] for row in rows))
-    print("least over stock:", min(row["speedup"] for row in rows))
 
 
 if __name__ == "__main__":
