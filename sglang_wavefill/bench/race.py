@@ -36,19 +36,23 @@ PREPARE: dict[type[Race], Callable[[Any, RaceBench], RaceAt]] = {
     SharingRace: sharing.prepare,
     BlockRace: block.prepare,
 }
-BUDGET_SECONDS = 20.0  # The rest of a start's 30 s is for importing torch.
-BUSY_TRIES = 3
+BUDGET_SECONDS = 27.0  # The rest of a start's 30 s is for the last case, and for exiting.
+# The pauses outlast a brief disturbance, such as another process that starts to use the GPU.
+BUSY_TRIES, BUSY_PAUSE_SECONDS = 3, 1.0
 ENDS = 2
 
 
 def run_races(
-    races: Sequence[Race], bench: RaceBench, announce: Callable[[Race], None] = lambda _: None
-) -> Iterator[Result]:
+    races: Sequence[Race], bench: RaceBench, announce: Callable[[Race], None] = lambda _: None,
+    spent: float = 0.0,
+) -> Iterator[Result]:  # fmt: skip
     """Yield the result of each race at each of its batches. A race ends at a fault.
 
     Unless the bench is thorough, batches between a race's ends are left out once the budget is
-    spent. `announce` is told of each case as it begins. Raises `GpuBusy` if other work shares the
-    GPU, `WrongKernel` if ours is wrong, and `Unsupported` if a kernel has left the GPU unusable.
+    used up, of which `spent` seconds already are. `announce` is told of each case as it begins.
+
+    Raises `GpuBusy` if other work shares the GPU, `WrongKernel` if ours is wrong, and
+    `Unsupported` if a kernel has left the GPU unusable.
     """
 
     @cache
@@ -57,7 +61,7 @@ def run_races(
 
     # The races take turns, so that those with many batches cannot use up the others' time.
     cases = [(*each, race) for race in races for each in enumerate(_coarse_to_fine(race.batches))]
-    faulty, spent = set(), 0.0
+    faulty = set()
     for turn, batch, race in sorted(cases, key=itemgetter(0)):
         if spent > BUDGET_SECONDS and turn >= ENDS and not bench.thorough:
             return
@@ -80,18 +84,22 @@ def run_races(
 
 
 def _coarse_to_fine(batches: Sequence[int]) -> list[int]:
-    """Put the ends first, and then halve the gaps, so that a short run still spans them all.
+    """Put the ends first, and then split the widest gap, so that a short run still spans them all.
 
-    >>> _coarse_to_fine([1, 2, 4, 8, 12, 16, 24])
-    [1, 24, 12, 4, 2, 8, 16]
+    Gaps are taken between square roots, because the best launch changes faster at small batches.
+
+    >>> _coarse_to_fine([1, 2, 4, 8, 16, 24, 32, 64])
+    [1, 64, 24, 8, 16, 4, 32, 2]
     """
-    ends = 0, len(batches) - 1
-    places = sorted(range(len(batches)), key=lambda place: (place not in ends, -(place & -place)))
-    return [*batches[:1], *(batches[place] for place in places if place)]
+    order = [*dict.fromkeys([*batches[:1], *batches[-1:]])]
+    while rest := [batch for batch in batches if batch not in order]:
+        order.append(max(rest, key=lambda new: min(abs(new**0.5 - old**0.5) for old in order)))
+    return order
 
 
 def _undisturbed(bench: RaceBench, race_at: RaceAt, batch: int) -> Entry:
-    for _ in range(BUSY_TRIES):
+    for tries in range(BUSY_TRIES):
+        time.sleep(BUSY_PAUSE_SECONDS if tries else 0)
         entry = race_at(batch)
         if not bench.is_busy():
             return entry
@@ -100,10 +108,12 @@ def _undisturbed(bench: RaceBench, race_at: RaceAt, batch: int) -> Entry:
 
 def main() -> None:
     with Connection(int(sys.argv[1])) as server:
-        races, gpu, device_index = server.recv()
+        races, gpu, device_index, started = server.recv()
         try:
             torch.cuda.set_device(device_index)
-            for result in run_races(races, RaceBench(gpu, thorough=False), server.send):
+            bench = RaceBench(gpu, thorough=False)
+            importing = time.monotonic() - started
+            for result in run_races(races, bench, server.send, importing):
                 server.send(result)
         except (GpuBusy, WrongKernel) as failure:
             server.send(failure)

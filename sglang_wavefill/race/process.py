@@ -8,6 +8,7 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -75,7 +76,9 @@ def _messages(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Ra
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log,
             )  # fmt: skip
         try:
-            ours.send((races, gpu, device_index))
+            ours.send(
+                (races, gpu, device_index, time.monotonic())
+            )  # All processes share this clock.
             while ours.poll(SILENCE_SECONDS):
                 if (message := ours.recv()) is None:
                     return

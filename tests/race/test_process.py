@@ -89,22 +89,29 @@ def test_a_busy_gpu_or_a_wrong_kernel_ends_every_race(apart, monkeypatch, troubl
 
 
 @pytest.fixture
-def run(monkeypatch):
-    """Run races in this process, on a clock by which each case takes 6 s."""
-    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=partial(next, count(0, 6))))
+def pauses():
+    return []
 
-    def batches(races, race_at=entry_of, thorough=False, busy=()):
+
+@pytest.fixture
+def run(monkeypatch, pauses):
+    """Run races in this process, on a clock by which each case takes 6 s."""
+    clock = SimpleNamespace(monotonic=partial(next, count(0, 6)), sleep=pauses.append)
+    monkeypatch.setattr(runner, "time", clock)
+
+    def batches(races, race_at=entry_of, thorough=False, busy=(), spent=0):
         monkeypatch.setitem(runner.PREPARE, SparseRace, lambda race, _: partial(race_at, race))
         is_busy = partial(next, iter(busy), False)
         bench = SimpleNamespace(thorough=thorough, is_busy=is_busy, skip=lambda _, why: repr(why))
-        results = runner.run_races(races, bench)
+        results = runner.run_races(races, bench, spent=spent)
         return [getattr(outcome, "batch", outcome) for _, outcome in results]
 
     return batches
 
 
 def test_a_spent_budget_still_leaves_every_race_its_ends(run):
-    assert run([LONG]) == [1, 10, 9, 5]
+    assert run([LONG]) == [1, 10, 4, 7, 2]
+    assert run([LONG], spent=12) == [1, 10, 4]
     assert run([LONG, OTHER, RACE]) == [1, 1, 1, 10, 64, 64]
     assert sorted(run([LONG], thorough=True)) == [*LONG.batches]
 
@@ -137,7 +144,7 @@ def test_a_batch_that_does_not_fit_leaves_the_smaller_ones(run):
     assert (first, last) == (1, 8) and "OutOfMemoryError" in fault
 
 
-def test_a_disturbed_case_is_timed_again_but_not_for_ever(run):
+def test_a_disturbed_case_is_timed_again_but_not_for_ever(run, pauses):
     timed = []
 
     def noting(race, batch):
@@ -145,7 +152,7 @@ def test_a_disturbed_case_is_timed_again_but_not_for_ever(run):
         return entry_of(race, batch)
 
     assert run([RACE], noting, thorough=True, busy=[True, True]) == [1, 64, 8]
-    assert timed == [1, 1, 1, 64, 8]
+    assert timed == [1, 1, 1, 64, 8] and pauses == [0, 1, 1, 0, 0]
     with pytest.raises(GpuBusy):
         run([RACE], busy=[False, True, True, True])
 
