@@ -20,7 +20,7 @@ CONFINED = ("sms-48", "sms-88", "sms-112")
 
 
 def file_of(name):
-    folder = "tests/planner/sweeps" if name in HEADLINE + CONFINED else "docs/data"
+    folder = "tests/planner/sweeps" if name in (*HEADLINE, *CONFINED, "dsa") else "docs/data"
     return ROOT / folder / f"{name}.json"
 
 

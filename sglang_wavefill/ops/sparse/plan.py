@@ -21,7 +21,7 @@ from .cost import Cost, estimate_cost, expected_us
 from .spec import TYPICAL, SparseSpec
 
 # For up to so many heads, each layer kind keeps up with SGLang's default on an H100 until this
-# batch, and a kind not named always does. A race overrules it. The figures are in docs/data.
+# batch, and a kind not named always does. A race overrules it. A test holds it to the timings.
 _SM90_WINS_UP_TO: dict[int, dict[str, int]] = {
     16: {},
     32: {"dsa_bf16": 112},
