@@ -138,11 +138,11 @@ def repeat(races: Sequence[Race], batches: Sequence[int], runs: int, run: Runner
     results = [entries_of(run(fewer)) for _ in range(runs)]
     rows, differed = [], []
     for case in results[0]:
-        entries = [result[case] for result in results]
+        entries = [result[case] for result in results if case in result]
         ours = sum(not entry.use_stock for entry in entries)
         speedups = [round(entry.speedup, 3) for entry in entries if entry.speedup]
         rows.append({"case": case, "runs_ours": ours, "speedups": speedups})
-        differed += rows[-1:] * (0 < ours < runs)
+        differed += rows[-1:] * (0 < ours < len(entries))
     print(f"{len(differed)} of {len(rows)} routes differed between runs:", differed)
     return {"rows": rows}
 

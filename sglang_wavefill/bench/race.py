@@ -39,7 +39,8 @@ PREPARE: dict[type[Race], Callable[[Any, RaceBench], RaceAt]] = {
 BUDGET_SECONDS = 27.0  # The rest of a start's 30 s is for the last case, and for exiting.
 # The pauses outlast a brief disturbance, such as another process that starts to use the GPU.
 BUSY_TRIES, BUSY_PAUSE_SECONDS = 3, 1.0
-ENDS = 2
+# The result is kept for good, so slow imports must not leave a race with only its ends.
+SURE_BATCHES = 6
 
 
 def run_races(
@@ -48,8 +49,8 @@ def run_races(
 ) -> Iterator[Result]:  # fmt: skip
     """Yield the result of each race at each of its batches. A race ends at a fault.
 
-    Unless the bench is thorough, batches between a race's ends are left out once the budget is
-    used up, of which `spent` seconds already are. `announce` is told of each case as it begins.
+    Unless the bench is thorough, each race stops at `SURE_BATCHES` once the budget is used up, of
+    which `spent` seconds already are. `announce` is told of each case as it begins.
 
     Raises `GpuBusy` if other work shares the GPU, `WrongKernel` if ours is wrong, and
     `Unsupported` if a kernel has left the GPU unusable.
@@ -63,7 +64,7 @@ def run_races(
     cases = [(*each, race) for race in races for each in enumerate(_coarse_to_fine(race.batches))]
     faulty = set()
     for turn, batch, race in sorted(cases, key=itemgetter(0)):
-        if spent > BUDGET_SECONDS and turn >= ENDS and not bench.thorough:
+        if spent > BUDGET_SECONDS and turn >= SURE_BATCHES and not bench.thorough:
             return
         if race in faulty:
             continue
@@ -109,10 +110,10 @@ def _undisturbed(bench: RaceBench, race_at: RaceAt, batch: int) -> Entry:
 def main() -> None:
     with Connection(int(sys.argv[1])) as server:
         races, gpu, device_index, started = server.recv()
+        importing = time.monotonic() - started  # All processes share this clock.
         try:
             torch.cuda.set_device(device_index)
             bench = RaceBench(gpu, thorough=False)
-            importing = time.monotonic() - started
             for result in run_races(races, bench, server.send, importing):
                 server.send(result)
         except (GpuBusy, WrongKernel) as failure:

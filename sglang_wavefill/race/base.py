@@ -44,7 +44,7 @@ def graph_batches(requests: int, tokens: int = 1) -> tuple[int, ...]:
 
 
 def ladder(largest: int) -> tuple[int, ...]:
-    """Return fewer sizes, for a kernel that has the same launch at all of them.
+    """Return a few sizes that span the range. They suit the indexer, which has few launches.
 
     >>> ladder(40)
     (1, 2, 4, 8, 16, 32, 40)

@@ -76,9 +76,7 @@ def _messages(races: Sequence[Race], gpu: Gpu, device_index: int) -> Iterator[Ra
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log,
             )  # fmt: skip
         try:
-            ours.send(
-                (races, gpu, device_index, time.monotonic())
-            )  # All processes share this clock.
+            ours.send((races, gpu, device_index, time.monotonic()))
             while ours.poll(SILENCE_SECONDS):
                 if (message := ours.recv()) is None:
                     return

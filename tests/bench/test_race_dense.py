@@ -23,7 +23,7 @@ from sglang_wavefill.ops.dense.plan import max_partitions, plan_dense
 from sglang_wavefill.ops.dense.spec import DenseSpec, SharingSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
-from sglang_wavefill.race.base import GRAPH_BATCHES, ladder
+from sglang_wavefill.race.base import GRAPH_BATCHES, SPECULATIVE_BATCHES
 from sglang_wavefill.race.dense import DenseRace, Serving
 from sglang_wavefill.race.sharing import with_sharing
 from sglang_wavefill.settings import Settings
@@ -173,7 +173,7 @@ def test_the_benchmark_hands_its_inputs_to_the_same_baselines(track, spec, monke
 @pytest.mark.parametrize("limit", [2_000, 131_072])
 def test_every_mix_fits_the_memory_and_the_context_limit(spec, limit):
     race = race_of(spec, shares=True, context_limit=limit, page_size=16)
-    for batch in ladder(GRAPH_BATCHES[-1]):
+    for batch in SPECULATIVE_BATCHES:
         mixes = [*map(parse_mix, dense.mixes(race, plan_dense(H100, spec, batch)))]
         assert not mixes[0].shared and mixes[-1].shared % 16 == 0
         assert bool(mixes[-1].shared) == (batch > 1 and not spec.window)

@@ -41,10 +41,11 @@ C4, DSA = SparseSpec(4, 64, 64, 4), dsa_spec(4, 64, fp8=True)
 @pytest.fixture
 def track(monkeypatch):
     """Stock takes 10 us and has an error of `track.error`. We take `track.ours(launch)`."""
-    track = SimpleNamespace(ours=lambda launch: 8.0, error=0.0, timed=[])
+    track = SimpleNamespace(ours=lambda launch: 8.0, error=0.0, timed=[], heats=[])
 
     def in_turns(contenders, heat):
         track.timed.append([*contenders])
+        track.heats.append(heat)
         is_schedule = len(contenders) == 1
         return {
             key: 10.0 if isinstance(key, str) else 1.0 if is_schedule else track.ours(key)
@@ -93,6 +94,7 @@ def test_the_fastest_launch_is_planned_on_a_card_that_we_never_measured(track, s
     entry = race_attention(spec, 2, tokens, gpu)
     plan = plan_sparse(gpu, spec, 2, tuned_tables=tables_of(entry))
     fastest = track.timed[0][-1]
+    assert track.heats[0] and not any(track.heats[1:]), "no brief timing may decide a route"
     assert (plan.launch.config.name, plan.launch.split) == (fastest.config.name, fastest.split)
     assert plan.route.ours and entry.runs_on(gpu.architecture) and entry.speedup == 5
     assert [*entry.us] == [*entry.stock_us] == [each.name for each in spec.context_mix()]

@@ -42,6 +42,12 @@ def apart(monkeypatch, tmp_path):
 
 
 @pytest.mark.full
+def test_the_time_that_the_process_took_to_start_is_charged(apart, monkeypatch):
+    monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 60))
+    assert len([*apart("", [LONG])]) == runner.SURE_BATCHES < len(LONG.batches)
+
+
+@pytest.mark.full
 def test_results_come_back_whole(apart):
     assert [*apart("none")] == [(RACE, entry_of(RACE, batch)) for batch in (1, 64, 8)]
 
@@ -109,7 +115,9 @@ def run(monkeypatch, pauses):
     return batches
 
 
-def test_a_spent_budget_still_leaves_every_race_its_ends(run):
+def test_a_spent_budget_still_leaves_every_race_a_spread_of_batches(run, monkeypatch):
+    assert run([LONG], spent=1e3) == [1, 10, 4, 7, 2, 3]
+    monkeypatch.setattr(runner, "SURE_BATCHES", 2)
     assert run([LONG]) == [1, 10, 4, 7, 2]
     assert run([LONG], spent=12) == [1, 10, 4]
     assert run([LONG, OTHER, RACE]) == [1, 1, 1, 10, 64, 64]
