@@ -133,7 +133,7 @@ def entries_of(results: Iterator[Result]) -> dict[tuple[str, int], Entry]:
 
 
 def repeat(races: Sequence[Race], batches: Sequence[int], runs: int, run: Runner) -> Row:
-    """Return each case's speed-ups, and the cases whose route differed between runs."""
+    """Return each case's speed-ups and how often it was ours. Print those whose route differed."""
     fewer = [replace(race, batches=(*sorted({*batches} & {*race.batches}),)) for race in races]
     results = [entries_of(run(fewer)) for _ in range(runs)]
     rows, differed = [], []
@@ -141,8 +141,9 @@ def repeat(races: Sequence[Race], batches: Sequence[int], runs: int, run: Runner
         entries = [result[case] for result in results if case in result]
         ours = sum(not entry.use_stock for entry in entries)
         speedups = [round(entry.speedup, 3) for entry in entries if entry.speedup]
-        rows.append({"case": case, "runs_ours": ours, "speedups": speedups})
-        differed += rows[-1:] * (0 < ours < len(entries))
+        rows.append(row := {"case": case, "runs_ours": ours, "speedups": speedups})
+        if 0 < ours < len(entries):
+            differed.append(row)
     print(f"{len(differed)} of {len(rows)} routes differed between runs:", differed)
     return {"rows": rows}
 

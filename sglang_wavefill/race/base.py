@@ -13,6 +13,7 @@ SPECULATIVE_BATCHES = (
     *(*range(1, 9), *range(10, 33, 2), *range(40, 65, 4)),
     *(*range(72, 257, 8), *range(272, 513, 16)),
 )
+MAX_RACED_BATCH = GRAPH_BATCHES[-1]  # Neither engine captures graphs for more requests by default.
 
 
 @dataclass(frozen=True, kw_only=True)

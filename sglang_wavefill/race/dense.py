@@ -6,10 +6,9 @@ from typing import Any
 from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.plan import MAX_CONTEXT
 
-from .base import GRAPH_BATCHES, Race
+from .base import MAX_RACED_BATCH, Race, ladder
 
 FLASHMLA_PAGE_SIZE = 64
-MAX_RACED_BATCH = GRAPH_BATCHES[-1]  # A larger batch follows this one's route.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,3 +53,8 @@ def serving_of(key: Any, **engine_choices: Any) -> Serving:
         dtype=dtype, cache_dtype=cache_dtype, sinks_dtype=sinks_dtype if key.sinks_dtype else None,
         capped=key.capped, live_scales=key.live_scales, lse=key.lse, **engine_choices,
     )  # fmt: skip
+
+
+def batches_up_to(requests: int) -> tuple[int, ...]:
+    """Return a few sizes at which to report routes. A larger batch follows the last one's route."""
+    return ladder(min(requests, MAX_RACED_BATCH))

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from sglang_wavefill.ops.sparse.spec import SparseSpec
 from sglang_wavefill.planner.devices import SM90, Architecture
 
-from .base import EngineName, Race, graph_batches
+from .base import MAX_RACED_BATCH, EngineName, Race, graph_batches
 
-# Neither engine captures graphs for more requests by default.
-MAX_RACED_REQUESTS, MAX_RACED_ROWS = 512, 1_024
+MAX_RACED_ROWS = 1_024
 # These are the stock kernels that we can call as an engine does, by cache layout.
 # The first of each is the default on sm90.
 RIVALS: dict[EngineName, dict[str, tuple[str, ...]]] = {
@@ -52,7 +51,7 @@ class SparseRace(Race):
 
 def raced_rows(requests: int, tokens: int) -> int:
     """Return the rows of the largest step that is raced. Larger ones have no result."""
-    return min(requests, MAX_RACED_REQUESTS, MAX_RACED_ROWS // tokens) * tokens
+    return min(requests, MAX_RACED_BATCH, MAX_RACED_ROWS // tokens) * tokens
 
 
 def sparse_races(

@@ -24,7 +24,7 @@ from sglang_wavefill.ops.dense.spec import DenseSpec, SharingSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from sglang_wavefill.race.base import GRAPH_BATCHES, SPECULATIVE_BATCHES
-from sglang_wavefill.race.dense import DenseRace, Serving
+from sglang_wavefill.race.dense import DenseRace, Serving, batches_up_to
 from sglang_wavefill.race.sharing import with_sharing
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.tables.lookup import TunedTables
@@ -192,6 +192,10 @@ def test_the_planners_partitions_come_first_among_a_few_legal_ones(gpu, spec):
         counts = dense.partitionings(plan)
         assert counts[0] == plan.partitions and 2 <= len(counts) == len({*counts}) <= 16
         assert {*counts} <= {*range(1, max_partitions(spec, NO_OVERRIDES) + 1)}
+
+
+def test_no_route_is_reported_past_the_largest_batch_that_is_raced():
+    assert (batches_up_to(40)[-1], batches_up_to(4_096)[-1]) == (40, 512)
 
 
 def points(tall, reread, fixed, noise=(0,) * 6):

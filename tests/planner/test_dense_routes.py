@@ -11,7 +11,7 @@ from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import GPUS
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
 from sglang_wavefill.planner.plan import NOT_RACED
-from sglang_wavefill.race.dense import MAX_RACED_BATCH
+from sglang_wavefill.race.base import MAX_RACED_BATCH
 from sglang_wavefill.race.sharing import UNSHARED
 from sglang_wavefill.tables.entries.dense import SharingEntry
 from sglang_wavefill.tables.lookup import TunedTables

@@ -14,7 +14,8 @@ from sglang_wavefill.ops.dense.decoder import DenseDecoder, MetadataBuffers
 from sglang_wavefill.ops.dense.params import HALVES, KernelKey
 from sglang_wavefill.ops.dense.plan import DensePlan, cost_of_overrides
 from sglang_wavefill.ops.dense.spec import DenseSpec
-from sglang_wavefill.race.base import Race, ladder
+from sglang_wavefill.race.base import Race
+from sglang_wavefill.race.dense import batches_up_to
 from sglang_wavefill.settings import Settings
 from sglang_wavefill.status import SHARING_REPORT_S
 
@@ -116,7 +117,7 @@ def build_decoder(
         description += ", sharing prefixes" * decoder.overrides.share_prefixes
     else:
         description = f"no layer (stock runs them all, in {stock_name})"
-        for batch in ladder(routes.max_requests):  # No step will come to us and say so.
+        for batch in batches_up_to(routes.max_requests):  # No step will come to us and say so.
             publisher.set_plans(batch, [decoder.plan(batch, spec) for spec in served])
     tables = routes.tuned_tables.describe(served, routes.overrides)
     counts = Counter(stock_layers.values())

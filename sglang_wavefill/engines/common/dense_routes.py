@@ -9,7 +9,7 @@ from sglang_wavefill.ops.dense.spec import DenseSpec
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import Overrides
 from sglang_wavefill.planner.plan import HOW_TO_FORCE, Route, Spec, TunedChoice
-from sglang_wavefill.race.dense import MAX_RACED_BATCH
+from sglang_wavefill.race.base import MAX_RACED_BATCH
 from sglang_wavefill.tables.lookup import TunedTables
 
 NO_RACE = "a kernel whose call we lack"

@@ -19,7 +19,7 @@ from sglang_wavefill.models.dense import DenseModel
 from sglang_wavefill.models.stock_backends import VLLM_TRITON, vllm_backend, vllm_kernel
 from sglang_wavefill.ops.dense.spec import DenseSpec, index_list_bytes
 from sglang_wavefill.planner.waves import ceil_div
-from sglang_wavefill.race.base import ladder
+from sglang_wavefill.race.dense import batches_up_to
 
 from .args import backend_of, is_wavefill
 from .compat import text_only_mode_is_causal, triton_mla_decodes_drafts
@@ -77,7 +77,7 @@ def predict_dense(model: DenseModel, server: ServerConfig, report: CheckReport) 
         raise drafts_are_prefill("TritonMLABackend")
     requests = max_requests(server_args)
     graphed = captured_batches(server_args, tokens, model.model_type)
-    batches = sorted({*graphed, *ladder(requests), requests})  # Some steps are eager.
+    batches = sorted({*graphed, *batches_up_to(requests), requests})  # Some steps are eager.
     specs = route_dense(kernels, lacking, server, report, batches=batches, max_requests=requests)
     if context := server_args.max_model_len or config.max_position_embeddings:
         context = ceil_div(context, ranks)
