@@ -11,11 +11,9 @@ With several `--runs` it only repeats the race at `--batch`, and compares the ro
 
 import argparse
 import json
-import math
-import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +26,7 @@ from sglang_wavefill.bench.race import run_races
 from sglang_wavefill.bench.racing import RaceBench
 from sglang_wavefill.bench.sparse import race as sparse
 from sglang_wavefill.bench.sparse.baselines import baseline_for
-from sglang_wavefill.bench.sparse.measure import Case, Workload, build_decoder
+from sglang_wavefill.bench.sparse.measure import build_decoder
 from sglang_wavefill.cli.races import add_race_arguments, races_of
 from sglang_wavefill.ops.dense.decoder import DenseDecoder
 from sglang_wavefill.ops.dense.plan import plan_dense
@@ -44,7 +42,7 @@ from sglang_wavefill.race.process import Result, run_apart
 from sglang_wavefill.race.sparse import SparseRace
 from sglang_wavefill.race.start import Runner
 from sglang_wavefill.settings import load_settings
-from sglang_wavefill.tables.entries.base import Entry
+from sglang_wavefill.tables.entries.base import Entry, mean_us
 from sglang_wavefill.tables.lookup import TunedTables
 
 SLOWDOWN = 8
@@ -59,18 +57,18 @@ def sweep_sparse(
     planner = build_decoder(bench, spec.heads, spec.layout, bench.as_sm120, tables)
     sample = sparse.sample_of(race, bench.device)
     for batch in batches:
-        plan, times = planner.plan(batch, spec), []
+        plan, times = planner.plan(batch, spec), {}
         launches = [plan.launch, *candidate_launches(bench.gpu, spec, batch, decoder.configs)]
         for contexts in mix:
-            case = Case(spec, batch, contexts, window_page=race.window_page)
-            workload = Workload(case, sparse.scaled_up(sample, case))
+            workload = sparse.workload_at(race, sample, batch, contexts)
             calls = {_name(each): workload.calls(workload.ours(decoder, each)) for each in launches}
             stock = baseline_for(race.stock, spec, race.engine)(workload.problem)
-            times.append(bench.in_turns(calls | {STOCK: workload.calls(stock)}))
+            times[contexts.name] = bench.in_turns(calls | {STOCK: workload.calls(stock)})
         schedule_us = sparse.schedule_share(bench, decoder, workload, launches)
         extra_us = {_name(each): schedule_us for each in launches if each.split.parts}
         ran = _name(plan.launch) if plan.route.ours else STOCK
-        yield _row(race, batch, ran, [*mix.values()], times, extra_us)
+        weights = {contexts.name: weight for contexts, weight in mix.items()}
+        yield _row(race, batch, ran, weights, times, extra_us)
 
 
 def _name(launch: LaunchConfig) -> str:
@@ -85,29 +83,30 @@ def sweep_dense(
     for batch in batches:
         plan = plan_dense(bench.gpu, race.spec, batch, tuned_tables=tables)
         parts = [*{plan.partitions, *dense.partitionings(decoder.plan(batch))}]
-        mixes = dense.mixes(race, plan)
-        times = [dense.time_mix(race, bench, decoder, plan, mix, parts, baseline) for mix in mixes]
+        weights = dense.mixes(race, plan)
+        times = {m: dense.time_mix(race, bench, decoder, plan, m, parts, baseline) for m in weights}
         ran = plan.partitions if plan.route.ours else STOCK
-        yield _row(race, batch, ran, [*mixes.values()], times, {})
+        yield _row(race, batch, ran, weights, times, {})
 
 
 def _row(
-    race: Race, batch: int, ran: object, weights: Sequence[float],
-    times: Sequence[dict[Any, float]], extra_us: dict[Any, float],
+    race: Race, batch: int, ran: object, weights: Mapping[str, float],
+    times: Mapping[str, dict[Any, float]], extra_us: dict[Any, float],
 ) -> Row:  # fmt: skip
     """Compare what `ran` with the best. `times` has one dict for each context, typical first."""
-    typical = times[0]
-    us = {each: [context[each] for context in times] for each in typical}
+    typical, *_ = times.values()
+    us = {each: [context[each] for context in times.values()] for each in typical}
 
     def mean(contender: object) -> float:
-        logs = [math.log(time + extra_us.get(contender, 0)) for time in us[contender]]
-        return math.exp(statistics.fmean(logs, weights))
+        own = {name: context[contender] for name, context in times.items()}
+        return mean_us(weights, own, extra_us.get(contender, 0))
 
     return {
         "race": str(race), "batch": batch, "ran": ran,
         "over_best": round(mean(ran) / min(map(mean, us)), 3),
         "over_best_typical": round(typical[ran] / min(typical.values()), 3),
-        "speedup": round(typical[STOCK] / typical[ran], 3), "weights": weights, "us": us,
+        "speedup": round(typical[STOCK] / typical[ran], 3),
+        "weights": [*weights.values()], "us": us,
     }  # fmt: skip
 
 
@@ -161,11 +160,12 @@ def judge(races: Sequence[Race], batches: Sequence[int], bench: RaceBench, run: 
     slowed = entries_of(run_races([replace(race, batches=(1, 64)) for race in swept], bench))
     ours_when_slowed = [case for case, entry in slowed.items() if not entry.use_stock]
 
-    print(f"{len(entries)} cases in {seconds} s. Ours when slowed: {ours_when_slowed}")
+    wanted = sum(len(race.batches) for race in races)
+    print(f"{len(entries)} of {wanted} cases in {seconds} s. Ours when slowed: {ours_when_slowed}")
     print("worst over the best:", max((row["over_best"] for row in rows), default=None))
     print("least over stock:", min((row["speedup"] for row in rows), default=None))
     return {
-        "seconds": seconds, "cases": len(entries),
+        "seconds": seconds, "cases": len(entries), "cases_wanted": wanted,
         "stock_wins": [case for case, entry in entries.items() if entry.use_stock],
         "speedups": [[*case, round(entry.speedup or 0, 3)] for case, entry in entries.items()],
         "rows": rows, "ours_when_slowed": ours_when_slowed,

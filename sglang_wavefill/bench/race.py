@@ -23,6 +23,7 @@ from sglang_wavefill.race.sparse import SparseRace
 from sglang_wavefill.tables.entries.base import Entry
 
 from .block import race as block
+from .block.baselines import import_stock
 from .dense import race as dense
 from .indexer import race as indexer
 from .racing import RaceAt, RaceBench
@@ -109,12 +110,15 @@ def _undisturbed(bench: RaceBench, race_at: RaceAt, batch: int) -> Entry:
 
 def main() -> None:
     with Connection(int(sys.argv[1])) as server:
-        races, gpu, device_index, started = server.recv()
-        importing = time.monotonic() - started  # All processes share this clock.
+        races, gpu, device_index = server.recv()
         try:
             torch.cuda.set_device(device_index)
+            if isinstance(first := races[0], BlockRace):
+                server.send(first)  # A crash in these imports then costs only the block's races.
+                import_stock(first.engine)
+            started = server.recv()  # It comes when the GPU is ours. All processes share the clock.
             bench = RaceBench(gpu, thorough=False)
-            for result in run_races(races, bench, server.send, importing):
+            for result in run_races(races, bench, server.send, time.monotonic() - started):
                 server.send(result)
         except (GpuBusy, WrongKernel) as failure:
             server.send(failure)

@@ -1,7 +1,6 @@
 """Checks and then times our kernel, each stock baseline and the read floor, on one case."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,7 +10,6 @@ from sglang_wavefill.errors import Unsupported, WrongKernel
 from sglang_wavefill.log import one_line
 from sglang_wavefill.ops.common.device import describe_gpu
 from sglang_wavefill.ops.common.selftest import TOLERANCE
-from sglang_wavefill.ops.sparse.spec import Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.settings import Settings
 
@@ -133,8 +131,3 @@ class BenchmarkRunner:
             [partial(read_all, zeros[i % len(zeros)]) for i in range(LAYERS)]
         )
         return Timed(us=us, relative_error=errors, skipped=skipped or None)
-
-
-def mean_us(mix: Mapping[Contexts, float], times: Times, extra_us: float = 0.0) -> float:
-    """Return the weighted geometric mean of the times over a mix, each with `extra_us` added."""
-    return math.prod((times[c.name] + extra_us) ** weight for c, weight in mix.items())

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
 from sglang_wavefill.bench import race, runner
+from sglang_wavefill.race.block import BlockRace
 from sglang_wavefill.race.sparse import SparseRace
 
 from .helpers import RACE, RTX, entry_of
@@ -31,12 +33,24 @@ def race_at(each, batch):
     return entry_of(each, batch)
 
 
+def import_stock(engine):
+    Path("imported").write_text(str(os.getpid()))
+    if TROUBLE == "import":
+        os._exit(11)
+
+
+def block_at(batch):
+    Path("raced").touch()
+    return entry_of(RACE, batch)
+
+
 if __name__ == "__main__":
     torch.cuda.set_device = lambda index: None
     runner.current_device = lambda: torch.device("cpu")
     runner.describe_gpu = lambda *_: RTX
     runner.Timer = lambda: SimpleNamespace(read_rates=lambda: rates)
     race.PREPARE[SparseRace] = lambda each, bench: lambda batch: race_at(each, batch)
+    race.PREPARE[BlockRace], race.import_stock = lambda each, bench: block_at, import_stock
     if TROUBLE == "start":
         runner.Timer = lambda: open("/no/compiler")  # noqa: SIM115
     race.main()

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -17,14 +18,17 @@ import torch
 from sglang_wavefill.bench import race as runner
 from sglang_wavefill.bench.racing import RaceBench
 from sglang_wavefill.errors import Failed, WrongKernel
+from sglang_wavefill.models.sparse import V4_MODELS
 from sglang_wavefill.ops.common.device import gpu_of
 from sglang_wavefill.race import process
+from sglang_wavefill.race.block import piece_races
 from sglang_wavefill.race.process import GpuBusy, run_apart
 from sglang_wavefill.race.sparse import SparseRace
 
 from .helpers import OTHER, RACE, RTX, entry_of
 
 LONG = replace(RACE, batches=tuple(range(1, 11)))
+PIECE, *_ = piece_races(V4_MODELS["deepseek-v4-flash"].pieces(4), RTX, "sglang")
 
 
 @pytest.fixture
@@ -45,6 +49,40 @@ def apart(monkeypatch, tmp_path):
 def test_the_time_that_the_process_took_to_start_is_charged(apart, monkeypatch):
     monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 60))
     assert len([*apart("", [LONG])]) == runner.SURE_BATCHES < len(LONG.batches)
+
+
+def once_imported():
+    """Return the block's process, as soon as it has imported its rivals."""
+    note, deadline = Path("imported"), time.monotonic() + 120
+    while not (note.exists() and (pid := note.read_text())):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return psutil.Process(int(pid))
+
+
+@pytest.mark.full
+def test_the_block_imports_while_attention_races_but_waits_for_the_gpu(apart):
+    results = apart("", [PIECE, RACE])
+    assert next(results).race == RACE
+    second = once_imported()
+    assert [next(results).race for _ in range(2)] == [RACE] * 2 and not Path("raced").exists()
+    assert next(results).race == PIECE and psutil.Process().children() == [second]
+    assert len([*results]) == len(PIECE.batches) - 1 and not second.is_running()
+
+
+@pytest.mark.full
+def test_attention_leaves_the_block_its_share_of_the_budget(apart, monkeypatch):
+    monkeypatch.setattr(process, "BLOCK_SECONDS", 60)
+    piece = replace(PIECE, batches=LONG.batches)
+    raced = [race for race, _ in apart("", [LONG, piece])]
+    assert raced == [LONG] * runner.SURE_BATCHES + [piece] * len(LONG.batches)
+
+
+@pytest.mark.full
+def test_a_crash_in_the_blocks_imports_costs_only_the_block(apart):
+    *attention, (race, reason) = apart("import", [RACE, PIECE])
+    assert [outcome.batch for _, outcome in attention] == [1, 64, 8]
+    assert race == PIECE and "status 11" in reason
 
 
 @pytest.mark.full
@@ -90,8 +128,8 @@ def test_a_busy_gpu_or_a_wrong_kernel_ends_every_race(apart, monkeypatch, troubl
         subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
     )
     with pytest.raises(error, match=words):
-        [*apart(trouble)]
-    assert started[0].returncode is not None
+        [*apart(trouble, [RACE, PIECE])]
+    assert len(started) == 2 and all(each.returncode is not None for each in started)
 
 
 @pytest.fixture

@@ -27,6 +27,9 @@ from .sequence import Piece, Product, connection_options, side_by_side
 
 SRT_LAYERS = "sglang.srt.layers"
 MHC = "sglang.kernels.ops.layernorm.mhc"
+COMPRESSOR = f"{SRT_LAYERS}.attention.dsv4.compressor"
+FP8_UTILS = f"{SRT_LAYERS}.quantization.fp8_utils"
+SLOW_IMPORTS = (FP8_UTILS, COMPRESSOR, MHC)
 MODEL = "sglang.srt.models.deepseek_v4"
 TILELANG_PRE = "SGLANG_OPT_USE_TILELANG_MHC_PRE"
 OFF_ON_SM120 = (TILELANG_PRE, "SGLANG_OPT_DEEPGEMM_HC_PRENORM")
@@ -55,12 +58,12 @@ def _norm(weight: Tensor, eps: float) -> Any:
 def _linear(linear: Linear, matrix: Tensor, scales: Tensor | None) -> Product:
     if linear.float32:
         # The function moves between releases, but its caller always imports it.
-        kernel = import_module(f"{SRT_LAYERS}.attention.dsv4.compressor").linear_bf16_fp32
+        kernel = import_module(COMPRESSOR).linear_bf16_fp32
         return lambda x: kernel(x, matrix)
     if not linear.fp8:
         return partial(torch.nn.functional.linear, weight=matrix)
 
-    fp8_utils = import_module(f"{SRT_LAYERS}.quantization.fp8_utils")
+    fp8_utils = import_module(FP8_UTILS)
     if _on_sm120():
         vars(fp8_utils).update(FP8_GEMM_RUNNER_BACKEND=fp8_utils.Fp8GemmRunnerBackend.CUTLASS)
     else:

@@ -18,6 +18,8 @@ from .sequence import Loaded, Product, connection_options, side_by_side
 LAYERS = "vllm.model_executor.layers"
 MHC = "vllm.model_executor.kernels.mhc.tilelang"
 O_PROJ = "vllm.models.deepseek_v4.nvidia.ops.o_proj"
+FP8 = f"{LAYERS}.quantization.fp8"
+SLOW_IMPORTS = (FP8, O_PROJ, MHC)
 
 
 def load_in_vllm(spec: PieceSpec, weights: Weights) -> Loaded:
@@ -63,7 +65,7 @@ def _rotate_and_project(spec: ProjectionSpec, weights: ProjectionWeights) -> Loa
 
 def _fp8_layer(matrix: Tensor, scales: Tensor, **attributes: object) -> Any:
     """Return vLLM's own linear layer, which chooses its kernel and the layout of its weights."""
-    quantization = import_module(f"{LAYERS}.quantization.fp8").Fp8Config(
+    quantization = import_module(FP8).Fp8Config(
         is_checkpoint_fp8_serialized=True, weight_block_size=[SCALE_BLOCK, SCALE_BLOCK]
     )
     only_rank = SimpleNamespace(rank_in_group=0, world_size=1)

@@ -1,6 +1,5 @@
 """Races a dense layer's best few partitionings against the engine's own call."""
 
-import math
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from sglang_wavefill.ops.dense.sharing.plan import MIN_STRETCH
 from sglang_wavefill.planner.overrides import NO_OVERRIDES
 from sglang_wavefill.planner.plan import TYPICAL_CONTEXT
 from sglang_wavefill.race.dense import DenseRace
-from sglang_wavefill.tables.entries.base import Times, stock_wins
+from sglang_wavefill.tables.entries.base import Times, mean_us, stock_wins
 from sglang_wavefill.tables.entries.dense import DenseEntry
 
 from . import baselines, baselines_vllm
@@ -78,8 +77,7 @@ def _race_at(
         return stock_wins({name: weights[name] for name in stock_us}, us(count), stock_us, extra_us)
 
     def cost(count: int) -> float:
-        total = sum(weights[name] * math.log(each) for name, each in us(count).items())
-        return total / sum(map(weights.__getitem__, times)) + math.log(LEAD) * (count != parts[0])
+        return mean_us(weights, us(count)) * (1 if count == parts[0] else LEAD)
 
     best = min(parts, key=lambda count: (loses(count), cost(count)))
     return DenseEntry(

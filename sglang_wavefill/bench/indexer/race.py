@@ -7,7 +7,6 @@ from sglang_wavefill.bench.racing import MAX_KEY_BYTES, RaceAt, RaceBench
 from sglang_wavefill.bench.runner import (
     BASELINE_TOLERANCE,
     Times,
-    mean_us,
     require_ours_right,
     require_right,
 )
@@ -18,7 +17,7 @@ from sglang_wavefill.ops.indexer.scorer import IndexerScorer, KernelKey
 from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
 from sglang_wavefill.race.indexer import IndexerRace
-from sglang_wavefill.tables.entries.base import stock_wins
+from sglang_wavefill.tables.entries.base import mean_us, stock_wins
 from sglang_wavefill.tables.entries.indexer import IndexerEntry, IndexerTrial
 
 from .baselines import BASELINES
@@ -70,8 +69,8 @@ def _race_at(
         return {name: us[contender] for name, us in times.items()}
 
     trials = tuple(IndexerTrial(tiling=config, us=times_of(config)) for config in configs)
-    best, stock_us = min(trials, key=lambda trial: mean_us(mix, trial.us)), times_of(race.stock)
     weights = {contexts.name: weight for contexts, weight in mix.items()}
+    best, stock_us = min(trials, key=lambda trial: mean_us(weights, trial.us)), times_of(race.stock)
     return IndexerEntry(
         layer=race.spec, batch=batch, context_limit=race.context_limit, tiling=best.tiling,
         use_stock=stock_wins(weights, best.us, stock_us), stock=race.stock,

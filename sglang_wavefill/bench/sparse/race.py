@@ -11,7 +11,6 @@ from sglang_wavefill.bench.racing import MAX_KEY_BYTES, RaceAt, RaceBench
 from sglang_wavefill.bench.runner import (
     BASELINE_TOLERANCE,
     Times,
-    mean_us,
     require_ours_right,
     require_right,
 )
@@ -25,7 +24,7 @@ from sglang_wavefill.ops.sparse.reference import ListShape, Problem, random_prob
 from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, TOKEN_BYTES, TYPICAL, Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.race.sparse import SparseRace
-from sglang_wavefill.tables.entries.base import stock_wins
+from sglang_wavefill.tables.entries.base import mean_us, stock_wins
 from sglang_wavefill.tables.entries.sparse import SparseEntry
 
 from .baselines import baseline_for
@@ -48,13 +47,8 @@ def _race_at(
     race: SparseRace, bench: RaceBench, decoder: SparseDecoder, sample: Problem, rows: int
 ) -> SparseEntry:
     """Choose finalists on the typical contexts, then time them beside stock on all of the mix."""
-    spec, mix, tokens = race.spec, race.spec.context_mix(), 1 if rows % race.tokens else race.tokens
-
-    def workload_at(contexts: Contexts) -> Workload:
-        case = Case(spec, rows // tokens, contexts, tokens, race.window_page)
-        return Workload(case, scaled_up(sample, case))
-
-    workload = workload_at(TYPICAL)
+    spec, mix = race.spec, race.spec.context_mix()
+    workload = workload_at(race, sample, rows, TYPICAL)
     finalists = _finalists(bench, decoder, workload)
     schedule_us = schedule_share(bench, decoder, workload, finalists)
 
@@ -62,7 +56,7 @@ def _race_at(
     for contexts in mix:
         if contexts != TYPICAL:
             del workload  # Only one workload's caches are held at a time.
-            workload = workload_at(contexts)
+            workload = workload_at(race, sample, rows, contexts)
         stock = baseline_for(race.stock, spec, race.engine)(workload.problem)
         require_right(race.stock, workload.error_of(stock), BASELINE_TOLERANCE, workload.case)
         times = bench.in_turns(
@@ -72,8 +66,8 @@ def _race_at(
             us[contender][contexts.name] = time
 
     extra_us = {launch: schedule_us if launch.split.parts else 0.0 for launch in finalists}
-    best = min(finalists, key=lambda launch: mean_us(mix, us[launch], extra_us[launch]))
     weights = {contexts.name: weight for contexts, weight in mix.items()}
+    best = min(finalists, key=lambda launch: mean_us(weights, us[launch], extra_us[launch]))
     return SparseEntry(
         **vars(spec), batch=rows, variant=best.config.name, cut=best.split,
         use_stock=stock_wins(weights, us[best], us[race.stock], extra_us[best]),
@@ -142,6 +136,12 @@ def sample_of(race: SparseRace, device: torch.device) -> Problem:
         rows = caches[0].pages.view(-1, TOKEN_BYTES["dsa"])
         rows[:, LATENT_DIM : -2 * ROPE_DIM].view(torch.int32).bitwise_and_(EXPONENT_BITS)
     return replace(problem, caches=caches)
+
+
+def workload_at(race: SparseRace, sample: Problem, rows: int, contexts: Contexts) -> Workload:
+    tokens = 1 if rows % race.tokens else race.tokens
+    case = Case(race.spec, rows // tokens, contexts, tokens, race.window_page)
+    return Workload(case, scaled_up(sample, case))
 
 
 def scaled_up(sample: Problem, case: Case) -> Problem:

@@ -1,6 +1,7 @@
 """What every entry of a tuned table holds, and the rule by which ours wins a race."""
 
 import math
+import statistics
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -55,6 +56,16 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
         """Stock's time over ours on the typical contexts, which are listed first."""
         name = next(iter(self.stock_us), None)
         return self.stock_us[name] / self.us[name] if name in self.us else None
+
+
+def mean_us(weights: Mapping[str, float], us: Times, extra_us: float = 0.0) -> float:
+    """Return the weighted geometric mean over the contexts that were timed, each with `extra_us`.
+
+    >>> round(mean_us({"typical": 2, "long": 1, "short": 5}, {"typical": 9, "long": 79}, 1), 9)
+    20.0
+    """
+    logs = [math.log(time + extra_us) for time in us.values()]
+    return math.exp(statistics.fmean(logs, [weights[name] for name in us]))
 
 
 def stock_wins(
