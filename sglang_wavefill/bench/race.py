@@ -37,7 +37,7 @@ PREPARE: dict[type[Race], Callable[[Any, RaceBench], RaceAt]] = {
     SharingRace: sharing.prepare,
     BlockRace: block.prepare,
 }
-BUDGET_SECONDS = 27.0  # The rest of a start's 30 s is for the last case, and for exiting.
+BUDGET_SECONDS = 29.0  # The rest of a start's 30 s is for the last case, and for exiting.
 # The pauses outlast a brief disturbance, such as another process that starts to use the GPU.
 BUSY_TRIES, BUSY_PAUSE_SECONDS = 3, 1.0
 # The result is kept for good, so slow imports must not leave a race with only its ends.

@@ -2,7 +2,7 @@
 
 import gc
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import TypeVar
@@ -19,6 +19,7 @@ LAYERS = 12
 REPLAYS = 5
 # A heat only picks finalists from many launches, so it times each more briefly.
 HEAT_LAYERS, HEAT_REPLAYS = 4, 3
+HEAT_CUTOFF = 1.3  # A launch that takes this many times the fastest is not timed again.
 SETTLING_STREAMS = 40
 EVICTOR_BYTES = 256 << 20  # This is twice the largest L2 of any supported card.
 
@@ -92,9 +93,9 @@ class Timer:
         self, contenders: Mapping[Key, Sequence[Call]], heat: bool = False
     ) -> dict[Key, float]:
         """Return each contender's `microseconds`. They take turns, so a drift affects all alike."""
-        layers, replays = (HEAT_LAYERS, HEAT_REPLAYS) if heat else (LAYERS, REPLAYS)
-        graphs = [self._capture(calls[:layers]) for calls in contenders.values()]
-        spans = self._replay_ms(graphs, replays)
+        layers = HEAT_LAYERS if heat else LAYERS
+        graphs = (self._capture(calls[:layers]) for calls in contenders.values())
+        spans = self._heat_ms(graphs) if heat else self._replay_ms([*graphs])
         per_call = ((ms - self._idle_ms[layers]) * 1e3 / layers for ms in spans)
         return dict(zip(contenders, per_call, strict=True))
 
@@ -109,7 +110,6 @@ class Timer:
     def _capture(self, layers: Sequence[Call]) -> torch.cuda.CUDAGraph:
         self._separator.add_(1)
         layers[0]()  # Compile, and let a baseline fill its once-per-step schedule.
-        torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which collects garbage on entry and would dominate a sweep.
         with torch.cuda.stream(self._stream), _without_collection():
@@ -128,14 +128,29 @@ class Timer:
         self._last_graph = graph
         return graph
 
-    def _replay_ms(
-        self, graphs: Sequence[torch.cuda.CUDAGraph], replays: int = REPLAYS
-    ) -> list[float]:
+    def _replay_ms(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
         """Return each graph's median time, over rounds that follow one to warm up."""
-        _, *rounds = [[*map(self._replay, graphs)] for _ in range(1 + replays)]
+        return [statistics.median(times[1:]) for times in self._rounds_ms(graphs, 1 + REPLAYS)]
+
+    def _heat_ms(self, captures: Iterable[torch.cuda.CUDAGraph]) -> list[float]:
+        """Time every graph once, and then take the median of a few times for the faster ones."""
+        graphs = []
+        for graph in captures:
+            graph.replay()  # It warms up while the next one is captured.
+            graphs.append(graph)
+        times = dict(zip(graphs, self._rounds_ms(graphs, 1), strict=True))
+        (fastest,) = min(times.values())
+        close = [graph for graph, (ms,) in times.items() if ms < HEAT_CUTOFF * fastest]
+        for graph, more in zip(close, self._rounds_ms(close, HEAT_REPLAYS - 1), strict=True):
+            times[graph] += more
+        return [*map(statistics.median, times.values())]
+
+    def _rounds_ms(self, graphs: Sequence[torch.cuda.CUDAGraph], count: int) -> list[list[float]]:
+        """Replay the graphs in turn, and return each one's time in every round."""
+        rounds = [[*map(self._replay, graphs)] for _ in range(count)]
         torch.cuda.synchronize()
         return [
-            statistics.median(float(start.elapsed_time(stop)) for start, stop in spans)
+            [float(start.elapsed_time(stop)) for start, stop in spans]
             for spans in zip(*rounds, strict=True)
         ]
 

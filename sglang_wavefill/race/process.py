@@ -26,7 +26,7 @@ MODULE = "sglang_wavefill.bench.race"
 # It imports from where the server does. `python -m` would look in the working directory first.
 START = "import sys; sys.path[:] = {!r}; import runpy; runpy.run_module({!r}, None, '__main__')"
 SILENCE_SECONDS = 300.0  # It allows for a stock library that compiles its kernel first.
-BLOCK_SECONDS = 4.0  # The block's few cases take about this much of the budget.
+BLOCK_SECONDS = 5.0  # The block's few cases take about this much of the budget.
 
 
 class Result(NamedTuple):

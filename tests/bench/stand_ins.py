@@ -81,6 +81,7 @@ def install_stock(monkeypatch, on_call):
         ),
         f"{OPS}.dsa.tilelang_kernel": SimpleNamespace(tilelang_fp8_paged_mqa_logits=tilelang),
         f"{OPS}.flash_attention": SimpleNamespace(flash_attn_with_kvcache=fa3),
+        "flash_mla": SimpleNamespace(),
         f"{OPS}.flash_mla_interface": SimpleNamespace(
             get_mla_metadata=lambda **_: (None, None), flash_mla_with_kvcache=flashmla,
             flash_mla_sparse_fwd=flashmla_prefill,

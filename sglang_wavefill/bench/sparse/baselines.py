@@ -153,9 +153,10 @@ def baseline_for(name: str, spec: SparseSpec, engine: EngineName = "sglang") -> 
 def _flashmla_module() -> Any:
     require_architecture(9, "sm90")
     try:
+        import_module("flash_mla")  # Failing here saves the seconds that SGLang takes to import.
         return import_module(f"{OPS}.flash_mla_interface")
     except ModuleNotFoundError:
-        return import_module("sgl_kernel.flash_mla")  # Where 0.5.17 has it.
+        return import_module("sgl_kernel.flash_mla")  # Releases before 0.5.23 have it here.
 
 
 def _fp8_pages(cache: SparseCache) -> Tensor:
