@@ -61,6 +61,9 @@ def launch_side_by_side(
     side.wait_stream(main)
     first = launchers[0](*arguments)
     with torch.cuda.stream(side):
+        # This empty launch lets an idle first kernel leave the SMs. Started beside it, the tall
+        # kernel takes several µs longer.
+        torch.cuda._sleep(0)
         second = launchers[1](*arguments)
     main.wait_stream(side)
     return [first, second]
