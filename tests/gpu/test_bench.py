@@ -26,7 +26,8 @@ def test_bench_times_or_accounts_for_every_kernel(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == results.model_dump(mode="json")
     small, large = results.rows
     assert 0 < large.us["read_floor"] < large.us["wavefill"] > small.us["wavefill"]
-    assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *BASELINES}
+    by_default = BASELINES.keys() - {"vllm_v41"}
+    assert {*large.us, *results.skipped} == {"wavefill", "read_floor", *by_default}
     assert {trial.split.brief for trial in large.sweep} >= {"uniform", "uniform+join", "balanced"}
     assert chart.read_bytes().startswith(b"\x89PNG")
 
@@ -64,7 +65,7 @@ def test_a_confined_kernel_has_fewer_sms(tmp_path):
 def test_what_tune_saves_is_what_then_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_WAVEFILL_TUNED_DIR", str(tmp_path))
     assert main(["tune", "--batch", "3,70"]) == 0
-    (table,) = map(read_table, tmp_path.iterdir())
+    (table,) = (each for each in map(read_table, tmp_path.iterdir()) if each.entries)
     saved = tmp_path / "results.txt"
     assert main(["bench", "--batch", "3,70", "--stock", "flashmla", "--save", str(saved)]) == 0
     ran = {
