@@ -1,6 +1,6 @@
-"""Runs races in a process of their own, and hands back its results as they come.
+"""Runs races in processes of their own, and hands back the results as they come.
 
-That process has no collective to call and no live cache to write. All of its memory is returned
+Such a process has no collective to call and no live cache to write. All of its memory is returned
 when it exits, and a kernel that faults there cannot take the server with it.
 """
 
