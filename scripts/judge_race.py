@@ -34,6 +34,7 @@ from sglang_wavefill.ops.sparse.config import LaunchConfig
 from sglang_wavefill.ops.sparse.decoder import SparseDecoder
 from sglang_wavefill.ops.sparse.plan import candidate_launches
 from sglang_wavefill.planner.devices import Gpu
+from sglang_wavefill.planner.plan import is_measured
 from sglang_wavefill.race.base import Race, graph_batches, ladder
 from sglang_wavefill.race.cache import installed_versions
 from sglang_wavefill.race.dense import DenseRace
@@ -152,7 +153,7 @@ def judge(races: Sequence[Race], batches: Sequence[int], bench: RaceBench, run: 
     entries = entries_of(run(races))
     seconds = round(time.monotonic() - started, 1)
 
-    (tables := TunedTables()).add(entries.values(), "the race")
+    (tables := TunedTables(fitted=is_measured(bench.gpu))).add(entries.values(), "the race")
     swept = [race for race in races if type(race) in SWEEPS]
     rows = [row for race in swept for row in SWEEPS[type(race)](race, batches, bench, tables)]
     slow_down(SparseDecoder)

@@ -112,9 +112,10 @@ def main() -> None:
     with Connection(int(sys.argv[1])) as server:
         races, gpu, device_index = server.recv()
         try:
+            if is_block := isinstance(first := races[0], BlockRace):
+                server.send(first)  # A failure before its first case then costs only the block.
             torch.cuda.set_device(device_index)
-            if isinstance(first := races[0], BlockRace):
-                server.send(first)  # A crash in these imports then costs only the block's races.
+            if is_block:
                 import_stock(first.engine)
             started = server.recv()  # It comes when the GPU is ours. All processes share the clock.
             bench = RaceBench(gpu, thorough=False)

@@ -166,5 +166,6 @@ def tuned_route(choice: TunedChoice | None, batch: int) -> Route | None:
     entry = choice.entry
     when = "when raced" if entry.batch == batch else f"when raced at batch {entry.batch}"
     if entry.use_stock:
-        return Route(False, f"no faster than {entry.stock or 'stock'} {when}")
+        how = "no faster" if entry.batch == batch else "not clearly faster"
+        return Route(False, f"{how} than {entry.stock or 'stock'} {when}")
     return Route(True, f"faster than {entry.stock} {when}") if entry.stock else None

@@ -10,14 +10,18 @@ from sglang_wavefill.errors import BadInput
 from sglang_wavefill.log import warn_once
 from sglang_wavefill.planner.devices import Gpu
 from sglang_wavefill.planner.overrides import NO_OVERRIDES, Overrides
-from sglang_wavefill.planner.plan import Spec, TunedChoice
+from sglang_wavefill.planner.plan import Spec, TunedChoice, is_measured
 from sglang_wavefill.settings import Settings
 
 from .entries.base import Entry
 from .entries.indexer import IndexerEntry
+from .entries.sparse import SparseEntry
 from .format import TunedTable, is_other_json, read_table
 
 SHIPPED = Path(__file__).with_name("shipped")
+# The sparse cost model was fitted to one kind of card. On another, its launch for a large batch
+# can take this much longer than a raced one.
+UNFITTED_SLOWDOWN = 1.15
 
 
 @dataclass
@@ -32,6 +36,8 @@ class TunedTables:
     """What is wrong with each file that could not be read."""
     awaits_race: bool = False
     """Whether these forecast a server, which will race what they lack as it starts."""
+    fitted: bool = True
+    """Whether the sparse cost model was fitted to this kind of card."""
 
     def add(self, entries: Iterable[Entry], file: str) -> None:
         """Add entries, which rank below those already here."""
@@ -49,7 +55,7 @@ class TunedTables:
         """Return the batch's own entry, or else a neighbour's, of which only the route applies.
 
         SGLang also captures its request limit, which may be any number. Between two tuned batches,
-        the result that is less in our favour holds.
+        the result that is less in our favour holds, and a lead must outlast the planner's launch.
         """
         own = self._own(spec, batch)
         if own and own.entry.stock:
@@ -62,6 +68,8 @@ class TunedTables:
         )
         if not (lower and upper):
             return own
+        if not own and (close := next(filter(self._is_close, (upper, lower)), None)):
+            return _with_route(close, close.entry.stock, use_stock=True)
         worse = upper if upper.entry.use_stock or not lower.entry.use_stock else lower
         return _with_route(own, worse.entry.stock, worse.entry.use_stock) if own else worse
 
@@ -81,6 +89,13 @@ class TunedTables:
         if free := sum(not pinned[isinstance(each.entry, IndexerEntry)] for each in choices):
             return f"{free} tuned launches from {files}"
         return f"pins override the tuned launches, so only routes come from {files}"
+
+    def _is_close(self, choice: TunedChoice) -> bool:
+        """Return whether the planner's launch, in place of a raced one, might lose to stock."""
+        entry = choice.entry
+        if self.fitted or not isinstance(entry, SparseEntry) or not entry.speedup:
+            return False
+        return entry.speedup < UNFITTED_SLOWDOWN
 
     def _entries(self, spec: Spec, batches: Iterable[int]) -> Iterator[TunedChoice]:
         return filter(None, (self._own(spec, batch) for batch in batches))
@@ -116,7 +131,8 @@ def load_tables(gpu: Gpu, triton: str, folder: Path | None, *, strict: bool = Fa
     The H100 and H200 share a key, so within each place the nearest bandwidth comes first. With
     `strict` a damaged file raises `BadInput`: a command should stop where a server carries on.
     """
-    tuned_tables = TunedTables(f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}")
+    key = f"{gpu.architecture.name} with {gpu.sms} SMs and Triton {triton}"
+    tuned_tables = TunedTables(key, fitted=is_measured(gpu))
     for place in filter(None, (folder, SHIPPED)):
         ranked = [
             (abs(table.gigabytes_per_second - gpu.gigabytes_per_second), entry, path)

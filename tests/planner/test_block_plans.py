@@ -95,7 +95,9 @@ def test_another_card_runs_a_piece_between_its_wins_with_the_raced_tile_and_no_s
     assert {rows: plan.launches for rows, plan in plans.items() if plan.launches} == {
         rows: {"wo_b": f"16 columns x {8 if rows <= 8 else 16} rows"} for rows in range(1, 17)
     }
-    assert plans[17].pieces[-1].route.reason == "no faster than sglang when raced at batch 32"
+    assert (
+        plans[17].pieces[-1].route.reason == "not clearly faster than sglang when raced at batch 32"
+    )
     assert "not been raced" in plans[1].pieces[0].route.reason
 
 

@@ -33,6 +33,11 @@ def race_at(each, batch):
     return entry_of(each, batch)
 
 
+def set_device(index):
+    if TROUBLE == "device":
+        raise torch.OutOfMemoryError("no room for a context")
+
+
 def import_stock(engine):
     Path("imported").write_text(str(os.getpid()))
     if TROUBLE == "import":
@@ -45,7 +50,7 @@ def block_at(batch):
 
 
 if __name__ == "__main__":
-    torch.cuda.set_device = lambda index: None
+    torch.cuda.set_device = set_device
     runner.current_device = lambda: torch.device("cpu")
     runner.describe_gpu = lambda *_: RTX
     runner.Timer = lambda: SimpleNamespace(read_rates=lambda: rates)

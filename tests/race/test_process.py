@@ -86,6 +86,12 @@ def test_a_crash_in_the_blocks_imports_costs_only_the_block(apart):
 
 
 @pytest.mark.full
+def test_a_block_that_gets_no_context_fails_as_a_race_and_raises_nothing(apart):
+    ((race, reason),) = apart("device", [PIECE])
+    assert race == PIECE and "no room for a context" in reason
+
+
+@pytest.mark.full
 def test_results_come_back_whole(apart):
     assert [*apart("none")] == [(RACE, entry_of(RACE, batch)) for batch in (1, 64, 8)]
 

@@ -50,7 +50,7 @@ def test_the_first_start_races_and_later_ones_choose_alike(tmp_path, caplog):
     first, second, off = Start(tmp_path), Start(tmp_path), Start(tmp_path, run=None)
     assert (first.raced, second.raced) == ([RACE], [])
     assert first.ours == second.ours == off.ours == RACED
-    assert second.route(9).reason == "no faster than flashinfer when raced at batch 64"
+    assert second.route(9).reason == "not clearly faster than flashinfer when raced at batch 64"
     assert "timing c4 against flashinfer" in caplog.text and "won 2 of 3" in caplog.text
     # The cache holds ordinary tables.
     assert len(load_tables(RTX, TRITON, tmp_path, strict=True).in_use([RACE.spec])) == 3

@@ -133,6 +133,21 @@ def test_a_batch_between_two_tuned_ones_is_ours_only_if_both_are(tmp_path, heads
     assert tuned_tables.describe([spec]).startswith("4 tuned launches")
 
 
+@pytest.mark.parametrize(
+    ("gpu", "leads", "ours"),
+    [(RTX, (1.2, 1.2), True), (RTX, (1.06, 1.2), False), (RTX, (1.2, 1.06), False),
+     (GPUS["h100"], (1.06, 1.06), True)],
+)  # fmt: skip
+def test_an_unraced_batch_needs_a_clear_lead_where_the_planner_was_not_fitted(gpu, leads, ours):
+    spec, tuned_tables = c4(64), load_tables(gpu, "0.0", None)
+    for batch, lead in zip((200, 224), leads, strict=True):
+        times = {"us": {"typical": 100}, "stock_us": {"typical": 100 * lead}}
+        tuned_tables.add([tuned_entry(spec, batch, **times)], "a race that ran out of time")
+    routes = [plan_sparse(gpu, spec, n, tuned_tables=tuned_tables).route for n in (200, 208, 224)]
+    assert [route.ours for route in routes] == [True, ours, True]
+    assert ("not clearly faster than flashmla" in routes[1].reason) != ours
+
+
 def test_a_win_on_contexts_past_the_servers_limit_does_not_count(tmp_path):
     times = {
         "us": {"typical": 11, "short": 11, "long": 10, "uneven": 1},

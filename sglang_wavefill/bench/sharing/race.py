@@ -25,7 +25,7 @@ from sglang_wavefill.tables.entries.dense import SharingEntry
 LONGEST_STRETCH = 65_536
 # Sharing is priced this much above its measured times, so that noise cannot make a step lose.
 MARGIN = 1.05
-# It must gain this much on a long prefix, to pay for its idle launch in other steps.
+# It must gain this much on a long prefix, to pay for its idle launches in other steps.
 WORTHWHILE = 1.1
 NEVER = 1e30
 
@@ -52,7 +52,7 @@ def _race_at(
     spec, page_size, plan = race.spec.layer, race.serving.page_size, decoder.plan(batch)
     if not (sharing := plan.sharing):
         raise Unsupported(f"{batch} requests of {spec} cannot share")
-    # The unshared step keeps its idle launch, as one in which the scheduler declines to share.
+    # The unshared step keeps its idle launches, as one in which the scheduler declines to share.
     plans = {
         name: replace(plan, sharing=replace(sharing, tall_cost=0.0, fixed_cost=cost))
         for name, cost in (("shared", 0.0), ("unshared", NEVER))

@@ -1,7 +1,6 @@
 """What every entry of a tuned table holds, and the rule by which ours wins a race."""
 
 import math
-import statistics
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -64,8 +63,8 @@ def mean_us(weights: Mapping[str, float], us: Times, extra_us: float = 0.0) -> f
     >>> round(mean_us({"typical": 2, "long": 1, "short": 5}, {"typical": 9, "long": 79}, 1), 9)
     20.0
     """
-    logs = [math.log(time + extra_us) for time in us.values()]
-    return math.exp(statistics.fmean(logs, [weights[name] for name in us]))
+    total = sum(weights[name] * math.log(time + extra_us) for name, time in us.items())
+    return math.exp(total / sum(weights[name] for name in us))
 
 
 def stock_wins(
