@@ -24,7 +24,7 @@ from sglang_wavefill.settings import FIELDS, PREFIX, BadSettings, Settings, sett
 
 from .arguments import OUR_FLAG, read_arguments, require_no_near_miss
 from .command import read_launch
-from .installation import why_another_environment, why_no_user
+from .installation import why_another_environment
 from .launch import Launch, known, unknown
 
 EXACT_WAY = (
@@ -97,12 +97,14 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
     environment = _environment_of(launch)
     settings = _check_settings(launch, environment, report)
     _check_plugin(engine, launch, environment, report)
-    if obstacle := elsewhere or why_no_user(launch):
+    if obstacle := elsewhere or launch.missing:
         # Away from any engine, the operator can only be asking about another machine.
         if is_real and installed_release(engine.name):
             doubt = f"{launch.where}: {obstacle}. {ITS_OWN_CHECK}"
         else:
             report.warnings.append(f"{launch.where} is taken to start, though {obstacle}")
+    if launch.doubt and is_real:
+        doubt = f"{launch.doubt}. --what-if checks the rest"
     if not elsewhere:
         _check_release(engine, launch, report)
     if not report.flagged:
@@ -127,6 +129,10 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
         checkpoint = read_checkpoint(
             server_args.model_path, environment, engine_config, server_args.revision
         )
+        # No engine knows our presets' short names, so there the command means a folder.
+        is_short_name = checkpoint.is_preset and "/" not in server_args.model_path
+        if is_short_name and is_real and not args.model and installed_release(engine.name):
+            raise CannotTell(f"{launch.where}: its model, {server_args.model_path}, was not found")
         report.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
         _predict(
             predictor, ServerConfig(checkpoint, server_args, environment, gpu, settings), report

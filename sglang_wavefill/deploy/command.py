@@ -39,7 +39,7 @@ def read_launch(
     only_arguments = not command or command[0].startswith("-")
     try:
         for number, file in enumerate(files, 1):
-            launch = _after_file(launch, file.expanduser())
+            launch = _after_file(launch, Path(os.path.expanduser(file)))
             if launch.words and (number < len(files) or not only_arguments):
                 raise BadInput(f"{file} starts a server, so only its arguments may follow it")
         if only_arguments:
@@ -54,7 +54,7 @@ def _after_file(launch: Launch, path: Path) -> Launch:
     """Read a unit, a script or an env file, whichever its content shows it to be."""
     text = read_text(path)
     if UNIT_SYNTAX.search(text) or path.suffix == ".service":
-        return _follow(replace(read_unit(path), from_file=True))
+        return _follow(replace(read_unit(path), from_file=True), by_systemd=True)
     is_plain = all(map(PLAIN_LINE.fullmatch, text.removeprefix("\ufeff").splitlines()))
     if is_plain and not text.startswith("#!") and not launch_end(text.split()):
         return replace(launch, variables=launch.variables | read_env_file(text, str(path)))
@@ -67,11 +67,14 @@ def _after_file(launch: Launch, path: Path) -> Launch:
     return replace(launch, variables=shell.variables)  # It only sets variables, as an env file.
 
 
-def _follow(launch: Launch) -> Launch:
+def _follow(launch: Launch, by_systemd: bool = False) -> Launch:
     variables = {n: each for n, each in launch.variables.items() if n != ATTEMPTS_VARIABLE}
     (reading := Reading()).note_settings(variables)
     with suppress(Started):
         _start(replace(launch, variables=variables), reading)
+    if by_systemd and reading.server and reading.in_background:
+        doubt = "puts the server in the background, so the unit may end at once"
+        return replace(reading.server, doubt=f"{reading.server.where} {doubt}")
     return _server_of(reading)
 
 
@@ -94,6 +97,7 @@ def _start(launch: Launch, reading: Reading) -> Status:
         lost = {n: each for n, each in reading.settings.items() if n not in launch.variables}
         reading.server = replace(launch, lost=lost)
         if launch.detached:
+            reading.in_background = True
             return True
         raise Started
     if "check" in arguments[:3] and "--at-start" in arguments:  # This check stands in for it.

@@ -1,7 +1,6 @@
 """Tells whether a server would start here, in the Python environment that runs the check."""
 
 import os
-import pwd
 import shutil
 import site
 import sys
@@ -22,33 +21,29 @@ def why_another_environment(launch: Launch, searches_path: bool) -> str | None:
     if launch.mounts is not None or not starts_an_engine(launch.words):
         return None
     name, path = launch.words[0], launch.exported.get("PATH", os.defpath)
-    if "/" in name:
-        found = shutil.which(os.path.join(launch.folder, name))
-    elif searches_path:
-        found = _search(name, path, launch.folder)
-    else:
+    if "/" not in name and not searches_path:
         return None
-    if found:
+    if found := _find(launch):
         return None if _is_ours(Path(found)) else f"it runs {found}, which is not in {sys.prefix}"
     if "/" not in name and (hidden := UNKNOWN_TEXT.search(path)):
         return f"only running {hidden[1]} would say which `{name}` it runs"
+    return why_not_found(launch)
+
+
+def why_not_found(launch: Launch) -> str | None:
+    """Return a phrase that names the launch's program, if this machine is known to lack it."""
+    name, path = launch.words[0], launch.exported.get("PATH", os.defpath)
+    if launch.mounts is not None or _find(launch) or ("/" not in name and UNKNOWN in path):
+        return None
     return f"{name} is not on {'this machine' if '/' in name else 'its PATH'}"
 
 
-def why_no_user(launch: Launch) -> str | None:
-    """Return a phrase that names a unit's user, if this machine lacks it."""
-    user = UNKNOWN_TEXT.sub("?", launch.user)
-    try:
-        if user and not user.isdigit():  # systemd takes any number.
-            pwd.getpwnam(user)
-    except KeyError:
-        return f"the unit's user, {user}, is not on this machine"
-    return None
-
-
-def _search(name: str, path: str, start: str) -> str | None:
-    """Look for a program in the folders of `path`, up to the first that is unknown."""
-    head, unknown, _ = path.partition(UNKNOWN)
+def _find(launch: Launch) -> str | None:
+    """Look for the program at its path, or in the folders of PATH up to the first unknown one."""
+    name, start = launch.words[0], launch.folder
+    if "/" in name:
+        return shutil.which(os.path.join(start, name))
+    head, unknown, _ = launch.exported.get("PATH", os.defpath).partition(UNKNOWN)
     folders = head.split(os.pathsep)[: -1 if unknown else None]
     return shutil.which(name, path=os.pathsep.join(os.path.join(start, each) for each in folders))
 

@@ -41,8 +41,10 @@ class Launch:
     """Whether a script or a unit gives it."""
     lost: dict[str, Variable] = field(default_factory=dict)
     """Settings of ours that a file sets, and that do not reach it."""
-    user: str = ""
-    """The user that a unit names, who must exist for it to start."""
+    missing: str | None = None
+    """What its start needs and this machine lacks, such as a unit's user, as a phrase."""
+    doubt: str | None = None
+    """Why it may not run, though its words and variables are known. It names the line."""
 
     @property
     def exported(self) -> dict[str, str]:
@@ -77,6 +79,8 @@ class Reading:
     """The last program that we do not know, and its line. It may have changed any file."""
     last_exit: str = ""
     in_container: bool = False
+    in_background: bool = False
+    """Whether the script left the server running, and did not wait for it."""
     settings: dict[str, Variable] = field(default_factory=dict)
     """Those of ours that any file has set."""
     written: set[str] = field(default_factory=set)

@@ -1,7 +1,9 @@
 """Reads a systemd unit, its drop-ins and its env files as systemd does."""
 
 import glob
+import grp
 import os
+import pwd
 import re
 import shlex
 import shutil
@@ -22,10 +24,21 @@ UNIT_SYNTAX = re.compile(r"^[ \t]*\[(Unit|Service)\][ \t\r]*$", re.MULTILINE)
 SYSTEM_FOLDERS = "/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system"
 USER_FOLDERS = "~/.config/systemd/user", "/etc/systemd/user", "/usr/lib/systemd/user"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
+# These keys can change the command, its variables or its files.
 NOT_FOLLOWED = re.compile(
     r"(Pass|Unset)Environment|Root(Directory|Image)|Bind\w*Paths|TemporaryFileSystem|PAMName"
     r"|Exec(Condition|SearchPath)|(Assert|Condition)(?!PathExists$)\w+"
 )
+# We follow these settings, or they cannot keep a server from starting. Any other might.
+UNDERSTOOD = re.compile(
+    r"(Environment(File)?|Exec(Start(Pre|Post)?|Stop(Post)?|Reload)|\w+PathExists|Requires|BindsTo"
+    r"|(Dynamic)?User|Group|(Cache|Logs|Runtime|State|Working)Directory\w*|Restart\w*|Timeout\w*"
+    r"|SuccessExitStatus|StartLimit\w+|Kill(Mode|Signal)|SendSIGKILL|Syslog\w+|Nice|OOM\w+|UMask"
+    r"|Limit(CORE|MEMLOCK|NOFILE|STACK)|NoNewPrivileges)=.*|Type=(simple|exec|idle)"
+    r"|Standard(Output|Error)=(journal|syslog|null|inherit|(append|file|truncate):/.*)"
+)
+# The other keys of [Unit] only describe it, or say when it starts.
+PRECONDITION = re.compile(r"(Assert|Condition)\w+|Requires|Requisite|BindsTo")
 OUR_VARIABLE = re.compile(r"WAVEFILL_\w{1,40}=")
 MAX_LINE = 1 << 16
 _SINGLE, _DOUBLE = r"'([^']*)'", r'"((?:[^"\\]|\\.)*)"'
@@ -45,7 +58,11 @@ def read_unit(path: Path) -> Launch:
             found = f"{text[1:]} exists" if text.startswith("!") else f"{text} is missing"
             raise Failed(f"{where}: {found}, so the unit would not start")
     for text, where in settings["ExecStartPre"]:
-        if not text.startswith("-") and os.path.basename(text.split()[0]) not in HARMLESS:
+        program, *words = text.split()
+        is_sure = os.path.basename(program) in HARMLESS and (
+            "mkdir" not in program or "-p" in words
+        )
+        if not (text.startswith("-") or is_sure):
             raise CannotTell(f"{where}: only running it would tell whether this succeeds")
     variables = _variables(settings, of_a_user)
     starts = settings["ExecStart"]
@@ -56,10 +73,14 @@ def read_unit(path: Path) -> Launch:
     home = variables.get("HOME", ("/root",))[0]
     folder = ["~" if of_a_user else "/", *(each.text for each in settings["WorkingDirectory"])][-1]
     folder = home if folder.lstrip("-") == "~" else known(folder.lstrip("-"), "the folder")
+    if not folder.startswith(("/", "~")):
+        raise Failed(f"{path}: systemd refuses a WorkingDirectory that is not absolute")
     if not os.path.isdir(folder):
         raise CannotTell(f"{path}: its WorkingDirectory, {folder}, is not on this machine")
-    user = settings["User"][-1].text if settings["User"] and not settings["DynamicUser"] else ""
-    return Launch(_command(starts[0], variables), variables, starts[0].where, folder, user=user)
+    return Launch(
+        _command(starts[0], variables), variables, starts[0].where, folder,
+        missing=next(_missing(settings, path, of_a_user), None), doubt=_doubt_about(settings),
+    )  # fmt: skip
 
 
 def read_env_file(text: str, file: str) -> dict[str, Variable]:
@@ -84,8 +105,43 @@ def read_env_file(text: str, file: str) -> dict[str, Variable]:
     return variables
 
 
+def _doubt_about(settings: Settings) -> str | None:
+    for key, lines in settings.items():
+        if lines and not UNDERSTOOD.fullmatch(f"{key}={lines[-1].text}"):
+            return f"{lines[-1].where}: we do not know whether the server runs with this {key[:30]}"
+    return None
+
+
+def _missing(settings: Settings, unit: Path, of_a_user: bool) -> Iterator[str]:
+    """Yield a phrase for each thing that the unit needs, and this machine lacks."""
+
+    def texts(*keys: str) -> list[str]:
+        return [UNKNOWN_TEXT.sub("?", each.text) for key in keys for each in settings[key]]
+
+    for key, look_up in (("User", pwd.getpwnam), ("Group", grp.getgrnam)):
+        for name in texts(key)[-1:]:
+            try:
+                if not (name.isdigit() or settings["DynamicUser"]):  # systemd takes any number.
+                    look_up(name)
+            except KeyError:
+                yield f"the unit's {key.lower()}, {name}, is not on this machine"
+    programs = [text.split()[0].lstrip("+!") for text in texts("ExecStartPre", "ExecStartPost")]
+    logs = [text.partition(":")[2] for text in texts("StandardOutput", "StandardError")]
+    for path in (*programs, *map(os.path.dirname, logs)):
+        if path.startswith("/") and not os.path.exists(path):
+            yield f"{path} is not on this machine"
+    folders = [unit.parent, *_own_folders(of_a_user)]
+    for name in " ".join(texts("Requires", "BindsTo")).split():
+        if not any((folder / name).exists() for folder in folders):
+            yield f"{name}, which the unit requires, was not found"
+
+
+def _own_folders(of_a_user: bool) -> list[Path]:
+    return [Path(each).expanduser() for each in (USER_FOLDERS if of_a_user else SYSTEM_FOLDERS)]
+
+
 def _drop_ins(unit: Path, of_a_user: bool) -> list[Path]:
-    folders = [Path(each).expanduser() for each in (USER_FOLDERS if of_a_user else SYSTEM_FOLDERS)]
+    folders = _own_folders(of_a_user)
     if unit.parent.resolve() not in [folder.resolve() for folder in folders]:
         folders = [unit.parent]
     # `a-b@c.service` also has the drop-ins of `a-b@.service`, `a-.service` and `service`.
@@ -113,7 +169,7 @@ def _settings(files: list[Path], specifiers: Mapping[str, str]) -> Settings:
         section = ""
         for line, where in _lines(file):
             key, equals, value = (part.strip() for part in line.partition("="))
-            home = "[Unit]" if key.startswith(("Assert", "Condition")) else "[Service]"
+            home = "[Unit]" if PRECONDITION.fullmatch(key) else "[Service]"
             if line.startswith("["):
                 section = line
             elif section != home or not equals:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sglang_wavefill.engines.common.args import UNKNOWN
-from sglang_wavefill.engines.registry import entry_point_of
+from sglang_wavefill.engines.registry import ENGINES, entry_point_of
 from sglang_wavefill.errors import CannotTell
 
+from .installation import why_not_found
 from .launch import Launch, Reading, Variable, known, unknown
 
 ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
@@ -69,7 +70,8 @@ def unwrapped(launch: Launch, reading: Reading) -> Launch:
         variables["PATH"] = Variable(_path_under_uv(launch, dict(options)), launch.where)
     if not words:
         return launch
-    inner = replace(launch, words=words, variables=variables)
+    missing = launch.missing or why_not_found(launch)
+    inner = replace(launch, words=words, variables=variables, missing=missing)
     return unwrapped(
         _in_container(inner, options, reading) if program == "docker" else inner, reading
     )
@@ -132,4 +134,15 @@ def _in_container(launch: Launch, options: Options, reading: Reading) -> Launch:
         raise CannotTell(f"{where}: the entry point of {repository} is not known")
     detached = any(re.fullmatch("-[it]*d[it]*|--detach", option) for option, _ in options)
     reading.in_container = True
-    return Launch(command, variables, where, folder, mounts, detached, launch.from_file)
+    return Launch(
+        command, variables, where, folder, mounts, detached, launch.from_file,
+        missing=launch.missing, doubt=launch.doubt or _doubt_about(repository, options, where),
+    )  # fmt: skip
+
+
+def _doubt_about(repository: str, options: Options, where: str) -> str | None:
+    if any(repository == engine.command.launcher.image for engine in ENGINES.values()):
+        return f"{where}: {repository} is published without wavefill. We ship a Dockerfile over it"
+    if not any(option in ("--gpus", "--runtime", "--device") for option, _ in options):
+        return f"{where}: without --gpus, only docker's own settings could give the container a GPU"
+    return None

@@ -99,6 +99,7 @@ class Checkpoint:
     quantisation: _Quantisation | None
     doubt: str | None = None
     """Why the server may read the config otherwise than we have."""
+    is_preset: bool = False
 
     @property
     def fp8_cache(self) -> bool:
@@ -114,7 +115,7 @@ class Checkpoint:
         """Raise `CannotTell` unless the config shows all that the model's attention does."""
         require_known(self.architecture, self.model.model_type)
         if self.doubt:
-            raise CannotTell(f"{self.name}: {self.doubt}. Run the check beside the engine")
+            raise CannotTell(f"{self.name}: {self.doubt}")
 
 
 def load_model(name: str) -> SparseModel | DenseModel:
@@ -155,6 +156,7 @@ def read_checkpoint(
         doubt = None if by_engine.generates else "the engine would not generate text with it"
     elif record is DenseModel:
         decoder, doubt = _with_defaults(decoder)
+        doubt = doubt and f"{doubt}. Run the check beside the engine"
     model = _validated(record, decoder, f"{path} is not {description}")
 
     stated = {key: value for key, value in (whole | decoder).items() if value is not None}
@@ -174,7 +176,7 @@ def _preset(name: str, environment: Mapping[str, str]) -> Checkpoint:
             f"--model {name} is neither a folder with a config.json nor one of "
             f"{', '.join(PRESETS)}, nor in the cache at {hub_cache(environment)}"
         )
-    return Checkpoint(f"{name} (a preset)", PRESETS[preset], _Config(), None)
+    return Checkpoint(f"{name} (a preset)", PRESETS[preset], _Config(), None, is_preset=True)
 
 
 def _record_of(decoder: Fields) -> tuple[type[SparseModel | DenseModel], str]:

@@ -39,8 +39,10 @@ ALIKE = {
     '--host "$(hostname)" | tee log',
     "docker": f"docker rm -f llm || true\nexport {CTAS}=256\ndocker run -d --gpus all --ipc=host "
     f"--env-file site.env -e {CTAS} --name llm my/sglang:1 {SERVE}",
-    "vLLM's image": f"docker run --rm -v $PWD:/m -e {CTAS}=256 --env={STRICT}=1 "
-    f"vllm/vllm-openai:latest --model /m/model {FLAG}",
+    "vLLM's image": f"docker run --rm --gpus 1 -v $PWD:/m -e {CTAS}=256 --env={STRICT}=1 "
+    f"vllm-wavefill:latest --model /m/model {FLAG}",
+    "a unit that waits": f"[Service]\nType=simple\nStandardOutput=append:/tmp/log\nPrivateTmp=\n"
+    f"Environment={CTAS}=256 {STRICT}=1\nExecStart=/bin/sh -c '{SERVE} & wait'\n",
     "unit": f'[Service]\nEnvironment="{CTAS}=256" \\\n# a note\n  A=1\nExecStart=/bin/false\n'
     f"ExecStart=\nExecStart=-/usr/bin/{SERVE}\nEnvironment={STRICT}=1\n",
 }  # fmt: skip
@@ -109,6 +111,7 @@ def test_each_form_gives_the_same_settings(check, form):
         (f"[Service]\nEnvironmentFile=site.env\nExecStart={SERVE}", "not absolute"),
         (f"[Service]\nEnvironmentFile=/no/such\nExecStart={SERVE}", "would not start"),
         (f"[Unit]\nAssertPathExists=/no/such\n[Service]\nExecStart={SERVE}", "would not start"),
+        (f"[Service]\nWorkingDirectory=model\nExecStart={SERVE}", "that is not absolute"),
         (f'[Service]\nExecStart={SERVE} "open', "line 2: a quote is not closed"),
     ],
     ids=lambda value: value[:30],
@@ -141,7 +144,7 @@ def test_a_mistake_fails(check, text, said):
         (f"srun {SERVE}", "`srun` is not a launcher that we know"),
         (f"docker run --mount a image {SERVE}", "the option --mount of `docker run`"),
         (f"docker run image {FLAG}", "the entry point of image is not known"),
-        (f"docker run image {SERVE} --model model", "would not find model where we do"),
+        (f"docker run --gpus 1 image {SERVE} --model model", "would not find model where we do"),
         (f"bash -lc '{SERVE}'", "the shell's option -l"),
         (f"{SERVE} --config x.yaml", "--config is not read"),
         (f"{SERVE} --served-model-name $NO_SUCH", "--served-model-name: expected"),
@@ -152,6 +155,17 @@ def test_a_mistake_fails(check, text, said):
         (f"[Service]\nExecStart={SERVE} # a note", "a word that belongs to no option"),
         (f"HF_HUB_CACHE=/hub {SERVE} --model org/new", "nor in the cache at /hub"),
         (f"[Service]\nPassEnvironment=A\nExecStart={SERVE}", "PassEnvironment is not followed"),
+        (f"[Service]\nType=notify\nExecStart={SERVE}", "line 2: we do not know whether"),
+        (f"[Service]\nPrivateDevices=yes\nExecStart={SERVE}", "with this PrivateDevices"),
+        (f"[Unit]\nRequisite=a.service\n[Service]\nExecStart={SERVE}", "with this Requisite"),
+        (f"[Service]\nExecStartPre=/bin/mkdir /tmp\nExecStart={SERVE}", "line 2: only running it"),
+        (f"[Service]\nExecStart=/bin/sh -c 'nohup {SERVE} &'", "in the background"),
+        (f"[Service]\nExecStart=docker run -d --gpus 1 image {SERVE}", "in the background"),
+        (f"docker run --gpus 1 lmsysorg/sglang:v1 {SERVE}", "published without wavefill"),
+        (f"docker run image {SERVE}", "without --gpus"),
+        (f"{SERVE} >model", "model is a folder"),
+        (f"set -e\ntouch /no/such/pid\n{SERVE}", "line 2: only running it would tell"),
+        (f"set -e\ncat no such\n{SERVE}", "line 2: only running it would tell"),
         (f"[Service]\nExecStart={SERVE} --tp %H", "line 2: only running this line"),
         ("[Service]\nExecStart=/no/such/serve", "/no/such/serve was not found"),
         ("A=1".encode("utf-16"), "is not UTF-8"),
@@ -166,6 +180,16 @@ def test_what_it_would_have_to_guess_it_cannot_tell(check, text, said):
 
 def test_a_program_that_is_not_on_this_machine_is_named(check):
     assert "/no/such/python is not on this machine" in check(f"/no/such/{SERVE}").out
+
+
+def test_a_hardened_unit_still_shows_its_command_to_what_if_and_the_ab(check, tmp_path):
+    assert check(f"[Service]\nProtectSystem=full\nExecStart={SERVE}", "--what-if").status == PASSES
+    assert read_launch([tmp_path / "file"], []).words[1:] == SERVE.split()[1:]
+
+
+def test_a_file_in_the_home_of_no_user_is_named(wavefill):
+    done = wavefill("check --script ~no-such-user/serve")
+    assert done.status == CANNOT_TELL and "no-such-user/serve" in done.err
 
 
 def test_nothing_is_run(check, tmp_path):
@@ -208,7 +232,7 @@ def test_a_value_that_is_in_the_way_is_not_quoted(check, command):
 
 
 def test_our_own_vllm_image_takes_only_the_arguments(check):
-    done = check(f"docker run -v $PWD:/m vllm-wavefill /m/model {FLAG}")
+    done = check(f"docker run --gpus all -v $PWD:/m vllm-wavefill /m/model {FLAG}")
     assert done.status == PASSES and json.loads(done.out)["facts"]["arguments"].startswith("/m/")
 
 

@@ -12,6 +12,7 @@ from sglang_wavefill.deploy import check as check_module
 ARGUMENTS = "-m sglang.launch_server --model llama-3-8b --attention-backend wavefill"
 OURS = Path(sys.executable).parent
 UNIT = "[Service]\n"
+LLAMA = {"model_type": "llama", "num_attention_heads": 32, "hidden_size": 4096}
 
 
 @pytest.fixture
@@ -26,9 +27,12 @@ def check(wavefill, tmp_path, monkeypatch):
     (other := tmp_path / "other/.venv/bin").mkdir(parents=True)
     (other / "python3").symlink_to(sys.executable)
     (other / "activate").touch()
+    (tmp_path / "uv").touch(0o755)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
 
-    def run(text, *more):
-        (tmp_path / "file").write_text(text.replace("HERE", str(tmp_path)) + f" {ARGUMENTS}\n")
+    def run(text, *more, model="HERE"):
+        text = f"{text} {ARGUMENTS.replace('llama-3-8b', model)}\n"
+        (tmp_path / "file").write_text(text.replace("HERE", str(tmp_path)))
         return json.loads(wavefill("check --json --gpu h100 --script file", *more).out)
 
     return run
@@ -41,8 +45,8 @@ def check(wavefill, tmp_path, monkeypatch):
         "ours/.venv/bin/python",
         "PATH=/nowhere:$PATH:$(hostname) python3",
         "export PATH=/usr/bin; . ours/.venv/bin/activate; python3",
-        "cd ours/deeper; PATH=/usr/bin uv run python3",
-        "PATH=/usr/bin uv run --project ours python3",
+        "cd ours/deeper; PATH=/usr/bin:HERE uv run python3",
+        "PATH=/usr/bin:HERE uv run --project ours python3",
         f"{UNIT}User=root\nExecStart={OURS}/python3",
         f"{UNIT}User=54321\nExecStart={OURS}/python3",
         f"{UNIT}User=made-at-start\nDynamicUser=yes\nExecStart={OURS}/python3",
@@ -66,6 +70,11 @@ def test_a_server_in_this_environment_passes(check, text):
         (f"{UNIT}ExecStart=HERE/venv/bin/python", "venv/bin/python is not on this machine"),
         (f"{UNIT}Environment=PATH={OURS}\nExecStart=python3", "bin/python3"),
         (f"{UNIT}User=no-such-user\nExecStart={OURS}/python3", "user, no-such-user, is not"),
+        (f"{UNIT}Group=no-such-group\nExecStart={OURS}/python3", "group, no-such-group, is not"),
+        (f"{UNIT}ExecStartPost=/no/wait\nExecStart={OURS}/python3", "/no/wait is not on"),
+        (f"{UNIT}StandardError=file:/no/log\nExecStart={OURS}/python3", "/no is not on"),
+        (f"[Unit]\nRequires=no.service\n{UNIT}ExecStart={OURS}/python3", "no.service, which the"),
+        ("numactl -N 0 python3", "numactl is not on its PATH"),
     ],
 )
 def test_any_other_is_not_guessed_at(check, monkeypatch, text, said):
@@ -75,6 +84,12 @@ def test_any_other_is_not_guessed_at(check, monkeypatch, text, said):
     monkeypatch.setattr(check_module, "installed_release", lambda _: None)
     found = check(text)
     assert found["ok"] and said in str(found["warnings"])
+
+
+def test_a_presets_short_name_is_not_taken_for_a_missing_folder(check):
+    assert "llama-3-8b, was not found" in check("python3", model="llama-3-8b")["problems"][0]
+    assert check("python3", "--what-if", model="llama-3-8b")["ok"]
+    assert check("python3", model="deepseek-ai/DeepSeek-V4-Flash")["ok"]
 
 
 def test_of_several_kinds_of_gpu_none_is_guessed(wavefill, monkeypatch):

@@ -17,7 +17,7 @@ HARMLESS = (
     *("echo", "printf", "date", "hostname", "nproc", "sleep", "wait", "ulimit", "umask", "cat"),
     *("mkdir", "touch", "tee", "basename", "dirname", "pwd", "readlink", "realpath"),
 )
-"""These are taken to succeed, and to change no file but those that they name."""
+"""These are taken to change no file but those that they name."""
 FILE_TESTS = {"-e": os.path.exists, "-f": os.path.isfile, "-d": os.path.isdir}
 NUMBER_TESTS = {f"-{n}": getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")}
 NUMBER = re.compile(r"0|-?[1-9][0-9]{0,15}")
@@ -44,6 +44,14 @@ def decide(shell: Expander, words: Sequence[str]) -> Status:
         case [test, name] if test in FILE_TESTS and shell.reading.is_settled(shell.path(name)):
             return bool(name) and FILE_TESTS[test](os.path.join(shell.folder, name))
     return None
+
+
+def harmless_status(shell: Expander, words: Sequence[str]) -> Status:
+    """Return whether one of `HARMLESS` succeeds, given the files that it needs."""
+    paths = [shell.path(word) for word in words[1:] if not word.startswith("-")]
+    needed = {"cat": paths, "touch": [*map(os.path.dirname, paths)]}.get(words[0], [])
+    found = all(os.path.exists(path) or path in shell.reading.written for path in needed)
+    return True if found and (words[0] != "mkdir" or "-p" in words) else None
 
 
 def run_harmless(shell: Expander, words: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ from sglang_wavefill.deploy.launch import (
 from sglang_wavefill.errors import Failed
 
 from .expansion import SPECIAL, Exit, Expander
-from .programs import HARMLESS, Status, decide, negated, run_harmless
+from .programs import HARMLESS, Status, decide, harmless_status, negated, run_harmless
 from .syntax import Command, Compound, Parser, Statement, Text, Word
 
 OPTIONS = {"a": "allexport", "e": "errexit", "f": "noglob", "u": "nounset", "x": "xtrace"}
@@ -103,8 +103,10 @@ class Shell(Expander):
                     return self._run(first, tested)
                 return self._run(second[0], tested) if second else holds or kind == "if"
             case Compound(_, "&", [part]):
-                with suppress(Started):
+                try:
                     self._in_subshell(part)
+                except Started:
+                    self.reading.in_background = True
             case Compound(_, "[[", [Command(words=words)]):
                 status = self._double_brackets(words)
             case Compound():
@@ -152,6 +154,8 @@ class Shell(Expander):
         for target in map(self.value, command.targets):
             path = self.path(UNKNOWN_TEXT.sub("_", target))
             self.reading.require_folder(os.path.dirname(path) if target else "", self.where)
+            if os.path.isdir(path) and not self.reading.in_container:
+                self.refuse(f"{path} is a folder, and cannot take a command's output")
             self.reading.written.add(path)
         if BUILTIN.fullmatch(name) and (in_subshell or (command.assignments and not exports)):
             self.refuse(f"`{name}` is not followed in a subshell, or after a variable")
@@ -215,9 +219,10 @@ class Shell(Expander):
                 self.refuse(f"this `{name}` is not followed")
         self.reading.ran_a_program = True
         if name in HARMLESS:
-            output = run_harmless(self, words)
+            status, output = harmless_status(self, words), run_harmless(self, words)
             self._output = self._output if command.targets else output
-            return None if name == "mkdir" and "-p" not in rest else True
+            self.reading.in_background &= name != "wait"
+            return status
         self.reading.spend(len(self.variables), self.where)
         self.reading.note_settings(self.variables)
         passed = {n: each for n, each in self.variables.items() if n in self.exported}
