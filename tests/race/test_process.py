@@ -62,11 +62,11 @@ def once_imported():
 
 @pytest.mark.full
 def test_the_block_imports_while_attention_races_but_waits_for_the_gpu(apart):
-    results = apart("", [PIECE, RACE])
+    results, earlier = apart("", [PIECE, RACE]), {*psutil.Process().children()}
     assert next(results).race == RACE
     second = once_imported()
     assert [next(results).race for _ in range(2)] == [RACE] * 2 and not Path("raced").exists()
-    assert next(results).race == PIECE and psutil.Process().children() == [second]
+    assert next(results).race == PIECE and {*psutil.Process().children()} - earlier == {second}
     assert len([*results]) == len(PIECE.batches) - 1 and not second.is_running()
 
 
