@@ -25,8 +25,6 @@ RESOLUTION_US = 0.01
 BASELINE_TOLERANCE = 0.1
 # A provider maps a kernel's name to a function that gives its error, and its call for each layer.
 Provider = Callable[[str], tuple[Callable[[], float], Sequence[Call]]]
-# These are microseconds, by the name of the contexts.
-Times = dict[str, float]
 
 
 class Inputs(Protocol):

@@ -97,9 +97,10 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
     environment = _environment_of(launch)
     settings = _check_settings(launch, environment, report)
     _check_plugin(engine, launch, environment, report)
+    # Away from any engine, the operator can only be asking about another machine.
+    starts_here = is_real and installed_release(engine.name)
     if obstacle := elsewhere or launch.missing:
-        # Away from any engine, the operator can only be asking about another machine.
-        if is_real and installed_release(engine.name):
+        if starts_here:
             doubt = f"{launch.where}: {obstacle}. {ITS_OWN_CHECK}"
         else:
             report.warnings.append(f"{launch.where} is taken to start, though {obstacle}")
@@ -131,7 +132,7 @@ def _check(args: argparse.Namespace, report: CheckReport) -> None:
         )
         # No engine knows our presets' short names, so there the command means a folder.
         is_short_name = checkpoint.is_preset and "/" not in server_args.model_path
-        if is_short_name and is_real and not args.model and installed_release(engine.name):
+        if is_short_name and starts_here and not args.model:
             raise CannotTell(f"{launch.where}: its model, {server_args.model_path}, was not found")
         report.facts["GPU"] = str(gpu := _gpu(args.gpu, settings))
         _predict(

@@ -16,7 +16,7 @@ from sglang_wavefill.engines.common.args import UNKNOWN
 from sglang_wavefill.errors import CannotTell, Failed
 
 from .launch import UNKNOWN_TEXT, Launch, Variable, is_ours, known, read_text, unknown
-from .shell.programs import HARMLESS
+from .shell.programs import can_be_sure_of
 from .wrappers import ASSIGNMENT
 
 UNIT_SYNTAX = re.compile(r"^[ \t]*\[(Unit|Service)\][ \t\r]*$", re.MULTILINE)
@@ -59,10 +59,7 @@ def read_unit(path: Path) -> Launch:
             raise Failed(f"{where}: {found}, so the unit would not start")
     for text, where in settings["ExecStartPre"]:
         program, *words = text.split()
-        is_sure = os.path.basename(program) in HARMLESS and (
-            "mkdir" not in program or "-p" in words
-        )
-        if not (text.startswith("-") or is_sure):
+        if not (text.startswith("-") or can_be_sure_of(os.path.basename(program), words)):
             raise CannotTell(f"{where}: only running it would tell whether this succeeds")
     variables = _variables(settings, of_a_user)
     starts = settings["ExecStart"]

@@ -4,12 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from sglang_wavefill.bench.racing import MAX_KEY_BYTES, RaceAt, RaceBench
-from sglang_wavefill.bench.runner import (
-    BASELINE_TOLERANCE,
-    Times,
-    require_ours_right,
-    require_right,
-)
+from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, require_ours_right, require_right
 from sglang_wavefill.bench.timing import Call
 from sglang_wavefill.errors import Unsupported
 from sglang_wavefill.ops.indexer.config import KernelConfig, candidate_configs
@@ -17,7 +12,7 @@ from sglang_wavefill.ops.indexer.scorer import IndexerScorer, KernelKey
 from sglang_wavefill.ops.indexer.spec import KEY_BYTES, IndexerSpec
 from sglang_wavefill.ops.sparse.spec import CONTEXT_MIX, Contexts
 from sglang_wavefill.race.indexer import IndexerRace
-from sglang_wavefill.tables.entries.base import mean_us, stock_wins
+from sglang_wavefill.tables.entries.base import Times, mean_us, stock_wins
 from sglang_wavefill.tables.entries.indexer import IndexerEntry, IndexerTrial
 
 from .baselines import BASELINES

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from sglang_wavefill.bench.racing import MAX_KEY_BYTES, RaceAt, RaceBench
-from sglang_wavefill.bench.runner import (
-    BASELINE_TOLERANCE,
-    Times,
-    require_ours_right,
-    require_right,
-)
+from sglang_wavefill.bench.runner import BASELINE_TOLERANCE, require_ours_right, require_right
 from sglang_wavefill.bench.timing import LAYERS, Call
 from sglang_wavefill.ops.sparse.cache import SparseCache
 from sglang_wavefill.ops.sparse.config import LaunchConfig
@@ -24,7 +19,7 @@ from sglang_wavefill.ops.sparse.reference import ListShape, Problem, random_prob
 from sglang_wavefill.ops.sparse.spec import LATENT_DIM, ROPE_DIM, TOKEN_BYTES, TYPICAL, Contexts
 from sglang_wavefill.planner.waves import ceil_div
 from sglang_wavefill.race.sparse import SparseRace
-from sglang_wavefill.tables.entries.base import mean_us, stock_wins
+from sglang_wavefill.tables.entries.base import Times, mean_us, stock_wins
 from sglang_wavefill.tables.entries.sparse import SparseEntry
 
 from .baselines import baseline_for

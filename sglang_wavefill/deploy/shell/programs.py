@@ -46,12 +46,17 @@ def decide(shell: Expander, words: Sequence[str]) -> Status:
     return None
 
 
+def can_be_sure_of(name: str, arguments: Sequence[str]) -> bool:
+    """Return whether a program is one of `HARMLESS`, and does not fail when it runs again."""
+    return name in HARMLESS and (name != "mkdir" or "-p" in arguments)
+
+
 def harmless_status(shell: Expander, words: Sequence[str]) -> Status:
     """Return whether one of `HARMLESS` succeeds, given the files that it needs."""
     paths = [shell.path(word) for word in words[1:] if not word.startswith("-")]
     needed = {"cat": paths, "touch": [*map(os.path.dirname, paths)]}.get(words[0], [])
     found = all(os.path.exists(path) or path in shell.reading.written for path in needed)
-    return True if found and (words[0] != "mkdir" or "-p" in words) else None
+    return True if found and can_be_sure_of(words[0], words[1:]) else None
 
 
 def run_harmless(shell: Expander, words: Sequence[str]) -> str:

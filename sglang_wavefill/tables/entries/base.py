@@ -81,6 +81,6 @@ def stock_wins(
     >>> stock_wins(weights, stock, stock)
     True
     """
-    leads = {name: math.log(stock_us[name] / (us[name] + extra_us)) for name in weights}
-    mean = sum(weights[name] * lead for name, lead in leads.items()) / sum(weights.values())
-    return mean < TIE or next(iter(leads.values())) < -TIE
+    speedups = {name: stock_us[name] / (us[name] + extra_us) for name in weights}
+    typical, *_ = speedups.values()
+    return math.log(mean_us(weights, speedups)) < TIE or math.log(typical) < -TIE
